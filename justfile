@@ -18,7 +18,21 @@ test:
 
 # Run the tests across network namespaces (needs root, iproute2 and nftables)
 test-namespaces:
-    cargo test --locked --test job -- --ignored hosts::
+    cargo test --locked --test job -- --ignored hosts:: --skip hosts::slow --skip hosts::outages
+
+# Test distant, slow and lossy networks, and outages (needs the same, and TAP devices)
+test-networks:
+    # These mostly wait, so many run at once.
+    cargo test --locked --test job -- --ignored --test-threads 8 hosts::slow hosts::outages
+
+# Test 128 ranks on busy cores
+test-crowds:
+    cargo test --locked --test job -- --ignored --test-threads 1 crowds:: --skip soak
+
+# Run random calls on 64 ranks and busy cores for this many seconds, over "auto" or "tcp"
+soak seconds="1800" transport="auto":
+    DURATION={{ quote(seconds) }} TRANSPORT={{ quote(transport) }} \
+        cargo test --locked --release --test job -- --ignored --nocapture crowds::soak
 
 # Test RDMA on Soft-RoCE in an emulated guest (needs the packages that .ci/run installs)
 [positional-arguments]

@@ -58,6 +58,24 @@ BUGS = [
         "(channel.closed, channel.opened) = (false, false);",
     ),
     (
+        "a link is closed for its silence, though it is the last",
+        "crates/engine/src/channel/monitor.rs",
+        "Event::LinkSilent(peer, link.way)",
+        "Event::Fence(link.id, Reason::Silent)",
+    ),
+    (
+        "only the peer's program can show that a link lives",
+        "crates/engine/src/channel/monitor.rs",
+        "self.link(id).watchdog.observe(health);",
+        "drop(health);",
+    ),
+    (
+        "a coordinator that hears nobody drops everybody",
+        f"{ELASTIC}/silence.rs",
+        "self.has_settled() && self.can_go_on(Some(seat))",
+        "self.tenants.contains_key(&seat)",
+    ),
+    (
         "a barrier goes on waiting in a new epoch",
         "crates/barrier/src/state.rs",
         "self.regrouped = Some((epoch, error));",
@@ -75,7 +93,7 @@ def main() -> None:
     )
     # In the same folder, cargo would take what is built here for a build of the real source.
     variables = os.environ | {"CARGO_TARGET_DIR": str(target / "planted-build"), "SEEDS": "1000"}
-    command = ["cargo", "test", "--locked", "--test", "simulator", "elastic"]
+    command = ["cargo", "test", "--locked", "--test", "simulator"]
     missed = 0
     for title, name, right, wrong in BUGS:
         source = (copy / name).read_text()

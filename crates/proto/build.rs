@@ -18,6 +18,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         "FinishedCall",
         "RailReport",
         "Delay",
+        "UnmatchedMessage",
     ];
     let derive = "#[derive(serde::Serialize, serde::Deserialize)] #[serde(default)]";
     let builder = stored

@@ -1,5 +1,11 @@
 //! Hosts and networks made of network namespaces. It needs root, iproute2 and nftables.
+#![allow(unsafe_code)]
 
+use crate::{Port, Switch};
+use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
+use std::fs::File;
+use std::os::fd::{AsFd, AsRawFd};
+use std::os::unix::fs::OpenOptionsExt;
 use std::process::Command;
 
 /// Runs a command whose words have no spaces, and returns its output.
@@ -8,6 +14,21 @@ fn run(line: &str) -> String {
     let output = Command::new(words.next().unwrap()).args(words).output().expect("it is installed");
     assert!(output.status.success(), "{line}: {}", String::from_utf8_lossy(&output.stderr));
     String::from_utf8(output.stdout).unwrap()
+}
+
+/// Makes a TAP device in this thread's namespace. It lasts as long as the file.
+fn tap(name: &str) -> File {
+    let mut options = File::options();
+    options.read(true).write(true).custom_flags(libc::O_NONBLOCK);
+    let file = options.open("/dev/net/tun").expect("the kernel has TAP devices");
+    // SAFETY: zeros are a valid `ifreq`.
+    let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
+    request.ifr_name.iter_mut().zip(name.bytes()).for_each(|(to, byte)| *to = byte as _);
+    request.ifr_ifru.ifru_flags = (libc::IFF_TAP | libc::IFF_NO_PI) as _;
+    // SAFETY: TUNSETIFF takes an `ifreq`, which outlives the call.
+    let outcome = unsafe { libc::ioctl(file.as_raw_fd(), libc::TUNSETIFF, &mut request) };
+    assert_eq!(outcome, 0, "{}", std::io::Error::last_os_error());
+    file
 }
 
 /// What can happen to one host's cable.
@@ -58,6 +79,29 @@ impl Lab {
         command
     }
 
+    /// Runs `work` in the network of `host`. The sockets that it makes stay there.
+    pub fn inside<T: Send>(&self, host: usize, work: impl FnOnce() -> T + Send) -> T {
+        let namespace = File::open(format!("/run/netns/{}-{host}", self.name)).unwrap();
+        let enter = || {
+            move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network)).unwrap();
+            work()
+        };
+        std::thread::scope(|scope| scope.spawn(enter).join().unwrap())
+    }
+
+    /// Joins all hosts through a [`Switch`], by a device called `name`. `address` is as for a
+    /// [`network`](Self::network).
+    pub fn switch(&self, name: &str, address: &str, port: Port) -> Switch {
+        let plug = |host| {
+            let tap = self.inside(host, || tap(name));
+            // The switch does the queueing, so the device must not drop a burst before it is read.
+            self.on(host, &format!("ip link set dev {name} txqueuelen 20000"));
+            self.bring_up(host, name, address);
+            tap
+        };
+        Switch::start((0..self.hosts).map(plug).collect(), port)
+    }
+
     /// Joins `hosts` by a device called `name`. In `address`, `#` stands for the host's number plus one.
     pub fn network(&self, name: &str, hosts: impl IntoIterator<Item = usize>, address: &str) {
         self.on(self.hosts, &format!("ip link add {name}-net up type bridge"));
@@ -68,6 +112,10 @@ impl Lab {
     pub fn plug(&self, host: usize, device: &str, network: &str, address: &str) {
         let (switch, lab) = (self.hosts, &self.name);
         self.on(switch, &format!("ip link add {device}-{host} up master {network}-net type veth peer name {device} netns {lab}-{host}"));
+        self.bring_up(host, device, address);
+    }
+
+    fn bring_up(&self, host: usize, device: &str, address: &str) {
         self.on(
             host,
             &format!(
@@ -76,8 +124,9 @@ impl Lab {
             ),
         );
         self.on(host, &format!("ip link set dev {device} up"));
-        // The kernel may take a second to tell of a carrier.
-        while !self.on(host, &format!("ip link show dev {device}")).contains("state UP") {
+        // The kernel may take a second to tell of a carrier. The state of a TAP device stays unknown.
+        let state = || self.on(host, &format!("cat /sys/class/net/{device}/operstate"));
+        while !["up", "unknown"].contains(&state().trim()) {
             std::thread::sleep(std::time::Duration::from_millis(10));
         }
     }

@@ -13,7 +13,7 @@ use allrail_settings::{Config, Progress};
 use allrail_store::Post;
 use allrail_telemetry::{Exporter, Recorder};
 use allrail_topology::Topology;
-use allrail_types::{Error, ErrorKind, Member, Result};
+use allrail_types::{Error, ErrorKind, Member, Result, Timeout};
 use std::net::SocketAddr;
 use std::rc::Rc;
 use std::sync::{Arc, OnceLock};
@@ -60,7 +60,8 @@ pub(crate) struct Node {
     pub exporter: Option<Arc<Exporter>>,
     coordinator: Arc<OnceLock<Coordinator>>,
     me: Member,
-    close_timeout: Duration,
+    close_timeout: Timeout,
+    heartbeat_timeout: Duration,
     closed: bool,
 }
 
@@ -123,7 +124,11 @@ impl Node {
 
         let thread = |name| ActorThread::start(name, exporter.as_deref().map(Exporter::dispatch));
         let (control, scheduler_thread) = (thread("control")?, thread("sched")?);
-        let peers = Arc::new(Peers::new(access.clone(), control.runtime().clone()));
+        let peers = Arc::new(Peers::new(
+            access.clone(),
+            plane.round_trip.clone(),
+            control.runtime().clone(),
+        ));
         let post = Post::new(peers.clone(), control.runtime().clone());
         let coordinator = Arc::new(OnceLock::new());
         let (progress, waiting) = watch::channel(String::new());
@@ -171,6 +176,7 @@ impl Node {
                     peers: peers.clone(),
                     subscribers,
                     progress,
+                    warn: say,
                     board: boards[1].clone(),
                     lifeline,
                 };
@@ -209,6 +215,7 @@ impl Node {
             coordinator,
             me,
             close_timeout: config.close_timeout,
+            heartbeat_timeout: config.heartbeat_timeout.time,
             closed: false,
         })
     }
@@ -221,7 +228,7 @@ impl Node {
         let (Actors { plane, scheduler, membership, barrier, is_elastic, .. }, limit, me) =
             (self.actors.clone(), self.close_timeout, self.me);
         let leave = async move || {
-            let deadline = Instant::now() + limit;
+            let mut drained_at = None;
             if is_elastic {
                 // What a committed step has sent has arrived, and any other step is void.
                 return membership.send(Leave(Vec::new())).await.map_err(stopped);
@@ -232,9 +239,11 @@ impl Node {
                 if !barrier.send(IsWaiting).await.map_err(stopped)? {
                     break;
                 }
-                if Instant::now() >= deadline {
+                let waited = drained_at.get_or_insert_with(Instant::now).elapsed();
+                if waited >= limit.at(plane.round_trip.get()) {
                     let message = format!(
-                        "rank {me} closed its communicator, and after {limit:?} a named barrier was still unfinished"
+                        "rank {me} closed its communicator, and after {:?} a named barrier was still unfinished (ALLRAIL_CLOSE_TIMEOUT)",
+                        limit.time
                     );
                     return Err(Error::blaming(ErrorKind::Aborted, &[me], message));
                 }
@@ -257,8 +266,12 @@ impl Node {
         self.inspector.close();
         if let Some(topology) = self.topology.as_ref().filter(|_| plane.is_sound()) {
             plane.retire();
-            let stay = crate::relay::stay(topology.dependents(), plane.clone(), self.peers.clone());
-            let _ = self.control.run(async move || Ok(tokio::time::timeout(limit, stay).await));
+            let (plane, peers) = (plane.clone(), self.peers.clone());
+            let stay = crate::relay::stay(topology.dependents(), plane, peers, limit);
+            let _ = self.control.run(async move || {
+                stay.await;
+                Ok(())
+            });
         }
         plane.fail(Error::closed());
         // Another thread may have reached a barrier just as this one closed.
@@ -266,7 +279,7 @@ impl Node {
             .barrier
             .do_send(Verdict::Failed(health.clone().err().unwrap_or_else(Error::closed)));
         if let Some(coordinator) = self.coordinator.get() {
-            linger(&self.control, coordinator.clone(), limit);
+            linger(&self.control, coordinator.clone(), limit, self.heartbeat_timeout);
         }
         health
     }
@@ -279,8 +292,16 @@ impl Drop for Node {
 }
 
 /// Keeps a coordinator up for the others, who can do without it but find a dead rank sooner with it.
-pub(crate) fn linger(thread: &ActorThread, mut coordinator: Coordinator, limit: Duration) {
-    let _ = thread.run(async move || Ok(tokio::time::timeout(limit, coordinator.deserted()).await));
+pub(crate) fn linger(
+    thread: &ActorThread,
+    mut coordinator: Coordinator,
+    limit: Timeout,
+    heartbeat_timeout: Duration,
+) {
+    let _ = thread.run(async move || {
+        coordinator.linger(limit, heartbeat_timeout).await;
+        Ok(())
+    });
 }
 
 /// `sockets` is how many links a peer may take. Running out of descriptors later would look like peers that never came.
@@ -307,7 +328,7 @@ pub(crate) fn stopped(cause: MailboxError) -> Error {
 /// If any actor dies, the others and all callers hear of it.
 fn poison(plane: Arc<Plane>, membership: Addr<Membership>, barrier: Addr<Barrier>) -> Lifeline {
     let poison = move |error: Error| {
-        membership.do_send(Report { error: error.clone(), epoch: 0 });
+        membership.do_send(Report::new(error.clone(), 0));
         barrier.do_send(Verdict::Failed(error.clone()));
         plane.fail(error);
     };

@@ -4,20 +4,43 @@ use allrail_control::{Clock, Peers, is_gone};
 use allrail_proto::Empty;
 use allrail_proto::membership_client::MembershipClient;
 use allrail_scheduler::Plane;
-use allrail_types::Member;
+use allrail_types::{Member, Timeout};
 use std::collections::HashSet;
 use std::sync::Arc;
+use std::time::Duration;
+
+/// Ends when it is not needed any more, or after `limit`. A default limit counts only while nothing passes.
+pub(crate) async fn stay(
+    dependents: Vec<[Vec<Member>; 2]>,
+    plane: Arc<Plane>,
+    peers: Arc<Peers>,
+    limit: Timeout,
+) {
+    let overdue = async {
+        let (mut idle, mut activity) = (Duration::ZERO, plane.activity());
+        while idle < limit.at(plane.round_trip.get()) {
+            tokio::time::sleep(Clock::TICK).await;
+            let has_moved = std::mem::replace(&mut activity, plane.activity()) != activity;
+            idle =
+                if has_moved && !limit.is_explicit { Duration::ZERO } else { idle + Clock::TICK };
+        }
+    };
+    tokio::select! {
+        () = needless(dependents, &plane, &peers) => {}
+        () = overdue => {}
+    }
+}
 
 /// Ends when one side of each pair of `dependents` has left, and no link passes through any more.
 /// A rank that has left hears no news, so it asks.
-pub(crate) async fn stay(dependents: Vec<[Vec<Member>; 2]>, plane: Arc<Plane>, peers: Arc<Peers>) {
+async fn needless(dependents: Vec<[Vec<Member>; 2]>, plane: &Plane, peers: &Peers) {
     let mut gone = HashSet::new();
     for sides in dependents {
         let staying = |side: &[Member], gone: &HashSet<_>| {
             side.iter().copied().find(|member| !gone.contains(member))
         };
         while let (Some(a), Some(b)) = (staying(&sides[0], &gone), staying(&sides[1], &gone)) {
-            let answers = tokio::join!(has_left(&peers, a), has_left(&peers, b));
+            let answers = tokio::join!(has_left(peers, a), has_left(peers, b));
             gone.extend([answers.0.then_some(a), answers.1.then_some(b)].into_iter().flatten());
             if answers == (false, false) {
                 tokio::time::sleep(Clock::TICK).await;

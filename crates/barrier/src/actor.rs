@@ -15,6 +15,7 @@ use std::time::{Duration, Instant};
 use tokio::sync::Semaphore;
 use tracing::{Instrument, Span};
 
+/// After this long an arrival is sent again, so that a rank that is stopped holds up no other.
 const ANSWER_LIMIT: Duration = Duration::from_secs(2);
 const CALLS_AT_ONCE: usize = 64;
 
@@ -118,7 +119,7 @@ impl Barrier {
                         self.announce(id.clone(), member, value.clone(), context);
                     }
                 }
-                Action::Report(error, epoch) => self.membership.do_send(Report { error, epoch }),
+                Action::Report(error, epoch) => self.membership.do_send(Report::new(error, epoch)),
                 Action::Finish((done, span), outcome) => {
                     if let Err(error) = &outcome {
                         span.record("otel.status_description", error.to_string());
@@ -176,7 +177,7 @@ impl Barrier {
             let arrival = Arrival { value: shared.to_vec(), ..arrival };
             let arrive =
                 async { BarrierClient::new(peers.connection(member)?).arrive(arrival).await };
-            matches!(tokio::time::timeout(ANSWER_LIMIT, arrive).await, Ok(Ok(_)))
+            matches!(peers.round_trip().within(ANSWER_LIMIT, arrive).await, Some(Ok(_)))
         };
         context.spawn(call.in_current_span().into_actor(self).map(
             move |delivered, this, context| {

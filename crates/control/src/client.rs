@@ -15,10 +15,11 @@ use tonic::service::interceptor::InterceptedService;
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Request, Status};
 
-const CONNECT_LIMIT: Duration = Duration::from_secs(5);
+/// Callers that cannot wait this long have limits of their own.
+const CONNECT_LIMIT: Duration = Duration::from_secs(60);
 /// A connection whose host stays silent this long is dropped, so that the next can take another
-/// cable. A process that is merely busy or frozen is not silent: its kernel answers.
-const SILENCE_LIMIT: Duration = Duration::from_secs(2);
+/// cable. That loses nothing, since calls are made again. A distant host gets longer.
+const LEAST_SILENCE_LIMIT: Duration = Duration::from_secs(2);
 /// The most addresses that are tried for one host.
 const MAX_ADDRESSES: usize = 64;
 
@@ -75,7 +76,8 @@ pub(crate) async fn dial(
     let near = allrail_net::nearby(others);
     let others = others.iter().copied().filter(|other| near.contains(other) || proved(other.ip()));
     let stream = allrail_net::dial_first(first, others.collect()).await?;
-    allrail_net::limit_silence(&stream, SILENCE_LIMIT, SILENCE_LIMIT)?;
+    let recovery_time = allrail_net::health(&stream)?.recovery_time;
+    allrail_net::limit_silence(&stream, LEAST_SILENCE_LIMIT.max(3 * recovery_time))?;
     Ok(Box::new(Stream::connect(stream, tls).await?))
 }
 

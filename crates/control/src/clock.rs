@@ -43,8 +43,3 @@ impl Default for Clock {
         Self { read_at: Instant::now(), elapsed: Duration::ZERO, suspended: None }
     }
 }
-
-/// The silence after which to give up on a member, so that everyone knows within `timeout`.
-pub fn silence_limit(timeout: Duration) -> Duration {
-    timeout - (timeout / 5).min(4 * Clock::TICK)
-}

@@ -12,7 +12,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::time::sleep;
 
 /// Clients leave a silent connection much sooner. This only frees what they left.
-const SILENCE_LIMIT: Duration = Duration::from_secs(20);
+const SILENCE_LIMIT: Duration = Duration::from_secs(60);
 /// No connection is pushed out sooner, or the members of a large job would push out each other. Later
 /// ones wait in the kernel meanwhile.
 const GRACE: Duration = Duration::from_millis(250);
@@ -57,7 +57,7 @@ impl Door {
     async fn admit(&mut self) -> io::Result<(TcpStream, Arc<Probation>)> {
         let (stream, _) = self.listener.accept().await?;
         allrail_net::keep_from_children(&stream);
-        allrail_net::limit_silence(&stream, SILENCE_LIMIT / 2, SILENCE_LIMIT)?;
+        allrail_net::limit_silence(&stream, SILENCE_LIMIT)?;
         self.make_room().await;
         let probation = Arc::new(Probation(Mutex::new(Some(SockRef::from(&stream).try_clone()?))));
         let watched = Arc::downgrade(&probation);

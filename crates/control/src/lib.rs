@@ -8,20 +8,24 @@ mod interrupt;
 mod messages;
 mod pages;
 mod peers;
+mod round_trip;
 mod server;
 mod signal;
+mod silence;
 mod thread;
 mod tunnel;
 
 pub use allrail_net::listen;
 pub use client::{Connection, addresses, connect, describe, is_gone, is_unwelcome};
-pub use clock::{Clock, silence_limit};
+pub use clock::Clock;
 pub use interrupt::{interrupted, watch_interrupts};
 pub use messages::{Board, Regroup, Report, Verdict};
 pub use pages::serve_pages;
 pub use peers::{Contacts, Map, Peers};
+pub use round_trip::RoundTrip;
 pub use server::{Guard, serve};
 pub use signal::{Signal, Waiter};
+pub use silence::{SILENCE_WARNING, is_outnumbered, lost_to_silence, silence_limit};
 pub use thread::{ActorThread, Lifeline};
 pub use tunnel::tunnel_service;
 

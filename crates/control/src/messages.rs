@@ -14,6 +14,16 @@ pub struct Report {
     pub error: Error,
     /// When it was found. A later epoch may have given the seats that it blames to others.
     pub epoch: u32,
+    /// Whether it rests only on silence, which an outage would explain too. It is reported again for as
+    /// long as that lasts.
+    pub is_silence: bool,
+}
+
+impl Report {
+    /// One that rests on evidence.
+    pub fn new(error: Error, epoch: u32) -> Self {
+        Self { error, epoch, is_silence: false }
+    }
 }
 
 /// The change from one epoch of an elastic job to the next.

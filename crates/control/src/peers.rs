@@ -1,11 +1,12 @@
 //! Connections to the other members and the coordinator, by whatever way is left.
 
-use crate::Access;
 use crate::client::{Connection, Io, connect_by, dial};
+use crate::tunnel::OPEN_LIMIT;
+use crate::{Access, RoundTrip};
 use allrail_types::Member;
 use dashmap::DashMap;
 use futures_util::FutureExt;
-use futures_util::future::{BoxFuture, FusedFuture, select_ok};
+use futures_util::future::{BoxFuture, select_ok};
 use parking_lot::Mutex;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
@@ -19,6 +20,8 @@ use tonic::Status;
 const MAX_CONNECTIONS: usize = 256;
 /// How long the direct way has before each detour is tried beside it.
 const HEAD_START: Duration = Duration::from_millis(400);
+/// The pause between rounds of detours doubles up to this.
+const LAST_PAUSE: Duration = Duration::from_secs(4);
 
 /// What start-up has found out about the cables.
 pub trait Map: Send + Sync {
@@ -35,6 +38,7 @@ pub type Contacts = Arc<[(Vec<SocketAddr>, u64)]>;
 /// What attempts to connect need to know. They outlive a borrow of [`Peers`].
 pub(crate) struct Directory {
     pub access: Access,
+    pub round_trip: RoundTrip,
     contacts: Mutex<Contacts>,
     coordinator: Mutex<Vec<SocketAddr>>,
     map: Mutex<Option<(Member, Arc<dyn Map>)>>,
@@ -51,9 +55,10 @@ pub struct Peers {
 
 impl Peers {
     /// A directory that is empty until [`introduce`](Self::introduce).
-    pub fn new(access: Access, runtime: Handle) -> Self {
+    pub fn new(access: Access, round_trip: RoundTrip, runtime: Handle) -> Self {
         let (contacts, coordinator, map, attempts) = Default::default();
-        let directory = Arc::new(Directory { access, contacts, coordinator, map, attempts });
+        let directory =
+            Arc::new(Directory { access, round_trip, contacts, coordinator, map, attempts });
         Self { directory, runtime, connections: DashMap::new() }
     }
 
@@ -73,6 +78,18 @@ impl Peers {
     /// Every member's addresses and incarnation.
     pub fn contacts(&self) -> Contacts {
         self.directory.contacts.lock().clone()
+    }
+
+    /// By member, whether it has the address of `me`, and so is on its host.
+    pub fn beside(&self, me: Member) -> Vec<bool> {
+        let contacts = self.contacts();
+        let ip = |member: usize| contacts.get(member)?.0.first().map(SocketAddr::ip);
+        (0..contacts.len()).map(|member| ip(member) == ip(me as usize)).collect()
+    }
+
+    /// The job's round trip.
+    pub fn round_trip(&self) -> &RoundTrip {
+        &self.directory.round_trip
     }
 
     /// The connection to `member`.
@@ -121,24 +138,36 @@ impl Directory {
     /// The same by any way. A refusal is final, since it shows that the direct way works.
     async fn reach(self: Arc<Self>, goal: Option<Member>) -> io::Result<Box<dyn Io>> {
         let mut direct = self.clone().direct(goal).boxed();
-        let mut detour = self.clone().detour(goal).boxed().fuse();
-        let outcome = tokio::select! {
-            outcome = &mut direct => outcome,
-            Some(stream) = &mut detour => Ok(stream),
-        };
-        match outcome {
-            Err(cause)
-                if cause.kind() != io::ErrorKind::ConnectionRefused && !detour.is_terminated() =>
-            {
-                detour.await.ok_or(cause)
+        let mut pause = HEAD_START;
+        loop {
+            let detour = async {
+                self.round_trip.sleep(pause).await;
+                self.round_trip.within(OPEN_LIMIT, self.clone().detour(goal)).await.flatten()
+            };
+            let cause = tokio::select! {
+                outcome = &mut direct => match outcome {
+                    Err(cause) if cause.kind() != io::ErrorKind::ConnectionRefused => cause,
+                    outcome => return outcome,
+                },
+                stream = detour.boxed() => match stream {
+                    Some(stream) => return Ok(stream),
+                    None => {
+                        pause = LAST_PAUSE.min(2 * pause);
+                        continue;
+                    }
+                },
+            };
+            if self.map.lock().is_some() {
+                // The direct way may fail at once, and many times in a row.
+                tokio::time::sleep(HEAD_START).await;
             }
-            outcome => outcome,
+            let detour = self.round_trip.within(OPEN_LIMIT, self.clone().detour(goal));
+            return detour.await.flatten().ok_or(cause);
         }
     }
 
     async fn detour(self: Arc<Self>, goal: Option<Member>) -> Option<Box<dyn Io>> {
         let (me, map) = self.map.lock().clone()?;
-        tokio::time::sleep(HEAD_START).await;
         let (attempt, members) =
             (self.attempts.fetch_add(1, Relaxed), self.contacts.lock().len().max(1) as u64);
         // The coordinator is mostly on rank 0's host. If not, any other rank may still reach it.
@@ -149,7 +178,10 @@ impl Directory {
         let open = |(place, mut route): (u32, Vec<Member>)| -> BoxFuture<'static, _> {
             route.push(last);
             let tunnel = crate::tunnel::open(self.clone(), route, goal.is_none());
-            Box::pin(tokio::time::sleep(HEAD_START / 2 * place).then(|()| tunnel))
+            Box::pin(
+                tokio::time::sleep(self.round_trip.stretch(HEAD_START) / 2 * place)
+                    .then(|()| tunnel),
+            )
         };
         let attempts: Vec<_> = (0..).zip(routes).map(open).collect();
         Some((!attempts.is_empty()).then(|| select_ok(attempts))?.await.ok()?.0)

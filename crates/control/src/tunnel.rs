@@ -19,7 +19,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tonic::{Request, Response, Status, Streaming};
 
 const CHUNK_BYTES: usize = 16 << 10;
-const OPEN_LIMIT: Duration = Duration::from_secs(5);
+pub(crate) const OPEN_LIMIT: Duration = Duration::from_secs(5);
 
 /// A stream to the last of `route`, or through all of it to the coordinator.
 pub(crate) async fn open(
@@ -85,9 +85,8 @@ impl tunnel_server::Tunnel for Service {
             let first = incoming.message().await.map_err(io::Error::other)?.unwrap_or_default();
             open(self.0.clone(), first.route, first.to_coordinator).await
         };
-        let onward = tokio::time::timeout(OPEN_LIMIT, onward)
-            .await
-            .unwrap_or_else(|silent| Err(silent.into()));
+        let onward = self.0.round_trip.within(OPEN_LIMIT, onward).await;
+        let onward = onward.unwrap_or_else(|| Err(io::ErrorKind::TimedOut.into()));
         let (reader, writer) =
             tokio::io::split(onward.map_err(|cause| Status::unavailable(cause.to_string()))?);
         tokio::spawn(pour(incoming, writer));

@@ -28,10 +28,10 @@ mod timing;
 mod vote;
 mod watch;
 
-pub use channel::{ChannelId, Patience, Way};
+pub use channel::{ChannelId, LinkState, LinkTimeouts, Way};
 pub use group::{GroupIndex, Tally};
 pub use limits::{Limits, MAX_OFFERS, MAX_QUEUED_CALLS};
-pub use outlook::{Progress, Unfinished};
+pub use outlook::{Progress, Unfinished, UnmatchedMessage};
 pub use request::{Allocate, Details, Finished, Helper, Memory, Message, Reduce, Request};
 pub use timing::{Timing, Traffic};
 pub use vote::{MAX_DIMENSIONS, mismatch};
@@ -63,7 +63,7 @@ pub struct Rules {
     pub strict: bool,
     /// Whether reductions go in rank order.
     pub deterministic: bool,
-    /// The most segments of one call that run at once. Members may differ in this.
+    /// The most segments of one call that run at once, on a LAN. Members may differ in this.
     pub lanes: usize,
 }
 
@@ -85,6 +85,10 @@ impl Default for Rules {
 pub enum Event {
     /// Frames wait for this channel to get a link.
     NeedLink(ChannelId),
+    /// A link of this channel works, for the first time or after a silence.
+    LinkUp(ChannelId, Way),
+    /// A link of this channel is silent. Another should be dialled beside it.
+    LinkSilent(ChannelId, Way),
     /// A link is gone. Its frames go on another.
     LinkDown {
         /// Its channel.
@@ -93,12 +97,14 @@ pub enum Event {
         way: Way,
         /// Whether it was carrying frames.
         in_use: bool,
+        /// Whether it has been seen to carry long frames.
+        has_carried_data: bool,
         /// What the rail or the owner said.
         cause: String,
     },
     /// If this link is still there, it is to be fenced and then reported down.
     Fence(LinkId, Reason),
-    /// Frames have waited too long for this channel to get a link.
+    /// Frames have waited too long for this channel to get a link that works.
     NoPath(ChannelId),
     /// A frame does not fit the call that it names, or a leaver completed that call without doing
     /// its part. The call is left waiting.
@@ -119,10 +125,12 @@ pub enum Event {
 /// Why a link is to be fenced.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reason {
-    /// It does not answer.
+    /// It is silent, and another is not.
     Silent,
     /// The peer has given it up.
     Left,
+    /// A newer one has its path.
+    Replaced,
     /// There is a better one, or nothing left for it to relay.
     Needless,
 }
@@ -150,6 +158,10 @@ pub struct Engine<T> {
     mailbox: Mailbox,
     /// How many submitted calls have not been handed back.
     calls: usize,
+    /// By how much to multiply the lanes, so that they fill the most distant link.
+    distance: usize,
+    /// How often a rail has read part of a frame.
+    partial_reads: u64,
     failure: Option<Error>,
     tenancy: Option<regroup::Tenancy>,
     closing: bool,
@@ -179,6 +191,8 @@ impl<T> Engine<T> {
             stash: Stash::default(),
             mailbox: Mailbox::default(),
             calls: 0,
+            distance: 1,
+            partial_reads: 0,
             failure: None,
             tenancy: None,
             closing: false,

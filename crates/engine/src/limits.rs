@@ -6,6 +6,9 @@ pub const MAX_QUEUED_CALLS: usize = 8192;
 /// The most pieces that one member may have offered to another and not yet been asked for.
 pub const MAX_OFFERS: u32 = 65_536;
 
+/// The most segments of one call that ever run at once.
+pub(crate) const MAX_LANES: usize = 128;
+
 /// The most that may be on its way over one of several links.
 pub(crate) const LINK_WINDOW_BYTES: u64 = 16 << 20;
 

@@ -1,15 +1,19 @@
 //! The engine's side of links: what its owner attaches, and what the rails report of them.
 
-use crate::channel::{ChannelId, Landing, Patience, Way};
+use crate::channel::{ChannelId, Landing, LinkState, LinkTimeouts, Way};
 use crate::job::Phase;
+use crate::limits::MAX_LANES;
 use crate::pool::Buffer;
 use crate::relay::is_leg;
 use crate::{Engine, Event, Reason};
-use allrail_rail::{LinkId, Sink, Span, Transfer};
+use allrail_rail::{Health, LinkId, Sink, Span, Transfer};
 use allrail_types::Member;
 use allrail_wire::{Header, Kind};
 use std::io;
 use std::time::Duration;
+
+/// The round trip that a call's usual lanes can fill on a fast link.
+const LAN_ROUND_TRIP_US: u128 = 500;
 
 impl<T> Engine<T> {
     /// The channel to `member`: its main one, or that for messages pinned to `rail`.
@@ -34,9 +38,9 @@ impl<T> Engine<T> {
             .chain(self.relays.legs().map(|(id, rail)| (id, rail, None)))
     }
 
-    /// A channel's links, best first, and whether the far end of each has answered.
-    pub fn links_of(&self, channel: ChannelId) -> impl Iterator<Item = (LinkId, Way, bool)> {
-        self.channels.links_of(channel).map(|link| (link.id, link.way, link.proven))
+    /// A channel's links, best first, and how each stands.
+    pub fn links_of(&self, channel: ChannelId) -> impl Iterator<Item = (LinkId, Way, LinkState)> {
+        self.channels.links_of(channel).map(|link| (link.id, link.way, link.state()))
     }
 
     /// The rail of a link, unless that link is gone.
@@ -52,10 +56,44 @@ impl<T> Engine<T> {
         self.links().fold(0u64, |used, (_, rail, _)| used | 1 << rail).count_ones() as usize
     }
 
-    /// Adds a link to an open channel that has no other on its path, and returns the id to attach
-    /// it under. Unless it is `proven`, it carries no frame before its far end has answered.
-    pub fn link_up(&mut self, channel: ChannelId, way: Way, proven: bool) -> LinkId {
-        self.channels.link_up(channel, way, proven)
+    /// Adds a link to an open channel, and returns the id to attach it under. It carries no frame before
+    /// its far end has answered, since that end may have given it up. Only then does it replace an older
+    /// link on its path.
+    pub fn link_up(&mut self, channel: ChannelId, way: Way) -> LinkId {
+        self.channels.link_up(channel, way)
+    }
+
+    /// Counts `channel` as waiting for a link until it has one, though no frame does.
+    pub fn want_link(&mut self, channel: ChannelId) {
+        self.channels.want(channel);
+    }
+
+    /// The peer cannot get through on its links of `channel` up to this `generation`. They count as
+    /// silent unless something comes on them soon.
+    pub fn doubt_links(&mut self, channel: ChannelId, generation: u64) {
+        self.channels.doubt(channel, |link| link.way.generation <= generation);
+    }
+
+    /// Whether nothing has got through on `channel` since its links began to give trouble.
+    pub fn is_stalled(&self, channel: ChannelId) -> bool {
+        self.channels.is_stalled(channel)
+    }
+
+    /// The links, each with its rail, to [`observe`](Self::observe) before they are next watched.
+    pub fn links_to_check(&self) -> Vec<(usize, LinkId)> {
+        self.channels.links_to_check()
+    }
+
+    /// Takes what a link's rail knows of it. The first time must be when it is attached.
+    pub fn observe(&mut self, link: LinkId, health: Health) {
+        let distance = 1 + health.round_trip.as_micros() / LAN_ROUND_TRIP_US;
+        self.distance = self.distance.max(distance.min(MAX_LANES as u128) as usize);
+        self.channels.observe(link, health);
+    }
+
+    /// A number that changes whenever payload moves, whether this member's own or relayed.
+    pub fn activity(&self) -> u64 {
+        self.channels.totals.iter().flatten().sum::<u64>() + self.partial_reads
     }
 
     /// Adds two links on these rails, each of which is to get what comes on the other.
@@ -69,8 +107,8 @@ impl<T> Engine<T> {
     }
 
     /// Lets `elapsed` pass for the links. Returns whether any still needs watching.
-    pub fn watch_links(&mut self, elapsed: Duration, patience: Patience) -> bool {
-        self.channels.watch(elapsed, patience)
+    pub fn watch_links(&mut self, elapsed: Duration, timeouts: LinkTimeouts) -> bool {
+        self.channels.watch(elapsed, timeouts)
     }
 
     /// The next frame, and the number of the rail that is to take it. Each link must be given its
@@ -215,8 +253,9 @@ impl<T> Sink for Engine<T> {
 
     fn heard(&mut self, link: LinkId) {
         if !is_leg(link) {
-            self.channels.link(link).heard = true;
+            self.channels.link(link).watchdog.heard = true;
         }
+        self.partial_reads += 1;
     }
 
     fn landed(&mut self, link: LinkId, header: &Header) {
@@ -256,6 +295,7 @@ impl<T> Sink for Engine<T> {
         }
         let (link, in_use) = self.channels.link_down(id);
         let (channel, way) = (link.channel, link.way);
+        let has_carried_data = link.gauge.has_carried_data();
         for landing in link.landings {
             let Landing::Direct { step, parked, .. } = landing else { continue };
             self.jobs[step.job as usize].state(step).phase = Phase::Posted;
@@ -271,6 +311,7 @@ impl<T> Sink for Engine<T> {
                 channel,
                 way,
                 in_use,
+                has_carried_data,
                 cause: cause.to_string(),
             }),
         }

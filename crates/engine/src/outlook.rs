@@ -2,6 +2,7 @@
 
 use crate::Engine;
 use crate::job::Job;
+use crate::mailbox::Letter;
 use crate::request::Finished;
 use allrail_types::{GroupId, Member};
 
@@ -26,6 +27,19 @@ pub struct Unfinished<'a, T> {
     pub peers: Vec<Member>,
     /// A message's.
     pub tag: Option<u64>,
+}
+
+/// A message that no receive has asked for, and for which the inbox has no room.
+#[derive(Clone, Copy, Debug)]
+pub struct UnmatchedMessage {
+    /// Its sender.
+    pub sender: Member,
+    /// Its group.
+    pub group: GroupId,
+    /// Its tag.
+    pub tag: u64,
+    /// Its length.
+    pub bytes: usize,
 }
 
 impl<T> Job<T> {
@@ -78,6 +92,23 @@ impl<T> Engine<T> {
                 look(Unfinished { call, members: &group.members, peers, tag });
             }
         }
+    }
+
+    /// The messages whose senders wait for want of room in the inbox, shortest first.
+    pub fn crowded_out(&self) -> impl Iterator<Item = UnmatchedMessage> {
+        let letters =
+            self.mailbox.crowded_out.values().filter_map(|id| self.mailbox.letters.get(id));
+        letters.map(|Letter { envelope, .. }| UnmatchedMessage {
+            sender: self.channels.member(envelope.id.0),
+            group: envelope.address.0,
+            tag: envelope.address.1,
+            bytes: envelope.bytes(),
+        })
+    }
+
+    /// The members to which frames are on their way, or wait to go.
+    pub fn sending_to(&self) -> impl Iterator<Item = Member> {
+        self.channels.sending_to().into_iter()
     }
 
     /// The payload bytes that `rail` has sent and received.

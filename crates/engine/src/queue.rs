@@ -159,7 +159,8 @@ impl<T> Engine<T> {
     pub(crate) fn start(&mut self, id: JobId) {
         let job = &mut self.jobs[id as usize];
         job.timing.begin(self.now);
-        let lanes = Recipe::lanes(&job.plan.schedule, &job.plan.layout, self.rules.lanes);
+        let most = (self.rules.lanes * self.distance).min(crate::limits::MAX_LANES);
+        let lanes = Recipe::lanes(&job.plan.schedule, &job.plan.layout, most);
         job.lanes.resize(lanes, Lane { segment: 0, steps_left: 0 });
         (job.busy_lanes, job.next_segment) = (lanes as u32, 0);
         job.steps.resize(

@@ -20,7 +20,9 @@ fn engine() -> Engine<()> {
 /// An engine with two links to the root of a broadcast, and the piece that it waits for.
 fn waiting() -> (Engine<()>, [LinkId; 2], Header) {
     let mut engine = engine();
-    let links = [0, 1].map(|path| engine.link_up(1, Way { path, ..Way::default() }, true));
+    let links = [0, 1].map(|path| engine.link_up(1, Way { path, ..Way::default() }));
+    let answer = Header { kind: Kind::Ack as u8, ..Header::default() };
+    links.iter().for_each(|&link| engine.frame(link, &answer, &[]));
     let call = Call { root: Some(1), ..Call::new(Operation::Broadcast, DType::U8, 8) };
     let output = Span::of_mut(vec![0u8; 8].leak());
     let memory = Memory { input: None, output, helper: Helper::None };

@@ -5,7 +5,7 @@ use allrail_engine::{Details, Engine, GroupIndex, Helper, Limits, Memory, Reques
 use allrail_rail::{Sink, Span};
 use allrail_schedule::Seat;
 use allrail_types::{Call, DType, Operation};
-use allrail_wire::Kind;
+use allrail_wire::{Header, Kind};
 use std::time::Duration;
 
 /// How many pieces a broadcast of 1,024 bytes is cut into under new rules.
@@ -34,6 +34,7 @@ fn pieces(engine: &mut Engine<()>, piece_bytes: usize) -> usize {
 #[test]
 fn a_plan_does_not_outlive_its_rules() {
     let mut engine = Engine::new(0, 2, vec!["wire".into()], Duration::default);
-    engine.link_up(1, Way { lossless: true, ..Way::default() }, true);
+    let link = engine.link_up(1, Way { lossless: true, ..Way::default() });
+    engine.frame(link, &Header { kind: Kind::Ack as u8, ..Header::default() }, &[]);
     assert_eq!([pieces(&mut engine, 512), pieces(&mut engine, 128)], [2, 8]);
 }

@@ -37,6 +37,7 @@ impl Inspector {
             host: self.setup.host.clone(),
             pid: std::process::id(),
             time: unix(SystemTime::now()),
+            round_trip_seconds: self.plane.round_trip.get().as_secs_f64(),
             ready: self.ready.load(Relaxed),
             ..RankReport::default()
         };

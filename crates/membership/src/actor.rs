@@ -7,14 +7,14 @@ use allrail_control::{Board, Clock, Lifeline, Peers, Verdict, is_gone};
 use allrail_proto::membership_client::MembershipClient;
 use allrail_proto::notice::News;
 use allrail_proto::{
-    Empty, Epoch, Hello, MemberMessage, Notice, View, coordinator_message, member_message,
+    Empty, Epoch, Hello, MemberMessage, Notice, Pong, View, coordinator_message, member_message,
 };
 use allrail_types::{Error, Member, Result};
 use futures_util::StreamExt;
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::{mpsc, oneshot, watch};
-use tokio::time::timeout;
 
 /// How long a peer has to answer a notice or a ping.
 const ANSWER_LIMIT: Duration = Duration::from_millis(400);
@@ -27,8 +27,8 @@ const MAX_UNSENT: usize = 256;
 pub(crate) struct Heard(pub News);
 
 #[derive(Message)]
-#[rtype(result = "bool")]
-pub(crate) struct HasLeft;
+#[rtype(result = "Pong")]
+pub(crate) struct Pinged;
 
 /// A reply on the stream with this number.
 #[derive(Message)]
@@ -45,6 +45,8 @@ pub struct Wiring {
     pub subscribers: Vec<Recipient<Verdict>>,
     /// Gets what start-up is waiting for.
     pub progress: watch::Sender<String>,
+    /// Gets each warning. It must not block.
+    pub warn: fn(String),
     /// Shows for whom an elastic job's commit or new epoch waits.
     pub board: Board,
     /// Pulled when the actor goes.
@@ -65,6 +67,7 @@ pub(crate) struct Waiters {
 /// The membership actor.
 pub struct Membership {
     pub(crate) state: State,
+    pub(crate) rank: Member,
     pub(crate) world_size: usize,
     pub(crate) is_elastic: bool,
     heartbeat_timeout: Duration,
@@ -73,6 +76,8 @@ pub struct Membership {
     /// The open stream. Dropping the sender ends it, after what it holds.
     stream: Option<mpsc::Sender<MemberMessage>>,
     streams_opened: u64,
+    /// The peers that have a ping to answer.
+    pinging: HashSet<Member>,
     /// The epoch and the number of its latest round.
     pub(crate) round: (u32, u32),
     /// Why nothing more can be waited for.
@@ -85,14 +90,16 @@ impl Membership {
     /// An actor that does nothing until it gets [`Join`](crate::Join).
     pub fn new(setup: Setup, wiring: Wiring) -> Self {
         Self {
+            rank: setup.rank,
             world_size: setup.world_size as usize,
             is_elastic: setup.application.is_some(),
-            heartbeat_timeout: setup.heartbeat_timeout,
+            heartbeat_timeout: setup.heartbeat_timeout.time,
             state: State::new(setup),
             clock: Clock::default(),
             wiring,
             stream: None,
             streams_opened: 0,
+            pinging: HashSet::new(),
             round: (0, 0),
             failure: None,
             waiters: Waiters::default(),
@@ -109,6 +116,7 @@ impl Membership {
         let now = self.clock.now();
         self.state.just_suspended = self.clock.just_suspended();
         input(&mut self.state, now);
+        self.wiring.peers.round_trip().set(self.state.round_trip());
         while let Some(action) = self.state.actions.pop_front() {
             match action {
                 Action::Connect(hello) => self.connect(hello, context),
@@ -119,6 +127,10 @@ impl Membership {
                 Action::Entered(job, epoch) => answer(&mut self.waiters.entering, Ok((job, epoch))),
                 Action::Decided(committed) => answer(&mut self.waiters.voting, Ok(committed)),
                 Action::Progress(line) => drop(self.wiring.progress.send_replace(line)),
+                Action::Warn(line) => {
+                    tracing::warn!("{line}");
+                    (self.wiring.warn)(line)
+                }
                 Action::Verdict(verdict) => self.publish(verdict),
                 Action::Tell(news, peers) => self.tell(news, peers, context),
                 Action::Ping(peer) => self.ping(peer, context),
@@ -149,13 +161,14 @@ impl Membership {
             outgoing,
             deliver,
         );
+        let round_trip = self.wiring.peers.round_trip().clone();
         let run = async move {
             // A stream that was given up on gets a moment to flush, and is then cut.
             let abandoned = async {
                 while closed.as_ref().is_some_and(|sender| sender.strong_count() > 0) {
                     tokio::time::sleep(Duration::from_secs(1)).await;
                 }
-                tokio::time::sleep(ANSWER_LIMIT).await;
+                round_trip.sleep(ANSWER_LIMIT).await;
             };
             tokio::select! {
                 ending = run => Some(ending),
@@ -195,6 +208,7 @@ impl Membership {
             NOTICES_AT_ONCE,
             move |member| {
                 let (peers, notice) = (peers.clone(), notice.clone());
+                let round_trip = peers.round_trip().clone();
                 let notify = async move {
                     let once = async || {
                         MembershipClient::new(peers.connection(member)?)
@@ -205,7 +219,7 @@ impl Membership {
                         tokio::time::sleep(Clock::TICK).await;
                     }
                 };
-                async move { drop(timeout(limit, notify).await) }
+                async move { _ = round_trip.within(limit, notify).await }
             },
         );
         context.spawn(
@@ -214,17 +228,24 @@ impl Membership {
         );
     }
 
-    fn ping(&self, peer: Member, context: &mut Context<Self>) {
-        let connection = self.wiring.peers.connection(peer);
-        let ping = timeout(10 * ANSWER_LIMIT, async move {
-            MembershipClient::new(connection?).ping(Empty {}).await
-        });
-        context.spawn(ping.into_actor(self).map(move |answer, this, context| match answer {
-            Ok(Ok(_)) => this.step(context, |state, now| state.pinged(peer, true, now)),
-            Ok(Err(status)) if is_gone(&status) => {
-                this.step(context, |state, now| state.pinged(peer, false, now))
-            }
-            _ => {}
+    fn ping(&mut self, peer: Member, context: &mut Context<Self>) {
+        if !self.pinging.insert(peer) {
+            return;
+        }
+        let peers = self.wiring.peers.clone();
+        let ping = async move {
+            let call =
+                async { MembershipClient::new(peers.connection(peer)?).ping(Empty {}).await };
+            peers.round_trip().within(10 * ANSWER_LIMIT, call).await
+        };
+        context.spawn(ping.into_actor(self).map(move |answer, this, context| {
+            this.pinging.remove(&peer);
+            let pong = match answer {
+                Some(Ok(pong)) => Some(pong.into_inner()),
+                Some(Err(status)) if is_gone(&status) => None,
+                _ => return,
+            };
+            this.step(context, |state, now| state.pinged(peer, pong, now));
         }));
     }
 }
@@ -273,11 +294,11 @@ impl Handler<Heard> for Membership {
     }
 }
 
-impl Handler<HasLeft> for Membership {
-    type Result = bool;
+impl Handler<Pinged> for Membership {
+    type Result = MessageResult<Pinged>;
 
-    fn handle(&mut self, _: HasLeft, _: &mut Context<Self>) -> bool {
-        self.state.is_over()
+    fn handle(&mut self, _: Pinged, _: &mut Context<Self>) -> Self::Result {
+        MessageResult(self.state.pong(self.clock.now()))
     }
 }
 

@@ -3,7 +3,7 @@
 use crate::actor::{Membership, awaited};
 use crate::state::State;
 use actix::prelude::*;
-use allrail_control::{MAX_RESPONSE_BYTES, Report, describe};
+use allrail_control::{Clock, MAX_RESPONSE_BYTES, Report, describe, is_gone};
 use allrail_proto::coordinator_client::CoordinatorClient;
 use allrail_proto::{Contact, Contribution, Epoch, View};
 use allrail_types::{Error, ErrorKind, GroupId, Result};
@@ -87,7 +87,15 @@ impl Handler<Introduce> for Membership {
             }
             let client = CoordinatorClient::new(peers.coordinator(addresses));
             let mut client = client.max_decoding_message_size(MAX_RESPONSE_BYTES);
-            let answer = tokio::time::timeout(limit, client.contacts(view)).await;
+            let ask = async {
+                loop {
+                    match client.contacts(view.clone()).await {
+                        Err(status) if !is_gone(&status) => tokio::time::sleep(Clock::TICK).await,
+                        answer => return answer,
+                    }
+                }
+            };
+            let answer = tokio::time::timeout(limit, ask).await;
             let problem = match answer {
                 Ok(Ok(view)) => return Ok(view.into_inner()),
                 Ok(Err(status)) => describe(&status),
@@ -104,7 +112,9 @@ impl Handler<Introduce> for Membership {
             this.wiring
                 .peers
                 .introduce(contacts.filter(|all| all.len() == this.world_size).ok_or_else(unfit)?);
-            this.state.knows_peers = !this.is_elastic;
+            if !this.is_elastic {
+                this.state.beside = this.wiring.peers.beside(this.rank);
+            }
             Ok(view)
         }))
     }
@@ -182,7 +192,7 @@ impl Handler<Leave> for Membership {
 impl Handler<Report> for Membership {
     type Result = ();
 
-    fn handle(&mut self, Report { error, epoch }: Report, context: &mut Context<Self>) {
-        self.step(context, |state, now| state.report(&error, epoch, now));
+    fn handle(&mut self, report: Report, context: &mut Context<Self>) {
+        self.step(context, |state, now| state.take_report(&report, now));
     }
 }

@@ -1,6 +1,6 @@
 //! What peers and the coordinator ask of this member.
 
-use crate::actor::{HasLeft, Heard, Membership};
+use crate::actor::{Heard, Membership, Pinged};
 use actix::Addr;
 use allrail_control::MAX_REQUEST_BYTES;
 use allrail_proto::membership_server::{self, MembershipServer};
@@ -17,7 +17,8 @@ pub fn service(actor: Addr<Membership>) -> MembershipServer<Service> {
 #[tonic::async_trait]
 impl membership_server::Membership for Service {
     async fn ping(&self, _: Request<Empty>) -> Result<Response<Pong>, Status> {
-        Ok(Response::new(Pong { left: self.0.send(HasLeft).await.unwrap_or(true) }))
+        let closed = Pong { left: true, ..Pong::default() };
+        Ok(Response::new(self.0.send(Pinged).await.unwrap_or(closed)))
     }
 
     #[tracing::instrument(name = "allrail.membership.notify", skip_all)]

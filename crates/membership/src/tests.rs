@@ -2,8 +2,8 @@ use crate::state::{Action, Ending, Setup, State};
 use allrail_control::Verdict;
 use allrail_proto::coordinator_message::Body as In;
 use allrail_proto::notice::News;
-use allrail_proto::{Contact, Departure, View, Waiting, Welcome};
-use allrail_types::Error;
+use allrail_proto::{Contact, Departure, Echo, Pong, View, Waiting, Welcome};
+use allrail_types::{Error, Timeout};
 use std::time::Duration;
 
 const fn ms(count: u64) -> Duration {
@@ -19,7 +19,7 @@ fn seated(embedded: bool) -> State {
         contact,
         job_name: String::new(),
         coordinator,
-        heartbeat_timeout: ms(10_000),
+        heartbeat_timeout: Timeout::explicit(ms(10_000)),
         application: None,
         patience: ms(1000),
     });
@@ -31,7 +31,7 @@ fn seated(embedded: bool) -> State {
 fn admitted(embedded: bool) -> State {
     let mut state = seated(embedded);
     state.message(In::View(View::default()), ms(0));
-    state.knows_peers = true;
+    state.beside = vec![true; 4];
     state.actions.clear();
     state
 }
@@ -84,7 +84,7 @@ fn a_suspect_that_turns_out_to_have_left_is_cleared() {
     let mut state = admitted(false);
     state.report(&Error::lost(2, "its link closed"), 0, ms(1));
     state.hear(departure(2));
-    state.tick(ms(1000));
+    state.tick(ms(5000));
     assert_eq!(told(&mut state), None);
 }
 
@@ -99,7 +99,10 @@ fn losing_an_embedded_coordinator_is_losing_rank_0_unless_it_left() {
     state.tick(ms(10_000));
     assert_eq!(
         told(&mut state),
-        Some(("rank 0 is lost: it has sent no heartbeat for 10s".into(), vec![2, 3]))
+        Some((
+            "rank 0 is lost: it has sent no heartbeat for 10s (ALLRAIL_HEARTBEAT_TIMEOUT)".into(),
+            vec![2, 3]
+        ))
     );
 
     let mut state = admitted(true);
@@ -113,9 +116,9 @@ fn without_a_coordinator_each_member_watches_the_next() {
     let mut state = admitted(false);
     state.hear(departure(2));
     state.ended(Ending::Absent("refused".into()), ms(0));
-    state.tick(ms(100));
+    state.tick(ms(500));
     assert!(state.actions.contains(&Action::Ping(3)));
-    state.pinged(3, true, ms(5000));
+    state.pinged(3, Some(Pong::default()), ms(5000));
     state.tick(ms(12_000));
     state.tick(ms(13_000));
     assert_eq!(told(&mut state), None);
@@ -123,6 +126,37 @@ fn without_a_coordinator_each_member_watches_the_next() {
     state.tick(ms(15_300));
     assert_eq!(
         told(&mut state),
-        Some(("rank 3 is lost: it has sent no heartbeat for 10s".into(), vec![0]))
+        Some((
+            "rank 3 is lost: it has sent no heartbeat for 10s (ALLRAIL_HEARTBEAT_TIMEOUT)".into(),
+            vec![0]
+        ))
     );
+}
+
+#[test]
+fn a_member_that_misses_the_coordinator_asks_other_hosts_whose_fault_that_is() {
+    let verdict = |answer: Option<Pong>| {
+        let mut state = admitted(true);
+        state.beside = vec![false, true, false, false];
+        state.tick(ms(9000));
+        assert!(state.actions.contains(&Action::Ping(3)));
+        answer.into_iter().for_each(|pong| state.pinged(3, Some(pong), ms(9500)));
+        state.tick(ms(10_000));
+        told(&mut state).unwrap().0
+    };
+    let pong = |hears_coordinator| Some(Pong { hears_coordinator, ..Pong::default() });
+    assert!(verdict(None).starts_with("rank 1 is lost: it has heard no other host"));
+    assert!(verdict(pong(true)).starts_with("rank 1 is lost: it has been the only one"));
+    assert!(verdict(pong(false)).starts_with("rank 0 is lost: it has sent no heartbeat"));
+}
+
+#[test]
+fn a_long_round_trip_gives_the_coordinator_longer_to_clear_a_suspect() {
+    let mut state = admitted(false);
+    state.message(In::Echo(Echo { round_trip_us: 500_000, ..Echo::default() }), ms(1));
+    state.report(&Error::lost(2, "its link closed"), 0, ms(1));
+    state.tick(ms(6900));
+    assert_eq!(told(&mut state), None);
+    state.tick(ms(7100));
+    assert!(told(&mut state).is_some());
 }

@@ -2,6 +2,7 @@
 
 mod devices;
 mod fork;
+mod health;
 mod lock;
 mod pipe;
 mod rdma;
@@ -10,8 +11,9 @@ mod tls;
 
 pub use devices::{Device, devices, is_link_local, nearby, source_for};
 pub use fork::keep_from_children;
+pub use health::{Health, health};
 pub use lock::FileLock;
 pub use pipe::Pipe;
 pub use rdma::{Gid, RdmaPort, rdma_ports};
-pub use tcp::{Origin, dial, dial_first, limit_silence, listen, listen_on};
+pub use tcp::{Origin, dial, dial_first, keep_alive, limit_silence, listen, listen_on};
 pub use tls::{Stream, Tls, is_tls_refusal, tls_provider};

@@ -5,15 +5,19 @@ use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 use std::io;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr, TcpListener};
 use std::os::fd::AsFd;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use tokio::net::{TcpSocket, TcpStream};
 use tokio::task::JoinSet;
 
 /// How long one address has to answer before the next is tried beside it.
 const HEAD_START: Duration = Duration::from_millis(200);
-/// A refusal means that the process has ended, unless another address answers in this time: then it
-/// came from a firewall.
+/// A refusal means that the process has ended, unless another address answers in this time, or in
+/// twice as long as the refusal took: then it came from a firewall.
 const SECOND_OPINION: Duration = Duration::from_millis(150);
+/// How often a host that does not answer is tried anew.
+const REDIAL: Duration = Duration::from_secs(1);
+/// An idle connection is probed no more often, since a large job has thousands.
+const IDLE_PROBE: Duration = Duration::from_secs(10);
 
 /// Where a connection starts from. What is left out is up to the routing table.
 #[derive(Clone, Copy, Debug, Default)]
@@ -60,8 +64,25 @@ pub fn listen_on(address: SocketAddr, device: Option<&str>) -> io::Result<TcpLis
     Ok(socket.into())
 }
 
-/// Connects to `address`.
+/// Connects to `address`. The kernel tries less and less often, so short attempts run beside the first:
+/// that one gets through a slow network, and those notice at once when an outage ends.
 pub async fn dial(address: SocketAddr, origin: Origin<'_>) -> io::Result<TcpStream> {
+    let short_attempts = async {
+        tokio::time::sleep(REDIAL).await;
+        loop {
+            if let Ok(outcome) = tokio::time::timeout(REDIAL, connect(address, origin)).await {
+                return outcome;
+            }
+        }
+    };
+    tokio::select! {
+        biased;
+        outcome = connect(address, origin) => outcome,
+        outcome = short_attempts => outcome,
+    }
+}
+
+async fn connect(address: SocketAddr, origin: Origin<'_>) -> io::Result<TcpStream> {
     let socket = socket(address, origin.device)?;
     if let Some(ip) = origin.ip {
         socket.bind(&SocketAddr::new(ip, 0).into())?;
@@ -87,6 +108,7 @@ pub async fn dial_first(first: SocketAddr, others: Vec<SocketAddr>) -> io::Resul
         }
         None
     };
+    let start = Instant::now();
     let cause = tokio::select! {
         outcome = dial(first, Origin::default()) => match outcome {
             Ok(stream) => return Ok(stream),
@@ -95,18 +117,37 @@ pub async fn dial_first(first: SocketAddr, others: Vec<SocketAddr>) -> io::Resul
         Some(stream) = any_other(HEAD_START) => return Ok(stream),
     };
     let limit = if cause.kind() == io::ErrorKind::ConnectionRefused {
-        SECOND_OPINION
+        SECOND_OPINION.max(2 * start.elapsed().min(REDIAL))
     } else {
         Duration::MAX
     };
-    tokio::time::timeout(limit, any_other(Duration::ZERO)).await.ok().flatten().ok_or(cause)
+    // Its outage may end while the others are still silent.
+    let first_again = async {
+        loop {
+            tokio::time::sleep(REDIAL).await;
+            if let Ok(stream) = dial(first, Origin::default()).await {
+                return stream;
+            }
+        }
+    };
+    tokio::select! {
+        other = tokio::time::timeout(limit, any_other(Duration::ZERO)) => {
+            other.ok().flatten().ok_or(cause)
+        }
+        stream = first_again => Ok(stream),
+    }
 }
 
-/// Has the kernel reset a connection when what it sent stays unacknowledged for `limit`. It probes
-/// one that has been idle for `idle`.
-pub fn limit_silence(stream: &impl AsFd, idle: Duration, limit: Duration) -> io::Result<()> {
-    let socket = SockRef::from(stream);
-    let probes = TcpKeepalive::new().with_time(idle).with_interval(Duration::from_secs(1));
-    socket.set_tcp_keepalive(&probes)?;
-    socket.set_tcp_user_timeout(Some(limit))
+/// Has the kernel probe a connection that has been idle for `idle`, and again each `interval`. It
+/// resets the connection when nine probes in a row go unanswered.
+pub fn keep_alive(stream: &impl AsFd, idle: Duration, interval: Duration) -> io::Result<()> {
+    let probes = TcpKeepalive::new().with_time(idle).with_interval(interval).with_retries(9);
+    SockRef::from(stream).set_tcp_keepalive(&probes)
+}
+
+/// Has the kernel reset a connection whose host has acknowledged nothing for `limit`. A process that is
+/// merely busy or stopped is not silent, since its kernel answers.
+pub fn limit_silence(stream: &impl AsFd, limit: Duration) -> io::Result<()> {
+    keep_alive(stream, limit.max(IDLE_PROBE), limit / 2)?;
+    SockRef::from(stream).set_tcp_user_timeout(Some(limit))
 }

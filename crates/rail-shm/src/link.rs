@@ -2,7 +2,7 @@
 
 use crate::arena::{Arena, Window};
 use crate::memory::Mapping;
-use crate::ring::{Payload, Reader, Writer};
+use crate::ring::{Capacity, Payload, Reader, Writer};
 use crate::socket;
 use allrail_rail::{LinkId, Sink, Span};
 use allrail_wire::Header;
@@ -25,6 +25,8 @@ pub struct ShmLink {
     side: usize,
     writer: Writer,
     reader: Reader,
+    /// A frame that comes in parts, and the room for what is still missing.
+    landing: Option<(Header, Span)>,
     backlog: VecDeque<(Header, Span)>,
     /// The frames that the peer has yet to read from this rank's arena, by their count in the ring.
     lent: VecDeque<(u64, Header)>,
@@ -64,17 +66,17 @@ impl Doorbell {
 }
 
 impl ShmLink {
-    pub fn new(socket: UnixStream, memory: Mapping, side: usize) -> Self {
+    pub fn new(socket: UnixStream, memory: Mapping, side: usize, capacity: Capacity) -> Self {
         let doorbell = Doorbell { socket, window: None, hung_up: false };
-        let (writer, reader, backlog, lent) = Default::default();
         Self {
             doorbell,
             memory,
             side,
-            writer,
-            reader,
-            backlog,
-            lent,
+            writer: Writer::new(capacity),
+            reader: Reader::new(capacity),
+            landing: None,
+            backlog: VecDeque::new(),
+            lent: VecDeque::new(),
             has_shown_arena: false,
             has_news: false,
         }
@@ -96,7 +98,7 @@ impl ShmLink {
     }
 
     pub fn flush(&mut self, id: LinkId, sink: &mut dyn Sink, arena: &Arena) -> bool {
-        let before = self.backlog.len();
+        let before = self.writer.count();
         while let Some(&(header, payload)) = self.backlog.front() {
             // SAFETY: the frame is still queued, so the promise made to `post` holds.
             let Some(is_sent) = (unsafe { self.write(&header, payload, arena) }) else { break };
@@ -110,7 +112,7 @@ impl ShmLink {
             allrail_cache::prefetch(self.reader.next(self.memory.ring(1 - self.side)), 1);
             self.wake_peer();
         }
-        self.reclaim(id, sink) || self.backlog.len() < before
+        self.reclaim(id, sink) || self.writer.count() > before
     }
 
     /// Gives back what the peer has read.
@@ -135,7 +137,12 @@ impl ShmLink {
         let ring = self.memory.ring(1 - self.side);
         let deliver = |header: &Header, payload: Payload<'_>| {
             match payload {
-                Payload::Copied(bytes) => sink.frame(id, header, bytes),
+                Payload::Copied(bytes)
+                    if bytes.len() == header.len as usize && self.landing.is_none() =>
+                {
+                    sink.frame(id, header, bytes)
+                }
+                Payload::Copied(part) => land(&mut self.landing, id, header, part, sink)?,
                 Payload::Lent(offset) if ring.is_intact() => {
                     let bytes = self.doorbell.window()?.view(offset, header.len as usize)?;
                     sink.lent(id, header, bytes, &|| ring.is_intact());
@@ -175,15 +182,17 @@ impl ShmLink {
     /// As for [`post`](Self::post).
     #[inline]
     unsafe fn write(&mut self, header: &Header, memory: Span, arena: &Arena) -> Option<bool> {
-        let offset = if memory.len() < LEAST_LENT_BYTES { None } else { self.lend(memory, arena) };
+        let copies = memory.len() < LEAST_LENT_BYTES || self.writer.is_in_mid_frame();
+        let offset = if copies { None } else { self.lend(memory, arena) };
         // SAFETY: the caller's promise.
         let payload = offset.map_or(Payload::Copied(unsafe { memory.bytes() }), Payload::Lent);
-        let count = self.writer.write(self.memory.ring(self.side), header, payload)?;
-        self.has_news = true;
-        if offset.is_some() {
-            self.lent.push_back((count, *header));
+        let before = self.writer.count();
+        let is_whole = self.writer.write(self.memory.ring(self.side), header, payload);
+        self.has_news |= self.writer.count() > before;
+        if is_whole && offset.is_some() {
+            self.lent.push_back((self.writer.count(), *header));
         }
-        Some(offset.is_none())
+        is_whole.then_some(offset.is_none())
     }
 
     fn lend(&mut self, memory: Span, arena: &Arena) -> Option<u64> {
@@ -202,6 +211,29 @@ impl ShmLink {
             let _ = rustix::net::send(&self.doorbell.socket, &[0], SendFlags::NOSIGNAL);
         }
     }
+}
+
+/// Copies one part of a payload to where the sink wants it.
+#[cold]
+fn land(
+    landing: &mut Option<(Header, Span)>,
+    id: LinkId,
+    header: &Header,
+    part: &[u8],
+    sink: &mut dyn Sink,
+) -> io::Result<()> {
+    let (header, room) = landing.take().unwrap_or_else(|| (*header, sink.place(id, header)));
+    if part.len() > room.len() {
+        return Err(io::Error::new(ErrorKind::InvalidData, "a frame inside another"));
+    }
+    // SAFETY: the sink gave this span to the link until `landed`.
+    unsafe { allrail_cache::copy(room.start(), part) };
+    if part.len() == room.len() {
+        sink.landed(id, &header);
+    } else {
+        *landing = Some((header, room.slice(part.len()..room.len())));
+    }
+    Ok(())
 }
 
 impl Drop for ShmLink {

@@ -32,8 +32,8 @@ impl Mapping {
             return Err(io::Error::other("the shared memory is unsealed or has the wrong size"));
         }
         let protection = ProtFlags::READ | ProtFlags::WRITE;
-        // Faulting the pages in now keeps that cost out of the first few thousand calls.
-        let flags = MapFlags::SHARED | MapFlags::POPULATE;
+        // A page becomes resident only when traffic first reaches it.
+        let flags = MapFlags::SHARED;
         // SAFETY: the kernel picks the address, so nothing is replaced.
         let start = unsafe {
             rustix::mm::mmap(std::ptr::null_mut(), size_of::<Rings>(), protection, flags, file, 0)

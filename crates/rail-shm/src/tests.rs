@@ -9,35 +9,48 @@ use allrail_wire::Header;
 fn frame(number: u32) -> (Header, Vec<u8>) {
     let lengths = [0, 8, INLINE_BYTES, INLINE_BYTES + 1, 5000, MAX_FRAME_BYTES, 100_001];
     let len = lengths[number as usize % lengths.len()];
-    (Header { len: len as u32, number, ..Header::default() }, vec![number as u8; len])
+    (
+        Header { len: len as u32, number, ..Header::default() },
+        (0..len).map(|index| (index / 7) as u8 ^ number as u8).collect(),
+    )
 }
 
 #[test]
-fn frames_cross_whole_and_in_order_through_many_laps() {
-    let file = create().unwrap();
-    let (ours, theirs) = (Mapping::new(&file).unwrap(), Mapping::new(&file).unwrap());
-    let writer = std::thread::spawn(move || {
-        let mut writer = Writer::default();
-        for (header, payload) in (0..2000).map(frame) {
-            while writer.write(theirs.ring(0), &header, Payload::Copied(&payload)).is_none() {
-                std::thread::yield_now();
+fn frames_cross_whole_and_in_order_through_many_laps_of_any_capacity() {
+    for (capacity, frames) in
+        [(Capacity::default(), 2000), (Capacity::within(48 << 10), 200), (Capacity::within(0), 20)]
+    {
+        let file = create().unwrap();
+        let (ours, theirs) = (Mapping::new(&file).unwrap(), Mapping::new(&file).unwrap());
+        let writer = std::thread::spawn(move || {
+            let mut writer = Writer::new(capacity);
+            for (header, payload) in (0..frames).map(frame) {
+                while !writer.write(theirs.ring(0), &header, Payload::Copied(&payload)) {
+                    std::thread::yield_now();
+                }
             }
+        });
+        let mut reader = Reader::new(capacity);
+        for (header, payload) in (0..frames).map(frame) {
+            let mut came = None::<Vec<u8>>;
+            while came.as_ref().is_none_or(|came| came.len() < payload.len()) {
+                let take = |theirs: &Header, part: Payload<'_>| {
+                    let Payload::Copied(part) = part else { panic!("it is lent") };
+                    assert_eq!(*theirs, header);
+                    came.get_or_insert_default().extend(part);
+                    Ok(())
+                };
+                if !reader.read(ours.ring(0), take).unwrap() {
+                    std::thread::yield_now();
+                }
+                reader.report(ours.ring(0));
+            }
+            assert!(came == Some(payload));
         }
-    });
-    let mut reader = Reader::default();
-    for (header, payload) in (0..2000).map(frame) {
-        while !reader
-            .read(ours.ring(0), |h, p| {
-                assert!(*h == header && p == Payload::Copied(&payload));
-                Ok(())
-            })
-            .unwrap()
-        {
-            std::thread::yield_now();
-        }
-        reader.report(ours.ring(0));
+        writer.join().unwrap();
+        let resident = rustix::fs::fstat(&file).unwrap().st_blocks * 512;
+        assert!(capacity == Capacity::default() || resident <= 48 << 10, "{resident}");
     }
-    writer.join().unwrap();
 }
 
 #[test]

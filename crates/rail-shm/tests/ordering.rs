@@ -1,6 +1,7 @@
 //! Checks the ring's own source with loom, under C11's memory model.
 #![allow(unsafe_code)]
 
+#[allow(dead_code, reason = "the model has one capacity")]
 #[path = "../src/ring.rs"]
 mod ring;
 
@@ -74,9 +75,7 @@ fn no_slot_or_payload_is_touched_by_both_ends_at_once() {
             let writing = spawn(move || {
                 let mut writer = Writer::default();
                 for (number, &len) in (0..).zip(lengths) {
-                    while writer
-                        .write(&theirs, &header(len), Payload::Copied(&vec![number; len]))
-                        .is_none()
+                    while !writer.write(&theirs, &header(len), Payload::Copied(&vec![number; len]))
                     {
                         yield_now();
                     }
@@ -124,8 +123,8 @@ fn a_lent_payload_is_read_as_it_was_sent_or_is_known_not_to_be() {
         let writing = spawn(move || {
             let mut writer = Writer::default();
             buffer.store(1, Relaxed);
-            if writer.write(&theirs, &header(4), Payload::Lent(0)) > Some(writer.finished(&theirs))
-            {
+            assert!(writer.write(&theirs, &header(4), Payload::Lent(0)));
+            if writer.count() > writer.finished(&theirs) {
                 theirs.revoke();
             }
             buffer.store(2, Relaxed);

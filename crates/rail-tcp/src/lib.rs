@@ -7,7 +7,9 @@ mod port;
 pub use port::Port;
 
 use allrail_net::Stream;
-use allrail_rail::{Credentials, DialError, Link, LinkId, Links, Rail, Sink, Transfer, accept_all};
+use allrail_rail::{
+    Credentials, DialError, Health, Link, LinkId, Links, Rail, Sink, Transfer, accept_all,
+};
 use allrail_wire::{Identity, Label};
 use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
@@ -132,6 +134,10 @@ impl Rail for TcpRail {
     fn fence(&mut self, id: LinkId) {
         self.links.remove(id);
         self.writing.retain(|&other| other != id);
+    }
+
+    fn health(&mut self, id: LinkId) -> Option<Health> {
+        allrail_net::health(self.links.get(id)?).ok()
     }
 
     unsafe fn post(&mut self, transfer: &Transfer) -> bool {

@@ -9,9 +9,11 @@ use std::net::{IpAddr, SocketAddr, TcpListener};
 use std::time::Duration;
 use tokio::net::TcpStream;
 
-/// The kernel resets a connection that is silent this long. The engine leaves one that is in use
-/// much sooner, so this is for idle ones.
-const SILENCE_LIMIT: Duration = Duration::from_secs(10);
+/// Keeps an idle connection known to a NAT, and ends one that has been dead for minutes. Whether a
+/// silent link is left is for the engine to decide, since it may be the only one.
+const KEEP_ALIVE: Duration = Duration::from_secs(30);
+/// A peer with a longer round trip is not on this LAN, whatever its subnet.
+const LAN_ROUND_TRIP: Duration = Duration::from_millis(5);
 /// How much of a striped link's queue the kernel may hold. An acknowledgement can overtake only
 /// the rest, and one that is late makes the other direction look slow.
 const STRIPED_UNSENT_BYTES: u32 = 32 << 10;
@@ -83,10 +85,12 @@ impl Port {
     }
 
     /// BBR paces a connection at the share that it last had. A collective's connections take turns
-    /// on one device, so that leaves it idle. Beyond a router BBR may be there for a reason.
+    /// on one device, so that leaves it idle. Beyond a router or far away, BBR may be there for a reason.
     fn avoid_bbr(&self, stream: &TcpStream, peer: IpAddr) {
         let socket = SockRef::from(stream);
         let near = peer.is_loopback() || self.addresses.iter().any(|net| net.contains(&peer));
+        let near = near
+            && allrail_net::health(stream).is_ok_and(|health| health.round_trip < LAN_ROUND_TRIP);
         if near && socket.tcp_congestion().is_ok_and(|name| name.starts_with(b"bbr")) {
             // Only Reno is always allowed.
             let _ =
@@ -97,7 +101,7 @@ impl Port {
 
 /// Readies a proven connection for frames.
 pub fn into_pipe(stream: Stream, label: &Label) -> io::Result<Pipe> {
-    allrail_net::limit_silence(stream.socket(), SILENCE_LIMIT / 2, SILENCE_LIMIT)?;
+    allrail_net::keep_alive(stream.socket(), KEEP_ALIVE, KEEP_ALIVE)?;
     if label.has(Label::STRIPED) {
         SockRef::from(stream.socket()).set_tcp_notsent_lowat(STRIPED_UNSENT_BYTES)?;
     }

@@ -4,7 +4,7 @@ use allrail_types::Member;
 use allrail_wire::{Identity, Intro, Label, PROOF_LIMIT, Proof, Role, Token, max_unproven};
 use futures_util::future::{AbortHandle, abortable};
 use futures_util::stream::{self, FuturesUnordered, LocalBoxStream};
-use futures_util::{Stream, StreamExt};
+use futures_util::{FutureExt, Stream, StreamExt};
 use rustix::io::Errno;
 use std::any::Any;
 use std::collections::VecDeque;
@@ -147,7 +147,10 @@ where
             };
             let (attempt, handle) =
                 abortable(tokio::time::timeout(PROOF_LIMIT, handshake(connection)));
-            running.push(attempt);
+            // One that has ended is marked as aborted, so that it takes up no room.
+            let ended = handle.clone();
+            running.push(attempt.inspect(move |_| ended.abort()));
+            handles.retain(|handle| !handle.is_aborted());
             handles.push_back(handle);
             if handles.len() > max_unproven() {
                 handles.pop_front().inspect(AbortHandle::abort);

@@ -9,6 +9,7 @@ mod links;
 mod pages;
 mod span;
 
+pub use allrail_net::Health;
 pub use connect::{Credentials, DialError, Link, accept_all};
 pub use links::Links;
 pub use pages::Pages;
@@ -143,6 +144,13 @@ pub trait Rail: Send {
 
     /// What callers' memory is registered with, on devices that need that to do without a copy.
     fn registry(&self) -> Option<Arc<dyn Registry>> {
+        None
+    }
+
+    /// What the device knows of a link, if it is acknowledged below the peer's program. Without that,
+    /// only the peer's answers show that a link lives.
+    fn health(&mut self, link: LinkId) -> Option<Health> {
+        let _ = link;
         None
     }
 

@@ -2,7 +2,7 @@
 
 use crate::plane::{Plane, Wakeups};
 use crate::scheduler::Input;
-use allrail_engine::{ChannelId, Way};
+use allrail_engine::{ChannelId, LinkState, Way};
 use allrail_rail::{Link, LinkId, Sink};
 use allrail_types::Member;
 use allrail_wire::Label;
@@ -12,50 +12,47 @@ use std::io;
 const MAX_RELAYED: usize = 1024;
 
 impl Plane {
-    /// A channel's links, best first, and whether each is proven. `None` if it has no use for any.
-    pub(crate) fn links_of(&self, channel: ChannelId) -> Option<Vec<(Way, bool)>> {
+    /// A channel's links, best first, and how each stands. `None` if it has no use for any.
+    pub(crate) fn links_of(&self, channel: ChannelId) -> Option<Vec<(Way, LinkState)>> {
         let engine = self.engine.lock();
         engine
             .is_open(channel)
-            .then(|| engine.links_of(channel).map(|(_, way, proven)| (way, proven)).collect())
+            .then(|| engine.links_of(channel).map(|(_, way, state)| (way, state)).collect())
     }
 
     /// Starts to use a link whose far end is `peer`, unless its path has a newer one.
-    pub(crate) fn attach(
-        &self,
-        rail: usize,
-        peer: Member,
-        link: Link,
-        proven: bool,
-    ) -> io::Result<()> {
-        // All of them, since the link that this one replaces may be another rail's.
-        let mut rails = self.rails.lock();
+    pub(crate) fn attach(&self, rail: usize, peer: Member, link: Link) -> io::Result<()> {
+        let mut device = self.rails.one(rail).lock();
         let mut engine = self.engine.lock();
         let Label { generation, path, tier, .. } = link.label;
         let channel = engine.channel(peer, link.label.has(Label::PINNED).then_some(rail));
-        let rival = engine.links_of(channel).find(|(_, way, _)| way.path == path);
+        let is_newer = |way: Way| way.path == path && way.generation >= generation;
         let is_current =
             engine.is_open(channel) && engine.is_contemporary(peer, (generation >> 32) as u32);
-        if !is_current || rival.is_some_and(|(_, way, _)| way.generation >= generation) {
+        if !is_current || engine.links_of(channel).any(|(_, way, _)| is_newer(way)) {
             return Ok(());
         }
-        if let Some((id, way, _)) = rival {
-            rails.get(way.rail).fence(id);
-            engine.down(id, io::Error::other("the peer has replaced it"));
-        }
         let relay = Some(link.peer).filter(|_| !link.label.route().is_empty());
-        let lossless = rails.get(rail).lossless() && relay.is_none();
-        let way = Way { rail, path, tier, generation, lossless, relay };
-        let id = engine.link_up(channel, way, proven);
-        let outcome = rails.get(rail).attach(id, link);
-        if let Err(cause) = &outcome {
-            engine.down(id, io::Error::other(cause.to_string()));
+        let lossless = device.lossless() && relay.is_none();
+        let id = engine.link_up(channel, Way { rail, path, tier, generation, lossless, relay });
+        let outcome = device.attach(id, link);
+        match &outcome {
+            Ok(()) => device.health(id).into_iter().for_each(|health| engine.observe(id, health)),
+            Err(cause) => engine.down(id, io::Error::other(cause.to_string())),
         }
-        // Events first, so that the end of a link is heard of before its successor.
         while let Some(event) = engine.next_event() {
             self.tell(Input::Event(event));
         }
-        outcome.inspect(|()| self.tell(Input::Attached(Some((channel, way)))))
+        outcome.inspect(|()| self.tell(Input::Attached))
+    }
+
+    /// Tells the engine what the rails know of the links that it is in doubt about.
+    pub(crate) fn check_links(&self) {
+        let links = self.engine.lock().links_to_check();
+        for (rail, link) in links {
+            let health = self.rails.one(rail).lock().health(link);
+            health.into_iter().for_each(|health| self.engine.lock().observe(link, health));
+        }
     }
 
     /// Starts to pass frames between two links, each given with its rail.
@@ -73,7 +70,7 @@ impl Plane {
                 engine.down(id, cause);
             }
         }
-        self.tell(Input::Attached(None));
+        self.tell(Input::Attached);
     }
 
     /// Ends a link, unless it is gone already.
@@ -86,6 +83,11 @@ impl Plane {
             engine.down(link, io::Error::other(cause));
             self.settle(&mut engine, &mut wakeups);
         }
+    }
+
+    /// A number that changes whenever payload moves.
+    pub fn activity(&self) -> u64 {
+        self.engine.lock().activity()
     }
 
     /// Whether it passes frames on for others at present.

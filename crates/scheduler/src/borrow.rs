@@ -19,6 +19,8 @@ const SLICE_NS: u64 = 100_000;
 /// beside a wait this long.
 const SPIN_NS: u64 = 1_000_000;
 const CROWDED_SPIN_NS: u64 = 500_000;
+/// Sends may end without a look at what has come in, but acknowledgements are read at least this often.
+const LISTEN_NS: u64 = 1_000_000;
 /// A call of this size is worth handing to rail actors that have threads of their own.
 const BULK_BYTES: usize = 4 << 20;
 
@@ -104,6 +106,10 @@ impl<'a> Borrow<'a> {
         let spin = patient && self.plane.pace() != Pace::Crowded;
         let (mut moved, mut effort) = (false, 0);
         let mut progress = true;
+        if self.engine.now >= self.plane.listen_at.load(Relaxed) {
+            self.plane.listen_at.store(self.engine.now + LISTEN_NS, Relaxed);
+            moved = self.receive();
+        }
         let mut running = own.iter().filter(|own| matches!(own, Own::Running(_))).count();
         loop {
             if progress || self.rails.iter_mut().any(|rail| rail.backlogged()) {

@@ -1,7 +1,7 @@
 //! Explains a call that is stuck, by comparing what the ranks passed to it.
 
 use crate::plane::Plane;
-use allrail_control::Peers;
+use allrail_control::{Peers, is_outnumbered};
 use allrail_engine::{Standing, Waiting};
 use allrail_proto::scheduler_client::SchedulerClient;
 use allrail_proto::{CallId, Description};
@@ -115,20 +115,33 @@ impl Inquiry {
                     .collect::<Vec<_>>()
             };
             let findings = [
-                (who(Some(false)), "did not make the call"),
+                (
+                    Vec::from_iter(self.is_cut_off(&answers).then_some(self.me)),
+                    "hears no other host",
+                ),
+                // One that is stopped or cut off may be what the late ones are waiting for.
                 (who(None), "did not answer"),
+                (who(Some(false)), "did not make the call"),
                 (waiting.peers.clone(), "did not finish it"),
             ];
             let (late, what) =
-                findings.iter().find(|(ranks, _)| !ranks.is_empty()).unwrap_or(&findings[2]);
+                findings.iter().find(|(ranks, _)| !ranks.is_empty()).unwrap_or(&findings[3]);
             let message = format!(
-                "{} ({}) timed out after {timeout:?}: {} {what}",
+                "{} ({}) timed out after {timeout:?}: {} {what} (ALLRAIL_TIMEOUT)",
                 self.title(),
                 waiting.call.operation,
                 Ranks(late)
             );
             Error::blaming(ErrorKind::Timeout, late, message)
         })
+    }
+
+    fn is_cut_off(&self, answers: &Answers) -> bool {
+        let beside = self.peers.beside(self.me);
+        let remote =
+            answers.iter().filter(|(member, _)| beside.get(**member as usize) == Some(&false));
+        is_outnumbered(answers.len() - remote.clone().count(), answers.len())
+            && remote.into_iter().all(|(_, answer)| answer.is_none())
     }
 
     fn title(&self) -> String {
@@ -140,7 +153,7 @@ impl Inquiry {
     }
 
     async fn gather(&self, members: Vec<Member>) -> Answers {
-        let deadline = Instant::now() + GATHER_LIMIT;
+        let deadline = Instant::now() + self.plane.round_trip.stretch(GATHER_LIMIT);
         let mut answers = self.ask(members).await;
         loop {
             let absent = answers
@@ -163,8 +176,8 @@ impl Inquiry {
             let id = CallId { group: self.group.0, sequence: self.sequence };
             let call =
                 async { SchedulerClient::new(self.peers.connection(member)?).describe(id).await };
-            let answer = tokio::time::timeout(ANSWER_LIMIT, call).await;
-            (member, answer.ok().and_then(Result::ok).map(tonic::Response::into_inner))
+            let answer = self.plane.round_trip.within(ANSWER_LIMIT, call).await;
+            (member, answer.and_then(Result::ok).map(tonic::Response::into_inner))
         };
         futures_util::stream::iter(members)
             .map(ask)

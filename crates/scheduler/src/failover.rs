@@ -1,11 +1,10 @@
 //! What the scheduler does when links come and go.
 
 use crate::flaps::PROBATION;
-use crate::links::Orders;
-use crate::rail_actor::Watch;
-use crate::scheduler::Scheduler;
+use crate::scheduler::{Input, Scheduler};
 use actix::prelude::*;
-use allrail_engine::{ChannelId, Reason, Way};
+use allrail_control::{Report, SILENCE_WARNING};
+use allrail_engine::{ChannelId, LinkState, Reason, Way};
 use allrail_proto::LinkRequest;
 use allrail_rail::{Link, LinkId};
 use allrail_types::{Error, Member};
@@ -26,19 +25,21 @@ impl Scheduler {
         if Rc::strong_count(orders) > 1 {
             return orders.changed.notify_one();
         }
-        let (orders, own): (Rc<Orders>, Rc<Orders>) = (orders.clone(), orders.clone());
-        let keep = async move { dialler.keep(channel, &own).await }.in_current_span();
-        let keep = keep
-            .into_actor(self)
-            .map(|outcome, this, _| outcome.err().into_iter().for_each(|error| this.report(error)));
-        orders.keeper.set(Some(context.spawn(keep)));
+        // As a future of the actor it would be polled whenever any other keeper is.
+        let (own, address) = (orders.clone(), context.address());
+        let keep = async move {
+            if let Err(error) = dialler.keep(channel, &own).await {
+                address.do_send(Input::Report(error));
+            }
+        };
+        orders.keeper.set(Some(actix::spawn(keep.in_current_span()).abort_handle()));
     }
 
-    /// Stops dialling the members that an elastic job has lost, whose seats others may take.
-    pub(crate) fn forget_closed(&mut self, context: &mut Context<Self>) {
+    /// Stops dialling the members that have gone. In an elastic job others may take their seats.
+    pub(crate) fn forget_closed(&mut self) {
         let engine = self.plane.engine.lock();
         for (channel, orders) in self.orders.extract_if(|&channel, _| !engine.is_open(channel)) {
-            orders.keeper.take().into_iter().for_each(|keeper| _ = context.cancel_future(keeper));
+            orders.keeper.take().into_iter().for_each(|keeper| keeper.abort());
             self.dialler
                 .iter()
                 .for_each(|dialler| _ = dialler.problems.borrow_mut().remove(&channel));
@@ -48,7 +49,7 @@ impl Scheduler {
         }
     }
 
-    /// A higher peer has no link left to this member.
+    /// A higher peer has no working link to this member.
     pub(crate) fn on_request(&mut self, request: &LinkRequest, context: &mut Context<Self>) {
         let Some(dialler) = &self.dialler else { return };
         let pinned = request.rail.map(|rail| rail as usize);
@@ -57,14 +58,11 @@ impl Scheduler {
         {
             return;
         }
-        let engine = self.plane.engine.lock();
+        let mut engine = self.plane.engine.lock();
         let channel = engine.channel(request.member, pinned);
-        let dead = engine.links_of(channel).filter(|(_, way, proven)| {
-            *proven && !way.lossless && way.generation <= request.lost_generation
-        });
-        let dead: Vec<_> = dead.map(|(link, ..)| link).collect();
+        engine.doubt_links(channel, request.lost_generation);
         drop(engine);
-        dead.into_iter().for_each(|link| self.on_fence(link, Reason::Left, context));
+        self.progress(context);
         self.keep(channel, request.lost_generation, context);
     }
 
@@ -72,6 +70,7 @@ impl Scheduler {
         let cause = match reason {
             Reason::Silent => "it has fallen silent",
             Reason::Left => "the peer has left it",
+            Reason::Replaced => "a newer one has replaced it",
             Reason::Needless => "it is not needed",
         };
         self.plane.cut(link, cause);
@@ -83,65 +82,98 @@ impl Scheduler {
         channel: ChannelId,
         way: Way,
         in_use: bool,
+        has_carried_data: bool,
         cause: &str,
         context: &mut Context<Self>,
     ) {
         let (me, (peer, _)) = (self.wiring.me, self.plane.engine.lock().ends_of(channel));
-        if !self.plane.engine.lock().is_open(channel) {
-            return;
-        }
+        let Some(links) = self.plane.links_of(channel) else { return };
         if way.lossless && in_use {
-            // Nothing was kept for a replay, and only a process that ends closes such a link.
+            // Nothing was kept for a replay. The peer had answered on it, so it did not give up an attempt.
             return self.report(Error::lost(peer, format_args!("{cause} (seen by rank {me})")));
         }
         tracing::debug!(peer, ?way, cause, "link down");
-        self.orders.entry(channel).or_default().flaps.borrow_mut().down(way.path, Instant::now());
         let mut span = Span::none();
-        if in_use && way.relay.is_none() && self.plane.losses.lock()[way.rail].0.insert(peer) {
-            let rail = &self.plane.names[way.rail];
-            span = info_span!(
-                "allrail.failover",
-                allrail.rank = me,
-                allrail.peer = peer,
-                allrail.rail = rail,
-                allrail.cause = cause
-            );
-            let line = format!("rank {me} lost rail {rail} to rank {peer}: {cause}");
-            self.announce(channel, line, Some(way.rail), context);
+        let is_replaced =
+            |&(other, state): &(Way, _)| other.path == way.path && state != LinkState::Silent;
+        if !links.iter().any(is_replaced) {
+            let flaps = &self.orders.entry(channel).or_default().flaps;
+            flaps.borrow_mut().down(way.path, has_carried_data, Instant::now());
+            span = if in_use { self.lose_rail(channel, way, cause, context) } else { span };
         }
         span.in_scope(|| self.keep(channel, way.generation, context));
     }
 
-    pub(crate) fn on_attached(
-        &mut self,
-        link: Option<(ChannelId, Way)>,
-        context: &mut Context<Self>,
-    ) {
-        if let Some((channel, way)) = link {
-            tracing::debug!(channel, ?way, "link up");
-            if self
-                .orders
-                .entry(channel)
-                .or_default()
-                .flaps
-                .borrow_mut()
-                .up(way.path, Instant::now())
-            {
-                self.welcome(channel, way, context);
-            } else {
-                context.run_later(PROBATION, move |this, context| {
-                    if this
-                        .plane
-                        .links_of(channel)
-                        .is_some_and(|all| all.iter().any(|link| link.0 == way))
-                    {
-                        this.welcome(channel, way, context);
-                    }
-                });
+    /// A link that is silent stays, unless another does better. So its rail is said to be lost only if the
+    /// silence lasts.
+    pub(crate) fn on_silent(&mut self, channel: ChannelId, way: Way, context: &mut Context<Self>) {
+        tracing::debug!(channel, ?way, "link silent");
+        self.keep(channel, way.generation, context);
+        let delay = match self.timeouts.is_some_and(|timeouts| timeouts.link.is_explicit) {
+            true => Duration::ZERO,
+            false => self.plane.round_trip.stretch(SILENCE_WARNING),
+        };
+        let check = context.run_later(delay, move |this, context| {
+            this.silences.remove(&(channel, way.path));
+            let links = this.plane.links_of(channel).unwrap_or_default();
+            if links.contains(&(way, LinkState::Silent)) {
+                this.lose_rail(channel, way, "it has fallen silent", context);
             }
+        });
+        let earlier = self.silences.insert((channel, way.path), check);
+        earlier.into_iter().for_each(|check| _ = context.cancel_future(check));
+    }
+
+    /// Says that a link's rail is lost, unless that is known. Returns the span of the failover.
+    fn lose_rail(
+        &mut self,
+        channel: ChannelId,
+        way: Way,
+        cause: &str,
+        context: &mut Context<Self>,
+    ) -> Span {
+        let (me, (peer, _)) = (self.wiring.me, self.plane.engine.lock().ends_of(channel));
+        if way.relay.is_some() || !self.plane.losses.lock()[way.rail].0.insert(peer) {
+            return Span::none();
         }
-        self.progress(context);
-        self.rails().iter().for_each(|rail| rail.do_send(Watch));
+        let rail = self.plane.names[way.rail].clone();
+        let line = format!("rank {me} lost rail {rail} to rank {peer}: {cause}");
+        self.announce(channel, line, Some(way.rail), context);
+        info_span!(
+            "allrail.failover",
+            allrail.rank = me,
+            allrail.peer = peer,
+            allrail.rail = rail,
+            allrail.cause = cause
+        )
+    }
+
+    /// A link has begun to work, or works again.
+    pub(crate) fn on_up(&mut self, channel: ChannelId, way: Way, context: &mut Context<Self>) {
+        tracing::debug!(channel, ?way, "link up");
+        let orders = self.orders.entry(channel).or_default();
+        orders.changed.notify_one();
+        if orders.flaps.borrow_mut().up(way.path, Instant::now()) {
+            return self.welcome(channel, way, context);
+        }
+        context.run_later(PROBATION, move |this, context| {
+            let links = this.plane.links_of(channel).unwrap_or_default();
+            if links.contains(&(way, LinkState::Working)) {
+                this.welcome(channel, way, context);
+            }
+        });
+    }
+
+    pub(crate) fn on_no_path(&mut self, channel: ChannelId) {
+        let (Some(dialler), Some(timeouts)) = (self.dialler.clone(), self.link_timeouts()) else {
+            return;
+        };
+        let (membership, epoch) = (self.wiring.membership.clone(), self.epoch);
+        actix::spawn(async move {
+            if let Some((error, is_silence)) = dialler.no_path(channel, timeouts.no_path).await {
+                membership.do_send(Report { error, epoch, is_silence });
+            }
+        });
     }
 
     /// Says that a link's rail is back, if it was said to be lost.
@@ -159,9 +191,9 @@ impl Scheduler {
     }
 
     /// A link has come that is meant for somebody further on.
-    pub(crate) fn on_relay(&mut self, rail: usize, link: Link, context: &mut Context<Self>) {
+    pub(crate) fn on_relay(&mut self, rail: usize, link: Link) {
         if let Some(dialler) = self.dialler.clone() {
-            context.spawn(async move { dialler.extend(rail, link).await }.into_actor(self));
+            actix::spawn(async move { dialler.extend(rail, link).await });
         }
     }
 

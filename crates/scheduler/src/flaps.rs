@@ -9,6 +9,8 @@ pub const PROBATION: Duration = Duration::from_secs(5);
 /// This many short-lived links in a row are taken for chance.
 const CHANCES: u32 = 3;
 const FIRST_PAUSE: Duration = Duration::from_millis(5);
+/// A path that has carried data does no harm, so its pause stops growing at 1.28 s.
+const MOST_IF_USEFUL: u32 = CHANCES + 9;
 
 /// For each of a channel's paths: its short-lived links in a row, and when it last got or lost one.
 #[derive(Default)]
@@ -22,20 +24,19 @@ impl Flaps {
         *count <= CHANCES
     }
 
-    pub fn down(&mut self, path: u16, now: Instant) {
+    pub fn down(&mut self, path: u16, has_carried_data: bool, now: Instant) {
         if let Some((count, changed)) = self.0.get_mut(&path) {
             *count = if now - *changed < PROBATION { count.saturating_add(1) } else { 0 };
+            *count = if has_carried_data { MOST_IF_USEFUL.min(*count) } else { *count };
             *changed = now;
         }
     }
 
-    /// Whether a path that has no link may be dialled, if it is to wait at most `longest`.
-    pub fn allows(&self, path: u16, longest: Duration, now: Instant) -> bool {
-        self.0.get(&path).is_none_or(|&(count, changed)| {
-            let pause =
-                count.checked_sub(CHANCES + 1).map(|past| FIRST_PAUSE * (1 << past.min(16)));
-            pause.is_none_or(|pause| now - changed >= pause.min(longest))
-        })
+    /// When a path that has no link may be dialled, if it is to wait at all and at most `longest`.
+    pub fn due(&self, path: u16, longest: Duration) -> Option<Instant> {
+        let &(count, changed) = self.0.get(&path)?;
+        let pause = FIRST_PAUSE * (1 << count.checked_sub(CHANCES + 1)?.min(16));
+        Some(changed + pause.min(longest))
     }
 }
 
@@ -44,19 +45,19 @@ mod tests {
     use super::*;
 
     #[test]
-    fn pauses_grow_until_a_link_lasts() {
+    fn pauses_grow_until_a_link_lasts_but_little_if_links_carry_data() {
         let (mut flaps, now) = (Flaps::default(), Instant::now());
-        let mut flap = || (flaps.up(7, now), flaps.down(7, now), flaps.allows(7, PROBATION, now));
-        assert_eq!(
-            [(); 5].map(|()| flap()).map(|(up, (), free)| (up, free))[2..],
-            [(true, true), (true, false), (false, false)]
-        );
-        assert!(
-            !flaps.allows(7, PROBATION, now + FIRST_PAUSE)
-                && flaps.allows(7, FIRST_PAUSE, now + FIRST_PAUSE)
-        );
+        let mut flap = |has_carried_data| {
+            let is_trusted = flaps.up(7, now);
+            flaps.down(7, has_carried_data, now);
+            (is_trusted, flaps.due(7, PROBATION).map(|due| (due - now).as_millis()))
+        };
+        let first = [(); 5].map(|()| flap(false));
+        assert_eq!(first[2..], [(true, None), (true, Some(5)), (false, Some(10))]);
+        assert_eq!([(); 20].map(|()| flap(false))[19], (false, Some(5000)));
+        assert_eq!(flap(true), (false, Some(1280)));
         flaps.up(7, now);
-        flaps.down(7, now + PROBATION);
-        assert!(flaps.allows(7, PROBATION, now + PROBATION) && flaps.up(7, now + PROBATION));
+        flaps.down(7, false, now + PROBATION);
+        assert!(flaps.due(7, PROBATION).is_none() && flaps.up(7, now + PROBATION));
     }
 }

@@ -6,12 +6,14 @@
 #![allow(unsafe_code)]
 
 mod attach;
+mod blame;
 mod borrow;
 mod cores;
 mod diagnose;
+mod dialler;
 mod failover;
 mod flaps;
-mod links;
+mod keeper;
 mod memory;
 mod outbox;
 mod phases;
@@ -22,7 +24,7 @@ mod report;
 mod scheduler;
 mod service;
 
-pub use phases::{Chart, Connect, Drain, Listen, Probe};
+pub use phases::{Chart, Connect, Drain, Listen, Probe, Timeouts};
 pub use plane::{Pace, Plane};
 pub use scheduler::{Scheduler, Wiring};
 pub use service::service;

@@ -1,21 +1,20 @@
 //! The scheduler's part in start-up and in closing.
 
-use crate::links::{Dialler, Switchboard};
+use crate::dialler::{Dialler, Switchboard};
 use crate::plane::Pace;
 use crate::rail_actor::RailActor;
 use crate::scheduler::{Input, Scheduler, WATCH_TICK};
 use actix::prelude::*;
-use allrail_engine::{GroupIndex, Patience};
+use allrail_engine::{GroupIndex, LinkState};
 use allrail_rail::{Credentials, DialError};
 use allrail_topology::{Candidate, Topology};
-use allrail_types::{Error, ErrorKind, Ranks, Result};
-use allrail_wire::Label;
+use allrail_types::{Error, ErrorKind, Ranks, Result, Timeout};
 use futures_util::StreamExt;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use tracing::{Instrument, Span};
 
 const PROBES_AT_ONCE: usize = 64;
@@ -23,6 +22,8 @@ const PROBES_AT_ONCE: usize = 64;
 const PROBE_ATTEMPTS: u32 = 3;
 /// How long start-up waits for a peer's further links once it has one.
 const SETTLE_LIMIT: Duration = Duration::from_secs(1);
+/// How long closing waits for data that is on its way, if calls have no timeout.
+const LONGEST_DRAIN: Duration = Duration::from_secs(3600);
 
 /// Starts the rail actors, which then take the links that peers open. In a later epoch it only
 /// tells them of the new members. It queues behind that epoch's regroup, so a newcomer's link never
@@ -43,10 +44,19 @@ pub struct Listen {
 #[rtype(result = "Vec<Result<(), String>>")]
 pub struct Probe(pub Vec<Candidate>, pub Duration, pub Span);
 
-/// Sets the ways to the peers, and how long trouble with links is borne.
+/// The settings that say how long trouble with links is borne.
+#[derive(Clone, Copy)]
+pub struct Timeouts {
+    /// `ALLRAIL_LINK_TIMEOUT`.
+    pub link: Timeout,
+    /// `ALLRAIL_HEARTBEAT_TIMEOUT`.
+    pub heartbeat: Timeout,
+}
+
+/// Sets the ways to the peers, and the timeouts.
 #[derive(Message)]
 #[rtype(result = "()")]
-pub struct Chart(pub Arc<Topology>, pub Patience);
+pub struct Chart(pub Arc<Topology>, pub Timeouts);
 
 /// Opens the links that a group's default schedules need. Answers with how many it has, by rail.
 #[derive(Message)]
@@ -56,15 +66,17 @@ pub struct Connect {
     pub group: GroupIndex,
     /// Its epoch, whose end ends the wait.
     pub epoch: u32,
+    /// How long to wait.
+    pub timeout: Duration,
     /// The sender's.
     pub span: Span,
 }
 
 /// Refuses new calls, then waits this long for the others to finish and for all that was sent to
-/// be received.
+/// be received. A default timeout does not count the time in which data is on its way.
 #[derive(Message)]
 #[rtype(result = "Result<()>")]
-pub struct Drain(pub Duration);
+pub struct Drain(pub Timeout);
 
 impl Handler<Listen> for Scheduler {
     type Result = ();
@@ -95,24 +107,26 @@ impl Handler<Probe> for Scheduler {
         Probe(candidates, limit, span): Probe,
         _: &mut Context<Self>,
     ) -> Self::Result {
-        let (board, mut label) = (self.board.clone(), Label::default());
-        label.flags = Label::PROBE;
+        let board = self.board.clone();
         let prove = move |Candidate { cable, peer, endpoint }| {
             let board = board.clone();
             async move {
-                let deadline = Instant::now() + limit;
                 let mut first = None;
-                for _ in 0..PROBE_ATTEMPTS {
-                    let Some(left) = deadline.checked_duration_since(Instant::now()) else { break };
-                    match board.dial(cable.rail as usize, peer, &endpoint, label, left).await {
-                        Ok(_) => return Ok(()),
-                        Err(DialError::Refused(why)) => return Err(why),
-                        Err(DialError::Failed(why) | DialError::Exhausted(why)) => {
-                            _ = first.get_or_insert(why)
+                let attempts = async {
+                    for _ in 0..PROBE_ATTEMPTS {
+                        match board.probe(cable.rail as usize, peer, &endpoint, Duration::MAX).await
+                        {
+                            Ok(()) => return Some(Ok(())),
+                            Err(DialError::Refused(why)) => return Some(Err(why)),
+                            Err(DialError::Failed(why) | DialError::Exhausted(why)) => {
+                                _ = first.get_or_insert(why)
+                            }
                         }
                     }
-                }
-                Err(first.unwrap_or_default())
+                    None
+                };
+                let outcome = board.peers.round_trip().within(limit, attempts).await.flatten();
+                outcome.unwrap_or_else(|| Err(first.unwrap_or("it does not answer".into())))
             }
         };
         let outcomes = futures_util::stream::iter(candidates).map(prove).buffered(PROBES_AT_ONCE);
@@ -123,21 +137,14 @@ impl Handler<Probe> for Scheduler {
 impl Handler<Chart> for Scheduler {
     type Result = ();
 
-    fn handle(&mut self, Chart(topology, patience): Chart, _: &mut Context<Self>) {
-        self.patience = Some(patience);
+    fn handle(&mut self, Chart(topology, timeouts): Chart, _: &mut Context<Self>) {
+        self.timeouts = Some(timeouts);
         if let Some(dialler) = &self.dialler {
-            return drop(dialler.topology.replace(topology));
+            dialler.topology.replace(topology);
+            return self.orders.values().for_each(|orders| orders.changed.notify_one());
         }
-        let (generations, problems) = Default::default();
-        self.dialler = Some(Rc::new(Dialler {
-            me: self.wiring.me,
-            plane: self.plane.clone(),
-            board: self.board.clone(),
-            topology: topology.into(),
-            patience: patience.isolation,
-            generations,
-            problems,
-        }));
+        let (me, plane, board) = (self.wiring.me, self.plane.clone(), self.board.clone());
+        self.dialler = Some(Rc::new(Dialler::new(me, plane, board, topology)));
     }
 }
 
@@ -146,7 +153,7 @@ impl Handler<Connect> for Scheduler {
 
     fn handle(
         &mut self,
-        Connect { group, epoch, span }: Connect,
+        Connect { group, epoch, timeout, span }: Connect,
         context: &mut Context<Self>,
     ) -> Self::Result {
         let (plane, me) = (self.plane.clone(), self.wiring.me);
@@ -158,6 +165,8 @@ impl Handler<Connect> for Scheduler {
         wanted.retain(|&peer| peer > me);
         wanted.sort_unstable();
         wanted.dedup();
+        wanted.iter().for_each(|&peer| plane.engine.lock().want_link(peer));
+        plane.tell(Input::Progressed);
         span.in_scope(|| wanted.iter().for_each(|&peer| self.keep(peer, 0, context)));
         let keepers: Vec<_> =
             wanted.into_iter().map(|peer| (peer, Rc::downgrade(&self.orders[&peer]))).collect();
@@ -168,12 +177,17 @@ impl Handler<Connect> for Scheduler {
                     plane.health()?;
                     plane.check_epoch(epoch)?;
                     let mut links = plane.links_of(peer).unwrap_or_default();
-                    links.retain(|&(_, proven)| proven);
-                    if !links.is_empty() && (keeper.strong_count() == 1 || waited >= SETTLE_LIMIT) {
+                    links.retain(|&(_, state)| state == LinkState::Working);
+                    let is_late = waited >= plane.round_trip.stretch(SETTLE_LIMIT);
+                    if !links.is_empty() && (keeper.strong_count() <= 1 || is_late) {
                         break links;
                     }
-                    if waited >= dialler.patience {
-                        return Err(dialler.no_path(peer));
+                    if waited >= timeout {
+                        let message = format!(
+                            "start-up timed out after {timeout:?}: rank {me} has no path to rank {peer}: {}",
+                            dialler.problem(peer)
+                        );
+                        return Err(Error::blaming(ErrorKind::Timeout, &[peer], message));
                     }
                     // Only time that was asked for counts, so a suspended job does not give up on waking.
                     let pause = (waited / 8).clamp(Duration::from_millis(1), WATCH_TICK);
@@ -194,9 +208,10 @@ impl Handler<Drain> for Scheduler {
     type Result = ResponseFuture<Result<()>>;
 
     fn handle(&mut self, Drain(limit): Drain, _: &mut Context<Self>) -> Self::Result {
-        let (plane, me, deadline) = (self.plane.clone(), self.wiring.me, Instant::now() + limit);
+        let (plane, me) = (self.plane.clone(), self.wiring.me);
         Box::pin(async move {
-            let mut pause = Duration::from_millis(1);
+            let (mut pause, mut activity) = (Duration::from_millis(1), plane.activity());
+            let (mut waited, mut idle) = (Duration::ZERO, Duration::ZERO);
             loop {
                 let (owing, busy) = {
                     let mut engine = plane.engine.lock();
@@ -206,19 +221,32 @@ impl Handler<Drain> for Scheduler {
                 if owing.is_empty() && !busy {
                     return Ok(());
                 }
-                if Instant::now() >= deadline {
+                // A peer that acknowledges nothing is given up on by the heartbeat timeout.
+                let has_moved = std::mem::replace(&mut activity, plane.activity()) != activity;
+                if (has_moved || !owing.is_empty())
+                    && !limit.is_explicit
+                    && waited < plane.timeout().unwrap_or(LONGEST_DRAIN)
+                {
+                    idle = Duration::ZERO;
+                }
+                if idle >= limit.at(plane.round_trip.get()) {
                     let what = if busy {
                         "a call was still unfinished".into()
                     } else {
                         format!("{} had not received all that it sent", Ranks(&owing))
                     };
-                    let message =
-                        format!("rank {me} closed its communicator, and after {limit:?} {what}");
+                    let message = format!(
+                        "rank {me} closed its communicator, and after {:?} {what} (ALLRAIL_CLOSE_TIMEOUT)",
+                        limit.time
+                    );
                     return Err(Error::blaming(ErrorKind::Aborted, &[me], message));
                 }
                 plane.tell(Input::Progressed);
                 tokio::time::sleep(pause).await;
-                pause = (2 * pause).min(WATCH_TICK);
+                waited += pause;
+                idle += pause;
+                // Each look asks the peers for an acknowledgement.
+                pause = (2 * pause).min(WATCH_TICK + plane.round_trip.get() / 2);
             }
         })
     }

@@ -4,7 +4,7 @@ use crate::outbox::Outbox;
 use crate::rails::Rails;
 use crate::scheduler::{Input, Scheduler};
 use actix::Addr;
-use allrail_control::{Regroup, Signal, Waiter};
+use allrail_control::{Regroup, RoundTrip, Signal, Waiter};
 use allrail_engine::{Engine, GroupIndex, Rules, Tally};
 use allrail_rail::{Rail, Registry};
 use allrail_schedule::Seat;
@@ -102,6 +102,8 @@ pub struct Plane {
     pub(crate) dispatched: AtomicBool,
     pub(crate) engine: Mutex<Engine<Ticket>>,
     pub(crate) recorder: Arc<Recorder>,
+    /// The job's.
+    pub round_trip: RoundTrip,
     pub(crate) scheduler: OnceLock<Addr<Scheduler>>,
     /// A [`Pace`].
     pace: AtomicU8,
@@ -109,6 +111,8 @@ pub struct Plane {
     callers_drive: AtomicBool,
     /// Whether a caller has driven since the scheduler last looked.
     pub(crate) borrowed: AtomicBool,
+    /// When a caller is next to read the rails, whether or not its call needs that.
+    pub(crate) listen_at: AtomicU64,
     /// Whether each call also gets a record for each rail.
     pub rail_spans: bool,
     /// By rail, the peers to which it is lost at present, and how often that has happened.
@@ -136,10 +140,12 @@ impl Plane {
             registries: rails.iter().filter_map(|rail| rail.registry()).collect(),
             rails: Rails::new(rails),
             recorder,
+            round_trip: RoundTrip::default(),
             scheduler: OnceLock::new(),
             pace: AtomicU8::new(Pace::Even as u8),
             callers_drive: AtomicBool::new(false),
             borrowed: AtomicBool::new(false),
+            listen_at: AtomicU64::new(0),
             timeout_ns: AtomicU64::new(0),
         }
     }
@@ -229,7 +235,7 @@ impl Plane {
     /// Ends the job for `error`, and returns once the others can know.
     pub fn abort(&self, error: Error) {
         self.tell(Input::Report(error.clone()));
-        let deadline = Instant::now() + ABORT_LIMIT;
+        let deadline = Instant::now() + self.round_trip.stretch(ABORT_LIMIT);
         while !self.engine.lock().has_failed() && Instant::now() < deadline {
             std::thread::sleep(Duration::from_millis(1));
         }

@@ -17,6 +17,7 @@ use std::task::{self, Poll};
 use std::time::{Duration, Instant};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
+use tokio::sync::oneshot;
 
 /// How long a rail that has just had traffic keeps looking for more before it sleeps.
 const LINGER: Duration = Duration::from_micros(50);
@@ -31,14 +32,14 @@ pub struct Transfers;
 #[rtype(result = "()")]
 pub struct Watch;
 
-/// Makes one attempt to open a link.
+/// Makes one attempt to open a link, which ends when its sender stops waiting for it.
 #[derive(Message)]
-#[rtype(result = "Result<Link, DialError>")]
+#[rtype(result = "()")]
 pub struct Dial {
     pub peer: Identity,
     pub endpoint: String,
     pub label: Label,
-    pub limit: Duration,
+    pub outcome: oneshot::Sender<Result<Link, DialError>>,
     /// The sender's.
     pub span: tracing::Span,
 }
@@ -176,27 +177,24 @@ impl StreamHandler<Link> for RailActor {
             }
             _ => return self.plane.tell(Input::Relay(self.index, link)),
         };
-        if let Err(cause) = self.plane.attach(self.index, peer, link, true) {
+        if let Err(cause) = self.plane.attach(self.index, peer, link) {
             self.broken("accept a link", &cause);
         }
     }
 }
 
 impl Handler<Dial> for RailActor {
-    type Result = ResponseFuture<Result<Link, DialError>>;
+    type Result = ();
 
-    fn handle(
-        &mut self,
-        Dial { peer, endpoint, label, limit, span }: Dial,
-        _: &mut Context<Self>,
-    ) -> Self::Result {
-        let dial = self.rail().lock().dial(self.credentials.clone(), peer, &endpoint, label);
-        let silent = |_| Err(DialError::Failed("it does not answer".into()));
-        Box::pin(async move {
-            tokio::time::timeout(limit, tracing::Instrument::instrument(dial, span))
-                .await
-                .unwrap_or_else(silent)
-        })
+    fn handle(&mut self, dial: Dial, _: &mut Context<Self>) {
+        let Dial { peer, endpoint, label, mut outcome, span } = dial;
+        let attempt = self.rail().lock().dial(self.credentials.clone(), peer, &endpoint, label);
+        actix::spawn(async move {
+            tokio::select! {
+                link = tracing::Instrument::instrument(attempt, span) => drop(outcome.send(link)),
+                () = outcome.closed() => {}
+            }
+        });
     }
 }
 

@@ -2,7 +2,7 @@
 
 use crate::plane::{Plane, Ticket};
 use allrail_engine::{Engine, Finished, Unfinished};
-use allrail_proto::{GroupReport, PendingCall, RailReport, RankReport};
+use allrail_proto::{GroupReport, PendingCall, RailReport, RankReport, UnmatchedMessage};
 use allrail_telemetry::{Part, Record, Recorder, nanoseconds};
 use allrail_types::Error;
 use parking_lot::MutexGuard;
@@ -149,6 +149,15 @@ impl Plane {
                 ..RailReport::default()
             });
         }
+        report.sending_to = engine.sending_to().collect();
+        report.crowded_out.extend(engine.crowded_out().take(MAX_PENDING).map(|message| {
+            UnmatchedMessage {
+                sender: message.sender,
+                group: message.group.to_string(),
+                tag: message.tag,
+                bytes: message.bytes as u64,
+            }
+        }));
         engine.health().inspect(|error| report.set_failure(error));
         report.left = (0..report.world_size)
             .filter(|&member| engine.has_left(member) || engine.is_vacant(member))

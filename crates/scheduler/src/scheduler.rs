@@ -2,12 +2,14 @@
 
 use crate::borrow::Borrow;
 use crate::diagnose::Inquiry;
-use crate::links::{Dialler, Orders, Switchboard};
+use crate::dialler::{Dialler, Switchboard};
+use crate::keeper::Orders;
+use crate::phases::Timeouts;
 use crate::plane::{Plane, Wakeups};
 use crate::rail_actor::{RailActor, Transfers, Watch};
 use actix::prelude::*;
 use allrail_control::{Lifeline, Peers, Report, Verdict};
-use allrail_engine::{ChannelId, Event, Patience, Waiting, Way};
+use allrail_engine::{ChannelId, Event, LinkTimeouts, Waiting};
 use allrail_proto::{Description, LinkRequest};
 use allrail_rail::{Credentials, Link};
 use allrail_types::{Error, GroupId, Member};
@@ -23,8 +25,10 @@ const REST_TICK: Duration = Duration::from_millis(4);
 const RESTS_BEFORE_SLEEP: u32 = 25;
 /// How often running calls and busy links are looked at.
 pub(crate) const WATCH_TICK: Duration = Duration::from_millis(20);
-/// How long a call waits before, and between, asking its peers whether they agree with it.
+/// How long a call waits before it asks its peers whether they agree with it. It asks again less and less
+/// often, since the questions share a slow network with its data.
 const STALL: Duration = Duration::from_secs(1);
+const LAST_STALL_PAUSE: Duration = Duration::from_secs(30);
 
 #[derive(Message)]
 #[rtype(result = "Description")]
@@ -41,8 +45,8 @@ pub(crate) enum Input {
     Report(Error),
     /// A higher peer asks this member to dial it.
     LinkWanted(LinkRequest, tracing::Span),
-    /// A link of this channel has been attached, or else two that are only relayed.
-    Attached(Option<(ChannelId, Way)>),
+    /// A rail has a new link.
+    Attached,
     /// This rail has accepted a link that is to be passed on.
     Relay(usize, Link),
 }
@@ -69,7 +73,7 @@ pub struct Scheduler {
     pub(crate) wiring: Wiring,
     pub(crate) board: Rc<Switchboard>,
     pub(crate) dialler: Option<Rc<Dialler>>,
-    pub(crate) patience: Option<Patience>,
+    pub(crate) timeouts: Option<Timeouts>,
     pub(crate) credentials: Option<Arc<Credentials>>,
     /// Zero in a fixed job.
     pub(crate) epoch: u32,
@@ -77,6 +81,8 @@ pub struct Scheduler {
     pub(crate) orders: HashMap<ChannelId, Rc<Orders>>,
     /// The announcements that are on hold.
     pub(crate) announcements: VecDeque<(ChannelId, String, Option<usize>)>,
+    /// By channel and path, the timer after which a silent link's rail is said to be lost.
+    pub(crate) silences: HashMap<(ChannelId, u16), SpawnHandle>,
     /// Whether any link may be silent.
     watches_links: bool,
     /// The pending tick. There is none while everything is idle.
@@ -92,18 +98,19 @@ impl Scheduler {
     pub fn start_on(thread: &ArbiterHandle, plane: &Arc<Plane>, wiring: Wiring) -> Addr<Self> {
         let start = |plane| {
             Self::start_in_arbiter(thread, move |_| {
-                let (orders, announcements, stalls) = Default::default();
+                let (orders, announcements, silences, stalls) = Default::default();
                 let board = Rc::new(Switchboard { peers: wiring.peers.clone(), rails: Vec::new() });
                 Self {
                     plane,
                     wiring,
                     board,
                     dialler: None,
-                    patience: None,
+                    timeouts: None,
                     credentials: None,
                     epoch: 0,
                     orders,
                     announcements,
+                    silences,
                     watches_links: false,
                     timer: None,
                     rests: 0,
@@ -183,13 +190,14 @@ impl Scheduler {
         let now = Instant::now();
         // A longer gap means that this process was suspended, probably along with its peers.
         let elapsed = (now - std::mem::replace(&mut self.watched_at, now)).min(10 * WATCH_TICK);
+        self.plane.check_links();
         let mut wakeups = Wakeups::default();
         let mut engine = self.plane.engine.lock();
         let calls = engine.watch(elapsed, STALL, self.plane.timeout());
         // This member's own delays must not count against a link.
         let heeded = elapsed.min(3 * WATCH_TICK);
         self.watches_links =
-            self.patience.is_some_and(|patience| engine.watch_links(heeded, patience));
+            self.link_timeouts().is_some_and(|timeouts| engine.watch_links(heeded, timeouts));
         self.plane.settle(&mut engine, &mut wakeups);
         drop((engine, wakeups));
         self.progress(context);
@@ -205,10 +213,18 @@ impl Scheduler {
                     context,
                 );
             } else if age >= *due {
-                *due = age + STALL;
+                let pause = (age / 2).clamp(STALL, LAST_STALL_PAUSE);
+                *due = age + self.plane.round_trip.stretch(pause);
                 self.report_from(async move { inquiry.stalled(&call).await }, context);
             }
         }
+    }
+
+    pub(crate) fn link_timeouts(&self) -> Option<LinkTimeouts> {
+        let Timeouts { link, heartbeat } = self.timeouts?;
+        // Longer than the heartbeat timeout, so that a stopped peer is reported as that.
+        let no_path = heartbeat.at(self.plane.round_trip.get()) * 5 / 4;
+        Some(LinkTimeouts { silence: link, no_path })
     }
 
     fn inquiry(&self, group: GroupId, sequence: u64) -> Inquiry {
@@ -222,7 +238,7 @@ impl Scheduler {
     }
 
     pub(crate) fn report(&self, error: Error) {
-        self.wiring.membership.do_send(Report { error, epoch: self.epoch });
+        self.wiring.membership.do_send(Report::new(error, self.epoch));
     }
 
     fn report_from(
@@ -232,7 +248,10 @@ impl Scheduler {
     ) {
         let (membership, epoch) = (self.wiring.membership.clone(), self.epoch);
         let report = async move {
-            finding.await.into_iter().for_each(|error| membership.do_send(Report { error, epoch }))
+            finding
+                .await
+                .into_iter()
+                .for_each(|error| membership.do_send(Report::new(error, epoch)))
         };
         context.spawn(report.into_actor(self));
     }
@@ -240,14 +259,13 @@ impl Scheduler {
     fn on_event(&mut self, event: Event, context: &mut Context<Self>) {
         match event {
             Event::NeedLink(channel) => self.keep(channel, 0, context),
-            Event::LinkDown { channel, way, in_use, cause } => {
-                self.on_down(channel, way, in_use, &cause, context)
+            Event::LinkUp(channel, way) => self.on_up(channel, way, context),
+            Event::LinkSilent(channel, way) => self.on_silent(channel, way, context),
+            Event::LinkDown { channel, way, in_use, has_carried_data, cause } => {
+                self.on_down(channel, way, in_use, has_carried_data, &cause, context)
             }
             Event::Fence(link, reason) => self.on_fence(link, reason, context),
-            Event::NoPath(channel) if self.plane.engine.lock().is_open(channel) => {
-                self.dialler.iter().for_each(|dialler| self.report(dialler.no_path(channel)))
-            }
-            Event::NoPath(_) => {}
+            Event::NoPath(channel) => self.on_no_path(channel),
             Event::Disagreement { group, sequence, peer } => {
                 let inquiry = self.inquiry(group, sequence);
                 self.report_from(async move { Some(inquiry.disagreed(peer).await) }, context);
@@ -268,8 +286,11 @@ impl Handler<Input> for Scheduler {
     fn handle(&mut self, input: Input, context: &mut Context<Self>) {
         match input {
             Input::Progressed => self.progress(context),
-            Input::Attached(link) => self.on_attached(link, context),
-            Input::Relay(rail, link) => self.on_relay(rail, link, context),
+            Input::Attached => {
+                self.progress(context);
+                self.rails().iter().for_each(|rail| rail.do_send(Watch));
+            }
+            Input::Relay(rail, link) => self.on_relay(rail, link),
             Input::DriverChanged => {
                 self.rests = 0;
                 if !self.plane.callers_drive() {
@@ -296,12 +317,16 @@ impl Handler<Verdict> for Scheduler {
             Verdict::Failed(error) => {
                 (self.wiring.on_failure)(&error);
                 self.plane.fail(error);
+                self.orders.values().for_each(|orders| orders.changed.notify_one());
             }
-            Verdict::Left(member, tally) => self.plane.departed(member, tally),
+            Verdict::Left(member, tally) => {
+                self.plane.departed(member, tally);
+                self.forget_closed();
+            }
             Verdict::Regrouped(regroup) => {
                 self.epoch = regroup.epoch;
                 self.plane.regroup(regroup);
-                self.forget_closed(context);
+                self.forget_closed();
                 // Frames of the ended calls must leave, though their callers drive no more.
                 self.plane.hand_to(false, &mut self.plane.engine.lock());
             }

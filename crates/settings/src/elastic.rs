@@ -1,13 +1,18 @@
 //! The settings of an elastic job's member, which has no rank until it is given a seat.
 
 use crate::{Config, Environment, Settings, launcher};
-use allrail_types::{Error, MAX_NAME_BYTES, MAX_WORLD_SIZE, Result};
+use allrail_types::{Error, MAX_NAME_BYTES, MAX_WORLD_SIZE, Result, Timeout};
+use std::time::Duration;
+
+/// Dropping a member costs an elastic job one step, so it need not wait as long as a fixed job.
+const HEARTBEAT_TIMEOUT: Timeout = Timeout::by_default(Duration::from_secs(10));
 
 impl Config {
     /// [`resolve`](Self::resolve), with the greatest size as the world size. Also returns how many
     /// members the launcher has started, or else that size.
     pub fn resolve_elastic(settings: Settings, environment: &Environment) -> Result<(Self, usize)> {
-        let settings = settings.rank(0).standalone(true).read(environment)?;
+        let mut settings = settings.rank(0).standalone(true).read(environment)?;
+        settings.heartbeat_timeout.get_or_insert(HEARTBEAT_TIMEOUT);
         let started =
             settings.world_size.map(Ok).or_else(|| launcher::size(environment)).transpose()?;
         let most = settings.max_size.or(started).ok_or_else(|| {

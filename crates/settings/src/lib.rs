@@ -13,7 +13,7 @@ pub use parse::{parse_address, parse_size};
 pub use rails::{CONTROL, Cabling, PerRail, Place, Selector};
 pub use values::{Progress, RailThreads, Shape, Transport};
 
-use allrail_types::{Error, MAX_WORLD_SIZE, Result};
+use allrail_types::{Error, MAX_WORLD_SIZE, Result, Timeout};
 use allrail_wire::Token;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -137,8 +137,9 @@ settings! {
     /// Whether start-up measures the links and tunes the job to them, in place of a profile. Off by
     /// default, and the same on all ranks.
     probe(bool => same): bool, "ALLRAIL_PROBE", false;
-    /// How long a busy link may be silent before its traffic moves to another. 700 ms by default.
-    link_timeout(Duration => same): Duration, "ALLRAIL_LINK_TIMEOUT", Duration::from_millis(700);
+    /// How long a busy link may be silent before its traffic moves to another. By default 700 ms, and
+    /// longer on a link that is distant or loses packets.
+    link_timeout(Duration => Timeout::explicit): Timeout, "ALLRAIL_LINK_TIMEOUT", Timeout::by_default(Duration::from_millis(700));
     /// A folder with `ca.crt`, `tls.crt` and `tls.key`, for mutual TLS on gRPC and TCP. None by default.
     tls(impl Into<PathBuf> => path): Option<PathBuf>, "ALLRAIL_TLS", None;
     /// Whether to listen beyond loopback even without a token. Off by default.
@@ -147,11 +148,12 @@ settings! {
     timeout(impl Into<Option<Duration>> => Into::into): Option<Duration>, "ALLRAIL_TIMEOUT", Some(Duration::from_secs(600));
     /// How long each phase of start-up waits for the other ranks. 10 minutes by default.
     startup_timeout(Duration => same): Duration, "ALLRAIL_STARTUP_TIMEOUT", Duration::from_secs(600);
-    /// How long a rank may be silent before it counts as lost. 10 seconds by default, at least one,
-    /// and the same on all ranks.
-    heartbeat_timeout(Duration => same): Duration, "ALLRAIL_HEARTBEAT_TIMEOUT", Duration::from_secs(10);
-    /// How long closing waits for queued calls, and then rank 0 for the others. 10 seconds by default.
-    close_timeout(Duration => same): Duration, "ALLRAIL_CLOSE_TIMEOUT", Duration::from_secs(10);
+    /// How long a rank may be silent before it counts as lost. By default 2 minutes, or 10 seconds in
+    /// an elastic job. It is at least one second, and the same on all ranks.
+    heartbeat_timeout(Duration => Timeout::explicit): Timeout, "ALLRAIL_HEARTBEAT_TIMEOUT", Timeout::by_default(Duration::from_secs(120));
+    /// How long closing waits for queued calls, and then rank 0 for the others. By default 10 seconds,
+    /// not counting the time in which data is on its way.
+    close_timeout(Duration => Timeout::explicit): Timeout, "ALLRAIL_CLOSE_TIMEOUT", Timeout::by_default(Duration::from_secs(10));
     /// The bytes for data that comes early and for replay copies. 32 MiB by default, and the same on
     /// all ranks.
     memory(usize => Bytes): Bytes, "ALLRAIL_MEMORY", Bytes(32 << 20);
@@ -228,21 +230,17 @@ impl Config {
         config.timeout =
             config.timeout.map(|timeout| check_timeout("ALLRAIL_TIMEOUT", timeout)).transpose()?;
         config.startup_timeout = check_timeout("ALLRAIL_STARTUP_TIMEOUT", config.startup_timeout)?;
-        config.close_timeout = check_timeout("ALLRAIL_CLOSE_TIMEOUT", config.close_timeout)?;
-        config.heartbeat_timeout =
-            check_timeout("ALLRAIL_HEARTBEAT_TIMEOUT", config.heartbeat_timeout)?;
-        if config.heartbeat_timeout < Duration::from_secs(1) {
-            return Err(Error::invalid(format!(
-                "ALLRAIL_HEARTBEAT_TIMEOUT is {:?}, but must be at least 1s",
-                config.heartbeat_timeout
-            )));
-        }
-        config.link_timeout = check_timeout("ALLRAIL_LINK_TIMEOUT", config.link_timeout)?;
-        if config.link_timeout < Duration::from_millis(100) {
-            return Err(Error::invalid(format!(
-                "ALLRAIL_LINK_TIMEOUT is {:?}, but must be at least 100ms",
-                config.link_timeout
-            )));
+        for (variable, Timeout { time, .. }, least) in [
+            ("ALLRAIL_CLOSE_TIMEOUT", &mut config.close_timeout, Duration::ZERO),
+            ("ALLRAIL_HEARTBEAT_TIMEOUT", &mut config.heartbeat_timeout, Duration::from_secs(1)),
+            ("ALLRAIL_LINK_TIMEOUT", &mut config.link_timeout, Duration::from_millis(100)),
+        ] {
+            *time = check_timeout(variable, *time)?;
+            if *time < least {
+                return Err(Error::invalid(format!(
+                    "{variable} is {time:?}, but must be at least {least:?}"
+                )));
+            }
         }
         for (variable, value, range) in [
             ("ALLRAIL_RDMA_TRAFFIC_CLASS", config.rdma_traffic_class, 0..=255),
@@ -291,7 +289,7 @@ impl Config {
     /// The settings that all ranks must share, as text by variable.
     pub fn terms(&self) -> BTreeMap<String, String> {
         [
-            ("ALLRAIL_HEARTBEAT_TIMEOUT", format!("{:?}", self.heartbeat_timeout)),
+            ("ALLRAIL_HEARTBEAT_TIMEOUT", format!("{:?}", self.heartbeat_timeout.time)),
             ("ALLRAIL_MEMORY", self.memory.0.to_string()),
             ("ALLRAIL_PROBE", u8::from(self.probe).to_string()),
             ("ALLRAIL_SHAPE", self.shape.to_string()),

@@ -1,7 +1,7 @@
 //! Reads values as people type them.
 
 use crate::{Bytes, DEFAULT_PORT, Environment};
-use allrail_types::{Error, Result};
+use allrail_types::{Error, Result, Timeout};
 use allrail_wire::Token;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
@@ -69,6 +69,12 @@ impl Parse for Duration {
         seconds
             .or_else(with_unit)
             .ok_or_else(|| "expected seconds, or a time such as 500ms, 30s or 10min".into())
+    }
+}
+
+impl Parse for Timeout {
+    fn parse(text: &str) -> Result<Self, String> {
+        Duration::parse(text).map(Self::explicit)
     }
 }
 

@@ -1,13 +1,15 @@
 //! Flight records: each rank's last report, in a folder for each job.
 
 use crate::Picture;
-use crate::folder::{self, VERSION};
+use crate::folder;
 use allrail_proto::RankReport;
 use allrail_types::{Error, MAX_WORLD_SIZE, Result};
 use serde::{Deserialize, Serialize};
 use std::io;
 use std::path::{Path, PathBuf};
 
+/// Version 1 lacks `round_trip_seconds`, `sending_to` and `crowded_out`, which are then empty.
+const VERSION: u32 = 2;
 /// How many jobs' records the default folder keeps. One that the user names keeps all.
 const KEPT_JOBS: usize = 32;
 
@@ -56,7 +58,7 @@ impl Flight {
             let cannot = |cause: &dyn std::fmt::Display| {
                 Error::invalid(format!("cannot read the flight record {}: {cause}", path.display()))
             };
-            let flight: Self = folder::load(&path).map_err(|cause| cannot(&cause))?;
+            let flight: Self = folder::load(&path, VERSION).map_err(|cause| cannot(&cause))?;
             if flight.hosts.len() > MAX_WORLD_SIZE as usize
                 || flight.report.rank as usize >= flight.hosts.len()
             {

@@ -7,8 +7,6 @@ use std::io::{self, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
-/// The version of both formats.
-pub const VERSION: u32 = 1;
 const MAX_BYTES: u64 = 32 << 20;
 
 /// `name` in the user's own folder. That is under `/tmp` and not the runtime folder, since a job and
@@ -43,7 +41,8 @@ pub fn save(path: &Path, value: &impl Serialize) -> io::Result<()> {
     outcome.inspect_err(|_| _ = fs::remove_file(&draft))
 }
 
-pub fn load<T: DeserializeOwned>(path: &Path) -> io::Result<T> {
+/// Reads a file of any version up to `latest`.
+pub fn load<T: DeserializeOwned>(path: &Path, latest: u32) -> io::Result<T> {
     #[derive(Deserialize)]
     struct Head {
         version: u32,
@@ -51,9 +50,9 @@ pub fn load<T: DeserializeOwned>(path: &Path) -> io::Result<T> {
     let mut bytes = Vec::new();
     File::open(path)?.take(MAX_BYTES).read_to_end(&mut bytes)?;
     match serde_json::from_slice(&bytes)? {
-        Head { version: VERSION } => Ok(serde_json::from_slice(&bytes)?),
+        Head { version } if (1..=latest).contains(&version) => Ok(serde_json::from_slice(&bytes)?),
         Head { version } => Err(io::Error::other(format!(
-            "it has version {version}, but this allrail reads version {VERSION}"
+            "it has version {version}, but this allrail reads up to version {latest}"
         ))),
     }
 }

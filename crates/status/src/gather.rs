@@ -18,13 +18,13 @@ pub async fn gather(
         let (request, connection) = (request(rank)?, peers.connection(rank).ok()?);
         let mut client =
             InspectorClient::new(connection).max_decoding_message_size(MAX_RESPONSE_BYTES);
-        Some(
-            tokio::time::timeout(ANSWER_LIMIT, client.report(request))
-                .await
-                .ok()?
-                .ok()?
-                .into_inner(),
-        )
+        let round_trip = peers.round_trip();
+        let report =
+            round_trip.within(ANSWER_LIMIT, client.report(request)).await?.ok()?.into_inner();
+        // A caller from outside the job learns from the nearest rank how long the others may take.
+        let reported = Duration::try_from_secs_f64(report.round_trip_seconds).unwrap_or_default();
+        round_trip.set(round_trip.get().max(reported));
+        Some(report)
     };
     futures_util::stream::iter(0..peers.contacts().len() as u32)
         .map(ask)

@@ -1,6 +1,6 @@
 //! How a job is found on any of its hosts.
 
-use crate::folder::{self, VERSION};
+use crate::folder;
 use allrail_control::{Access, Peers};
 use allrail_types::Result;
 use allrail_wire::Token;
@@ -8,6 +8,8 @@ use serde::{Deserialize, Serialize};
 use std::io;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
+
+const VERSION: u32 = 1;
 
 /// Where one rank serves gRPC.
 #[derive(Clone, Serialize, Deserialize)]
@@ -70,7 +72,7 @@ impl JobFile {
     pub fn find() -> io::Result<Vec<Self>> {
         let mut jobs = Vec::<Self>::new();
         for path in living(&folder::own("jobs")?) {
-            match folder::load::<Self>(&path) {
+            match folder::load::<Self>(&path, VERSION) {
                 // The newest has an elastic job's present members.
                 Ok(file) => match jobs.iter_mut().find(|known| known.job == file.job) {
                     Some(known) => *known = file,
@@ -92,7 +94,8 @@ impl JobFile {
 
     /// Connections to its ranks, inside tokio.
     pub fn peers(&self) -> Result<Peers> {
-        let peers = Peers::new(self.access()?, tokio::runtime::Handle::current());
+        let peers =
+            Peers::new(self.access()?, Default::default(), tokio::runtime::Handle::current());
         peers.introduce(
             self.ranks.iter().map(|rank| (rank.addresses.clone(), rank.incarnation)).collect(),
         );

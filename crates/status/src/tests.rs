@@ -1,5 +1,5 @@
 use crate::{Flight, Picture};
-use allrail_proto::{Delay, GroupReport, PendingCall, RailReport, RankReport};
+use allrail_proto::{Delay, GroupReport, PendingCall, RailReport, RankReport, UnmatchedMessage};
 
 /// Four ranks, two on each host, that have finished 412 calls.
 fn job() -> Picture {
@@ -129,4 +129,34 @@ fn records_of_version_1_open() {
         picture.says()
     );
     assert_eq!(picture.reports[1].as_ref().unwrap().finished[0].operation, "all-reduce");
+}
+
+#[test]
+fn a_message_that_is_slow_is_no_deadlock_and_a_full_inbox_is_named() {
+    let message = |operation: &str, peer, tag| PendingCall {
+        group: "world".into(),
+        operation: operation.into(),
+        tag: Some(tag),
+        needs: vec![peer],
+        seconds: 30.0,
+        awaited: true,
+        ..PendingCall::default()
+    };
+    let mut job = job();
+    job.rank(0).pending = vec![message("send", 2, 7)];
+    job.rank(2).pending = vec![message("receive", 0, 7)];
+    let (text, culprits) = job.says();
+    assert!(text.ends_with("still on its way") && culprits.is_empty(), "{text}");
+
+    job.rank(2).pending = vec![message("receive", 0, 8)];
+    assert!(job.says().0.starts_with("ranks 0 and 2 wait for each other"));
+    assert!(!job.says().0.contains("ALLRAIL_INBOX"));
+    job.rank(2).crowded_out =
+        vec![UnmatchedMessage { sender: 0, group: "world".into(), tag: 7, bytes: 1 << 30 }];
+    assert!(job.says().0.contains("has not asked for (ALLRAIL_INBOX)"));
+
+    // Rank 0's send has returned, and it waits for the reply.
+    job.rank(0).pending = vec![message("receive", 2, 9)];
+    job.rank(0).sending_to = vec![2];
+    assert!(!job.says().0.contains("each other"));
 }

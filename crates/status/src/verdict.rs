@@ -32,6 +32,8 @@ struct Stall<'a> {
     seconds: f64,
     /// Those without whom it cannot go on.
     missing: Vec<Rank>,
+    /// Whether it is a message that waits only for the network.
+    is_in_transit: bool,
 }
 
 impl Picture {
@@ -130,12 +132,14 @@ impl Picture {
                 message,
                 if message.is_none() { call.sequence } else { 0 },
             );
-            let stall = all.entry(key).or_insert_with(|| Stall {
+            let is_in_transit = self.is_in_transit(rank, call);
+            let stall = all.entry((key, is_in_transit)).or_insert_with(|| Stall {
                 call,
                 waiters: Vec::new(),
                 blocked: Vec::new(),
                 seconds: 0.0,
-                missing: self.missing(call),
+                missing: if is_in_transit { Vec::new() } else { self.missing(call) },
+                is_in_transit,
             });
             if stall.waiters.last() != Some(&rank) {
                 stall.waiters.push(rank);
@@ -146,6 +150,24 @@ impl Picture {
         let mut all: Vec<_> = all.into_values().collect();
         all.sort_by(|a, b| b.seconds.total_cmp(&a.seconds));
         all
+    }
+
+    /// Whether `call` of `rank` is a message whose other side has done its part.
+    fn is_in_transit(&self, rank: Rank, call: &PendingCall) -> bool {
+        let (Some(_), &[peer]) = (call.tag, &call.needs[..]) else { return false };
+        let (Some(own), Some(theirs)) = (self.report(rank), self.report(peer)) else {
+            return false;
+        };
+        let is_counterpart = |other: &PendingCall| {
+            (&other.group, other.tag) == (&call.group, call.tag)
+                && other.operation != call.operation
+                && other.needs.iter().all(|&needed| needed == rank)
+        };
+        theirs.pending.iter().any(is_counterpart)
+            || match &call.operation[..] {
+                "send" => own.sending_to.contains(&peer) && !is_crowded_out(rank, call, theirs),
+                _ => theirs.sending_to.contains(&rank),
+            }
     }
 
     fn missing(&self, call: &PendingCall) -> Vec<Rank> {
@@ -175,8 +197,19 @@ impl Picture {
             )
         };
         let mut why: String = states.into_iter().take(LISTED).map(describe).collect();
-        if why.is_empty() && !stall.call.members.is_empty() {
+        if stall.is_in_transit {
+            why = "; data between them is still on its way".into();
+        } else if why.is_empty() && !stall.call.members.is_empty() {
             why = "; all ranks have made it, so it waits for data".into();
+        }
+        let is_full = |&rank: &Rank| {
+            let report = self.report(rank);
+            report.is_some_and(|report| {
+                stall.waiters.iter().any(|&sender| is_crowded_out(sender, stall.call, report))
+            })
+        };
+        if stall.missing.iter().any(is_full) {
+            why += ", and its inbox has no room for a message that it has not asked for (ALLRAIL_INBOX)";
         }
         let have = if stall.waiters.len() == 1 { "has" } else { "have" };
         format!(
@@ -271,6 +304,14 @@ impl Picture {
             })
             .collect()
     }
+}
+
+/// Whether `call` is a send of `sender` for which the inbox of `receiver` has no room.
+fn is_crowded_out(sender: Rank, call: &PendingCall, receiver: &RankReport) -> bool {
+    call.operation == "send"
+        && receiver.crowded_out.iter().any(|message| {
+            (message.sender, &message.group, Some(message.tag)) == (sender, &call.group, call.tag)
+        })
 }
 
 fn stall_of<'a, 'b>(stalls: &'a [Stall<'b>], rank: Rank) -> Option<&'a Stall<'b>> {

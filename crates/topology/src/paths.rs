@@ -20,6 +20,9 @@ pub const LAST_TIER: u8 = SECOND + 1;
 /// The most links side by side through relays, and on one cable.
 const MAX_RELAYED_LANES: u32 = 4;
 const MAX_CONNECTIONS: u32 = 16;
+/// The shared memory that all links of one member may use, and that of a link with whole rings.
+const SHARED_BYTES: u64 = 16 << 20;
+const NEIGHBOUR_BYTES: u64 = 2200 << 10;
 
 /// One way to a peer.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -118,7 +121,8 @@ impl Topology {
         self.survey.hosts()
     }
 
-    fn site(&self, member: Member) -> u32 {
+    /// A number that members share if they are on one host and offer the same rails.
+    pub fn site(&self, member: Member) -> u32 {
         self.survey.site_of[member as usize]
     }
 
@@ -203,6 +207,31 @@ impl Topology {
             paths.map(|path| path.route[1..path.route.len() - 1].to_vec()).collect();
         all.dedup();
         all
+    }
+
+    /// The members of each site on another host that one of this member's cables leads to.
+    pub fn neighbours(&self) -> impl Iterator<Item = &[Member]> {
+        let sites = self.cables.keys().map(|&site| &self.survey.sites[site as usize].members[..]);
+        sites.filter(|members| !self.is_local(members[0]))
+    }
+
+    /// Whether `member` is on this member's host.
+    pub fn is_local(&self, member: Member) -> bool {
+        let host = |member| self.survey.sites.get(self.site(member) as usize).map(|site| site.host);
+        host(member) == host(self.me)
+    }
+
+    /// The shared memory that a link to `peer` may use, so that all of a member's links together stay
+    /// within 16 MiB. Neighbours in the ring carry the large all-reduces, so they get the most.
+    pub fn memory_for(&self, peer: Member) -> u64 {
+        let local = Vec::from_iter(self.ring.iter().copied().filter(|&other| self.is_local(other)));
+        let place = |member| local.iter().position(|&other| other == member).unwrap_or(0);
+        let (count, steps) = (local.len(), place(self.me).abs_diff(place(peer)));
+        if steps == 1 || steps + 1 == count {
+            NEIGHBOUR_BYTES
+        } else {
+            (SHARED_BYTES - 2 * NEIGHBOUR_BYTES) / count.saturating_sub(3).max(1) as u64
+        }
     }
 
     /// Whether one of this member's cables leads to `ip`.

@@ -7,6 +7,7 @@ mod error;
 mod ids;
 mod names;
 mod text;
+mod timeout;
 
 pub use algorithm::Algorithm;
 pub use call::{Call, Extents};
@@ -17,3 +18,4 @@ pub use ids::{GroupId, MAX_NAME_BYTES, MAX_WORLD_SIZE, Member, Rank, mix};
 pub use names::{Op, Operation};
 pub use num_complex::Complex;
 pub use text::{Ranks, differences, parse_name};
+pub use timeout::{Timeout, stretch};

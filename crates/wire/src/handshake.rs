@@ -11,8 +11,9 @@ use subtle::ConstantTimeEq;
 
 const MAGIC: [u8; 8] = *b"allrail\0";
 
-/// How long any connection has to prove the token.
-pub const PROOF_LIMIT: std::time::Duration = std::time::Duration::from_secs(5);
+/// How long any connection has to prove the token. It is ample for the slowest network, since
+/// [`max_unproven`] is what keeps strangers from locking the job out.
+pub const PROOF_LIMIT: std::time::Duration = std::time::Duration::from_secs(30);
 
 /// How many connections to one port may be unproven at once. The oldest makes room, so stalled ones
 /// lock nobody out, and all ports together cannot use up the process's descriptors.
@@ -139,7 +140,7 @@ mod tests {
     fn other_versions_and_junk_are_told_apart() {
         let newer = Intro { version: 9, ..intro(0) };
         let refusal = Intro::read(newer.as_bytes().try_into().unwrap()).unwrap_err();
-        assert_eq!(refusal, "it speaks protocol version 9, not 1");
+        assert_eq!(refusal, "it speaks protocol version 9, not 2");
         assert!(Intro::read(&[b'x'; Intro::BYTES]).unwrap_err().contains("does not speak"));
     }
 }

@@ -13,6 +13,8 @@ pub struct Label {
     /// Counts the dialler's attempts, so that a late link cannot replace a newer one. The upper half
     /// is its epoch, so that a link is never taken for one of a seat's later member.
     pub generation: u64,
+    /// The most shared memory that the link may use, or zero for as much as it likes.
+    pub memory_bytes: u64,
     /// Which of the ways between its two ends it takes. A newer link on that way replaces it.
     pub path: u16,
     /// Only the links of the lowest tier that has any are used.

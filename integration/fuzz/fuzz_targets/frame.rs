@@ -6,13 +6,13 @@
 #![no_main]
 
 use allrail_engine::{
-    Allocate, Details, Engine, Event, GroupIndex, Helper, Limits, Memory, Message, Patience,
+    Allocate, Details, Engine, Event, GroupIndex, Helper, Limits, LinkTimeouts, Memory, Message,
     Request, Rules, Way,
 };
 use allrail_rail::{LinkId, Sink, Span, Transfer};
 use allrail_reduce::Kernel;
 use allrail_schedule::{Network, Networks, Seat};
-use allrail_types::{Algorithm, Call, DType, Error, GroupId, Op, Operation};
+use allrail_types::{Algorithm, Call, DType, Error, GroupId, Op, Operation, Timeout};
 use allrail_wire::{Header, Kind, MAX_PAYLOAD_BYTES};
 use std::alloc::{GlobalAlloc, Layout, System};
 use std::collections::VecDeque;
@@ -162,13 +162,21 @@ impl World {
             this.connect(a, b, None, Way { relay, lossless: bits & 8 != 0, ..Way::default() });
         }
         this.connect(0, 1, Some(0), Way::default());
+        // A link carries frames once its far end has answered, perhaps through a relay.
+        for _ in 0..4 {
+            this.serve();
+            for end in 0..this.ends.len() {
+                this.transmit(end ^ 1);
+                this.deliver(end, 0);
+            }
+        }
         this
     }
 
     fn connect(&mut self, a: usize, b: usize, pinned: Option<usize>, way: Way) {
         let [first, last] = [(a, b), (b, a)].map(|(member, peer)| {
             let engine = &mut self.engines[member];
-            (member, engine.link_up(engine.channel(peer as u32, pinned), way, way.relay.is_none()))
+            (member, engine.link_up(engine.channel(peer as u32, pinned), way))
         });
         let legs = way.relay.map(|relay| relay as usize).into_iter();
         let legs = legs.flat_map(|relay| self.engines[relay].splice([0, 0]).map(|id| (relay, id)));
@@ -368,7 +376,8 @@ impl World {
                 let second = Duration::from_secs(1);
                 for engine in &mut self.engines {
                     engine.now = now;
-                    engine.watch_links(elapsed, Patience { silence: second, isolation: second });
+                    let silence = Timeout::by_default(second);
+                    engine.watch_links(elapsed, LinkTimeouts { silence, no_path: second });
                     engine.watch(elapsed, second, Some(2 * second));
                     engine.acknowledge_all();
                 }

@@ -9,6 +9,7 @@ use allrail_integration::{PATIENCE, Process};
 use allrail_membership::{Enter, Join, Membership, Setup, Wiring};
 use allrail_proto::coordinator_client::CoordinatorClient;
 use allrail_proto::{Application, Contact};
+use allrail_types::Timeout;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use std::net::SocketAddr;
 use std::process::Command;
@@ -31,7 +32,7 @@ async fn admit(
         contact: Contact { incarnation: u64::from(rank) + 1, address, host, others: Vec::new() },
         job_name: String::new(),
         coordinator: coordinator.to_string(),
-        heartbeat_timeout: Duration::from_secs(10),
+        heartbeat_timeout: Timeout::by_default(Duration::from_secs(10)),
         application: elastic.then_some(application),
         patience: PATIENCE,
     };
@@ -50,9 +51,14 @@ async fn admit(
     }
     let wiring = Wiring {
         locate: Rc::new(move || (coordinator, None)),
-        peers: Arc::new(Peers::new(Access::default(), tokio::runtime::Handle::current())),
+        peers: Arc::new(Peers::new(
+            Access::default(),
+            Default::default(),
+            tokio::runtime::Handle::current(),
+        )),
         subscribers: Vec::new(),
         progress: Default::default(),
+        warn: drop,
         board: Default::default(),
         lifeline: Lifeline::new("membership", Arc::new(drop)),
     };

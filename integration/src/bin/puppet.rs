@@ -4,6 +4,7 @@
 use allrail::{Admitted, Communicator, Elastic, Op, Result, Settings};
 use socket2::Socket;
 use std::os::fd::BorrowedFd;
+use std::time::{Duration, Instant};
 
 #[derive(Default)]
 struct Puppet {
@@ -43,6 +44,9 @@ impl Puppet {
                 world().receive(&mut values, number(2), 0)?;
                 assert!(values.into_iter().eq(0..number(1) as u32), "the message is wrong");
             }
+            "all-to-all" => all_to_all(world(), number(1))?,
+            "stream" => stream(world(), number(1), number(2), number(3))?,
+            "soak" => return soak(world(), Duration::from_secs(number(1) as u64), number(2)),
             "pin" => pin(world(), words[1], number(2))?,
             "registered" => return registered(world(), number(1), words.get(2) == Some(&"fork")),
             "steps" => return steps(self.member.insert(Elastic::join(Settings::new())?)),
@@ -89,6 +93,60 @@ fn churn(world: &Communicator, stop: &str) -> Result<String> {
     unreachable!("the rounds are endless")
 }
 
+/// Makes calls of random kinds and sizes for `time`, with random delays, and says how many rounds.
+fn soak(world: &Communicator, time: Duration, seed: usize) -> Result<String> {
+    let (start, mut rounds) = (Instant::now(), 0);
+    let (mut shared, mut own) = (fastrand::Rng::with_seed(seed as u64), fastrand::Rng::new());
+    loop {
+        let count = 1 << shared.u32(..14);
+        match shared.u32(..4) {
+            0 => everything(world, count)?,
+            1 => all_to_all(world, count)?,
+            2 => reduce(world, 64 * count, 2, |_| {})?,
+            _ => stream(world, count, 20, 0)?,
+        }
+        if own.usize(..4 * world.size()) == 0 {
+            std::thread::sleep(Duration::from_millis(own.u64(..3000)));
+        }
+        rounds += 1;
+        let mut is_over = [start.elapsed() >= time];
+        world.all_reduce(&mut is_over, Op::Or)?;
+        if is_over[0] {
+            return Ok(format!("ok {rounds}"));
+        }
+    }
+}
+
+/// The `count` elements that rank `from` has for rank `to`.
+fn block(from: usize, to: usize, count: usize) -> impl Iterator<Item = u32> {
+    (0..count).map(move |index| ((from * 31 + to) * 1009 + index) as u32)
+}
+
+/// Makes one checked all-to-all, with blocks of `count` elements.
+fn all_to_all(world: &Communicator, count: usize) -> Result<()> {
+    let (me, size) = (world.rank(), world.size());
+    let input: Vec<_> = (0..size).flat_map(|to| block(me, to, count)).collect();
+    let mut output = vec![0; input.len()];
+    world.all_to_all(&input, &mut output)?;
+    assert!((0..size).flat_map(|from| block(from, me, count)).eq(output), "all-to-all");
+    Ok(())
+}
+
+/// Has rank 0 send checked messages of `count` elements to the last rank, pausing after each.
+fn stream(world: &Communicator, count: usize, messages: usize, pause_ms: usize) -> Result<()> {
+    let (last, mut received) = (world.size() - 1, vec![0; count]);
+    for message in 0..messages {
+        if world.rank() == 0 {
+            world.send(&Vec::from_iter(block(message, 0, count)), last, 0)?;
+            std::thread::sleep(Duration::from_millis(pause_ms as u64));
+        } else if world.rank() == last {
+            world.receive(&mut received, 0, 0)?;
+            assert!(block(message, 0, count).eq(received.iter().copied()), "message {message}");
+        }
+    }
+    Ok(())
+}
+
 /// Takes steps of one all-reduce. It prints the size and the time when an epoch's first has finished.
 fn steps(job: &mut Elastic) -> Result<String> {
     let mut shown = 0;
@@ -107,9 +165,7 @@ fn steps(job: &mut Elastic) -> Result<String> {
 /// Makes one checked call of each operation, with blocks of `count` elements.
 fn everything(world: &Communicator, count: usize) -> Result<()> {
     let (me, size) = (world.rank(), world.size());
-    let block = |from: usize, to: usize| {
-        (0..count).map(move |index| ((from * 31 + to) * 1_000_003 + index) as u32)
-    };
+    let block = |from, to| block(from, to, count);
     let sum = |to| {
         (0..size).fold(vec![0u32; count], |sum, from| {
             sum.into_iter().zip(block(from, to)).map(|(a, b)| a + b).collect()
@@ -120,8 +176,7 @@ fn everything(world: &Communicator, count: usize) -> Result<()> {
     let column = |to| (0..size).flat_map(|from| block(from, to)).collect::<Vec<_>>();
     let (mut one, mut many, root) = (vec![0; count], vec![0; count * size], size - 1);
     reduce(world, count, 2, |_| {})?;
-    world.all_to_all(&all, &mut many)?;
-    assert!(many == column(me), "all-to-all");
+    all_to_all(world, count)?;
     world.all_gather(&own, &mut many)?;
     assert!(many == column(0), "all-gather");
     world.reduce_scatter(&all, &mut one, Op::Sum)?;
@@ -198,7 +253,7 @@ fn sockets() -> impl Iterator<Item = Socket> {
 /// Cuts every TCP connection of this process, a moment into the call.
 fn reset_soon(call: u64) {
     std::thread::spawn(move || {
-        std::thread::sleep(std::time::Duration::from_micros(call * 397 % 2000));
+        std::thread::sleep(Duration::from_micros(call * 397 % 2000));
         let connected = sockets()
             .filter(|socket| socket.peer_addr().is_ok_and(|peer| peer.as_socket().is_some()));
         connected.for_each(|socket| drop(socket.shutdown(std::net::Shutdown::Both)));

@@ -1,6 +1,6 @@
 //! Ranks that die or freeze, and connections that break.
 
-use crate::puppets::{Stage, all_do, all_say, tell_all};
+use crate::puppets::{Stage, all_do, all_say, close_with_no_loss, tell_all};
 use allrail_integration::Process;
 use rustix::process::Signal;
 
@@ -40,7 +40,7 @@ fn a_frozen_rank_is_named_by_every_survivor() {
             .set("ALLRAIL_TRANSPORT", transport)
             .set("ALLRAIL_HEARTBEAT_TIMEOUT", "2s");
         let error = lose(stage.connected(), victim, Signal::STOP);
-        assert!(error.ends_with("no heartbeat for 2s"), "{error}");
+        assert!(error.ends_with("no heartbeat for 2s (ALLRAIL_HEARTBEAT_TIMEOUT)"), "{error}");
     }
 }
 
@@ -52,6 +52,34 @@ fn a_rank_0_that_thaws_to_find_the_others_gone_blames_itself() {
     all_say(&ranks.split_off(1), "RankLost [0]");
     ranks[0].signal(Signal::CONT);
     all_say(&ranks, "RankLost [0]");
+}
+
+#[test]
+fn a_rank_that_is_stopped_for_a_while_is_named_in_a_warning_and_carries_on() {
+    let stop = |transport, victim: usize| {
+        let mut ranks = Stage::by_default(3).set("ALLRAIL_TRANSPORT", transport).connected();
+        ranks[victim].signal(Signal::STOP);
+        tell_all(&mut ranks, "reduce 2000000 2");
+        ranks[usize::from(victim == 0)]
+            .logged(&format!("rank {victim} has sent no heartbeat for 10s"));
+        std::thread::sleep(std::time::Duration::from_secs(5));
+        ranks[victim].signal(Signal::CONT);
+        all_say(&ranks, "ok");
+        close_with_no_loss(ranks);
+    };
+    std::thread::scope(|scope| {
+        scope.spawn(|| stop("shm", 2));
+        scope.spawn(|| stop("tcp", 2));
+        stop("tcp", 0);
+    });
+}
+
+#[test]
+fn a_call_that_times_out_names_a_stopped_rank_before_a_late_one() {
+    let mut ranks = Stage::by_default(3).set("ALLRAIL_TIMEOUT", "1s").connected();
+    ranks[2].signal(Signal::STOP);
+    let error = ranks[0].ask("barrier");
+    assert!(error.starts_with("Timeout [2]") && error.contains("ALLRAIL_TIMEOUT"), "{error}");
 }
 
 #[test]

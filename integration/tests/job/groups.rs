@@ -128,7 +128,7 @@ fn a_timeout_can_be_changed_under_a_running_call() {
         }
         assert_eq!(
             handle.wait().unwrap_err().to_string(),
-            "call 0 of group world (barrier) timed out after 50ms: rank 1 did not make the call"
+            "call 0 of group world (barrier) timed out after 50ms: rank 1 did not make the call (ALLRAIL_TIMEOUT)"
         );
     });
 }

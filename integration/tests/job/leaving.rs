@@ -64,7 +64,7 @@ fn closing_with_a_call_that_cannot_finish_gives_up_and_says_so() {
             };
             assert_eq!(
                 error.to_string(),
-                "rank 0 closed its communicator, and after 100ms a call was still unfinished"
+                "rank 0 closed its communicator, and after 100ms a call was still unfinished (ALLRAIL_CLOSE_TIMEOUT)"
             );
         },
     );

@@ -36,6 +36,11 @@ impl Stage {
         )
     }
 
+    /// With nothing set that a user need not set.
+    pub fn by_default(size: usize) -> Self {
+        Self::new(size).set("ALLRAIL_HEARTBEAT_TIMEOUT", "")
+    }
+
     pub fn set(&self, name: &'static str, value: impl ToString) -> Self {
         Self(
             self.0
@@ -90,6 +95,14 @@ pub fn all_say(ranks: &[Process], start: &str) -> Vec<String> {
         "expected {start:?}, got {answers:#?}"
     );
     answers
+}
+
+/// Closes all, and checks that none has said that it lost a rail.
+#[track_caller]
+pub fn close_with_no_loss(mut ranks: Vec<Process>) {
+    all_do(&mut ranks, "close");
+    let logs: String = ranks.iter_mut().map(|rank| rank.finish().2).collect();
+    assert!(!logs.contains("lost rail"), "{logs}");
 }
 
 /// Checked traffic that goes on until it is stopped.

@@ -104,7 +104,7 @@ async fn what_only_another_client_could_send_is_refused_too() {
         Some(Contact { incarnation, address: job.address.to_string(), ..Contact::default() })
     };
     let hello = Hello {
-        protocol_version: 1,
+        protocol_version: allrail_wire::PROTOCOL_VERSION,
         world_size: 3,
         contact: contact(1),
         heartbeat_timeout_ms: 600_000,

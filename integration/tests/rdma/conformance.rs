@@ -12,8 +12,10 @@ fn pair(thread: &ActorThread, message_bytes: u32) -> Vec<Box<dyn Rail>> {
     let contacts =
         Vec::from_iter(listeners.iter().map(|own| vec![own.local_addr().unwrap()]).zip(100..));
     let open = |(listener, port): (_, allrail_net::RdmaPort)| -> Box<dyn Rail> {
-        let (exchange, peers) =
-            (Exchange::default(), Peers::new(Access::default(), thread.runtime().clone()));
+        let (exchange, peers) = (
+            Exchange::default(),
+            Peers::new(Access::default(), Default::default(), thread.runtime().clone()),
+        );
         peers.introduce(contacts.clone());
         let routes = Routes::new(exchange.service(Arc::new(peers)));
         let guard = Guard { access: Access::default(), incarnation: None };

@@ -1,10 +1,12 @@
 //! The engines of a fixed job, under every kind of call.
 
+use crate::Seed;
 use crate::network::Cluster;
 use allrail_engine::{Details, GroupIndex, Helper, Memory, Message, Request};
 use allrail_rail::Span;
 use allrail_reduce::Kernel;
 use allrail_types::{Algorithm, Call, DType, Op, Operation, mix};
+use std::time::Duration;
 
 const CALLS: usize = 8;
 /// Faults stop after this many steps. All must then finish within as many more as the second says.
@@ -99,8 +101,10 @@ fn program(cluster: &mut Cluster<usize>) -> Vec<Call> {
 }
 
 /// Returns how many links were reset.
-fn run(seed: u64) -> u32 {
+fn run(seed: u64, prepare: fn(&mut Cluster<usize>)) -> u32 {
+    let _seed = Seed(seed);
     let mut cluster = Cluster::<usize>::fixed(seed);
+    prepare(&mut cluster);
     let size = cluster.engines.len();
     let calls = program(&mut cluster);
     let mut cases: Vec<Vec<Case>> = (0..size).map(|_| Vec::new()).collect();
@@ -115,7 +119,7 @@ fn run(seed: u64) -> u32 {
             cases[rank].push(submit(&mut cluster, rank, number, calls[number]));
         }
         cluster.step();
-        assert_eq!(cluster.events, [], "seed {seed}");
+        assert_eq!(cluster.events, [], "a peer that is alive and reachable is lost");
         while let Some(finished) = cluster.engines[rank].next_finished() {
             let case = &mut cases[rank][*finished.ticket];
             assert!(
@@ -144,10 +148,27 @@ fn run(seed: u64) -> u32 {
 
 #[test]
 fn results_survive_delay_resets_silence_relays_and_scarce_credit() {
+    let run = |seed| run(seed, |_| {});
     match crate::variable("SEED") {
         Some(seed) => drop(run(seed)),
         None => {
             assert!((0..600).map(run).sum::<u32>() > 1000, "the simulator injects too few faults")
         }
+    }
+}
+
+#[test]
+fn no_peer_is_lost_to_seconds_of_queue_or_to_starved_processes() {
+    let seeds = crate::variable("SEED").map_or(0..60, |seed| seed..seed + 1);
+    for seed in seeds {
+        run(seed, |cluster| {
+            cluster.reset_one_in = 0;
+            cluster.has_kernel = true;
+            cluster.pace = Duration::from_millis(1);
+            cluster.bandwidth = Some(cluster.rng.u32(200..5000));
+            cluster.queue = Duration::from_millis(cluster.rng.u64(..4000));
+            cluster.starvation = Duration::from_secs(cluster.rng.u64(..5));
+            cluster.timeouts.no_path = Duration::from_secs(12);
+        });
     }
 }

@@ -1,39 +1,19 @@
-//! Engines joined by links and relays that delay, split and lose frames, and that break or fall
+//! Engines joined by links and relays that queue, delay, split and lose frames, and that break or fall
 //! silent, as a seed decides.
 
-use allrail_engine::{Engine, Event, Limits, Patience, Rules, Way};
-use allrail_rail::{LinkId, Sink, Span, Transfer};
+use crate::cable::{Cable, End, Frame};
+use allrail_engine::{Engine, Event, Limits, LinkState, LinkTimeouts, Reason, Rules, Way};
+use allrail_rail::{LinkId, Sink, Transfer};
 use allrail_schedule::{Network, Networks, Seat};
+use allrail_types::Timeout;
 use allrail_wire::{Header, Kind};
 use fastrand::Rng;
 use std::cell::Cell;
-use std::collections::VecDeque;
 use std::time::Duration;
 
 const WATCH_TICK: Duration = Duration::from_millis(20);
 
 thread_local!(static NOW: Cell<Duration> = const { Cell::new(Duration::ZERO) });
-
-/// One end of a cable.
-struct End {
-    member: usize,
-    /// `None` once it is fenced.
-    link: Option<LinkId>,
-    /// Posted, and read only when it leaves, as late as a real rail might.
-    posted: VecDeque<Transfer>,
-    /// On its way to this end. It may still come after the other end is fenced.
-    /// Some have the place that was claimed for them.
-    flying: VecDeque<(Header, Vec<u8>, Option<Span>)>,
-    /// Whether it claims places ahead, as RDMA does, and not one at a time.
-    claims: bool,
-    landing: Option<(Header, Vec<u8>, Span)>,
-}
-
-struct Cable {
-    ends: [End; 2],
-    /// Nothing passes before this time.
-    silent_until: Duration,
-}
 
 /// How the process of one engine stands.
 #[derive(Default)]
@@ -45,6 +25,8 @@ pub struct Host {
     pub frozen_until: Duration,
     /// None of its links carries anything before this time.
     pub isolated_until: Duration,
+    /// How long its packets spend in the queue that all its links share.
+    delay: Duration,
 }
 
 pub struct Cluster<T> {
@@ -54,7 +36,14 @@ pub struct Cluster<T> {
     living: Vec<usize>,
     /// What engines have reported beyond links.
     pub events: Vec<(usize, Event)>,
-    pub patience: Patience,
+    pub timeouts: LinkTimeouts,
+    /// How many bytes a host sends in each tick, unless that has no limit, and its longest queue.
+    pub bandwidth: Option<u32>,
+    pub queue: Duration,
+    /// Whether a sender learns what its peer's kernel has acknowledged, as on TCP.
+    pub has_kernel: bool,
+    /// The longest that a process goes without a processor, which happens about once a second.
+    pub starvation: Duration,
     /// The time that each step takes.
     pub pace: Duration,
     /// What all engines share.
@@ -92,7 +81,14 @@ impl<T> Cluster<T> {
             hosts: Vec::new(),
             living: Vec::new(),
             events: Vec::new(),
-            patience: Patience { silence: Duration::from_millis(700), isolation: Duration::MAX },
+            timeouts: LinkTimeouts {
+                silence: Timeout::by_default(Duration::from_millis(700)),
+                no_path: Duration::MAX,
+            },
+            bandwidth: None,
+            queue: Duration::ZERO,
+            has_kernel: rng.bool(),
+            starvation: Duration::ZERO,
             pace: Duration::from_micros(100),
             rules: Rules { epoch: 0, networks, limits, strict, deterministic, lanes: 1 },
             seats: (0..size).map(|_| Seat { host: rng.u32(..3), place: rng.u32(..) }).collect(),
@@ -152,8 +148,7 @@ impl<T> Cluster<T> {
         let engine = &self.engines[member];
         for (link, ..) in engine.links().filter(|link| leads_to(engine, link.2)) {
             if let Some((cable, side)) = self.find(member, link) {
-                let end = &mut self.cables[cable].ends[side];
-                (end.link, end.posted, end.landing) = Default::default();
+                self.cables[cable].ends[side].close();
             }
         }
     }
@@ -186,10 +181,18 @@ impl<T> Cluster<T> {
         NOW.set(NOW.get() + self.pace);
         if NOW.get() - self.watched_at >= WATCH_TICK {
             self.watched_at = NOW.get();
-            for &member in
-                self.living.iter().filter(|&&member| self.hosts[member].frozen_until <= NOW.get())
-            {
-                self.engines[member].watch_links(WATCH_TICK, self.patience);
+            if let Some(bytes) = self.bandwidth {
+                (0..self.hosts.len()).for_each(|member| self.share(member, bytes));
+            }
+            for cable in 0..self.cables.len() {
+                if !self.is_silent(cable) {
+                    self.cables[cable].ends.iter_mut().for_each(|end| end.acknowledge(NOW.get()));
+                }
+            }
+            for member in self.living.clone() {
+                if self.is_awake(member) {
+                    self.watch(member);
+                }
             }
         }
         if self.living.is_empty() {
@@ -216,9 +219,7 @@ impl<T> Cluster<T> {
         self.cables.retain(|cable| cable.ends.iter().any(|end| end.link.is_some()));
         for _ in 0..self.cables.len().min(3) {
             let (cable, side) = (self.rng.usize(..self.cables.len()), self.rng.usize(..2));
-            let Cable { ends, silent_until } = &self.cables[cable];
-            let isolated_until = ends.iter().map(|end| self.hosts[end.member].isolated_until);
-            let silent = isolated_until.fold(*silent_until, Duration::max) > NOW.get();
+            let (ends, silent) = (&self.cables[cable].ends, self.is_silent(cable));
             match self.rng.bool() {
                 _ if !self.is_awake(ends[side].member) => {}
                 heard if self.reset_one_in > 0 && self.rng.u32(..3 * self.reset_one_in) == 0 => {
@@ -233,6 +234,55 @@ impl<T> Cluster<T> {
                 false if silent => {}
                 false => self.deliver(cable, side),
             }
+        }
+    }
+
+    fn is_silent(&self, cable: usize) -> bool {
+        let Cable { ends, silent_until } = &self.cables[cable];
+        let isolated_until = ends.iter().map(|end| self.hosts[end.member].isolated_until);
+        isolated_until.fold(*silent_until, Duration::max) > NOW.get()
+    }
+
+    /// Divides one tick's `bytes` among a host's links. Its queue grows for as long as they want more.
+    fn share(&mut self, member: usize, bytes: u32) {
+        let far_ends = self.cables.iter_mut().filter_map(|cable| {
+            let side =
+                cable.ends.iter().position(|end| end.member == member && end.link.is_some())?;
+            Some(&mut cable.ends[1 - side]).filter(|end| end.has_unsent())
+        });
+        let (mut busy, delay) = (Vec::from_iter(far_ends), &mut self.hosts[member].delay);
+        let share = bytes.div_ceil(busy.len().max(1) as u32);
+        busy.iter_mut().for_each(|end| end.send(share, NOW.get(), *delay));
+        *delay = match busy.iter().any(|end| end.has_unsent()) {
+            true => self.queue.min(*delay + 2 * WATCH_TICK),
+            false => delay.saturating_sub(WATCH_TICK),
+        };
+    }
+
+    fn watch(&mut self, member: usize) {
+        self.serve(member);
+        for (_, link) in self.engines[member].links_to_check() {
+            self.observe(member, link);
+        }
+        self.engines[member].watch_links(WATCH_TICK, self.timeouts);
+        self.serve(member);
+        if !self.starvation.is_zero() && self.rng.u32(..50) == 0 {
+            self.hosts[member].frozen_until = NOW.get() + self.starvation.mul_f32(self.rng.f32());
+        }
+    }
+
+    fn observe(&mut self, member: usize, link: LinkId) {
+        if let Some((cable, side)) = self.find(member, link).filter(|_| self.has_kernel) {
+            self.engines[member].observe(link, self.cables[cable].health(side, NOW.get()));
+        }
+    }
+
+    /// Silence is no reason to close a link, unless another to the same peer works.
+    fn check_fence(&self, member: usize, link: LinkId) {
+        let engine = &self.engines[member];
+        if let Some((.., Some(peer))) = engine.links().find(|other| other.0 == link) {
+            let works = |(other, _, state)| other != link && state == LinkState::Working;
+            assert!(engine.links_of(peer).any(works), "a last path is closed for its silence");
         }
     }
 
@@ -252,11 +302,18 @@ impl<T> Cluster<T> {
         }
         while let Some(event) = self.engines[member].next_event() {
             match event {
-                Event::Fence(link, _) => self
-                    .find(member, link)
-                    .into_iter()
-                    .for_each(|(cable, side)| self.fence(cable, side)),
-                Event::NeedLink(_) | Event::LinkDown { .. } => {}
+                Event::Fence(link, reason) => {
+                    if reason == Reason::Silent {
+                        self.check_fence(member, link);
+                    }
+                    if let Some((cable, side)) = self.find(member, link) {
+                        self.fence(cable, side);
+                    }
+                }
+                Event::NeedLink(_)
+                | Event::LinkUp(..)
+                | Event::LinkSilent(..)
+                | Event::LinkDown { .. } => {}
                 other => self.events.push((member, other)),
             }
         }
@@ -264,33 +321,28 @@ impl<T> Cluster<T> {
 
     fn fence(&mut self, cable: usize, side: usize) {
         let end = &mut self.cables[cable].ends[side];
-        if let Some(link) = end.link.take() {
-            (end.posted, end.landing) = Default::default();
+        if let Some(link) = end.close() {
             self.engines[end.member].down(link, std::io::ErrorKind::ConnectionReset.into());
         }
     }
 
-    /// Opens a link that `a` lacks: a relayed one if it has none at all.
+    /// Opens a link that `a` lacks, or beside one that is silent: a relayed one if it has no other.
     fn connect(&mut self, a: usize, b: usize, relay: Option<usize>) {
-        let on = |this: &Self, from: usize, to: usize, path| {
-            this.engines[from]
-                .links_of(this.hosts[to].seat)
-                .find(|(_, way, _)| way.path == path)
-                .map(|link| link.0)
-        };
         let [seat_a, seat_b] = [a, b].map(|member| self.hosts[member].seat);
-        let relay = relay.filter(|_| self.engines[a].links_of(seat_b).next().is_none());
+        let paths = |engine: &Engine<T>, seat| {
+            let links = engine.links_of(seat).filter(|link| link.2 != LinkState::Silent);
+            Vec::from_iter(links.map(|link| link.1.path))
+        };
+        if paths(&self.engines[b], seat_a).is_empty() && self.rng.u32(..20) == 0 {
+            self.engines[a].doubt_links(seat_b, u64::MAX);
+        }
+        let taken = paths(&self.engines[a], seat_b);
+        let relay = relay.filter(|_| taken.is_empty());
         let path = if relay.is_some() { self.paths } else { self.rng.u16(..self.paths) };
         // Relayed links last a while before a direct one ends them.
-        if on(self, a, b, path).is_some()
-            || (on(self, a, b, self.paths).is_some() && self.rng.u32(..50) > 0)
-        {
+        if taken.contains(&path) || (taken.contains(&self.paths) && self.rng.u32(..50) > 0) {
             return;
         }
-        on(self, b, a, path)
-            .and_then(|link| self.find(b, link))
-            .into_iter()
-            .for_each(|(cable, side)| self.fence(cable, side));
         self.generation += 1;
         let way = Way {
             path,
@@ -299,26 +351,22 @@ impl<T> Cluster<T> {
             relay: relay.map(|relay| self.hosts[relay].seat),
             ..Way::default()
         };
-        let mut ends = vec![(a, self.engines[a].link_up(seat_b, way, relay.is_none()))];
+        let mut ends = vec![(a, self.engines[a].link_up(seat_b, way))];
         ends.extend(
             relay
                 .into_iter()
                 .flat_map(|relay| self.engines[relay].splice([0, 0]).map(|leg| (relay, leg))),
         );
-        ends.push((b, self.engines[b].link_up(seat_a, way, true)));
+        ends.push((b, self.engines[b].link_up(seat_a, way)));
         let claims = self.rng.bool();
-        let end = |(member, link)| End {
-            claims,
-            member,
-            link: Some(link),
-            posted: VecDeque::new(),
-            flying: VecDeque::new(),
-            landing: None,
-        };
+        let end = |(member, link)| End::new(member, link, claims);
         self.cables.extend(ends.chunks(2).map(|pair| Cable {
             ends: [end(pair[0]), end(pair[1])],
             silent_until: Duration::ZERO,
         }));
+        [ends[0], ends[ends.len() - 1]]
+            .into_iter()
+            .for_each(|(member, link)| self.observe(member, link));
     }
 
     fn transmit(&mut self, cable: usize, side: usize) {
@@ -329,10 +377,23 @@ impl<T> Cluster<T> {
         let (member, other) = (end.member, &mut self.cables[cable].ends[1 - side]);
         // SAFETY: the engine promises this memory until `sent`.
         let payload = unsafe { memory.slice(0..header.len as usize).bytes() }.to_vec();
+        let unsent = size_of::<Header>() as u32 + header.len;
+        let frame = Frame {
+            header,
+            payload,
+            room: None,
+            unsent,
+            due: Duration::MAX,
+            is_acknowledged: false,
+        };
         let overtakes = header.kind() == Some(Kind::Ack) && self.rng.bool();
-        other
-            .flying
-            .insert(if overtakes { 0 } else { other.flying.len() }, (header, payload, None));
+        other.flying.insert(
+            if overtakes && self.bandwidth.is_none() { 0 } else { other.flying.len() },
+            frame,
+        );
+        if self.bandwidth.is_none() {
+            other.send(unsent, NOW.get(), Duration::ZERO);
+        }
         self.engines[member].sent(link, &header);
     }
 
@@ -340,19 +401,26 @@ impl<T> Cluster<T> {
         let closed = self.cables[cable].ends[1 - side].link.is_none();
         let end = &mut self.cables[cable].ends[side];
         let (Some(link), engine) = (end.link, &mut self.engines[end.member]) else { return };
+        end.acknowledge(NOW.get());
         if let Some((header, payload, room)) = end.landing.take() {
             // SAFETY: the engine promises this memory until `landed`.
             unsafe { room.bytes_mut() }.copy_from_slice(&payload);
             engine.landed(link, &header);
         } else if end.claims && !end.flying.is_empty() && self.rng.bool() {
-            let first =
-                end.flying.iter().rposition(|frame| frame.2.is_some()).map_or(0, |last| last + 1);
-            for (header, _, room) in end.flying.range_mut(first..).filter(|frame| frame.0.len > 0) {
+            let first = end
+                .flying
+                .iter()
+                .rposition(|frame| frame.room.is_some())
+                .map_or(0, |last| last + 1);
+            let has_come = |frame: &&mut Frame| frame.header.len > 0 && frame.is_acknowledged;
+            for Frame { header, room, .. } in end.flying.range_mut(first..).filter(has_come) {
                 *room = engine.claim(link, header);
                 // SAFETY: as above.
                 room.inspect(|room| unsafe { room.bytes_mut() }.fill(0xee));
             }
-        } else if let Some((header, payload, claimed)) = end.flying.pop_front() {
+        } else if let Some(Frame { header, payload, room: claimed, .. }) =
+            end.flying.pop_front_if(|frame| frame.is_acknowledged)
+        {
             if let Some(room) = claimed {
                 return end.landing = Some((header, payload, room));
             }
@@ -363,7 +431,7 @@ impl<T> Cluster<T> {
             // SAFETY: as above. A piece that never lands leaves rubbish behind.
             unsafe { room.bytes_mut() }.fill(0xee);
             end.landing = Some((header, payload, room));
-        } else if closed {
+        } else if closed && end.flying.iter().all(|frame| frame.unsent > 0) {
             self.fence(cable, side);
         }
     }

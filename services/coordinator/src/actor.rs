@@ -3,7 +3,7 @@
 use crate::admission::Refusal;
 use crate::job::Session;
 use crate::service::Sessions;
-use crate::state::{Action, State};
+use crate::state::{Action, Occupancy, State};
 use crate::{ElasticState, Ledger, LedgerFile, Options};
 use actix::prelude::*;
 use allrail_control::Clock;
@@ -15,7 +15,9 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tonic::Status;
 
-const PROBE_LIMIT: Duration = Duration::from_millis(250);
+/// How long a probe has to answer. The pause between probes doubles up to the second.
+const PROBE_LIMIT: Duration = Duration::from_secs(30);
+const LAST_PROBE_PAUSE: Duration = Duration::from_millis(500);
 
 #[derive(Message)]
 #[rtype(result = "()")]
@@ -52,7 +54,7 @@ pub struct CoordinatorActor {
     clock: Clock,
     options: Options,
     sessions: Arc<Sessions>,
-    occupancy: watch::Sender<bool>,
+    occupancy: watch::Sender<Occupancy>,
 }
 
 impl CoordinatorActor {
@@ -60,7 +62,7 @@ impl CoordinatorActor {
         options: Options,
         addresses: Vec<String>,
         sessions: Arc<Sessions>,
-        occupancy: watch::Sender<bool>,
+        occupancy: watch::Sender<Occupancy>,
         breakdown: watch::Sender<Option<Error>>,
     ) -> allrail_types::Result<Self> {
         let (file, ledger) = options.state.as_deref().map(LedgerFile::open).transpose()?.unzip();
@@ -102,11 +104,11 @@ impl CoordinatorActor {
                         let _ = replies.try_send(Err(refusal.into()));
                     }
                 }
-                Action::Probe(rank, contact) => self.probe(rank, contact, context),
+                Action::Probe(rank, contact) => self.probe(rank, contact, Clock::TICK, context),
                 Action::Log(line) => (self.options.log)(&line),
             }
         }
-        self.occupancy.send_replace(self.state.is_needed());
+        self.occupancy.send_replace(self.state.occupancy());
     }
 
     fn save(&mut self, ledger: &Ledger, context: &mut Context<Self>) {
@@ -123,7 +125,13 @@ impl CoordinatorActor {
     }
 
     /// Pings until the member is back or gone: a dying process closes its sockets one by one.
-    fn probe(&mut self, rank: Rank, contact: Contact, context: &mut Context<Self>) {
+    fn probe(
+        &mut self,
+        rank: Rank,
+        contact: Contact,
+        pause: Duration,
+        context: &mut Context<Self>,
+    ) {
         let in_doubt =
             self.state.is_in_doubt(rank, &contact) || self.elastic.is_in_doubt(rank, &contact);
         let (true, Ok(address)) = (in_doubt, contact.address.parse()) else { return };
@@ -142,8 +150,8 @@ impl CoordinatorActor {
                 this.elastic.vanished(rank, &contact);
                 this.act(context);
             } else {
-                context.run_later(Clock::TICK, move |this, context| {
-                    this.probe(rank, contact, context)
+                context.run_later(pause, move |this, context| {
+                    this.probe(rank, contact, LAST_PROBE_PAUSE.min(2 * pause), context)
                 });
             }
         }));

@@ -1,9 +1,12 @@
 //! The job that a coordinator is serving.
 
+use crate::heartbeats::{Pulse, Summary};
+use allrail_control::is_outnumbered;
 use allrail_proto::notice::News;
 use allrail_proto::roster::Phase;
-use allrail_proto::{Contact, Notice, Outcome, Roster, View, Waiting};
+use allrail_proto::{Contact, Hello, Notice, Outcome, Roster, View, Waiting};
 use allrail_types::Rank;
+use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 /// Up to this size, every member is told of every other without asking.
@@ -24,10 +27,27 @@ pub struct Occupant {
     pub session: Option<Session>,
     /// The number that the member gave to its latest stream.
     pub stream: u64,
-    pub heard: Duration,
+    pub pulse: Pulse,
     pub timeout: Duration,
+    /// The address of its host, unless that is the coordinator's.
+    pub host: Option<IpAddr>,
     /// Its part of the current round.
     pub value: Option<Vec<u8>>,
+}
+
+impl Occupant {
+    pub fn new(session: Session, hello: &Hello, now: Duration) -> Self {
+        let address = hello.contact.as_ref().and_then(|contact| contact.address.parse().ok());
+        let host = address.map(|address: SocketAddr| address.ip());
+        Self {
+            session: Some(session),
+            stream: hello.stream,
+            pulse: Pulse { heard: now, ..Pulse::default() },
+            timeout: Duration::from_millis(hello.heartbeat_timeout_ms),
+            host: host.filter(|ip| !ip.is_unspecified() && !ip.is_loopback()),
+            value: None,
+        }
+    }
 }
 
 pub struct Job {
@@ -46,6 +66,11 @@ pub struct Job {
     /// What has been announced, for members whose stream was broken at the time.
     pub notices: Vec<Notice>,
     pub failed: bool,
+    pub summary: Summary,
+    /// While the coordinator suspects its own network, how long it has heard no other host.
+    pub deafness: Option<Duration>,
+    /// When it last did. Silence before that counts against nobody.
+    pub deaf_at: Duration,
 }
 
 impl Job {
@@ -62,6 +87,9 @@ impl Job {
             last_outcome: None,
             notices: Vec::new(),
             failed: false,
+            summary: Summary::default(),
+            deafness: None,
+            deaf_at: Duration::ZERO,
         }
     }
 
@@ -77,6 +105,20 @@ impl Job {
             Seat::Taken(occupant) => Some((rank, occupant)),
             _ => None,
         })
+    }
+
+    /// How long it has heard nobody on another host, if that is long and points to its own network. An
+    /// `embedded` coordinator shares its host with rank 0.
+    pub fn deafness(&self, embedded: bool, now: Duration) -> Option<Duration> {
+        let home = self.occupants().next().filter(|&(rank, _)| embedded && rank == 0);
+        let is_local = |occupant: &Occupant| {
+            home.is_some_and(|(_, first)| occupant.host.is_none() || occupant.host == first.host)
+        };
+        let all = || self.occupants().map(|(_, occupant)| occupant);
+        let latest = all().filter(|occupant| !is_local(occupant)).max_by_key(|o| o.pulse.heard)?;
+        let (local, silence) = (all().filter(|o| is_local(o)).count(), now - latest.pulse.heard);
+        let is_deaf = silence >= latest.timeout / 2 && is_outnumbered(local, all().count());
+        Some(silence).filter(|_| is_deaf && !self.failed)
     }
 
     /// What a stream is sent.

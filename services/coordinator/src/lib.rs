@@ -6,6 +6,7 @@
 mod actor;
 mod admission;
 mod elastic;
+mod heartbeats;
 mod job;
 mod roll;
 mod service;
@@ -19,11 +20,12 @@ pub use job::Session;
 pub use state::Action;
 
 use actix::Actor;
-use allrail_control::{Access, Guard, MAX_REQUEST_BYTES};
+use allrail_control::{Access, Clock, Guard, MAX_REQUEST_BYTES};
 use allrail_proto::coordinator_server::CoordinatorServer;
-use allrail_types::{Error, Result};
+use allrail_types::{Error, Result, Timeout};
 use std::net::TcpListener;
 use std::sync::Arc;
+use std::time::Duration;
 use tokio::sync::watch;
 use tonic::service::Routes;
 
@@ -46,7 +48,7 @@ pub struct Options {
 #[derive(Clone, Debug)]
 pub struct Coordinator {
     actor: actix::Addr<actor::CoordinatorActor>,
-    occupied: watch::Receiver<bool>,
+    occupied: watch::Receiver<state::Occupancy>,
     broken: watch::Receiver<Option<Error>>,
 }
 
@@ -55,7 +57,7 @@ impl Coordinator {
     pub fn start(listener: TcpListener, options: Options) -> Result<Self> {
         let sessions = Arc::new(service::Sessions::default());
         let ((occupancy, occupied), (breakdown, broken)) =
-            (watch::channel(false), watch::channel(None));
+            (watch::channel(state::Occupancy::Deserted), watch::channel(None));
         let guard = Guard { access: options.access.clone(), incarnation: None };
         let actor = actor::CoordinatorActor::new(
             options,
@@ -84,9 +86,22 @@ impl Coordinator {
         error.unwrap_or_else(|| Error::system("go on as coordinator", "its actor has stopped"))
     }
 
-    /// Waits until every member has left or is lost.
-    pub async fn deserted(&mut self) {
-        let _ = self.occupied.wait_for(|occupied| !occupied).await;
+    /// Waits until every member has left or is lost, for at most `limit`. The members can do without a
+    /// coordinator once they know who has left. So a default limit starts anew while one is out of touch, for
+    /// up to `longest_silence`.
+    pub async fn linger(&mut self, limit: Timeout, longest_silence: Duration) {
+        let (mut waited, mut excused) = (Duration::ZERO, Duration::ZERO);
+        while waited < limit.time {
+            let deserted = self.occupied.wait_for(|&now| now == state::Occupancy::Deserted);
+            if tokio::time::timeout(Clock::TICK, deserted).await.is_ok() {
+                return;
+            }
+            waited += Clock::TICK;
+            let is_unheard = *self.occupied.borrow() == state::Occupancy::OutOfTouch;
+            if is_unheard && !limit.is_explicit && excused < longest_silence {
+                excused += std::mem::take(&mut waited);
+            }
+        }
     }
 }
 

@@ -15,7 +15,8 @@ impl RollCall {
     /// it listed them. That does not depend on who came first.
     pub fn enter(&mut self, roll: Roll) -> Result<oneshot::Receiver<Vec<u64>>, Refusal> {
         let refuse = |reason| Err(Refusal::Final(reason));
-        self.0.retain(|(_, waiter)| !waiter.is_closed());
+        // A process may know before the coordinator that its earlier connection is broken.
+        self.0.retain(|(other, waiter)| !waiter.is_closed() && other.caller != roll.caller);
         if roll.nodes == 0 || roll.ids.is_empty() {
             return refuse("a job needs at least one node, and a node at least one peer id".into());
         }

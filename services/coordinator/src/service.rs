@@ -19,7 +19,6 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 
-const HELLO_LIMIT: Duration = Duration::from_secs(5);
 /// Room for every member's departure and more. A stream that falls further behind is dropped.
 const MAX_UNSENT: usize = 2 * MAX_WORLD_SIZE as usize;
 
@@ -89,7 +88,7 @@ impl coordinator_server::Coordinator for Service {
         request: Request<Streaming<MemberMessage>>,
     ) -> Result<Response<Self::JoinStream>, Status> {
         let mut messages = request.into_inner();
-        let first = tokio::time::timeout(HELLO_LIMIT, messages.message()).await;
+        let first = tokio::time::timeout(allrail_wire::PROOF_LIMIT, messages.message()).await;
         let first = first.map_err(|_| Status::deadline_exceeded("no hello came"))??;
         let Some(Body::Hello(hello)) = first.and_then(|message| message.body) else {
             return Err(Status::failed_precondition("a stream must start with a hello"));

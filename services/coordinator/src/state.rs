@@ -1,18 +1,22 @@
 //! The coordinator's decisions for a fixed job, with no sockets or clock.
 
 use crate::admission::{Refusal, check_contact, check_hello, check_seat};
+use crate::heartbeats::Summary;
 use crate::job::{Job, Occupant, Seat, Session};
-use allrail_control::silence_limit;
+use allrail_control::{lost_to_silence, silence_limit};
 use allrail_proto::coordinator_message::Body as Out;
 use allrail_proto::member_message::Body as In;
 use allrail_proto::notice::News;
-use allrail_proto::{Contact, Contribution, Empty, Hello, Outcome, Roster, View, Welcome};
+use allrail_proto::{Contact, Contribution, Hello, Outcome, Roster, View, Welcome};
 use allrail_types::{Error, ErrorKind, Rank, mix};
 use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
 use std::time::Duration;
 
 /// The most bytes in one member's part of a round.
 pub const MAX_CONTRIBUTION_BYTES: usize = 192 << 10;
+
+/// A member that has been silent this long may have missed some news.
+const OUT_OF_TOUCH: Duration = Duration::from_secs(2);
 
 /// How often this many members may all be told who is missing, which costs their number squared.
 pub fn news_interval(members: usize) -> Duration {
@@ -34,6 +38,17 @@ pub enum Action {
     Log(String),
 }
 
+/// Whether anybody needs the coordinator.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Occupancy {
+    /// Every member has left or is lost.
+    Deserted,
+    /// Some are seated, or have left and may still wait to hear that confirmed.
+    Occupied,
+    /// One of those that are seated has not been heard lately.
+    OutOfTouch,
+}
+
 pub struct State {
     world_size: Option<u32>,
     /// The name of rank 0's job, if the coordinator lives there.
@@ -49,6 +64,7 @@ pub struct State {
     ranks: HashMap<Session, Rank>,
     /// The open streams of members that have left.
     leavers: HashSet<Session>,
+    is_out_of_touch: bool,
     /// Where else members can reach it.
     pub addresses: Vec<String>,
     pub actions: VecDeque<Action>,
@@ -66,6 +82,7 @@ impl State {
             former: None,
             ranks: HashMap::new(),
             leavers: HashSet::new(),
+            is_out_of_touch: false,
             addresses: Vec::new(),
             actions: VecDeque::new(),
         }
@@ -83,6 +100,9 @@ impl State {
     fn seat(&mut self, session: Session, hello: &Hello, now: Duration) -> Result<(), Refusal> {
         check_hello(hello, self.world_size, self.embedded.as_deref())?;
         check_contact(hello)?;
+        if hello.job == 0 && self.embedded.is_none() {
+            self.give_up_silent_job();
+        }
         let job = match &mut self.job {
             Some(job) => job,
             None if hello.job != 0 => {
@@ -100,6 +120,12 @@ impl State {
                 ))
             }
         };
+        let is_known = |known: &Contact| Some(known) == hello.contact.as_ref();
+        if job.failed && hello.job == job.id && job.contacts.iter().any(is_known) {
+            // It may have been given up on, and must hear why.
+            let notices = job.notices.iter().cloned().map(Out::Notice);
+            self.actions.extend(notices.map(|notice| Action::Send(session, notice)));
+        }
         check_seat(hello, job)?;
         let rank = hello.rank;
         self.ranks.insert(session, rank);
@@ -116,19 +142,12 @@ impl State {
                     Refusal::NotYet("a later stream has replaced this one".into()),
                 ));
             }
-            (occupant.stream, occupant.heard) = (hello.stream, now);
+            (occupant.stream, occupant.pulse.heard) = (hello.stream, now);
             replies.extend((job.round > 0).then(|| Out::View(job.view())));
             replies.extend(job.last_outcome.clone().map(Out::Outcome));
             replies.extend(job.notices.iter().cloned().map(Out::Notice));
         } else {
-            let timeout = Duration::from_millis(hello.heartbeat_timeout_ms);
-            job.seats[rank as usize] = Seat::Taken(Occupant {
-                session: Some(session),
-                stream: hello.stream,
-                heard: now,
-                timeout,
-                value: None,
-            });
+            job.seats[rank as usize] = Seat::Taken(Occupant::new(session, hello, now));
             job.contacts[rank as usize] = hello.contact.clone().unwrap_or_default();
             (job.outstanding, job.changed) = (job.outstanding - 1, true);
         }
@@ -139,15 +158,16 @@ impl State {
 
     pub fn message(&mut self, session: Session, message: In, now: Duration) {
         let (Some(&rank), Some(job)) = (self.ranks.get(&session), &mut self.job) else { return };
-        let Some(occupant) = job.occupant(rank) else { return };
-        occupant.heard = now;
+        let Some(Seat::Taken(occupant)) = job.seats.get_mut(rank as usize) else { return };
+        occupant.pulse.heard = now;
         match message {
             In::Hello(_) => self.violation(rank, "a second hello"),
             In::Vote(_) | In::Trouble(_) | In::Retirement(_) | In::Readiness(_) => {
                 self.violation(rank, "a message of an elastic job")
             }
-            In::Heartbeat(_) => {
-                self.actions.push_back(Action::Send(session, Out::Heartbeat(Empty {})))
+            In::Heartbeat(heartbeat) => {
+                let echo = job.summary.answer(rank, &mut occupant.pulse, heartbeat);
+                self.actions.push_back(Action::Send(session, echo))
             }
             In::Contribution(contribution) => self.contribute(session, rank, contribution),
             In::Notice(notice) => match notice.news {
@@ -258,17 +278,54 @@ impl State {
             ));
         }
         let Some(job) = &mut self.job else { return };
-        let silent = job
-            .occupants()
-            .filter(|(_, occupant)| now - occupant.heard >= silence_limit(occupant.timeout));
-        let silent: Vec<_> = silent.map(|(rank, occupant)| (rank, occupant.timeout)).collect();
         if now - job.told_at >= news_interval(job.seats.len()) && std::mem::take(&mut job.changed) {
             job.told_at = now;
             let waiting = job.waiting();
             self.broadcast(&Out::Waiting(waiting));
         }
+        self.watch_silence(now);
+    }
+
+    /// A coordinator that hears nobody blames no member. By itself it waits, since a fixed job can do without
+    /// it. Inside rank 0 it is that rank that the others cannot reach.
+    fn watch_silence(&mut self, now: Duration) {
+        let Some(job) = &mut self.job else { return };
+        job.summary =
+            Summary::of(job.occupants().map(|(rank, occupant)| (rank, occupant.pulse)), now);
+        job.deafness = job.deafness(self.embedded.is_some(), now);
+        job.deaf_at = if job.deafness.is_some() { now } else { job.deaf_at };
+        let silence = |occupant: &Occupant| now - occupant.pulse.heard;
+        self.is_out_of_touch =
+            !job.failed && job.occupants().any(|(_, o)| silence(o) >= OUT_OF_TOUCH);
+        let silent = job.occupants().filter(|(_, occupant)| {
+            silence(occupant).min(now - job.deaf_at) >= silence_limit(occupant.timeout)
+        });
+        let silent: Vec<_> = silent.map(|(rank, occupant)| (rank, occupant.timeout)).collect();
+        self.cut_off_rank_0(silence_limit).inspect(|error| self.fail(error));
         for (rank, timeout) in silent {
-            self.fail(&Error::lost(rank, format_args!("it has sent no heartbeat for {timeout:?}")));
+            self.fail(&lost_to_silence(rank, "sent no heartbeat", timeout));
+            self.vacate(rank);
+        }
+    }
+
+    /// The error for an embedded coordinator that has been deaf for this `share` of the timeout.
+    fn cut_off_rank_0(&self, share: fn(Duration) -> Duration) -> Option<Error> {
+        let job = self.job.as_ref().filter(|_| self.embedded.is_some())?;
+        let (_, Occupant { timeout, .. }) = job.occupants().next().filter(|first| first.0 == 0)?;
+        (job.deafness? >= share(*timeout))
+            .then(|| lost_to_silence(0, "heard no other host", *timeout))
+    }
+
+    /// Makes room for a new job, if all of the present one have been silent for their timeout.
+    fn give_up_silent_job(&mut self) {
+        let Some(job) = &self.job else { return };
+        let is_gone =
+            |occupant: &Occupant| job.deafness.is_some_and(|time| time >= occupant.timeout);
+        let gone = job.occupants().filter(|(_, occupant)| is_gone(occupant));
+        let gone: Vec<_> = gone.map(|(rank, occupant)| (rank, occupant.session)).collect();
+        for (rank, session) in gone {
+            let refusal = Refusal::NotYet("another job has taken its place".into());
+            self.actions.extend(session.map(|session| Action::Refuse(session, refusal)));
             self.vacate(rank);
         }
     }
@@ -284,9 +341,12 @@ impl State {
         self.job.as_ref().map(Job::roster).or_else(|| self.former.clone())
     }
 
-    /// Whether any member is seated, or has left and may still wait to hear that confirmed.
-    pub fn is_needed(&self) -> bool {
-        self.job.is_some() || !self.leavers.is_empty()
+    pub fn occupancy(&self) -> Occupancy {
+        match &self.job {
+            None if self.leavers.is_empty() => Occupancy::Deserted,
+            Some(_) if self.is_out_of_touch => Occupancy::OutOfTouch,
+            _ => Occupancy::Occupied,
+        }
     }
 
     fn violation(&mut self, rank: Rank, what: &str) {
@@ -299,6 +359,10 @@ impl State {
 
     fn fail(&mut self, error: &Error) {
         if self.job.as_ref().is_some_and(|job| !job.failed) {
+            // If rank 0 was cut off for that long, the others have gone because of it.
+            let cut_off = self.cut_off_rank_0(|timeout| timeout * 3 / 4);
+            let error =
+                cut_off.as_ref().filter(|_| error.kind() == ErrorKind::RankLost).unwrap_or(error);
             self.log(format!("the job failed: {error}"));
             self.announce(News::Fault(error.into()));
         }

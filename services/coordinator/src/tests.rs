@@ -3,7 +3,7 @@ use crate::state::{Action, State};
 use allrail_proto::coordinator_message::Body as Out;
 use allrail_proto::member_message::Body as In;
 use allrail_proto::notice::News;
-use allrail_proto::{Contact, Contribution, Departure, Empty, Hello, Notice};
+use allrail_proto::{Contact, Contribution, Departure, Heartbeat, Hello, Notice};
 use allrail_types::Error;
 use std::time::Duration;
 
@@ -16,7 +16,7 @@ fn hello(rank: u32, world_size: u32, incarnation: u64) -> Hello {
         ..Contact::default()
     });
     Hello {
-        protocol_version: 1,
+        protocol_version: allrail_wire::PROTOCOL_VERSION,
         rank,
         world_size,
         contact,
@@ -78,8 +78,8 @@ fn every_refusal_gives_its_reason() {
     for (seated, hello, reason) in [
         (
             1,
-            Hello { protocol_version: 2, ..hello(1, 2, 9) },
-            "it speaks protocol version 2, and the coordinator 1",
+            Hello { protocol_version: 1, ..hello(1, 2, 9) },
+            "it speaks protocol version 1, and the coordinator 2",
         ),
         (
             1,
@@ -130,7 +130,7 @@ fn members_hear_who_is_missing_and_then_the_outcome() {
 fn silence_is_fatal_and_only_the_first_cause_is_passed_on() {
     let mut state = job(3, 3);
     (0..2).for_each(|session| {
-        state.message(session, In::Heartbeat(Empty {}), Duration::from_secs(5))
+        state.message(session, In::Heartbeat(Heartbeat::default()), Duration::from_secs(6))
     });
     state.tick(Duration::from_secs(9));
     assert!(faults(&mut state, 0).is_empty());
@@ -140,7 +140,10 @@ fn silence_is_fatal_and_only_the_first_cause_is_passed_on() {
         In::Notice(News::Fault((&Error::lost(0, "later")).into()).into()),
         Duration::from_secs(10),
     );
-    assert_eq!(faults(&mut state, 0), ["rank 2 is lost: it has sent no heartbeat for 10s"]);
+    assert_eq!(
+        faults(&mut state, 0),
+        ["rank 2 is lost: it has sent no heartbeat for 10s (ALLRAIL_HEARTBEAT_TIMEOUT)"]
+    );
 }
 
 #[test]
@@ -173,4 +176,59 @@ fn a_leaver_is_not_lost_and_a_fresh_group_follows_the_last() {
     assert!(matches!(refusal(&mut state, &hello(1, 2, 9)), Some(Refusal::NotYet(_))));
     leave(&mut state, 0);
     assert_eq!(refusal(&mut state, &hello(2, 5, 9)), None);
+}
+
+/// Three ranks, each on a host of its own.
+struct Hosts {
+    state: State,
+    now: Duration,
+}
+
+impl Hosts {
+    fn new(embedded: bool) -> Self {
+        let mut state = State::new(None, embedded.then(String::new), 7);
+        for rank in 0..3 {
+            let mut hello = hello(rank, 3, (rank + 1).into());
+            hello.contact.as_mut().unwrap().address = format!("10.0.0.{}:1", rank + 1);
+            state.hello(rank.into(), &hello, START);
+        }
+        Self { state, now: START }
+    }
+
+    /// Those in `heard` send heartbeats meanwhile. Returns the faults that rank 0 is told of.
+    fn pass(&mut self, seconds: u32, heard: &[u64]) -> Vec<String> {
+        for _ in 0..10 * seconds {
+            self.now += Duration::from_millis(100);
+            for &session in heard {
+                self.state.message(session, In::Heartbeat(Heartbeat::default()), self.now);
+            }
+            self.state.tick(self.now);
+        }
+        faults(&mut self.state, 0)
+    }
+}
+
+#[test]
+fn a_coordinator_in_rank_0_that_hears_no_other_host_blames_rank_0() {
+    let expected = "rank 0 is lost: it has heard no other host for 10s (ALLRAIL_HEARTBEAT_TIMEOUT)";
+    assert_eq!(Hosts::new(true).pass(11, &[0]), [expected]);
+    assert!(Hosts::new(true).pass(11, &[0, 1])[0].starts_with("rank 2 is lost"));
+}
+
+#[test]
+fn a_coordinator_that_hears_nobody_waits_and_then_gives_all_a_whole_timeout() {
+    let mut hosts = Hosts::new(false);
+    assert!(hosts.pass(100, &[]).is_empty());
+    assert!(hosts.pass(9, &[0]).is_empty());
+    assert!(hosts.pass(2, &[0, 1])[0].starts_with("rank 2 is lost"));
+}
+
+#[test]
+fn a_job_that_is_silent_as_a_whole_makes_way_for_a_new_one() {
+    let mut hosts = Hosts::new(false);
+    hosts.pass(9, &[]);
+    assert!(refusal(&mut hosts.state, &hello(0, 2, 9)).is_some());
+    hosts.pass(2, &[]);
+    hosts.state.hello(99, &hello(0, 2, 9), hosts.now);
+    assert!(matches!(sent(&mut hosts.state, 99)[0], Out::Welcome(_)));
 }

@@ -276,7 +276,7 @@ impl Elastic {
         match error.kind() {
             ErrorKind::Regrouped => {}
             ErrorKind::RankLost => {
-                self.startup.actors().membership.do_send(allrail_control::Report { error, epoch })
+                self.startup.actors().membership.do_send(allrail_control::Report::new(error, epoch))
             }
             _ => return Err(self.quit(error)),
         }

@@ -5,11 +5,11 @@ use super::progress::count;
 use crate::Group;
 use crate::node::stopped;
 use allrail_control::ActorThread;
-use allrail_engine::{Limits, Patience, Rules};
+use allrail_engine::{Limits, Rules};
 use allrail_proto::{Reach, Readiness};
 use allrail_rail::Credentials;
 use allrail_schedule::Seat;
-use allrail_scheduler::{Chart, Connect, Listen, Pace, Probe};
+use allrail_scheduler::{Chart, Connect, Listen, Pace, Probe, Timeouts};
 use allrail_settings::{Config, RailThreads};
 use allrail_telemetry::Exporter;
 use allrail_topology::{Candidate, Shape, Survey, Topology};
@@ -19,9 +19,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-/// How long a cable has to answer. It allows for one lost packet. If the hosts then do not fit
+/// How long a cable has to answer, before stretching. It allows for one lost packet. If the hosts then do not fit
 /// together, a busy one may be the cause, so all cables get the second, longer try.
-const PROBE_LIMITS: [Duration; 2] = [Duration::from_millis(1500), Duration::from_secs(5)];
+const PROBE_LIMITS: [Duration; 2] = [Duration::from_millis(1500), Duration::from_secs(10)];
 /// Links side by side need many short pieces on their way, so that each can get its share.
 const STRIPED_PIECE_BYTES: usize = 64 << 10;
 const STRIPED_LANES: usize = 96;
@@ -56,20 +56,21 @@ impl Startup {
     pub(super) fn chart(&mut self, topology: &Arc<Topology>) -> Result<()> {
         self.configure(topology)?;
         self.node.peers.follow(self.config.rank as Member, Arc::new(Cables(topology.clone())));
-        let Config { link_timeout, heartbeat_timeout, .. } = self.config;
-        let patience = Patience {
-            silence: link_timeout,
-            isolation: heartbeat_timeout + heartbeat_timeout / 4,
-        };
+        let timeouts =
+            Timeouts { link: self.config.link_timeout, heartbeat: self.config.heartbeat_timeout };
         let (scheduler, chart) =
-            (self.node.actors.scheduler.clone(), Chart(topology.clone(), patience));
+            (self.node.actors.scheduler.clone(), Chart(topology.clone(), timeouts));
         self.run(async move || scheduler.send(chart).await.map_err(stopped))
     }
 
     /// Returns once every rank has its first links, and says on which rails.
     pub(super) fn open_links(&mut self, group: &Group) -> Result<String> {
-        let connect =
-            Connect { group: group.index(), epoch: self.view.epoch, span: self.phase.clone() };
+        let connect = Connect {
+            group: group.index(),
+            epoch: self.view.epoch,
+            timeout: self.config.startup_timeout,
+            span: self.phase.clone(),
+        };
         let scheduler = self.node.actors.scheduler.clone();
         let links = self.run(async move || scheduler.send(connect).await.map_err(stopped)?)?;
         let mut totals = BTreeMap::<_, usize>::new();

@@ -41,7 +41,7 @@ impl Startup {
         let hello = Hello {
             protocol_version: PROTOCOL_VERSION,
             world_size: config.world_size as u32,
-            heartbeat_timeout_ms: config.heartbeat_timeout.as_millis() as u64,
+            heartbeat_timeout_ms: config.heartbeat_timeout.time.as_millis() as u64,
             job_name: config.job.clone(),
             application: Some(application.clone()),
             ..Hello::default()

@@ -9,7 +9,7 @@ use allrail_coordinator::{Coordinator, Options};
 use allrail_proto::Roll;
 use allrail_proto::coordinator_client::CoordinatorClient;
 use allrail_settings::Config;
-use allrail_types::{Error, ErrorKind, Result};
+use allrail_types::{Error, ErrorKind, Result, Timeout};
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 use tonic::{Code, Response, Status};
@@ -20,14 +20,20 @@ pub(super) type Client = CoordinatorClient<Connection>;
 /// process's ranks has let go of it.
 pub(crate) struct Host {
     coordinator: Option<Coordinator>,
-    close_timeout: Duration,
+    close_timeout: Timeout,
+    heartbeat_timeout: Duration,
     thread: ActorThread,
 }
 
 impl Drop for Host {
     fn drop(&mut self) {
         if let Some(coordinator) = self.coordinator.take() {
-            crate::node::linger(&self.thread, coordinator, self.close_timeout);
+            crate::node::linger(
+                &self.thread,
+                coordinator,
+                self.close_timeout,
+                self.heartbeat_timeout,
+            );
         }
     }
 }
@@ -44,6 +50,7 @@ pub(crate) fn call(config: &Config, nodes: usize, ids: &[u64]) -> Result<(Vec<u6
     let mut host = Host {
         coordinator: None,
         close_timeout: config.close_timeout,
+        heartbeat_timeout: config.heartbeat_timeout.time,
         thread: ActorThread::start("host", None)?,
     };
     let Host { coordinator, thread, .. } = &mut host;
@@ -69,6 +76,7 @@ pub(crate) fn call(config: &Config, nodes: usize, ids: &[u64]) -> Result<(Vec<u6
         ids: ids.to_vec(),
         timeout_ms: 0,
         job_name: config.job.clone(),
+        caller: u64::from_le_bytes(allrail_wire::random()?),
     };
     let assign = async move |mut client: Client, left: Duration| {
         client.assign(Roll { timeout_ms: left.as_millis() as u64, ..roll }).await

@@ -7,8 +7,9 @@ use std::time::Duration;
 pub const TIMED_BYTES: usize = 16 << 10;
 /// How much of the past counts after each timed frame.
 const MEMORY: f32 = 31.0 / 32.0;
-/// A link that is too slow to get traffic is measured anew after this long, or after
-/// [`REST_FACTOR`] times as long as the measurement takes.
+/// A link that is too slow to get traffic is measured anew after this long. Each further time it rests
+/// twice as long, up to [`REST_FACTOR`] times as long as the measurement takes. So one bad
+/// measurement, as just after an outage, is soon corrected.
 const REST: Duration = Duration::from_millis(200);
 const REST_FACTOR: f32 = 10.0;
 /// What a new link may have on its way. Each frame that arrives adds its size, since a burst can
@@ -27,6 +28,9 @@ pub struct Gauge {
     flights: VecDeque<Flight>,
     /// How many flights have ended. Wraps.
     ended: u32,
+    ended_when_asked: u32,
+    /// How many fillers in a row have measured it.
+    fillers: u8,
     /// The bytes of the flights.
     pub backlog: u64,
     delivered: u64,
@@ -73,6 +77,7 @@ impl Gauge {
         if timed {
             // A filler follows a rest, after which the past says little.
             let (now, memory) = (clock(), if number.is_some() { MEMORY } else { 0.0 });
+            self.fillers = if number.is_some() { 0 } else { self.fillers.saturating_add(1) };
             self.bytes = self.bytes * memory + bytes as f32;
             self.seconds = self.seconds * memory + (now - self.since).as_secs_f32();
             (self.since, self.timed) = (now, self.timed - 1);
@@ -95,14 +100,46 @@ impl Gauge {
 
     /// Whether it is time to measure the link with a filler of `bytes`.
     pub fn is_stale(&self, bytes: u64, now: Duration) -> bool {
+        let shortest = REST.as_secs_f32();
+        let longest = shortest * f32::from(self.fillers.saturating_sub(1)).exp2();
         let rested = |takes: f32| {
-            (now - self.since).as_secs_f32() >= REST.as_secs_f32().max(REST_FACTOR * takes)
+            (now - self.since).as_secs_f32() >= (REST_FACTOR * takes).min(longest).max(shortest)
         };
         self.timed == 0 && self.forecast(bytes, now).is_none_or(rested)
+    }
+
+    /// Whether a flight has ended since this was last asked.
+    pub fn has_delivered_since_asked(&mut self) -> bool {
+        std::mem::replace(&mut self.ended_when_asked, self.ended) != self.ended
+    }
+
+    /// Whether a timed frame has got through, and so long packets do.
+    pub fn has_carried_data(&self) -> bool {
+        self.bytes > 0.0
     }
 
     /// How much the link has shown that it can be trusted with.
     pub fn window(&self) -> u64 {
         FIRST_WINDOW + self.delivered
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_slow_measurement_is_soon_repeated_and_a_slow_link_rests_longer_each_time() {
+        const NOW: Duration = Duration::from_secs(2);
+        let mut gauge = Gauge::default();
+        let mut rest_after_a_filler = || {
+            gauge.depart(None, 1000, Some(NOW / 2));
+            gauge.arrive(|| NOW);
+            (1..)
+                .map(|tenths| 100 * tenths + 1)
+                .find(|&ms| gauge.is_stale(1000, NOW + Duration::from_millis(ms)))
+        };
+        let rests = [(); 8].map(|()| rest_after_a_filler().unwrap() - 1);
+        assert_eq!(rests, [200, 400, 800, 1600, 3200, 6400, 10_000, 10_000]);
     }
 }

@@ -2,6 +2,7 @@
 
 use super::ChannelId;
 use super::gauge::Gauge;
+use super::watchdog::Watchdog;
 use crate::job::StepRef;
 use crate::limits::{LINK_WINDOW_BYTES, RELAY_WINDOW_BYTES};
 use crate::pool::Buffer;
@@ -20,7 +21,7 @@ const LEAST_UNSENT_BYTES: u64 = 128 << 10;
 pub struct Way {
     /// The number of its rail.
     pub rail: usize,
-    /// Which of its channel's paths it takes. Each has one link at a time.
+    /// Which of its channel's paths it takes. A newer link on that path replaces it.
     pub path: u16,
     /// Only the links of the lowest tier that has any are used.
     pub tier: u8,
@@ -30,6 +31,17 @@ pub struct Way {
     pub lossless: bool,
     /// The member that it goes to first, if that only passes it on.
     pub relay: Option<u32>,
+}
+
+/// How a link stands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LinkState {
+    /// Its far end has yet to answer, and may still give it up.
+    Opening,
+    /// It can carry frames.
+    Working,
+    /// It has shown no sign of life for too long. It keeps its frames until another link takes over.
+    Silent,
 }
 
 /// Where a rail is putting a payload.
@@ -62,7 +74,7 @@ pub struct Link {
     pub id: LinkId,
     pub channel: ChannelId,
     pub way: Way,
-    /// False for a link through relays until its far end has answered.
+    /// Whether its far end has answered. It carries no frame before that.
     pub proven: bool,
     /// Oldest first.
     pub landings: VecDeque<Landing>,
@@ -75,19 +87,18 @@ pub struct Link {
     pub gauge: Gauge,
     /// The payload bytes that its rail has yet to finish with.
     pub unsent: u64,
-    /// Whether anything has come since it was last watched.
-    pub heard: bool,
-    /// How long nothing has, while something might have.
-    pub quiet: Duration,
+    pub watchdog: Watchdog,
+    /// When the sender may next be told that a long frame is still coming in.
+    pub report_at: Duration,
 }
 
 impl Link {
-    pub fn new(id: LinkId, channel: ChannelId, way: Way, proven: bool) -> Self {
+    pub fn new(id: LinkId, channel: ChannelId, way: Way) -> Self {
         Self {
             id,
             channel,
             way,
-            proven,
+            proven: false,
             landings: VecDeque::new(),
             seen: 0,
             due: Due::Nothing,
@@ -95,8 +106,16 @@ impl Link {
             wants_filler: false,
             gauge: Gauge::default(),
             unsent: 0,
-            heard: false,
-            quiet: Duration::ZERO,
+            watchdog: Watchdog::default(),
+            report_at: Duration::ZERO,
+        }
+    }
+
+    pub fn state(&self) -> LinkState {
+        match (self.watchdog.is_silent, self.proven) {
+            (true, _) => LinkState::Silent,
+            (false, true) => LinkState::Working,
+            (false, false) => LinkState::Opening,
         }
     }
 

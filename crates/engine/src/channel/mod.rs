@@ -5,11 +5,13 @@ mod inbox;
 mod link;
 mod links;
 mod log;
+mod monitor;
 mod outbound;
+mod watchdog;
 
-pub use link::{Ids, Landing, Way};
-pub use links::Patience;
+pub use link::{Ids, Landing, LinkState, Way};
 pub use log::Source;
+pub use monitor::LinkTimeouts;
 
 use crate::Event;
 use crate::job::JobId;
@@ -35,8 +37,10 @@ struct Channel {
     links: SmallVec<[u32; 4]>,
     /// How many of those carry frames: the proven ones of the lowest tier.
     usable: usize,
-    /// Whether it has lost a link, and nothing has been acknowledged since.
-    bereft: bool,
+    /// Whether it has lost a link or has none that works, and nothing has got through since.
+    troubled: bool,
+    /// Whether it is to have a link though no frame waits for one.
+    wanted: bool,
     /// Whether it has had or wanted a link.
     opened: bool,
     /// Whether the peer has left, so that nothing is kept for it.
@@ -58,7 +62,9 @@ pub struct Channels {
     /// The channels that may have something to send: to others, and to this member itself.
     listed: [VecDeque<ChannelId>; 2],
     /// Every channel to another member that has been opened.
-    opened: Vec<links::Vigil>,
+    opened: Vec<monitor::Monitor>,
+    /// The time for which the links have been watched.
+    watched: Duration,
     /// By rail, its place in this member's order of preference.
     preference: Vec<usize>,
     members: u32,
@@ -81,6 +87,7 @@ impl Channels {
             ids: Ids::default(),
             listed: Default::default(),
             opened: Vec::new(),
+            watched: Duration::ZERO,
             preference: (0..=rails).collect(),
             members,
             epoch: 0,
@@ -93,7 +100,7 @@ impl Channels {
         };
         for id in this.all().skip(me as usize).step_by(members as usize) {
             this.channels[id as usize] = Channel { own: true, opened: true, ..Channel::default() };
-            this.link_up(id, Way { rail: rails, lossless: true, ..Way::default() }, true);
+            this.link_up(id, Way { rail: rails, lossless: true, ..Way::default() });
         }
         this
     }
@@ -118,7 +125,7 @@ impl Channels {
             let channel = &mut self.channels[id as usize];
             if channel.closed {
                 *channel = Channel { listed: channel.listed, ..Channel::default() };
-                self.opened.retain(|vigil| vigil.channel != id);
+                self.opened.retain(|monitor| monitor.channel != id);
             }
         }
     }
@@ -194,7 +201,7 @@ impl Channels {
         self.totals[rail][1] += u64::from(header.len);
         let link = self.link(id);
         let (peer, asks) = (link.channel, header.flags & Header::ACK_NOW != 0);
-        link.heard = true;
+        link.watchdog.heard = true;
         if asks {
             link.owe(if header.kind == Kind::Filler as u8 { Due::Ack } else { Due::News });
         }
@@ -210,8 +217,8 @@ impl Channels {
                     .for_each(|number| log.delivered(number, &mut self.memory));
             }
         }
-        if !std::mem::replace(&mut self.link(id).proven, true) {
-            self.rank_links(peer);
+        if !self.link(id).proven {
+            self.prove(id);
         }
         // Frames may have waited for room on a link.
         if asks || self.channels[peer as usize].log.peek().is_some() {
@@ -307,6 +314,7 @@ impl Channels {
         self.list(peer);
     }
 
+    /// Asks for the acknowledgements that are missing, and returns the members that owe them.
     pub fn drain(&mut self) -> Vec<Member> {
         let owing: Vec<_> = self
             .all()
@@ -316,6 +324,13 @@ impl Channels {
         let members: std::collections::BTreeSet<_> =
             owing.into_iter().map(|peer| self.member(peer)).collect();
         members.into_iter().collect()
+    }
+
+    /// The members to which frames are on their way, or wait to go.
+    pub fn sending_to(&self) -> std::collections::BTreeSet<Member> {
+        let channels = self.opened.iter().map(|monitor| monitor.channel);
+        let busy = channels.filter(|&peer| !self.channels[peer as usize].log.is_empty());
+        busy.map(|peer| self.member(peer)).collect()
     }
 
     /// Counts an offer against the quota, unless it is used up.

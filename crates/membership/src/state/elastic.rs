@@ -110,7 +110,7 @@ impl State {
                 format!("epoch {before} has ended{why}"),
             );
             // A lost link stays lost for as long as both of its ends are members.
-            steps.troubles.retain(|Trouble { epoch, fault }| {
+            steps.troubles.retain(|Trouble { epoch, fault, .. }| {
                 let stays = |&seat: &u32| {
                     tenants.get(seat as usize).is_some_and(|since| (1..=*epoch).contains(since))
                 };
@@ -170,7 +170,7 @@ impl State {
         match error.kind() {
             System => self.fail(error.clone()),
             RankLost | RankLeft | Timeout | Protocol => {
-                let trouble = Trouble { epoch, fault: Some(error.into()) };
+                let trouble = Trouble { epoch, fault: Some(error.into()), is_silence: false };
                 let blamed = |trouble: &Trouble| {
                     trouble.fault.as_ref().map(|fault| (fault.kind, fault.ranks.clone()))
                 };
@@ -185,13 +185,21 @@ impl State {
         true
     }
 
+    /// Such a trouble is not kept for a later stream: it may end with the outage, and comes again if not.
+    pub(super) fn report_silence(&mut self, error: &Error, epoch: u32, now: Duration) {
+        if self.has_heard_steadily(now) {
+            self.send(Out::Trouble(Trouble { epoch, fault: Some(error.into()), is_silence: true }));
+        }
+    }
+
     /// What it tells the coordinator when it fails. An elastic job goes on without it.
     pub(super) fn last_words(&self, error: &Error) -> Out {
         let Some(steps) = &self.steps else { return Out::Notice(News::Fault(error.into()).into()) };
         let rank = self.setup.rank;
         let own =
             Error::blaming(ErrorKind::System, &[rank], format!("rank {rank} has failed: {error}"));
-        Out::Trouble(Trouble { epoch: steps.epoch.number, fault: Some((&own).into()) })
+        let fault = Some((&own).into());
+        Out::Trouble(Trouble { epoch: steps.epoch.number, fault, is_silence: false })
     }
 
     pub(super) fn watch_steps(&mut self, now: Duration) {

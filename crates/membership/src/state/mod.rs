@@ -1,22 +1,25 @@
 //! One member's decisions, with no sockets or clock.
 
 mod elastic;
-mod peers;
+mod silence;
 
-use allrail_control::{Verdict, silence_limit};
+use allrail_control::{Report, SILENCE_WARNING, Verdict};
 use allrail_proto::coordinator_message::Body as In;
 use allrail_proto::member_message::Body as Out;
 use allrail_proto::notice::News;
 use allrail_proto::{
-    Application, Contact, Contribution, Departure, Empty, Epoch, Hello, Notice, View, Welcome,
+    Application, Contact, Contribution, Departure, Epoch, Hello, Notice, View, Welcome,
 };
-use allrail_types::{Error, ErrorKind, GroupId, Member, Rank, Ranks};
+use allrail_types::{Error, ErrorKind, GroupId, Member, Rank, Ranks, Timeout, stretch};
 use allrail_wire::PROTOCOL_VERSION;
 use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
 
 /// How long the coordinator has to confirm news before the peers are told directly.
 const CONFIRM_LIMIT: Duration = Duration::from_millis(250);
+/// The same for a departure, and for a peer that seems lost but may have left. A busy coordinator must
+/// not turn the one into the other.
+const DEPARTURE_LIMIT: Duration = Duration::from_secs(3);
 const FIRST_RETRY: Duration = Duration::from_millis(10);
 const LAST_RETRY: Duration = Duration::from_millis(400);
 
@@ -34,7 +37,7 @@ pub struct Setup {
     /// The coordinator's address, for messages.
     pub coordinator: String,
     /// How long a member may be silent.
-    pub heartbeat_timeout: Duration,
+    pub heartbeat_timeout: Timeout,
     /// Set in an elastic job, where the rank is a seat.
     pub application: Option<Application>,
     /// How long such a member may need its coordinator in vain.
@@ -50,8 +53,12 @@ impl Setup {
             rank: self.rank,
             world_size: self.world_size,
             contact: Some(self.contact.clone()),
-            heartbeat_timeout_ms: self.heartbeat_timeout.as_millis().try_into().unwrap_or(u64::MAX),
-            application: self.application.clone(),
+            heartbeat_timeout_ms: self.heartbeat_timeout.time.as_millis() as u64,
+            application: self.application.clone().map(|application| Application {
+                has_explicit_timeout: self.heartbeat_timeout.is_explicit,
+                startup_timeout_ms: self.patience.as_millis() as u64,
+                ..application
+            }),
             ..Hello::default()
         }
     }
@@ -94,6 +101,8 @@ pub enum Action {
     Decided(bool),
     /// What start-up is waiting for.
     Progress(String),
+    /// For the user's log.
+    Warn(String),
     /// For the other actors.
     Verdict(Verdict),
     /// Notify these peers, then pass the news to [`State::hear`].
@@ -127,12 +136,18 @@ pub struct State {
     retry_after: Duration,
     /// When the coordinator last spoke, or the stream was opened.
     opened_or_heard: Duration,
-    heard: Duration,
-    beat_at: Duration,
+    /// How many streams in a row it has given up for their silence.
+    silent_streams: u32,
+    /// Whether the coordinator's process has ended, or will not have this member.
+    is_orphaned: bool,
+    hearing: silence::Hearing,
+    /// The time of its latest input.
+    now: Duration,
     welcome: Option<Welcome>,
     admitted: bool,
-    /// Whether it can reach its peers, and is to turn to them when the coordinator is away.
-    pub knows_peers: bool,
+    /// By rank, whether it is on this member's host. Empty unless it can reach its peers, and is to turn to
+    /// them when the coordinator is away.
+    pub beside: Vec<bool>,
     /// What a member of an elastic job knows besides.
     steps: Option<elastic::Steps>,
     streams: u64,
@@ -141,10 +156,10 @@ pub struct State {
     problem: String,
     /// News of this member's own that is not confirmed yet, and when to tell the peers.
     unconfirmed: Vec<(News, Option<Duration>)>,
-    /// The peer that is watched while there is no coordinator, and when it last answered.
-    watched: Option<(Member, Duration)>,
     left: BTreeSet<Member>,
     over: bool,
+    /// Why the job has failed.
+    cause: Option<Error>,
     /// How long this process was suspended for, if it has only just woken up.
     pub just_suspended: Option<Duration>,
     /// For its owner to carry out, in order.
@@ -156,23 +171,25 @@ impl State {
     pub fn new(setup: Setup) -> Self {
         Self {
             steps: setup.application.as_ref().map(|_| Default::default()),
-            knows_peers: false,
+            beside: Vec::new(),
             streams: 0,
             setup,
             link: Link::Down { retry_at: Duration::MAX },
             retry_after: FIRST_RETRY,
             opened_or_heard: Duration::ZERO,
-            heard: Duration::ZERO,
-            beat_at: Duration::ZERO,
+            silent_streams: 0,
+            is_orphaned: false,
+            hearing: Default::default(),
+            now: Duration::ZERO,
             welcome: None,
             admitted: false,
             round: None,
             missing: Vec::new(),
             problem: "it does not answer".into(),
             unconfirmed: Vec::new(),
-            watched: None,
             left: BTreeSet::new(),
             over: false,
+            cause: None,
             just_suspended: None,
             actions: VecDeque::new(),
         }
@@ -225,12 +242,18 @@ impl State {
 
     /// Takes a message from the present stream.
     pub fn message(&mut self, message: In, now: Duration) {
-        (self.heard, self.opened_or_heard) = (now, now);
+        self.now = now;
+        self.opened_or_heard = now;
+        self.hear_coordinator(now);
         let current = self.round.as_ref().map(|round| round.number);
         match message {
             In::Welcome(welcome) => {
-                (self.link, self.welcome, self.retry_after, self.watched) =
-                    (Link::Up, Some(welcome), FIRST_RETRY, None);
+                self.link = Link::Up;
+                self.welcome = Some(welcome);
+                self.retry_after = FIRST_RETRY;
+                self.silent_streams = 0;
+                self.is_orphaned = false;
+                self.beat(now);
                 let part = self.round.as_ref().and_then(|round| round.part.clone());
                 part.into_iter().for_each(|part| self.send(part));
                 self.resume();
@@ -239,6 +262,7 @@ impl State {
                     .into_iter()
                     .for_each(|(news, _)| self.send(Out::Notice(news.into())));
             }
+            In::Echo(echo) => self.take_echo(echo, now),
             In::Epoch(epoch) => self.enter(epoch),
             In::Commit(commit) => self.count(commit.step),
             In::Waiting(waiting) if waiting.present > 0 => self.show_queue(waiting.present),
@@ -266,6 +290,14 @@ impl State {
 
     /// The present stream has ended.
     pub fn ended(&mut self, ending: Ending, now: Duration) {
+        self.now = now;
+        if matches!(ending, Ending::Absent(_) | Ending::Refused(_)) {
+            self.is_orphaned = true;
+            // It will confirm nothing.
+            let soon = now + stretch(CONFIRM_LIMIT, self.round_trip());
+            let deadlines = self.unconfirmed.iter_mut().filter_map(|(_, at)| at.as_mut());
+            deadlines.for_each(|at| *at = soon.min(*at));
+        }
         let Setup { rank, coordinator, .. } = &self.setup;
         match ending {
             _ if self.over => {}
@@ -280,7 +312,8 @@ impl State {
             }
             // Every member finds this out for itself, so nobody needs telling.
             Ending::Absent(_) if self.needs_rank_0() => {
-                self.fail(Error::lost(0, "its process ended without closing its communicator"))
+                let error = Error::lost(0, "its process ended without closing its communicator");
+                self.fail(error)
             }
             Ending::Refused(problem) | Ending::Absent(problem) | Ending::Broken(problem) => {
                 self.link = Link::Down { retry_at: now + self.retry_after };
@@ -296,6 +329,7 @@ impl State {
 
     fn go_without_coordinator(&mut self) {
         self.link = Link::Down { retry_at: Duration::MAX };
+        self.is_orphaned = true;
         self.actions.push_back(Action::Disconnect);
     }
 
@@ -307,18 +341,28 @@ impl State {
     /// Ends the job for `error`, unless another cause gets there first. An elastic job may only end
     /// the `epoch` in which that was found.
     pub fn report(&mut self, error: &Error, epoch: u32, now: Duration) {
+        self.take_report(&Report::new(error.clone(), epoch), now);
+    }
+
+    /// [`report`](Self::report), for one that may rest only on silence.
+    pub fn take_report(&mut self, Report { error, epoch, is_silence }: &Report, now: Duration) {
+        if *is_silence && self.steps.is_some() {
+            return self.report_silence(error, *epoch, now);
+        }
         let rank = self.setup.rank;
         let own = (error.kind() == ErrorKind::System)
             .then(|| Error::blaming(ErrorKind::System, &[rank], format!("rank {rank}: {error}")));
         let error = own.as_ref().unwrap_or(error);
-        if self.survives(error, epoch) {
+        if self.survives(error, *epoch) {
             return;
         }
         let fault = News::Fault(error.into());
         if !self.unconfirmed.iter().any(|(news, _)| matches!(news, News::Fault(_)))
             && !self.is_moot(&fault)
         {
-            self.announce(fault, now + CONFIRM_LIMIT);
+            let may_have_left = error.kind() == ErrorKind::RankLost && !self.is_orphaned;
+            let wait = if may_have_left { DEPARTURE_LIMIT } else { CONFIRM_LIMIT };
+            self.announce(fault, now + stretch(wait, self.round_trip()));
         }
     }
 
@@ -326,7 +370,10 @@ impl State {
     pub fn leave(&mut self, tally: Vec<(GroupId, u64)>, now: Duration) {
         let calls = tally.into_iter().map(|(group, calls)| (group.0, calls)).collect();
         // With no stream, no fault can overtake a departure, so there is nothing to wait for.
-        let wait = if let Link::Up = self.link { CONFIRM_LIMIT } else { Duration::ZERO };
+        let wait = match self.link {
+            Link::Up => stretch(DEPARTURE_LIMIT, self.round_trip()),
+            _ => Duration::ZERO,
+        };
         self.announce(News::Departure(Departure { member: self.setup.rank, calls }), now + wait);
         self.tick(now);
     }
@@ -363,28 +410,13 @@ impl State {
         }
     }
 
-    fn fail(&mut self, mut error: Error) {
-        // Nobody could tell rank 0 that it was given up on, so all it sees is that the others have gone.
-        let overslept = |gap: &Duration| {
-            *gap >= silence_limit(self.setup.heartbeat_timeout) && self.setup.rank == 0
-        };
-        if self.just_suspended.filter(overslept).is_some()
-            && self.needs_rank_0()
-            && error.kind() == ErrorKind::RankLost
-        {
-            error = self.frozen(0);
-        }
+    fn fail(&mut self, error: Error) {
+        let error = self.take_blame(error, self.now);
         // Repeating the cause keeps the coordinator from blaming this member for hanging up.
         self.send(self.last_words(&error));
+        self.cause = Some(error.clone());
         self.actions.push_back(Action::Verdict(Verdict::Failed(error)));
         self.end();
-    }
-
-    fn frozen(&self, rank: Rank) -> Error {
-        Error::lost(
-            rank,
-            format_args!("it has sent no heartbeat for {:?}", self.setup.heartbeat_timeout),
-        )
     }
 
     fn end(&mut self) {
@@ -397,44 +429,48 @@ impl State {
         self.welcome.iter().flat_map(|welcome| welcome.others.clone()).collect()
     }
 
-    /// Whether it has left, or the job has failed.
-    pub fn is_over(&self) -> bool {
-        self.over
-    }
-
     /// Looks at the deadlines.
     pub fn tick(&mut self, now: Duration) {
         if self.over {
             return;
         }
-        let timeout = self.setup.heartbeat_timeout;
-        let silent = |since: Duration| now - since >= silence_limit(timeout);
-        if self.needs_rank_0() && silent(self.heard) && self.unconfirmed.is_empty() {
-            self.announce(News::Fault((&self.frozen(0)).into()), now);
-        }
+        self.now = now;
+        // A stream through other members may be dead though its first step is not.
+        let patience = SILENCE_WARNING.min(self.setup.heartbeat_timeout.time);
+        let patience = stretch(patience, self.round_trip()) * (1 << self.silent_streams.min(3));
         match self.link {
             Link::Down { retry_at } if now >= retry_at => self.connect(now),
-            Link::Opening | Link::Up if silent(self.opened_or_heard) => {
+            Link::Opening | Link::Up if now - self.opened_or_heard >= patience => {
+                self.silent_streams += 1;
                 self.ended(Ending::Broken("it does not answer".into()), now)
             }
             _ => {}
         }
-        if now >= self.beat_at {
-            self.beat_at = now + (timeout / 20).min(Duration::from_millis(500));
-            self.send(Out::Heartbeat(Empty {}));
-            self.watch_next_peer(now);
-        }
-        if let Some((peer, _)) =
-            self.watched.filter(|&(peer, heard)| silent(heard) && !self.left.contains(&peer))
-        {
-            self.report(&self.frozen(peer), 0, now);
-        }
+        self.watch_silence(now);
         if self.steps.is_some() {
             self.watch_steps(now);
         } else if let Some(round) = self.round.take_if(|round| now - round.since >= round.timeout) {
             self.time_out(&round, now);
         }
         self.tell_peers(now);
+    }
+
+    fn tell_peers(&mut self, now: Duration) {
+        for (news, tell_at) in &mut self.unconfirmed {
+            if tell_at.take_if(|at| now >= *at).is_none() {
+                continue;
+            }
+            let lost = match &*news {
+                News::Fault(fault) if Error::from(fault).kind() == ErrorKind::RankLost => {
+                    &fault.ranks[..]
+                }
+                _ => &[],
+            };
+            let peers = (0..self.beside.len() as Member).filter(|peer| {
+                *peer != self.setup.rank && !self.left.contains(peer) && !lost.contains(peer)
+            });
+            self.actions.push_back(Action::Tell(news.clone(), peers.collect()));
+        }
     }
 
     fn time_out(&mut self, round: &Round, now: Duration) {

@@ -97,6 +97,8 @@ fn a_lone_rail_reconnects_and_one_that_stays_dead_is_an_error() {
     lab.network("a", 0..2, "10.0.1.#/24");
     let stage =
         stage(2, "10.0.0.1").set("ALLRAIL_RAILS", "a").set("ALLRAIL_HEARTBEAT_TIMEOUT", "5s");
+    // By default a lone link has 10 s before it is named.
+    let stage = stage.set("ALLRAIL_LINK_TIMEOUT", "700ms");
     let mut ranks = connected(&lab, &stage, &[0, 1]);
     let churn = Churn::start("lone", &mut ranks);
     lab.set(1, "a", Fault::Silenced, true);
@@ -120,6 +122,5 @@ fn a_host_that_is_cut_off_is_an_error_on_both_sides() {
         connected(&lab, &stage(3, "192.0.2.1").set("ALLRAIL_HEARTBEAT_TIMEOUT", "2s"), &[0, 0, 1]);
     tell_all(&mut ranks, "reduce 20000 1000000000");
     lab.set(1, "a", Fault::Down, true);
-    all_say(&ranks[..2], "RankLost [2]");
-    all_say(&ranks[2..], "RankLost [0]");
+    all_say(&ranks, "RankLost [2]");
 }

@@ -4,7 +4,9 @@ mod control;
 mod discovery;
 mod elastic;
 mod failover;
+mod outages;
 mod shapes;
+mod slow;
 
 use crate::puppets::{Churn, PUPPET, Stage, all_do};
 use allrail_integration::{Lab, Process};
@@ -27,5 +29,5 @@ fn started(lab: &Lab, stage: &Stage, hosts: &[usize]) -> Vec<Process> {
 
 /// With the coordinator in rank 0, and heartbeats as users have them.
 fn stage(size: usize, coordinator: &str) -> Stage {
-    Stage::new(size).set("ALLRAIL_COORDINATOR", coordinator).set("ALLRAIL_HEARTBEAT_TIMEOUT", "")
+    Stage::by_default(size).set("ALLRAIL_COORDINATOR", coordinator)
 }

@@ -26,6 +26,8 @@ pub struct Control {
     seed: u64,
     /// Whether it is to die in the middle of what it next does.
     pub is_doomed: bool,
+    /// It hears nobody before this time.
+    pub cut_off_until: Duration,
     restart_at: Duration,
     pub restarts: u64,
     streams: Vec<Stream>,
@@ -37,7 +39,18 @@ impl Control {
     pub fn new(seed: u64) -> Self {
         let (disk, is_doomed, restart_at, restarts, streams, sessions, probes) = Default::default();
         let coordinator = Some((ElasticState::new(Ledger::default(), seed), Duration::ZERO));
-        Self { coordinator, disk, seed, is_doomed, restart_at, restarts, streams, sessions, probes }
+        Self {
+            coordinator,
+            disk,
+            seed,
+            is_doomed,
+            cut_off_until: Duration::ZERO,
+            restart_at,
+            restarts,
+            streams,
+            sessions,
+            probes,
+        }
     }
 
     pub fn roster(&self) -> Option<Roster> {
@@ -49,7 +62,7 @@ impl Control {
     }
 
     pub fn reserve(&mut self, hello: &Hello, now: Duration) -> Option<u32> {
-        let (state, since) = self.coordinator.as_mut()?;
+        let (state, since) = self.coordinator.as_mut().filter(|_| self.cut_off_until <= now)?;
         state.reserve(hello, now - *since).ok()
     }
 
@@ -124,7 +137,9 @@ impl World {
         control.streams.retain(|stream| stream.is_heard || !stream.up.is_empty());
         let Some(stream) = self.cluster.rng.choice(&mut control.streams) else { return };
         let member = self.members.iter_mut().find(|member| member.engine == stream.engine);
-        if member.as_ref().is_some_and(|member| member.cut_off_until > now) {
+        if control.cut_off_until > now
+            || member.as_ref().is_some_and(|member| member.cut_off_until > now)
+        {
             return;
         }
         if let Some(message) = stream.up.pop_front() {
@@ -156,7 +171,7 @@ impl World {
         let Some((state, _)) = &mut control.coordinator else { return };
         let mut actions = std::mem::take(&mut state.actions);
         let dies = control.is_doomed
-            && actions.iter().any(|action| !matches!(action, Action::Send(_, Down::Heartbeat(_))));
+            && actions.iter().any(|action| !matches!(action, Action::Send(_, Down::Echo(_))));
         if dies {
             actions.truncate(self.cluster.rng.usize(..=actions.len()));
         }

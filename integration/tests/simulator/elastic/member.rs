@@ -2,11 +2,11 @@
 
 use super::program::Program;
 use super::{Arrival, HEARTBEAT_TIMEOUT, TICK, World, ms};
-use allrail_control::{Regroup, Verdict};
+use allrail_control::{Regroup, Report, Verdict};
 use allrail_engine::{Engine, Event};
 use allrail_membership::{Action, Setup};
 use allrail_proto::{Application, Contact};
-use allrail_types::Error;
+use allrail_types::{Error, Timeout};
 use std::collections::VecDeque;
 use std::time::Duration;
 
@@ -44,7 +44,9 @@ impl Member {
 
     pub fn hear(&mut self, event: &Event) {
         let Event::NoPath(peer) = *event else { panic!("{event:?}") };
-        self.membership.report(&Error::lost(peer, "there is no path"), self.epoch, self.clock);
+        let error = Error::lost(peer, "there is no path");
+        self.membership
+            .take_report(&Report { error, epoch: self.epoch, is_silence: true }, self.clock);
     }
 }
 
@@ -68,7 +70,7 @@ impl World {
             },
             job_name: String::new(),
             coordinator: "there".into(),
-            heartbeat_timeout: HEARTBEAT_TIMEOUT,
+            heartbeat_timeout: Timeout::explicit(HEARTBEAT_TIMEOUT),
             application: Some(Application {
                 name,
                 min_size,
@@ -109,6 +111,10 @@ impl World {
                 Action::Send(message) => self.control.send(engine, message),
                 Action::Verdict(Verdict::Regrouped(regroup)) => member.regroups.push_back(regroup),
                 Action::Verdict(Verdict::Failed(error)) => {
+                    assert!(
+                        !(self.is_healthy && member.epoch > 0),
+                        "a member that is alive and reachable is lost: {error}"
+                    );
                     let excuses = [
                         "gone on without it",
                         "taken its seat",

@@ -9,7 +9,7 @@ mod oracle;
 mod program;
 
 use crate::network::Cluster;
-use crate::variable;
+use crate::{Seed, variable};
 use allrail_barrier::RoundId;
 use allrail_proto::roster::Phase;
 use control::Control;
@@ -45,6 +45,8 @@ struct World {
     members: Vec<Member>,
     arrivals: Vec<Arrival>,
     oracle: Oracle,
+    /// Whether no member fails or is singled out, so that none may be lost.
+    is_healthy: bool,
     min_size: u32,
     /// How many steps the job is to take.
     steps: u64,
@@ -57,7 +59,15 @@ impl World {
         let mut cluster = Cluster::new(seed, 2..=6);
         (cluster.pace, cluster.reset_one_in) =
             (Duration::from_micros(400), cluster.reset_one_in * 10);
-        cluster.patience.isolation = HEARTBEAT_TIMEOUT + HEARTBEAT_TIMEOUT / 4;
+        cluster.timeouts.no_path = HEARTBEAT_TIMEOUT + HEARTBEAT_TIMEOUT / 4;
+        let is_healthy = seed % 4 == 3;
+        if is_healthy {
+            cluster.reset_one_in = 0;
+            cluster.has_kernel = true;
+            cluster.bandwidth = Some(cluster.rng.u32(2000..20_000));
+            cluster.queue = HEARTBEAT_TIMEOUT / cluster.rng.u32(4..100);
+            cluster.starvation = HEARTBEAT_TIMEOUT / 8;
+        }
         let min_size = cluster.rng.u32(1..=cluster.size().min(3));
         let (members, arrivals, oracle, returned) = Default::default();
         Self {
@@ -66,6 +76,7 @@ impl World {
             members,
             arrivals,
             oracle,
+            is_healthy,
             min_size,
             steps: u64::MAX,
             returned,
@@ -80,7 +91,27 @@ impl World {
         self.cluster.now() + ms(self.cluster.rng.u64(..2500))
     }
 
+    /// What befalls all members alike, or passes at once.
+    fn disturb(&mut self) {
+        let Some(place) = self.cluster.rng.choice(0..self.members.len()) else { return };
+        let until = self.soon() + HEARTBEAT_TIMEOUT;
+        match self.cluster.rng.u32(..8) {
+            // The coordinator is cut off, or else the whole switch is out.
+            choice @ (0 | 1) => {
+                self.control.cut_off_until = until.max(self.control.cut_off_until);
+                for host in self.cluster.hosts.iter_mut().filter(|_| choice == 1) {
+                    host.isolated_until = self.control.cut_off_until;
+                }
+            }
+            2 => self.control.is_doomed = true,
+            _ => self.control.reset(self.members[place].engine),
+        }
+    }
+
     fn inject(&mut self) {
+        if self.is_healthy || self.one_in(10) {
+            return self.disturb();
+        }
         let Some(place) = self.cluster.rng.choice(0..self.members.len()) else { return };
         let (engine, until) = (self.members[place].engine, self.soon());
         match self.cluster.rng.u32(..10) {
@@ -185,17 +216,6 @@ impl World {
         if self.cluster.rng.u32(..4) > 0 {
             let Member { barrier, clock, .. } = &mut self.members[sender];
             barrier.delivered(round, *to, *clock);
-        }
-    }
-}
-
-/// Names the seed if its run panics.
-struct Seed(u64);
-
-impl Drop for Seed {
-    fn drop(&mut self) {
-        if std::thread::panicking() {
-            eprintln!("replay it with SEED={}", self.0);
         }
     }
 }

@@ -15,6 +15,17 @@ const RESERVATION: Duration = Duration::from_secs(10);
 impl ElasticState {
     /// Finds a seat for one that is about to say this hello.
     pub fn reserve(&mut self, hello: &Hello, now: Duration) -> Result<Member, Refusal> {
+        self.now = now;
+        let outcome = self.find_seat(hello);
+        let name = hello.application.as_ref().map_or("", |application| &application.name);
+        match outcome {
+            Err(Refusal::NotYet(_)) => self.note_applicant(name),
+            _ => _ = self.applicants.remove(name),
+        }
+        outcome
+    }
+
+    fn find_seat(&mut self, hello: &Hello) -> Result<Member, Refusal> {
         self.check_newcomer(hello)?;
         let is_free =
             |seat: &Member| !self.tenants.contains_key(seat) && !self.reserved.contains_key(seat);
@@ -24,7 +35,7 @@ impl ElasticState {
         else {
             refuse!(NotYet, "all {} seats of the job are taken", self.ledger.max_size)
         };
-        self.reserved.insert(seat, now + RESERVATION);
+        self.reserved.insert(seat, self.now + RESERVATION);
         Ok(seat)
     }
 
@@ -42,8 +53,15 @@ impl ElasticState {
     fn seat(&mut self, session: Session, hello: &Hello) -> Result<(), Refusal> {
         check_contact(hello)?;
         let (seat, contact) = (hello.rank, hello.contact.clone().unwrap_or_default());
-        let Application { name, expected_size, epoch, step, .. } =
-            hello.application.clone().unwrap_or_default();
+        let Application {
+            name,
+            expected_size,
+            epoch,
+            step,
+            has_explicit_timeout,
+            startup_timeout_ms,
+            ..
+        } = hello.application.clone().unwrap_or_default();
         if hello.job != 0 && hello.job != self.ledger.job {
             refuse!(Final, "it does not know that job, so its state file is lost or is another's")
         }
@@ -85,7 +103,11 @@ impl ElasticState {
             }
         }
         let tenant = self.tenants.entry(seat).or_default();
-        (tenant.contact, tenant.stream, tenant.heard) = (contact, hello.stream, self.now);
+        tenant.contact = contact;
+        tenant.stream = hello.stream;
+        tenant.pulse.heard = self.now;
+        tenant.has_explicit_timeout = has_explicit_timeout;
+        tenant.patience = Some(Duration::from_millis(startup_timeout_ms));
         let is_member = tenant.since != 0;
         if let Some(old) = tenant.session.replace(session) {
             self.seats.remove(&old);

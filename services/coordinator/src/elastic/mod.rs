@@ -7,6 +7,7 @@ mod door;
 mod epochs;
 mod ledger;
 mod rounds;
+mod silence;
 #[cfg(test)]
 mod tests;
 mod troubles;
@@ -14,14 +15,14 @@ mod troubles;
 pub use ledger::{Ledger, LedgerFile};
 
 use crate::admission::Refusal;
+use crate::heartbeats::{Pulse, Summary};
 use crate::job::Session;
 use crate::state::Action;
-use allrail_control::silence_limit;
 use allrail_proto::coordinator_message::Body as Out;
 use allrail_proto::member_message::Body as In;
 use allrail_proto::notice::News;
 use allrail_proto::roster::Phase;
-use allrail_proto::{Contact, Empty, Roster};
+use allrail_proto::{Contact, Roster};
 use allrail_types::{Error, ErrorKind, Member};
 use ledger::End;
 use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
@@ -38,7 +39,10 @@ struct Tenant {
     session: Option<Session>,
     /// The number that it gave to its latest stream.
     stream: u64,
-    heard: Duration,
+    pulse: Pulse,
+    has_explicit_timeout: bool,
+    /// How long it is waited for if the job cannot go on without it.
+    patience: Option<Duration>,
     /// Whether it has asked to come in.
     is_ready: bool,
     retiring: bool,
@@ -62,6 +66,11 @@ pub struct ElasticState {
     reserved: BTreeMap<Member, Duration>,
     round: rounds::Round,
     quarrels: Vec<troubles::Quarrel>,
+    summary: Summary,
+    /// When the job last had too few that it hears to go on.
+    stuck_at: Option<Duration>,
+    /// When each last asked who could get no seat yet, by name.
+    applicants: HashMap<String, Duration>,
     /// The names of the members that were dropped last.
     lost: Vec<String>,
     /// Where else members can reach it.
@@ -88,9 +97,12 @@ impl ElasticState {
     pub fn message(&mut self, session: Session, message: In, now: Duration) {
         let Some(&seat) = self.seats.get(&session) else { return };
         let Some(tenant) = self.tenants.get_mut(&seat) else { return };
-        (self.now, tenant.heard) = (now, now);
+        (self.now, tenant.pulse.heard) = (now, now);
         match message {
-            In::Heartbeat(_) => self.send(seat, Out::Heartbeat(Empty {})),
+            In::Heartbeat(heartbeat) => {
+                let echo = self.summary.answer(seat, &mut tenant.pulse, heartbeat);
+                self.send(seat, echo)
+            }
             In::Contribution(contribution) => self.contribute(seat, contribution),
             In::Vote(vote) => self.vote(seat, vote),
             In::Trouble(trouble) => self.trouble(seat, trouble),
@@ -143,14 +155,7 @@ impl ElasticState {
     pub fn tick(&mut self, now: Duration) {
         self.now = now;
         self.reserved.retain(|_, until| now < *until);
-        let timeout = Duration::from_millis(self.ledger.heartbeat_timeout_ms);
-        let is_silent = |tenant: &Tenant| now - tenant.heard >= silence_limit(timeout);
-        while let Some((&seat, _)) = self.tenants.iter().find(|(_, tenant)| is_silent(tenant)) {
-            self.drop_members(&Error::lost(
-                seat,
-                format_args!("it has sent no heartbeat for {timeout:?}"),
-            ));
-        }
+        self.watch_silence();
         self.settle_quarrels();
         self.start_if_enough();
         self.tell_of_waits();

@@ -2,7 +2,7 @@
 
 use super::ElasticState;
 use allrail_proto::Trouble;
-use allrail_types::{Error, ErrorKind, Member};
+use allrail_types::{Error, ErrorKind, Member, stretch};
 use std::time::Duration;
 
 /// One that is heard this long after it was reported lost is alive.
@@ -14,10 +14,12 @@ pub(super) struct Quarrel {
     pub parties: [Member; 2],
     error: Error,
     since: Duration,
+    /// Whether it rests only on silence.
+    is_silence: bool,
 }
 
 impl ElasticState {
-    pub(super) fn trouble(&mut self, seat: Member, Trouble { epoch, fault }: Trouble) {
+    pub(super) fn trouble(&mut self, seat: Member, Trouble { epoch, fault, is_silence }: Trouble) {
         let error = Error::from(&fault.unwrap_or_default());
         let was_there = |seat: &Member| {
             self.tenants.get(seat).is_some_and(|tenant| (1..=epoch).contains(&tenant.since))
@@ -35,6 +37,7 @@ impl ElasticState {
                         parties: [seat, accused],
                         error,
                         since: self.now,
+                        is_silence,
                     });
                 }
                 self.settle_quarrels();
@@ -45,25 +48,35 @@ impl ElasticState {
         }
     }
 
-    /// An accused with no stream is dropped at once. If both are alive, it is the one that is in more
-    /// quarrels, so that a member whose own cable is dead does not take the others out one by one.
+    /// A quarrel that rests on silence is forgotten if the job needs the one at fault. Its accuser brings it
+    /// up again for as long as it lasts.
     pub(super) fn settle_quarrels(&mut self) {
+        let verdicts = self.quarrels.iter().map(|quarrel| self.judge(quarrel));
+        let Some((index, (culprit, error))) =
+            verdicts.enumerate().find_map(|(index, verdict)| Some((index, verdict?)))
+        else {
+            return;
+        };
+        if self.quarrels.remove(index).is_silence && !self.is_spare(culprit) {
+            return;
+        }
+        self.drop_members(&error);
+    }
+
+    /// An accused with no stream is at fault at once. If both are alive, it is the one that is in more
+    /// quarrels, so that a member whose own cable is dead does not take the others out one by one.
+    fn judge(&self, quarrel: &Quarrel) -> Option<(Member, Error)> {
+        let Quarrel { parties: [accuser, accused], error, since, .. } = quarrel;
         let count =
             |seat| self.quarrels.iter().filter(|quarrel| quarrel.parties.contains(&seat)).count();
-        let verdict = self.quarrels.iter().find_map(
-            |Quarrel { parties: [accuser, accused], error, since }| {
-                let tenant = &self.tenants[accused];
-                let is_alive = tenant.heard >= *since + PROOF_OF_LIFE;
-                if is_alive && tenant.session.is_some() && count(*accuser) > count(*accused) {
-                    return Some(Error::lost(
-                        *accuser,
-                        format_args!("it cannot reach several others, as in: {error}"),
-                    ));
-                }
-                (is_alive || tenant.session.is_none()).then(|| error.clone())
-            },
-        );
-        verdict.inspect(|error| self.drop_members(error));
+        let tenant = &self.tenants[accused];
+        let is_alive =
+            tenant.pulse.heard >= *since + stretch(PROOF_OF_LIFE, tenant.pulse.round_trip);
+        if is_alive && tenant.session.is_some() && count(*accuser) > count(*accused) {
+            let how = format_args!("it cannot reach several others, as in: {error}");
+            return Some((*accuser, Error::lost(*accuser, how)));
+        }
+        (is_alive || tenant.session.is_none()).then(|| (*accused, error.clone()))
     }
 
     pub(super) fn violation(&mut self, seat: Member, what: &str) {

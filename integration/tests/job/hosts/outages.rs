@@ -1,0 +1,111 @@
+//! Networks that are out for a while, and who is blamed when one stays out.
+
+use super::{Churn, connected, stage};
+use crate::elastic::{EXAMPLE, Studio};
+use crate::puppets::{all_do, all_say, tell_all};
+use allrail_integration::{Lab, Port};
+use std::time::Duration;
+
+const FOR_EVER: &str = "reduce 20000 1000000000";
+
+fn lan() -> Port {
+    Port::new(20.0, 1)
+}
+
+#[test]
+#[ignore = "needs root: run `just test-networks`"]
+fn the_only_link_is_out_for_20_seconds() {
+    let lab = Lab::new("outage", 3);
+    let switch = lab.switch("a", "10.0.0.#/24", lan());
+    let mut ranks = connected(&lab, &stage(3, "10.0.0.1"), &[0, 1, 2]);
+    let churn = Churn::start("outage", &mut ranks);
+    switch.cut_for(&[2], Duration::from_secs(20));
+    churn.stop(&ranks);
+    ranks[0].logged("rank 2 has sent no heartbeat for 10s");
+    ranks[2].logged("rank 2 has heard no other host for 10s");
+    all_do(&mut ranks, "close");
+}
+
+#[test]
+#[ignore = "needs root: run `just test-networks`"]
+fn a_rail_that_returns_after_seconds_carries_data_at_once() {
+    let lab = Lab::new("returns", 2);
+    let [_a, b] = [("a", "10.0.0.#/24"), ("b", "10.0.1.#/24")]
+        .map(|(name, address)| lab.switch(name, address, lan()));
+    let mut ranks = connected(&lab, &stage(2, "10.0.0.1"), &[0, 1]);
+    for seconds in [5, 6, 8] {
+        let churn = Churn::start("returns", &mut ranks);
+        b.cut_for(&[1], Duration::from_secs(seconds));
+        ranks[0].logged("rank 0 has rail tcp:b to rank 1 back");
+        churn.stop(&ranks);
+        // One rail alone would take 3 s for these.
+        let before = ["a", "b"].map(|rail| lab.sent(0, rail));
+        all_do(&mut ranks, "reduce 1000000 2");
+        let [on_a, on_b] = [lab.sent(0, "a") - before[0], lab.sent(0, "b") - before[1]];
+        assert!(3 * on_b > on_a, "after {seconds} s: {on_a} bytes on a, and {on_b} on b");
+    }
+}
+
+/// The coordinator has host 0 to itself, and the outage is of the ports of `hosts`.
+fn an_elastic_job_keeps_its_members(test: &str, hosts: &[usize]) {
+    let lab = Lab::new(test, 4);
+    let switch = lab.switch("a", "10.0.0.#/24", Port::new(20.0, 10));
+    let allrail = lab.command(0, env!("CARGO_BIN_EXE_allrail-under-test"));
+    let mut studio = Studio::at("10.0.0.1:29600", allrail, 1, 3);
+    let members =
+        [1, 2, 3].map(|host| studio.start(&mut lab.command(host, EXAMPLE), &format!("on-{host}")));
+    studio.await_size(&members, 3);
+    switch.cut_for(hosts, Duration::from_secs(16));
+    // Longer than a member may be silent, so that a late verdict would show too.
+    std::thread::sleep(Duration::from_secs(11));
+    studio.await_size(&members, 3);
+    let log = studio.coordinator.log();
+    assert!(log.iter().all(|line| !line.contains("is lost")), "{log:#?}");
+}
+
+#[test]
+#[ignore = "needs root: run `just test-networks`"]
+fn an_elastic_job_waits_for_a_coordinator_that_is_cut_off() {
+    an_elastic_job_keeps_its_members("deaf", &[0]);
+}
+
+#[test]
+#[ignore = "needs root: run `just test-networks`"]
+fn an_elastic_job_waits_for_its_switch() {
+    an_elastic_job_keeps_its_members("switch", &[0, 1, 2, 3]);
+}
+
+#[test]
+#[ignore = "needs root: run `just test-networks`"]
+fn every_rank_blames_the_one_whose_link_flaps() {
+    let lab = Lab::new("flaps", 3);
+    let switch = lab.switch("a", "10.0.0.#/24", lan());
+    let stage = stage(3, "10.0.0.1").set("ALLRAIL_HEARTBEAT_TIMEOUT", "2s");
+    // The link returns just as the ranks give up, so that their verdicts meet.
+    for (victim, outage_ms) in [(2, 2000), (2, 2300), (2, 3000), (0, 2000), (0, 3000)] {
+        let mut ranks = connected(&lab, &stage, &[0, 1, 2]);
+        tell_all(&mut ranks, FOR_EVER);
+        switch.cut_for(&[victim], Duration::from_millis(outage_ms));
+        std::thread::sleep(Duration::from_millis(200));
+        switch.cut_for(&[victim], Duration::from_secs(3));
+        all_say(&ranks, &format!("RankLost [{victim}]"));
+    }
+}
+
+#[test]
+#[ignore = "needs root: run `just test-networks`"]
+fn every_rank_blames_the_one_whose_address_has_changed() {
+    let lab = Lab::new("moved", 3);
+    let _switch = lab.switch("a", "10.0.0.#/24", lan());
+    // The coordinator goes on hearing all, so only their links can tell.
+    lab.network("m", 0..3, "10.0.9.#/24");
+    let stage = stage(3, "10.0.9.1").set("ALLRAIL_RAILS", "a");
+    for victim in [2, 0] {
+        let mut ranks = connected(&lab, &stage.set("ALLRAIL_HEARTBEAT_TIMEOUT", "4s"), &[0, 1, 2]);
+        tell_all(&mut ranks, FOR_EVER);
+        lab.on(victim, &format!("ip address del 10.0.0.{}/24 dev a", victim + 1));
+        lab.on(victim, &format!("ip address add 10.0.0.{}/24 dev a", victim + 101));
+        let errors = all_say(&ranks, &format!("RankLost [{victim}]"));
+        assert!(errors[0].contains("ALLRAIL_HEARTBEAT_TIMEOUT"), "{errors:?}");
+    }
+}

@@ -1,0 +1,51 @@
+//! What the coordinator learns from heartbeats, and answers to them.
+
+use allrail_control::{RoundTrip, SILENCE_WARNING};
+use allrail_proto::coordinator_message::Body;
+use allrail_proto::{Echo, Heartbeat};
+use allrail_types::Member;
+use std::time::Duration;
+
+/// The most silent members that an answer names.
+const MAX_SILENT: usize = 256;
+
+/// What is known of one member.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Pulse {
+    /// When it last said anything.
+    pub heard: Duration,
+    /// As it has measured it.
+    pub round_trip: Duration,
+}
+
+/// What all members are told.
+#[derive(Default)]
+pub struct Summary {
+    round_trip: Duration,
+    pub silent: Vec<Member>,
+}
+
+impl Summary {
+    pub fn of(members: impl Iterator<Item = (Member, Pulse)>, now: Duration) -> Self {
+        let mut this = Self::default();
+        for (member, Pulse { heard, round_trip }) in members {
+            this.round_trip = this.round_trip.max(round_trip);
+            if now - heard >= SILENCE_WARNING && this.silent.len() < MAX_SILENT {
+                this.silent.push(member);
+            }
+        }
+        this
+    }
+
+    /// Takes a heartbeat of `member`, and returns the answer.
+    pub fn answer(&mut self, member: Member, pulse: &mut Pulse, heartbeat: Heartbeat) -> Body {
+        pulse.round_trip = Duration::from_micros(heartbeat.round_trip_us).min(RoundTrip::LONGEST);
+        self.round_trip = self.round_trip.max(pulse.round_trip);
+        self.silent.retain(|&other| other != member);
+        Body::Echo(Echo {
+            sent_us: heartbeat.sent_us,
+            round_trip_us: self.round_trip.as_micros() as u64,
+            silent: self.silent.clone(),
+        })
+    }
+}
