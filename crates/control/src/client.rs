@@ -1,6 +1,6 @@
 //! gRPC clients.
 
-use crate::{Access, INCARNATION_KEY};
+use crate::{Access, INCARNATION_KEY, RoundTrip};
 use allrail_net::{Stream, Tls};
 use allrail_telemetry::context;
 use futures_util::TryFutureExt;
@@ -56,7 +56,7 @@ pub fn connect(
     let tls = access.tls.clone();
     let open = move || {
         let (addresses, tls) = (addresses.clone(), tls.clone());
-        async move { dial(&addresses, tls.as_ref(), |_| false).await }
+        async move { dial(&addresses, tls.as_ref(), &RoundTrip::default(), |_| false).await }
     };
     connect_by(open, access, incarnation)
 }
@@ -70,6 +70,7 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
 pub(crate) async fn dial(
     addresses: &[SocketAddr],
     tls: Option<&Tls>,
+    round_trip: &RoundTrip,
     proved: impl Fn(IpAddr) -> bool,
 ) -> io::Result<Box<dyn Io>> {
     let (&first, others) = addresses.split_first().ok_or(io::ErrorKind::AddrNotAvailable)?;
@@ -77,7 +78,10 @@ pub(crate) async fn dial(
     let others = others.iter().copied().filter(|other| near.contains(other) || proved(other.ip()));
     let stream = allrail_net::dial_first(first, others.collect()).await?;
     let recovery_time = allrail_net::health(&stream)?.recovery_time;
-    allrail_net::limit_silence(&stream, LEAST_SILENCE_LIMIT.max(3 * recovery_time))?;
+    allrail_net::tune_for_control(
+        &stream,
+        round_trip.stretch(LEAST_SILENCE_LIMIT).max(3 * recovery_time),
+    )?;
     Ok(Box::new(Stream::connect(stream, tls).await?))
 }
 

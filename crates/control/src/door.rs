@@ -57,7 +57,7 @@ impl Door {
     async fn admit(&mut self) -> io::Result<(TcpStream, Arc<Probation>)> {
         let (stream, _) = self.listener.accept().await?;
         allrail_net::keep_from_children(&stream);
-        allrail_net::limit_silence(&stream, SILENCE_LIMIT)?;
+        allrail_net::tune_for_control(&stream, SILENCE_LIMIT)?;
         self.make_room().await;
         let probation = Arc::new(Probation(Mutex::new(Some(SockRef::from(&stream).try_clone()?))));
         let watched = Arc::downgrade(&probation);

@@ -132,7 +132,7 @@ impl Directory {
         };
         let map = self.map.lock().clone();
         let proved = |ip| map.as_ref().is_some_and(|(_, map)| map.is_proved(ip));
-        dial(&addresses, self.access.tls.as_ref(), proved).await
+        dial(&addresses, self.access.tls.as_ref(), &self.round_trip, proved).await
     }
 
     /// The same by any way. A refusal is final, since it shows that the direct way works.

@@ -15,5 +15,5 @@ pub use health::{Health, health};
 pub use lock::FileLock;
 pub use pipe::Pipe;
 pub use rdma::{Gid, RdmaPort, rdma_ports};
-pub use tcp::{Origin, dial, dial_first, keep_alive, limit_silence, listen, listen_on};
+pub use tcp::{Origin, dial, dial_first, keep_alive, listen, listen_on, tune_for_control};
 pub use tls::{Stream, Tls, is_tls_refusal, tls_provider};

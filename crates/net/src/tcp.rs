@@ -145,9 +145,15 @@ pub fn keep_alive(stream: &impl AsFd, idle: Duration, interval: Duration) -> io:
     SockRef::from(stream).set_tcp_keepalive(&probes)
 }
 
-/// Has the kernel reset a connection whose host has acknowledged nothing for `limit`. A process that is
-/// merely busy or stopped is not silent, since its kernel answers.
-pub fn limit_silence(stream: &impl AsFd, limit: Duration) -> io::Result<()> {
+/// Sets up a connection that carries a few short messages. The kernel resets it when its host has
+/// acknowledged nothing for `limit`. A process that is merely busy or stopped is not silent, since its kernel
+/// answers.
+pub fn tune_for_control(stream: &impl AsFd, limit: Duration) -> io::Result<()> {
     keep_alive(stream, limit.max(IDLE_PROBE), limit / 2)?;
-    SockRef::from(stream).set_tcp_user_timeout(Some(limit))
+    let socket = SockRef::from(stream);
+    // Where bulk data overflows a queue, it gets through only if it retransmits without backing off. Linux
+    // does that only after slow start, which BBR never leaves on such a connection. A sandbox may have neither.
+    let _ = socket.set_tcp_congestion(b"reno");
+    let _ = socket.set_tcp_thin_linear_timeouts(true);
+    socket.set_tcp_user_timeout(Some(limit))
 }

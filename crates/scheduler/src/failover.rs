@@ -11,10 +11,7 @@ use allrail_types::{Error, Member};
 use std::rc::Rc;
 use std::time::Duration;
 use tokio::time::Instant;
-use tracing::{Instrument, Span, info_span};
-
-/// A peer that leaves or dies closes its links too. News of that comes within this time.
-const EVENT_DELAY: Duration = Duration::from_millis(150);
+use tracing::{Instrument, Span};
 
 impl Scheduler {
     /// Sees to it that `channel` gets its links, having lost one of generation `lost`.
@@ -95,11 +92,11 @@ impl Scheduler {
         tracing::debug!(peer, ?way, cause, "link down");
         let mut span = Span::none();
         let is_replaced =
-            |&(other, state): &(Way, _)| other.path == way.path && state != LinkState::Silent;
+            |(other, _): &(Way, _)| other.path == way.path && other.generation > way.generation;
         if !links.iter().any(is_replaced) {
             let flaps = &self.orders.entry(channel).or_default().flaps;
             flaps.borrow_mut().down(way.path, has_carried_data, Instant::now());
-            span = if in_use { self.lose_rail(channel, way, cause, context) } else { span };
+            span = if in_use { self.lose_rail(channel, way, cause, true, context) } else { span };
         }
         span.in_scope(|| self.keep(channel, way.generation, context));
     }
@@ -117,35 +114,11 @@ impl Scheduler {
             this.silences.remove(&(channel, way.path));
             let links = this.plane.links_of(channel).unwrap_or_default();
             if links.contains(&(way, LinkState::Silent)) {
-                this.lose_rail(channel, way, "it has fallen silent", context);
+                this.lose_rail(channel, way, "it has fallen silent", false, context);
             }
         });
         let earlier = self.silences.insert((channel, way.path), check);
         earlier.into_iter().for_each(|check| _ = context.cancel_future(check));
-    }
-
-    /// Says that a link's rail is lost, unless that is known. Returns the span of the failover.
-    fn lose_rail(
-        &mut self,
-        channel: ChannelId,
-        way: Way,
-        cause: &str,
-        context: &mut Context<Self>,
-    ) -> Span {
-        let (me, (peer, _)) = (self.wiring.me, self.plane.engine.lock().ends_of(channel));
-        if way.relay.is_some() || !self.plane.losses.lock()[way.rail].0.insert(peer) {
-            return Span::none();
-        }
-        let rail = self.plane.names[way.rail].clone();
-        let line = format!("rank {me} lost rail {rail} to rank {peer}: {cause}");
-        self.announce(channel, line, Some(way.rail), context);
-        info_span!(
-            "allrail.failover",
-            allrail.rank = me,
-            allrail.peer = peer,
-            allrail.rail = rail,
-            allrail.cause = cause
-        )
     }
 
     /// A link has begun to work, or works again.
@@ -176,44 +149,10 @@ impl Scheduler {
         });
     }
 
-    /// Says that a link's rail is back, if it was said to be lost.
-    fn welcome(&mut self, channel: ChannelId, way: Way, context: &mut Context<Self>) {
-        let (me, (peer, _)) = (self.wiring.me, self.plane.engine.lock().ends_of(channel));
-        if way.relay.is_none() && self.plane.losses.lock()[way.rail].0.remove(&peer) {
-            let rail = &self.plane.names[way.rail];
-            self.announce(
-                channel,
-                format!("rank {me} has rail {rail} to rank {peer} back"),
-                None,
-                context,
-            );
-        }
-    }
-
     /// A link has come that is meant for somebody further on.
     pub(crate) fn on_relay(&mut self, rail: usize, link: Link) {
         if let Some(dialler) = self.dialler.clone() {
             actix::spawn(async move { dialler.extend(rail, link).await });
         }
-    }
-
-    /// Events go out in their order, each after its delay. One that a rail is `lost` is counted.
-    fn announce(
-        &mut self,
-        channel: ChannelId,
-        line: String,
-        lost: Option<usize>,
-        context: &mut Context<Self>,
-    ) {
-        self.announcements.push_back((channel, line, lost));
-        context.run_later(EVENT_DELAY, |this, _| {
-            if let Some((channel, line, lost)) = this.announcements.pop_front()
-                && this.plane.engine.lock().is_open(channel)
-            {
-                lost.inspect(|&rail| this.plane.losses.lock()[rail].1 += 1);
-                tracing::warn!("{line}");
-                (this.wiring.on_event)(line);
-            }
-        });
     }
 }

@@ -5,6 +5,7 @@
 //! the engine and the rails from the [`Plane`] and runs the same code itself, while the actors rest.
 #![allow(unsafe_code)]
 
+mod announce;
 mod attach;
 mod blame;
 mod borrow;

@@ -1,5 +1,6 @@
 //! The scheduler actor: it drives the engine while no caller does, and deals with what it reports.
 
+use crate::announce::Announcement;
 use crate::borrow::Borrow;
 use crate::diagnose::Inquiry;
 use crate::dialler::{Dialler, Switchboard};
@@ -12,7 +13,7 @@ use allrail_control::{Lifeline, Peers, Report, Verdict};
 use allrail_engine::{ChannelId, Event, LinkTimeouts, Waiting};
 use allrail_proto::{Description, LinkRequest};
 use allrail_rail::{Credentials, Link};
-use allrail_types::{Error, GroupId, Member};
+use allrail_types::{Error, GroupId, Member, Timeout};
 use std::collections::{HashMap, VecDeque};
 use std::rc::Rc;
 use std::sync::Arc;
@@ -80,7 +81,7 @@ pub struct Scheduler {
     /// A channel's keeper holds the other reference for as long as it runs.
     pub(crate) orders: HashMap<ChannelId, Rc<Orders>>,
     /// The announcements that are on hold.
-    pub(crate) announcements: VecDeque<(ChannelId, String, Option<usize>)>,
+    pub(crate) announcements: VecDeque<Announcement>,
     /// By channel and path, the timer after which a silent link's rail is said to be lost.
     pub(crate) silences: HashMap<(ChannelId, u16), SpawnHandle>,
     /// Whether any link may be silent.
@@ -212,9 +213,8 @@ impl Scheduler {
                     async move { Some(inquiry.timed_out(&call, timeout).await) },
                     context,
                 );
-            } else if age >= *due {
-                let pause = (age / 2).clamp(STALL, LAST_STALL_PAUSE);
-                *due = age + self.plane.round_trip.stretch(pause);
+            } else if age >= self.plane.round_trip.stretch(*due) {
+                *due = age + (age / 2).clamp(STALL, LAST_STALL_PAUSE);
                 self.report_from(async move { inquiry.stalled(&call).await }, context);
             }
         }
@@ -224,7 +224,13 @@ impl Scheduler {
         let Timeouts { link, heartbeat } = self.timeouts?;
         // Longer than the heartbeat timeout, so that a stopped peer is reported as that.
         let no_path = heartbeat.at(self.plane.round_trip.get()) * 5 / 4;
-        Some(LinkTimeouts { silence: link, no_path })
+        // A link may have been too unlucky to measure a queue that the heartbeats have found.
+        let least = if link.is_explicit {
+            Duration::ZERO
+        } else {
+            self.plane.round_trip.stretch(Duration::ZERO)
+        };
+        Some(LinkTimeouts { silence: Timeout { time: link.time.max(least), ..link }, no_path })
     }
 
     fn inquiry(&self, group: GroupId, sequence: u64) -> Inquiry {

@@ -52,6 +52,7 @@ pub struct Watchdog {
     /// Whether its rail showed at the last look that data is getting through.
     pub is_flowing: bool,
     pub is_silent: bool,
+    is_excused: bool,
 }
 
 impl Watchdog {
@@ -88,11 +89,12 @@ impl Watchdog {
     /// Counts any silence from now, since it was not this link's own.
     pub fn excuse(&mut self) {
         self.silence = self.silence.map(|_| Duration::ZERO);
+        self.is_excused = true;
     }
 
     /// Whether `other` has worked while this link has been silent.
     pub fn is_worse_than(&self, other: &Self, now: Duration) -> bool {
-        self.is_silent && !other.is_in_doubt() && now - other.alive_at <= self.limit / 2
+        self.is_overdue() && !other.is_in_doubt() && now - other.alive_at <= self.limit / 2
     }
 
     /// Lets time pass. Returns whether to ask the peer for an answer.
@@ -138,9 +140,16 @@ impl Watchdog {
             };
             self.ask_at = self.unanswered + pause;
         }
-        self.is_silent = self.silence.is_some_and(|silence| silence >= self.limit)
-            || self.doubt.is_some_and(|doubt| doubt >= self.limit / 4);
+        // Only a sign of life ends a silence, and not a limit that has grown.
+        let has_lived =
+            std::mem::take(&mut self.is_excused) || self.alive_at == now || !self.is_waiting();
+        self.is_silent = (self.is_silent && !has_lived) || self.is_overdue();
         asks
+    }
+
+    fn is_overdue(&self) -> bool {
+        self.silence.is_some_and(|silence| silence >= self.limit)
+            || self.doubt.is_some_and(|doubt| doubt >= self.limit / 4)
     }
 
     fn rest(&mut self) {
@@ -178,5 +187,70 @@ impl Watchdog {
             true => timeout.time,
             false => (timeout.time.max(measured) + self.slack).min(LONGEST_LIMIT),
         };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const TICK: Duration = Duration::from_millis(20);
+    const DEFAULT: Timeout = Timeout::by_default(Duration::from_millis(700));
+
+    /// After how many milliseconds a link with a backlog is silent, if that is within a minute. Its peer's
+    /// program never answers, and `health` is what its rail says at each time.
+    fn silent_after(timeout: Timeout, health: impl Fn(Duration) -> Option<Health>) -> Option<u128> {
+        let mut watchdog = Watchdog::default();
+        let is_silent = |&now: &Duration| {
+            health(now).into_iter().for_each(|health| watchdog.observe(health));
+            watchdog.look(&Situation {
+                now,
+                elapsed: TICK,
+                timeout,
+                is_watched: true,
+                is_stuck: true,
+                is_behind: false,
+                is_relayed: false,
+                is_alone: true,
+            });
+            watchdog.is_silent
+        };
+        (1..3000).map(|ticks| TICK * ticks).find(is_silent).map(|time| time.as_millis())
+    }
+
+    #[test]
+    fn a_dead_link_is_silent_after_the_timeout_or_its_own_recovery_time() {
+        let dead = |recovery_ms| {
+            move |now| {
+                let recovery_time = Duration::from_millis(recovery_ms);
+                let since_acknowledgement = now;
+                Some(Health {
+                    is_waiting: true,
+                    recovery_time,
+                    since_acknowledgement,
+                    ..Health::default()
+                })
+            }
+        };
+        assert_eq!(silent_after(DEFAULT, |_| None), Some(720));
+        assert_eq!(silent_after(DEFAULT, dead(600)), Some(720));
+        assert_eq!(silent_after(DEFAULT, dead(5000)), Some(5020));
+        assert_eq!(silent_after(Timeout::explicit(DEFAULT.time), dead(5000)), Some(720));
+    }
+
+    #[test]
+    fn a_link_is_never_silent_while_the_peers_kernel_acknowledges() {
+        let trickling = |now: Duration| {
+            let (acknowledged, since) = (now.as_millis() / 500, now.as_millis() % 500);
+            Some(Health {
+                acknowledged: acknowledged as u64,
+                since_acknowledgement: Duration::from_millis(since as u64),
+                is_waiting: true,
+                ..Health::default()
+            })
+        };
+        assert_eq!(silent_after(DEFAULT, trickling), None);
+        // All has arrived at a process that is stopped.
+        assert_eq!(silent_after(DEFAULT, |_| Some(Health::default())), None);
     }
 }

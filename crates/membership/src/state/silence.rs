@@ -21,7 +21,7 @@ pub(super) struct Hearing {
     pub heard: Duration,
     steady_since: Duration,
     beat_at: Duration,
-    /// This member's own, smoothed.
+    /// This member's own. It rises at once, and falls slowly.
     own_round_trip: Option<Duration>,
     /// The job's longest.
     pub round_trip: Duration,
@@ -94,7 +94,7 @@ impl State {
     pub(super) fn take_echo(&mut self, echo: Echo, now: Duration) {
         let sample = now.saturating_sub(Duration::from_micros(echo.sent_us));
         let before = self.hearing.own_round_trip;
-        let own = before.map_or(sample, |before| (3 * before + sample) / 4);
+        let own = before.map_or(sample, |before| sample.max((7 * before + sample) / 8));
         self.hearing.own_round_trip = Some(own);
         self.hearing.round_trip = own
             .max(Duration::from_micros(echo.round_trip_us))
