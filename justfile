@@ -159,6 +159,11 @@ bench-rails *flags: _torch
     cargo build --locked --release
     python3 integration/peers/rails.py --allrail "{{ release }}/allrail" --python "{{ python }}" "$@"
 
+# Race all-reduce over distant links against Gloo and a plain TCP stream (needs what test-networks does)
+bench-wan: _torch
+    cargo build --locked --release
+    "{{ release }}/wan-speed" "{{ release }}/puppet" "{{ python }}" integration/peers/gloo_puppet.py
+
 # Race the RDMA rail against ib_write_bw and ib_write_lat in the guest (needs perftest too)
 bench-rdma:
     cargo build --locked --release --features rdma --bin allrail

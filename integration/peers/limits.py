@@ -36,7 +36,6 @@ def job(size: int, transport: str) -> Iterator[list[Rank]]:
         "ALLRAIL_COORDINATOR": f"127.0.0.1:{port}",
         "ALLRAIL_WORLD_SIZE": str(size),
         "ALLRAIL_TRANSPORT": transport,
-        "ALLRAIL_PROGRESS": "off",
     }
     pipe = subprocess.PIPE
     ranks = [
@@ -45,6 +44,7 @@ def job(size: int, transport: str) -> Iterator[list[Rank]]:
             env=shared | {"ALLRAIL_RANK": str(rank)},
             stdin=pipe,
             stdout=pipe,
+            stderr=pipe,
             text=True,
         )
         for rank in range(size)
@@ -90,16 +90,32 @@ def waiting_percent(transport: str) -> float:
         return (cpu_seconds(ranks[0]) - before) / 10 * 100
 
 
-def seconds_to_notice(transport: str, how: signal.Signals, rounds: int) -> float:
-    """The longest that any survivor of 4 busy ranks takes to name the victim."""
+def seconds_to_notice(transport: str) -> float:
+    """The longest that any survivor of 4 busy ranks takes to name one that is killed."""
     longest = 0.0
-    for victim in [0, 2] * rounds:
+    for victim in [0, 2] * 5:
         with job(4, transport) as ranks:
             tell(ranks, "reduce 20000 1000000000")
             time.sleep(0.2)
             start = time.monotonic()
-            ranks[victim].send_signal(how)
+            ranks[victim].kill()
             expect(ranks[:victim] + ranks[victim + 1 :], f"RankLost [{victim}]")
+            longest = max(longest, time.monotonic() - start)
+    return longest
+
+
+def seconds_to_warn(transport: str) -> float:
+    """The longest until a warning names one of 4 busy ranks that is stopped."""
+    longest = 0.0
+    for victim, witness in [(0, 1), (2, 0)]:
+        with job(4, transport) as ranks:
+            tell(ranks, "reduce 20000 1000000000")
+            time.sleep(0.2)
+            start = time.monotonic()
+            ranks[victim].send_signal(signal.SIGSTOP)
+            log = ranks[witness].stderr
+            assert log
+            next(line for line in log if f"rank {victim} has sent no heartbeat" in line)
             longest = max(longest, time.monotonic() - start)
     return longest
 
@@ -109,16 +125,8 @@ def main() -> None:
     rows = [
         ("memory beyond the buffers, MiB", 64, [extra_mib(rail) for rail in rails]),
         ("CPU while waiting, % of a core", 2, [waiting_percent(rail) for rail in rails]),
-        (
-            "a killed rank is named, s",
-            1,
-            [seconds_to_notice(rail, signal.SIGKILL, 5) for rail in rails],
-        ),
-        (
-            "a frozen rank is named, s",
-            10,
-            [seconds_to_notice(rail, signal.SIGSTOP, 1) for rail in rails],
-        ),
+        ("a killed rank is named, s", 1, [seconds_to_notice(rail) for rail in rails]),
+        ("a stopped rank is named in a warning, s", 11, [seconds_to_warn(rail) for rail in rails]),
     ]
     print("| | shm | tcp | limit |\n|---|---:|---:|---:|")
     for name, limit, (shm, tcp) in rows:

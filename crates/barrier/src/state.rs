@@ -293,8 +293,12 @@ impl<W> State<W> {
                 (&wait.missing, "did not arrive")
             };
             let late: Vec<_> = late.iter().copied().collect();
-            let message =
-                format!("{} timed out after {timeout:?}: {} {how}", barrier(), Ranks(&late));
+            let setting = if wait.timeout.is_none() { " (ALLRAIL_TIMEOUT)" } else { "" };
+            let message = format!(
+                "{} timed out after {timeout:?}: {} {how}{setting}",
+                barrier(),
+                Ranks(&late)
+            );
             let error = Error::blaming(ErrorKind::Timeout, &late, message);
             if let Some((epoch, _)) = self.regrouped.as_ref().filter(|_| wait.timeout.is_none()) {
                 wait.since = now;

@@ -156,7 +156,8 @@ impl<T> Engine<T> {
 
     fn watch_messages(&mut self, elapsed: Duration, stalled: Duration, timeout: Option<Duration>) {
         for id in self.open_messages() {
-            let Some(timeout) = self.age_message(id, elapsed, stalled, timeout) else { continue };
+            let Some(limit) = self.age_message(id, elapsed, stalled, timeout) else { continue };
+            let setting = if Some(limit) == timeout { " (ALLRAIL_TIMEOUT)" } else { "" };
             let job = &mut self.jobs[id as usize];
             let peer = job.call.root.map(|rank| self.groups[job.index].members[rank as usize]);
             let (started, sends) = (
@@ -169,7 +170,7 @@ impl<T> Engine<T> {
                 format!("rank {peer} did not {} {part}it", if sends { "receive" } else { "send" })
             });
             let text = format!(
-                "{} timed out after {timeout:?} on rank {}: {who}",
+                "{} timed out after {limit:?} on rank {}: {who}{setting}",
                 self.describe_message(id),
                 self.me
             );

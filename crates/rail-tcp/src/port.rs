@@ -13,7 +13,7 @@ use tokio::net::TcpStream;
 /// silent link is left is for the engine to decide, since it may be the only one.
 const KEEP_ALIVE: Duration = Duration::from_secs(30);
 /// A peer with a longer round trip is not on this LAN, whatever its subnet.
-const LAN_ROUND_TRIP: Duration = Duration::from_millis(5);
+const LAN_ROUND_TRIP: Duration = Duration::from_micros(500);
 /// How much of a striped link's queue the kernel may hold. An acknowledgement can overtake only
 /// the rest, and one that is late makes the other direction look slow.
 const STRIPED_UNSENT_BYTES: u32 = 32 << 10;

@@ -18,6 +18,8 @@ pub struct Network {
     pub piece_bytes: usize,
     /// The most links between two ranks. Only neighbours in the ring are sure to have just one.
     pub hops: u32,
+    /// Whether a ring is to send in only one direction.
+    pub one_way: bool,
 }
 
 /// The links of a job, as agreed at start-up.
@@ -40,6 +42,7 @@ impl Default for Networks {
                 reduce_ns_per_kib: 0,
                 piece_bytes: 128 << 10,
                 hops: 1,
+                one_way: false,
             },
             across: Network {
                 latency_ns: 10_000,
@@ -47,6 +50,7 @@ impl Default for Networks {
                 reduce_ns_per_kib: 40,
                 piece_bytes: 256 << 10,
                 hops: 1,
+                one_way: false,
             },
             cores: None,
         }
@@ -211,6 +215,7 @@ impl Networks {
         } else if flat == Ring && !hosts.ring.is_sorted() {
             recipe.ring = Some(hosts.clone());
         }
+        recipe.one_way = hosts.count() > 1 && self.across.one_way;
         if even && recipe.hosts.is_none() {
             recipe.contiguous = bytes <= self.among(hosts).piece_bytes as u64;
         }

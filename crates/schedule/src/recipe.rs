@@ -64,6 +64,8 @@ pub struct Recipe {
     pub hosts: Option<Arc<Hosts>>,
     /// The order of a ring that is neither hierarchical nor in rank order.
     pub ring: Option<Arc<Hosts>>,
+    /// Whether a ring all-reduce spreads each result on in the direction in which it was reduced.
+    pub one_way: bool,
     /// The size of the group.
     pub ranks: u32,
     /// The root, or else zero.
@@ -82,6 +84,7 @@ impl Recipe {
             levels: [algorithm; 2],
             hosts: None,
             ring: None,
+            one_way: false,
             ranks,
             root: 0,
             ordered: false,

@@ -108,6 +108,20 @@ fn a_ring_in_any_order_is_right_and_keeps_to_neighbours() {
 }
 
 #[test]
+fn a_one_way_ring_is_right_and_sends_to_one_neighbour() {
+    for ranks in 2..=12 {
+        let recipe = Recipe { one_way: true, ..Recipe::flat(AllReduce, Ring, ranks) };
+        for (rank, schedule) in (0..).zip(schedules(&recipe, false)) {
+            let receivers = (0..ranks).filter(|&peer| schedule.send_step(peer, 0).is_some());
+            assert_eq!(Vec::from_iter(receivers), [(rank + ranks - 1) % ranks]);
+        }
+        let hosts = Some(Arc::new(Hosts::new((0..2 * ranks).map(|rank| rank / 2))));
+        prove(Recipe { levels: [Tree(2), Ring], hosts, ranks: 2 * ranks, ..recipe.clone() });
+        prove(recipe);
+    }
+}
+
+#[test]
 fn large_groups_are_right() {
     for ranks in [1000, 1024] {
         for (pattern, algorithm) in [

@@ -160,3 +160,13 @@ fn a_message_that_is_slow_is_no_deadlock_and_a_full_inbox_is_named() {
     job.rank(0).sending_to = vec![2];
     assert!(!job.says().0.contains("each other"));
 }
+
+#[test]
+fn records_of_version_2_open() {
+    let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/version-2");
+    let text = Flight::read(&[folder.into()]).unwrap().unwrap().says().0;
+    assert!(
+        text.contains("in a send to rank 1 with tag 0") && text.contains("ALLRAIL_INBOX"),
+        "{text}"
+    );
+}

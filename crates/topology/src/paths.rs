@@ -7,9 +7,10 @@ use crate::survey::{Survey, VACANT};
 use allrail_proto::{Cable, Reach};
 use allrail_types::{Error, ErrorKind, Member, Result, mix};
 use allrail_wire::MAX_RELAYS;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 /// The tiers after the kinds of rail: the shortest detour, the shortest that shares no cable with
 /// it, and then any, drawn anew for each attempt.
@@ -50,6 +51,10 @@ pub struct Topology {
     pub hops: u32,
     /// Whether any two members have several links side by side.
     pub striped: bool,
+    /// Whether each host reaches all others through the same devices, as it does behind a switch.
+    pub switched: bool,
+    /// The longest that any member had measured at start-up.
+    pub round_trip: Duration,
 }
 
 impl Topology {
@@ -63,6 +68,8 @@ impl Topology {
         let (own, count) = (survey.site_of[me as usize], survey.sites.len() as u32);
         let host = |site: u32| survey.sites[site as usize].host;
         let (mut cables, mut edges, mut striped) = (BTreeMap::new(), Vec::new(), false);
+        // By site, the sets of its rails that lead to some other host.
+        let mut exits = vec![BTreeSet::<BTreeSet<u32>>::new(); count as usize];
         for site in 0..count {
             let mut found = reported(&survey, site, reach)?;
             let beside = (site..count).filter(|&other| host(other) == host(site));
@@ -72,6 +79,11 @@ impl Topology {
                 striped |=
                     width > 1 && (other != site || survey.sites[site as usize].members.len() > 1);
                 edges.push((site, other, width));
+                if host(site) != host(other) {
+                    exits[site as usize].insert(joining.iter().map(|cable| cable.rail).collect());
+                    exits[other as usize]
+                        .insert(joining.iter().map(|cable| cable.their_rail).collect());
+                }
                 if site == own {
                     cables.insert(other, joining);
                 } else if other == own {
@@ -108,7 +120,10 @@ impl Topology {
         ring.retain(|&member| survey.site_of[member as usize] != VACANT);
         ring.sort_by_key(|&member| places[host(survey.site_of[member as usize]) as usize]);
         let sites = Graph::new(count as usize, edges.into_iter());
-        Ok(Self { me, survey, sites, cables, shape, ring, hops, striped })
+        let switched = hops == 1 && exits.iter().all(|sets| sets.len() == 1);
+        let longest = reach.iter().map(|reach| reach.round_trip_us).max();
+        let round_trip = Duration::from_micros(longest.unwrap_or(0));
+        Ok(Self { me, survey, sites, cables, shape, ring, hops, striped, switched, round_trip })
     }
 
     /// How many seats there are.

@@ -129,6 +129,13 @@ fn a_ring_is_found_in_any_order_and_is_crossed_the_shorter_way() {
 }
 
 #[test]
+fn a_mesh_is_switched_unless_each_peer_has_a_cable_of_its_own() {
+    let is_switched = |all: &[Placement]| topology(0, all, None).unwrap().switched;
+    assert!(is_switched(&cabled(3, &[], true)));
+    assert!(!is_switched(&cabled(3, &[(0, 1), (1, 2), (2, 0)], false)));
+}
+
+#[test]
 fn a_chain_has_one_way_and_is_no_ring_or_mesh() {
     let all = cabled(4, &[(2, 0), (0, 3), (3, 1)], false);
     let end = topology(1, &all, None).unwrap();

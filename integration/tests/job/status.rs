@@ -41,6 +41,14 @@ fn verdict(job: &str, text: &str) -> Value {
 }
 
 #[test]
+fn a_send_that_waits_for_a_full_inbox_names_the_setting() {
+    let mut ranks = Stage::new(2).set("ALLRAIL_INBOX", "1M").connected();
+    ranks[0].tell("send 5000000 1");
+    verdict(&job_of(&ranks[0]).0, "has not asked for (ALLRAIL_INBOX)");
+    assert_eq!([ranks[1].ask("receive 5000000 0"), ranks[0].line()], ["ok"; 2]);
+}
+
+#[test]
 fn a_late_rank_is_named_by_status_and_once_in_the_log() {
     let mut ranks = Stage::new(4).set("ALLRAIL_STALL_WARNING", "1s").connected();
     let (job, file) = job_of(&ranks[1]);

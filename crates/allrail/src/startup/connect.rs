@@ -22,6 +22,8 @@ use std::time::Duration;
 /// How long a cable has to answer, before stretching. It allows for one lost packet. If the hosts then do not fit
 /// together, a busy one may be the cause, so all cables get the second, longer try.
 const PROBE_LIMITS: [Duration; 2] = [Duration::from_millis(1500), Duration::from_secs(10)];
+/// Over such a round trip the kernel's buffer limits a connection, so a ring gains from using two.
+const FAR: Duration = Duration::from_millis(200);
 /// Links side by side need many short pieces on their way, so that each can get its share.
 const STRIPED_PIECE_BYTES: usize = 64 << 10;
 const STRIPED_LANES: usize = 96;
@@ -140,8 +142,9 @@ impl Startup {
                 .map(|(candidate, _)| candidate.cable)
                 .collect();
             let rdma_problem = super::rdma::problem(me, &tried, self.node.actors.plane.names());
+            let round_trip_us = self.node.peers.round_trip().get().as_micros() as u64;
             reach = self.exchange(
-                &Reach { cables: Survey::choose(&proved), rdma_problem },
+                &Reach { cables: Survey::choose(&proved), rdma_problem, round_trip_us },
                 "tried its rails",
             )?;
         }
@@ -197,6 +200,8 @@ impl Startup {
         let mut rules =
             Rules { epoch: self.view.epoch, limits, strict, deterministic, ..Rules::default() };
         (rules.networks.across.hops, rules.networks.cores) = (topology.hops, self.shared_cores);
+        // Two directions would only get in each other's way on one port.
+        rules.networks.across.one_way = topology.switched && topology.round_trip < FAR;
         if topology.striped {
             (rules.networks.across.piece_bytes, rules.lanes) = (STRIPED_PIECE_BYTES, STRIPED_LANES);
         }

@@ -144,6 +144,8 @@ impl Writer<'_> {
                     let (node, result) = (team.node(algorithm, block), output.part(block, 1));
                     let fold = self.fold(block, Some(result));
                     flows::reduce(&mut self.builder, &node, fold);
+                    let goes_on = algorithm == Algorithm::Ring && self.recipe.one_way;
+                    let node = if goes_on { team.backward_chain(block) } else { node };
                     flows::spread(&mut self.builder, &node, result);
                 }
             }

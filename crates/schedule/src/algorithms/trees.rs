@@ -1,7 +1,7 @@
 //! The trees along which blocks travel.
 //!
 //! Most algorithms differ only in these. A ring, for one, reduces each block along a chain that
-//! ends at the block's owner, and spreads it along the same chain.
+//! ends at the block's owner, and spreads it back along the same chain, or on round the ring.
 
 use super::Team;
 use crate::{Hosts, Recipe};
@@ -27,6 +27,14 @@ impl Team<'_> {
     /// This member's place in the tree of `algorithm` that is rooted at member `root`.
     pub fn node(self, algorithm: Algorithm, root: u32) -> Node {
         node(algorithm, self.len(), root, self.me, |index| self.rank(index))
+    }
+
+    /// Its place in the chain from `root` that runs round the ring the other way.
+    pub fn backward_chain(self, root: u32) -> Node {
+        let mirror = |index| (self.len() - index) % self.len();
+        node(Algorithm::Ring, self.len(), mirror(root), mirror(self.me), |index| {
+            self.rank(mirror(index))
+        })
     }
 }
 
