@@ -231,7 +231,7 @@ impl Node {
             let mut drained_at = None;
             if is_elastic {
                 // What a committed step has sent has arrived, and any other step is void.
-                return membership.send(Leave(Vec::new())).await.map_err(stopped);
+                return membership.send(Leave(Vec::new(), limit)).await.map_err(stopped);
             }
             // Draining again each time, since peers go on sending meanwhile.
             loop {
@@ -249,7 +249,7 @@ impl Node {
                 }
                 tokio::time::sleep(Duration::from_millis(5)).await;
             }
-            membership.send(Leave(plane.tally())).await.map_err(stopped)
+            membership.send(Leave(plane.tally(), limit)).await.map_err(stopped)
         };
         let plane = &self.actors.plane;
         if let Err(error) = if self.topology.is_some() || is_elastic {

@@ -17,9 +17,9 @@ use tonic::{Code, Request, Status};
 
 /// Callers that cannot wait this long have limits of their own.
 const CONNECT_LIMIT: Duration = Duration::from_secs(60);
-/// A connection whose host stays silent this long is dropped, so that the next can take another
-/// cable. That loses nothing, since calls are made again. A distant host gets longer.
-const LEAST_SILENCE_LIMIT: Duration = Duration::from_secs(2);
+/// The kernel drops a connection whose host stays silent this long. That loses nothing, since calls are made
+/// again. A distant host gets longer.
+const LEAST_SILENCE_LIMIT: Duration = Duration::from_secs(10);
 /// The most addresses that are tried for one host.
 const MAX_ADDRESSES: usize = 64;
 
@@ -56,7 +56,10 @@ pub fn connect(
     let tls = access.tls.clone();
     let open = move || {
         let (addresses, tls) = (addresses.clone(), tls.clone());
-        async move { dial(&addresses, tls.as_ref(), &RoundTrip::default(), |_| false).await }
+        async move {
+            let stream = dial(&addresses, tls.as_ref(), &RoundTrip::default(), |_| false).await?;
+            Ok(Box::new(stream) as Box<dyn Io>)
+        }
     };
     connect_by(open, access, incarnation)
 }
@@ -72,7 +75,7 @@ pub(crate) async fn dial(
     tls: Option<&Tls>,
     round_trip: &RoundTrip,
     proved: impl Fn(IpAddr) -> bool,
-) -> io::Result<Box<dyn Io>> {
+) -> io::Result<Stream> {
     let (&first, others) = addresses.split_first().ok_or(io::ErrorKind::AddrNotAvailable)?;
     let near = allrail_net::nearby(others);
     let others = others.iter().copied().filter(|other| near.contains(other) || proved(other.ip()));
@@ -82,7 +85,7 @@ pub(crate) async fn dial(
         &stream,
         round_trip.stretch(LEAST_SILENCE_LIMIT).max(3 * recovery_time),
     )?;
-    Ok(Box::new(Stream::connect(stream, tls).await?))
+    Stream::connect(stream, tls).await
 }
 
 /// A connection that calls `open` whenever it needs a stream.

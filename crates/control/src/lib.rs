@@ -14,6 +14,7 @@ mod signal;
 mod silence;
 mod thread;
 mod tunnel;
+mod watched;
 
 pub use allrail_net::listen;
 pub use client::{Connection, addresses, connect, describe, is_gone, is_unwelcome};

@@ -2,6 +2,7 @@
 
 use crate::client::{Connection, Io, connect_by, dial};
 use crate::tunnel::OPEN_LIMIT;
+use crate::watched::Watched;
 use crate::{Access, RoundTrip};
 use allrail_types::Member;
 use dashmap::DashMap;
@@ -124,20 +125,33 @@ impl Directory {
         Ok(contact.filter(|contact| !contact.0.is_empty()).ok_or(io::ErrorKind::NotFound)?)
     }
 
-    /// A stream straight to a member, or else to the coordinator.
-    pub async fn direct(self: Arc<Self>, goal: Option<Member>) -> io::Result<Box<dyn Io>> {
-        let addresses = match goal {
+    /// A stream straight to `next`, as the first step to `goal`. Each is a member, or else the coordinator.
+    pub async fn direct(
+        self: Arc<Self>,
+        next: Option<Member>,
+        goal: Option<Member>,
+    ) -> io::Result<Box<dyn Io>> {
+        let addresses = match next {
             Some(member) => self.contact(member)?.0,
             None => self.coordinator.lock().clone(),
         };
         let map = self.map.lock().clone();
         let proved = |ip| map.as_ref().is_some_and(|(_, map)| map.is_proved(ip));
-        dial(&addresses, self.access.tls.as_ref(), &self.round_trip, proved).await
+        let stream = dial(&addresses, self.access.tls.as_ref(), &self.round_trip, proved).await?;
+        let round_trip = self.round_trip.clone();
+        let another = Arc::new(move || self.clone().is_answered(goal));
+        Ok(Box::new(Watched::new(stream, round_trip, another)))
     }
 
-    /// The same by any way. A refusal is final, since it shows that the direct way works.
+    /// Whether a new connection to `goal` is accepted or refused.
+    fn is_answered(self: Arc<Self>, goal: Option<Member>) -> BoxFuture<'static, bool> {
+        let is_refusal = |cause: io::Error| cause.kind() == io::ErrorKind::ConnectionRefused;
+        self.reach(goal).map(move |outcome| outcome.err().is_none_or(is_refusal)).boxed()
+    }
+
+    /// A stream to `goal` by any way. A refusal is final, since it shows that the direct way works.
     async fn reach(self: Arc<Self>, goal: Option<Member>) -> io::Result<Box<dyn Io>> {
-        let mut direct = self.clone().direct(goal).boxed();
+        let mut direct = self.clone().direct(goal, goal).boxed();
         let mut pause = HEAD_START;
         loop {
             let detour = async {

@@ -27,15 +27,16 @@ pub(crate) async fn open(
     route: Vec<Member>,
     to_coordinator: bool,
 ) -> io::Result<Box<dyn Io>> {
+    let goal = route.last().copied().filter(|_| !to_coordinator);
     let (next, rest) = match route[..] {
-        [] if to_coordinator => return directory.direct(None).await,
-        [goal] if !to_coordinator => return directory.direct(Some(goal)).await,
+        [] if to_coordinator => return directory.direct(goal, goal).await,
+        [_] if !to_coordinator => return directory.direct(goal, goal).await,
         [next, ref rest @ ..] if rest.len() <= MAX_RELAYS => (next, rest.to_vec()),
         _ => return Err(io::ErrorKind::InvalidInput.into()),
     };
     let (access, incarnation) = (directory.access.clone(), directory.contact(next)?.1);
     let mut client = TunnelClient::new(connect_by(
-        move || directory.clone().direct(Some(next)),
+        move || directory.clone().direct(Some(next), goal),
         &access,
         Some(incarnation),
     ));

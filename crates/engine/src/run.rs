@@ -1,6 +1,6 @@
 //! Carries out the steps of running calls.
 
-use crate::channel::{ChannelId, Source};
+use crate::channel::{ChannelId, Replay, Source};
 use crate::job::{JobId, Lane, Phase, StepRef, StepState};
 use crate::output::copy;
 use crate::stash::PieceId;
@@ -13,6 +13,9 @@ use smallvec::SmallVec;
 
 /// How much local copying and reducing one [`Engine::advance`] does before others get a turn.
 const TURN_BYTES: usize = 1 << 20;
+
+/// At this distance, a round trip of 5 ms, an acknowledgement takes far longer than a copy.
+const FAR: usize = 10;
 
 impl<T> Engine<T> {
     /// Runs the steps that can run. Returns whether there were any.
@@ -129,12 +132,12 @@ impl<T> Engine<T> {
     ) {
         let job = &mut self.jobs[at.job as usize];
         job.loans += 1;
-        self.channels.send(
-            peer,
-            kind,
-            header,
-            Source::Piece { span, step: at, copy: job.copies_for_replay() },
-        );
+        let replay = match job.copies_for_replay() {
+            true => Replay::Copy,
+            false if self.distance > FAR => Replay::CopyIfRoom,
+            false => Replay::Loan,
+        };
+        self.channels.send(peer, kind, header, Source::Piece { span, step: at, replay });
     }
 
     #[inline]

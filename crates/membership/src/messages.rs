@@ -6,7 +6,7 @@ use actix::prelude::*;
 use allrail_control::{Clock, MAX_RESPONSE_BYTES, Report, describe, is_gone};
 use allrail_proto::coordinator_client::CoordinatorClient;
 use allrail_proto::{Contact, Contribution, Epoch, View};
-use allrail_types::{Error, ErrorKind, GroupId, Result};
+use allrail_types::{Error, ErrorKind, GroupId, Result, Timeout};
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -59,10 +59,11 @@ pub struct Ballot {
 #[rtype(result = "()")]
 pub struct Retire;
 
-/// Leaves, having completed this many calls in each group. Ends when the others can know.
+/// Leaves, having completed this many calls in each group. Ends when the others can know, or at the
+/// close timeout if the user has set that.
 #[derive(Message)]
 #[rtype(result = "()")]
-pub struct Leave(pub Vec<(GroupId, u64)>);
+pub struct Leave(pub Vec<(GroupId, u64)>, pub Timeout);
 
 impl Handler<Join> for Membership {
     type Result = ResponseFuture<Result<View>>;
@@ -182,10 +183,13 @@ impl Handler<Retire> for Membership {
 impl Handler<Leave> for Membership {
     type Result = ResponseFuture<()>;
 
-    fn handle(&mut self, Leave(tally): Leave, context: &mut Context<Self>) -> Self::Result {
-        self.step(context, |state, now| state.leave(tally, now));
+    fn handle(&mut self, Leave(tally, limit): Leave, context: &mut Context<Self>) -> Self::Result {
+        let limit = if limit.is_explicit { limit.time } else { Duration::MAX };
+        self.step(context, |state, now| state.leave(tally, limit, now));
         let mut over = self.over.subscribe();
-        Box::pin(async move { drop(over.wait_for(|over| *over).await) })
+        Box::pin(
+            async move { drop(tokio::time::timeout(limit, over.wait_for(|over| *over)).await) },
+        )
     }
 }
 

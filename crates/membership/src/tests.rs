@@ -66,7 +66,7 @@ fn a_timeout_names_the_ranks_that_never_came() {
     state.tick(ms(1300));
     assert_eq!(
         told(&mut state).unwrap().0,
-        "start-up timed out after 1s: ranks 2 and 3 never came"
+        "start-up timed out after 1s: ranks 2 and 3 never came (ALLRAIL_STARTUP_TIMEOUT)"
     );
 }
 
@@ -159,4 +159,17 @@ fn a_long_round_trip_gives_the_coordinator_longer_to_clear_a_suspect() {
     assert_eq!(told(&mut state), None);
     state.tick(ms(7100));
     assert!(told(&mut state).is_some());
+}
+
+#[test]
+fn a_member_that_wakes_from_a_long_stop_believes_the_coordinator_and_otherwise_blames_itself() {
+    let killed = || News::Fault((&Error::lost(2, "killed")).into());
+    let [mut told, mut alone] = [(); 2].map(|()| admitted(false));
+    told.just_suspended = Some(ms(20_000));
+    told.message(In::Notice(killed().into()), ms(1));
+    assert_eq!(failures(&mut told), ["rank 2 is lost: killed"]);
+    alone.just_suspended = Some(ms(20_000));
+    alone.hear(killed());
+    let own = failures(&mut alone).remove(0);
+    assert!(own.starts_with("rank 1 is lost") && own.ends_with("rank 2 is lost: killed"), "{own}");
 }

@@ -149,7 +149,7 @@ pub fn keep_alive(stream: &impl AsFd, idle: Duration, interval: Duration) -> io:
 /// acknowledged nothing for `limit`. A process that is merely busy or stopped is not silent, since its kernel
 /// answers.
 pub fn tune_for_control(stream: &impl AsFd, limit: Duration) -> io::Result<()> {
-    keep_alive(stream, limit.max(IDLE_PROBE), limit / 2)?;
+    keep_alive(stream, limit.max(IDLE_PROBE), limit / 10)?;
     let socket = SockRef::from(stream);
     // Where bulk data overflows a queue, it gets through only if it retransmits without backing off. Linux
     // does that only after slow start, which BBR never leaves on such a connection. A sandbox may have neither.

@@ -25,7 +25,7 @@ pub struct Link {
 }
 
 /// Why an attempt to open a link failed.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub enum DialError {
     /// Nobody listens at the endpoint, or somebody else does.
     Refused(String),
@@ -33,6 +33,13 @@ pub enum DialError {
     Exhausted(String),
     /// Anything else. Another attempt may work.
     Failed(String),
+}
+
+impl std::fmt::Display for DialError {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let (Self::Refused(why) | Self::Exhausted(why) | Self::Failed(why)) = self;
+        f.write_str(why)
+    }
 }
 
 impl From<io::Error> for DialError {

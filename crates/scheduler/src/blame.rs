@@ -22,9 +22,7 @@ impl Dialler {
     /// Why `channel` has no link that works.
     pub fn problem(&self, channel: ChannelId) -> String {
         match self.problems.borrow().get(&channel) {
-            Some(DialError::Failed(why) | DialError::Refused(why) | DialError::Exhausted(why)) => {
-                why.clone()
-            }
+            Some(problem) => problem.to_string(),
             None => "its links open but then carry nothing, as when MTUs differ".into(),
         }
     }

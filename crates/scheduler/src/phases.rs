@@ -41,7 +41,7 @@ pub struct Listen {
 
 /// Answers for each candidate whether the right peer answers behind it in this time, or else why not.
 #[derive(Message)]
-#[rtype(result = "Vec<Result<(), String>>")]
+#[rtype(result = "Vec<Result<(), DialError>>")]
 pub struct Probe(pub Vec<Candidate>, pub Duration, pub Span);
 
 /// The settings that say how long trouble with links is borne.
@@ -100,7 +100,7 @@ impl Handler<Listen> for Scheduler {
 }
 
 impl Handler<Probe> for Scheduler {
-    type Result = ResponseFuture<Vec<Result<(), String>>>;
+    type Result = ResponseFuture<Vec<Result<(), DialError>>>;
 
     fn handle(
         &mut self,
@@ -116,17 +116,17 @@ impl Handler<Probe> for Scheduler {
                     for _ in 0..PROBE_ATTEMPTS {
                         match board.probe(cable.rail as usize, peer, &endpoint, Duration::MAX).await
                         {
-                            Ok(()) => return Some(Ok(())),
-                            Err(DialError::Refused(why)) => return Some(Err(why)),
-                            Err(DialError::Failed(why) | DialError::Exhausted(why)) => {
-                                _ = first.get_or_insert(why)
+                            outcome @ (Ok(()) | Err(DialError::Refused(_))) => {
+                                return Some(outcome);
                             }
+                            Err(problem) => _ = first.get_or_insert(problem),
                         }
                     }
                     None
                 };
                 let outcome = board.peers.round_trip().within(limit, attempts).await.flatten();
-                outcome.unwrap_or_else(|| Err(first.unwrap_or("it does not answer".into())))
+                let silence = || DialError::Failed("it does not answer".into());
+                outcome.unwrap_or_else(|| Err(first.unwrap_or_else(silence)))
             }
         };
         let outcomes = futures_util::stream::iter(candidates).map(prove).buffered(PROBES_AT_ONCE);
@@ -184,7 +184,7 @@ impl Handler<Connect> for Scheduler {
                     }
                     if waited >= timeout {
                         let message = format!(
-                            "start-up timed out after {timeout:?}: rank {me} has no path to rank {peer}: {}",
+                            "start-up timed out after {timeout:?}: rank {me} has no path to rank {peer}: {} (ALLRAIL_STARTUP_TIMEOUT)",
                             dialler.problem(peer)
                         );
                         return Err(Error::blaming(ErrorKind::Timeout, &[peer], message));

@@ -254,7 +254,11 @@ impl Picture {
     fn name(&self, ranks: &[Rank]) -> String {
         let hosts: BTreeSet<_> =
             ranks.iter().filter_map(|&rank| self.hosts.get(rank as usize)).collect();
-        let shown: Vec<_> = hosts.iter().take(LISTED).map(|host| host.as_str()).collect();
+        let known = hosts.iter().map(|host| host.as_str()).filter(|host| !host.is_empty());
+        let shown: Vec<_> = known.take(LISTED).collect();
+        if shown.is_empty() {
+            return Ranks(ranks).to_string();
+        }
         format!(
             "{} on {}{}",
             Ranks(ranks),
@@ -325,8 +329,10 @@ fn cycle<'a, 'b>(stalls: &'a [Stall<'b>]) -> Option<Vec<(Rank, &'a Stall<'b>)>> 
         .rev()
         .flat_map(|stall| stall.blocked.iter().map(move |&rank| (rank, stall)))
         .collect();
+    // Reports are not taken at one instant, so a call may still miss a rank that has reached it since.
     let next = |blocked: &BTreeMap<_, _>, stall: &Stall| {
-        stall.missing.iter().copied().find(|rank| blocked.contains_key(rank))
+        let has_come = |rank| stall.call.tag.is_none() && stall.waiters.contains(rank);
+        stall.missing.iter().find(|&rank| blocked.contains_key(rank) && !has_come(rank)).copied()
     };
     // Whoever is left when no more can be taken out leads into a cycle.
     while let ends @ [_, ..] = &Vec::from_iter(

@@ -99,7 +99,8 @@ impl Leader {
         let (channel, body) = (self.channel, Some(Body::End(reason.into())));
         let order = StoreOrder { channel, number: u64::MAX, body, remove: Vec::new() };
         let orders = self.members[1..].iter().map(|&member| (member, order.clone()));
-        let _ = job.post().dispatch(orders.collect()).collect(job, Some(END_LIMIT));
+        let limit = job.post().stretch(END_LIMIT);
+        let _ = job.post().dispatch(orders.collect()).collect(job, Some(limit));
         self.index(Index::store_uses)
     }
 

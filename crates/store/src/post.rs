@@ -69,6 +69,11 @@ impl Post {
         Self { mailboxes: Arc::default(), peers, runtime }
     }
 
+    /// A wait that suits a LAN, made to suit this job.
+    pub(crate) fn stretch(&self, wait: Duration) -> Duration {
+        self.peers.round_trip().stretch(wait)
+    }
+
     pub(crate) fn inbox(&self, channel: u64) -> Inbox {
         let (order, bell, reply) = Default::default();
         let mailbox = Arc::new(Mailbox { order, bell, reply });
@@ -164,7 +169,8 @@ impl Dispatch {
 
 fn check_deadline(since: Instant, timeout: Option<Duration>, late: &[Member]) -> Result<()> {
     timeout.filter(|&timeout| since.elapsed() >= timeout).map_or(Ok(()), |timeout| {
-        let message = format!("timed out after {timeout:?} of waiting for {}", Ranks(late));
+        let message =
+            format!("timed out after {timeout:?} of waiting for {} (ALLRAIL_TIMEOUT)", Ranks(late));
         Err(Error::blaming(ErrorKind::Timeout, late, message))
     })
 }

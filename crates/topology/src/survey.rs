@@ -1,7 +1,7 @@
 //! What all members offer, and the cables that may join them.
 
 use crate::offer::{Kind, is_link_local, is_loopback, subnets};
-use allrail_proto::{Cable, Offer, Placement};
+use allrail_proto::{Cable, Offer, Placement, Reach};
 use allrail_types::Member;
 use ipnet::IpNet;
 use std::collections::{BTreeSet, HashMap};
@@ -124,6 +124,34 @@ impl Survey {
             }
         }
         chosen
+    }
+
+    /// Whether a silent cable should work, going by the others: each of its rails reaches some site, but
+    /// neither reaches the site at its other end. A link-local address says nothing of what it is plugged into.
+    pub fn has_gap(&self, reach: &[Reach]) -> bool {
+        let reports = || self.site_of.iter().copied().zip(reach);
+        // By site and rail, the sites that it reaches.
+        let mut reached = HashMap::<_, BTreeSet<_>>::new();
+        for (site, reach) in reports() {
+            for cable in &reach.cables {
+                reached.entry((site, cable.rail)).or_default().insert(cable.their_site);
+                reached.entry((cable.their_site, cable.their_rail)).or_default().insert(site);
+            }
+        }
+        let misses = |end, other| reached.get(&end).is_some_and(|sites| !sites.contains(&other));
+        let is_routable = |cable: &Cable| {
+            let site = Some(cable.their_site).filter(|&site| (site as usize) < self.sites.len());
+            let offer = site.and_then(|site| self.offers(site).get(cable.their_rail as usize));
+            let mut nets = offer.into_iter().flat_map(subnets);
+            nets.any(|(index, net)| index == cable.their_endpoint && !is_link_local(&net))
+        };
+        reports().any(|(site, reach)| {
+            reach.silent.iter().any(|cable| {
+                misses((site, cable.rail), cable.their_site)
+                    && misses((cable.their_site, cable.their_rail), site)
+                    && is_routable(cable)
+            })
+        })
     }
 
     /// The cables between two sites of one host, which need no proof.

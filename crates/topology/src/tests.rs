@@ -172,3 +172,24 @@ fn members_that_nothing_joins_are_named() {
     let unlike = refusal(&[placement(0, "shm"), placement(0, "lo=127.0.0.1/8")]);
     assert_eq!(unlike, "ranks 0 and 1 offer different rails: check ALLRAIL_TRANSPORT");
 }
+
+#[test]
+fn a_silent_cable_is_a_gap_if_both_of_its_rails_reach_others_and_are_not_link_local() {
+    let has_gap = |network: &str, is_silent: fn(Member, Member) -> bool| {
+        let place = |host: usize| placement(host, &network.replace('#', &(host + 1).to_string()));
+        let survey = Survey::new((0..3).map(place).collect());
+        let reach = |me| {
+            let mut reach = Reach::default();
+            for found in survey.candidates(me, |_| None) {
+                let list =
+                    if is_silent(me, found.peer) { &mut reach.silent } else { &mut reach.cables };
+                list.push(found.cable);
+            }
+            reach
+        };
+        survey.has_gap(&[0, 1, 2].map(reach))
+    };
+    assert!(has_gap("a=10.0.0.#/24", |me, peer| (me, peer) == (0, 1)));
+    assert!(!has_gap("a=10.0.0.#/24", |_, peer| peer == 2));
+    assert!(!has_gap("a=fe80::#/64", |me, peer| (me, peer) == (0, 1)));
+}

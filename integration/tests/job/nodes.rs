@@ -55,6 +55,6 @@ fn bad_lists_are_refused_and_a_timeout_counts_who_came() {
     assert!(
         error(2, &[4], Duration::from_secs(1))
             .to_string()
-            .ends_with("of 2 nodes, only 1 came, whose first peer ids are [4]")
+            .ends_with("of 2 nodes, only 1 came, whose first peer ids are [4] (ALLRAIL_STARTUP_TIMEOUT)")
     );
 }

@@ -23,6 +23,8 @@ pub struct Pulse {
 pub struct Summary {
     round_trip: Duration,
     pub silent: Vec<Member>,
+    /// Whether those are the members of the coordinator's own host, which hears no other.
+    is_cut_off: bool,
 }
 
 impl Summary {
@@ -37,11 +39,17 @@ impl Summary {
         this
     }
 
+    /// Names the `local` members instead, since it is their host that hears nobody.
+    pub fn cut_off(&mut self, local: impl IntoIterator<Item = Member>) {
+        self.silent = local.into_iter().take(MAX_SILENT).collect();
+        self.is_cut_off = true;
+    }
+
     /// Takes a heartbeat of `member`, and returns the answer.
     pub fn answer(&mut self, member: Member, pulse: &mut Pulse, heartbeat: Heartbeat) -> Body {
         pulse.round_trip = Duration::from_micros(heartbeat.round_trip_us).min(RoundTrip::LONGEST);
         self.round_trip = self.round_trip.max(pulse.round_trip);
-        self.silent.retain(|&other| other != member);
+        self.silent.retain(|&other| self.is_cut_off || other != member);
         Body::Echo(Echo {
             sent_us: heartbeat.sent_us,
             round_trip_us: self.round_trip.as_micros() as u64,

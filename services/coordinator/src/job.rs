@@ -6,6 +6,7 @@ use allrail_proto::notice::News;
 use allrail_proto::roster::Phase;
 use allrail_proto::{Contact, Hello, Notice, Outcome, Roster, View, Waiting};
 use allrail_types::Rank;
+use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
@@ -107,18 +108,30 @@ impl Job {
         })
     }
 
-    /// How long it has heard nobody on another host, if that is long and points to its own network. An
-    /// `embedded` coordinator shares its host with rank 0.
-    pub fn deafness(&self, embedded: bool, now: Duration) -> Option<Duration> {
-        let home = self.occupants().next().filter(|&(rank, _)| embedded && rank == 0);
-        let is_local = |occupant: &Occupant| {
-            home.is_some_and(|(_, first)| occupant.host.is_none() || occupant.host == first.host)
-        };
-        let all = || self.occupants().map(|(_, occupant)| occupant);
-        let latest = all().filter(|occupant| !is_local(occupant)).max_by_key(|o| o.pulse.heard)?;
-        let (local, silence) = (all().filter(|o| is_local(o)).count(), now - latest.pulse.heard);
-        let is_deaf = silence >= latest.timeout / 2 && is_outnumbered(local, all().count());
-        Some(silence).filter(|_| is_deaf && !self.failed)
+    /// The ranks on the coordinator's own host, which has these `addresses`. An `embedded` one shares it with rank 0.
+    pub fn local_ranks(
+        &self,
+        embedded: bool,
+        addresses: &[String],
+        now: Duration,
+    ) -> BTreeSet<Rank> {
+        let own = addresses.iter().filter_map(|address| address.parse().ok());
+        let mut hosts = Vec::from_iter(own.map(|address: SocketAddr| Some(address.ip())));
+        let rank_0 = self.occupants().next().filter(|&(rank, _)| embedded && rank == 0);
+        hosts.extend(rank_0.map(|(_, occupant)| occupant.host));
+        hosts.push(None);
+        let local = || self.occupants().filter(|(_, occupant)| hosts.contains(&occupant.host));
+        // A standalone coordinator that does not hear these either hears nobody.
+        let is_heard = |occupant: &Occupant| now - occupant.pulse.heard < occupant.timeout / 2;
+        let counts = embedded || local().any(|(_, occupant)| is_heard(occupant));
+        local().map(|(rank, _)| rank).filter(|_| counts).collect()
+    }
+
+    /// The latest to be heard of those that are not `local`, if their silence would point to its own network.
+    pub fn last_remote(&self, local: &BTreeSet<Rank>) -> Option<&Occupant> {
+        let remote = self.occupants().filter(|(rank, _)| !local.contains(rank));
+        let latest = remote.map(|(_, occupant)| occupant).max_by_key(|o| o.pulse.heard);
+        latest.filter(|_| !self.failed && is_outnumbered(local.len(), self.occupants().count()))
     }
 
     /// What a stream is sent.

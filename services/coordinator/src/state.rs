@@ -3,7 +3,7 @@
 use crate::admission::{Refusal, check_contact, check_hello, check_seat};
 use crate::heartbeats::Summary;
 use crate::job::{Job, Occupant, Seat, Session};
-use allrail_control::{lost_to_silence, silence_limit};
+use allrail_control::{SILENCE_WARNING, lost_to_silence, silence_limit};
 use allrail_proto::coordinator_message::Body as Out;
 use allrail_proto::member_message::Body as In;
 use allrail_proto::notice::News;
@@ -292,7 +292,16 @@ impl State {
         let Some(job) = &mut self.job else { return };
         job.summary =
             Summary::of(job.occupants().map(|(rank, occupant)| (rank, occupant.pulse)), now);
-        job.deafness = job.deafness(self.embedded.is_some(), now);
+        let local = job.local_ranks(self.embedded.is_some(), &self.addresses, now);
+        let remote = job.last_remote(&local).map(|last| (now - last.pulse.heard, last.timeout));
+        if !local.is_empty() && remote.is_some_and(|(silence, _)| silence >= SILENCE_WARNING) {
+            job.summary.cut_off(local);
+        } else if remote.is_some_and(|(silence, _)| silence >= SILENCE_WARNING / 2) {
+            // Hosts fall silent a heartbeat apart, and the first must not be named for this one's fault.
+            job.summary.silent.retain(|rank| local.contains(rank));
+        }
+        job.deafness =
+            remote.filter(|&(silence, timeout)| silence >= timeout / 2).map(|pair| pair.0);
         job.deaf_at = if job.deafness.is_some() { now } else { job.deaf_at };
         let silence = |occupant: &Occupant| now - occupant.pulse.heard;
         self.is_out_of_touch =

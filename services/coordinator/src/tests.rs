@@ -232,3 +232,12 @@ fn a_job_that_is_silent_as_a_whole_makes_way_for_a_new_one() {
     hosts.state.hello(99, &hello(0, 2, 9), hosts.now);
     assert!(matches!(sent(&mut hosts.state, 99)[0], Out::Welcome(_)));
 }
+
+#[test]
+fn a_standalone_coordinator_that_is_cut_off_with_one_rank_blames_no_other() {
+    let mut hosts = Hosts::new(false);
+    hosts.state.addresses = vec!["10.0.0.1:29600".into()];
+    assert!(hosts.pass(100, &[0]).is_empty());
+    hosts.state.message(0, In::Heartbeat(Heartbeat::default()), hosts.now);
+    assert!(matches!(&sent(&mut hosts.state, 0)[..], [Out::Echo(echo)] if echo.silent == [0]));
+}

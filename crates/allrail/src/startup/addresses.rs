@@ -44,7 +44,7 @@ impl Addresses {
             };
             if Instant::now() >= deadline {
                 let message = format!(
-                    "start-up timed out after {:?} without {cause}",
+                    "start-up timed out after {:?} without {cause} (ALLRAIL_STARTUP_TIMEOUT)",
                     config.startup_timeout
                 );
                 return Err(Error::new(ErrorKind::Timeout, message));

@@ -1,4 +1,4 @@
-//! The last phase of start-up: proves the cables, settles the shape, and opens the first links.
+//! The last phase of start-up: sets the ways to the peers, and opens the first links.
 
 use super::Startup;
 use super::progress::count;
@@ -6,22 +6,19 @@ use crate::Group;
 use crate::node::stopped;
 use allrail_control::ActorThread;
 use allrail_engine::{Limits, Rules};
-use allrail_proto::{Reach, Readiness};
+use allrail_proto::Readiness;
 use allrail_rail::Credentials;
 use allrail_schedule::Seat;
-use allrail_scheduler::{Chart, Connect, Listen, Pace, Probe, Timeouts};
+use allrail_scheduler::{Chart, Connect, Listen, Pace, Timeouts};
 use allrail_settings::{Config, RailThreads};
 use allrail_telemetry::Exporter;
-use allrail_topology::{Candidate, Shape, Survey, Topology};
-use allrail_types::{Error, Member, Result};
+use allrail_topology::Topology;
+use allrail_types::{Member, Result};
 use allrail_wire::Identity;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-/// How long a cable has to answer, before stretching. It allows for one lost packet. If the hosts then do not fit
-/// together, a busy one may be the cause, so all cables get the second, longer try.
-const PROBE_LIMITS: [Duration; 2] = [Duration::from_millis(1500), Duration::from_secs(10)];
 /// Over such a round trip the kernel's buffer limits a connection, so a ring gains from using two.
 const FAR: Duration = Duration::from_millis(200);
 /// Links side by side need many short pieces on their way, so that each can get its share.
@@ -42,18 +39,6 @@ impl allrail_control::Map for Cables {
 }
 
 impl Startup {
-    /// Finds out which cables work, and what shape they make.
-    pub(super) fn survey_cables(&mut self, survey: Survey) -> Result<Arc<Topology>> {
-        let survey = Arc::new(survey);
-        Ok(Arc::new(match self.map(&survey, PROBE_LIMITS[0])? {
-            Err(_) if survey.hosts() > 1 => {
-                self.tried.clear();
-                self.map(&survey, PROBE_LIMITS[1])??
-            }
-            outcome => outcome?,
-        }))
-    }
-
     /// Tells the engine, gRPC and the scheduler of the ways to the peers.
     pub(super) fn chart(&mut self, topology: &Arc<Topology>) -> Result<()> {
         self.configure(topology)?;
@@ -128,70 +113,6 @@ impl Startup {
         };
         let scheduler = self.node.actors.scheduler.clone();
         self.run(async move || scheduler.send(listen).await.map_err(stopped))
-    }
-
-    /// Tries this rank's candidates, and hears of the others'. The inner error is the same on all.
-    fn map(&mut self, survey: &Arc<Survey>, limit: Duration) -> Result<Result<Topology>> {
-        let (me, mut reach) = (self.config.rank as Member, Vec::new());
-        if survey.hosts() > 1 {
-            let routed = |ip| allrail_net::source_for(ip).ok();
-            let tried = self.try_cables(survey.candidates(me, routed), limit)?;
-            let proved: Vec<_> = tried
-                .iter()
-                .filter(|(_, outcome)| outcome.is_ok())
-                .map(|(candidate, _)| candidate.cable)
-                .collect();
-            let rdma_problem = super::rdma::problem(me, &tried, self.node.actors.plane.names());
-            let round_trip_us = self.node.peers.round_trip().get().as_micros() as u64;
-            reach = self.exchange(
-                &Reach { cables: Survey::choose(&proved), rdma_problem, round_trip_us },
-                "tried its rails",
-            )?;
-        }
-        let declared = match self.config.shape {
-            allrail_settings::Shape::Mesh => Some(Shape::Mesh),
-            allrail_settings::Shape::Ring => Some(Shape::Ring),
-            allrail_settings::Shape::Chain => Some(Shape::Chain),
-            _ => None,
-        };
-        let topology = Topology::new(me, survey.clone(), &reach, declared);
-        let Some(problem) =
-            reach.iter().map(|reach| &reach.rdma_problem).find(|problem| !problem.is_empty())
-        else {
-            return Ok(topology);
-        };
-        let explain = |error: Error| {
-            let ranks: Vec<_> = error.ranks().iter().map(|&rank| rank as Member).collect();
-            Error::blaming(error.kind(), &ranks, format!("{error}; {problem}"))
-        };
-        Ok(topology.inspect(|_| self.reporter.remark(problem)).map_err(explain))
-    }
-
-    /// Tries only those that no earlier epoch has, since one that leads nowhere takes the whole `limit`.
-    fn try_cables(
-        &mut self,
-        candidates: Vec<Candidate>,
-        limit: Duration,
-    ) -> Result<Vec<(Candidate, Result<(), String>)>> {
-        let contacts = self.node.peers.contacts();
-        let key = |found: &Candidate| {
-            (found.cable.rail, contacts[found.peer as usize].1, found.endpoint.clone())
-        };
-        let new: Vec<_> = candidates
-            .iter()
-            .filter(|found| !self.tried.contains_key(&key(found)))
-            .cloned()
-            .collect();
-        let (scheduler, probe) =
-            (self.node.actors.scheduler.clone(), Probe(new.clone(), limit, self.phase.clone()));
-        let outcomes = self.run(async move || scheduler.send(probe).await.map_err(stopped))?;
-        self.tried.extend(new.iter().map(key).zip(outcomes));
-        let all: Vec<_> = candidates
-            .into_iter()
-            .map(|found| (found.clone(), self.tried[&key(&found)].clone()))
-            .collect();
-        self.tried = all.iter().map(|(found, outcome)| (key(found), outcome.clone())).collect();
-        Ok(all)
     }
 
     pub(super) fn rules(&self, topology: &Topology) -> Rules {

@@ -140,7 +140,11 @@ impl Startup {
             // A member would take the probes of one that it does not know yet for a stranger's.
             self.exchange(&(), "learnt of the new members")?;
         }
-        let topology = self.survey_cables(survey)?;
+        // A newcomer that does not fit is turned away, rather than hold up those that have the state.
+        let holders = members.iter().filter(|member| member.holding() == Holding::Current).count();
+        let is_mixed = (1..members.len()).contains(&holders);
+        let patience = if is_mixed { Duration::ZERO } else { self.config.startup_timeout };
+        let topology = self.survey_cables(survey, patience)?;
         let mut pause = Duration::from_micros(100);
         while !self.actors().plane.reseat(self.view.epoch)? {
             allrail_control::interrupted()?;

@@ -10,6 +10,7 @@ mod rails;
 pub(crate) mod rdma;
 mod roll;
 mod showing;
+mod survey;
 mod tuning;
 
 pub(crate) use addresses::Addresses;
@@ -24,7 +25,7 @@ use allrail_control::Access;
 use allrail_membership::{Exchange, Introduce, Join};
 use allrail_profile::Profile;
 use allrail_proto::{Introduction, Placement, Terms, View};
-use allrail_rail::Rail;
+use allrail_rail::{DialError, Rail};
 use allrail_scheduler::Pace;
 use allrail_settings::{Config, Settings};
 use allrail_topology::Survey;
@@ -49,7 +50,7 @@ pub(crate) struct Startup {
     has_discovered: bool,
     listens: bool,
     /// What its probes have shown, by rail, incarnation and endpoint.
-    tried: HashMap<(u32, u64, String), Result<(), String>>,
+    tried: HashMap<(u32, u64, String), Result<(), DialError>>,
     /// How many processors the members have between them, if they are on one host.
     shared_cores: Option<u32>,
     profile: Option<Profile>,
@@ -156,7 +157,7 @@ impl Startup {
         self.agree()?;
         self.begin("connect");
         self.listen(pace)?;
-        let topology = self.survey_cables(Survey::new(all))?;
+        let topology = self.survey_cables(Survey::new(all), self.config.startup_timeout)?;
         self.chart(&topology)?;
         let world =
             Group::world(self.actors().clone(), topology, self.view.epoch, self.config.rank);

@@ -135,7 +135,7 @@ impl Errand<'_> {
             }
             if status.code() == Code::DeadlineExceeded || Instant::now() >= deadline {
                 let message = format!(
-                    "start-up timed out after {startup_timeout:?} at the coordinator at {coordinator}: {problem}"
+                    "start-up timed out after {startup_timeout:?} at the coordinator at {coordinator}: {problem} (ALLRAIL_STARTUP_TIMEOUT)"
                 );
                 return Err(Error::new(ErrorKind::Timeout, message));
             }

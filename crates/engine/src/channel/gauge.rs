@@ -31,6 +31,8 @@ pub struct Gauge {
     ended_when_asked: u32,
     /// How many fillers in a row have measured it.
     fillers: u8,
+    /// Whether the last filler was too fast to be believed.
+    is_unconfirmed: bool,
     /// The bytes of the flights.
     pub backlog: u64,
     delivered: u64,
@@ -75,11 +77,18 @@ impl Gauge {
         self.backlog -= u64::from(bytes);
         self.delivered += u64::from(bytes);
         if timed {
-            // A filler follows a rest, after which the past says little.
-            let (now, memory) = (clock(), if number.is_some() { MEMORY } else { 0.0 });
-            self.fillers = if number.is_some() { 0 } else { self.fillers.saturating_add(1) };
-            self.bytes = self.bytes * memory + bytes as f32;
-            self.seconds = self.seconds * memory + (now - self.since).as_secs_f32();
+            let (now, is_filler) = (clock(), number.is_none());
+            let seconds = (now - self.since).as_secs_f32();
+            // A shaped link lets one burst through after a rest, so good news needs a second filler.
+            let is_much_faster = 4.0 * seconds * self.bytes < bytes as f32 * self.seconds;
+            self.is_unconfirmed = is_filler && is_much_faster && !self.is_unconfirmed;
+            if !self.is_unconfirmed {
+                // A filler follows a rest, after which the past says little.
+                let memory = if is_filler { 0.0 } else { MEMORY };
+                self.fillers = if is_filler { self.fillers.saturating_add(1) } else { 0 };
+                self.bytes = self.bytes * memory + bytes as f32;
+                self.seconds = self.seconds * memory + seconds;
+            }
             (self.since, self.timed) = (now, self.timed - 1);
         }
         number
@@ -105,7 +114,7 @@ impl Gauge {
         let rested = |takes: f32| {
             (now - self.since).as_secs_f32() >= (REST_FACTOR * takes).min(longest).max(shortest)
         };
-        self.timed == 0 && self.forecast(bytes, now).is_none_or(rested)
+        self.timed == 0 && (self.is_unconfirmed || self.forecast(bytes, now).is_none_or(rested))
     }
 
     /// Whether a flight has ended since this was last asked.
@@ -141,5 +150,17 @@ mod tests {
         };
         let rests = [(); 8].map(|()| rest_after_a_filler().unwrap() - 1);
         assert_eq!(rests, [200, 400, 800, 1600, 3200, 6400, 10_000, 10_000]);
+    }
+
+    #[test]
+    fn a_slow_link_is_taken_for_fast_only_after_two_fast_fillers() {
+        const NOW: Duration = Duration::from_secs(2);
+        let mut gauge = Gauge::default();
+        let forecasts = [1000, 1, 1000, 1, 1].map(|ms| {
+            gauge.depart(None, 1000, Some(NOW - Duration::from_millis(ms)));
+            gauge.arrive(|| NOW);
+            (gauge.forecast(1000, NOW).unwrap() * 1000.0).round() as u32
+        });
+        assert_eq!(forecasts, [1000, 1000, 1000, 1000, 1]);
     }
 }

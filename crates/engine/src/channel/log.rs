@@ -10,11 +10,11 @@ use std::collections::VecDeque;
 /// The memory that a frame refers to.
 pub enum Source {
     None,
-    /// A call's piece. With `copy`, the call gets it back once it is sent, not acknowledged.
+    /// A call's piece.
     Piece {
         span: Span,
         step: StepRef,
-        copy: bool,
+        replay: Replay,
     },
     Copy(Buffer),
 }
@@ -36,6 +36,17 @@ impl Memory {
         self.replay_bytes -= capacity(bytes.len()) as isize;
         Source::Copy(self.pool.copy(bytes))
     }
+}
+
+/// What a piece would be replayed from.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Replay {
+    /// The call's buffer, which the call gets back when the piece is acknowledged.
+    Loan,
+    /// A copy, so that the call gets it back once it is sent.
+    Copy,
+    /// The same, if there is room for a copy by then.
+    CopyIfRoom,
 }
 
 struct Entry {
@@ -65,7 +76,9 @@ impl Entry {
     /// Gives back whatever a replay does not need. The rail must not have the entry.
     #[inline]
     fn detach(&mut self, memory: &mut Memory) {
-        if let Source::Piece { span, copy: true, .. } = self.source {
+        if let Source::Piece { span, replay, .. } = self.source
+            && (replay == Replay::Copy || (replay == Replay::CopyIfRoom && memory.replay_bytes > 0))
+        {
             // SAFETY: the piece is on loan until `release`.
             let copy = memory.keep(unsafe { span.bytes() });
             self.release(memory);
@@ -149,10 +162,12 @@ impl Log {
         match &mut entry.source {
             Source::None => {}
             Source::Copy(buffer) => transfer.memory = buffer.span(),
-            Source::Piece { span, copy, step } => {
+            Source::Piece { span, replay, step } => {
                 job = Some(step.job);
-                *copy &= memory.replay_bytes > 0;
-                if !*copy && !lossless {
+                if *replay == Replay::Copy && memory.replay_bytes <= 0 {
+                    *replay = Replay::Loan;
+                }
+                if *replay != Replay::Copy && !lossless {
                     transfer.header.flags |= Header::ACK_NOW;
                 }
                 transfer.memory = *span;
@@ -224,7 +239,7 @@ impl Log {
     pub fn withdraw(&mut self, job: JobId, memory: &mut Memory) {
         for entry in &mut self.entries {
             match &mut entry.source {
-                Source::Piece { step, copy, .. } if step.job == job => *copy = true,
+                Source::Piece { step, replay, .. } if step.job == job => *replay = Replay::Copy,
                 _ => continue,
             }
             if !entry.in_rail {

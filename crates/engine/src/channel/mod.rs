@@ -10,7 +10,7 @@ mod outbound;
 mod watchdog;
 
 pub use link::{Ids, Landing, LinkState, Way};
-pub use log::Source;
+pub use log::{Replay, Source};
 pub use monitor::LinkTimeouts;
 
 use crate::Event;

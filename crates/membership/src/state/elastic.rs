@@ -224,8 +224,11 @@ impl State {
             Some(round) if !is_away && !self.missing.is_empty() => {
                 let Epoch { number, step, .. } = steps.epoch;
                 let (late, Round { timeout, task, .. }) = (Ranks(&self.missing), &*round);
-                let message =
-                    format!("step {step} timed out after {timeout:?}: {late} never {task}");
+                let is_vote = round.number == VOTE_ROUND;
+                let setting = if is_vote { "ALLRAIL_TIMEOUT" } else { "ALLRAIL_STARTUP_TIMEOUT" };
+                let message = format!(
+                    "step {step} timed out after {timeout:?}: {late} never {task} ({setting})"
+                );
                 round.since = now;
                 return self.report(
                     &Error::blaming(ErrorKind::Timeout, &self.missing, message),
@@ -235,7 +238,7 @@ impl State {
             }
             _ => return,
         };
-        self.fail(Error::new(ErrorKind::Timeout, message));
+        self.fail(Error::new(ErrorKind::Timeout, message + " (ALLRAIL_STARTUP_TIMEOUT)"));
     }
 
     /// The vote or the round of a new epoch in which it waits for other members, if any.

@@ -283,7 +283,11 @@ impl State {
             In::Notice(Notice { news: Some(news) }) if self.is_moot(&news) => {
                 self.go_without_coordinator()
             }
-            In::Notice(Notice { news: Some(news) }) => self.hear(news),
+            In::Notice(Notice { news: Some(news) }) => {
+                // A coordinator elsewhere would have named this member, had it given up on it.
+                self.just_suspended.take_if(|_| self.setup.rank != 0);
+                self.hear(news)
+            }
             _ => {}
         }
     }
@@ -366,12 +370,12 @@ impl State {
         }
     }
 
-    /// Leaves, having completed this many calls in each group.
-    pub fn leave(&mut self, tally: Vec<(GroupId, u64)>, now: Duration) {
+    /// Leaves, having completed this many calls in each group. The coordinator gets at most half of `limit`.
+    pub fn leave(&mut self, tally: Vec<(GroupId, u64)>, limit: Duration, now: Duration) {
         let calls = tally.into_iter().map(|(group, calls)| (group.0, calls)).collect();
         // With no stream, no fault can overtake a departure, so there is nothing to wait for.
         let wait = match self.link {
-            Link::Up => stretch(DEPARTURE_LIMIT, self.round_trip()),
+            Link::Up => stretch(DEPARTURE_LIMIT, self.round_trip()).min(limit / 2),
             _ => Duration::ZERO,
         };
         self.announce(News::Departure(Departure { member: self.setup.rank, calls }), now + wait);
@@ -476,7 +480,11 @@ impl State {
     fn time_out(&mut self, round: &Round, now: Duration) {
         let prefix = format!("start-up timed out after {:?}", round.timeout);
         if matches!(self.link, Link::Up) && !self.missing.is_empty() {
-            let message = format!("{prefix}: {} never {}", Ranks(&self.missing), round.task);
+            let message = format!(
+                "{prefix}: {} never {} (ALLRAIL_STARTUP_TIMEOUT)",
+                Ranks(&self.missing),
+                round.task
+            );
             return self.report(
                 &Error::blaming(ErrorKind::Timeout, &self.missing, message),
                 0,
@@ -484,8 +492,10 @@ impl State {
             );
         }
         let Setup { coordinator, .. } = &self.setup;
-        let message =
-            format!("{prefix}: no word from the coordinator at {coordinator}: {}", self.problem);
+        let message = format!(
+            "{prefix}: no word from the coordinator at {coordinator}: {} (ALLRAIL_STARTUP_TIMEOUT)",
+            self.problem
+        );
         self.announce(News::Fault((&Error::new(ErrorKind::Timeout, message)).into()), now);
     }
 }

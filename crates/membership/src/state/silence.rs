@@ -105,8 +105,9 @@ impl State {
         }
         let silent = BTreeSet::from_iter(echo.silent);
         // One line is enough. An elastic job's coordinator writes its own.
-        let mut lower = 0..self.setup.rank;
-        let is_first = lower.all(|rank| silent.contains(&rank) || self.left.contains(&rank));
+        let me = self.setup.rank;
+        let is_apart = |rank| silent.contains(&rank) != silent.contains(&me);
+        let is_first = (0..me).all(|rank| is_apart(rank) || self.left.contains(&rank));
         self.note_silent(silent, is_first && self.steps.is_none());
     }
 
@@ -117,6 +118,7 @@ impl State {
         let what = match new[..] {
             [] => return,
             [rank] if rank == self.setup.rank => "has heard no other host",
+            _ if new.contains(&self.setup.rank) => "have heard no other host",
             [_] => "has sent no heartbeat",
             _ => "have sent no heartbeat",
         };
@@ -142,7 +144,11 @@ impl State {
             self.announce(News::Fault((&error).into()), now);
         } else if now - self.hearing.heard >= SILENCE_WARNING {
             let is_silent = now - heard >= SILENCE_WARNING;
-            self.note_silent(BTreeSet::from_iter(is_silent.then_some(culprit)), true);
+            // All ranks miss rank 0, and one line on each host is enough.
+            let is_apart = |rank| !self.beside.get(rank as usize).is_some_and(|&beside| beside);
+            let is_first = !self.needs_rank_0()
+                || (1..self.setup.rank).all(|rank| is_apart(rank) || self.left.contains(&rank));
+            self.note_silent(BTreeSet::from_iter(is_silent.then_some(culprit)), is_first);
         }
     }
 
@@ -210,7 +216,13 @@ impl State {
         {
             error
         } else if self.just_suspended.is_some_and(is_long) {
-            lost_to_silence(me, "sent no heartbeat", timeout)
+            // Or else the whole job was suspended, and what it has found is the cause.
+            let own = lost_to_silence(me, "sent no heartbeat", timeout);
+            Error::blaming(
+                own.kind(),
+                &[me],
+                format!("{own}, and on waking has found that {error}"),
+            )
         } else if self.needs_rank_0() && is_long(now - self.hearing.heard) && self.is_cut_off(now) {
             lost_to_silence(me, "heard no other host", timeout)
         } else {

@@ -219,7 +219,7 @@ fn too_few_members_time_out_with_their_number() {
     let error = job.next_step(|_| Ok(())).unwrap_err();
     assert_eq!(
         error.to_string(),
-        "timed out after 3s of waiting for more members: the job has 1 of at least 2"
+        "timed out after 3s of waiting for more members: the job has 1 of at least 2 (ALLRAIL_STARTUP_TIMEOUT)"
     );
 }
 

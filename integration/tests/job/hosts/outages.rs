@@ -1,6 +1,6 @@
 //! Networks that are out for a while, and who is blamed when one stays out.
 
-use super::{Churn, connected, stage};
+use super::{Churn, connected, stage, started};
 use crate::elastic::{EXAMPLE, Studio};
 use crate::puppets::{all_do, all_say, tell_all};
 use allrail_integration::{Lab, Port};
@@ -24,6 +24,54 @@ fn the_only_link_is_out_for_20_seconds() {
     ranks[0].logged("rank 2 has sent no heartbeat for 10s");
     ranks[2].logged("rank 2 has heard no other host for 10s");
     all_do(&mut ranks, "close");
+}
+
+#[test]
+#[ignore = "needs root: run `just test-networks`"]
+fn the_host_of_rank_0_knows_that_an_outage_is_its_own() {
+    let lab = Lab::new("own", 3);
+    let switch = lab.switch("a", "10.0.0.#/24", lan());
+    let mut ranks = connected(&lab, &stage(3, "10.0.0.1"), &[0, 1, 2]);
+    switch.cut_for(&[0], Duration::from_secs(13));
+    assert!(ranks[0].logged("for 10s").contains("rank 0 has heard no other host"));
+    all_do(&mut ranks, "everything 10");
+}
+
+#[test]
+#[ignore = "needs root: run `just test-networks`"]
+fn start_up_waits_for_a_data_network_that_is_out() {
+    let lab = Lab::new("late", 3);
+    let switch = lab.switch("a", "10.0.0.#/24", lan());
+    lab.network("m", 0..3, "10.0.9.#/24");
+    let stage = stage(3, "10.0.9.1").set("ALLRAIL_RAILS", "a");
+    switch.change(2, |port| port.cut = true);
+    let mut ranks = started(&lab, &stage.set("ALLRAIL_STARTUP_TIMEOUT", "15s"), &[0, 1, 2]);
+    tell_all(&mut ranks, "connect");
+    let errors = all_say(&ranks, "Mismatch [0, 2] ranks 0 and 2 are on different hosts");
+    assert!(errors[0].ends_with("(ALLRAIL_STARTUP_TIMEOUT)"), "{errors:?}");
+    drop(ranks);
+
+    let mut ranks = started(&lab, &stage, &[0, 1, 2]);
+    tell_all(&mut ranks, "connect");
+    switch.cut_for(&[2], Duration::from_secs(15));
+    all_say(&ranks, "ok");
+    ranks[0].logged("rails: tcp:a (3 links)");
+}
+
+#[test]
+#[ignore = "needs root: run `just test-networks`"]
+fn a_pair_that_misses_its_first_probe_is_not_left_to_a_relay() {
+    let lab = Lab::new("gap", 3);
+    let _switch = lab.switch("a", "10.0.0.#/24", lan());
+    lab.on(2, "nft add chain inet lab in { type filter hook input priority 0 ; }");
+    lab.on(2, "nft add rule inet lab in ip saddr 10.0.0.2 drop");
+    let mut ranks = started(&lab, &stage(3, "10.0.0.1"), &[0, 1, 2]);
+    tell_all(&mut ranks, "connect");
+    ranks[0].logged("agree: ");
+    std::thread::sleep(Duration::from_secs(4));
+    lab.on(2, "nft flush chain inet lab in");
+    all_say(&ranks, "ok");
+    ranks[0].logged("rails: tcp:a (3 links)");
 }
 
 #[test]

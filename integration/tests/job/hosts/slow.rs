@@ -1,8 +1,11 @@
 //! Distant, slow and lossy networks, on which nothing fails. No test here sets a timeout.
 
 use super::{connected, stage};
+use crate::elastic::{EXAMPLE, Studio};
 use crate::puppets::{all_do, close_with_no_loss};
 use allrail_integration::{Lab, Port};
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
 use std::time::Duration;
 
 /// Runs `calls` on ranks that are spread over `hosts`, all behind ports like `port`.
@@ -64,4 +67,31 @@ fn closing_waits_for_data_that_is_still_on_its_way() {
     ranks[1].tell("stream 32768 15 0");
     assert_eq!(ranks[0].ask("stream 32768 15 0"), "ok");
     assert_eq!([ranks[0].ask("close"), ranks[1].line(), ranks[1].ask("close")], ["ok"; 3]);
+}
+
+#[test]
+#[ignore = "needs root: run `just test-networks`"]
+fn elastic_members_stay_when_other_traffic_suddenly_fills_seconds_of_queue() {
+    let lab = Lab::new("flood", 4);
+    let port = Port { queue: Duration::from_secs(3), ..Port::new(1.0, 20) };
+    let _switch = lab.switch("a", "10.0.0.#/24", port);
+    let allrail = lab.command(0, env!("CARGO_BIN_EXE_allrail-under-test"));
+    let mut studio = Studio::at("10.0.0.1:29600", allrail, 1, 3);
+    let members =
+        [1, 2, 3].map(|host| studio.start(&mut lab.command(host, EXAMPLE), &format!("on-{host}")));
+    studio.await_size(&members, 3);
+    let listener = lab.inside(2, || TcpListener::bind("10.0.0.3:7").unwrap());
+    let connect = |_| {
+        let sender = lab.inside(1, || TcpStream::connect("10.0.0.3:7").unwrap());
+        (sender, listener.accept().unwrap().0)
+    };
+    std::thread::scope(|scope| {
+        for (mut sender, mut receiver) in Vec::from_iter((0..16).map(connect)) {
+            scope.spawn(move || sender.write_all(&vec![0; 200_000]).unwrap());
+            scope.spawn(move || receiver.read_to_end(&mut Vec::new()).unwrap());
+        }
+    });
+    let log = studio.coordinator.log();
+    assert!(log.iter().all(|line| !line.contains("is lost")), "{log:#?}");
+    studio.await_size(&members, 3);
 }

@@ -7,7 +7,7 @@ mod verbs;
 use allrail_control::Peers;
 use allrail_net::Device;
 use allrail_proto::Placement;
-use allrail_rail::Rail;
+use allrail_rail::{DialError, Rail};
 use allrail_settings::{Cabling, Config, Selector, Transport};
 use allrail_topology::{Candidate, Kind};
 use allrail_types::{Error, ErrorKind, Member, Ranks, Result};
@@ -135,7 +135,7 @@ pub(crate) fn warning(all: &[Placement], transport: Transport) -> Option<String>
 /// Why `me` has no RDMA to the first peer to which it has `tried` that in vain. Empty if there is none.
 pub(crate) fn problem(
     me: Member,
-    tried: &[(Candidate, Result<(), String>)],
+    tried: &[(Candidate, Result<(), DialError>)],
     rails: &[String],
 ) -> String {
     let rail = |candidate: &Candidate| &rails[candidate.cable.rail as usize];
