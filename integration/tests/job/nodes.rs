@@ -52,9 +52,7 @@ fn bad_lists_are_refused_and_a_timeout_counts_who_came() {
             .to_string()
             .ends_with("refused this process: the peer id 4 was given twice")
     );
-    assert!(
-        error(2, &[4], Duration::from_secs(1))
-            .to_string()
-            .ends_with("of 2 nodes, only 1 came, whose first peer ids are [4] (ALLRAIL_STARTUP_TIMEOUT)")
-    );
+    assert!(error(2, &[4], Duration::from_secs(1)).to_string().ends_with(
+        "of 2 nodes, only 1 came, whose first peer ids are [4] (ALLRAIL_STARTUP_TIMEOUT)"
+    ));
 }

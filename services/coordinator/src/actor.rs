@@ -150,20 +150,20 @@ impl CoordinatorActor {
             &self.options.access,
             Some(contact.incarnation),
         ));
-        let ping = async move {
-            let answer = tokio::time::timeout(PROBE_LIMIT, client.ping(Empty {})).await;
-            matches!(answer, Ok(Err(status)) if allrail_control::is_gone(&status))
-        };
-        context.spawn(ping.into_actor(self).map(move |gone, this, context| {
-            if gone {
-                this.state.vanished(rank, &contact);
-                this.elastic.vanished(rank, &contact);
-                this.act(context);
-            } else {
-                context.run_later(pause, move |this, context| {
-                    this.probe(rank, contact, LAST_PROBE_PAUSE.min(2 * pause), context)
-                });
+        let ping = async move { tokio::time::timeout(PROBE_LIMIT, client.ping(Empty {})).await };
+        context.spawn(ping.into_actor(self).map(move |answer, this, context| {
+            match answer.map(|answer| answer.map(tonic::Response::into_inner)) {
+                Ok(Err(status)) if allrail_control::is_gone(&status) => {
+                    this.state.vanished(rank, &contact);
+                    this.elastic.vanished(rank, &contact);
+                }
+                Ok(Ok(pong)) if pong.left => this.state.has_ended(rank, &contact, pong.fault),
+                _ => {}
             }
+            this.act(context);
+            context.run_later(pause, move |this, context| {
+                this.probe(rank, contact, LAST_PROBE_PAUSE.min(2 * pause), context)
+            });
         }));
     }
 }

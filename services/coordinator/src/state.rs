@@ -7,7 +7,7 @@ use allrail_control::{SILENCE_WARNING, lost_to_silence, silence_limit};
 use allrail_proto::coordinator_message::Body as Out;
 use allrail_proto::member_message::Body as In;
 use allrail_proto::notice::News;
-use allrail_proto::{Contact, Contribution, Hello, Outcome, Roster, View, Welcome};
+use allrail_proto::{Contact, Contribution, Fault, Hello, Outcome, Roster, View, Welcome};
 use allrail_types::{Error, ErrorKind, Rank, mix};
 use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
 use std::time::Duration;
@@ -254,6 +254,15 @@ impl State {
     pub fn vanished(&mut self, rank: Rank, contact: &Contact) {
         if self.is_in_doubt(rank, contact) {
             self.fail(&Error::lost(rank, "its process ended without closing its communicator"));
+            self.vacate(rank);
+        }
+    }
+
+    /// A probe found that the member left while its stream was broken, or failed for `fault`. It has told
+    /// its peers itself.
+    pub fn has_ended(&mut self, rank: Rank, contact: &Contact, fault: Option<Fault>) {
+        if self.is_in_doubt(rank, contact) {
+            fault.inspect(|fault| self.fail(&Error::from(fault)));
             self.vacate(rank);
         }
     }

@@ -164,6 +164,17 @@ fn a_broken_stream_is_no_death_until_a_probe_says_so() {
 }
 
 #[test]
+fn nobody_stays_for_a_member_that_left_while_its_stream_was_broken() {
+    let mut state = job(2, 2);
+    state.disconnected(1);
+    state.has_ended(1, &hello(1, 2, 2).contact.unwrap(), None);
+    assert!(faults(&mut state, 0).is_empty());
+    leave(&mut state, 0);
+    state.disconnected(0);
+    assert_eq!(state.occupancy(), crate::state::Occupancy::Deserted);
+}
+
+#[test]
 fn a_leaver_is_not_lost_and_a_fresh_group_follows_the_last() {
     let mut state = job(2, 2);
     leave(&mut state, 1);
