@@ -7,6 +7,9 @@ use crate::{Event, Reason};
 use allrail_rail::LinkId;
 use allrail_types::Member;
 
+/// The most links on one path whose far end has yet to answer.
+const MAX_OPENING: usize = 4;
+
 impl Channels {
     /// A link that has not been taken down.
     #[inline]
@@ -25,7 +28,7 @@ impl Channels {
 
     /// Best first.
     #[inline]
-    pub fn links_of(&self, peer: ChannelId) -> impl Iterator<Item = &Link> {
+    pub fn links_of(&self, peer: ChannelId) -> impl Iterator<Item = &Link> + Clone {
         self.channels[peer as usize].links.iter().map(|&place| &self.links[place as usize])
     }
 
@@ -56,18 +59,23 @@ impl Channels {
         if !link.proven {
             link.owe(Due::Question);
         }
-        self.replace_older(peer, way, |older| !older.proven);
+        // The far end may be using one that has yet to answer here, so only a surplus is closed.
+        let opening =
+            self.links_of(peer).filter(|other| other.way.path == way.path && !other.proven);
+        let oldest = opening.clone().min_by_key(|other| other.way.generation);
+        let surplus = oldest.filter(|_| opening.count() >= MAX_OPENING).map(|oldest| oldest.id);
+        self.events.extend(surplus.map(|id| Event::Fence(id, Reason::Replaced)));
         let place = self.links.insert(link);
         self.channels[peer as usize].links.push(place as u32);
         self.rank_links(peer);
         id
     }
 
-    /// Has the links closed that were on the path of `way` before it, if `picks` picks them.
-    pub(super) fn replace_older(&mut self, peer: ChannelId, way: Way, picks: fn(&Link) -> bool) {
+    /// Has the links closed that were on the path of `way` before it.
+    pub(super) fn replace_older(&mut self, peer: ChannelId, way: Way) {
         for &place in &self.channels[peer as usize].links {
             let link = &self.links[place as usize];
-            if link.way.path == way.path && link.way.generation < way.generation && picks(link) {
+            if link.way.path == way.path && link.way.generation < way.generation {
                 self.events.push_back(Event::Fence(link.id, Reason::Replaced));
             }
         }
@@ -132,5 +140,25 @@ impl Channels {
                 self.link_down(id);
             }
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_link_that_has_yet_to_answer_outlasts_a_newer_one_unless_there_are_many() {
+        let mut channels = Channels::new(1, 2, 1, Default::default);
+        let mut open = |generation| {
+            let id = channels.link_up(0, Way { generation, ..Way::default() });
+            let fenced = channels.events.drain(..).find_map(|event| match event {
+                Event::Fence(id, _) => Some(id),
+                _ => None,
+            });
+            (id, fenced)
+        };
+        let opened = [1, 2, 3, 4, 5].map(&mut open);
+        assert_eq!(opened.map(|link| link.1), [None, None, None, None, Some(opened[0].0)]);
     }
 }

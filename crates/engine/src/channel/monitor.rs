@@ -194,7 +194,7 @@ impl Channels {
         link.proven = true;
         let (peer, way) = (link.channel, link.way);
         self.events.push_back(Event::LinkUp(peer, way));
-        self.replace_older(peer, way, |_| true);
+        self.replace_older(peer, way);
         // A worse path is dialled only when the better ones seem dead.
         self.doubt(peer, |other| {
             other.way.tier < way.tier && other.way.generation < way.generation
