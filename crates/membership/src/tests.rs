@@ -173,3 +173,14 @@ fn a_member_that_wakes_from_a_long_stop_believes_the_coordinator_and_otherwise_b
     let own = failures(&mut alone).remove(0);
     assert!(own.starts_with("rank 1 is lost") && own.ends_with("rank 2 is lost: killed"), "{own}");
 }
+
+#[test]
+fn the_round_trip_keeps_a_peak_on_a_slow_network_and_forgets_an_outage_on_a_fast_one() {
+    let after_a_peak = |usual: u64| {
+        let mut state = admitted(false);
+        state.message(In::Echo(Echo::default()), ms(2000));
+        state.message(In::Echo(Echo { sent_us: 2_000_000, ..Echo::default() }), ms(2000 + usual));
+        state.round_trip()
+    };
+    assert_eq!([after_a_peak(80), after_a_peak(1)], [ms(1760), ms(32)]);
+}

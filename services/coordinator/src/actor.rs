@@ -8,9 +8,7 @@ use crate::{ElasticState, Ledger, LedgerFile, Options};
 use actix::prelude::*;
 use allrail_control::Clock;
 use allrail_proto::membership_client::MembershipClient;
-use allrail_proto::{
-    Contact, CoordinatorMessage, Empty, Hello, Roster, View, coordinator_message, member_message,
-};
+use allrail_proto::{Contact, CoordinatorMessage, Empty, Hello, Roster, View, member_message};
 use allrail_types::{Error, Member, Rank};
 use std::sync::Arc;
 use std::time::Duration;
@@ -20,8 +18,6 @@ use tonic::Status;
 /// How long a probe has to answer. The pause between probes doubles up to the second.
 const PROBE_LIMIT: Duration = Duration::from_secs(30);
 const LAST_PROBE_PAUSE: Duration = Duration::from_millis(500);
-/// A shorter pause may be a busy host's, which the round trip is to show.
-const LONG_PAUSE: Duration = Duration::from_secs(2);
 
 #[derive(Message)]
 #[rtype(result = "()")]
@@ -98,13 +94,7 @@ impl CoordinatorActor {
                 // What it would say might be forgotten.
                 _ if self.breakdown.borrow().is_some() => {}
                 Action::Save(ledger) => self.save(&ledger, context),
-                Action::Send(session, mut body) => {
-                    // A heartbeat that waited for this process to be resumed says nothing of the network.
-                    if let coordinator_message::Body::Echo(echo) = &mut body {
-                        let gap = self.clock.just_suspended().filter(|&gap| gap >= LONG_PAUSE);
-                        let gap_us = gap.unwrap_or_default().as_micros() as u64;
-                        echo.sent_us = echo.sent_us.saturating_add(gap_us);
-                    }
+                Action::Send(session, body) => {
                     let message = Ok(CoordinatorMessage { body: Some(body) });
                     self.sessions
                         .remove_if(&session, |_, replies| replies.try_send(message).is_err());

@@ -12,6 +12,9 @@ use std::time::Duration;
 const BEAT_PERIOD: Duration = Duration::from_millis(500);
 /// After this long without an answer, a member turns to its peers.
 const OVERDUE: Duration = Duration::from_secs(2);
+/// Queues and losses make some round trips this many times as long as others. A higher peak was an outage or a
+/// pause, and must not slow down the next failover.
+const MOST_PEAK_RATIO: u32 = 32;
 /// How many peers on other hosts are asked whose fault a silence is.
 const WITNESSES: usize = 3;
 
@@ -94,7 +97,8 @@ impl State {
     pub(super) fn take_echo(&mut self, echo: Echo, now: Duration) {
         let sample = now.saturating_sub(Duration::from_micros(echo.sent_us));
         let before = self.hearing.own_round_trip;
-        let own = before.map_or(sample, |before| sample.max((7 * before + sample) / 8));
+        let own = before.map_or(sample, |before| (7 * before + sample) / 8);
+        let own = own.clamp(sample, sample.saturating_mul(MOST_PEAK_RATIO));
         self.hearing.own_round_trip = Some(own);
         self.hearing.round_trip = own
             .max(Duration::from_micros(echo.round_trip_us))
