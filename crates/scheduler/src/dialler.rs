@@ -66,6 +66,9 @@ impl Switchboard {
     }
 }
 
+/// Requests have no rail.
+type SiteAndRail = (u32, Option<usize>);
+
 pub struct Dialler {
     pub me: Member,
     pub plane: Arc<Plane>,
@@ -75,8 +78,7 @@ pub struct Dialler {
     /// Why each channel's latest attempt failed.
     pub problems: RefCell<HashMap<ChannelId, DialError>>,
     generations: Cell<u32>,
-    /// By site and rail. Requests have no rail.
-    permits: RefCell<HashMap<(u32, Option<usize>), Rc<Semaphore>>>,
+    permits: RefCell<HashMap<SiteAndRail, Rc<Semaphore>>>,
 }
 
 impl Dialler {

@@ -12,6 +12,8 @@ const MEMORY: f32 = 31.0 / 32.0;
 /// measurement, as just after an outage, is soon corrected.
 const REST: Duration = Duration::from_millis(200);
 const REST_FACTOR: f32 = 10.0;
+/// A shaped link lets a burst through after a rest, so this many fillers in a row may be fast by that alone.
+const BURST_FILLERS: u8 = 2;
 /// What a new link may have on its way. Each frame that arrives adds its size, since a burst can
 /// pass a shaped link much faster than a stream.
 const FIRST_WINDOW: u64 = 128 << 10;
@@ -31,8 +33,8 @@ pub struct Gauge {
     ended_when_asked: u32,
     /// How many fillers in a row have measured it.
     fillers: u8,
-    /// Whether the last filler was too fast to be believed.
-    is_unconfirmed: bool,
+    /// How many fillers in a row were too fast to be believed.
+    unconfirmed: u8,
     /// The bytes of the flights.
     pub backlog: u64,
     delivered: u64,
@@ -79,10 +81,11 @@ impl Gauge {
         if timed {
             let (now, is_filler) = (clock(), number.is_none());
             let seconds = (now - self.since).as_secs_f32();
-            // A shaped link lets one burst through after a rest, so good news needs a second filler.
-            let is_much_faster = 4.0 * seconds * self.bytes < bytes as f32 * self.seconds;
-            self.is_unconfirmed = is_filler && is_much_faster && !self.is_unconfirmed;
-            if !self.is_unconfirmed {
+            let is_faster = 1.25 * seconds * self.bytes < bytes as f32 * self.seconds;
+            if is_filler && is_faster && self.unconfirmed < BURST_FILLERS {
+                self.unconfirmed += 1;
+            } else {
+                self.unconfirmed = 0;
                 // A filler follows a rest, after which the past says little.
                 let memory = if is_filler { 0.0 } else { MEMORY };
                 self.fillers = if is_filler { self.fillers.saturating_add(1) } else { 0 };
@@ -114,7 +117,7 @@ impl Gauge {
         let rested = |takes: f32| {
             (now - self.since).as_secs_f32() >= (REST_FACTOR * takes).min(longest).max(shortest)
         };
-        self.timed == 0 && (self.is_unconfirmed || self.forecast(bytes, now).is_none_or(rested))
+        self.timed == 0 && (self.unconfirmed > 0 || self.forecast(bytes, now).is_none_or(rested))
     }
 
     /// Whether a flight has ended since this was last asked.
@@ -153,14 +156,14 @@ mod tests {
     }
 
     #[test]
-    fn a_slow_link_is_taken_for_fast_only_after_two_fast_fillers() {
+    fn a_slow_link_is_taken_for_fast_only_after_three_fast_fillers() {
         const NOW: Duration = Duration::from_secs(2);
         let mut gauge = Gauge::default();
-        let forecasts = [1000, 1, 1000, 1, 1].map(|ms| {
+        let forecasts = [1000, 1, 1, 1000, 1, 1, 1].map(|ms| {
             gauge.depart(None, 1000, Some(NOW - Duration::from_millis(ms)));
             gauge.arrive(|| NOW);
             (gauge.forecast(1000, NOW).unwrap() * 1000.0).round() as u32
         });
-        assert_eq!(forecasts, [1000, 1000, 1000, 1000, 1]);
+        assert_eq!(forecasts, [1000, 1000, 1000, 1000, 1000, 1000, 1]);
     }
 }
