@@ -156,9 +156,13 @@ impl Channels {
         }
         for link in links() {
             let mut others = links().filter(|other| other.proven && !other.watchdog.is_in_doubt());
+            // The far end may have heard a new link already, and has then closed the one that it replaces.
+            let may_replace =
+                !link.proven && others.clone().any(|old| old.way.path == link.way.path);
             if others.clone().any(|other| other.way.tier < link.way.tier) {
                 self.events.push_back(Event::Fence(link.id, Reason::Needless));
-            } else if others.any(|other| link.watchdog.is_worse_than(&other.watchdog, self.watched))
+            } else if !may_replace
+                && others.any(|other| link.watchdog.is_worse_than(&other.watchdog, self.watched))
             {
                 self.events.push_back(Event::Fence(link.id, Reason::Silent));
             }
