@@ -97,6 +97,11 @@ impl Directory {
         File::open(&self.folder)?.sync_all()
     }
 
+    /// The rank whose shards it is for.
+    pub fn rank(&self) -> u32 {
+        self.identity.rank as u32
+    }
+
     pub fn free_bytes(&self) -> io::Result<u64> {
         let disk = rustix::fs::statvfs(&self.folder)?;
         Ok(disk.f_bavail.saturating_mul(disk.f_frsize))

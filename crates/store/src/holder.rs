@@ -1,7 +1,7 @@
 //! What every rank, rank 0 too, does to its own shards on rank 0's orders.
 
 use crate::directory::Directory;
-use crate::shard::{Layout, MAX_LENGTH, Writer, confirm, is_confirmed};
+use crate::shard::{Layout, MAX_LENGTH, Writer, confirm, is_confirmed, owner};
 use crate::{Key, Shard, storage};
 use allrail_proto::store_call::Kind;
 use allrail_proto::store_order::Body;
@@ -100,6 +100,7 @@ impl Holder {
         reply: &mut StoreReply,
     ) -> Result<(), Trouble> {
         self.key = Key::decode(&call.key);
+        let rank = self.directory.rank();
         let open =
             |shard: StoredShard| File::open(self.directory.shard(shard.id)).map_err(unreadable);
         match (call.kind(), call.shard) {
@@ -110,13 +111,13 @@ impl Holder {
                     (self.length, Layout(self.length).footprint(self.length));
             }
             (Kind::Get, Some(shard)) => {
-                let shard = Shard::open(open(shard)?, shard).map_err(unreadable)?;
+                let shard = Shard::open(open(shard)?, shard, rank).map_err(unreadable)?;
                 let failure = shard.failure.clone();
                 let outcome = program.receive(&self.key, shard).map_err(cannot("received"));
                 failure.get().map_or(outcome, |how| Err(Trouble::Damage(how.clone())))?;
             }
             (Kind::Truncate, Some(shard)) => {
-                let layout = Layout::of(&open(shard)?, &shard).map_err(unreadable)?;
+                let layout = Layout::of(&open(shard)?, &shard, rank).map_err(unreadable)?;
                 let length =
                     program.truncated_length(&self.key, &Key::decode(&call.shorter), shard.length);
                 let length = length.map_err(cannot("truncated"))?;
@@ -136,7 +137,7 @@ impl Holder {
         let file = File::create(self.directory.shard(shard.id))?;
         let mut writer = Writer::new(file, StoredShard { length: self.length, ..shard });
         program.supply(&self.key, &mut writer)?;
-        writer.finish()?;
+        writer.finish(self.directory.rank())?;
         File::open(self.directory.shards())?.sync_all()
     }
 
@@ -144,10 +145,11 @@ impl Holder {
     fn settle(&self, shard: &StoredShard) -> io::Result<()> {
         let path = self.directory.shard(shard.id);
         let file = File::open(&path)?;
-        let needed = Layout::of(&file, shard)?.file_length(shard.length);
-        if file.metadata()?.len() > needed || !is_confirmed(&file) {
-            let file = File::options().write(true).open(path);
-            let _ = file.and_then(|file| file.set_len(needed).and_then(|()| confirm(&file)));
+        let rank = self.directory.rank();
+        let needed = Layout::of(&file, shard, rank)?.file_length(shard.length);
+        if file.metadata()?.len() > needed || !is_confirmed(&file) || owner(&file).is_none() {
+            let file = File::options().read(true).write(true).open(path);
+            let _ = file.and_then(|file| file.set_len(needed).and_then(|()| confirm(&file, rank)));
         }
         Ok(())
     }

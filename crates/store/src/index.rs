@@ -95,6 +95,17 @@ impl Index {
         Ok(records)
     }
 
+    /// The record that was put last of those that are `served`.
+    pub fn newest(&self, served: impl Fn(u64) -> bool) -> Result<Option<Record>> {
+        for row in self.database.begin_read()?.open_table(RECORDS)?.iter()?.rev() {
+            let id = row?.0.value();
+            if served(id) {
+                return Ok(self.records(id, 1)?.pop());
+            }
+        }
+        Ok(None)
+    }
+
     /// The keys of the records that are `served`, in order.
     pub fn keys(&self, served: impl Fn(u64) -> bool) -> Result<Vec<Vec<u8>>> {
         let mut keys = Vec::new();
@@ -140,7 +151,7 @@ impl Index {
     }
 
     /// The least recently used records but `spared`, until they cost `needed` or there are `most`.
-    pub fn oldest(&mut self, needed: u64, most: usize, spared: Option<u64>) -> Result<Vec<u64>> {
+    pub fn oldest(&mut self, needed: u64, most: usize, spared: &[u64]) -> Result<Vec<u64>> {
         self.store_uses()?;
         let (reading, mut ids, mut freed) = (self.database.begin_read()?, Vec::new(), 0);
         let records = reading.open_table(RECORDS)?;
@@ -149,7 +160,7 @@ impl Index {
             if freed >= needed || ids.len() == most {
                 break;
             }
-            if Some(id) != spared {
+            if !spared.contains(&id) {
                 freed += records.get(id)?.map_or(0, |row| row.value().2);
                 ids.push(id);
             }

@@ -4,7 +4,7 @@ use crate::directory::{Directory, Identity};
 use crate::holder::Holder;
 use crate::index::Index;
 use crate::leader::Leader;
-use crate::shard::is_confirmed;
+use crate::shard::{is_confirmed, owner};
 use crate::store::Role;
 use crate::{Job, Store, reworded};
 use allrail_proto::StoreOffer;
@@ -186,7 +186,17 @@ fn inspect(
     let has_index = rank == 0 && directory.index().try_exists()?;
     let index = has_index.then(|| Index::open(&directory.index())).transpose();
     let index = index.map_err(|cause| format!("the index cannot be opened: {cause}"))?;
-    Ok(Holdings { shards: directory.ids()?, directory, index })
+    let shards = directory.ids()?;
+    // A single stray file costs only its record.
+    let owners =
+        [shards.first(), shards.last()].map(|id| owner(&File::open(directory.shard(*id?)).ok()?));
+    if let [Some(first), Some(last)] = owners
+        && first == last
+        && first != directory.rank()
+    {
+        return Err(format!("the folder {folder}/shards is that of rank {first}").into());
+    }
+    Ok(Holdings { shards, directory, index })
 }
 
 /// The id of the store that these offers are the parts of.

@@ -179,20 +179,28 @@ impl Turn<'_> {
         Ok(Answer { found: id.map(|_| 0), keys: Vec::new() })
     }
 
-    /// The `old` record of that key stays until the new one is whole.
+    /// The `old` record of that key and the newest record stay until the new one is whole, so that a put that
+    /// fails never costs the latest checkpoint.
     fn put(&mut self, record: Record, old: Option<Record>) -> Result<()> {
-        let (capacity, kept) = (self.leader.capacity, old.as_ref().map_or(0, |old| old.cost));
-        let (old, cost) = (old.map(|old| old.id), record.cost);
-        if cost.saturating_add(kept) > capacity {
-            let beside = old.map(|_| format!(" beside the {kept} of the one that it replaces"));
-            let message = format!(
-                "it takes {cost} bytes{}, but the capacity is {capacity}",
-                beside.unwrap_or_default()
-            );
+        let newest = self.leader.index.newest(|id| !self.leader.damaged.contains_key(&id));
+        let newest = self.leader.index(|_| newest)?;
+        let newest = newest.filter(|newest| old.as_ref().is_none_or(|old| old.id != newest.id));
+        let kept = [(&old, "the one that it replaces"), (&newest, "the newest record")];
+        let kept =
+            Vec::from_iter(kept.iter().filter_map(|(kept, name)| Some((kept.as_ref()?, name))));
+        let (capacity, cost) = (self.leader.capacity, record.cost);
+        if cost.saturating_add(kept.iter().map(|(kept, _)| kept.cost).sum()) > capacity {
+            let parts = kept.iter().map(|(kept, name)| format!(" the {} of {name}", kept.cost));
+            let parts = Vec::from_iter(parts).join(" and");
+            let beside = if kept.is_empty() { "" } else { " beside" };
+            let message =
+                format!("it takes {cost} bytes{beside}{parts}, but the capacity is {capacity}");
             return Err(Error::new(ErrorKind::Limit, message));
         }
+        let spared = Vec::from_iter(kept.iter().map(|(kept, _)| kept.id));
+        let old = old.map(|old| old.id);
         while let Some(needed @ 1..) = self.leader.index.totals.cost.checked_sub(capacity - cost) {
-            let evicted = self.leader.index(|index| index.oldest(needed, MAX_RECORDS, old))?;
+            let evicted = self.leader.index(|index| index.oldest(needed, MAX_RECORDS, &spared))?;
             self.forget(&evicted)?;
             self.round(&evicted, |_| None)?;
         }

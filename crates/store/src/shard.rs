@@ -7,11 +7,11 @@ use std::os::unix::fs::FileExt;
 use std::sync::{Arc, OnceLock};
 use twox_hash::XxHash3_64;
 
-/// Little-endian words: the magic, the version, the nonce, the length that was written, and 1 once
-/// its record is known to have entered the index.
+/// Little-endian words: the magic, the version, the nonce, the length that was written, and the mark.
 type Header = [[u8; 8]; 5];
 const MAGIC: [u8; 8] = *b"allrail\0";
-const VERSION: u64 = 1;
+/// Version 1 has no rank in its mark.
+const VERSION: u64 = 2;
 const HEADER: u64 = size_of::<Header>() as u64;
 /// A block is still in the cache when it is hashed.
 const BLOCK: u64 = 256 << 10;
@@ -38,20 +38,21 @@ impl Layout {
         self.file_length(length).next_multiple_of(PAGE)
     }
 
-    /// Reads it from the header, having checked that the file is that shard's and long enough.
-    pub fn of(file: &File, shard: &StoredShard) -> io::Result<Self> {
-        let mut header = Header::default();
-        file.read_exact_at(header.as_flattened_mut(), 0).map_err(cut_short)?;
+    /// Reads it from the header, having checked that the file is that shard of `rank` and long enough.
+    pub fn of(file: &File, shard: &StoredShard, rank: u32) -> io::Result<Self> {
+        let header = read_header(file)?;
         let [_, version, nonce, written, _] = header.map(u64::from_le_bytes);
-        if header[0] == MAGIC && version != VERSION {
+        if header[0] == MAGIC && !(1..=VERSION).contains(&version) {
             Err(damage(format!(
-                "it has version {version}, but this allrail reads version {VERSION}"
+                "it has version {version}, but this allrail reads versions 1 to {VERSION}"
             )))
         } else if header[0] != MAGIC
             || nonce != shard.nonce
             || !(shard.length..=MAX_LENGTH).contains(&written)
         {
             Err(damage("its header is wrong"))
+        } else if let Some(owner) = owner_in(&header).filter(|&owner| owner != rank) {
+            Err(damage(format!("it is a shard of rank {owner}")))
         } else if file.metadata()?.len() < Self(written).file_length(shard.length) {
             Err(cut_short(io::ErrorKind::UnexpectedEof.into()))
         } else {
@@ -60,15 +61,40 @@ impl Layout {
     }
 }
 
+fn read_header(file: &File) -> io::Result<Header> {
+    let mut header = Header::default();
+    file.read_exact_at(header.as_flattened_mut(), 0).map_err(cut_short)?;
+    Ok(header)
+}
+
+/// The low half is 1 once its record is known to have entered the index, and the high half is its rank.
+fn mark(rank: u32, is_confirmed: bool) -> [u8; 8] {
+    (u64::from(rank) << 32 | u64::from(is_confirmed)).to_le_bytes()
+}
+
+fn owner_in(header: &Header) -> Option<u32> {
+    let [_, version, _, _, mark] = header.map(u64::from_le_bytes);
+    (header[0] == MAGIC && version == VERSION).then_some((mark >> 32) as u32)
+}
+
+/// The rank whose shard is in `file`, if the header says so.
+pub fn owner(file: &File) -> Option<u32> {
+    owner_in(&read_header(file).ok()?)
+}
+
 /// Whether the shard in `file` is more than the leftover of an unfinished put, whatever an index says.
 pub fn is_confirmed(file: &File) -> bool {
     let mut mark = [0];
     file.read_exact_at(&mut mark, HEADER - 8).is_ok() && mark == [1]
 }
 
-/// Makes it so. This needs no sync, since only a damaged or replaced index calls for it.
-pub fn confirm(file: &File) -> io::Result<()> {
-    file.write_all_at(&[1], HEADER - 8)
+/// Makes it so, and brings the header to the present version. One write to one sector does both. It needs no
+/// sync, since the next opening repeats it.
+pub fn confirm(file: &File, rank: u32) -> io::Result<()> {
+    let mut header = read_header(file)?;
+    header[1] = VERSION.to_le_bytes();
+    header[4] = mark(rank, true);
+    file.write_all_at(header.as_flattened(), 0)
 }
 
 fn damage(how: impl Into<String>) -> io::Error {
@@ -100,7 +126,7 @@ impl Writer {
     }
 
     /// Returns once the file would survive a loss of power.
-    pub fn finish(self) -> io::Result<()> {
+    pub fn finish(self, rank: u32) -> io::Result<()> {
         let (given, length) = (self.done + self.partial.len() as u64, self.shard.length);
         self.failure.map_or(Ok(()), Err)?;
         if given < length {
@@ -109,7 +135,8 @@ impl Writer {
             )));
         }
         let [version, nonce, length] = [VERSION, self.shard.nonce, length].map(u64::to_le_bytes);
-        self.file.write_all_at([MAGIC, version, nonce, length, [0; 8]].as_flattened(), 0)?;
+        self.file
+            .write_all_at([MAGIC, version, nonce, length, mark(rank, false)].as_flattened(), 0)?;
         self.file.sync_data()
     }
 
@@ -165,8 +192,8 @@ pub struct Shard {
 }
 
 impl Shard {
-    pub(crate) fn open(file: File, shard: StoredShard) -> io::Result<Self> {
-        let layout = Layout::of(&file, &shard)?;
+    pub(crate) fn open(file: File, shard: StoredShard, rank: u32) -> io::Result<Self> {
+        let layout = Layout::of(&file, &shard, rank)?;
         Ok(Self { file, layout, shard, position: 0, block: Vec::new(), failure: Arc::default() })
     }
 
@@ -245,11 +272,11 @@ mod tests {
             let (file, shard) = (tempfile::tempfile()?, StoredShard { id: 1, nonce: 7, length: written });
             let mut writer = Writer::new(file.try_clone()?, shard);
             bytes.chunks(piece).try_for_each(|piece| writer.write_all(piece))?;
-            writer.finish()?;
+            writer.finish(3)?;
             file.set_len(Layout(written).file_length(length))?;
 
             let read = |all: &mut Vec<u8>| {
-                let mut shard = Shard::open(file.try_clone()?, StoredShard { length, ..shard })?;
+                let mut shard = Shard::open(file.try_clone()?, StoredShard { length, ..shard }, 3)?;
                 let mut room = vec![0; piece];
                 while let count @ 1.. = shard.read(&mut room)? {
                     all.extend(&room[..count]);

@@ -87,6 +87,21 @@ fn the_least_recently_used_go_from_all_ranks_before_the_smallest_budget_is_excee
 }
 
 #[test]
+fn the_newest_record_stays_until_the_next_is_whole() {
+    with_store(|_, mut store, _| {
+        store.put("step-1", &vec![1; 200_000]).unwrap();
+        expect(store.put("step-2", &vec![2; 200_000]), Limit, &[], "of the newest record");
+        store.put("step-2", &vec![2; 100_000]).unwrap();
+        // That makes the newest the least recently used.
+        store.get("step-1").unwrap();
+        let unfinished =
+            store.put_with("step-3", 100_000, |_| Err(std::io::Error::other("killed")));
+        assert!(unfinished.is_err());
+        assert_eq!(store.list().unwrap(), ["step-2".into()]);
+    });
+}
+
+#[test]
 fn one_rank_s_mistake_fails_the_call_on_all_and_changes_nothing() {
     with_store(|world, mut store, root| {
         let rank = world.rank();

@@ -5,7 +5,7 @@ use allrail::ErrorKind::*;
 use allrail::{Key, Offer};
 use allrail_integration::{Job, offer, pattern};
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 const BUDGET: u64 = 1 << 20;
 
@@ -131,9 +131,51 @@ fn a_record_is_served_only_while_every_rank_has_all_of_its_own_shard() {
 }
 
 #[test]
-fn a_store_of_format_1_opens_whole() {
+fn no_rank_is_given_the_shards_of_another() {
+    let root = filled();
+    let root = root.path();
+    add(root, "b");
+    let swap = |[one, other]: [PathBuf; 2]| {
+        for (from, to) in
+            [(&one, &root.join("aside")), (&other, &one), (&root.join("aside"), &other)]
+        {
+            fs::rename(from, to).unwrap();
+        }
+    };
+    let folders = || [0, 1].map(|rank| root.join(format!("{rank}/pool/shards")));
+    swap(folders());
+    Job::new(2).run(|world| {
+        let outcome = world.open_store(&offer(root, world.rank(), BUDGET));
+        expect(outcome, Refused, &[0, 1], "pool/shards is that of rank 1");
+    });
+    swap(folders());
+    swap([0, 1].map(|rank| shards(root, rank).remove(1)));
+    Job::new(2).run(|world| {
+        let mut store = world.open_store(&offer(root, world.rank(), BUDGET)).unwrap();
+        expect(store.get("b"), Storage, &[1], "damaged");
+    });
+    check_whole(root);
+}
+
+#[test]
+fn a_store_of_format_1_opens_whole_and_is_then_bound_to_its_ranks() {
+    let root = open_sample("store-1");
+    fs::copy(&shards(root.path(), 0)[0], &shards(root.path(), 1)[0]).unwrap();
+    Job::new(2).run(|world| {
+        let mut store = world.open_store(&offer(root.path(), world.rank(), BUDGET)).unwrap();
+        assert_eq!(store.list().unwrap().len(), 3, "one of four is another rank's");
+    });
+}
+
+#[test]
+fn a_store_of_format_2_opens_whole() {
+    open_sample("store-2");
+}
+
+/// Checks a copy of that sample, adds a record to it, and returns it.
+fn open_sample(name: &str) -> tempfile::TempDir {
     let root = tempfile::tempdir().unwrap();
-    copy(&Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures/store-1"), root.path());
+    copy(&Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures").join(name), root.path());
     Job::new(2).run(|world| {
         let (rank, own) = (world.rank(), offer(root.path(), world.rank(), BUDGET));
         let mut store = world.open_store(&own).unwrap();
@@ -150,4 +192,5 @@ fn a_store_of_format_1_opens_whole() {
             Ok(Some(pattern(4, rank, 10)))
         );
     });
+    root
 }
