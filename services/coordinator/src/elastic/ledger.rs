@@ -125,9 +125,10 @@ impl LedgerFile {
             let ledger = match File::open(&path)
                 .and_then(|file| file.take(MAX_BYTES).read_to_end(&mut bytes))
             {
-                Err(cause) if cause.kind() != io::ErrorKind::NotFound => return Err(cause),
-                _ if bytes.is_empty() => Ledger::default(),
-                _ => Ledger::read(&bytes).map_err(io::Error::other)?,
+                Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ledger::default(),
+                Err(cause) => return Err(cause),
+                Ok(0) => return Err(io::Error::other("it is empty: delete it to start a new job")),
+                Ok(_) => Ledger::read(&bytes).map_err(io::Error::other)?,
             };
             Ok((Self { path, folder, _lock: lock }, ledger))
         };
@@ -145,5 +146,19 @@ impl LedgerFile {
             self.folder.sync_all()
         };
         save().map_err(|cause| Error::system(format_args!("write {}", self.path.display()), cause))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_missing_file_is_no_job_and_an_empty_one_is_refused() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("state");
+        assert_eq!(LedgerFile::open(&path).unwrap().1, Ledger::default());
+        File::create(&path).unwrap();
+        assert!(LedgerFile::open(&path).unwrap_err().to_string().contains("it is empty"));
     }
 }
