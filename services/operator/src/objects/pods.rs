@@ -4,7 +4,7 @@ use super::{ATTEMPT, COORDINATOR_PORT, INDEX, ROLE, TOKEN, metadata, named};
 use crate::Result;
 use crate::resource::{Attempt, CollectiveJob};
 use k8s_openapi::DeepMerge;
-use k8s_openapi::api::core::v1::{Container, EnvVar, Pod, PodSpec, PodTemplateSpec};
+use k8s_openapi::api::core::v1::{Container, EnvVar, Pod, PodSpec, PodTemplateSpec, Volume};
 use kube::ResourceExt;
 use serde_json::{Value, from_value, json};
 
@@ -104,6 +104,7 @@ fn assemble(
 /// Gives the first container the job's secrets and a claim, and fills in what the template leaves
 /// open as the restricted Pod Security profile asks.
 fn equip(job: &CollectiveJob, spec: &mut PodSpec, claim: Option<(String, &str)>) -> Result<()> {
+    let has_lasting_volume = spec.volumes.iter().flatten().any(outlasts_its_pod);
     let first = spec.containers.first_mut().ok_or("the template has no container")?;
     let token = json!({"secretKeyRef": {"name": named(job, TOKEN), "key": TOKEN}});
     let mut secrets = vec![json!({"name": "ALLRAIL_TOKEN", "valueFrom": token})];
@@ -126,7 +127,10 @@ fn equip(job: &CollectiveJob, spec: &mut PodSpec, claim: Option<(String, &str)>)
     spec.enable_service_links.get_or_insert(false);
     let pod = spec.security_context.get_or_insert_default();
     pod.seccomp_profile.get_or_insert(from_value(json!({"type": "RuntimeDefault"}))?);
-    pod.fs_group.get_or_insert(USER.into());
+    // It makes a new claim writable, but the kubelet would rewrite every file's group and mode on the user's own too.
+    if !has_lasting_volume {
+        pod.fs_group.get_or_insert(USER.into());
+    }
     for container in spec.containers.iter_mut().chain(spec.init_containers.iter_mut().flatten()) {
         container.termination_message_policy.get_or_insert("FallbackToLogsOnError".into());
         let own = container.security_context.get_or_insert_default();
@@ -143,6 +147,15 @@ fn equip(job: &CollectiveJob, spec: &mut PodSpec, claim: Option<(String, &str)>)
         }
     }
     Ok(())
+}
+
+fn outlasts_its_pod(volume: &Volume) -> bool {
+    volume.empty_dir.is_none()
+        && volume.ephemeral.is_none()
+        && volume.config_map.is_none()
+        && volume.secret.is_none()
+        && volume.projected.is_none()
+        && volume.downward_api.is_none()
 }
 
 fn variables(
@@ -202,4 +215,23 @@ fn add_variables(container: &mut Container, variables: Vec<Value>) -> Result<()>
     added.retain(|variable| own.iter().all(|other| other.name != variable.name));
     own.splice(..0, added);
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_pod_with_none_of_the_users_data_gets_a_group_for_its_volumes() {
+        let group = |volume: Value| {
+            let pod = json!({"containers": [{"name": "a"}], "volumes": [volume]});
+            let spec = json!({"replicas": 1, "template": {"spec": pod}});
+            let job = CollectiveJob::new("job", from_value(spec).unwrap());
+            let mut spec = template(&job).unwrap().spec.unwrap();
+            equip(&job, &mut spec, Some(("claim".into(), "/cache"))).unwrap();
+            spec.security_context.unwrap().fs_group
+        };
+        assert_eq!(group(json!({"name": "a", "emptyDir": {}})), Some(USER.into()));
+        assert_eq!(group(json!({"name": "a", "persistentVolumeClaim": {"claimName": "b"}})), None);
+    }
 }
