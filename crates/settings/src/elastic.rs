@@ -13,8 +13,9 @@ impl Config {
     pub fn resolve_elastic(settings: Settings, environment: &Environment) -> Result<(Self, usize)> {
         let mut settings = settings.rank(0).standalone(true).read(environment)?;
         settings.heartbeat_timeout.get_or_insert(HEARTBEAT_TIMEOUT);
-        let started =
-            settings.world_size.map(Ok).or_else(|| launcher::size(environment)).transpose()?;
+        let started = settings
+            .world_size
+            .map_or_else(|| launcher::size(environment), |size| Ok(Some(size)))?;
         let most = settings.max_size.or(started).ok_or_else(|| {
             Error::invalid(
                 "ALLRAIL_MAX_SIZE is not set: set it, or start the program with `allrail run --min-size`",

@@ -83,7 +83,7 @@ fn path(value: impl Into<PathBuf>) -> Option<PathBuf> {
 }
 
 settings! {
-    /// This process's rank. Read from torchrun's, Open MPI's or Slurm's variables if unset.
+    /// This process's rank. Read from the variables of torchrun, an MPI or Slurm if unset.
     rank(usize => same): usize, "ALLRAIL_RANK", 0;
     /// The number of ranks. Read from the launcher's variables if unset.
     world_size(usize => same): usize, "ALLRAIL_WORLD_SIZE", 0;
@@ -94,7 +94,7 @@ settings! {
     /// What an elastic job calls this member. By default its host's name and a random suffix.
     name(impl Into<String> => Into::into): String, "ALLRAIL_NAME", String::new();
     /// The coordinator's `host:port`. By default torchrun's `MASTER_ADDR` with the port after
-    /// `MASTER_PORT`, or else `127.0.0.1:29600`.
+    /// `MASTER_PORT`, the first node of a Slurm step that has several, or else `127.0.0.1:29600`.
     coordinator(impl Into<String> => Into::into): String, "ALLRAIL_COORDINATOR", format!("127.0.0.1:{DEFAULT_PORT}");
     /// Whether the coordinator is a service of its own. By default rank 0 runs it.
     standalone(bool => same): bool, "ALLRAIL_STANDALONE", false;
