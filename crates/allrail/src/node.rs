@@ -77,15 +77,15 @@ impl Node {
         let (me, size) = (config.rank as Member, config.world_size as u32);
         check_descriptors(config, plan.sockets())?;
         let recorder = Arc::new(Recorder::new());
-        let exporter = Exporter::from_env(me, size, recorder.clone())?.map(Arc::new);
+        let say = if config.progress == Progress::Off { drop } else { say_soon };
+        let exporter = Exporter::from_env(me, size, recorder.clone(), say).map(Arc::new);
         let (rails, offers) = plan.open(config, &addresses, &access)?;
         let mut plane = Plane::new(me, size, rails, recorder);
         plane.rail_spans = config.rail_spans && exporter.is_some();
         plane.set_timeout(config.timeout);
         let (plane, boards, (host, pod)) =
             (Arc::new(plane), <[Board; 2]>::default(), allrail_telemetry::place());
-        let (host, say) =
-            (pod.unwrap_or(host), if config.progress == Progress::Off { drop } else { say_soon });
+        let host = pod.unwrap_or(host);
         let (writes, folder) = (config.writes_files(), config.records.clone());
         let setup = allrail_inspector::Setup {
             rank: me,

@@ -61,10 +61,25 @@ pub(crate) fn connect(config: &Config) -> Result<SpanExporter> {
     .map_err(|cause| refused(&cause))
 }
 
-/// Whether an export failed for what it held, so that OTLP forbids sending it again. The client
+/// Whether the collector has given an answer after which OTLP forbids sending the same again. The client
 /// tells only in words.
 pub(crate) fn is_rejection(cause: &str) -> bool {
-    ["code: 400", "code: 413", "code: InvalidArgument"].iter().any(|code| cause.contains(code))
+    const RETRIED: [&str; 10] = [
+        "429",
+        "502",
+        "503",
+        "504",
+        "Cancelled",
+        "DeadlineExceeded",
+        "Aborted",
+        "OutOfRange",
+        "Unavailable",
+        "DataLoss",
+    ];
+    let code = cause.split_once("code: ").map(|(_, code)| code);
+    // A broken connection has a code too, but is no answer.
+    code.is_some_and(|code| !RETRIED.iter().any(|retried| code.starts_with(retried)))
+        && !cause.contains("transport error")
 }
 
 /// The given authority, or else the system's.
@@ -84,11 +99,32 @@ fn roots(config: &Config) -> Result<rustls::RootCertStore> {
 /// Asks the collector that the environment names to take no spans, inside tokio. Returns its
 /// address and whether it did, or `None` if there is none.
 pub async fn ask_collector() -> Result<Option<(String, Result<(), String>)>> {
-    let Some(config) = Config::read(&|name| std::env::var_os(name))? else { return Ok(None) };
+    let mut ignored = Vec::new();
+    let config = Config::read(&|name| std::env::var_os(name), &mut ignored)?;
+    ignored.pop().map_or(Ok(()), Err)?;
+    let Some(config) = config else { return Ok(None) };
     let answer =
         tokio::time::timeout(Duration::from_secs(3), connect(&config)?.export(Vec::new())).await;
     let answer = answer
         .map_err(|_| "it does not answer".into())
         .and_then(|answer| answer.map_err(|cause| cause.to_string()));
     Ok(Some((config.url, answer)))
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn only_what_otlp_calls_retryable_is_sent_again() {
+        for (cause, is_rejection) in [
+            ("HTTP export failed with status code: 401", true),
+            ("HTTP export failed with status code: 500", true),
+            ("HTTP export failed with status code: 429", false),
+            ("HTTP export failed: network error", false),
+            ("export failed with gRPC code: Unauthenticated", true),
+            ("export failed with gRPC code: Unavailable", false),
+            ("export failed with gRPC code: Unknown: transport error: connection error", false),
+        ] {
+            assert_eq!(super::is_rejection(cause), is_rejection, "{cause}");
+        }
+    }
 }

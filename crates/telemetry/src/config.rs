@@ -10,6 +10,7 @@ const TRACES_ENDPOINT: &str = "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT";
 const TRACES_PATH: &str = "/v1/traces";
 const GRPC_PORT: u16 = 4317;
 const HTTP_PORT: u16 = 4318;
+const DEFAULT_PERIOD: Duration = Duration::from_millis(100);
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(crate) type Lookup<'a> = &'a dyn Fn(&str) -> Option<OsString>;
@@ -38,27 +39,44 @@ pub(crate) struct Config {
 }
 
 impl Config {
-    /// `None` if nothing is to be exported.
-    pub fn read(lookup: Lookup) -> Result<Option<Self>> {
+    /// `None` if nothing is to be exported. Platforms set these variables for other programs too, so one that
+    /// cannot be read has its default, and its problem is added to `ignored`. Only the endpoint has no default.
+    pub fn read(lookup: Lookup, ignored: &mut Vec<Error>) -> Result<Option<Self>> {
         let endpoint = first_set(lookup, &[TRACES_ENDPOINT, "OTEL_EXPORTER_OTLP_ENDPOINT"]);
-        if matches!(endpoint, Ok(None)) || disabled(lookup)? {
+        if matches!(endpoint, Ok(None)) || or_default(disabled(lookup), ignored) {
             return Ok(None);
         }
         let Some(endpoint) = endpoint? else { return Ok(None) };
-        let (protocol, url) = locate(&endpoint, protocol(lookup)?)?;
-        let service = first_set(lookup, &["OTEL_SERVICE_NAME"])?.map(|name| name.value);
-        let period = number(lookup, "OTEL_BSP_SCHEDULE_DELAY", 1.0..=3_600_000.0)?.unwrap_or(100.0);
+        let names = ["OTEL_EXPORTER_OTLP_TRACES_INSECURE", "OTEL_EXPORTER_OTLP_INSECURE"];
+        let is_insecure = or_default(switch(lookup, &names), ignored);
+        let (protocol, url) =
+            locate(&endpoint, or_default(protocol(lookup), ignored), is_insecure)?;
+        let service = or_default(first_set(lookup, &["OTEL_SERVICE_NAME"]), ignored);
         let names = ["OTEL_EXPORTER_OTLP_TRACES_CERTIFICATE", "OTEL_EXPORTER_OTLP_CERTIFICATE"];
         let authority = first_set(lookup, &names)?.map(|file| file.value);
-        let period = Duration::from_secs_f64(period / 1000.0);
-        let timeout =
-            |name| number(lookup, name, 0.0..=3_600_000.0).map(|ms| ms.filter(|&ms| ms > 0.0));
-        let timeout = timeout("OTEL_EXPORTER_OTLP_TRACES_TIMEOUT")?
-            .or(timeout("OTEL_EXPORTER_OTLP_TIMEOUT")?)
-            .map_or(DEFAULT_TIMEOUT, |ms| Duration::from_secs_f64(ms / 1000.0));
-        let (ratio, attributes) = (ratio(lookup)?, attributes(lookup)?);
-        Ok(Some(Self { protocol, url, service, ratio, period, authority, timeout, attributes }))
+        let mut time = |name, least| {
+            let ms = or_default(number(lookup, name, least..=3_600_000.0), ignored);
+            ms.filter(|&ms| ms > 0.0).map(|ms| Duration::from_secs_f64(ms / 1000.0))
+        };
+        let period = time("OTEL_BSP_SCHEDULE_DELAY", 1.0).unwrap_or(DEFAULT_PERIOD);
+        let timeout = time("OTEL_EXPORTER_OTLP_TRACES_TIMEOUT", 0.0)
+            .or_else(|| time("OTEL_EXPORTER_OTLP_TIMEOUT", 0.0))
+            .unwrap_or(DEFAULT_TIMEOUT);
+        Ok(Some(Self {
+            protocol,
+            url,
+            service: service.map(|name| name.value),
+            ratio: or_default(ratio(lookup).map(Some), ignored).unwrap_or(1.0),
+            period,
+            authority,
+            timeout,
+            attributes: or_default(attributes(lookup), ignored),
+        }))
     }
+}
+
+fn or_default<T: Default>(value: Result<T>, ignored: &mut Vec<Error>) -> T {
+    value.map_err(|problem| ignored.push(problem)).unwrap_or_default()
 }
 
 struct Variable {
@@ -134,7 +152,11 @@ fn disabled(lookup: Lookup) -> Result<bool> {
     if exporters.is_some_and(|all| !all.value.to_lowercase().contains("otlp")) {
         return Ok(true);
     }
-    let Some(variable) = first_set(lookup, &["OTEL_SDK_DISABLED"])? else { return Ok(false) };
+    switch(lookup, &["OTEL_SDK_DISABLED"])
+}
+
+fn switch(lookup: Lookup, names: &[&'static str]) -> Result<bool> {
+    let Some(variable) = first_set(lookup, names)? else { return Ok(false) };
     match variable.value.to_lowercase().as_str() {
         "true" | "1" | "yes" | "on" => Ok(true),
         "false" | "0" | "no" | "off" => Ok(false),
@@ -153,8 +175,13 @@ fn protocol(lookup: Lookup) -> Result<Option<Protocol>> {
     }
 }
 
-/// Completes the endpoint to the URL that requests go to.
-fn locate(endpoint: &Variable, protocol: Option<Protocol>) -> Result<(Protocol, String)> {
+/// Completes the endpoint to the URL that requests go to. Headers may hold a key, so one with neither `http` nor `https`
+/// gets TLS unless it `is_insecure`.
+fn locate(
+    endpoint: &Variable,
+    protocol: Option<Protocol>,
+    is_insecure: bool,
+) -> Result<(Protocol, String)> {
     if endpoint.value.contains('@') {
         // The value is not repeated, since it may hold a password.
         let reason = "credentials belong in OTEL_EXPORTER_OTLP_HEADERS, not in the URL";
@@ -162,8 +189,9 @@ fn locate(endpoint: &Variable, protocol: Option<Protocol>) -> Result<(Protocol, 
     }
     let (scheme, rest) = endpoint.value.split_once("://").unwrap_or(("", &endpoint.value));
     let (secure, protocol) = match scheme.to_lowercase().as_str() {
-        "" | "http" => (false, protocol),
-        "grpc" => (false, protocol.or(Some(Protocol::Grpc))),
+        "" => (!is_insecure, protocol),
+        "http" => (false, protocol),
+        "grpc" => (!is_insecure, protocol.or(Some(Protocol::Grpc))),
         "https" => (true, protocol),
         _ => return Err(endpoint.refuse("expected http://host:port")),
     };
@@ -179,11 +207,10 @@ fn locate(endpoint: &Variable, protocol: Option<Protocol>) -> Result<(Protocol, 
     }
 
     let base = uri.path().trim_end_matches('/');
-    let looks_like_http = port == Some(HTTP_PORT) || base.ends_with(TRACES_PATH);
-    let protocol =
-        protocol.unwrap_or(if looks_like_http { Protocol::Http } else { Protocol::Grpc });
+    let is_grpc_port = port == Some(GRPC_PORT) && base.is_empty();
+    let protocol = protocol.unwrap_or(if is_grpc_port { Protocol::Grpc } else { Protocol::Http });
     let port = port.unwrap_or(match protocol {
-        _ if secure => 443,
+        _ if scheme.eq_ignore_ascii_case("https") => 443,
         _ if scheme.eq_ignore_ascii_case("http") => 80,
         Protocol::Grpc => GRPC_PORT,
         Protocol::Http => HTTP_PORT,
@@ -191,7 +218,7 @@ fn locate(endpoint: &Variable, protocol: Option<Protocol>) -> Result<(Protocol, 
     let query = uri.query().map(|query| format!("?{query}")).unwrap_or_default();
     let path = match protocol {
         Protocol::Grpc => String::new(),
-        Protocol::Http if endpoint.name == TRACES_ENDPOINT && !base.is_empty() => {
+        Protocol::Http if endpoint.name == TRACES_ENDPOINT => {
             format!("{}{query}", uri.path())
         }
         Protocol::Http => format!("{}{TRACES_PATH}{query}", base.trim_end_matches(TRACES_PATH)),
@@ -211,7 +238,7 @@ mod tests {
     use std::os::unix::ffi::OsStringExt;
 
     fn read(variables: &[(&str, &str)]) -> Result<Option<Config>> {
-        Config::read(&lookup(variables))
+        Config::read(&lookup(variables), &mut Vec::new())
     }
 
     #[test]
@@ -229,15 +256,15 @@ mod tests {
     fn endpoints_are_read_as_typed() {
         for (name, value, protocol, expected) in [
             (ENDPOINT, " HTTP://Otel:4317/\n", "", (Grpc, "http://otel:4317")),
-            (ENDPOINT, "otel:4318", "", (Http, "http://otel:4318/v1/traces")),
-            (ENDPOINT, "otel:4318", " gRPC ", (Grpc, "http://otel:4318")),
-            (ENDPOINT, "HTTPS://otel", "", (Grpc, "https://otel:443")),
-            (ENDPOINT, "otel", "", (Grpc, "http://otel:4317")),
-            (ENDPOINT, "otel", "HTTP/Protobuf", (Http, "http://otel:4318/v1/traces")),
+            (ENDPOINT, "otel:4318", "", (Http, "https://otel:4318/v1/traces")),
+            (ENDPOINT, "otel:4318", " gRPC ", (Grpc, "https://otel:4318")),
+            (ENDPOINT, "HTTPS://otel", "", (Http, "https://otel:443/v1/traces")),
+            (ENDPOINT, "grpc://otel", "", (Grpc, "https://otel:4317")),
+            (ENDPOINT, "otel", "HTTP/Protobuf", (Http, "https://otel:4318/v1/traces")),
             (ENDPOINT, "http://otel/base/", "http", (Http, "http://otel:80/base/v1/traces")),
-            (ENDPOINT, "[::1]:9/v1/traces", "", (Http, "http://[::1]:9/v1/traces")),
-            (TRACES_ENDPOINT, "otel:4318/in?a=b", "", (Http, "http://otel:4318/in?a=b")),
-            (TRACES_ENDPOINT, "otel:4318", "", (Http, "http://otel:4318/v1/traces")),
+            (ENDPOINT, "http://[::1]:9/v1/traces", "", (Http, "http://[::1]:9/v1/traces")),
+            (TRACES_ENDPOINT, "http://otel:4318/in?a=b", "", (Http, "http://otel:4318/in?a=b")),
+            (TRACES_ENDPOINT, "http://otel:4318", "", (Http, "http://otel:4318/")),
         ] {
             let variables = [(name, value), (PROTOCOL, protocol), (ENDPOINT, "overridden:1")];
             let config = read(&variables).unwrap().unwrap();
@@ -260,10 +287,36 @@ mod tests {
     }
 
     #[test]
-    fn a_bad_value_is_refused_by_name() {
+    fn the_insecure_switch_holds_only_for_an_endpoint_with_no_scheme() {
+        let url = |endpoint| {
+            let variables = [(ENDPOINT, endpoint), ("OTEL_EXPORTER_OTLP_INSECURE", "True")];
+            read(&variables).unwrap().unwrap().url
+        };
+        assert_eq!(["a:4317", "https://a:4317"].map(url), ["http://a:4317", "https://a:4317"]);
+    }
+
+    #[test]
+    fn a_bad_value_is_named_and_has_its_default() {
+        let endpoint = (ENDPOINT, "otel:4317");
+        let usual = format!("{:?}", read(&[endpoint]));
+        for (name, value) in [
+            ("OTEL_EXPORTER_OTLP_TIMEOUT", "10s"),
+            ("OTEL_EXPORTER_OTLP_INSECURE", "perhaps"),
+            ("OTEL_TRACES_SAMPLER", "some"),
+            ("OTEL_BSP_SCHEDULE_DELAY", "soon"),
+            ("OTEL_SDK_DISABLED", "maybe"),
+            (PROTOCOL, "thrift"),
+        ] {
+            let mut ignored = Vec::new();
+            let config = Config::read(&lookup(&[(name, value), endpoint]), &mut ignored);
+            assert_eq!(format!("{config:?}"), usual);
+            assert!(ignored.len() == 1 && ignored[0].to_string().starts_with(name), "{ignored:?}");
+        }
+    }
+
+    #[test]
+    fn a_bad_endpoint_is_refused_by_name() {
         for (name, value, reason) in [
-            ("OTEL_TRACES_SAMPLER", "some", "expected always_on"),
-            ("OTEL_BSP_SCHEDULE_DELAY", "soon", "expected a number from 1"),
             (ENDPOINT, "unix:///run/otel", "expected http://"),
             (ENDPOINT, "otel:99999", "port"),
             (ENDPOINT, "otel:0", "port"),
@@ -271,8 +324,6 @@ mod tests {
             (ENDPOINT, "http://", "not a URL"),
             (TRACES_ENDPOINT, "two words", "not a URL"),
             (TRACES_ENDPOINT, "http://me:secret@otel", "credentials"),
-            (PROTOCOL, "thrift", "expected grpc or http/protobuf"),
-            ("OTEL_SDK_DISABLED", "maybe", "expected true or false"),
         ] {
             let error = read(&[(name, value), (ENDPOINT, "otel:4317")]).unwrap_err();
             let text = error.to_string();
@@ -281,6 +332,6 @@ mod tests {
             assert!(!text.contains("secret"));
         }
         let bytes = |name: &str| (name == ENDPOINT).then(|| OsString::from_vec(vec![0xff]));
-        assert!(Config::read(&bytes).unwrap_err().to_string().contains("UTF-8"));
+        assert!(Config::read(&bytes, &mut Vec::new()).unwrap_err().to_string().contains("UTF-8"));
     }
 }

@@ -1,7 +1,7 @@
 //! Setting up and closing the export.
 
 use crate::Recorder;
-use crate::config::{Config, Lookup};
+use crate::config::Config;
 use crate::span::{Origin, scope};
 use crate::worker::{CLOSE_LIMIT, Shared, Worker};
 use allrail_types::{Error, Rank, Result};
@@ -46,17 +46,28 @@ pub struct Exporter {
 impl Exporter {
     /// Starts to export if `OTEL_EXPORTER_OTLP_ENDPOINT` or `OTEL_EXPORTER_OTLP_TRACES_ENDPOINT`
     /// is set and `OTEL_SDK_DISABLED` is not true. It does not wait for the collector.
-    pub fn from_env(rank: Rank, world_size: u32, recorder: Arc<Recorder>) -> Result<Option<Self>> {
-        Self::from_lookup(&|name| std::env::var_os(name), rank, world_size, recorder)
-    }
-
-    pub(crate) fn from_lookup(
-        lookup: Lookup,
+    ///
+    /// Telemetry never stops a job, so each problem goes to `warn`.
+    pub fn from_env(
         rank: Rank,
         world_size: u32,
         recorder: Arc<Recorder>,
-    ) -> Result<Option<Self>> {
-        let Some(config) = Config::read(lookup)? else { return Ok(None) };
+        warn: impl Fn(String),
+    ) -> Option<Self> {
+        let mut ignored = Vec::new();
+        let config = Config::read(&|name| std::env::var_os(name), &mut ignored);
+        ignored.iter().for_each(|problem| warn(format!("rank {rank} ignores {problem}")));
+        let start = |config| Self::start(config, rank, world_size, recorder);
+        let exporter = config.transpose()?.and_then(start);
+        exporter.map_err(|problem| warn(format!("rank {rank} exports no spans: {problem}"))).ok()
+    }
+
+    pub(crate) fn start(
+        config: Config,
+        rank: Rank,
+        world_size: u32,
+        recorder: Arc<Recorder>,
+    ) -> Result<Self> {
         let resource = resource(&config, rank, world_size);
         let origin = Mutex::new(Origin { rank, skipped: 1.0 - config.ratio, ..Origin::default() });
         let shared = Arc::new(Shared { recorder, origin, overflowed: AtomicU64::new(0) });
@@ -82,14 +93,14 @@ impl Exporter {
         reports.recv().map_err(not_started)??;
 
         shared.recorder.exported.store(true, Ordering::Relaxed);
-        Ok(Some(Self {
+        Ok(Self {
             dispatch: dispatch(Forwarder { queue, shared: shared.clone() }),
             _second_dispatch: Dispatch::new(NoSubscriber::new()),
             shared,
             open: Some(open),
             done: Mutex::new(reports),
             pid: std::process::id(),
-        }))
+        })
     }
 
     /// Sets the job from which trace ids derive, and the names of the rails. Call it

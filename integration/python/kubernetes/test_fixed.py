@@ -10,7 +10,7 @@ from cluster import NODE, ROOT, load_image, manifest, run, until
 
 def test_the_benchmark_succeeds_and_its_spans_reach_jaeger(namespace):
     with servers.jaeger(NODE) as (jaeger, variables):
-        endpoint = "http://" + variables["OTEL_EXPORTER_OTLP_ENDPOINT"].split("/")[0]
+        endpoint = variables["OTEL_EXPORTER_OTLP_ENDPOINT"]
         example = namespace.example("benchmark")
         (bench,) = example["spec"]["template"]["spec"]["containers"]
         bench["env"] = [{"name": "OTEL_EXPORTER_OTLP_PROTOCOL", "value": "http/protobuf"}]

@@ -75,5 +75,5 @@ def jaeger(host="127.0.0.1"):
         threading.Thread(target=front.serve_forever, daemon=True).start()
         address = f"http://127.0.0.1:{ports['query.http-server.']}"
         eventually(lambda: get(f"{address}/api/services") or True)
-        yield address, {"OTEL_EXPORTER_OTLP_ENDPOINT": f"{host}:{front.server_port}/v1/traces"}
+        yield address, {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://{host}:{front.server_port}"}
         front.shutdown()

@@ -35,6 +35,7 @@ impl TraceService for Collector {
 async fn each_collective_is_one_trace_with_a_span_from_every_rank() {
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
     let stage = Stage::new(3)
+        .set("OTEL_EXPORTER_OTLP_PROTOCOL", "grpc")
         .set("OTEL_EXPORTER_OTLP_ENDPOINT", format!("http://{}", listener.local_addr().unwrap()));
     let (sender, spans) = channel();
     let server =
@@ -92,5 +93,22 @@ async fn each_collective_is_one_trace_with_a_span_from_every_rank() {
         ("allrail.failover", "allrail.link.open"),
     ] {
         assert!(parents.contains(&pair), "{pair:?}");
+    }
+}
+
+#[test]
+fn nothing_about_telemetry_stops_a_job() {
+    let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = taken.local_addr().unwrap().to_string();
+    let stage = Stage::new(1).set("OTEL_EXPORTER_OTLP_ENDPOINT", format!("https://{address}"));
+    for (name, value, warning) in [
+        ("OTEL_EXPORTER_OTLP_TIMEOUT", "10s", "rank 0 ignores OTEL_EXPORTER_OTLP_TIMEOUT"),
+        ("OTEL_EXPORTER_OTLP_ENDPOINT", "unix:///run/otel", "rank 0 exports no spans"),
+        ("OTEL_EXPORTER_OTLP_CERTIFICATE", "/no/such/file", "rank 0 exports no spans"),
+        ("ALLRAIL_METRICS", &address, "rank 0 goes on without metrics"),
+    ] {
+        let mut rank = stage.set(name, value).connected().remove(0);
+        rank.logged(warning);
+        assert_eq!(rank.ask("reduce 10 1"), "ok");
     }
 }

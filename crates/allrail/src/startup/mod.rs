@@ -181,7 +181,10 @@ impl Startup {
         }
         if !std::mem::replace(&mut self.has_discovered, true) {
             self.warn_of_rdma(&own, &all);
-            self.serve_metrics(&all)?;
+            if let Err(error) = self.serve_metrics(&all) {
+                self.reporter
+                    .warn(&format!("rank {} goes on without metrics: {error}", self.config.rank));
+            }
         }
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let members: Vec<_> = self.seats.iter().map(|&seat| &all[seat as usize]).collect();

@@ -49,8 +49,13 @@ pub fn record(sequence: u64) -> Record {
 }
 
 fn export(recorder: &Arc<Recorder>, protocol: Protocol, address: &str, rank: Rank) -> Exporter {
-    let variables = [(ENDPOINT, address), (PROTOCOL, &format!("{protocol:?}"))];
-    Exporter::from_lookup(&lookup(&variables), rank, 4, recorder.clone()).unwrap().unwrap()
+    start(&[(ENDPOINT, address), (PROTOCOL, &format!("{protocol:?}"))], rank, recorder)
+}
+
+fn start(variables: &[(&str, &str)], rank: Rank, recorder: &Arc<Recorder>) -> Exporter {
+    let variables = [variables, &[("OTEL_EXPORTER_OTLP_INSECURE", "true")]].concat();
+    let config = crate::config::Config::read(&lookup(&variables), &mut Vec::new());
+    Exporter::start(config.unwrap().unwrap(), rank, 4, recorder.clone()).unwrap()
 }
 
 fn attribute(attributes: &[KeyValue], key: &str) -> Option<String> {
@@ -213,10 +218,11 @@ fn all_ranks_sample_alike_and_keep_failures() {
         let ((collector, address), recorder) = (Collector::start(Grpc), Arc::<Recorder>::default());
         let variables = [
             (ENDPOINT, &*address),
+            (PROTOCOL, "grpc"),
             ("OTEL_TRACES_SAMPLER", "parentbased_traceidratio"),
             ("OTEL_TRACES_SAMPLER_ARG", "0.1"),
         ];
-        let exporter = Exporter::from_lookup(&lookup(&variables), rank, 4, recorder.clone());
+        let exporter = start(&variables, rank, &recorder);
         (0..20).for_each(|sequence| {
             recorder.push(Record { failure: Some(ErrorKind::Timeout), ..record(sequence) })
         });
@@ -253,7 +259,7 @@ async fn https_works_on_both_protocols_with_the_given_authority() {
             (PROTOCOL, &format!("{protocol:?}")),
             ("OTEL_EXPORTER_OTLP_CERTIFICATE", file.to_str().unwrap()),
         ];
-        let _exporter = Exporter::from_lookup(&lookup(&variables), 0, 4, recorder.clone()).unwrap();
+        let _exporter = start(&variables, 0, &recorder);
         recorder.push(record(7));
         let mut secure = acceptor.accept(front.accept().await.unwrap().0).await.unwrap();
         let mut behind = tokio::net::TcpStream::connect(plain).await.unwrap();
