@@ -59,7 +59,11 @@ impl<T> Job<T> {
                 (Helper::Kernel(kernel), _) => {
                     kernel.apply(into.start(), sources, into.len() / size, divisor)
                 }
-                (Helper::Custom(custom), _) => return custom.as_ref().reduce(into, sources),
+                (Helper::Custom(custom), _) => {
+                    return allrail_reduce::in_default_float_mode(|| {
+                        custom.as_ref().reduce(into, sources)
+                    });
+                }
                 _ => {}
             }
         }

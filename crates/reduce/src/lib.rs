@@ -12,8 +12,8 @@
 //! | complex | sum, mean, product | `(ac - bd) + (ad + bc)i`, with no fused multiply-add |
 //!
 //! Subnormals are kept. Min and max propagate NaN and order -0 below +0. Every NaN result is the
-//! positive quiet NaN with no payload. Like all Rust code, the kernels assume the default
-//! floating-point environment: round to nearest, and no flushing to zero.
+//! positive quiet NaN with no payload. The kernels round to nearest and never flush to zero, whatever mode
+//! their thread is in.
 
 #![allow(unsafe_code)]
 
@@ -22,10 +22,13 @@ mod float16;
 mod fold;
 mod integer;
 mod isa;
+mod mode;
 mod op;
 mod select;
 #[cfg(test)]
 mod tests;
+
+pub use mode::in_default_float_mode;
 
 use allrail_types::{DType, Error, Op};
 
@@ -77,7 +80,7 @@ impl Kernel {
     pub unsafe fn apply(&self, dst: *mut u8, sources: &[*const u8], count: usize, divisor: u32) {
         let (&first, rest) = sources.split_first().expect("a reduction has at least one source");
         // SAFETY: the entry is from a set that this CPU has; the caller vouches for the memory.
-        unsafe { (self.0)(dst, first, rest, count, divisor) }
+        in_default_float_mode(|| unsafe { (self.0)(dst, first, rest, count, divisor) })
     }
 }
 
