@@ -69,7 +69,7 @@ impl Coordinator {
         let limit = duration(linger_seconds)?;
         let Some((mut coordinator, thread)) = self.inner.take()? else { return Ok(()) };
         let linger = async move || {
-            let _ = tokio::time::timeout(limit, coordinator.deserted()).await;
+            coordinator.linger(allrail_types::Timeout::explicit(limit), limit).await;
             Ok(())
         };
         interrupt::run(py, Job::Unknown, move || {
