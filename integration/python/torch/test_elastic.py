@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from workers import PATIENCE
 
@@ -38,6 +39,25 @@ with allrail.join() as job:
 assert job.has_finished
 torch.save(model.state_dict() | {"scale": scale}, f"{folder}/{job.name}")
 """
+OVERFLOW = """
+import allrail, sys, torch
+from allrail.torch import ElasticDataParallel
+
+model, scaler = torch.nn.Linear(1, 1, bias=False), torch.amp.GradScaler("cpu", init_scale=8)
+torch.nn.init.zeros_(model.weight)
+optimizer = torch.optim.SGD(model.parameters(), lr=1)
+with allrail.join() as job:
+    trainer = ElasticDataParallel(job, model, optimizer, scaler)
+    for step in trainer.steps(3):
+        overflows = (step.number, step.rank) == (1, 1)
+        scaler.scale(model(torch.tensor([torch.inf if overflows else 1.0]))).backward()
+        if sys.argv[1] == "by hand":
+            scaler.unscale_(optimizer)
+        trainer.commit(step)
+        if sys.argv[1] == "by hand":
+            scaler.update()
+print("ends with", model.weight.item(), scaler.get_scale())
+"""
 
 
 def run(*arguments):
@@ -66,3 +86,9 @@ def test_the_example_learns_and_all_end_alike():
     losses = [float(line.split()[-1]) for line in lines if "loss" in line]
     ends = [line.split()[-1] for line in lines if "ends with" in line]
     assert losses[1] < losses[0] / 3 and ends == [ends[0]] * 2
+
+
+@pytest.mark.parametrize("way", ["by hand", "left to the trainer"])
+def test_one_members_overflow_makes_all_skip_the_step_and_halve_the_scale(way):
+    output = run("-n2", "--min-size=2", sys.executable, "-c", OVERFLOW, way).stdout
+    assert output.count("ends with -2.0 4.0") == 2, output

@@ -1,12 +1,14 @@
 """Data-parallel training in an elastic job."""
 
 import io
+import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.amp.grad_scaler import OptState
 
 from allrail import Elastic, Handover, InvalidError, RegroupedError, Step
 from allrail.torch._buffers import assign, blocks, capsule, joined, readable
@@ -40,7 +42,8 @@ class _Extras:
 class ElasticDataParallel:
     """Keeps a model and its optimizer the same on all members of an elastic job.
 
-    A newcomer also gets the state of the `others`, which change only after a committed step.
+    A newcomer also gets the state of the `others`, which change only after a committed step. If
+    one of them is a `GradScaler`, `commit` takes the place of its `step`.
     """
 
     def __init__(
@@ -48,6 +51,8 @@ class ElasticDataParallel:
     ) -> None:
         self._job, self._model, self._optimizer = job, model, optimizer
         self._stateful: list[Stateful] = [optimizer, _Extras(model), *others]
+        scalers = [other for other in others if isinstance(other, torch.amp.GradScaler)]
+        self._scaler = next((scaler for scaler in scalers if scaler.is_enabled()), None)
 
     def _parameters(self) -> list[tuple[str, Tensor]]:
         """The model's, and those that only the optimizer has."""
@@ -64,7 +69,10 @@ class ElasticDataParallel:
             buffers = [(buffer, buffer.clone()) for buffer in self._model.buffers()]
             self._model.zero_grad()
             self._optimizer.zero_grad()
+            scale = self._scaler.state_dict() if self._scaler else {}
             yield step
+            if self._scaler:
+                _end_scaled_step(self._scaler, None if step.committed else scale)
             if not step.committed:
                 for buffer, before in buffers:
                     assign(buffer, before)
@@ -73,7 +81,8 @@ class ElasticDataParallel:
         """Averages the gradients, and steps the optimizer on all members or on none.
 
         `weight` is this member's share, such as its number of samples. As in DDP, all take rank 0's
-        buffers. Returns whether the step is committed.
+        buffers. Returns whether the step is committed. All skip the optimizer's step if a gradient
+        has overflowed on any.
         """
         if step.committed is not None:
             raise InvalidError("this step has been voted on already")
@@ -85,10 +94,28 @@ class ElasticDataParallel:
                 for buffer, values in zip(buffers, blocks(flat, buffers), strict=True):
                     assign(buffer, values)
         except RegroupedError:
-            return step.commit(False)
-        if step.commit():
+            step.commit(False)
+        else:
+            step.commit()
+        is_finite = self._check_gradients()
+        if step.committed and is_finite:
             self._optimizer.step()
+        elif step.committed and not self._scaler:
+            warnings.warn(f"step {step.number} is skipped: a gradient is not finite", stacklevel=2)
         return bool(step.committed)
+
+    def _check_gradients(self) -> bool:
+        """Whether all are finite. Any scaler unscales them, and is told that for its `update`."""
+        state = self._scaler._per_optimizer_states[id(self._optimizer)] if self._scaler else {}
+        if self._scaler and state["stage"] is OptState.READY:
+            # A member with no samples may not have made its scale yet.
+            self._scaler.scale(torch.zeros(()))
+            self._scaler.unscale_(self._optimizer)
+        gradients = [p.grad for _, p in self._parameters() if p.grad is not None]
+        is_finite = all(_is_finite(gradient) for gradient in gradients)
+        # What this member has found in its own gradients does not count.
+        state["found_inf_per_device"] = {torch.device("cpu"): torch.tensor(float(not is_finite))}
+        return is_finite
 
     def _average(self, step: Step, weight: float) -> None:
         learning = [parameter for _, parameter in self._parameters() if parameter.requires_grad]
@@ -122,6 +149,21 @@ class ElasticDataParallel:
             states = torch.load(io.BytesIO(data), weights_only=True)
             for part, state in zip(self._stateful, states, strict=True):
                 part.load_state_dict(state)
+
+
+def _is_finite(gradient: Tensor) -> bool:
+    values = gradient.to_dense()
+    # A sum is far quicker, and finite only if all its terms are.
+    return bool(values.sum().isfinite() or values.isfinite().all())
+
+
+def _end_scaled_step(scaler: torch.amp.GradScaler, earlier: dict[str, Any] | None) -> None:
+    """Updates the scale unless the program has, or goes back to the `earlier` one."""
+    if earlier is not None:
+        scaler._per_optimizer_states.clear()
+        scaler.load_state_dict(earlier)
+    elif scaler._per_optimizer_states:
+        scaler.update()
 
 
 def _by_type(tensors: Iterable[Tensor]) -> list[list[Tensor]]:
