@@ -122,6 +122,10 @@ pub fn borrow(object: &Bound<'_, PyAny>) -> Result<Buffer, Refusal> {
 
 fn ask<'py>(object: &Bound<'py, PyAny>) -> Result<Bound<'py, PyAny>, Refusal> {
     let py = object.py();
+    let object = &match object.getattr_opt(intern!(py, "untyped_storage"))? {
+        Some(storage) => alias_of_torch(object, &storage)?,
+        None => object.clone(),
+    };
     let Some(export) = object.getattr_opt(intern!(py, "__dlpack__"))? else {
         let name = object.get_type().name()?;
         let reason = format!("is of type {name}, which has neither the buffer protocol nor DLPack");
@@ -133,6 +137,28 @@ fn ask<'py>(object: &Bound<'py, PyAny>) -> Result<Bound<'py, PyAny>, Refusal> {
         Err(error) if error.is_instance_of::<PyTypeError>(py) => export.call0(),
         capsule => capsule,
     }?)
+}
+
+/// PyTorch's capsule holds the tensor, whose storage a program can replace or may have freed. An alias keeps it.
+fn alias_of_torch<'py>(
+    tensor: &Bound<'py, PyAny>,
+    storage: &Bound<'py, PyAny>,
+) -> Result<Bound<'py, PyAny>, Refusal> {
+    let py = tensor.py();
+    // Exporting either fails, with a better message.
+    if tensor.getattr(intern!(py, "requires_grad"))?.is_truthy()?
+        || !tensor.call_method0(intern!(py, "is_contiguous"))?.is_truthy()?
+    {
+        return Ok(tensor.clone());
+    }
+    let number = |object: &Bound<'py, PyAny>, name| object.call_method0(name)?.extract::<usize>();
+    let count = number(tensor, intern!(py, "numel"))?;
+    let end = number(tensor, intern!(py, "storage_offset"))?.saturating_add(count);
+    let needed = end.saturating_mul(number(tensor, intern!(py, "element_size"))?);
+    if count > 0 && needed > number(&storage.call0()?, intern!(py, "nbytes"))? {
+        return Err("has no storage for all its elements".into());
+    }
+    Ok(tensor.call_method0(intern!(py, "detach"))?)
 }
 
 /// The number of elements, if they are contiguous in row-major order. No strides means they are.

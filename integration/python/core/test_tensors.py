@@ -26,3 +26,19 @@ def test_fp8_is_moved(each):
 def test_a_tensor_that_needs_gradients_is_refused_with_advice(worlds):
     with pytest.raises(allrail.InvalidError, match="detach"):
         worlds[0].all_reduce(torch.ones(2, requires_grad=True))
+
+
+def test_a_view_into_storage_that_was_freed_is_refused(worlds):
+    view = torch.ones(64)[1:]
+    view.untyped_storage().resize_(0)
+    with pytest.raises(allrail.InvalidError, match="no storage"):
+        worlds[0].all_reduce(view)
+
+
+def test_a_queued_call_keeps_the_storage_that_its_tensor_had(worlds):
+    tensor, received = torch.ones(1 << 24), torch.zeros(1 << 24)
+    send = worlds[0].queue.send(tensor, 1)
+    tensor.data = torch.zeros(1 << 24)
+    worlds[1].receive(received, 0)
+    send.wait()
+    assert received.min() == 1

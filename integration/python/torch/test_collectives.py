@@ -378,3 +378,27 @@ def test_allocated_tensors():
     assert not tensor.any() and allocate((0, 3)).shape == (0, 3)
     dist.all_reduce(tensor.add_(1))
     assert (tensor == RANKS).all()
+
+
+@pytest.mark.parametrize("views", ["ttt", "tpt", "ptp", "ncp", "pln"])
+@on_every_rank
+def test_queued_calls_on_one_tensor_keep_their_order_through_copies(views):
+    whole = torch.full((64, 32), 1 + 2j)
+    view = {"p": whole, "t": whole.t(), "n": torch._neg_view(whole), "c": whole.conj()}
+    for kind in views:
+        if kind == "l":
+            dist.all_reduce_coalesced(list(whole.chunk(2)), async_op=True)
+        else:
+            # `dist.all_reduce` refuses a conjugated view.
+            dist.group.WORLD.allreduce([view[kind]])
+    dist.barrier()
+    same(whole, torch.full((64, 32), (1 + 2j) * RANKS**3))
+
+
+@on_every_rank
+def test_subnormals_survive_a_rank_that_flushes_them():
+    values, expected = torch.full((100_000,), 1e-40), torch.full((100_000,), 1e-40) * RANKS
+    torch.set_flush_denormal(dist.get_rank() == 1)
+    dist.all_reduce(values)
+    torch.set_flush_denormal(False)
+    same(values, expected)

@@ -95,3 +95,16 @@ def test_a_receive_of_another_size_fails_and_leaves_the_message():
     tensor = torch.zeros(3)
     dist.recv(tensor, before)
     assert tensor.tolist() == [1, 1, 1]
+
+
+@on_every_rank
+def test_a_tensor_may_be_given_other_data_while_it_is_being_sent():
+    tensor = torch.ones(1 << 24)
+    work = dist.isend(tensor, 1) if dist.get_rank() == 0 else None
+    tensor.data = torch.zeros(1 << 24)
+    dist.barrier()
+    if dist.get_rank() == 1:
+        dist.recv(tensor, 0)
+        assert tensor.min() == 1
+    elif work:
+        work.wait()

@@ -80,3 +80,14 @@ def test_an_old_pytorch_is_told_the_minimum(monkeypatch):
     monkeypatch.setattr(torch, "__version__", "2.9.1+cpu")
     with pytest.raises(ImportError, match=r"PyTorch 2\.14 or later, but this is 2\.9\.1"):
         backend._register()
+
+
+@on_every_rank
+def test_a_view_into_storage_that_was_freed_is_refused():
+    whole = torch.ones(64, 64)
+    views = [whole[1:], whole[1:].t()]
+    whole.untyped_storage().resize_(0)
+    for view in views:
+        for async_op in False, True:
+            with pytest.raises(allrail.InvalidError, match="no storage"):
+                dist.all_reduce(view, async_op=async_op)

@@ -1,9 +1,11 @@
 """PyTorch's collectives and messages, as calls of an allrail group."""
 
+import functools
 import math
-from collections.abc import Sequence
-from typing import TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
 
+import torch
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
@@ -26,9 +28,28 @@ from allrail.torch._work import Step, Work
 
 Tensors = list[Tensor]
 Item = TypeVar("Item")
+Method = TypeVar("Method", bound=Callable[..., Work])
+
+
+def _ordered(*, copies: bool) -> Callable[[Method], Method]:
+    """For a collective, whose options come last. With `copies`, even plain inputs are copied."""
+
+    def decorate(method: Method) -> Method:
+        @functools.wraps(method)
+        def ordered(self: "Backend", *arguments: Any, **named: Any) -> Work:
+            given = [*arguments, *named.values()]
+            reduction = getattr(given[-1], "reduceOp", None)
+            is_scaled = reduction is not None and op_of(reduction) is None
+            self._order.await_conflicts(given, copies=copies or is_scaled)
+            return method(self, *arguments, **named)
+
+        return cast(Method, ordered)
+
+    return decorate
 
 
 class Backend(Base):
+    @_ordered(copies=False)
     def broadcast(self, tensors: Tensors, opts: c10d.BroadcastOptions) -> Work:
         steps: list[Step] = []
         tensor, root = only(tensors), opts.rootRank
@@ -36,6 +57,7 @@ class Backend(Base):
         call = self._group(opts).queue.broadcast(capsule(values), root)
         return self._collective([call], tensors, steps, opts)
 
+    @_ordered(copies=False)
     def allreduce(self, tensors: Tensors, opts: c10d.AllreduceOptions) -> Work:
         steps: list[Step] = []
         tensor, group = only(tensors), self._group(opts)
@@ -57,10 +79,12 @@ class Backend(Base):
         """Makes the call and waits for it, unless the tensor would have to be copied."""
         if not (tensor.dtype in NUMBERS and is_plain(tensor) and (op := op_of(opts.reduceOp))):
             return False
-        self._group(opts).all_reduce(capsule(tensor), op)
+        self._order.await_conflicts([tensor], copies=False)
+        self._group(opts).all_reduce(torch._C._to_dlpack(tensor), op)
         self._calls += 1
         return True
 
+    @_ordered(copies=True)
     def allreduce_coalesced(self, tensors: Tensors, opts: c10d.AllreduceCoalescedOptions) -> Work:
         steps: list[Step] = []
         op, flat = prepare(opts.reduceOp, joined(tensors, _first(tensors)))
@@ -68,6 +92,7 @@ class Backend(Base):
         call = self._group(opts).queue.all_reduce(capsule(flat), op)
         return self._collective([call], tensors, steps, opts)
 
+    @_ordered(copies=False)
     def reduce(self, tensors: Tensors, opts: c10d.ReduceOptions) -> Work:
         steps: list[Step] = []
         tensor, root = only(tensors), opts.rootRank
@@ -78,6 +103,7 @@ class Backend(Base):
         call = self._group(opts).queue.reduce(capsule(values), root, op, out=out)
         return self._collective([call], tensors, steps, opts)
 
+    @_ordered(copies=False)
     def allgather(
         self, outputs: list[Tensors], inputs: Tensors, opts: c10d.AllgatherOptions
     ) -> Work:
@@ -89,6 +115,7 @@ class Backend(Base):
         )
         return self._collective([call], blocks, steps, opts)
 
+    @_ordered(copies=True)
     def allgather_coalesced(
         self, outputs: list[Tensors], inputs: Tensors, opts: c10d.AllgatherOptions
     ) -> Work:
@@ -105,6 +132,7 @@ class Backend(Base):
     def all_gather_single(self, output: Tensor, input: Tensor, opts: c10d.AllgatherOptions) -> Work:
         return self.all_gather_single_coalesced([output], [input], opts)
 
+    @_ordered(copies=False)
     def all_gather_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: c10d.AllgatherOptions
     ) -> Work:
@@ -117,6 +145,7 @@ class Backend(Base):
         queue = self._group(opts).queue
         return self._collective([queue.all_gather(*pair) for pair in buffers], outputs, steps, opts)
 
+    @_ordered(copies=False)
     def gather(self, outputs: list[Tensors], inputs: Tensors, opts: c10d.GatherOptions) -> Work:
         steps: list[Step] = []
         values, root, blocks, out = readable(only(inputs)), opts.rootRank, [], None
@@ -127,6 +156,7 @@ class Backend(Base):
         call = self._group(opts).queue.gather(capsule(values), out, root)
         return self._collective([call], blocks, steps, opts)
 
+    @_ordered(copies=False)
     def gather_single(self, output: Tensor, input: Tensor, opts: c10d.GatherOptions) -> Work:
         steps: list[Step] = []
         out = writable(output, steps) if opts.rootRank == self.rank() else None
@@ -136,6 +166,7 @@ class Backend(Base):
         )
         return self._collective([call], [output], steps, opts)
 
+    @_ordered(copies=True)
     def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: c10d.ScatterOptions) -> Work:
         steps: list[Step] = []
         out, root, values = writable(only(outputs), steps), opts.rootRank, None
@@ -146,6 +177,7 @@ class Backend(Base):
         call = self._group(opts).queue.scatter(values, capsule(out), root)
         return self._collective([call], outputs, steps, opts)
 
+    @_ordered(copies=True)
     def reduce_scatter(
         self, outputs: Tensors, inputs: list[Tensors], opts: c10d.ReduceScatterOptions
     ) -> Work:
@@ -162,6 +194,7 @@ class Backend(Base):
     ) -> Work:
         return self.reduce_scatter_single_coalesced([output], [input], opts)
 
+    @_ordered(copies=False)
     def reduce_scatter_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: c10d.ReduceScatterOptions
     ) -> Work:
@@ -176,6 +209,7 @@ class Backend(Base):
         calls = [queue.reduce_scatter(*each) for each in arguments]
         return self._collective(calls, outputs, steps, opts)
 
+    @_ordered(copies=True)
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: c10d.AllToAllOptions) -> Work:
         steps: list[Step] = []
         values = joined(self._blocks(inputs), inputs[0])
@@ -185,6 +219,7 @@ class Backend(Base):
         )
         return self._collective([call], outputs, steps, opts)
 
+    @_ordered(copies=False)
     def all_to_all_single(
         self,
         output: Tensor,

@@ -13,6 +13,7 @@ from torch._C import _distributed_c10d as c10d
 import allrail
 from allrail import Group, Pending, Queue
 from allrail.torch._job import Job
+from allrail.torch._order import Order
 from allrail.torch._work import Step, Work
 
 _NO_TIME = timedelta(0)
@@ -49,8 +50,7 @@ class Base(c10d.Backend):
         self._owns_job = group is job.world
         self._handle: Group | None = group
         self._options = c10d.Backend.Options("allrail", timeout)
-        self._copying: weakref.WeakSet[Work] = weakref.WeakSet()
-        self._lock = threading.Lock()
+        self._order = Order()
         self._calls = 0
         self._barriers = 0
         self.set_timeout(timeout)
@@ -76,8 +76,7 @@ class Base(c10d.Backend):
 
     def barrier(self, opts: Options) -> Work:
         # The calls before it have ended when it has, but their results may not be in place yet.
-        with self._lock:
-            steps: list[Step] = [work.settle for work in self._copying]
+        steps: list[Step] = [work.settle for work in self._order.copying()]
         return self._collective([self._group(opts).queue.barrier()], [], steps, opts)
 
     def monitored_barrier(self, opts: Options, wait_all_ranks: bool = False) -> None:
@@ -87,6 +86,7 @@ class Base(c10d.Backend):
 
     def shutdown(self) -> None:
         self._handle = None
+        self._order = Order()
         _in_use.discard(self)
         if self._owns_job:
             self.job.close()
@@ -113,10 +113,10 @@ class Base(c10d.Backend):
         self.latest.work = weakref.ref(work)
         if not opts.asyncOp:
             work.wait()
-        elif steps:
-            if outputs:
-                with self._lock:
-                    self._copying.add(work)
+            return work
+        if outputs:
+            self._order.add(outputs, calls, work if steps else None)
+        if steps:
             work.watch()
         return work
 

@@ -35,6 +35,21 @@ def _check(tensor: Tensor) -> None:
             f"this tensor's layout is {tensor.layout}: allrail takes dense tensors,"
             " and sparse COO tensors in all_reduce"
         )
+    if not _is_backed(tensor):
+        raise InvalidError("this tensor has no storage for all its elements, as after resize_(0)")
+
+
+def extent(tensor: Tensor) -> int:
+    """The number of places from its first element to its last."""
+    if tensor.is_contiguous():
+        return tensor.numel()
+    return 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def _is_backed(tensor: Tensor) -> bool:
+    count = extent(tensor)
+    needed = (tensor.storage_offset() + count) * tensor.itemsize
+    return not count or bool(needed <= tensor.untyped_storage().nbytes())
 
 
 def only(tensors: Sequence[Item]) -> Item:
@@ -46,8 +61,10 @@ def only(tensors: Sequence[Item]) -> Item:
 
 def capsule(tensor: Tensor) -> object:
     """For a plain tensor. Types that allrail has no arithmetic for travel as integers."""
+    # The alias keeps the storage, though the program may give the tensor another through `data`.
+    tensor = tensor.detach()
     if tensor.dtype not in NUMBERS:
-        tensor = tensor.detach().view(_BITS[tensor.itemsize])
+        tensor = tensor.view(_BITS[tensor.itemsize])
     return torch._C._to_dlpack(tensor)
 
 
@@ -55,7 +72,7 @@ def is_plain(tensor: Tensor) -> bool:
     """Whether host memory holds its values, in order."""
     dense = tensor.is_cpu and tensor.layout is torch.strided
     plain = dense and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
-    return plain and tensor.data_ptr() % tensor.itemsize == 0
+    return plain and tensor.data_ptr() % tensor.itemsize == 0 and _is_backed(tensor)
 
 
 def readable(tensor: Tensor) -> Tensor:

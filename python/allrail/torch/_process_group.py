@@ -20,6 +20,8 @@ _CPU = torch.device("cpu")
 _is_profiling = torch._C._autograd._profiler_enabled
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_transforming = torch._C._are_functorch_transforms_active
+# For these the dispatcher would pass on a resolved copy, and an output would never get its result.
+_LAZY_VIEWS = torch.DispatchKeySet(torch.DispatchKey.Negative).add(torch.DispatchKey.Conjugate)
 
 
 def create(request: Any, options: object) -> "ProcessGroup | Backend":
@@ -74,7 +76,8 @@ def _revealing(name: str) -> Callable[..., Any]:
         latest = self._backend.latest
         latest.work = None
         try:
-            wrapper = inherited(self, *arguments, **named)
+            with torch._C._ExcludeDispatchKeyGuard(_LAZY_VIEWS):
+                wrapper = inherited(self, *arguments, **named)
         except RuntimeError:
             _check_devices([*arguments, *named.values()])
             raise

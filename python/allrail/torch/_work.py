@@ -48,6 +48,10 @@ class Work(dist.Work):
         self._lanes, self._lane = lanes, lane
         self._lock = threading.Lock()
 
+    @property
+    def is_settled(self) -> bool:
+        return self._settled
+
     def watch(self) -> None:
         """Sees that it is settled even if nobody waits for it."""
         if not self._watched:

@@ -1,0 +1,100 @@
+"""Keeps a group's queued collectives in order where a tensor goes through a copy.
+
+allrail runs them in order, but an input is copied when its call is made, and an output is copied
+back some time after its call has ended.
+"""
+
+import threading
+import weakref
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from allrail import Pending
+from allrail.torch._buffers import extent, is_plain
+from allrail.torch._work import Work
+
+
+class _Write(NamedTuple):
+    """A queued collective, and the addresses of its outputs."""
+
+    places: list[range]
+    calls: Sequence[Pending]
+    # Its handle, if that has outputs to copy back. Its lane keeps it alive until it has.
+    copying: weakref.ref[Work] | None
+
+    def work(self) -> Work | None:
+        work = None if self.copying is None else self.copying()
+        return None if work is None or work.is_settled else work
+
+    def has_ended(self) -> bool:
+        return self.work() is None and all(call.done() for call in self.calls)
+
+
+class Order:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._writes: deque[_Write] = deque()
+        # Those of them that copy back, so that plain calls need not look at the others.
+        self._copies: deque[_Write] = deque()
+
+    def add(self, outputs: list[Tensor], calls: Sequence[Pending], copying: Work | None) -> None:
+        places = [_place(tensor) for tensor in outputs]
+        write = _Write(places, calls, None if copying is None else weakref.ref(copying))
+        with self._lock:
+            self._writes.append(write)
+            if copying is not None:
+                self._copies.append(write)
+
+    def copying(self) -> list[Work]:
+        """The handles whose outputs may not be in place yet."""
+        return [work for write in self._unfinished(self._copies) if (work := write.work())]
+
+    def await_conflicts(self, arguments: Iterable[object], *, copies: bool) -> None:
+        """Waits for the calls that write to these tensors, if either side goes through a copy."""
+        if not self._writes:
+            return
+        tensors = list(_tensors(arguments))
+        is_direct = not copies and all(map(is_plain, tensors))
+        writes = self._unfinished(self._copies if is_direct else self._writes)
+        places = [_place(tensor) for tensor in tensors] if writes else []
+        for write in writes:
+            if not any(_overlap(one, other) for one in write.places for other in places):
+                continue
+            if work := write.work():
+                work.settle()
+            for call in write.calls:
+                while not call.wait_for(1):
+                    pass
+
+    def _unfinished(self, wanted: deque[_Write]) -> list[_Write]:
+        if not self._writes:
+            return []
+        with self._lock:
+            for writes in self._writes, self._copies:
+                while writes and writes[0].has_ended():
+                    writes.popleft()
+            return list(wanted)
+
+
+def _tensors(arguments: Iterable[object]) -> Iterator[Tensor]:
+    for argument in arguments:
+        if isinstance(argument, Tensor):
+            yield argument
+        elif isinstance(argument, list):
+            yield from _tensors(argument)
+
+
+def _place(tensor: Tensor) -> range:
+    """From its first byte to its last. A sparse tensor has no one place, so it is itself."""
+    if tensor.layout is not torch.strided:
+        return range(tensor._cdata, tensor._cdata + 1)
+    start = tensor.data_ptr()
+    return range(start, start + extent(tensor) * tensor.itemsize)
+
+
+def _overlap(one: range, other: range) -> bool:
+    return max(one.start, other.start) < min(one.stop, other.stop)
