@@ -77,9 +77,8 @@ pub(crate) fn is_rejection(cause: &str) -> bool {
         "DataLoss",
     ];
     let code = cause.split_once("code: ").map(|(_, code)| code);
-    // A broken connection has a code too, but is no answer.
-    code.is_some_and(|code| !RETRIED.iter().any(|retried| code.starts_with(retried)))
-        && !cause.contains("transport error")
+    // A broken connection has a code too, but only that is followed by a cause.
+    code.is_some_and(|code| !code.contains(':') && !RETRIED.iter().any(|ok| code.starts_with(ok)))
 }
 
 /// The given authority, or else the system's.
@@ -122,7 +121,7 @@ mod tests {
             ("HTTP export failed: network error", false),
             ("export failed with gRPC code: Unauthenticated", true),
             ("export failed with gRPC code: Unavailable", false),
-            ("export failed with gRPC code: Unknown: transport error: connection error", false),
+            ("export failed with gRPC code: Internal: connection reset", false),
         ] {
             assert_eq!(super::is_rejection(cause), is_rejection, "{cause}");
         }

@@ -254,8 +254,12 @@ fn sockets() -> impl Iterator<Item = Socket> {
 fn reset_soon(call: u64) {
     std::thread::spawn(move || {
         std::thread::sleep(Duration::from_micros(call * 397 % 2000));
-        let connected = sockets()
-            .filter(|socket| socket.peer_addr().is_ok_and(|peer| peer.as_socket().is_some()));
+        // An export that is cut off may arrive twice, so the collector's connection is spared.
+        let collector = std::env::var("OTEL_EXPORTER_OTLP_ENDPOINT").unwrap_or_default();
+        let connected = sockets().filter(|socket| {
+            let peer = socket.peer_addr().ok().and_then(|peer| peer.as_socket());
+            peer.is_some_and(|peer| !collector.ends_with(&peer.to_string()))
+        });
         connected.for_each(|socket| drop(socket.shutdown(std::net::Shutdown::Both)));
     });
 }
