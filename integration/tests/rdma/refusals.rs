@@ -61,6 +61,7 @@ fn one_rail_fits_the_usual_limit_and_a_buffer_past_it_is_refused_with_the_remedy
 #[test]
 fn a_cable_that_passes_no_rdma_is_named_with_the_cause() {
     let stage = stage(2, "rdma").set("ALLRAIL_COORDINATOR", "192.0.2.1:29600");
+    let stage = stage.set("ALLRAIL_STARTUP_TIMEOUT", "20s");
     run("tc qdisc add dev v0 root netem loss 100%");
     let start =
         |rank: usize| stage.set("ALLRAIL_RAILS", format!("rxe{rank}")).start(&mut host(rank), rank);
