@@ -3,7 +3,7 @@
 use allrail_engine::{Helper, Reduce};
 use allrail_rail::Span;
 use allrail_reduce::Kernel;
-use allrail_types::{Element, Op, Result};
+use allrail_types::{DType, Element, Op, Result};
 use std::marker::PhantomData;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::NonNull;
@@ -79,9 +79,13 @@ impl<T: Element, F: Fn(&mut [T], &[T]) + Sync> Reduce for Custom<T, F> {
         let count = into.len() / size_of::<T>();
         let load = |values: &mut Vec<T>, source: *const u8| {
             // SAFETY: the source holds `count` elements that some rank passed as `T`, and the vector
-            // has room for them.
+            // has room for them. Only `bool` has invalid bytes, which are mended first.
             unsafe {
-                values.as_mut_ptr().cast::<u8>().copy_from_nonoverlapping(source, into.len());
+                let bytes = values.as_mut_ptr().cast::<u8>();
+                bytes.copy_from_nonoverlapping(source, into.len());
+                if T::DTYPE == DType::Bool {
+                    (0..count).for_each(|at| *bytes.add(at) = u8::from(*bytes.add(at) != 0));
+                }
                 values.set_len(count);
             }
         };

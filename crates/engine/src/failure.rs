@@ -3,8 +3,9 @@
 use crate::Engine;
 use crate::group::{GroupIndex, Tally, completed_in};
 use crate::job::JobId;
+use crate::request::{Details, Request};
 use crate::stash::PieceId;
-use allrail_types::{Error, GroupId, Member, Result};
+use allrail_types::{Error, ErrorKind, GroupId, Member, Operation, Result};
 
 impl<T> Engine<T> {
     /// The first cause of failure, if there has been one.
@@ -27,18 +28,51 @@ impl<T> Engine<T> {
         self.failure.is_some()
     }
 
-    /// Fails every call, now and from now on. Only the first error counts.
+    /// Fails every call, now and from now on. Only the first error counts. If that is a lost rank,
+    /// data that has arrived is kept for the calls that it completes.
     ///
     /// # Safety
     /// Every link must be fenced, and none attached afterwards.
     pub unsafe fn fail(&mut self, error: Error) {
+        self.closing |= error.kind() == ErrorKind::Closed;
         let error = self.failure.get_or_insert(error).clone();
         self.ready.clear();
-        self.stash.clear();
+        if !self.keeps_arrived_data() {
+            self.stash.clear();
+        }
         self.channels.close(None);
         self.relays.clear();
         self.withdraw_all(&error);
-        self.mailbox = Default::default();
+        if !self.keeps_arrived_data() {
+            self.mailbox = Default::default();
+        }
+    }
+
+    /// A rank may exit as soon as it has sent, and that is no reason to drop what it sent.
+    pub(crate) fn keeps_arrived_data(&self) -> bool {
+        let is_loss = |error: &Error| error.kind() == ErrorKind::RankLost;
+        self.failure.as_ref().is_some_and(is_loss) && !self.closing && !self.disagreed
+    }
+
+    /// Whether the job has failed, but the senders of all that this call receives may have finished.
+    pub(crate) fn may_have_arrived(&self, request: &Request<'_>) -> bool {
+        use Operation as O;
+        let group = &self.groups[request.group];
+        let is_root = request.call.root == Some(group.rank);
+        self.keeps_arrived_data()
+            && match request.call.operation {
+                O::Broadcast | O::Scatter | O::ScatterUneven => !is_root,
+                O::Reduce | O::Gather | O::GatherUneven => is_root && group.members.len() > 1,
+                operation => operation == O::Receive,
+            }
+            && (!self.rules.strict || matches!(request.details, Details::Message(_)))
+    }
+
+    /// Runs the call that was just submitted on the data that has arrived, and fails it if that is not enough.
+    #[cold]
+    pub(crate) fn finish_from_arrived_data(&mut self) {
+        while self.advance() {}
+        self.failure.clone().into_iter().for_each(|error| self.withdraw_all(&error));
     }
 
     pub(crate) fn withdraw_all(&mut self, error: &Error) {

@@ -70,7 +70,7 @@ impl<T> Engine<T> {
             } else {
                 (&self.mailbox.receiving, Match::Early)
             };
-            return jobs.get(&(peer, header.sequence)).map(|&id| (id, 0)).ok_or(otherwise);
+            return jobs.get(&(peer, header.digest)).map(|&id| (id, 0)).ok_or(otherwise);
         }
         let Some(group) = self.groups.find(GroupId(header.group)) else {
             let dropped = self.groups.dropped(GroupId(header.group)).ok_or(Match::Early)?;

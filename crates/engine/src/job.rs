@@ -10,7 +10,7 @@ use crate::timing::Timing;
 use crate::vote::{Stage, Vote};
 use allrail_rail::Span;
 use allrail_schedule::{Region, Space};
-use allrail_types::{Call, Error, GroupId, Operation, Rank};
+use allrail_types::{Call, DType, Error, GroupId, Operation, Rank};
 use allrail_wire::Header;
 use std::time::Duration;
 
@@ -95,7 +95,7 @@ impl<T> Job<T> {
 
     #[inline]
     pub fn scratch_bytes_per_lane(&self) -> usize {
-        self.plan.schedule.scratch_blocks as usize * self.plan.layout.block_bytes()
+        self.plan.schedule.room_blocks() * self.plan.layout.block_bytes()
     }
 
     #[inline]
@@ -109,8 +109,10 @@ impl<T> Job<T> {
         let range = self.plan.layout.locate(region, self.lanes[lane as usize].segment);
         match (region.space, self.memory.input, &self.scratch) {
             (Space::Input, Some(input), _) => input.slice(range),
-            (Space::Scratch, _, Some(scratch)) => {
-                let base = lane as usize * self.scratch_bytes_per_lane();
+            (Space::Scratch | Space::Wide, _, Some(scratch)) => {
+                let before = if region.is_wide() { self.plan.schedule.scratch_blocks } else { 0 };
+                let base = lane as usize * self.scratch_bytes_per_lane()
+                    + before as usize * self.plan.layout.block_bytes();
                 scratch.span().slice(base + range.start..base + range.end)
             }
             _ => self.memory.output.slice(range),
@@ -121,6 +123,9 @@ impl<T> Job<T> {
     /// those two know the size of their block, so it is added.
     #[inline]
     pub fn digest(&self, side: Space, peer: Rank) -> u64 {
+        if let Some(transit) = &self.transit {
+            return transit.number;
+        }
         let pairwise = self.call.operation == Operation::AllToAllUneven;
         let bytes = if pairwise { self.plan.layout.uneven_bytes(side, peer) } else { None };
         self.plan.digest.wrapping_add(bytes.unwrap_or(0) as u64)
@@ -140,6 +145,12 @@ impl<T> Job<T> {
             digest: self.digest(Space::Input, peer),
             ..Header::default()
         }
+    }
+
+    /// A peer may send any byte for a `bool`, but only 0 and 1 are valid in the caller's memory.
+    #[inline]
+    pub fn moves_bools(&self) -> bool {
+        self.call.dtype == DType::Bool && self.stage == Stage::Main
     }
 
     #[inline]

@@ -3,12 +3,12 @@
 use crate::channel::ChannelId;
 use crate::job::JobId;
 use allrail_types::{DType, GroupId};
-use allrail_wire::Header;
+use allrail_wire::{Header, widen};
 use rustc_hash::FxHashMap;
 use std::collections::{BTreeMap, VecDeque};
 
 /// Names a message among all that this member gets, or among all that it sends.
-pub type MessageId = (ChannelId, u32);
+pub type MessageId = (ChannelId, u64);
 
 /// What a receive must name, beside the sender.
 pub type Address = (GroupId, u64);
@@ -29,7 +29,7 @@ impl Envelope {
     pub fn frame(&self) -> (Header, [u8; 8]) {
         let header = Header {
             group: self.address.0.0,
-            sequence: self.id.1,
+            sequence: self.id.1 as u32,
             digest: self.address.1,
             segment: self.dtype.code(),
             slot: self.acknowledged.into(),
@@ -38,10 +38,16 @@ impl Envelope {
         (header, self.count.to_le_bytes())
     }
 
+    /// Its frame has only the low half of its number, which is near the `expected` one.
     #[inline]
-    pub fn read(channel: ChannelId, header: &Header, payload: &[u8]) -> Option<Self> {
+    pub fn read(
+        channel: ChannelId,
+        expected: u64,
+        header: &Header,
+        payload: &[u8],
+    ) -> Option<Self> {
         Some(Self {
-            id: (channel, header.sequence),
+            id: (channel, widen(header.sequence, expected)),
             address: (GroupId(header.group), header.digest),
             dtype: DType::from_code(header.segment)
                 .filter(|dtype| (1..=4096).contains(&dtype.size()))?,
@@ -75,10 +81,10 @@ pub struct Letter {
 
 #[derive(Default)]
 pub struct Counters {
-    pub sent: u32,
-    expected: u32,
+    pub sent: u64,
+    pub expected: u64,
     /// Envelopes that overtook an earlier one.
-    ahead: BTreeMap<u32, Envelope>,
+    ahead: BTreeMap<u64, Envelope>,
     /// Envelopes whose data has not been taken in.
     pub unheld: u64,
 }
@@ -92,14 +98,14 @@ impl Counters {
             self.ahead.insert(envelope.id.1, envelope);
             return None;
         }
-        self.expected = self.expected.wrapping_add(1);
+        self.expected += 1;
         Some(envelope)
     }
 
     /// The next in that order, if it has been kept.
     #[inline]
     pub fn next(&mut self) -> Option<Envelope> {
-        self.ahead.remove(&self.expected).inspect(|_| self.expected = self.expected.wrapping_add(1))
+        self.ahead.remove(&self.expected).inspect(|_| self.expected += 1)
     }
 }
 
@@ -154,4 +160,48 @@ pub struct Mailbox {
     pub held_bytes: usize,
     /// How many receives have been posted, to tell apart those that never get a message.
     pub receives: u64,
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::{Details, Engine, GroupIndex, Helper, Limits, Memory, Message, Request, Rules};
+    use allrail_rail::Span;
+    use allrail_schedule::Seat;
+    use allrail_types::{Call, DType, Operation};
+
+    /// Sends `byte` to its own rank, or receives into it, as far as that can go.
+    fn post(engine: &mut Engine<()>, operation: Operation, tag: u64, byte: u8) -> Span {
+        let output = Span::of_mut(vec![byte].leak());
+        let request = Request {
+            group: GroupIndex::WORLD,
+            call: Call { root: Some(0), ..Call::new(operation, DType::U8, 1) },
+            memory: Memory { input: None, output, helper: Helper::None },
+            details: Details::Message(Message { tag, ..Message::default() }),
+            timeout: None,
+        };
+        // SAFETY: the memory is leaked, and nothing else uses it.
+        unsafe { engine.submit(&request, ()) }.unwrap();
+        while engine.advance() {}
+        output
+    }
+
+    #[test]
+    fn a_message_can_wait_for_its_receive_while_four_billion_others_pass() {
+        for inbox_bytes in [0, 1 << 20] {
+            let mut engine = Engine::new(0, 1, Vec::new(), Default::default);
+            let rules = Rules { limits: Limits::new(1 << 20, inbox_bytes, 1), ..Rules::default() };
+            engine.configure(rules, vec![Seat { host: 0, place: 0 }]);
+            post(&mut engine, Operation::Send, 1, 11);
+            let counters = engine.mailbox.counters.get_mut(&0).unwrap();
+            counters.sent = 1 << 32;
+            counters.expected = 1 << 32;
+            post(&mut engine, Operation::Send, 2, 22);
+            let received = [2, 1].map(|tag| post(&mut engine, Operation::Receive, tag, 0));
+            for _ in 0..4 {
+                assert!(engine.next_finished().unwrap().error.is_none());
+            }
+            // SAFETY: the calls have finished.
+            assert_eq!(received.map(|span| unsafe { span.bytes() }[0]), [22, 11]);
+        }
+    }
 }

@@ -14,8 +14,8 @@ use allrail_rail::Span;
 use allrail_types::{Call, Error, ErrorKind, GroupId, Member, Operation, Result};
 use allrail_wire::{Header, Kind};
 
-/// In a receipt's digest: the receiver is closing, and will never take the message.
-const DECLINED: u64 = 1;
+/// In a receipt's slot: the receiver is closing, and will never take the message.
+const DECLINED: u16 = 1;
 
 /// The state of a send or a receive.
 #[derive(Clone, Copy)]
@@ -23,6 +23,8 @@ pub struct Transit {
     pub message: Message,
     /// Its channel, once a receive has a message.
     pub channel: Option<ChannelId>,
+    /// The message's number on that channel. Its pieces and its receipt carry this as their digest.
+    pub number: u64,
     /// Whether a send waits to hear that its peer holds the message.
     pub awaits_receipt: bool,
     /// How many of a receive's segments had started when it was last watched.
@@ -33,7 +35,7 @@ pub struct Transit {
 
 impl Transit {
     fn new(message: Message, channel: Option<ChannelId>, awaits_receipt: bool) -> Self {
-        Self { message, channel, awaits_receipt, watched_segments: 0, warned: false }
+        Self { message, channel, number: 0, awaits_receipt, watched_segments: 0, warned: false }
     }
 }
 
@@ -64,7 +66,7 @@ impl<T> Engine<T> {
         let channel = self.channels.id(peer, message.rail);
         let counters = self.mailbox.counters.entry(channel).or_default();
         let number = counters.sent;
-        counters.sent = number.wrapping_add(1);
+        counters.sent += 1;
         let Call { dtype, count, .. } = self.jobs[id as usize].call;
         let envelope = Envelope {
             id: (channel, number),
@@ -136,14 +138,15 @@ impl<T> Engine<T> {
     /// Ties a job to a message.
     fn bind(&mut self, id: JobId, envelope: &Envelope, awaits_receipt: bool) {
         let (job, (channel, number)) = (&mut self.jobs[id as usize], envelope.id);
-        job.sequence =
-            self.channels.rail(channel).map_or(0, |rail| rail as u64 + 1) << 32 | u64::from(number);
+        job.sequence = self.channels.rail(channel).map_or(0, |rail| rail as u64 + 1) << 32
+            | u64::from(number as u32);
         let message = Message {
             tag: envelope.address.1,
             rail: self.channels.rail(channel),
             acknowledged: envelope.acknowledged,
         };
-        job.transit = Some(Transit::new(message, Some(channel), awaits_receipt));
+        job.transit =
+            Some(Transit { number, ..Transit::new(message, Some(channel), awaits_receipt) });
     }
 
     pub(crate) fn envelope(
@@ -152,8 +155,9 @@ impl<T> Engine<T> {
         header: &Header,
         payload: &[u8],
     ) -> Result<(), &'static str> {
-        let envelope = Envelope::read(channel, header, payload).ok_or("a malformed envelope")?;
         let counters = self.mailbox.counters.entry(channel).or_default();
+        let envelope = Envelope::read(channel, counters.expected, header, payload);
+        let envelope = envelope.ok_or("a malformed envelope")?;
         // Each has a first piece, which takes credit or counts as an offer.
         if counters.unheld > self.rules.limits.window_bytes / cost(0) + u64::from(MAX_OFFERS) {
             return Err("more messages than it has credit for");
@@ -282,10 +286,10 @@ impl<T> Engine<T> {
     /// Tells the senders of the letters that are not held that no receive will come.
     pub(crate) fn decline_letters(&mut self) {
         (self.mailbox.unclaimed, self.mailbox.crowded_out) = Default::default();
-        for ((channel, sequence), _) in
+        for ((channel, number), _) in
             self.mailbox.letters.extract_if(|_, letter| letter.held.is_none())
         {
-            let header = Header { sequence, digest: DECLINED, ..Header::default() };
+            let header = Header { digest: number, slot: DECLINED, ..Header::default() };
             self.channels.send(channel, Kind::Receipt, header, Source::None);
         }
     }
@@ -308,8 +312,8 @@ impl<T> Engine<T> {
 
     pub(crate) fn finish_message(&mut self, id: JobId) {
         let job = &mut self.jobs[id as usize];
-        let Some(Transit { message, channel, .. }) = job.transit.take() else { return };
-        let Some(key) = channel.map(|channel| (channel, job.sequence as u32)) else {
+        let Some(Transit { message, channel, number, .. }) = job.transit.take() else { return };
+        let Some(key) = channel.map(|channel| (channel, number)) else {
             self.mailbox.posted.take((job.group, message.tag), |other| other == id);
             return;
         };
@@ -329,7 +333,7 @@ impl<T> Engine<T> {
             self.channels.send(
                 key.0,
                 Kind::Receipt,
-                Header { sequence: key.1, ..Header::default() },
+                Header { digest: number, ..Header::default() },
                 Source::None,
             );
         }
@@ -351,12 +355,12 @@ impl<T> Engine<T> {
     }
 
     pub(crate) fn receipt(&mut self, channel: ChannelId, header: &Header) {
-        let Some(&id) = self.mailbox.sending.get(&(channel, header.sequence)) else { return };
+        let Some(&id) = self.mailbox.sending.get(&(channel, header.digest)) else { return };
         let job = &mut self.jobs[id as usize];
         if job.error.is_some() {
             return;
         }
-        if header.digest == DECLINED {
+        if header.slot == DECLINED {
             self.withdraw(
                 id,
                 Error::left(self.channels.member(channel), self.describe_message(id)),

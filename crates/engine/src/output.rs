@@ -4,8 +4,8 @@ use crate::job::{Job, StepRef};
 use crate::request::Helper;
 use allrail_cache::{LINE_BYTES, end_streams, prefetch, stream};
 use allrail_rail::Span;
+use allrail_reduce::{Form, Operands};
 use allrail_schedule::{Region, Space};
-use allrail_types::Op;
 use std::mem::MaybeUninit;
 
 /// An output of this size would push itself out of the cache before its caller could read it.
@@ -28,8 +28,20 @@ impl<T> Job<T> {
             && self.plan.schedule.steps[at.step as usize].unlocks.is_empty()
     }
 
-    /// Reduces `sources`, each as long as `into`, of which `piece` is the least likely to be in the
-    /// cache. Returns false if the caller's reduction failed.
+    /// The forms in a step with this many `sources`. The arrays describe the first source, each of
+    /// the others, and the result.
+    #[inline]
+    pub fn operands(&self, inputs: [u32; 2], sources: usize, wide: [bool; 3]) -> Operands {
+        Operands {
+            first: Form { inputs: inputs[0], wide: wide[0] },
+            rest: Form { inputs: inputs[1], wide: wide[1] },
+            result: Form { inputs: inputs[0] + (sources as u32 - 1) * inputs[1], wide: wide[2] },
+            ranks: self.ranks,
+        }
+    }
+
+    /// Reduces `sources`, of which number `cold` is the least likely to be in the cache. Returns
+    /// false if the caller's reduction failed.
     ///
     /// # Safety
     /// The schedule must allow the step to touch this memory now.
@@ -39,12 +51,14 @@ impl<T> Job<T> {
         &self,
         into: Span,
         sources: &[*const u8],
-        piece: *const u8,
-        last: bool,
+        cold: usize,
+        operands: &Operands,
         streams: bool,
     ) -> bool {
-        let divisor = if last && self.call.op == Some(Op::Mean) { self.ranks } else { 1 };
-        let size = self.call.dtype.size();
+        let Operands { first, rest, result, .. } = *operands;
+        // From a length in the result to that in the call's own type, and in a source.
+        let narrow = |bytes: usize| bytes >> u8::from(result.wide);
+        let in_source = |form: Form, bytes| narrow(bytes) << u8::from(form.wide);
         // SAFETY: the caller's promise. Regions are the same blocks or apart, and a helper lives
         // as long as the buffers.
         unsafe {
@@ -52,12 +66,18 @@ impl<T> Job<T> {
                 (Helper::Kernel(kernel), &[a, b]) if into.len() > STRIDE_BYTES => {
                     // In place, the lines are in the cache already.
                     let streams = streams && !sources.contains(&into.start().cast_const());
-                    in_strides(into, size, piece, streams, |to, at, len| {
-                        kernel.apply(to, &[a.add(at), b.add(at)], len / size, divisor)
+                    let element_bytes = self.call.dtype.size() << u8::from(result.wide);
+                    let fetch = |at, len| {
+                        let form = [first, rest][cold];
+                        prefetch(sources[cold].add(in_source(form, at)), in_source(form, len));
+                    };
+                    in_strides(into, element_bytes, streams, fetch, |to, at, len| {
+                        let sources = [a.add(in_source(first, at)), b.add(in_source(rest, at))];
+                        kernel.apply(to, &sources, narrow(len), operands)
                     });
                 }
                 (Helper::Kernel(kernel), _) => {
-                    kernel.apply(into.start(), sources, into.len() / size, divisor)
+                    kernel.apply(into.start(), sources, narrow(into.len()), operands)
                 }
                 (Helper::Custom(custom), _) => {
                     return allrail_reduce::in_default_float_mode(|| {
@@ -72,7 +92,7 @@ impl<T> Job<T> {
 }
 
 /// Fills `into` with what `make` puts at an address, given the offset and length of whole elements.
-/// `piece` is fetched ahead of that.
+/// `fetch` is given each offset and length ahead of that.
 ///
 /// # Safety
 /// `into` must be writable, and `make` must fill what it is asked to.
@@ -80,8 +100,8 @@ impl<T> Job<T> {
 unsafe fn in_strides(
     into: Span,
     element_bytes: usize,
-    piece: *const u8,
     streams: bool,
+    fetch: impl Fn(usize, usize),
     make: impl Fn(*mut u8, usize, usize),
 ) {
     let mut stage = Stage([MaybeUninit::uninit(); _]);
@@ -92,7 +112,7 @@ unsafe fn in_strides(
     while at < into.len() {
         // What follows the piece may be about to be written by its sender.
         let horizon = (end + AHEAD_BYTES).min(into.len());
-        prefetch(piece.wrapping_add(fetched), horizon - fetched);
+        fetch(fetched, horizon - fetched);
         let (to, len) = (into.start().wrapping_add(at), end.min(into.len()) - at);
         make(if streams { stage } else { to }, at, len);
         if streams {

@@ -25,10 +25,20 @@ impl<T> Engine<T> {
     #[inline]
     pub unsafe fn submit(&mut self, request: &Request<'_>, ticket: T) -> Result<u32> {
         if let Err(error) = self.check_open() {
+            if self.may_have_arrived(request) {
+                let id = self.enqueue(request, ticket)?;
+                self.finish_from_arrived_data();
+                return Ok(id);
+            }
             let first_cause =
                 self.health().filter(|_| request.group == GroupIndex::WORLD && !self.closing);
             return Err(first_cause.cloned().unwrap_or(error));
         }
+        self.enqueue(request, ticket)
+    }
+
+    #[inline]
+    fn enqueue(&mut self, request: &Request<'_>, ticket: T) -> Result<u32> {
         self.check_epoch(self.groups[request.group].epoch)?;
         if self.calls >= MAX_QUEUED_CALLS {
             let message = format!(
@@ -130,7 +140,9 @@ impl<T> Engine<T> {
 
     /// Fails unless it could take a batch of this many calls.
     pub fn check_room(&self, calls: usize) -> Result<()> {
-        self.check_open()?;
+        if !self.keeps_arrived_data() {
+            self.check_open()?;
+        }
         if self.calls + calls > MAX_QUEUED_CALLS {
             let text = format!(
                 "a batch of {calls} would make more than {MAX_QUEUED_CALLS} calls unfinished: wait for some first"
@@ -167,7 +179,7 @@ impl<T> Engine<T> {
             lanes * job.plan.schedule.steps.len(),
             StepState { waits: 0, phase: Phase::Local },
         );
-        if job.plan.schedule.scratch_blocks > 0 {
+        if job.plan.schedule.room_blocks() > 0 {
             job.scratch =
                 Some(self.channels.memory.pool.take(lanes * job.scratch_bytes_per_lane()));
         }

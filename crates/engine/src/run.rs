@@ -6,7 +6,7 @@ use crate::output::copy;
 use crate::stash::PieceId;
 use crate::{Engine, Event};
 use allrail_rail::Span;
-use allrail_schedule::Action;
+use allrail_schedule::{Action, Region};
 use allrail_types::{Error, ErrorKind};
 use allrail_wire::{Header, Kind};
 use smallvec::SmallVec;
@@ -73,7 +73,8 @@ impl<T> Engine<T> {
         match job.plan.schedule.steps[at.step as usize].action {
             Action::Send { peer, slot, from } => {
                 let span = job.span(at.lane, from);
-                if !skipped(span) {
+                // After a failure a call may still finish, but passes nothing on.
+                if !skipped(span) && self.failure.is_none() {
                     self.send(at, member(peer), job.header(at.lane, peer, slot), span);
                     return 0;
                 }
@@ -83,12 +84,14 @@ impl<T> Engine<T> {
                     return self.post_receive(at, member(peer), job.header(at.lane, peer, slot));
                 }
             }
-            Action::Reduce { ref sources, into, last } => {
+            Action::Reduce { ref sources, into, inputs } => {
+                let wide = [sources[0], sources[sources.len() - 1], into].map(Region::is_wide);
+                let operands = job.operands(inputs, sources.len(), wide);
                 let (streams, into) = (job.streams(at, into), job.span(at.lane, into));
                 let start = |&source| job.span(at.lane, source).start().cast_const();
                 let sources: SmallVec<[_; 16]> = sources.iter().map(start).collect();
                 // SAFETY: every step that touches this memory has finished or waits for this one.
-                if !unsafe { job.reduce(into, &sources, sources[0], last, streams) } {
+                if !unsafe { job.reduce(into, &sources, 0, &operands, streams) } {
                     self.reduction_failed();
                     return 0;
                 }
@@ -160,12 +163,14 @@ impl<T> Engine<T> {
         early.header.len as usize
     }
 
-    /// Where a rail may put the piece of receive `at` by itself: not if it is to be reduced.
+    /// Where a rail may put the piece of receive `at` by itself: not if it is to be reduced or checked.
     #[inline]
     pub(crate) fn destination(&self, at: StepRef) -> Option<Span> {
         let job = &self.jobs[at.job as usize];
         match job.plan.schedule.steps[at.step as usize].action {
-            Action::Receive { into, combine: None, .. } => Some(job.span(at.lane, into)),
+            Action::Receive { into, combine: None, .. } if !job.moves_bools() => {
+                Some(job.span(at.lane, into))
+            }
             _ => None,
         }
     }
@@ -187,20 +192,30 @@ impl<T> Engine<T> {
         else {
             unreachable!("only receives are posted");
         };
+        let into_wide = into.is_wide();
+        let piece_wide = combine.map_or(into_wide, |combine| combine.incoming_wide);
         let (streams, into) = (job.streams(at, into), job.span(at.lane, into));
-        if into.len() != piece.len() {
+        if into.len() << u8::from(piece_wide) != piece.len() << u8::from(into_wide) {
             self.disagree(job.group, job.sequence, peer);
             return false;
         }
         if let Some(combine) = combine {
             let own = job.span(at.lane, combine.with).start().cast_const();
-            let sources =
-                if combine.incoming_first { [piece.as_ptr(), own] } else { [own, piece.as_ptr()] };
+            let side = usize::from(!combine.incoming_first);
+            let mut sources = [own; 2];
+            let mut wide = [combine.with.is_wide(), combine.with.is_wide(), into_wide];
+            sources[side] = piece.as_ptr();
+            wide[side] = piece_wide;
+            let operands = job.operands(combine.inputs, 2, wide);
             // SAFETY: a posted receive has finished waiting for the steps that touch its memory.
-            if !unsafe { job.reduce(into, &sources, piece.as_ptr(), combine.last, streams) } {
+            if !unsafe { job.reduce(into, &sources, side, &operands, streams) } {
                 self.reduction_failed();
                 return false;
             }
+        } else if job.moves_bools() {
+            // SAFETY: as above.
+            let bools = unsafe { into.bytes_mut() };
+            bools.iter_mut().zip(piece).for_each(|(value, byte)| *value = u8::from(*byte != 0));
         } else {
             // SAFETY: as above.
             unsafe { copy(into.start(), piece.as_ptr(), piece.len(), streams) };

@@ -16,6 +16,8 @@ pub struct PieceId {
     segment: u32,
     slot: u16,
     stage: u8,
+    /// A message's whole number. One may wait for its receive while 2³² others pass.
+    message: u64,
 }
 
 impl PieceId {
@@ -28,19 +30,21 @@ impl PieceId {
             segment: header.segment,
             slot: header.slot,
             stage: Stage::of(header) as u8,
+            message: if header.group == Header::MESSAGES { header.digest } else { 0 },
         }
     }
 
     /// Every piece of these calls of `group`.
     pub fn of_calls(group: u64, sequences: RangeInclusive<u32>) -> RangeInclusive<Self> {
         let (first, last) = sequences.into_inner();
-        Self { group, sequence: first, peer: 0, segment: 0, slot: 0, stage: 0 }..=Self {
+        Self { group, sequence: first, peer: 0, segment: 0, slot: 0, stage: 0, message: 0 }..=Self {
             group,
             sequence: last,
             peer: ChannelId::MAX,
             segment: u32::MAX,
             slot: u16::MAX,
             stage: u8::MAX,
+            message: u64::MAX,
         }
     }
 }

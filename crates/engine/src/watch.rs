@@ -124,8 +124,8 @@ impl<T> Engine<T> {
         let (Some(mut transit), Some(_)) = (job.transit, &job.ticket) else { return None };
         let receiving = transit.channel.filter(|_| job.call.operation == Operation::Receive);
         // The engine's own job takes in a held letter.
-        let taker = receiving
-            .and_then(|channel| self.mailbox.receiving.get(&(channel, job.sequence as u32)));
+        let taker =
+            receiving.and_then(|channel| self.mailbox.receiving.get(&(channel, transit.number)));
         let segments = taker.map_or(0, |&taker| self.jobs[taker as usize].next_segment);
         let job = &mut self.jobs[id as usize];
         if std::mem::replace(&mut transit.watched_segments, segments) != segments {
@@ -214,9 +214,11 @@ impl<T> Engine<T> {
         // The other calls of a crowded host use the links that an all-reduce would otherwise.
         let (actual, roomy) =
             (self.planner.networks, Networks { cores: None, ..self.planner.networks });
-        for (networks, bytes) in [(roomy, 0), (roomy, 1 << 40), (actual, 0)] {
+        // Long sums of floats may need a link to every rank, so those are dialled when first used.
+        let calls = [(roomy, DType::F32, 0), (roomy, DType::U8, 1 << 40), (actual, DType::F32, 0)];
+        for (networks, dtype, count) in calls {
             let recipe = networks.choose(
-                &Call { op: Some(Op::Sum), ..Call::new(Operation::AllReduce, DType::U8, bytes) },
+                &Call { op: Some(Op::Sum), ..Call::new(Operation::AllReduce, dtype, count) },
                 &world.hosts,
                 self.rules.deterministic,
             );

@@ -94,3 +94,24 @@ fn a_piece_that_its_sender_has_taken_back_finishes_no_call() {
         );
     }
 }
+
+#[test]
+fn any_byte_from_a_peer_becomes_a_valid_bool() {
+    let mut engine = engine();
+    let link = engine.link_up(1, Way::default());
+    let call = Call { root: Some(1), ..Call::new(Operation::Broadcast, DType::Bool, 4) };
+    let output = Span::of_mut(vec![0u8; 4].leak());
+    let memory = Memory { input: None, output, helper: Helper::None };
+    let request =
+        Request { group: GroupIndex::WORLD, call, memory, details: Details::None, timeout: None };
+    // SAFETY: the output is leaked, and nothing else uses it.
+    unsafe { engine.submit(&request, ()) }.unwrap();
+    engine.advance();
+    let (kind, group, digest) = (Kind::Eager as u8, GroupId::WORLD.0, call.digest());
+    let piece = Header { kind, len: 4, group, digest, ..Header::default() };
+    assert!(engine.claim(link, &piece).is_none());
+    engine.frame(link, &piece, &[0, 1, 2, 255]);
+    assert!(engine.next_finished().unwrap().error.is_none());
+    // SAFETY: the call has finished.
+    assert_eq!(unsafe { output.bytes() }, [0, 1, 1, 1]);
+}

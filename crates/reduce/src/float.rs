@@ -2,7 +2,7 @@
 
 use crate::fold::{Stored, map};
 use crate::isa::Isa;
-use crate::op::{Divide, combine};
+use crate::op::combine;
 use allrail_types::Complex;
 
 /// A float whose NaNs can be made to agree.
@@ -28,20 +28,6 @@ macro_rules! float {
             }
         }
 
-        impl Divide for $type {
-            #[inline(always)]
-            fn divide(self, divisor: u32) -> Self {
-                self / divisor as Self
-            }
-        }
-
-        impl Divide for Complex<$type> {
-            #[inline(always)]
-            fn divide(self, divisor: u32) -> Self {
-                Self::new(self.re.divide(divisor), self.im.divide(divisor))
-            }
-        }
-
         combine!($type, |a, b| {
             Sum => a + b,
             Product => a * b,
@@ -59,7 +45,6 @@ macro_rules! float {
         });
 
         combine!(Complex<$type>, |a, b| {
-            Sum => Complex::new(a.re + b.re, a.im + b.im),
             Product => Complex::new(a.re * b.re - a.im * b.im, a.re * b.im + a.im * b.re),
         });
     };

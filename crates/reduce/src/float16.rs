@@ -8,6 +8,7 @@ use bytemuck::cast;
 
 impl Stored for bf16 {
     type Wide = f32;
+    const LARGEST: f64 = bf16::MAX.to_f64_const();
 
     #[inline(always)]
     fn widen<const N: usize>(_: impl Isa, block: [Self; N]) -> [f32; N] {
@@ -23,6 +24,7 @@ impl Stored for bf16 {
 
 impl Stored for f16 {
     type Wide = f32;
+    const LARGEST: f64 = f16::MAX.to_f64_const();
 
     #[inline(always)]
     fn widen<const N: usize>(isa: impl Isa, block: [Self; N]) -> [f32; N] {

@@ -5,15 +5,18 @@
 
 use crate::isa::Isa;
 use crate::op::Combine;
+use crate::{Form, Operands};
 use std::sync::atomic::{Ordering, compiler_fence};
 
-/// A compiled [`fold`]: destination, first source, other sources, count and divisor.
-pub(crate) type Entry = unsafe fn(*mut u8, *const u8, &[*const u8], usize, u32);
+/// A compiled [`fold`]: destination, first source, other sources, bytes and forms.
+pub(crate) type Entry = unsafe fn(*mut u8, *const u8, &[*const u8], usize, &Operands);
 
 /// How an element lies in memory. Every bit pattern must be a valid value.
 pub(crate) trait Stored: Copy {
     /// The form in which it is accumulated.
     type Wide: Copy;
+    /// The largest finite value of a float that is narrower than `Wide`.
+    const LARGEST: f64 = f64::MAX;
 
     fn widen<const N: usize>(isa: impl Isa, block: [Self; N]) -> [Self::Wide; N];
 
@@ -34,7 +37,7 @@ pub(crate) fn map<A: Copy, B: Copy + Default, const N: usize>(
     mapped
 }
 
-/// Reduces `count` elements.
+/// Reduces as many elements as `bytes` holds.
 ///
 /// # Safety
 ///
@@ -45,10 +48,10 @@ pub(crate) unsafe fn fold<T: Stored, O: Combine<T::Wide>>(
     dst: *mut u8,
     first: *const u8,
     rest: &[*const u8],
-    count: usize,
-    divisor: u32,
+    bytes: usize,
+    operands: &Operands,
 ) {
-    let task = Task { isa, dst, first, rest, count, divisor };
+    let task = Task { isa, dst, first, rest, count: bytes / size_of::<T>(), operands: *operands };
     // SAFETY: the caller's promise.
     unsafe {
         match const { size_of::<T>() } {
@@ -61,13 +64,13 @@ pub(crate) unsafe fn fold<T: Stored, O: Combine<T::Wide>>(
 
 /// The arguments of [`fold`], whose safety contract holds for every method.
 #[derive(Clone, Copy)]
-struct Task<'a, I> {
+pub(crate) struct Task<'a, I> {
     isa: I,
     dst: *mut u8,
     first: *const u8,
     rest: &'a [*const u8],
     count: usize,
-    divisor: u32,
+    pub operands: Operands,
 }
 
 impl<I: Isa> Task<'_, I> {
@@ -91,31 +94,78 @@ impl<I: Isa> Task<'_, I> {
     #[inline(always)]
     unsafe fn sweep<T: Stored, O: Combine<T::Wide>, const N: usize>(self, mut at: usize) -> usize {
         while self.count - at >= N {
-            // SAFETY: `at + N <= count`.
-            let mut total = unsafe { self.load::<T, N>(self.first, at) };
-            for &source in self.rest {
-                // Emits nothing, but keeps the compiler from vectorising across blocks or sources
-                // instead, with gathers that are up to 30 times slower.
-                compiler_fence(Ordering::SeqCst);
-                // SAFETY: `at + N <= count`.
-                let next = unsafe { self.load::<T, N>(source, at) };
-                for i in 0..N {
-                    total[i] = O::combine(total[i], next[i]);
-                }
-            }
-            let result = T::narrow(self.isa, O::finish(total, self.divisor));
-            // SAFETY: `at + N <= count`, and every source of these elements has been read.
-            unsafe { self.dst.cast::<T>().add(at).cast::<[T; N]>().write_unaligned(result) };
+            // SAFETY: `at + N <= count`, and every source of these elements is read before the store.
+            unsafe { self.store::<T, N>(at, O::block::<T, N>(self, at)) };
             at += N;
         }
         at
     }
 
+    /// Combines `N` elements of all sources from left to right, each after `prepare`.
+    ///
+    /// # Safety
+    ///
     /// `at + N` must not exceed `count`.
     #[inline(always)]
-    unsafe fn load<T: Stored, const N: usize>(self, source: *const u8, at: usize) -> [T::Wide; N] {
-        // SAFETY: the block lies within the source, and any bits are a valid `T`.
-        let block = unsafe { source.cast::<T>().add(at).cast::<[T; N]>().read_unaligned() };
-        T::widen(self.isa, block)
+    pub unsafe fn fold<T: Stored, O: Combine<T::Wide>, const N: usize>(
+        self,
+        at: usize,
+        prepare: impl Fn(T::Wide, Form) -> T::Wide,
+    ) -> [T::Wide; N] {
+        let Operands { first, rest, .. } = self.operands;
+        // SAFETY: the caller's promise.
+        let mut total = unsafe { self.load::<T, N>(self.first, first, at) };
+        for value in &mut total {
+            *value = prepare(*value, first);
+        }
+        for &source in self.rest {
+            // Emits nothing, but keeps the compiler from vectorising across blocks or sources
+            // instead, with gathers that are up to 30 times slower.
+            compiler_fence(Ordering::SeqCst);
+            // SAFETY: the caller's promise.
+            let next = unsafe { self.load::<T, N>(source, rest, at) };
+            for i in 0..N {
+                total[i] = O::combine(total[i], prepare(next[i], rest));
+            }
+        }
+        total
     }
+
+    /// `at + N` must not exceed `count`.
+    #[inline(always)]
+    unsafe fn load<T: Stored, const N: usize>(
+        self,
+        source: *const u8,
+        form: Form,
+        at: usize,
+    ) -> [T::Wide; N] {
+        // SAFETY: the block lies within the source, and any bits are a valid element.
+        unsafe {
+            if is_wide::<T>(form) {
+                source.cast::<T::Wide>().add(at).cast::<[T::Wide; N]>().read_unaligned()
+            } else {
+                T::widen(self.isa, source.cast::<T>().add(at).cast::<[T; N]>().read_unaligned())
+            }
+        }
+    }
+
+    /// `at + N` must not exceed `count`.
+    #[inline(always)]
+    unsafe fn store<T: Stored, const N: usize>(self, at: usize, block: [T::Wide; N]) {
+        // SAFETY: the block lies within the destination.
+        unsafe {
+            if is_wide::<T>(self.operands.result) {
+                self.dst.cast::<T::Wide>().add(at).cast::<[T::Wide; N]>().write_unaligned(block);
+            } else {
+                let block = T::narrow(self.isa, block);
+                self.dst.cast::<T>().add(at).cast::<[T; N]>().write_unaligned(block);
+            }
+        }
+    }
+}
+
+/// Known at compile time to be false for all but the 16-bit floats.
+#[inline(always)]
+fn is_wide<T: Stored>(form: Form) -> bool {
+    size_of::<T>() < size_of::<T::Wide>() && form.wide
 }

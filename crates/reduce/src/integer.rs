@@ -2,7 +2,8 @@
 
 use crate::fold::{Stored, map};
 use crate::isa::Isa;
-use crate::op::{Divide, combine};
+use crate::mean::Divide;
+use crate::op::combine;
 
 /// A `bool` as it may arrive from another rank: any byte.
 #[derive(Clone, Copy, Default)]
@@ -60,7 +61,7 @@ macro_rules! divide_as_float {
             #[inline(always)]
             fn divide(self, divisor: u32) -> Self {
                 let quotient = self as $float / divisor as $float;
-                // SAFETY: `finish` divides by 2 or more, so the quotient is finite and fits.
+                // SAFETY: the divisor is 2 or more, so the quotient is finite and fits.
                 unsafe { quotient.to_int_unchecked::<i32>() as Self }
             }
         }

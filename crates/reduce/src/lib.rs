@@ -8,7 +8,7 @@
 //! | integers | all | wraps; a mean is the wrapped sum, divided towards zero |
 //! | `bool` | all but mean | any non-zero byte is true; results are 0 or 1 |
 //! | `f32`, `f64` | sum, mean, product, min, max | IEEE 754 |
-//! | `f16`, `bf16` | the same | in `f32`, rounded once at the end, to nearest even |
+//! | `f16`, `bf16` | the same | in `f32`, rounded to nearest even where the result is stored in 16 bits |
 //! | complex | sum, mean, product | `(ac - bd) + (ad + bc)i`, with no fused multiply-add |
 //!
 //! Subnormals are kept. Min and max propagate NaN and order -0 below +0. Every NaN result is the
@@ -22,27 +22,30 @@ mod float16;
 mod fold;
 mod integer;
 mod isa;
+mod mean;
 mod mode;
 mod op;
+mod operands;
 mod select;
 #[cfg(test)]
 mod tests;
 
 pub use mode::in_default_float_mode;
+pub use operands::{Form, Operands};
 
 use allrail_types::{DType, Error, Op};
 
 /// One op on one element type, in the best instructions that this CPU has.
 ///
 /// ```
-/// use allrail_reduce::Kernel;
+/// use allrail_reduce::{Kernel, Operands};
 /// use allrail_types::{DType, Op};
 ///
 /// let (mut mine, theirs) = ([1.0f32, 2.0], [3.0f32, 6.0]);
 /// let dst = mine.as_mut_ptr().cast::<u8>();
 /// let kernel = Kernel::new(DType::F32, Op::Mean)?;
 /// // SAFETY: both arrays hold two `f32`, and `dst` is exactly the first source.
-/// unsafe { kernel.apply(dst, &[dst, theirs.as_ptr().cast()], 2, 2) };
+/// unsafe { kernel.apply(dst, &[dst, theirs.as_ptr().cast()], 8, &Operands::all_inputs(2)) };
 /// assert_eq!(mine, [2.0, 4.0]);
 /// # Ok::<(), allrail_types::Error>(())
 /// ```
@@ -60,27 +63,29 @@ impl Kernel {
         (isa::best().select)(dtype, op).map(Self).ok_or_else(|| refusal(dtype, op))
     }
 
-    /// Sets `dst[i]` to `sources[0][i] op sources[1][i] op ...`, strictly left to right, for
-    /// every `i` below `count`.
-    ///
-    /// [`Op::Mean`] is a sum that is then divided once by `divisor`, if that is above 1. Floats
-    /// divide by it in the type in which they accumulate, which is exact up to 2²⁴. Other ops
-    /// ignore it.
+    /// Sets `dst[i]` to `sources[0][i] op sources[1][i] op ...`, strictly left to right, for as
+    /// many elements as `bytes` holds of the kernel's type.
     ///
     /// # Safety
     ///
-    /// Every source must be readable, and `dst` writable, for `count` elements of the kernel's
-    /// type. `dst` may equal any of the sources, but must not otherwise overlap one. No pointer
-    /// needs to be aligned.
+    /// Every source must be readable, and `dst` writable, for `bytes`, or for twice that if
+    /// `operands` says that it is wide. `dst` may equal a source of the same width, but must not
+    /// otherwise overlap one. No pointer needs to be aligned.
     ///
     /// # Panics
     ///
     /// If `sources` is empty.
     #[inline]
-    pub unsafe fn apply(&self, dst: *mut u8, sources: &[*const u8], count: usize, divisor: u32) {
+    pub unsafe fn apply(
+        &self,
+        dst: *mut u8,
+        sources: &[*const u8],
+        bytes: usize,
+        operands: &Operands,
+    ) {
         let (&first, rest) = sources.split_first().expect("a reduction has at least one source");
         // SAFETY: the entry is from a set that this CPU has; the caller vouches for the memory.
-        in_default_float_mode(|| unsafe { (self.0)(dst, first, rest, count, divisor) })
+        in_default_float_mode(|| unsafe { (self.0)(dst, first, rest, bytes, operands) })
     }
 }
 

@@ -66,7 +66,7 @@ fn write(mode: u64) {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Kernel;
+    use crate::{Kernel, Operands};
     use allrail_types::{DType, Op};
 
     #[test]
@@ -78,7 +78,9 @@ mod tests {
         let restore = Restore(read());
         write(odd);
         // SAFETY: both arrays hold two `f32`.
-        unsafe { kernel.unwrap().apply(into, &[into, other.as_ptr().cast()], 2, 1) };
+        unsafe {
+            kernel.unwrap().apply(into, &[into, other.as_ptr().cast()], 8, &Operands::all_inputs(2))
+        };
         let mode = read() & MODE_BITS;
         drop(restore);
         let expected = [2 * 1e-40f32.to_bits(), 1f32.to_bits() + 1];

@@ -1,22 +1,25 @@
 //! The ops, as types, so that each gets a loop of its own.
 
-use crate::fold::map;
+use crate::fold::{Stored, Task};
+use crate::isa::Isa;
 
 /// An op on accumulators of type `W`.
-pub(crate) trait Combine<W: Copy> {
+pub(crate) trait Combine<W: Copy>: Sized {
     fn combine(a: W, b: W) -> W;
 
-    /// The step after the last source.
+    /// The result for the `N` elements from `at` on.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Task::fold`].
     #[inline(always)]
-    fn finish<const N: usize>(total: [W; N], _divisor: u32) -> [W; N] {
-        total
+    unsafe fn block<T: Stored<Wide = W>, const N: usize>(
+        task: Task<'_, impl Isa>,
+        at: usize,
+    ) -> [W; N] {
+        // SAFETY: the caller's promise.
+        unsafe { task.fold::<T, Self, N>(at, |value, _| value) }
     }
-}
-
-/// An accumulator that has a mean.
-pub(crate) trait Divide: Copy + Default {
-    /// `divisor` is at least 2.
-    fn divide(self, divisor: u32) -> Self;
 }
 
 pub(crate) struct Sum;
@@ -27,21 +30,6 @@ pub(crate) struct Max;
 pub(crate) struct And;
 pub(crate) struct Or;
 pub(crate) struct Xor;
-
-impl<W: Divide> Combine<W> for Mean
-where
-    Sum: Combine<W>,
-{
-    #[inline(always)]
-    fn combine(a: W, b: W) -> W {
-        Sum::combine(a, b)
-    }
-
-    #[inline(always)]
-    fn finish<const N: usize>(total: [W; N], divisor: u32) -> [W; N] {
-        if divisor > 1 { map(total, |sum| sum.divide(divisor)) } else { total }
-    }
-}
 
 /// Implements [`Combine`] for one type, from an expression for each op.
 macro_rules! combine {

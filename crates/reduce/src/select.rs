@@ -41,8 +41,8 @@ pub(crate) fn select<I: Isa>(dtype: DType, op: Op) -> Option<Entry> {
         DType::BF16 => ops!(bf16: Sum Mean Product Min Max),
         DType::F32 => ops!(f32: Sum Mean Product Min Max),
         DType::F64 => ops!(f64: Sum Mean Product Min Max),
-        DType::Complex64 => ops!(Complex<f32>: Sum Mean Product),
-        DType::Complex128 => ops!(Complex<f64>: Sum Mean Product),
+        DType::Complex64 => ops!(f32: Sum Mean; Complex<f32>: Product),
+        DType::Complex128 => ops!(f64: Sum Mean; Complex<f64>: Product),
         _ => None,
     }
 }

@@ -12,6 +12,27 @@ pub(crate) struct Builder {
     cells: FxHashMap<(Space, u32), Uses>,
     sent: FxHashMap<Rank, u16>,
     received: FxHashMap<Rank, u16>,
+    widens: bool,
+}
+
+/// An input or a partial result that this rank holds.
+#[derive(Clone, Copy)]
+pub(crate) struct Operand {
+    pub region: Region,
+    /// How many ranks' inputs are in it.
+    pub inputs: u32,
+}
+
+/// An input or a partial result that a peer sends.
+#[derive(Clone, Copy)]
+pub(crate) struct Incoming {
+    pub peer: Rank,
+    /// How many ranks' inputs are in it.
+    pub inputs: u32,
+    /// Whether it is the result of earlier steps at this level, within hosts or across them.
+    pub is_partial: bool,
+    /// Whether it is the left operand.
+    pub first: bool,
 }
 
 #[derive(Default)]
@@ -21,6 +42,24 @@ struct Uses {
 }
 
 impl Builder {
+    /// With `widens`, partial results are wide.
+    pub fn new(widens: bool) -> Self {
+        Self { widens, ..Self::default() }
+    }
+
+    /// Room for a partial result: `spare` if that is of the right width, and else fresh.
+    pub fn partial(&mut self, like: Region, spare: Option<Region>) -> Region {
+        match spare {
+            Some(spare) if spare.is_wide() == self.widens => spare,
+            _ if !self.widens => self.scratch(like),
+            _ => {
+                let at = self.schedule.wide_blocks;
+                self.schedule.wide_blocks += like.blocks;
+                Region { space: Space::Wide, at, ..like }
+            }
+        }
+    }
+
     /// Fresh scratch space of the same extent as `like`.
     pub fn scratch(&mut self, like: Region) -> Region {
         let at = self.schedule.scratch_blocks;
@@ -35,14 +74,33 @@ impl Builder {
         self.schedule.sends.push((peer, slot, step));
     }
 
-    pub fn receive(&mut self, peer: Rank, into: Region, combine: Option<Combine>) {
-        let slot = next_slot(&mut self.received, peer);
-        let step = self.push(Action::Receive { peer, slot, into, combine });
-        self.schedule.receives.push((peer, slot, step));
+    pub fn receive(&mut self, peer: Rank, into: Region) {
+        self.push_receive(peer, into, None);
     }
 
-    pub fn reduce(&mut self, sources: Vec<Region>, into: Region, last: bool) {
-        self.push(Action::Reduce { sources, into, last });
+    /// Receives `incoming`, and reduces it with `own`.
+    pub fn combine(&mut self, own: Operand, incoming: Incoming, into: Region) -> Operand {
+        let combine = Combine {
+            with: own.region,
+            incoming_first: incoming.first,
+            incoming_wide: incoming.is_partial && self.widens,
+            inputs: match incoming.first {
+                true => [incoming.inputs, own.inputs],
+                false => [own.inputs, incoming.inputs],
+            },
+        };
+        self.push_receive(incoming.peer, into, Some(combine));
+        Operand { region: into, inputs: own.inputs + incoming.inputs }
+    }
+
+    /// Reduces `sources` from left to right. All but the first must be of one form.
+    pub fn reduce(&mut self, sources: &[Operand], into: Region) -> Operand {
+        self.push(Action::Reduce {
+            sources: sources.iter().map(|source| source.region).collect(),
+            into,
+            inputs: [sources[0].inputs, sources[sources.len() - 1].inputs],
+        });
+        Operand { region: into, inputs: sources.iter().map(|source| source.inputs).sum() }
     }
 
     pub fn copy(&mut self, from: Region, into: Region) {
@@ -71,6 +129,12 @@ impl Builder {
         };
         let is_intact = into == region && region.cells().all(|cell| writer(cell) == Some(step));
         (is_intact && from.space == Space::Input).then_some(from)
+    }
+
+    fn push_receive(&mut self, peer: Rank, into: Region, combine: Option<Combine>) {
+        let slot = next_slot(&mut self.received, peer);
+        let step = self.push(Action::Receive { peer, slot, into, combine });
+        self.schedule.receives.push((peer, slot, step));
     }
 
     fn push(&mut self, action: Action) -> u32 {

@@ -55,6 +55,21 @@ impl Hosts {
         self.ranks.len() as u32
     }
 
+    /// The same hosts, with a ring in rank order.
+    pub(crate) fn in_rank_order(&self) -> Self {
+        Self::new(self.seats.iter().map(|&(host, _)| host))
+    }
+
+    /// The rank in `seat` on each host. A host with fewer ranks counts round again.
+    pub(crate) fn leaders(&self, seat: u32) -> Vec<Rank> {
+        self.ranks.iter().map(|ranks| ranks[seat as usize % ranks.len()]).collect()
+    }
+
+    /// Whether all hosts have the same number of ranks.
+    pub(crate) fn is_even(&self) -> bool {
+        self.count() * self.widest() == self.size()
+    }
+
     pub(crate) fn size(&self) -> u32 {
         self.seats.len() as u32
     }

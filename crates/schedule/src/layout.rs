@@ -120,8 +120,12 @@ impl Layout {
                 )
             }
         };
-        let start = if region.space == Space::Scratch { at * self.block_bytes } else { start };
-        start..start + len
+        let private = at * self.block_bytes;
+        match region.space {
+            Space::Input | Space::Output => start..start + len,
+            Space::Scratch => private..private + len,
+            Space::Wide => 2 * private..2 * (private + len),
+        }
     }
 }
 

@@ -8,6 +8,7 @@
 mod algorithms;
 mod builder;
 mod check;
+mod choice;
 mod cost;
 mod hosts;
 mod layout;
@@ -15,8 +16,9 @@ mod recipe;
 mod step;
 
 pub use check::{Flaw, check};
-pub use cost::{Network, Networks};
+pub use choice::Networks;
+pub use cost::Network;
 pub use hosts::{Hosts, Seat};
 pub use layout::{Counts, Layout};
-pub use recipe::{Pattern, Recipe};
+pub use recipe::{Order, Pattern, Recipe};
 pub use step::{Action, Combine, Region, Schedule, Space, Step};

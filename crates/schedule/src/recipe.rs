@@ -52,6 +52,19 @@ impl Pattern {
     }
 }
 
+/// The order in which a reduction combines its inputs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Order {
+    /// Whichever suits the algorithm.
+    Any,
+    /// Along the *balanced tree* within each host, and then across hosts. That tree combines the
+    /// members in even places with those in odd places, and each of these sets in the same way.
+    /// Members are in rank order, and hosts in that of their lowest ranks.
+    Balanced,
+    /// From rank 0 up, in one step on the block's owner.
+    ByRank,
+}
+
 /// Everything that a group's schedules depend on. It is the same on every rank.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Recipe {
@@ -70,8 +83,10 @@ pub struct Recipe {
     pub ranks: u32,
     /// The root, or else zero.
     pub root: Rank,
-    /// Whether each block's owner gets the inputs unreduced, and reduces them in rank order.
-    pub ordered: bool,
+    /// The order of a reduction.
+    pub order: Order,
+    /// Whether partial results of 16-bit floats are held and sent as `f32`. A host's total is not.
+    pub widens: bool,
     /// Whether neighbouring blocks are neighbours in memory, and short enough to go as one message.
     pub contiguous: bool,
 }
@@ -87,7 +102,8 @@ impl Recipe {
             one_way: false,
             ranks,
             root: 0,
-            ordered: false,
+            order: Order::Any,
+            widens: false,
             contiguous: !pattern.has_blocks(),
         }
     }
@@ -130,7 +146,7 @@ impl Recipe {
         if layout.segments() == 1 {
             return 1;
         }
-        let scratch = schedule.scratch_blocks as usize * layout.block_bytes();
+        let scratch = schedule.room_blocks() * layout.block_bytes();
         most.min(layout.segments()).min(SCRATCH_BYTES / scratch.max(1)).max(1)
     }
 
@@ -139,38 +155,84 @@ impl Recipe {
         self.hosts.as_ref().map_or(self.ranks, |hosts| hosts.count())
     }
 
+    /// The rank that completes each block of a pairwise all-reduce or reduce.
+    pub(crate) fn owners(&self) -> Vec<Rank> {
+        let host = |rank| self.hosts.as_ref().map_or(rank, |hosts| hosts.seats[rank as usize].0);
+        let mut owners: Vec<_> = match &self.hosts {
+            Some(hosts) if self.levels[0] != Algorithm::Pairwise => {
+                hosts.ranks.iter().map(|ranks| ranks[0]).collect()
+            }
+            _ => (0..self.ranks).collect(),
+        };
+        if self.pattern == Pattern::Reduce {
+            // The results fill the link to the root's host, so no inputs go there. Of two hosts
+            // one has to send all its data either way, and then that is the only traffic.
+            let at_root = self.leaders() <= 2;
+            owners.retain(|&owner| (host(owner) == host(self.root)) == at_root);
+        }
+        owners
+    }
+
     /// How many blocks a segment has.
     pub(crate) fn blocks(&self) -> u32 {
         match (self.pattern, self.levels[1]) {
             (pattern, _) if pattern.has_blocks() => self.ranks,
-            (
-                Pattern::AllReduce,
-                Algorithm::Ring | Algorithm::RecursiveHalving | Algorithm::Pairwise,
-            ) => self.leaders(),
-            (Pattern::Reduce | Pattern::Broadcast, Algorithm::Pairwise) if self.hosts.is_none() => {
-                self.ranks
+            (Pattern::AllReduce, Algorithm::Ring | Algorithm::RecursiveHalving) => self.leaders(),
+            (Pattern::AllReduce | Pattern::Reduce, Algorithm::Pairwise) => {
+                self.owners().len() as u32
             }
+            (Pattern::Broadcast, Algorithm::Pairwise) if self.hosts.is_none() => self.ranks,
             _ => 1,
         }
     }
 
     /// In blocks.
-    fn widest_message(&self) -> usize {
-        let bisects =
-            matches!(self.levels[1], Algorithm::RecursiveHalving | Algorithm::RecursiveDoubling);
-        if bisects && self.contiguous { self.blocks().div_ceil(2) as usize } else { 1 }
+    pub(crate) fn widest_message(&self) -> usize {
+        let width = 1 + usize::from(self.widens && self.levels != [Algorithm::Pairwise; 2]);
+        let blocks = match self.levels[1] {
+            _ if !self.contiguous => 1,
+            _ if self.pattern.has_blocks() && self.hosts.is_some() => self.ranks,
+            Algorithm::RecursiveHalving | Algorithm::RecursiveDoubling => {
+                self.blocks().next_power_of_two().div_ceil(2)
+            }
+            _ => 1,
+        };
+        width * blocks as usize
     }
 
-    /// At least the blocks of scratch space that any rank uses.
+    /// At least the room that any rank needs for scratch and wide blocks, in ordinary blocks.
     pub(crate) fn most_scratch(&self) -> usize {
-        let direct = self.hosts.is_none()
-            && matches!(self.levels[0], Algorithm::Centralized | Algorithm::Pairwise);
-        match self.pattern {
-            _ if self.ordered => self.ranks as usize + 1,
-            Pattern::AllReduce => self.ranks.ilog2() as usize + 2,
-            Pattern::Gather | Pattern::Scatter if !direct => self.ranks as usize,
-            Pattern::ReduceScatter => self.ranks as usize,
-            _ => 1,
-        }
+        let (ranks, blocks) = (self.ranks as usize, self.blocks() as usize);
+        let (rounds, hosts) = (ranks.ilog2() as usize + 2, self.leaders() as usize);
+        let is_flat_star = self.hosts.is_none() && is_star(self.levels[0]);
+        // In a balanced order, the centre of a star keeps half of its operands until others come.
+        let waiting = match &self.hosts {
+            _ if self.order != Order::Balanced => 0,
+            Some(layout) if is_star(self.levels[0]) => hosts * (layout.widest() as usize + 1),
+            _ if is_star(self.levels[1]) => hosts / 2,
+            _ => 0,
+        };
+        let partials = match self.pattern {
+            _ if self.order == Order::ByRank => return ranks + 1,
+            Pattern::Gather | Pattern::Scatter if !is_flat_star => return ranks,
+            Pattern::ReduceScatter if self.hosts.is_some() && self.contiguous => {
+                ranks * (rounds + 2)
+            }
+            Pattern::ReduceScatter if is_flat_star && self.order == Order::Balanced => 2,
+            Pattern::ReduceScatter => ranks,
+            Pattern::AllReduce | Pattern::Reduce if is_flat_star => 2,
+            Pattern::AllReduce if self.widens => blocks + rounds,
+            Pattern::AllReduce => rounds,
+            Pattern::Reduce => blocks,
+            _ => return 1,
+        };
+        // Each may need a wide block beside its own, and a hierarchy one for each level.
+        let width = if self.widens { 3 + 2 * usize::from(self.hosts.is_some()) } else { 1 };
+        (partials + waiting) * width
     }
+}
+
+/// Whether all members send straight to the one that reduces.
+pub(crate) fn is_star(algorithm: Algorithm) -> bool {
+    matches!(algorithm, Algorithm::Centralized | Algorithm::Pairwise)
 }

@@ -12,6 +12,8 @@ pub enum Space {
     Output,
     /// Room for elements of the call's type, private to one segment.
     Scratch,
+    /// The same for partial results of 16-bit floats, as `f32`. Its blocks are twice as long.
+    Wide,
 }
 
 /// Neighbouring blocks of one buffer.
@@ -34,6 +36,12 @@ impl Region {
         Self { at: self.at + skip, holds: self.holds + skip, blocks, ..self }
     }
 
+    /// Whether it holds 16-bit floats as `f32`.
+    #[inline]
+    pub fn is_wide(self) -> bool {
+        self.space == Space::Wide
+    }
+
     pub(crate) fn cells(self) -> impl Iterator<Item = (Space, u32)> {
         (self.at..self.at + self.blocks).map(move |at| (self.space, at))
     }
@@ -47,8 +55,10 @@ pub struct Combine {
     /// Whether the piece is the left operand. Ranks that compute the same value keep the same
     /// order, so that they get the same bits.
     pub incoming_first: bool,
-    /// Whether this completes the reduction, which is when a mean divides.
-    pub last: bool,
+    /// Whether the piece holds 16-bit floats as `f32`.
+    pub incoming_wide: bool,
+    /// How many ranks' inputs are in the left operand, and in the right. A mean needs them.
+    pub inputs: [u32; 2],
 }
 
 /// One thing that a rank does.
@@ -59,8 +69,9 @@ pub enum Action {
     Send { peer: Rank, slot: u16, from: Region },
     /// Receives message `slot` of those that come from `peer`.
     Receive { peer: Rank, slot: u16, into: Region, combine: Option<Combine> },
-    /// Reduces `sources` from left to right. `last` is as in [`Combine`].
-    Reduce { sources: Vec<Region>, into: Region, last: bool },
+    /// Reduces `sources` from left to right. `inputs` counts those in the first source, and in each
+    /// of the others.
+    Reduce { sources: Vec<Region>, into: Region, inputs: [u32; 2] },
     /// Copies within this rank.
     Copy { from: Region, into: Region },
 }
@@ -103,6 +114,8 @@ pub struct Schedule {
     pub steps: Vec<Step>,
     /// How many blocks of scratch space they use.
     pub scratch_blocks: u32,
+    /// How many wide blocks they use, which lie after those.
+    pub wide_blocks: u32,
     /// Every receive's peer, slot and step, sorted.
     pub(crate) receives: Vec<(Rank, u16, u32)>,
     /// The same for sends.
@@ -110,6 +123,12 @@ pub struct Schedule {
 }
 
 impl Schedule {
+    /// The room that its scratch and wide blocks take, in ordinary blocks.
+    #[inline]
+    pub fn room_blocks(&self) -> usize {
+        (self.scratch_blocks + 2 * self.wide_blocks) as usize
+    }
+
     /// The step that receives message `slot` from `peer`.
     #[inline]
     pub fn receive_step(&self, peer: Rank, slot: u16) -> Option<u32> {

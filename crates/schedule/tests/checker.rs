@@ -1,8 +1,11 @@
 //! The checker passes every algorithm, and rejects schedules that were broken on purpose.
 
 use allrail_schedule::Pattern::{self, *};
-use allrail_schedule::{Action, Combine, Flaw, Hosts, Recipe, Schedule, check};
+use allrail_schedule::{
+    Action, Combine, Flaw, Hosts, Networks, Order, Recipe, Schedule, Seat, check,
+};
 use allrail_types::Algorithm::{self, *};
+use allrail_types::{Call, DType, Op, Operation};
 use std::sync::Arc;
 
 fn schedules(recipe: &Recipe, in_place: bool) -> Vec<Schedule> {
@@ -24,6 +27,12 @@ fn prove(mut recipe: Recipe) {
         &[false]
     };
     for &in_place in in_place {
+        // Any algorithm may be asked for a mean of `f16`.
+        if recipe.order == Order::Any
+            && matches!(recipe.pattern, AllReduce | Reduce | ReduceScatter)
+        {
+            recipe.widens = in_place == (recipe.ranks % 3 == 0);
+        }
         assert_eq!(check(&recipe, &schedules(&recipe, in_place), in_place), Ok(()), "{recipe:?}");
     }
 }
@@ -45,10 +54,44 @@ fn every_algorithm_is_right_for_1_to_33_ranks() {
             (Reduce, Pairwise),
             (ReduceScatter, Pairwise),
         ] {
-            prove(Recipe { ordered: true, ..Recipe::flat(pattern, algorithm, ranks) });
+            prove(Recipe { order: Order::ByRank, ..Recipe::flat(pattern, algorithm, ranks) });
         }
     }
-    prove(Recipe { ordered: true, ..Recipe::flat(AllReduce, RecursiveDoubling, 2) });
+    prove(Recipe { order: Order::ByRank, ..Recipe::flat(AllReduce, RecursiveDoubling, 2) });
+}
+
+/// Proves every recipe that a sum of floats gets by default, at any size.
+fn prove_defaults(seats: impl IntoIterator<Item = Seat>) {
+    let seats = Vec::from_iter(seats);
+    let (ranks, hosts) = (seats.len() as u32, Arc::new(Hosts::seated(seats)));
+    let mut recipes = std::collections::HashSet::new();
+    for operation in [Operation::AllReduce, Operation::Reduce, Operation::ReduceScatter] {
+        for (dtype, cores) in [(DType::F32, None), (DType::BF16, None), (DType::F16, Some(2))] {
+            let networks =
+                Networks { cores: cores.filter(|_| hosts.count() == 1), ..Networks::default() };
+            for count in (0..30).map(|power| 1 << power) {
+                let call = Call { op: Some(Op::Sum), ..Call::new(operation, dtype, count) };
+                recipes.insert(networks.choose(&call, &hosts, false).unwrap());
+            }
+        }
+    }
+    for recipe in recipes {
+        assert!(recipe.order == Order::Balanced || ranks <= 2, "{recipe:?}");
+        assert_eq!(recipe.hosts.is_some(), (2..ranks).contains(&hosts.count()), "{recipe:?}");
+        prove(recipe);
+    }
+}
+
+#[test]
+fn default_sums_follow_the_balanced_tree_at_every_size() {
+    let layouts: [fn(u32) -> u32; 6] =
+        [|_| 0, |rank| rank, |rank| rank / 4, |rank| rank % 3, u32::isqrt, |rank| rank.max(4)];
+    for (ranks, host) in
+        (1..=18).chain([31, 64]).flat_map(|ranks| layouts.map(|host| (ranks, host)))
+    {
+        // The order of the ring must make no difference.
+        prove_defaults((0..ranks).map(|rank| Seat { host: host(rank), place: ranks - rank }));
+    }
 }
 
 #[test]
@@ -57,7 +100,9 @@ fn every_root_is_right() {
         for (algorithm, root) in
             FLAT.into_iter().flat_map(|algorithm| (0..7).map(move |root| (algorithm, root)))
         {
-            let recipe = Recipe { root, ..Recipe::flat(pattern, algorithm, 7) };
+            let can_balance = pattern == Reduce && !matches!(algorithm, Tree(_) | Ring);
+            let order = if can_balance { Order::Balanced } else { Order::Any };
+            let recipe = Recipe { root, order, ..Recipe::flat(pattern, algorithm, 7) };
             assert_eq!(check(&recipe, &schedules(&recipe, false), false), Ok(()), "{recipe:?}");
         }
     }
@@ -90,8 +135,7 @@ fn every_pair_of_levels_is_right_on_uneven_and_interleaved_hosts() {
 fn a_ring_in_any_order_is_right_and_keeps_to_neighbours() {
     for ranks in [3, 4, 7, 12] {
         let place = |rank: u32| rank * 5 % ranks;
-        let seats =
-            (0..ranks).map(|rank| allrail_schedule::Seat { host: rank, place: place(rank) });
+        let seats = (0..ranks).map(|rank| Seat { host: rank, place: place(rank) });
         let ring = Some(Arc::new(Hosts::seated(seats)));
         for pattern in PATTERNS {
             let recipe = Recipe { ring: ring.clone(), ..Recipe::flat(pattern, Ring, ranks) };
@@ -142,10 +186,12 @@ fn large_groups_are_right() {
 }
 
 #[test]
-fn a_ring_is_not_in_rank_order_and_a_gather_to_another_root_is_no_gather() {
+fn a_ring_is_in_no_promised_order_and_a_gather_to_another_root_is_no_gather() {
     let ring = Recipe::flat(AllReduce, Ring, 4);
-    let flaw = check(&Recipe { ordered: true, ..ring.clone() }, &schedules(&ring, false), false);
-    assert!(matches!(&flaw, Err(Flaw::WrongResult(how)) if how.contains("rank order")), "{flaw:?}");
+    for order in [Order::ByRank, Order::Balanced] {
+        let flaw = check(&Recipe { order, ..ring.clone() }, &schedules(&ring, false), false);
+        assert!(matches!(&flaw, Err(Flaw::WrongResult(how)) if how.contains("order")), "{flaw:?}");
+    }
     let gather = Recipe::flat(Gather, Tree(2), 4);
     assert!(
         check(&Recipe { root: 1, ..gather.clone() }, &schedules(&gather, false), false).is_err()
@@ -173,25 +219,29 @@ fn combines(schedule: &mut Schedule) -> impl Iterator<Item = &mut Option<Combine
 
 #[test]
 fn a_lost_contribution_is_found() {
-    let flaw = broken(Ring, 4, false, |all| *combines(&mut all[1]).next().unwrap() = None);
+    let flaw = broken(Ring, 2, false, |all| *combines(&mut all[0]).next().unwrap() = None);
     assert!(matches!(&flaw, Flaw::WrongResult(how) if how.contains("whole reduction")), "{flaw:?}");
 }
 
 #[test]
 fn a_double_contribution_is_found() {
     let flaw = broken(RecursiveDoubling, 3, false, |all| {
-        let Action::Send { from, .. } = all[1].steps[0].action else { panic!() };
-        *combines(&mut all[1]).next().unwrap() =
-            Some(Combine { with: from, incoming_first: true, last: true });
-        combines(&mut all[0]).flatten().for_each(|combine| combine.last = false);
+        let Action::Send { from, .. } = all[2].steps[0].action else { panic!() };
+        *combines(&mut all[2]).next().unwrap() = Some(Combine {
+            with: from,
+            incoming_first: true,
+            incoming_wide: false,
+            inputs: [3, 1],
+        });
     });
     assert!(matches!(&flaw, Flaw::WrongResult(how) if how.contains("twice")), "{flaw:?}");
 }
 
 #[test]
-fn an_early_division_is_found() {
-    let flaw =
-        broken(Ring, 4, false, |all| combines(&mut all[0]).flatten().for_each(|c| c.last = true));
+fn a_miscounted_mean_is_found() {
+    let flaw = broken(Ring, 4, false, |all| {
+        combines(&mut all[0]).flatten().for_each(|c| c.inputs = [2, 2])
+    });
     assert!(matches!(&flaw, Flaw::WrongResult(how) if how.contains("mean")), "{flaw:?}");
 }
 

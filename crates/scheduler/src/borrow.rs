@@ -21,6 +21,8 @@ const SPIN_NS: u64 = 1_000_000;
 const CROWDED_SPIN_NS: u64 = 500_000;
 /// Sends may end without a look at what has come in, but acknowledgements are read at least this often.
 const LISTEN_NS: u64 = 1_000_000;
+/// The longest last read of the rails, since the living ranks may go on sending.
+const LAST_READ_NS: u64 = 100_000_000;
 /// A call of this size is worth handing to rail actors that have threads of their own.
 const BULK_BYTES: usize = 4 << 20;
 
@@ -190,6 +192,15 @@ impl Drop for Unwinding<'_> {
 }
 
 impl Plane {
+    /// Reads what waits in the rails. The news that a rank has exited may overtake its last frames.
+    pub(crate) fn take_in_arrived_data(&self) {
+        let rails = self.rails.lock();
+        let engine = self.engine.lock();
+        let mut borrow = Borrow { plane: self, engine, rails, wakeups: Wakeups::default() };
+        let end = nanoseconds() + LAST_READ_NS;
+        while borrow.turn() && borrow.engine.now < end {}
+    }
+
     /// Makes a call, and drives it to its end.
     ///
     /// # Safety

@@ -13,7 +13,7 @@ use allrail_control::{Lifeline, Peers, Report, Verdict};
 use allrail_engine::{ChannelId, Event, LinkTimeouts, Waiting};
 use allrail_proto::{Description, LinkRequest};
 use allrail_rail::{Credentials, Link};
-use allrail_types::{Error, GroupId, Member, Timeout};
+use allrail_types::{Error, ErrorKind, GroupId, Member, Timeout};
 use std::collections::{HashMap, VecDeque};
 use std::rc::Rc;
 use std::sync::Arc;
@@ -322,6 +322,9 @@ impl Handler<Verdict> for Scheduler {
         match verdict {
             Verdict::Failed(error) => {
                 (self.wiring.on_failure)(&error);
+                if error.kind() == ErrorKind::RankLost {
+                    self.plane.take_in_arrived_data();
+                }
                 self.plane.fail(error);
                 self.orders.values().for_each(|orders| orders.changed.notify_one());
             }

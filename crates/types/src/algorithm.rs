@@ -15,7 +15,7 @@ pub enum Algorithm {
     Tree(u16),
     /// Data passes from neighbour to neighbour.
     Ring,
-    /// Partners at doubling distances exchange all that they have.
+    /// Partners exchange all that they have, which doubles in each round.
     RecursiveDoubling,
     /// Partners at halving distances exchange half of what they have.
     RecursiveHalving,

@@ -1,7 +1,7 @@
 //! A rank that does what each line of its input says, and answers with a line.
 #![allow(unsafe_code)]
 
-use allrail::{Admitted, Communicator, Elastic, Op, Result, Settings};
+use allrail::{Admitted, Algorithm, Communicator, Elastic, Group, Op, Result, Settings};
 use socket2::Socket;
 use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
@@ -33,6 +33,9 @@ impl Puppet {
                 groups[number(1)].barrier()?
             }
             "reduce" => reduce(world(), number(1), number(2), |_| {})?,
+            "reduce-by-ring" => {
+                reduce(&world().with_algorithm(Algorithm::Ring), number(1), number(2), |_| {})?
+            }
             "reduce-and-reset" => {
                 reduce(world(), number(1), number(2), |call| reset_soon(call as u64))?
             }
@@ -43,6 +46,13 @@ impl Puppet {
                 let mut values = vec![0u32; number(1)];
                 world().receive(&mut values, number(2), 0)?;
                 assert!(values.into_iter().eq(0..number(1) as u32), "the message is wrong");
+            }
+            "broadcast" => {
+                let (count, root) = (number(1) as u32, number(2));
+                let is_root = u32::from(world().rank() == root);
+                let mut values = Vec::from_iter((0..count).map(|value| value * is_root));
+                world().broadcast(&mut values, root)?;
+                assert!(values.into_iter().eq(0..count), "the broadcast is wrong");
             }
             "all-to-all" => all_to_all(world(), number(1))?,
             "stream" => stream(world(), number(1), number(2), number(3))?,
@@ -57,13 +67,22 @@ impl Puppet {
     }
 }
 
+/// The values of [`reduce`] repeat after this many. It is prime, so no piece lines up with another,
+/// and small enough for sums over 128 ranks to be exact.
+const PERIOD: usize = 2027;
+
 /// Makes checked all-reduces, alternately in and out of place.
-fn reduce(world: &Communicator, count: usize, calls: usize, before: impl Fn(usize)) -> Result<()> {
-    let (mut input, mut output) = (vec![0u32; count], vec![0u32; count]);
+fn reduce(world: &Group, count: usize, calls: usize, before: impl Fn(usize)) -> Result<()> {
+    let (mut input, mut output) = (vec![0f32; count], vec![0f32; count]);
     let (ranks, own) = (world.size() as u32, world.rank() as u32 + 1);
     for call in 0..calls {
-        let value = |index: usize, factor: u32| ((index + call) as u32).wrapping_mul(factor);
-        input.iter_mut().enumerate().for_each(|(index, element)| *element = value(index, own));
+        let period = |factor: u32| {
+            Vec::from_iter(
+                (0..count.min(PERIOD)).map(|at| ((at + call) % PERIOD) as f32 * factor as f32),
+            )
+        };
+        let (values, sums) = (period(own), period(ranks * (ranks + 1) / 2));
+        input.chunks_mut(PERIOD).for_each(|chunk| chunk.copy_from_slice(&values[..chunk.len()]));
         before(call);
         if call % 2 == 0 {
             world.all_reduce_into(&input, &mut output, Op::Sum)?;
@@ -71,11 +90,7 @@ fn reduce(world: &Communicator, count: usize, calls: usize, before: impl Fn(usiz
             world.all_reduce(&mut input, Op::Sum)?;
             std::mem::swap(&mut input, &mut output);
         }
-        let total = ranks * (ranks + 1) / 2;
-        assert!(
-            output.iter().enumerate().all(|(index, &element)| element == value(index, total)),
-            "call {call} is wrong"
-        );
+        assert!(output.chunks(PERIOD).all(|chunk| sums.starts_with(chunk)), "call {call} is wrong");
     }
     Ok(())
 }

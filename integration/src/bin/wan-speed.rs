@@ -24,7 +24,7 @@ fn all_do(ranks: &mut [Process], line: &str) {
     ranks.iter().for_each(|rank| assert_eq!(rank.line(), "ok"));
 }
 
-fn all_reduce(lab: &Lab, command: &[&str]) -> f64 {
+fn all_reduce(lab: &Lab, command: &[&str], verb: &str) -> f64 {
     let start = |host: usize| {
         let variables = [
             ("MASTER_ADDR", "10.0.0.1".to_owned()),
@@ -38,9 +38,9 @@ fn all_reduce(lab: &Lab, command: &[&str]) -> f64 {
     };
     let mut ranks = Vec::from_iter((0..HOSTS).map(start));
     all_do(&mut ranks, "connect");
-    all_do(&mut ranks, &format!("reduce {} 1", BYTES / 4));
+    all_do(&mut ranks, &format!("{verb} {} 1", BYTES / 4));
     let start = Instant::now();
-    all_do(&mut ranks, &format!("reduce {} {CALLS}", BYTES / 4));
+    all_do(&mut ranks, &format!("{verb} {} {CALLS}", BYTES / 4));
     megabits(start.elapsed())
 }
 
@@ -66,23 +66,26 @@ fn main() -> ExitCode {
         panic!("three arguments")
     };
     println!(
-        "| round trip | plain stream, Mbit/s | allrail | of the stream | Gloo | of the stream |"
+        "| round trip | plain stream, Mbit/s | allrail | of the stream | with a ring forced | of the stream | Gloo | of the stream |"
     );
-    println!("|---|---:|---:|---:|---:|---:|");
+    println!("|---|---:|---:|---:|---:|---:|---:|---:|");
     let mut has_missed = false;
     for round_trip_ms in [1, 50, 300] {
         let lab = Lab::new("wan", HOSTS);
         let _switch = lab.switch("wan", "10.0.0.#/24", Port::new(100.0, round_trip_ms));
-        let round =
-            |()| [stream(&lab), all_reduce(&lab, &[puppet]), all_reduce(&lab, &[python, gloo])];
+        let round = |()| {
+            let ours = ["reduce", "reduce-by-ring"].map(|verb| all_reduce(&lab, &[puppet], verb));
+            [stream(&lab), ours[0], ours[1], all_reduce(&lab, &[python, gloo], "reduce")]
+        };
         let rounds = [(); ROUNDS].map(round);
-        let [plain, ours, theirs] = [0, 1, 2].map(|column| {
+        let [plain, ours, ring, theirs] = [0, 1, 2, 3].map(|column| {
             let mut speeds = rounds.map(|round| round[column]);
             speeds.sort_by(f64::total_cmp);
             speeds[ROUNDS / 2]
         });
         let share = |speed: f64| format!("{speed:.1} | {:.0}%", 100.0 * speed / plain);
-        println!("| {round_trip_ms} ms | {plain:.1} | {} | {} |", share(ours), share(theirs));
+        let shares = [ours, ring, theirs].map(share).join(" | ");
+        println!("| {round_trip_ms} ms | {plain:.1} | {shares} |");
         has_missed |= ours < theirs || ours < 0.9 * plain;
     }
     if has_missed {

@@ -1,6 +1,6 @@
 //! Types, reductions and deterministic mode, through whole jobs.
 
-use allrail::{Algorithm, Complex, Element, ErrorKind, Group, Op, Reduction, bf16, f16};
+use allrail::{Algorithm, Complex, Element, ErrorKind, Group, Op, Reduction, Transport, bf16, f16};
 use allrail_integration::{Job, RAILS};
 
 fn reduced<T: Element>(world: &Group, inputs: [T; 3], op: Op) -> T {
@@ -133,4 +133,111 @@ fn two_deterministic_ranks_fold_in_rank_order_at_any_size() {
             assert!(highest.iter().all(|&mean| mean == f16::MAX));
         }
     });
+}
+
+/// Jobs on one host, on a host for each rank, and on a profile's groups, with each host's ranks.
+fn layouts(folder: &std::path::Path) -> Vec<(Job, Vec<Vec<usize>>)> {
+    let grouped = |name: &str, groups: Vec<Vec<usize>>| {
+        let (path, size) = (folder.join(name), groups.concat().len());
+        let ring = Vec::from_iter((0..size).rev());
+        let rails = vec![["shm"]; size];
+        let text = format!(
+            "version = 1\ntransport = 'shm'\nworld_size = {size}\nring = {ring:?}\ngroups = {groups:?}\nrails = {rails:?}"
+        );
+        std::fs::write(&path, text).unwrap();
+        (Job::new(size).over(Transport::Shm).with(move |_, own| own.profile(&path)), groups)
+    };
+    vec![
+        (Job::new(7).over(Transport::Shm), vec![(0..7).collect()]),
+        (Job::new(7).over(Transport::Tcp), (0..7).map(|rank| vec![rank]).collect()),
+        grouped("uneven", vec![vec![0, 2, 6], vec![1], vec![3, 4, 5]]),
+        grouped("even", vec![vec![0, 1, 2], vec![3, 4, 5], vec![6, 7, 8]]),
+    ]
+}
+
+/// Those in even places plus those in odd places.
+fn balanced_sum(values: &[f32]) -> f32 {
+    let half = |first: usize| Vec::from_iter(values[first..].iter().copied().step_by(2));
+    if let &[only] = values { only } else { balanced_sum(&half(0)) + balanced_sum(&half(1)) }
+}
+
+fn check_balanced_sums<T: Element + PartialEq>(
+    world: &Group,
+    hosts: &[Vec<usize>],
+    narrow: fn(f32) -> T,
+    widen: fn(T) -> f32,
+) {
+    const PERIOD: usize = 509;
+    let value = |rank: usize, index: usize| {
+        narrow(((index * 37 + rank * 101) % 997) as f32 * (-0.61f32).powi(rank as i32))
+    };
+    let sum = |index| {
+        let total = |ranks: &Vec<usize>| {
+            let inputs = ranks.iter().map(|&rank| widen(value(rank, index)));
+            widen(narrow(balanced_sum(&Vec::from_iter(inputs))))
+        };
+        narrow(balanced_sum(&Vec::from_iter(hosts.iter().map(total))))
+    };
+    let (rank, size) = (world.rank(), world.size());
+    let own = Vec::from_iter((0..PERIOD).map(|index| value(rank, index)));
+    let sums = Vec::from_iter((0..PERIOD).map(sum));
+    for (start, block) in [(0, 1), (3, 100), (5, 3001), (11, 70_001)] {
+        let part =
+            |all: &[T]| Vec::from_iter(all.iter().copied().cycle().skip(start).take(block * size));
+        let (input, expected) = (part(&own), part(&sums));
+        let mut output = input.clone();
+        world.all_reduce(&mut output, Op::Sum).unwrap();
+        assert!(output == expected, "all-reduce of {block} {} on {hosts:?}", T::DTYPE);
+        output.clone_from(&input);
+        world.reduce_into(&input, &mut output, Op::Sum, 4).unwrap();
+        assert!(rank != 4 || output == expected, "reduce of {block} {} on {hosts:?}", T::DTYPE);
+        world.reduce_scatter(&input, &mut output[..block], Op::Sum).unwrap();
+        assert!(output[..block] == expected[block * rank..][..block], "{block} on {hosts:?}");
+    }
+}
+
+#[test]
+fn default_sums_depend_only_on_the_inputs_and_the_hosts_and_round_once_at_each_level() {
+    let folder = tempfile::tempdir().unwrap();
+    for (job, hosts) in layouts(folder.path()) {
+        job.run(|world| {
+            check_balanced_sums(&world, &hosts, |value| value, |value| value);
+            check_balanced_sums(&world, &hosts, f16::from_f32, f16::to_f32);
+            check_balanced_sums(&world, &hosts, bf16::from_f32, bf16::to_f32);
+        });
+    }
+}
+
+/// The mean of each of `values` with itself must be that value, but for rounding.
+fn check_means<T: Element>(group: &Group, values: [T; 3], widen: fn(T) -> f64, tolerance: f64) {
+    for block in [3, 6000] {
+        let input = values.repeat(block / 3 * group.size());
+        let (mut all, mut reduced, mut own) =
+            (input.clone(), input.clone(), input[..block].to_vec());
+        group.all_reduce(&mut all, Op::Mean).unwrap();
+        group.reduce_into(&input, &mut reduced, Op::Mean, 1).unwrap();
+        group.reduce_scatter(&input, &mut own, Op::Mean).unwrap();
+        for (&mean, &value) in [all, reduced, own].iter().flatten().zip(values.iter().cycle()) {
+            let (mean, value) = (widen(mean), widen(value));
+            assert!((mean / value - 1.0).abs() <= tolerance, "{mean} for {value} {}", T::DTYPE);
+        }
+    }
+}
+
+#[test]
+fn a_mean_that_fits_its_type_is_finite_in_every_algorithm() {
+    let folder = tempfile::tempdir().unwrap();
+    let deterministic = Job::new(4).with(|_, settings| settings.deterministic(true));
+    let jobs = layouts(folder.path()).into_iter().map(|(job, _)| (job, Algorithm::ALL));
+    for (job, algorithms) in jobs.chain([(deterministic, &[Algorithm::Auto][..])]) {
+        job.run(|world| {
+            for group in algorithms.iter().map(|&algorithm| world.with_algorithm(algorithm)) {
+                let halves = [f16::from_f32(40_000.0), f16::MIN, f16::from_bits(1024)];
+                check_means(&group, halves, f16::to_f64, 0.002);
+                check_means(&group, [bf16::MAX, bf16::MIN, bf16::ONE], bf16::to_f64, 0.02);
+                check_means(&group, [f32::MAX, f32::MIN, 1e-40], f64::from, 1e-4);
+                check_means(&group, [f64::MAX, f64::MIN, 1e-310], |value| value, 1e-12);
+            }
+        });
+    }
 }

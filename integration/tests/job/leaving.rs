@@ -1,6 +1,6 @@
 //! Closing a communicator.
 
-use crate::puppets::{Stage, all_do};
+use crate::puppets::{Stage, all_do, all_say, tell_all};
 use allrail::{Algorithm, ErrorKind, Op};
 use allrail_integration::{Job, RAILS};
 use rustix::process::Signal;
@@ -142,4 +142,52 @@ fn what_a_rank_sent_before_it_left_counts_however_many_groups_it_had() {
         }
         assert_eq!(groups[0].barrier().unwrap_err().kind(), ErrorKind::RankLeft);
     });
+}
+
+#[test]
+fn what_has_arrived_whole_is_delivered_though_its_sender_exited_without_closing() {
+    for transport in RAILS {
+        let mut ranks = Stage::new(5).set("ALLRAIL_TRANSPORT", transport).connected();
+        let mut root = ranks.remove(0);
+        for line in ["broadcast 4 0", "send 1000 1", "broadcast 9 0"] {
+            assert_eq!(root.ask(line), "ok");
+        }
+        root.signal(Signal::KILL);
+        tell_all(&mut ranks, "named never");
+        all_say(&ranks, "RankLost [0]");
+        all_do(&mut ranks, "broadcast 4 0");
+        all_do(&mut ranks, "broadcast 9 0");
+        assert_eq!(ranks[0].ask("receive 1000 0"), "ok");
+        for line in ["receive 1000 0", "broadcast 4 0", "broadcast 4 1", "barrier", "close"] {
+            tell_all(&mut ranks, line);
+            all_say(&ranks, "RankLost [0]");
+        }
+    }
+}
+
+#[test]
+fn a_receiver_that_hears_of_the_exit_before_it_has_read_the_data_still_gets_it() {
+    for transport in RAILS {
+        let mut ranks = Stage::new(2).set("ALLRAIL_TRANSPORT", transport).connected();
+        ranks[0].signal(Signal::STOP);
+        for _ in 0..20 {
+            assert_eq!(ranks[1].ask("broadcast 500 1"), "ok");
+        }
+        ranks.pop().unwrap().signal(Signal::KILL);
+        ranks[0].signal(Signal::CONT);
+        assert!(ranks[0].ask("named never").starts_with("RankLost [1]"));
+        (0..20).for_each(|_| all_do(&mut ranks, "broadcast 500 1"));
+    }
+}
+
+#[test]
+fn ranks_that_each_take_themselves_for_the_root_hear_of_it_by_closing() {
+    for (transport, round) in RAILS.into_iter().flat_map(|rail| (0..25).map(move |at| (rail, at))) {
+        let errors = Job::new(2).over(transport).run(|world| {
+            std::thread::sleep(Duration::from_micros(200 * round * world.rank() as u64));
+            let outcome = world.broadcast(&mut [0u8; 16], world.rank());
+            outcome.and(world.close()).err().map(|error| error.kind())
+        });
+        assert!(errors.contains(&Some(ErrorKind::Mismatch)), "{transport} {round}: {errors:?}");
+    }
 }

@@ -5,10 +5,10 @@ mod neon;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
-use crate::float16;
 use crate::fold::{Entry, Stored, map};
 use crate::op::Combine;
 use crate::select::select;
+use crate::{Operands, float16};
 use allrail_types::{DType, Op};
 use std::sync::LazyLock;
 
@@ -23,8 +23,8 @@ pub(crate) trait Isa: Copy {
         dst: *mut u8,
         first: *const u8,
         rest: &[*const u8],
-        count: usize,
-        divisor: u32,
+        bytes: usize,
+        operands: &Operands,
     );
 
     #[inline(always)]
@@ -47,11 +47,11 @@ macro_rules! entry {
             dst: *mut u8,
             first: *const u8,
             rest: &[*const u8],
-            count: usize,
-            divisor: u32,
+            bytes: usize,
+            operands: &$crate::Operands,
         ) {
             // SAFETY: the caller's promise.
-            unsafe { $crate::fold::fold::<T, O>(Self(()), dst, first, rest, count, divisor) }
+            unsafe { $crate::fold::fold::<T, O>(Self(()), dst, first, rest, bytes, operands) }
         }
     };
 }

@@ -1,8 +1,8 @@
 //! Runs one reduction on every instruction set, against the reference.
 
 use super::reference;
-use crate::Kernel;
 use crate::isa::SETS;
+use crate::{Kernel, Operands};
 use allrail_types::{DType, Op};
 
 /// The bytes around each buffer, which must stay as they are.
@@ -58,7 +58,9 @@ impl Case {
                 (0..=sources).map(|i| buffers[i].as_mut_ptr().wrapping_add(start(i))).collect();
             let inputs: Vec<_> = pointers[..sources].iter().map(|p| p.cast_const()).collect();
             // SAFETY: the CPU has the set, and each pointer has `count` elements of its own.
-            unsafe { kernel.apply(pointers[dst], &inputs, count, divisor) };
+            unsafe {
+                kernel.apply(pointers[dst], &inputs, count * size, &Operands::all_inputs(divisor))
+            };
             if buffers == after {
                 continue;
             }

@@ -1,11 +1,12 @@
 //! Every instruction set that the CPU has, against a scalar reference, bit for bit.
 
 mod case;
+mod partial;
 mod reference;
 mod values;
 
 use crate::isa::SETS;
-use crate::{Kernel, instruction_set};
+use crate::{Kernel, Operands, instruction_set};
 use allrail_types::{DType, ErrorKind, Op};
 use case::Case;
 use std::io::Write;
@@ -141,5 +142,5 @@ fn a_refusal_lists_the_ops_that_the_type_has() {
 fn no_source_panics() {
     let kernel = Kernel::new(DType::U8, Op::Sum).unwrap();
     // SAFETY: there are no elements to access.
-    unsafe { kernel.apply(std::ptr::null_mut(), &[], 0, 1) };
+    unsafe { kernel.apply(std::ptr::null_mut(), &[], 0, &Operands::all_inputs(1)) };
 }

@@ -27,24 +27,34 @@ pub fn reduce(dtype: DType, op: Op, inputs: &[u128], divisor: u32) -> u128 {
             integer(op, inputs, divisor, |x| x << (128 - width) >> (128 - width))
         }
         DType::F16 => {
-            let x = real_32(op, inputs.map(|x| f16::from_bits(x as u16).to_f32()), divisor);
+            let inputs = inputs.map(|x| f16::from_bits(x as u16).to_f32());
+            let x = real_32(op, inputs, divisor, f16::MAX.to_f32());
             if x.is_nan() { 0x7e00 } else { f16::from_f32(x).to_bits().into() }
         }
         DType::BF16 => {
-            let x = real_32(op, inputs.map(|x| bf16::from_bits(x as u16).to_f32()), divisor);
+            let inputs = inputs.map(|x| bf16::from_bits(x as u16).to_f32());
+            let x = real_32(op, inputs, divisor, bf16::MAX.to_f32());
             if x.is_nan() { 0x7fc0 } else { bf16::from_f32(x).to_bits().into() }
         }
-        DType::F32 => to_32(real_32(op, inputs.map(from_32), divisor)),
-        DType::F64 => to_64(real_64(op, inputs.map(from_64), divisor)),
-        DType::Complex64 => {
+        DType::F32 => to_32(real_32(op, inputs.map(from_32), divisor, f32::MAX)),
+        DType::F64 => to_64(real_64(op, inputs.map(from_64), divisor, f64::MAX)),
+        DType::Complex64 if op == Op::Product => {
             let inputs = inputs.map(|x| Complex::new(from_32(x), from_32(x >> 32)));
-            let z = inputs.reduce(|a, b| if op == Op::Product { a * b } else { a + b }).unwrap();
-            to_32(z.re / divisor as f32) | to_32(z.im / divisor as f32) << 32
+            let z = inputs.reduce(|a, b| a * b).unwrap();
+            to_32(z.re) | to_32(z.im) << 32
         }
-        DType::Complex128 => {
+        DType::Complex128 if op == Op::Product => {
             let inputs = inputs.map(|x| Complex::new(from_64(x), from_64(x >> 64)));
-            let z = inputs.reduce(|a, b| if op == Op::Product { a * b } else { a + b }).unwrap();
-            to_64(z.re / divisor as f64) | to_64(z.im / divisor as f64) << 64
+            let z = inputs.reduce(|a, b| a * b).unwrap();
+            to_64(z.re) | to_64(z.im) << 64
+        }
+        DType::Complex64 | DType::Complex128 => {
+            let real = if width == 64 { DType::F32 } else { DType::F64 };
+            let part = |shift: u32| {
+                let parts: Vec<_> = inputs.clone().map(|x| x >> shift).collect();
+                reduce(real, op, &parts, divisor) << shift
+            };
+            part(0) | part(width / 2)
         }
         _ => panic!("no reference for {dtype}"),
     }
@@ -71,8 +81,13 @@ fn integer(
 
 macro_rules! real {
     ($name:ident, $type:ty) => {
-        fn $name(op: Op, inputs: impl Iterator<Item = $type>, divisor: u32) -> $type {
-            let total = inputs.reduce(|a, b| match op {
+        fn $name(
+            op: Op,
+            inputs: impl Iterator<Item = $type> + Clone,
+            divisor: u32,
+            largest: $type,
+        ) -> $type {
+            let total = inputs.clone().reduce(|a, b| match op {
                 _ if a.is_nan() || b.is_nan() => <$type>::NAN,
                 Op::Sum | Op::Mean => a + b,
                 Op::Product => a * b,
@@ -80,7 +95,15 @@ macro_rules! real {
                 Op::Max => std::cmp::max_by(a, b, <$type>::total_cmp),
                 _ => panic!("no reference for {op}"),
             });
-            total.unwrap() / divisor as $type
+            let result = total.unwrap() / divisor as $type;
+            if op != Op::Mean || result.abs() <= largest {
+                return result;
+            }
+            let factor = (1u64 << 33) as $type;
+            let mean =
+                inputs.clone().map(|x| x / factor).sum::<$type>() / divisor as $type * factor;
+            let is_finite = inputs.into_iter().all(<$type>::is_finite);
+            if is_finite { mean.clamp(-largest, largest) } else { mean }
         }
     };
 }

@@ -1,11 +1,14 @@
 //! Recursive halving and its mirror image, for any number of ranks.
 //!
-//! The ranks are split in two, and each half again. At each split a rank deals with the one in the
-//! same place in the other half. Where that half is shorter, the last rank wraps round.
+//! Halving follows the balanced tree, as if the team were filled up to a power of two. The part of
+//! a missing member is played by its partner in the first round.
+//!
+//! The all-gather splits the members in two, and each half again. At each split a member deals with
+//! the one in the same place in the other half. Where that half is shorter, the last wraps round.
 
 use super::Team;
-use crate::builder::Builder;
-use crate::{Combine, Region};
+use crate::Region;
+use crate::builder::{Builder, Operand};
 use std::ops::Range;
 
 struct Split {
@@ -40,42 +43,44 @@ fn splits(team: Team<'_>) -> Vec<Split> {
 
 /// The messages that carry these blocks: all in one, or one each.
 fn messages(blocks: &Range<u32>, contiguous: bool) -> impl Iterator<Item = (u32, u32)> + use<> {
-    let len = if contiguous { blocks.len() } else { 1 };
+    let len = if contiguous { blocks.len().max(1) } else { 1 };
     blocks.clone().step_by(len).map(move |first| (first, len as u32))
 }
 
-/// Leaves the reduction of each member's block in `result`, with `work` as room for all blocks.
+/// Leaves the reduction of each member's block in `result`. `spare` may be room for all blocks.
 pub fn reduce_scatter(
     builder: &mut Builder,
     team: Team<'_>,
-    input: Region,
-    work: Region,
+    input: Operand,
+    spare: Option<Region>,
     result: Region,
     contiguous: bool,
 ) {
-    let mut current = input;
-    if team.len() == 1 {
-        builder.reduce(vec![input], result, true);
-    }
-    for Split { own, other, partner, callers } in splits(team) {
-        messages(&other, contiguous)
-            .for_each(|(first, len)| builder.send(team.rank(partner), current.part(first, len)));
-        for (count, &caller) in (1..).zip(&callers) {
-            let last = own.len() == 1 && count == callers.len();
-            for (first, len) in messages(&own, contiguous) {
-                let combine = Combine {
-                    with: current.part(first, len),
-                    incoming_first: caller < team.me,
-                    last,
-                };
-                builder.receive(
-                    team.rank(caller),
-                    if last { result } else { work.part(first, len) },
-                    Some(combine),
-                );
+    let (size, half) = (team.len(), team.len().next_power_of_two() / 2);
+    let player = |part: u32| if part < size { part } else { part - half };
+    let parts = [team.me, team.me + half].into_iter();
+    let parts: Vec<_> = parts.filter(|&part| part < 2 * half && player(part) == team.me).collect();
+    let work = if size > 2 { builder.partial(input.region, spare) } else { result };
+    let mut total = input;
+    for stride in team.strides().filter(|&stride| player(team.me ^ stride) != team.me) {
+        let kept_by = |part: u32| {
+            let first = part - part % stride;
+            messages(&(first..size.min(first + stride)), contiguous)
+        };
+        for &part in &parts {
+            for (first, len) in kept_by(part ^ stride) {
+                builder.send(team.rank(player(part ^ stride)), total.region.part(first, len));
             }
-            current = work;
         }
+        let sibling = |part: u32| team.sibling(player(part ^ stride), stride);
+        for &part in &parts {
+            for (first, len) in kept_by(part) {
+                let own = Operand { region: total.region.part(first, len), ..total };
+                let into = if stride == 1 { result } else { work.part(first, len) };
+                builder.combine(own, sibling(part), into);
+            }
+        }
+        total = Operand { region: work, inputs: total.inputs + sibling(team.me).inputs };
     }
 }
 
@@ -86,8 +91,7 @@ pub fn all_gather(builder: &mut Builder, team: Team<'_>, buffer: Region, contigu
             messages(&own, contiguous)
                 .for_each(|(first, len)| builder.send(team.rank(caller), buffer.part(first, len)));
         }
-        messages(&other, contiguous).for_each(|(first, len)| {
-            builder.receive(team.rank(partner), buffer.part(first, len), None)
-        });
+        messages(&other, contiguous)
+            .for_each(|(first, len)| builder.receive(team.rank(partner), buffer.part(first, len)));
     }
 }

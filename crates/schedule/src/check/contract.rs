@@ -1,7 +1,7 @@
 //! What each operation starts with, and must end with.
 
 use super::value::Value;
-use crate::{Pattern, Recipe, Space};
+use crate::{Order, Pattern, Recipe, Space};
 use allrail_types::Rank;
 
 /// What a block of the output must hold.
@@ -41,4 +41,32 @@ pub fn outputs(recipe: &Recipe, rank: Rank) -> Vec<Promise> {
         Pattern::AllToAll => each(&|sender| input(sender, rank)),
         Pattern::Send | Pattern::Receive => Vec::new(),
     }
+}
+
+/// The reduction of `block`, if the recipe promises its order.
+pub fn ordered_reduction(recipe: &Recipe, block: u32) -> Option<Value> {
+    let inputs = |ranks: &Vec<Rank>| ranks.iter().map(|&rank| Value::input(rank, block)).collect();
+    let all: Vec<_> = inputs(&(0..recipe.ranks).collect());
+    let operands = match (recipe.order, &recipe.hosts) {
+        (Order::Any, _) => return None,
+        _ if recipe.order == Order::ByRank || recipe.ranks == 1 => {
+            return Value::reduce(&all, false).ok();
+        }
+        (_, None) => all,
+        (_, Some(hosts)) => {
+            let hosts = hosts.in_rank_order().ranks;
+            hosts.iter().map(|ranks| balanced(inputs(ranks), false, recipe.widens)).collect()
+        }
+    };
+    Some(balanced(operands, false, recipe.widens))
+}
+
+/// `wide` is for the result, and `widens` for the steps before it.
+fn balanced(operands: Vec<Value>, wide: bool, widens: bool) -> Value {
+    if let [only] = &operands[..] {
+        return only.clone();
+    }
+    let half = |first: usize| operands[first..].iter().step_by(2).cloned().collect();
+    let halves = [0, 1].map(|first| balanced(half(first), widens, widens));
+    Value::reduce(&halves, wide).expect("the halves have different inputs")
 }

@@ -8,7 +8,7 @@ mod contract;
 mod order;
 mod value;
 
-use crate::{Action, Pattern, Recipe, Region, Schedule, Space};
+use crate::{Action, Pattern, Recipe, Region, Schedule, Space, Step};
 use allrail_types::Rank;
 use contract::Promise;
 use rustc_hash::FxHashMap;
@@ -29,19 +29,31 @@ pub enum Flaw {
 
 /// Checks the schedules of all ranks, in rank order, against what `recipe` promises.
 pub fn check(recipe: &Recipe, schedules: &[Schedule], in_place: bool) -> Result<(), Flaw> {
+    let widest_message = recipe.widest_message();
     for (rank, schedule) in schedules.iter().enumerate() {
         order::check(rank, schedule)?;
+        let is_too_long = |step: &Step| match step.action {
+            Action::Send { from, .. } => {
+                (from.blocks as usize) << u8::from(from.is_wide()) > widest_message
+            }
+            _ => false,
+        };
+        if schedule.steps.iter().any(is_too_long) {
+            return Err(Flaw::Misuse(format!("rank {rank} sends more than a piece at once")));
+        }
     }
     let mut run = Run::new(schedules, recipe.pattern == Pattern::AllToAll);
     for (rank, memory) in (0..).zip(&mut run.memory) {
         memory.extend(contract::inputs(recipe, rank, recipe.is_in_place(rank, in_place)));
     }
     run.finish()?;
+    let ordered: Vec<_> =
+        (0..recipe.blocks()).map(|block| contract::ordered_reduction(recipe, block)).collect();
     for ((rank, memory), schedule) in (0..).zip(&run.memory).zip(schedules) {
         let promises = contract::outputs(recipe, rank);
         let beyond =
             |&(space, at): &(Space, u32)| space == Space::Output && at as usize >= promises.len();
-        if memory.keys().any(beyond) || schedule.scratch_blocks as usize > recipe.most_scratch() {
+        if memory.keys().any(beyond) || schedule.room_blocks() > recipe.most_scratch() {
             return Err(Flaw::Misuse(format!(
                 "rank {rank} uses more output or scratch space than it has"
             )));
@@ -56,14 +68,14 @@ pub fn check(recipe: &Recipe, schedules: &[Schedule], in_place: bool) -> Result<
                     return wrong("is not the input that belongs there");
                 }
                 Promise::Reduction(block)
-                    if value.block() != block || !value.is_reduction_of(recipe.ranks) =>
+                    if value.block() != block || value.inputs() != recipe.ranks =>
                 {
                     return wrong("is not the whole reduction");
                 }
                 Promise::Reduction(_)
-                    if recipe.ordered && !value.is_in_rank_order(recipe.ranks) =>
+                    if ordered[value.block() as usize].as_ref().is_some_and(|own| own != value) =>
                 {
-                    return wrong("is not reduced at once and in rank order");
+                    return wrong("is not reduced and rounded in the promised order");
                 }
                 _ if recipe.pattern == Pattern::AllReduce
                     && Some(value) != run.memory[0].get(&(Space::Output, at)) =>
@@ -120,10 +132,10 @@ impl<'a> Run<'a> {
                     self.write(rank, into, self.read(rank, from)?)?;
                     self.done(rank, step);
                 }
-                Action::Reduce { ref sources, into, last } => {
+                Action::Reduce { ref sources, into, inputs } => {
                     let sources: Result<Vec<_>, _> =
                         sources.iter().map(|&from| self.read(rank, from)).collect();
-                    self.write(rank, into, Value::reduce_all(&sources?, last)?)?;
+                    self.write(rank, into, Value::reduce_all(&sources?, inputs, into.is_wide())?)?;
                     self.done(rank, step);
                 }
             }
@@ -153,9 +165,14 @@ impl<'a> Run<'a> {
         };
         let mut values = self.read(sender, from)?;
         if let Some(combine) = combine {
+            if combine.incoming_wide != from.is_wide() {
+                return Err(Flaw::Misuse(format!(
+                    "ranks {sender} and {receiver} differ on the width of slot {slot}"
+                )));
+            }
             let own = self.read(receiver, combine.with)?;
             let operands = if combine.incoming_first { [values, own] } else { [own, values] };
-            values = Value::reduce_all(&operands, combine.last)?;
+            values = Value::reduce_all(&operands, combine.inputs, into.is_wide())?;
         }
         self.write(receiver, into, values)?;
         self.done(sender, send);
@@ -195,8 +212,10 @@ impl<'a> Run<'a> {
             Space::Scratch => {
                 region.at + region.blocks <= self.schedules[rank as usize].scratch_blocks
             }
+            Space::Wide => region.at + region.blocks <= self.schedules[rank as usize].wide_blocks,
         };
         if !allowed
+            || values.iter().any(|value| value.is_wide() != region.is_wide())
             || !(self.transposes
                 || values.iter().map(Value::block).eq(region.holds..region.holds + region.blocks))
         {

@@ -12,40 +12,59 @@ pub struct Value {
     contributors: SmallVec<[u64; 1]>,
     /// A hash of the expression that computed it: equal expressions give equal bits.
     expression: u64,
-    /// Whether a mean would have divided it.
-    divided: bool,
+    /// Whether it is held as `f32` in place of a 16-bit float.
+    wide: bool,
 }
 
 impl Value {
     pub fn input(rank: Rank, block: u32) -> Self {
         let mut contributors = smallvec![0; rank as usize / 64];
         contributors.push(1 << (rank % 64));
-        Self { block, contributors, expression: mix(0, rank.into()), divided: false }
+        Self { block, contributors, expression: mix(0, rank.into()), wide: false }
     }
 
     pub fn block(&self) -> u32 {
         self.block
     }
 
-    pub fn is_reduction_of(&self, ranks: u32) -> bool {
-        self.divided && self.contributors.iter().map(|word| word.count_ones()).sum::<u32>() == ranks
+    pub fn is_wide(&self) -> bool {
+        self.wide
     }
 
-    pub fn is_in_rank_order(&self, ranks: u32) -> bool {
-        self.expression
-            == (0..ranks).fold(1, |expression, rank| mix(expression, mix(0, rank.into())))
+    pub fn inputs(&self) -> u32 {
+        self.contributors.iter().map(|word| word.count_ones()).sum()
     }
 
-    /// Reduces regions block by block.
-    pub fn reduce_all(operands: &[Vec<Self>], last: bool) -> Result<Vec<Self>, Flaw> {
+    /// One step of a reduction, from left to right. Whether it rounds is part of the expression.
+    pub fn reduce<'a>(
+        operands: impl IntoIterator<Item = &'a Self>,
+        wide: bool,
+    ) -> Result<Self, Flaw> {
+        let mut operands = operands.into_iter().peekable();
+        let block = operands.peek().map_or(0, |first| first.block);
+        let expression = 1 + u64::from(wide);
+        operands
+            .try_fold(Self { block, contributors: SmallVec::new(), expression, wide }, Self::absorb)
+    }
+
+    /// Reduces regions block by block. `inputs` is what the step takes its operands to hold.
+    pub fn reduce_all(
+        operands: &[Vec<Self>],
+        inputs: [u32; 2],
+        wide: bool,
+    ) -> Result<Vec<Self>, Flaw> {
         let blocks = operands[0].len();
         if operands.iter().any(|operand| operand.len() != blocks) {
             return Err(Flaw::Misuse("a reduction's operands differ in length".into()));
         }
         let reduce = |index: usize| {
-            let block = operands[0][index].block;
-            let empty = Self { block, contributors: SmallVec::new(), expression: 1, divided: last };
-            operands.iter().try_fold(empty, |total, operand| total.absorb(&operand[index]))
+            let values = operands.iter().map(|operand| &operand[index]);
+            let total = Self::reduce(values.clone(), wide)?;
+            if values.enumerate().any(|(at, value)| value.inputs() != inputs[at.min(1)]) {
+                let how = format!("a mean of block {} miscounts its inputs", total.block);
+                return Err(Flaw::WrongResult(how));
+            }
+            Ok(total)
         };
         (0..blocks).map(reduce).collect()
     }
@@ -56,11 +75,6 @@ impl Value {
             return Err(Flaw::Misuse(format!(
                 "block {block} is reduced with block {}",
                 operand.block
-            )));
-        }
-        if operand.divided {
-            return Err(Flaw::WrongResult(format!(
-                "block {block} is reduced after its mean was taken"
             )));
         }
         self.contributors.resize(self.contributors.len().max(operand.contributors.len()), 0);
