@@ -102,6 +102,13 @@ test-observability: (_wheel "dev" "extension,rdma") _observe _prometheus
     PATH="{{ tools }}/observe/bin:{{ tools }}/prometheus/usr/bin:$PATH" \
         "{{ python }}" -m pytest integration/python/observability
 
+# Test start-up under Slurm, torchrun and three MPIs, in private namespaces (needs root and iproute2)
+[positional-arguments]
+test-launchers *flags: _torch _mpi _slurm (_install "mpich" "mpich=5") (_install "intel-mpi" "impi_rt")
+    cargo build --locked --bin allrail
+    integration/python/launchers/cluster.sh "{{ tools }}/slurm" "{{ python }}" -m pytest \
+        integration/python/launchers --allrail "{{ target }}/debug/allrail" --tools "{{ tools }}" "$@"
+
 # Test the operator on a one-node Kubernetes in private namespaces (needs root, and what .ci/run installs)
 [positional-arguments]
 test-k8s *flags: (_wheel "dev" "extension,rdma") _observe _kubernetes
@@ -137,7 +144,7 @@ bench-peers: (bench-mpi "--save" (target / "race.json")) bench-pytorch
 
 # Race against Open MPI, with any of --operation, --ranks, --transport and --rounds
 [positional-arguments]
-bench-mpi *flags: (_install "mpi" "openmpi=5" "ucx" "ucc")
+bench-mpi *flags: _mpi
     cargo build --locked --release --bin allrail
     cc -O2 integration/peers/mpi_bench.c -o "{{ release }}/mpi-bench" \
         -I"{{ tools }}/mpi/include" -L"{{ tools }}/mpi/lib" -Wl,-rpath,"{{ tools }}/mpi/lib" -lmpi
@@ -207,6 +214,8 @@ _torch: (_install "torch" "python=3.13" "pytorch-cpu=2.14.1" "numpy" "pytest" "m
 _observe: _torch (_install "observe" "jaeger-all-in-one=1.31" "grpcurl")
     "{{ python }}" -m pip install --quiet opentelemetry-sdk opentelemetry-proto
 
+_mpi: (_install "mpi" "openmpi=5" "ucx" "ucc")
+
 _kubernetes: (_install "k8s" "kubernetes-server=1.34.3" "kubernetes-client=1.34.3" "kubernetes-helm" "etcd=3.4.16" "coredns=1.8.4")
 
 # Debian's has promtool. It is only unpacked, since installing it would start a server.
@@ -216,6 +225,16 @@ _prometheus:
     if [ ! -x usr/bin/promtool ]; then
         apt-get -qq download prometheus
         dpkg -x prometheus_*.deb .
+    fi
+
+# Only unpacked too. The links are those that installing would make.
+_slurm:
+    #!/bin/sh -eu
+    mkdir -p "{{ tools }}/slurm" && cd "{{ tools }}/slurm"
+    if [ ! -x usr/sbin/slurmstepd ]; then
+        apt-get -qq download slurmctld slurmd slurm-client slurm-wlm-basic-plugins libhwloc15 libnuma1
+        for package in *.deb; do dpkg -x "$package" . && rm "$package"; done
+        for name in slurmctld slurmd slurmstepd; do [ -e usr/sbin/$name ] || ln -s $name-wlm usr/sbin/$name; done
     fi
 
 [positional-arguments]

@@ -167,17 +167,19 @@ def interrupts() -> int:
     """How often SIGINT has come since the first call."""
 
 def control_address() -> str | None:
-    """The address that the environment fixes for gRPC, if it does."""
+    """The address at which the environment has peers reach gRPC, if it fixes one."""
 
 def torch_standalone() -> bool:
     """Whether the environment has a coordinator for the PyTorch backend."""
 
 @final
 class Coordinator:
-    """A standalone coordinator in this process, on a free port of `ip`."""
+    """A standalone coordinator in this process, which other hosts reach at `ip`."""
 
     @property
-    def port(self) -> int: ...
+    def address(self) -> str: ...
+    @property
+    def local_address(self) -> str: ...
     def __new__(cls, ip: str, token: str) -> Coordinator: ...
     def close(self, linger_seconds: float) -> None:
         """Stops it, once its members have gone or this long has passed."""

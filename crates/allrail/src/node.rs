@@ -14,6 +14,7 @@ use allrail_store::Post;
 use allrail_telemetry::{Exporter, Recorder};
 use allrail_topology::Topology;
 use allrail_types::{Error, ErrorKind, Member, Result, Timeout};
+use allrail_wire::Token;
 use std::net::SocketAddr;
 use std::rc::Rc;
 use std::sync::{Arc, OnceLock};
@@ -51,6 +52,7 @@ pub(crate) struct Node {
     pub waiting: watch::Receiver<String>,
     pub rails: Offers,
     pub contact: Contact,
+    pub token: Token,
     /// Set when start-up has ended, so that leaving harms nobody else's.
     pub topology: Option<Arc<Topology>>,
     pub rail_threads: Vec<ActorThread>,
@@ -103,10 +105,9 @@ impl Node {
         let port = listener.local_addr().map_err(cannot_listen)?.port();
         let address =
             SocketAddr::new(addresses.advertise, addresses.advertised_port.unwrap_or(port));
-        let others = offers
-            .addresses
-            .iter()
-            .filter(|ip| addresses.listen.ip().is_unspecified() && !ip.is_loopback());
+        // Behind a NAT its own addresses may lead peers to a stranger.
+        let has_others = addresses.listen.ip().is_unspecified() && !addresses.is_translated;
+        let others = offers.addresses.iter().filter(|ip| has_others && !ip.is_loopback());
         let others = others.map(|&ip| SocketAddr::new(ip, port).to_string()).collect();
         let incarnation = u64::from_le_bytes(allrail_wire::random()?);
         let contact = Contact { incarnation, address: address.to_string(), others, host };
@@ -131,6 +132,7 @@ impl Node {
         ));
         let post = Post::new(peers.clone(), control.runtime().clone());
         let coordinator = Arc::new(OnceLock::new());
+        let token = access.token.clone();
         let (progress, waiting) = watch::channel(String::new());
         let wire = {
             let (config, peers, coordinator) = (config.clone(), peers.clone(), coordinator.clone());
@@ -207,6 +209,7 @@ impl Node {
             waiting,
             rails: offers,
             contact,
+            token,
             topology: None,
             rail_threads: Vec::new(),
             _scheduler_thread: scheduler_thread,

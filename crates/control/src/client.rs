@@ -46,8 +46,8 @@ impl Interceptor for Stamp {
 }
 
 /// A connection that is made on first use, and again when it breaks: to the first of `addresses`,
-/// or if that does not answer to another that is nearby. With `incarnation`, only that member will
-/// answer. Must be called inside tokio.
+/// or if that does not answer to another. With `incarnation`, only that member will answer, and
+/// only its nearby addresses are tried. Must be called inside tokio.
 pub fn connect(
     addresses: Vec<SocketAddr>,
     access: &Access,
@@ -57,7 +57,8 @@ pub fn connect(
     let open = move || {
         let (addresses, tls) = (addresses.clone(), tls.clone());
         async move {
-            let stream = dial(&addresses, tls.as_ref(), &RoundTrip::default(), |_| false).await?;
+            let is_trusted = |_| incarnation.is_none();
+            let stream = dial(&addresses, tls.as_ref(), &RoundTrip::default(), is_trusted).await?;
             Ok(Box::new(stream) as Box<dyn Io>)
         }
     };

@@ -1,6 +1,7 @@
 //! What the control plane's parts share: the threads that actors run on, the messages between
 //! them, and gRPC that only the job can use.
 
+mod access;
 mod client;
 mod clock;
 mod door;
@@ -16,6 +17,7 @@ mod thread;
 mod tunnel;
 mod watched;
 
+pub use access::{Access, private_path};
 pub use allrail_net::listen;
 pub use client::{Connection, addresses, connect, describe, is_gone, is_unwelcome};
 pub use clock::Clock;
@@ -34,24 +36,5 @@ pub use tunnel::tunnel_service;
 pub const MAX_REQUEST_BYTES: usize = 256 << 10;
 /// The most bytes in a gRPC response, which may describe every member.
 pub const MAX_RESPONSE_BYTES: usize = 32 << 20;
-
-/// What a process needs in order to be let into a job.
-#[derive(Clone, Debug, Default)]
-pub struct Access {
-    /// The job's secret.
-    pub token: allrail_wire::Token,
-    /// Its certificates, if the job uses TLS.
-    pub tls: Option<allrail_net::Tls>,
-}
-
-impl Access {
-    /// Reads the certificates from the folder `tls`, if one is given.
-    pub fn new(
-        token: allrail_wire::Token,
-        tls: Option<&std::path::Path>,
-    ) -> allrail_types::Result<Self> {
-        Ok(Self { token, tls: tls.map(allrail_net::Tls::load).transpose()? })
-    }
-}
 
 const INCARNATION_KEY: &str = "allrail-incarnation";

@@ -48,7 +48,7 @@ impl Interceptor for Guard {
         }
         if !self.access.token.accepts(metadata("authorization")) {
             return Err(Status::unauthenticated(
-                "the token is wrong: ALLRAIL_TOKEN must be the same everywhere",
+                "the token is wrong: ALLRAIL_TOKEN must be the same everywhere, or else all must be one user's and share /tmp",
             ));
         }
         if self.incarnation.is_some_and(|own| {

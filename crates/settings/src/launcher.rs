@@ -15,7 +15,6 @@ struct Launcher {
     job: &'static [&'static str],
 }
 
-/// Its jobs differ in their `MASTER_PORT`, and so in their coordinator.
 const TORCHRUN: Launcher =
     Launcher { rank: "RANK", size: "WORLD_SIZE", local_size: Some("LOCAL_WORLD_SIZE"), job: &[] };
 const OPEN_MPI: Launcher = Launcher {
@@ -159,9 +158,17 @@ pub fn fill_in(settings: &mut Settings, environment: &Environment) -> Result<()>
     if settings.coordinator.is_none()
         && let Some(host) = variable::<String>(environment, "MASTER_ADDR")?
     {
-        // MASTER_PORT itself belongs to PyTorch's store.
-        let port = variable::<usize>(environment, "MASTER_PORT")?
-            .map_or(DEFAULT_PORT.into(), |port| port % 65_535 + 1);
+        let master_port = variable::<usize>(environment, "MASTER_PORT")?;
+        let port = master_port.map_or(DEFAULT_PORT.into(), port_beside);
+        if gives_rank == Some(&TORCHRUN) && settings.job.is_none() {
+            // Two jobs whose ports meet must not mix.
+            settings.job = master_port.map(|port| format!("MASTER_PORT {port}"));
+        }
+        // torchrun gives the host's name even if it has no other, and that address would need a token.
+        let is_local = value(environment, "TORCHELASTIC_RUN_ID").is_some()
+            && value(environment, "LOCAL_WORLD_SIZE") == value(environment, TORCHRUN.size)
+            && settings.standalone != Some(true);
+        let host = if is_local { "127.0.0.1".into() } else { host };
         let bare_ipv6 = host.contains(':') && !host.starts_with('[');
         settings.coordinator =
             Some(if bare_ipv6 { format!("[{host}]:{port}") } else { format!("{host}:{port}") });
@@ -173,6 +180,13 @@ pub fn fill_in(settings: &mut Settings, environment: &Environment) -> Result<()>
         }
     }
     Ok(())
+}
+
+/// The coordinator's port in a job with this `MASTER_PORT`, which belongs to PyTorch's store. Ports
+/// near that may be other jobs', so this lies above those that people choose or Linux hands out. The
+/// number of places is prime, so that master ports a round number apart get different ones.
+fn port_beside(master_port: usize) -> usize {
+    61_000 + master_port % 4507
 }
 
 /// `None` if all ranks are on this host, as far as the launcher says.

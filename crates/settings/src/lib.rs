@@ -93,17 +93,18 @@ settings! {
     max_size(usize => same): usize, "ALLRAIL_MAX_SIZE", 0;
     /// What an elastic job calls this member. By default its host's name and a random suffix.
     name(impl Into<String> => Into::into): String, "ALLRAIL_NAME", String::new();
-    /// The coordinator's `host:port`. By default torchrun's `MASTER_ADDR` with the port after
+    /// The coordinator's `host:port`. By default torchrun's `MASTER_ADDR` with a port derived from
     /// `MASTER_PORT`, the first node of a Slurm step that has several, or else `127.0.0.1:29600`.
     coordinator(impl Into<String> => Into::into): String, "ALLRAIL_COORDINATOR", format!("127.0.0.1:{DEFAULT_PORT}");
     /// Whether the coordinator is a service of its own. By default rank 0 runs it.
     standalone(bool => same): bool, "ALLRAIL_STANDALONE", false;
     /// Whether the PyTorch backend uses the coordinator of these settings, and not one of its own.
     torch_standalone(bool => same): bool, "ALLRAIL_TORCH_STANDALONE", false;
-    /// The secret that every process of the job must hold. Empty by default.
+    /// The secret that every process of the job must hold. By default one that only this user
+    /// can read, on this host.
     token(&str => Token::new): Token, "ALLRAIL_TOKEN", Token::default();
     /// A name that keeps jobs apart if they meet at one coordinator. By default Open MPI's or
-    /// Slurm's id for the job, if the rank is theirs too.
+    /// Slurm's id for the job or torchrun's port, if the rank is theirs too.
     job(impl Into<String> => Into::into): String, "ALLRAIL_JOB", String::new();
     /// The kinds of rail that this rank offers. By default all.
     transport(Transport => same): Transport, "ALLRAIL_TRANSPORT", Transport::Auto;
@@ -142,7 +143,7 @@ settings! {
     link_timeout(Duration => Timeout::explicit): Timeout, "ALLRAIL_LINK_TIMEOUT", Timeout::by_default(Duration::from_millis(700));
     /// A folder with `ca.crt`, `tls.crt` and `tls.key`, for mutual TLS on gRPC and TCP. None by default.
     tls(impl Into<PathBuf> => path): Option<PathBuf>, "ALLRAIL_TLS", None;
-    /// Whether to listen beyond loopback even without a token. Off by default.
+    /// Whether to let anybody join, and to listen beyond loopback, if there is no token. Off by default.
     insecure(bool => same): bool, "ALLRAIL_INSECURE", false;
     /// How long a call waits for live peers: 10 minutes by default, and for ever with `None`.
     timeout(impl Into<Option<Duration>> => Into::into): Option<Duration>, "ALLRAIL_TIMEOUT", Some(Duration::from_secs(600));
@@ -171,7 +172,7 @@ settings! {
     /// with `None`.
     stall_warning(impl Into<Option<Duration>> => Into::into): Option<Duration>, "ALLRAIL_STALL_WARNING", Some(Duration::from_secs(20));
     /// The folder for flight records. By default `/tmp/allrail-UID/flights`. With `off`, the rank
-    /// writes no file at all, and in a fixed job leaves SIGTERM alone.
+    /// writes no record or job file, and in a fixed job leaves SIGTERM alone.
     records(impl Into<PathBuf> => path): Option<PathBuf>, "ALLRAIL_RECORDS", None;
     /// The `:port` or `address:port` on which a host's first rank serves Prometheus metrics. Its other
     /// ranks take the ports after that. None by default.

@@ -34,8 +34,21 @@ fn every_launcher_is_understood() {
         ("MASTER_ADDR", "fd00::1"),
         ("MASTER_PORT", "29500"),
     ]);
-    assert_eq!(Config::resolve(Settings::new(), &torchrun).unwrap().coordinator, "[fd00::1]:29501");
+    assert_eq!(Config::resolve(Settings::new(), &torchrun).unwrap().coordinator, "[fd00::1]:63458");
     assert!(!is_launched(&variables(&[("SLURM_PROCID", "0"), ("SLURM_NTASKS", "4")])));
+}
+
+#[test]
+fn torchrun_jobs_with_nearby_master_ports_share_no_port_and_no_name() {
+    let job = |port: u32| {
+        let port = port.to_string();
+        let torchrun =
+            [("RANK", "0"), ("WORLD_SIZE", "1"), ("MASTER_ADDR", "a"), ("MASTER_PORT", &port)];
+        let config = Config::resolve(Settings::new(), &variables(&torchrun)).unwrap();
+        [format!("a:{port}"), config.coordinator, config.job]
+    };
+    let all: std::collections::BTreeSet<_> = (29_000..31_000).flat_map(job).collect();
+    assert_eq!(all.len(), 3 * 2000);
 }
 
 #[test]

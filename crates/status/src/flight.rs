@@ -26,7 +26,7 @@ pub struct Flight {
 
 /// The folder that was `chosen` for flight records, or else the default.
 pub fn flights_folder(chosen: Option<&Path>) -> io::Result<PathBuf> {
-    chosen.map_or_else(|| folder::own("flights"), |chosen| Ok(chosen.into()))
+    chosen.map_or_else(|| allrail_control::private_path("flights"), |chosen| Ok(chosen.into()))
 }
 
 impl Flight {

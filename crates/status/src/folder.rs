@@ -4,35 +4,15 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 const MAX_BYTES: u64 = 32 << 20;
 
-/// `name` in the user's own folder. That is under `/tmp` and not the runtime folder, since a job and
-/// the shell that looks into it seldom have the same variables.
-pub fn own(name: &str) -> io::Result<PathBuf> {
-    let user = rustix::process::geteuid().as_raw();
-    let folder = PathBuf::from(format!("/tmp/allrail-{user}"));
-    make(&folder)?;
-    // Anybody could have made it first.
-    let facts = folder.symlink_metadata()?;
-    if !facts.is_dir() || facts.uid() != user || facts.mode() & 0o077 != 0 {
-        return Err(io::Error::other(format!(
-            "{} is not this user's alone: remove it",
-            folder.display()
-        )));
-    }
-    Ok(folder.join(name))
-}
-
-fn make(folder: &Path) -> io::Result<()> {
-    DirBuilder::new().recursive(true).mode(0o700).create(folder)
-}
-
 /// Writes the whole file or none of it.
 pub fn save(path: &Path, value: &impl Serialize) -> io::Result<()> {
-    make(path.parent().ok_or(io::ErrorKind::InvalidInput)?)?;
+    let folder = path.parent().ok_or(io::ErrorKind::InvalidInput)?;
+    DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
     let draft = path.with_extension("draft");
     let mut file =
         File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;

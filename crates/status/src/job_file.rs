@@ -62,7 +62,7 @@ impl JobFile {
 
     /// Saves it for `rank`, which is in this process.
     pub fn post(&self, rank: u32) -> io::Result<Posted> {
-        let folder = folder::own("jobs")?;
+        let folder = allrail_control::private_path("jobs")?;
         living(&folder);
         let path = folder.join(format!("{}-{}-{rank}.json", std::process::id(), self.job));
         folder::save(&path, self).map(|()| Posted(path))
@@ -71,7 +71,7 @@ impl JobFile {
     /// This user's jobs that have a rank on this host, oldest first.
     pub fn find() -> io::Result<Vec<Self>> {
         let mut jobs = Vec::<Self>::new();
-        for path in living(&folder::own("jobs")?) {
+        for path in living(&allrail_control::private_path("jobs")?) {
             match folder::load::<Self>(&path, VERSION) {
                 // The newest has an elastic job's present members.
                 Ok(file) => match jobs.iter_mut().find(|known| known.job == file.job) {

@@ -197,8 +197,11 @@ fn guesses(
             .filter(|(_, offer): &(u32, &Offer)| !is_loopback(offer) && !offer.endpoints.is_empty())
     };
     // Such as docker0's, which is the same on every host.
-    let is_own =
-        |net: &IpNet| own.iter().flat_map(subnets).any(|(_, own)| own.addr() == net.addr());
+    // A published address is different: containers on one machine share it, on different ports.
+    let is_own = |net: &IpNet| {
+        let unpublished = own.iter().filter(|offer| offer.private_address.is_empty());
+        unpublished.flat_map(subnets).any(|(_, own)| own.addr() == net.addr())
+    };
     let alike = |a: &Offer, b: &Offer| Kind::of(&a.name) == Kind::of(&b.name);
     let mut cables = Vec::new();
     for ((rail, a), (their_rail, b)) in outward(own)
@@ -239,8 +242,10 @@ fn guesses(
             let namesake =
                 free().find(|(_, a)| Kind::of(&a.name) == Kind::Rdma && a.name == b.name);
             let source = routed(net.addr());
-            let is_source =
-                |(_, a): &(u32, &Offer)| subnets(a).any(|(_, own)| Some(own.addr()) == source);
+            let is_source = |(_, a): &(u32, &Offer)| {
+                let addresses = subnets(a).map(|(_, own)| own.addr());
+                addresses.chain(a.private_address.parse()).any(|own| Some(own) == source)
+            };
             let Some((rail, a)) = namesake.or_else(|| free().find(is_source)) else { continue };
             let kin = |(_, own): &(u32, IpNet)| {
                 own.addr().is_ipv4() == net.addr().is_ipv4() && !is_link_local(own)

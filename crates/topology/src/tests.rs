@@ -14,8 +14,14 @@ fn placement(host: usize, rails: &str) -> Placement {
             name: if name.contains(':') { name.into() } else { format!("tcp:{name}") },
             endpoints: nets.split('+').map(endpoint).collect(),
             connections: 1,
+            ..Offer::default()
         },
-        None => Offer { name: rail.into(), endpoints: vec![rail.into()], connections: 1 },
+        None => Offer {
+            name: rail.into(),
+            endpoints: vec![rail.into()],
+            connections: 1,
+            ..Offer::default()
+        },
     };
     Placement {
         host: host.to_string(),

@@ -93,7 +93,8 @@ fn main() {
     command
         .args(["coordinator", "--quiet", "--listen", "127.0.0.1:0", "--state"])
         .arg(folder.path().join("state"));
-    let coordinator = Process::start(command.env_remove("ALLRAIL_TOKEN"));
+    let coordinator =
+        Process::start(command.env_remove("ALLRAIL_TOKEN").env("ALLRAIL_INSECURE", "1"));
     let address = coordinator.line().replace("listening on ", "").parse().unwrap();
     let (thread, start) = (ActorThread::start("crowd", None).unwrap(), Instant::now());
     let crowd = async move || {

@@ -119,3 +119,16 @@ fn the_token_is_in_no_log_and_no_argument() {
     assert!(!log.contains(token), "{log}");
     assert!(!format!("{:?}", allrail::Settings::new().token(token)).contains(token));
 }
+
+#[test]
+fn with_no_token_only_those_who_can_read_the_users_own_may_join() {
+    let stage = Stage::new(2).set("ALLRAIL_TOKEN", "");
+    let mut ranks = vec![stage.rank(0)];
+    ranks[0].tell("connect");
+    // This one presents the empty token, as another user would have to.
+    let answer = stage.set("ALLRAIL_INSECURE", 1).rank(1).ask("connect");
+    assert!(answer.starts_with("Refused") && answer.contains("the token is wrong"), "{answer}");
+    ranks.push(stage.rank(1));
+    assert_eq!([ranks[1].ask("connect"), ranks[0].line()], ["ok", "ok"]);
+    all_do(&mut ranks, "reduce 1000 2");
+}

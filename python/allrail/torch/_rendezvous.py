@@ -19,6 +19,7 @@ from allrail import _native
 from allrail.torch import _addresses
 
 _ROUND = "allrail/round"
+_ARRIVALS = "allrail/arrivals"
 
 
 @dataclass
@@ -50,15 +51,17 @@ def invite(
         ip = _addresses.choose(_this_host(store), [answer["host"] for answer in answers])
         token = secrets.token_hex(32)
         coordinator = _native.Coordinator(ip, token)
-        address = f"{f'[{ip}]' if ':' in ip else ip}:{coordinator.port}"
-        invitation = Invitation(address, token, "torch")
+        invitation = Invitation(coordinator.address, token, "torch")
     for answer in answers:
         store.set(answer["mailbox"], json.dumps(asdict(invitation)))
+    if coordinator is not None:
+        invitation.coordinator = coordinator.local_address
     return invitation, coordinator
 
 
 def be_invited(store: Store, rank: int, seconds: float) -> Invitation:
     """The part of every other rank."""
+    store.add(_ARRIVALS, 1)
     mailbox = f"allrail/{secrets.token_hex(16)}"
     answer = json.dumps({"mailbox": mailbox, "host": _this_host(store)})
     answered = None
@@ -79,9 +82,19 @@ def be_invited(store: Store, rank: int, seconds: float) -> Invitation:
     )
 
 
-def _this_host(store: Store) -> _addresses.Host:
+def arrivals(store: Store) -> int:
+    """How often a rank has come to this store to be invited."""
+    return store.add(_ARRIVALS, 0)
+
+
+def underlying(store: Store) -> Store:
     while isinstance(store, PrefixStore):
         store = store.underlying_store
+    return store
+
+
+def _this_host(store: Store) -> _addresses.Host:
+    store = underlying(store)
     return _addresses.this_host(store.host if isinstance(store, TCPStore) else None)
 
 

@@ -39,7 +39,7 @@ pub fn main(arguments: &Arguments) -> Outcome {
     // It has a connection from each member.
     let files = getrlimit(Resource::Nofile);
     let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
-    let access = Access::new(token, tls.as_deref())?;
+    let access = Access::from_settings(&token, tls.as_deref(), insecure)?;
     let listener = allrail_control::listen(address).map_err(cannot_listen)?;
     let address =
         SocketAddr::new(address.ip(), listener.local_addr().map_err(cannot_listen)?.port());

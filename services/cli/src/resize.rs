@@ -31,9 +31,9 @@ pub fn main(Arguments { size, job }: Arguments) -> Outcome {
     let cannot = |cause: &dyn std::fmt::Display| {
         Error::system(format_args!("ask the coordinator at {name}"), cause)
     };
-    let address = name.to_socket_addrs().map_err(|cause| cannot(&cause))?.min();
+    let addresses = name.to_socket_addrs().map_err(|cause| cannot(&cause))?.collect();
     let ask = async move || {
-        let connection = allrail_control::connect(Vec::from_iter(address), &access, None);
+        let connection = allrail_control::connect(addresses, &access, None);
         let mut client =
             CoordinatorClient::new(connection).max_decoding_message_size(MAX_RESPONSE_BYTES);
         let answer = async {
@@ -61,8 +61,11 @@ fn locate(job: Option<String>) -> Result<(String, Access)> {
         .get("ALLRAIL_COORDINATOR")
         .filter(|name| job.is_none() && !name.trim().is_empty())
     {
-        let (token, tls, _) = allrail_settings::secrets(&environment)?;
-        return Ok((parse_address(name)?, Access::new(token, tls.as_deref())?));
+        let (token, tls, insecure) = allrail_settings::secrets(&environment)?;
+        return Ok((
+            parse_address(name)?,
+            Access::from_settings(&token, tls.as_deref(), insecure)?,
+        ));
     }
     let start = job.unwrap_or_default().trim().to_lowercase();
     let mut files = JobFile::find().map_err(|cause| Error::system("look for jobs", cause))?;

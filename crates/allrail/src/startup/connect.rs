@@ -104,7 +104,7 @@ impl Startup {
         let listen = Listen {
             pace,
             credentials: Credentials {
-                token: self.config.token.clone(),
+                token: self.node.token.clone(),
                 job: self.view.job,
                 me,
                 incarnations,

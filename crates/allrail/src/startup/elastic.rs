@@ -30,7 +30,7 @@ impl Startup {
                 u32::from_le_bytes(allrail_wire::random()?)
             );
         }
-        let access = Access::new(config.token.clone(), config.tls.as_deref())?;
+        let access = Access::from_settings(&config.token, config.tls.as_deref(), config.insecure)?;
         let application = Application {
             name: config.name.clone(),
             min_size: config.min_size as u32,
@@ -50,7 +50,7 @@ impl Startup {
         loop {
             let mut reporter = Reporter::of_member(&config);
             reporter.begin("admit");
-            let addresses = Addresses::find(&config, &mut reporter)?;
+            let addresses = Addresses::find(&config, false, &mut reporter)?;
             let (thread, hello) = (ActorThread::start("host", None)?, hello.clone());
             let reserve = async move |mut client: roll::Client, _| client.reserve(hello).await;
             let errand = roll::Errand {

@@ -89,11 +89,12 @@ impl Startup {
         let config = Config::resolve(settings, &environment)?;
         rdma::check(&config)?;
         let stored = tuning::check(&config)?;
-        let access = Access::new(config.token.clone(), config.tls.as_deref())?;
+        let access = Access::from_settings(&config.token, config.tls.as_deref(), config.insecure)?;
         let mut reporter = Reporter::new(&config);
         reporter.name_unknown_variables();
         reporter.begin("admit");
-        let addresses = Addresses::find(&config, &mut reporter)?;
+        let addresses =
+            Addresses::find(&config, config.rank == 0 && !config.standalone, &mut reporter)?;
         let plan = Plan::new(&config, &addresses, custom)?;
         let profile = stored.map(|file| file.fit(config.rank, &plan.names(&config))).transpose()?;
         let node = Node::start(&config, access, addresses, plan, None)?;

@@ -107,6 +107,7 @@ impl Plan {
             name: rail.name().into(),
             endpoints: rail.endpoints(),
             connections,
+            private_address: String::new(),
         };
         all.offers.extend(rails.iter().map(|rail| offer(&**rail, 1)));
         for port in self.ports {
@@ -134,10 +135,7 @@ impl Plan {
                     .filter(|ip| !ip.is_unspecified());
                 let is_main =
                     port.addresses.iter().any(|net| net.addr() == main.unwrap_or(addresses.routed));
-                advertise(
-                    &mut offer.endpoints,
-                    ports::place(&cabling.advertise, &port.name, is_main),
-                );
+                advertise(&mut offer, ports::place(&cabling.advertise, &port.name, is_main));
             }
             all.addresses.extend(port.addresses.iter().map(|net| net.addr()));
             all.offers.push(offer);
@@ -152,8 +150,9 @@ fn shares_memory(config: &Config) -> bool {
 }
 
 /// An address that is not the rail's own stands for its first, and has no subnet.
-fn advertise(endpoints: &mut Vec<String>, place: Place) {
-    let mut all: Vec<(SocketAddr, String)> = endpoints
+fn advertise(offer: &mut Offer, place: Place) {
+    let mut all: Vec<(SocketAddr, String)> = offer
+        .endpoints
         .iter()
         .filter_map(|endpoint| {
             let (address, prefix) = endpoint.split_once('/')?;
@@ -161,6 +160,9 @@ fn advertise(endpoints: &mut Vec<String>, place: Place) {
         })
         .collect();
     if let Some(ip) = place.ip {
+        if all.iter().all(|(own, _)| own.ip() != ip) {
+            offer.private_address = all[0].0.ip().to_string();
+        }
         let foreign =
             (SocketAddr::new(ip, all[0].0.port()), ipnet::IpNet::from(ip).prefix_len().to_string());
         all = vec![all.into_iter().find(|(own, _)| own.ip() == ip).unwrap_or(foreign)];
@@ -168,5 +170,5 @@ fn advertise(endpoints: &mut Vec<String>, place: Place) {
     let show = |(address, prefix): (SocketAddr, _)| {
         format!("{}/{prefix}", SocketAddr::new(address.ip(), place.port.unwrap_or(address.port())))
     };
-    *endpoints = all.into_iter().map(show).collect();
+    offer.endpoints = all.into_iter().map(show).collect();
 }

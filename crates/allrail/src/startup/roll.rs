@@ -43,10 +43,10 @@ impl Drop for Host {
 pub(crate) fn call(config: &Config, nodes: usize, ids: &[u64]) -> Result<(Vec<u64>, Host)> {
     super::rdma::check(config)?;
     super::tuning::open(config)?;
-    let access = Access::new(config.token.clone(), config.tls.as_deref())?;
+    let access = Access::from_settings(&config.token, config.tls.as_deref(), config.insecure)?;
     let mut reporter = Reporter::new(config);
     reporter.begin("admit");
-    let addresses = Addresses::find(config, &mut reporter)?;
+    let addresses = Addresses::find(config, !config.standalone, &mut reporter)?;
     let mut host = Host {
         coordinator: None,
         close_timeout: config.close_timeout,

@@ -74,7 +74,7 @@ impl Startup {
         let ranks = view.members.iter().zip(node.peers.contacts().iter()).map(address).collect();
         let mut file = JobFile::new(
             format!("{:016x}", view.job),
-            &self.config.token,
+            &node.token,
             self.config.tls.as_deref(),
             ranks,
         );

@@ -1,5 +1,6 @@
 //! Jobs across hosts, which are network namespaces here. `just test-namespaces` runs them.
 
+mod addresses;
 mod control;
 mod discovery;
 mod elastic;

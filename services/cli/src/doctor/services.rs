@@ -21,7 +21,8 @@ pub fn coordinator(config: &Config, environment: &Environment) -> Finding {
         return Fine("none is named; `allrail run` and PyTorch start their own".into());
     }
     let name = &config.coordinator;
-    let Some(address) = name.to_socket_addrs().ok().and_then(Iterator::min) else {
+    let addresses = name.to_socket_addrs().map(Vec::from_iter).unwrap_or_default();
+    let Some(address) = addresses.iter().min().copied() else {
         return Fault(
             format!("{name} does not resolve"),
             "correct ALLRAIL_COORDINATOR, or this host's DNS".into(),
@@ -32,7 +33,8 @@ pub fn coordinator(config: &Config, environment: &Environment) -> Finding {
     {
         return Fault(error.to_string(), "set ALLRAIL_TOKEN".into());
     }
-    let access = match Access::new(config.token.clone(), config.tls.as_deref()) {
+    let access = match Access::from_settings(&config.token, config.tls.as_deref(), config.insecure)
+    {
         Ok(access) => access,
         Err(error) => {
             return Fault(error.to_string(), "mend the files, or unset ALLRAIL_TLS".into());
@@ -40,8 +42,7 @@ pub fn coordinator(config: &Config, environment: &Environment) -> Finding {
     };
     // A coordinator has no such service, but says so only to those whom it would let in.
     let ask = async move || {
-        let mut client =
-            InspectorClient::new(allrail_control::connect(vec![address], &access, None));
+        let mut client = InspectorClient::new(allrail_control::connect(addresses, &access, None));
         Ok(tokio::time::timeout(ANSWER_LIMIT, client.report(ReportRequest::default())).await.ok())
     };
     match run(ask).ok().flatten() {
