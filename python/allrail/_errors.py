@@ -42,6 +42,13 @@ class RankLeftError(Error):
 class MismatchError(Error):
     """Ranks disagree about a call or a setting."""
 
+    # The message of the last one, so that closing can tell whether the program has had it.
+    _latest = ""
+
+    def __init__(self, message: str, ranks: Sequence[int] = ()) -> None:
+        super().__init__(message, ranks)
+        MismatchError._latest = message
+
 
 class AbortedError(Error):
     """A rank aborted the job."""

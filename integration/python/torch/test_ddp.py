@@ -97,6 +97,25 @@ def test_powersgd_whose_callbacks_wait_for_collectives():
 
 
 @on_every_rank
+def test_powersgd_with_several_buckets_keeps_the_replicas_equal():
+    torch.manual_seed(0)
+    layers = nn.Sequential(*(nn.Linear(128, 128) for _ in range(4)))
+    model = DistributedDataParallel(layers, bucket_cap_mb=0.05)
+    state = powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2)
+    model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    torch.manual_seed(dist.get_rank())
+    for _ in range(60):
+        optimizer.zero_grad()
+        backward(model, torch.randn(5, 128))
+        optimizer.step()
+    own = nn.utils.parameters_to_vector(model.parameters()).detach()
+    first = own.clone()
+    dist.broadcast(first, 0)
+    assert own.isfinite().all() and torch.equal(own, first)
+
+
+@on_every_rank
 def test_sparse_gradients():
     torch.manual_seed(0)
     reference = nn.Sequential(nn.Embedding(10, 3, sparse=True), nn.Linear(3, 2))

@@ -83,3 +83,36 @@ def test_a_file_store_or_a_store_on_another_host_than_rank_0(hosts, method, requ
         dist.destroy_process_group()
 
     launch(3, body)
+
+
+@pytest.mark.parametrize("hosts", [V4], ids=["IPv4"], indirect=True)
+def test_ranks_that_can_only_be_reached_at_published_ports(hosts, tmp_path):
+    for number, name in enumerate(hosts):
+        own, other = f"203.0.113.{number + 1}", f"203.0.113.{2 - number}"
+        ip(f"-n {name} route add {other} via 192.0.2.{2 - number}")
+        published = " ".join(
+            f"ip daddr {own} tcp dport {9000 + step} dnat to 192.0.2.{number + 1}:{7000 + step};"
+            for step in range(3 - number)
+        )
+        rules = f"""table ip container {{
+            chain ports {{ type nat hook prerouting priority -100; {published} }}
+            chain wall {{
+                type filter hook input priority 0; ct status dnat accept
+                iifname cable ct state new drop
+            }}
+        }}"""
+        subprocess.run(
+            ["ip", "netns", "exec", name, "nft", "-f-"], input=rules, text=True, check=True
+        )
+
+    def body(rank):
+        with open(f"/run/netns/{hosts[rank]}") as namespace:
+            assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
+        os.environ.update(ALLRAIL_RAILS="cable", ALLRAIL_LISTEN=f"192.0.2.{rank + 1}:7000")
+        os.environ.update(ALLRAIL_ADVERTISE=f"203.0.113.{rank + 1}:9000")
+        for attempt in range(2):
+            join(rank, 2, dist.FileStore(str(tmp_path / f"store{attempt}"), 2))
+            check_sum()
+            dist.destroy_process_group()
+
+    launch(2, body)

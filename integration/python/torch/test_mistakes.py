@@ -1,13 +1,14 @@
 """Bad arguments are refused with their cause, and leave the group usable."""
 
 import importlib
+from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
 from torch import ones
 from torch.distributed import ReduceOp
-from workers import RANKS, job, launch, on_every_rank
+from workers import FORK, RANKS, Store, job, join, launch, on_every_rank
 
 import allrail
 
@@ -91,3 +92,23 @@ def test_a_view_into_storage_that_was_freed_is_refused():
         for async_op in False, True:
             with pytest.raises(allrail.InvalidError, match="no storage"):
                 dist.all_reduce(view, async_op=async_op)
+
+
+def test_two_roots_hear_of_it_at_the_latest_when_they_destroy_the_group():
+    store, made = Store(), FORK.Barrier(2)
+
+    def body(rank):
+        join(rank, 2, store.client())
+        errors = []
+        for step in (
+            partial(dist.broadcast, torch.ones(4), rank),
+            made.wait,
+            dist.destroy_process_group,
+        ):
+            try:
+                step()
+            except allrail.MismatchError as error:
+                errors.append(str(error))
+        assert len(errors) == 1 and "named root" in errors[0]
+
+    launch(2, body)

@@ -3,7 +3,9 @@
 import json
 import os
 import signal
+import socket
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -34,6 +36,28 @@ def test_each_init_method_whatever_an_outer_launcher_has_set(scheme, tmp_path):
         dist.init_process_group("allrail", method[scheme], rank=rank, world_size=RANKS)
         check_sum()
         dist.destroy_process_group()
+
+    launch(RANKS, body)
+
+
+@pytest.mark.parametrize("delays", [(0, 1, 2), (2, 1, 0), (0, 0, 0)], ids=str)
+def test_starting_again_at_once_whichever_rank_is_late(delays):
+    port = free_port()
+
+    def body(rank):
+        os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
+        for _ in range(15):
+            dist.init_process_group("allrail", rank=rank, world_size=RANKS)
+            check_sum()
+            dist.barrier(dist.new_group(backend="gloo"))
+            time.sleep(0.03 * delays[rank])
+            dist.destroy_process_group()
+        if rank == 0:
+            # Nobody has come back, so the port becomes free.
+            for thread in threading.enumerate():
+                if thread.name == "allrail-linger":
+                    thread.join()
+            socket.create_server(("127.0.0.1", port)).close()
 
     launch(RANKS, body)
 

@@ -40,8 +40,12 @@ def _ordered(*, copies: bool) -> Callable[[Method], Method]:
             given = [*arguments, *named.values()]
             reduction = getattr(given[-1], "reduceOp", None)
             is_scaled = reduction is not None and op_of(reduction) is None
-            self._order.await_conflicts(given, copies=copies or is_scaled)
-            return method(self, *arguments, **named)
+
+            def call() -> Work:
+                self._order.await_conflicts(given, copies=copies or is_scaled)
+                return method(self, *arguments, **named)
+
+            return self._in_turn(call, given[-1])
 
         return cast(Method, ordered)
 
@@ -76,8 +80,10 @@ class Backend(Base):
     allreduce_sparse = allreduce
 
     def try_blocking_allreduce(self, tensor: Tensor, opts: c10d.AllreduceOptions) -> bool:
-        """Makes the call and waits for it, unless the tensor would have to be copied."""
+        """Makes the call and waits for it, unless it needs a copy or has to wait its turn."""
         if not (tensor.dtype in NUMBERS and is_plain(tensor) and (op := op_of(opts.reduceOp))):
+            return False
+        if not self._callbacks.scope.is_clear():
             return False
         self._order.await_conflicts([tensor], copies=False)
         self._group(opts).all_reduce(torch._C._to_dlpack(tensor), op)

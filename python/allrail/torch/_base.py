@@ -3,8 +3,9 @@
 import math
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
+from functools import partial
 from typing import Protocol
 
 from torch import Tensor
@@ -12,6 +13,8 @@ from torch._C import _distributed_c10d as c10d
 
 import allrail
 from allrail import Group, Pending, Queue
+from allrail.torch._callbacks import CallbackOrder
+from allrail.torch._held import HeldWork, give_up
 from allrail.torch._job import Job
 from allrail.torch._order import Order
 from allrail.torch._work import Step, Work
@@ -51,6 +54,8 @@ class Base(c10d.Backend):
         self._handle: Group | None = group
         self._options = c10d.Backend.Options("allrail", timeout)
         self._order = Order()
+        self._callbacks = CallbackOrder()
+        job.backends.add(self)
         self._calls = 0
         self._barriers = 0
         self.set_timeout(timeout)
@@ -75,6 +80,9 @@ class Base(c10d.Backend):
         self._calls = 0
 
     def barrier(self, opts: Options) -> Work:
+        return self._in_turn(partial(self._barrier, opts), opts)
+
+    def _barrier(self, opts: Options) -> Work:
         # The calls before it have ended when it has, but their results may not be in place yet.
         steps: list[Step] = [work.settle for work in self._order.copying()]
         return self._collective([self._group(opts).queue.barrier()], [], steps, opts)
@@ -84,7 +92,13 @@ class Base(c10d.Backend):
         self._barriers += 1
         self._group(opts).named_barrier(f"monitored barrier {self._barriers % _BARRIER_NAMES}")
 
+    def make_held_calls(self) -> None:
+        """Waits for the calls that are held back to be queued, as closing finishes only those."""
+        program = self._callbacks.program
+        self._callbacks.wait_for(lambda: not program.has_held_calls(), self._seconds)
+
     def shutdown(self) -> None:
+        self.make_held_calls()
         self._handle = None
         self._order = Order()
         _in_use.discard(self)
@@ -100,9 +114,27 @@ class Base(c10d.Backend):
         """The group, with the call's own timeout if it has one."""
         if (group := self._handle) is None:
             raise allrail.ClosedError("the process group has been destroyed")
+        if opts is not None and self._callbacks.is_in_another_groups_callback():
+            # Nothing orders it with the program's calls, so ranks must notice if they mix them up.
+            group = group.with_shape([0])
         if opts is not None and (timeout := opts.timeout) >= _NO_TIME:
             return group.with_timeout(timeout.total_seconds())
         return group
+
+    def _in_turn(self, call: Callable[[], Work], opts: Options) -> Work:
+        """Makes a collective now, or else after those that earlier callbacks may make."""
+        scope = self._callbacks.scope
+        if scope.is_clear():
+            return call()
+        if not opts.asyncOp:
+            if not self._callbacks.wait_for(scope.is_clear, self._seconds):
+                give_up(self.job.lanes, self._seconds)
+            return call()
+        held = HeldWork(self.job.lanes, id(self), self._seconds)
+        held.callbacks = self._callbacks
+        scope.hold(partial(held.make, call))
+        self.latest.work = weakref.ref(held)
+        return held
 
     def _collective(
         self, calls: Sequence[Pending], outputs: list[Tensor], steps: list[Step], opts: Options
@@ -110,6 +142,7 @@ class Base(c10d.Backend):
         self._calls += 1
         # A group's collectives share a lane, so that callbacks run in the same order on all ranks.
         work = Work(calls, outputs, steps, self.job.lanes, id(self))
+        work.callbacks = self._callbacks
         self.latest.work = weakref.ref(work)
         if not opts.asyncOp:
             work.wait()

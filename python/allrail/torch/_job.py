@@ -2,19 +2,28 @@
 
 import contextlib
 import threading
+import weakref
 from multiprocessing.util import Finalize
+from typing import Protocol
 
 from torch._C._distributed_c10d import Store
+from torch.distributed import DistError
 
 import allrail
 from allrail import _native
 from allrail.torch import _rendezvous
+from allrail.torch._handover import Handover
 from allrail.torch._lanes import Lanes
 
 # A job that has started does without its coordinator, so this need only cover the last replies.
 _LINGER_SECONDS = 2.0
 # The environment's coordinator serves one job at a time, so only a process's first may use it.
 _is_first = iter([True])
+_lingering: list[threading.Thread] = []
+
+
+class Backend(Protocol):
+    def make_held_calls(self) -> None: ...
 
 
 class Job:
@@ -22,9 +31,16 @@ class Job:
         self, store: Store, rank: int, size: int, seconds: float, is_default: bool
     ) -> None:
         self._coordinator: _native.Coordinator | None = None
+        self._handover: Handover | None = None
+        self.backends: weakref.WeakSet[Backend] = weakref.WeakSet()
         if rank == 0:
+            # An earlier job's coordinator may still have the port.
+            while _lingering:
+                _lingering.pop().join()
             standalone = is_default and _native.torch_standalone() and next(_is_first, False)
             invitation, self._coordinator = _rendezvous.invite(store, size, seconds, standalone)
+            if is_default and size > 1:
+                self._handover = Handover(store)
         else:
             invitation = _rendezvous.be_invited(store, rank, seconds)
         try:
@@ -47,20 +63,36 @@ class Job:
         self._finalizer = Finalize(None, self._leave, exitpriority=0)
 
     def close(self) -> None:
-        """Finishes the queued calls and leaves, once. The job's failure is not raised again."""
+        """Finishes the queued calls and leaves, once. Raises only a mismatch that no call has."""
         self._finalizer()
 
     def _leave(self) -> None:
-        with contextlib.suppress(allrail.Error):
+        for backend in list(self.backends):
+            backend.make_held_calls()
+        reported = allrail.MismatchError._latest
+        try:
             self.world.close()
+        except allrail.Error as error:
+            # A rank that only sent may otherwise never hear that its results are wrong.
+            if isinstance(error, allrail.MismatchError) and str(error) != reported:
+                raise
+        finally:
+            self._clean_up()
+
+    def _clean_up(self) -> None:
         self.lanes.close()
-        exiting = not threading.main_thread().is_alive()
-        if exiting or self._coordinator is None:
+        handover, self._handover = self._handover, None
+        if self._coordinator is None or not threading.main_thread().is_alive():
             self._stop_coordinator()
-        else:
-            # Rank 0 must not be the last to get out: the others may go on to another
-            # init_process_group, and would find the store that it is about to drop.
-            threading.Thread(target=self._stop_coordinator, name="allrail-linger").start()
+            return
+        # Rank 0 does not wait for the others to leave.
+        linger = threading.Thread(None, self._stop_coordinator, "allrail-linger")
+        linger.start()
+        _lingering.append(linger)
+        if handover is not None:
+            # A store that is served elsewhere may have gone.
+            with contextlib.suppress(DistError):
+                handover.begin(linger.join)
 
     def _stop_coordinator(self) -> None:
         if self._coordinator is not None:

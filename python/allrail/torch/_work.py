@@ -13,6 +13,7 @@ from torch.futures import Future
 
 import allrail
 from allrail import Pending, _native
+from allrail.torch._callbacks import CallbackOrder
 from allrail.torch._lanes import Lanes
 
 Step = Callable[[], None]
@@ -32,6 +33,8 @@ class Work(dist.Work):
     _sender: int | None = None
     # As in Gloo, a message's timeout runs only while somebody waits for it, or has its future.
     patience: float | None = None
+    # A collective's group keeps the calls of its future's callbacks in order.
+    callbacks: CallbackOrder | None = None
     _promise: Future[object] | None = None
     _future: Future[list[Tensor]] | None = None
 
@@ -95,6 +98,12 @@ class Work(dist.Work):
         if promise is not None:
             self._keep(promise)
 
+    def check(self) -> None:
+        """Waits for the end, and raises any error."""
+        self.settle()
+        if self._error is not None:
+            raise self._error
+
     def wait(self, timeout: timedelta | None = None) -> bool:
         # To PyTorch, zero means no limit.
         if timeout and (seconds := timeout.total_seconds()) > 0:
@@ -145,6 +154,8 @@ class Work(dist.Work):
             # C++ takes the exception of `set_exception` for a value, and DDP then crashes. One
             # that a callback raises is a real error.
             future: Future[list[Tensor]] = promise.then(_unwrap)
+            if self.callbacks is not None:
+                self.callbacks.follow(future)
             self._promise, self._future, settled = promise, future, self._settled
         if settled:
             self._keep(promise)
