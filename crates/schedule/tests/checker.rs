@@ -31,7 +31,7 @@ fn prove(mut recipe: Recipe) {
         if recipe.order == Order::Any
             && matches!(recipe.pattern, AllReduce | Reduce | ReduceScatter)
         {
-            recipe.widens = in_place == (recipe.ranks % 3 == 0);
+            recipe.widens = in_place == recipe.ranks.is_multiple_of(3);
         }
         assert_eq!(check(&recipe, &schedules(&recipe, in_place), in_place), Ok(()), "{recipe:?}");
     }

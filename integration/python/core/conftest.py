@@ -24,7 +24,7 @@ def settings():
     """The settings of a job whose coordinator has a free port."""
     coordinator = _native.Coordinator("127.0.0.1", "secret")
     yield {
-        "coordinator": f"127.0.0.1:{coordinator.port}",
+        "coordinator": coordinator.address,
         "standalone": True,
         "token": "secret",
         "progress": "off",

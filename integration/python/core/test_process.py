@@ -86,7 +86,7 @@ def test_exit_does_not_wait_for_daemon_threads(pair):
                 sleep(1)  # The threads wake while the interpreter is shutting down.
         slow = Slow()
         never = lambda: allrail.connect(coordinator="127.0.0.1:" + port, rank=0, token="other")
-        port = str((host := allrail._native.Coordinator("127.0.0.1", "other")).port)
+        port = (host := allrail._native.Coordinator("127.0.0.1", "other")).address.split(":")[1]
         for wait in world.barrier, lambda: world.receive(bytearray(1)), never:
             threading.Thread(target=wait, daemon=True).start()
         time.sleep(0.3)
@@ -161,7 +161,7 @@ def test_a_child_can_join_a_job_of_its_own(pair):
     _, other = pair("""
         if os.fork() == 0:
             host = allrail._native.Coordinator("127.0.0.1", "secret")
-            with allrail.connect(rank=0, world_size=1, coordinator=f"127.0.0.1:{host.port}") as own:
+            with allrail.connect(rank=0, world_size=1, coordinator=host.address) as own:
                 own.all_reduce(b"a", out=(out := bytearray(1)))
             print(out.decode())
             sys.exit()

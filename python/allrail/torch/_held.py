@@ -29,7 +29,7 @@ class HeldWork(Work):
         self._is_made = threading.Event()
 
     def make(self, call: Callable[[], Work]) -> None:
-        """Makes the call, once. Its handle stays in charge of the steps, and this one follows it."""
+        """Makes the call, once. Its own handle takes the steps, and this one follows it."""
         with self._making:
             if self._is_made.is_set():
                 return
