@@ -43,6 +43,9 @@ pub struct Pool {
     classes: [Vec<Buffer>; 32],
     held_bytes: usize,
     pub limit_bytes: usize,
+    /// The longest scratch space that a call has used. It would seldom fit in beside the others,
+    /// and fresh pages take longer to map than the call takes.
+    scratch: Option<Buffer>,
 }
 
 impl Pool {
@@ -58,6 +61,21 @@ impl Pool {
         // SAFETY: the layout's size is not zero.
         let start = NonNull::new(unsafe { std::alloc::alloc_zeroed(layout) });
         Buffer { start: start.unwrap_or_else(|| std::alloc::handle_alloc_error(layout)), len }
+    }
+
+    /// Scratch space of at least `len` bytes.
+    #[inline]
+    pub fn take_scratch(&mut self, len: usize) -> Buffer {
+        self.scratch.take_if(|kept| kept.len >= len).unwrap_or_else(|| self.take(len))
+    }
+
+    #[inline]
+    pub fn give_scratch(&mut self, buffer: Buffer) {
+        if self.scratch.as_ref().is_some_and(|kept| kept.len >= buffer.len) {
+            self.give(buffer);
+        } else {
+            self.scratch = Some(buffer);
+        }
     }
 
     #[inline]

@@ -181,7 +181,7 @@ impl<T> Engine<T> {
         );
         if job.plan.schedule.room_blocks() > 0 {
             job.scratch =
-                Some(self.channels.memory.pool.take(lanes * job.scratch_bytes_per_lane()));
+                Some(self.channels.memory.pool.take_scratch(lanes * job.scratch_bytes_per_lane()));
         }
         if !self.stash.is_empty() && job.transit.is_none() && !self.early_frames_fit(id) {
             return;
@@ -218,7 +218,7 @@ impl<T> Engine<T> {
             return;
         }
         if let Some(scratch) = job.scratch.take() {
-            self.channels.memory.pool.give(scratch);
+            self.channels.memory.pool.give_scratch(scratch);
         }
         job.lanes.clear();
         job.steps.clear();

@@ -101,6 +101,9 @@ class Watched(dist.Store):
     def get(self, key):
         return self.inner.get(key)
 
+    def add(self, key, amount):
+        return self.inner.add(key, amount)
+
     def check(self, keys):
         return self.inner.check(keys)
 
