@@ -1,7 +1,8 @@
 //! The state of one call.
 
+use crate::Rules;
 use crate::group::GroupIndex;
-use crate::limits::Limits;
+use crate::limits::{Limits, MAX_LANES, cost};
 use crate::message::Transit;
 use crate::plan::Plan;
 use crate::pool::Buffer;
@@ -9,8 +10,8 @@ use crate::request::Memory;
 use crate::timing::Timing;
 use crate::vote::{Stage, Vote};
 use allrail_rail::Span;
-use allrail_schedule::{Region, Space};
-use allrail_types::{Call, DType, Error, GroupId, Operation, Rank};
+use allrail_schedule::{Pattern, Recipe, Region, Space};
+use allrail_types::{Algorithm, Call, DType, Error, GroupId, Operation, Rank};
 use allrail_wire::Header;
 use std::time::Duration;
 
@@ -96,6 +97,25 @@ impl<T> Job<T> {
     #[inline]
     pub fn scratch_bytes_per_lane(&self) -> usize {
         self.plan.schedule.room_blocks() * self.plan.layout.block_bytes()
+    }
+
+    /// How many segments to run at once, if the round trip is `distance` times a LAN's.
+    #[inline]
+    pub fn lanes_at(&self, distance: usize, rules: &Rules) -> usize {
+        let Plan { schedule, layout, algorithm, .. } = &self.plan;
+        let mut most = (rules.lanes * distance).min(MAX_LANES);
+        let is_all_reduce = Pattern::from(self.call.operation) == Pattern::AllReduce;
+        if *algorithm == Algorithm::Pairwise && is_all_reduce {
+            // A result that finds the credit spent must be asked for, and the request queues behind
+            // all the inputs, so the link falls idle. A lane holds the credit for an input, for
+            // its result, and for the result before.
+            let affordable =
+                (rules.limits.window_bytes / (3 * cost(layout.block_bytes()))) as usize;
+            if affordable >= rules.lanes {
+                most = most.min(affordable);
+            }
+        }
+        Recipe::lanes(schedule, layout, most)
     }
 
     #[inline]

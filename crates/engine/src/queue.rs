@@ -6,7 +6,7 @@ use crate::request::{Details, Finished, Request};
 use crate::stash::PieceId;
 use crate::vote::Stage;
 use crate::{Engine, GroupIndex};
-use allrail_schedule::{Recipe, Space};
+use allrail_schedule::Space;
 use allrail_types::{Error, ErrorKind, Result};
 
 /// A finished job keeps a step table up to this size for the next call.
@@ -171,8 +171,7 @@ impl<T> Engine<T> {
     pub(crate) fn start(&mut self, id: JobId) {
         let job = &mut self.jobs[id as usize];
         job.timing.begin(self.now);
-        let most = (self.rules.lanes * self.distance).min(crate::limits::MAX_LANES);
-        let lanes = Recipe::lanes(&job.plan.schedule, &job.plan.layout, most);
+        let lanes = job.lanes_at(self.distance, &self.rules);
         job.lanes.resize(lanes, Lane { segment: 0, steps_left: 0 });
         (job.busy_lanes, job.next_segment) = (lanes as u32, 0);
         job.steps.resize(

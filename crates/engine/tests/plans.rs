@@ -1,11 +1,12 @@
-//! The plans that finished calls leave for later ones.
+//! How calls are planned, and the plans that finished ones leave for later ones.
 #![allow(unsafe_code)]
 
 use allrail_engine::{Details, Engine, GroupIndex, Helper, Limits, Memory, Request, Rules, Way};
-use allrail_rail::{Sink, Span};
+use allrail_rail::{Health, Sink, Span};
 use allrail_schedule::Seat;
-use allrail_types::{Call, DType, Operation};
+use allrail_types::{Algorithm, Call, DType, Operation};
 use allrail_wire::{Header, Kind};
+use std::iter::from_fn;
 use std::time::Duration;
 
 /// How many pieces a broadcast of 1,024 bytes is cut into under new rules.
@@ -37,4 +38,36 @@ fn a_plan_does_not_outlive_its_rules() {
     let link = engine.link_up(1, Way { lossless: true, ..Way::default() });
     engine.frame(link, &Header { kind: Kind::Ack as u8, ..Header::default() }, &[]);
     assert_eq!([pieces(&mut engine, 512), pieces(&mut engine, 128)], [2, 8]);
+}
+
+#[test]
+fn a_distant_pairwise_all_reduce_keeps_credit_for_its_results() {
+    let mut engine = Engine::new(0, 3, vec!["wire".into()], Duration::default);
+    let rules = Rules { limits: Limits::new(32 << 20, 0, 3), ..Rules::default() };
+    let (window, lanes, piece) =
+        (rules.limits.window_bytes, rules.lanes, rules.networks.across.piece_bytes);
+    engine.configure(rules, (0..3).map(|host| Seat { host, place: host }).collect());
+    for peer in [1, 2] {
+        let link = engine.link_up(peer, Way::default());
+        engine
+            .observe(link, Health { round_trip: Duration::from_millis(300), ..Health::default() });
+        engine.frame(link, &Header { kind: Kind::Ack as u8, ..Header::default() }, &[]);
+    }
+    let call = Call {
+        algorithm: Algorithm::Pairwise,
+        ..Call::new(Operation::AllReduce, DType::U8, 48 << 20)
+    };
+    let output = Span::of_mut(vec![0u8; 48 << 20].leak());
+    let memory = Memory { input: None, output, helper: Helper::None };
+    let request =
+        Request { group: GroupIndex::WORLD, call, memory, details: Details::None, timeout: None };
+    // SAFETY: the output is leaked, and nothing else uses it.
+    unsafe { engine.submit(&request, ()) }.unwrap();
+    while engine.advance() {}
+    let sent: u64 = from_fn(|| engine.next_transfer())
+        .map(|(_, transfer)| u64::from(transfer.header.len))
+        .sum();
+    let inputs_to_each = sent / 2;
+    assert!(inputs_to_each > (lanes * piece) as u64, "more is under way than on a LAN");
+    assert!(inputs_to_each <= window / 3, "{inputs_to_each} bytes of a credit of {window}");
 }
