@@ -156,6 +156,11 @@ bench-variants:
     cargo build --locked --release --bin allrail
     python3 integration/peers/variants.py "{{ release }}/allrail"
 
+# Measure what the fixed order of float sums costs
+bench-order:
+    cargo build --locked --release --bin allrail
+    python3 integration/peers/order.py "{{ release }}/allrail"
+
 # Race the PyTorch backend against Gloo
 bench-pytorch: (_wheel "release" "extension")
     "{{ python }}" integration/peers/race_torch.py

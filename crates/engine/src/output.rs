@@ -4,7 +4,7 @@ use crate::job::{Job, StepRef};
 use crate::request::Helper;
 use allrail_cache::{LINE_BYTES, end_streams, prefetch, stream};
 use allrail_rail::Span;
-use allrail_reduce::{Form, Operands};
+use allrail_reduce::{Form, Leaf, Operands};
 use allrail_schedule::{Region, Space};
 use std::mem::MaybeUninit;
 
@@ -88,6 +88,28 @@ impl<T> Job<T> {
             }
         }
         true
+    }
+
+    /// Reduces `leaves` along the balanced tree.
+    ///
+    /// # Safety
+    /// The schedule must allow the step to touch this memory now.
+    pub unsafe fn reduce_tree(&self, into: Span, leaves: &[Leaf], streams: bool) {
+        let Helper::Kernel(kernel) = self.memory.helper else {
+            unreachable!("only built-in reductions have wide partial results");
+        };
+        // In place, the lines are in the cache already.
+        let streams = streams && leaves.iter().all(|leaf| leaf.start != into.start());
+        // SAFETY: the caller's promise. Regions are the same blocks or apart.
+        unsafe {
+            in_strides(
+                into,
+                self.call.dtype.size(),
+                streams,
+                |_, _| {},
+                |to, at, len| kernel.apply_tree(to, leaves, at..at + len, self.ranks),
+            );
+        }
     }
 }
 

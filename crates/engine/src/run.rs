@@ -6,6 +6,7 @@ use crate::output::copy;
 use crate::stash::PieceId;
 use crate::{Engine, Event};
 use allrail_rail::Span;
+use allrail_reduce::Leaf;
 use allrail_schedule::{Action, Region};
 use allrail_types::{Error, ErrorKind};
 use allrail_wire::{Header, Kind};
@@ -96,6 +97,15 @@ impl<T> Engine<T> {
                     return 0;
                 }
                 moved = into.len() * sources.len();
+            }
+            Action::ReduceTree { ref sources, into, ref inputs } => {
+                let (streams, into) = (job.streams(at, into), job.span(at.lane, into));
+                let leaf =
+                    |(&source, &inputs)| Leaf { start: job.span(at.lane, source).start(), inputs };
+                let leaves: SmallVec<[_; 16]> = sources.iter().zip(inputs).map(leaf).collect();
+                // SAFETY: as above.
+                unsafe { job.reduce_tree(into, &leaves, streams) };
+                moved = into.len() * leaves.len();
             }
             Action::Copy { from, into } => {
                 let streams = job.streams(at, into);

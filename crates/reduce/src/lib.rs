@@ -29,9 +29,11 @@ mod operands;
 mod select;
 #[cfg(test)]
 mod tests;
+mod tree;
 
 pub use mode::in_default_float_mode;
 pub use operands::{Form, Operands};
+pub use tree::Leaf;
 
 use allrail_types::{DType, Error, Op};
 

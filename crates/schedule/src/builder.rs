@@ -12,7 +12,8 @@ pub(crate) struct Builder {
     cells: FxHashMap<(Space, u32), Uses>,
     sent: FxHashMap<Rank, u16>,
     received: FxHashMap<Rank, u16>,
-    widens: bool,
+    /// Whether partial results are wide.
+    pub widens: bool,
 }
 
 /// An input or a partial result that this rank holds.
@@ -42,7 +43,6 @@ struct Uses {
 }
 
 impl Builder {
-    /// With `widens`, partial results are wide.
     pub fn new(widens: bool) -> Self {
         Self { widens, ..Self::default() }
     }
@@ -99,6 +99,16 @@ impl Builder {
             sources: sources.iter().map(|source| source.region).collect(),
             into,
             inputs: [sources[0].inputs, sources[sources.len() - 1].inputs],
+        });
+        Operand { region: into, inputs: sources.iter().map(|source| source.inputs).sum() }
+    }
+
+    /// Reduces `sources` along the balanced tree.
+    pub fn reduce_tree(&mut self, sources: &[Operand], into: Region) -> Operand {
+        self.push(Action::ReduceTree {
+            sources: sources.iter().map(|source| source.region).collect(),
+            into,
+            inputs: sources.iter().map(|source| source.inputs).collect(),
         });
         Operand { region: into, inputs: sources.iter().map(|source| source.inputs).sum() }
     }

@@ -188,7 +188,12 @@ impl Recipe {
 
     /// In blocks.
     pub(crate) fn widest_message(&self) -> usize {
-        let width = 1 + usize::from(self.widens && self.levels != [Algorithm::Pairwise; 2]);
+        // The centre of a centralized reduce-scatter leaves the last step to each block's owner.
+        let sends_partials = match self.pattern {
+            Pattern::ReduceScatter => self.levels != [Algorithm::Pairwise; 2],
+            _ => !self.levels.into_iter().all(is_star),
+        };
+        let width = 1 + usize::from(self.widens && sends_partials);
         let blocks = match self.levels[1] {
             _ if !self.contiguous => 1,
             _ if self.pattern.has_blocks() && self.hosts.is_some() => self.ranks,
@@ -205,11 +210,12 @@ impl Recipe {
         let (ranks, blocks) = (self.ranks as usize, self.blocks() as usize);
         let (rounds, hosts) = (ranks.ilog2() as usize + 2, self.leaders() as usize);
         let is_flat_star = self.hosts.is_none() && is_star(self.levels[0]);
-        // In a balanced order, the centre of a star keeps half of its operands until others come.
+        // In a balanced order, the centre of a star keeps half of its operands until others come, and
+        // all of them if they are 16-bit floats.
         let waiting = match &self.hosts {
             _ if self.order != Order::Balanced => 0,
             Some(layout) if is_star(self.levels[0]) => hosts * (layout.widest() as usize + 1),
-            _ if is_star(self.levels[1]) => hosts / 2,
+            _ if is_star(self.levels[1]) => hosts >> u8::from(!self.widens),
             _ => 0,
         };
         let partials = match self.pattern {
@@ -228,7 +234,7 @@ impl Recipe {
         };
         // Each may need a wide block beside its own, and a hierarchy one for each level.
         let width = if self.widens { 3 + 2 * usize::from(self.hosts.is_some()) } else { 1 };
-        (partials + waiting) * width
+        partials * width + waiting
     }
 }
 

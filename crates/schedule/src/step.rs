@@ -72,6 +72,9 @@ pub enum Action {
     /// Reduces `sources` from left to right. `inputs` counts those in the first source, and in each
     /// of the others.
     Reduce { sources: Vec<Region>, into: Region, inputs: [u32; 2] },
+    /// Reduces 16-bit floats along the balanced tree, with partial results as `f32`. No region is
+    /// wide. `inputs` counts those in each source.
+    ReduceTree { sources: Vec<Region>, into: Region, inputs: Vec<u32> },
     /// Copies within this rank.
     Copy { from: Region, into: Region },
 }
@@ -82,16 +85,17 @@ impl Action {
             Self::Send { from, .. } | Self::Copy { from, .. } => std::slice::from_ref(from),
             Self::Receive { combine: Some(combine), .. } => std::slice::from_ref(&combine.with),
             Self::Receive { combine: None, .. } => &[],
-            Self::Reduce { sources, .. } => sources,
+            Self::Reduce { sources, .. } | Self::ReduceTree { sources, .. } => sources,
         }
     }
 
     pub(crate) fn writes(&self) -> Option<Region> {
         match *self {
             Self::Send { .. } => None,
-            Self::Receive { into, .. } | Self::Reduce { into, .. } | Self::Copy { into, .. } => {
-                Some(into)
-            }
+            Self::Receive { into, .. }
+            | Self::Reduce { into, .. }
+            | Self::ReduceTree { into, .. }
+            | Self::Copy { into, .. } => Some(into),
         }
     }
 }

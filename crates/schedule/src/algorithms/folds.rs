@@ -44,7 +44,7 @@ impl Fold<'_> {
         if team.me != root {
             return self.along(&[], Some(team.rank(root)));
         }
-        Some(if order == Order::ByRank { self.by_rank(team) } else { self.balanced(team) })
+        Some(self.at_centre(team, order))
     }
 
     /// Adds one child after another. The result goes to `parent`, or else is returned.
@@ -75,20 +75,23 @@ impl Fold<'_> {
         Operand { region, inputs: incoming.inputs }
     }
 
-    /// The centre of a star gets all inputs, and reduces them in one step.
-    fn by_rank(mut self, team: Team<'_>) -> Operand {
+    /// The centre of a star does the whole reduction.
+    fn at_centre(mut self, team: Team<'_>, order: Order) -> Operand {
+        // Whole blocks of wide partial results would cost more than keeping every operand.
+        let has_wide_partials = self.builder.widens && team.len() > 2;
+        if order == Order::Balanced && !has_wide_partials {
+            return self.merge(team, 0, 1);
+        }
         let source = |member| match member == team.me {
             true => self.own,
             false => self.land(team.incoming(member, [member], false)),
         };
         let sources: Vec<_> = (0..team.len()).map(source).collect();
         let into = self.result(None);
-        self.builder.reduce(&sources, into)
-    }
-
-    /// The centre of a star works through the whole balanced tree.
-    fn balanced(mut self, team: Team<'_>) -> Operand {
-        self.merge(team, 0, 1)
+        match order {
+            Order::Balanced => self.builder.reduce_tree(&sources, into),
+            _ => self.builder.reduce(&sources, into),
+        }
     }
 
     /// The subtree of the members that are a multiple of `stride` after `first`.
@@ -114,8 +117,7 @@ impl Fold<'_> {
         };
         // `into` may be where this rank's own contribution still lies, so only that may overwrite it.
         let own_path = self.into.filter(|_| team.me % stride == first);
-        let is_private = |region: &Region| matches!(region.space, Space::Scratch | Space::Wide);
-        let spare = Some(left.region).filter(is_private).or(own_path);
+        let spare = Some(left.region).filter(|region| region.space == Space::Scratch).or(own_path);
         let into = match stride {
             1 => self.result(spare),
             _ => self.builder.partial(left.region, spare),

@@ -47,6 +47,7 @@ pub fn outputs(recipe: &Recipe, rank: Rank) -> Vec<Promise> {
 pub fn ordered_reduction(recipe: &Recipe, block: u32) -> Option<Value> {
     let inputs = |ranks: &Vec<Rank>| ranks.iter().map(|&rank| Value::input(rank, block)).collect();
     let all: Vec<_> = inputs(&(0..recipe.ranks).collect());
+    let balanced = |operands: Vec<_>| Value::reduce_tree(&operands, false, recipe.widens).ok();
     let operands = match (recipe.order, &recipe.hosts) {
         (Order::Any, _) => return None,
         _ if recipe.order == Order::ByRank || recipe.ranks == 1 => {
@@ -55,18 +56,8 @@ pub fn ordered_reduction(recipe: &Recipe, block: u32) -> Option<Value> {
         (_, None) => all,
         (_, Some(hosts)) => {
             let hosts = hosts.in_rank_order().ranks;
-            hosts.iter().map(|ranks| balanced(inputs(ranks), false, recipe.widens)).collect()
+            hosts.iter().map(|ranks| balanced(inputs(ranks))).collect::<Option<_>>()?
         }
     };
-    Some(balanced(operands, false, recipe.widens))
-}
-
-/// `wide` is for the result, and `widens` for the steps before it.
-fn balanced(operands: Vec<Value>, wide: bool, widens: bool) -> Value {
-    if let [only] = &operands[..] {
-        return only.clone();
-    }
-    let half = |first: usize| operands[first..].iter().step_by(2).cloned().collect();
-    let halves = [0, 1].map(|first| balanced(half(first), widens, widens));
-    Value::reduce(&halves, wide).expect("the halves have different inputs")
+    balanced(operands)
 }

@@ -133,9 +133,17 @@ impl<'a> Run<'a> {
                     self.done(rank, step);
                 }
                 Action::Reduce { ref sources, into, inputs } => {
-                    let sources: Result<Vec<_>, _> =
-                        sources.iter().map(|&from| self.read(rank, from)).collect();
-                    self.write(rank, into, Value::reduce_all(&sources?, inputs, into.is_wide())?)?;
+                    let sources = self.read_all(rank, sources)?;
+                    self.write(rank, into, Value::reduce_all(&sources, inputs, into.is_wide())?)?;
+                    self.done(rank, step);
+                }
+                Action::ReduceTree { ref sources, into, ref inputs } => {
+                    if sources.iter().any(|source| source.is_wide()) {
+                        return Err(Flaw::Misuse(format!("a tree on rank {rank} has a wide leaf")));
+                    }
+                    let tree = |leaves: &[_]| Value::reduce_tree(leaves, false, true);
+                    let sources = self.read_all(rank, sources)?;
+                    self.write(rank, into, Value::by_block(&sources, |at| inputs[at], tree)?)?;
                     self.done(rank, step);
                 }
             }
@@ -203,6 +211,10 @@ impl<'a> Run<'a> {
             ))),
         };
         region.cells().zip(region.holds..).map(read).collect()
+    }
+
+    fn read_all(&self, rank: Rank, regions: &[Region]) -> Result<Vec<Vec<Value>>, Flaw> {
+        regions.iter().map(|&region| self.read(rank, region)).collect()
     }
 
     fn write(&mut self, rank: Rank, region: Region, values: Vec<Value>) -> Result<(), Flaw> {

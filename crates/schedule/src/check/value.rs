@@ -47,26 +47,48 @@ impl Value {
             .try_fold(Self { block, contributors: SmallVec::new(), expression, wide }, Self::absorb)
     }
 
-    /// Reduces regions block by block. `inputs` is what the step takes its operands to hold.
+    /// The steps of the balanced tree. `wide` is for the result, and `widens` for the steps before it.
+    pub fn reduce_tree(operands: &[Self], wide: bool, widens: bool) -> Result<Self, Flaw> {
+        if let [only] = operands {
+            return Ok(only.clone());
+        }
+        let half = |first: usize| {
+            let half: Vec<_> = operands[first..].iter().step_by(2).cloned().collect();
+            Self::reduce_tree(&half, widens, widens)
+        };
+        Self::reduce(&[half(0)?, half(1)?], wide)
+    }
+
+    /// Reduces regions from left to right. `inputs` is what the step takes the first to hold, and
+    /// each of the others.
     pub fn reduce_all(
         operands: &[Vec<Self>],
         inputs: [u32; 2],
         wide: bool,
     ) -> Result<Vec<Self>, Flaw> {
+        Self::by_block(operands, |at| inputs[at.min(1)], |values| Self::reduce(values, wide))
+    }
+
+    /// Reduces regions block by block. `inputs` is what the step takes each operand to hold.
+    pub fn by_block(
+        operands: &[Vec<Self>],
+        inputs: impl Fn(usize) -> u32,
+        reduce: impl Fn(&[Self]) -> Result<Self, Flaw>,
+    ) -> Result<Vec<Self>, Flaw> {
         let blocks = operands[0].len();
         if operands.iter().any(|operand| operand.len() != blocks) {
             return Err(Flaw::Misuse("a reduction's operands differ in length".into()));
         }
-        let reduce = |index: usize| {
-            let values = operands.iter().map(|operand| &operand[index]);
-            let total = Self::reduce(values.clone(), wide)?;
-            if values.enumerate().any(|(at, value)| value.inputs() != inputs[at.min(1)]) {
+        let block = |index: usize| {
+            let values: Vec<_> = operands.iter().map(|operand| operand[index].clone()).collect();
+            let total = reduce(&values)?;
+            if values.iter().enumerate().any(|(at, value)| value.inputs() != inputs(at)) {
                 let how = format!("a mean of block {} miscounts its inputs", total.block);
                 return Err(Flaw::WrongResult(how));
             }
             Ok(total)
         };
-        (0..blocks).map(reduce).collect()
+        (0..blocks).map(block).collect()
     }
 
     fn absorb(mut self, operand: &Self) -> Result<Self, Flaw> {
