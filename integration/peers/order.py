@@ -12,7 +12,7 @@ FORCED = ["centralized", "ring"]
 
 
 def costs(flags: list[str]) -> list[float]:
-    """The default's time ÷ that of the faster forced algorithm, at each size."""
+    """The default's time ÷ that of each forced algorithm, at each size."""
     bench = [
         sys.argv[1],
         "bench",
@@ -27,7 +27,7 @@ def costs(flags: list[str]) -> list[float]:
             run["auto"][at]["time_us"] / run[name][at]["time_us"] for run in runs
         )
 
-    return [max(ratio(name, at) for name in FORCED) for at in range(len(SIZES))]
+    return [ratio(name, at) for name in FORCED for at in range(len(SIZES))]
 
 
 def main() -> None:
@@ -38,7 +38,7 @@ def main() -> None:
         ]
         for ranks, transport, dtype in product([4, 7], ["shm", "tcp"], ["f32", "bf16"])
     ]
-    table("fixed order ÷ any order", list(SIZES), rows)
+    table("the default's time ÷", [f"{name}, {size}" for name in FORCED for size in SIZES], rows)
 
 
 if __name__ == "__main__":
