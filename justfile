@@ -69,7 +69,7 @@ fuzz seconds="60":
     command -v cargo-fuzz >/dev/null || cargo install --locked --debug --root "{{ tools }}/fuzz" cargo-fuzz
     for name in frame handshake profile; do
         mkdir -p integration/fuzz/corpus/$name
-        [ $name != profile ] || cp crates/profile/fixtures/* integration/fuzz/corpus/profile
+        [ $name != profile ] || cp crates/base/profile/fixtures/* integration/fuzz/corpus/profile
         # Sanitizers need a nightly compiler.
         cargo fuzz run --fuzz-dir integration/fuzz --sanitizer none $name -- \
             -max_total_time={{ quote(seconds) }} -timeout=10
@@ -82,7 +82,7 @@ test-arm: (_install "arm" "rust=1.94" "rust-std-aarch64-unknown-linux-gnu=1.94")
         CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc \
         CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER="qemu-aarch64 -L /usr/aarch64-linux-gnu" \
         cargo test --locked --ignore-rust-version --target aarch64-unknown-linux-gnu --target-dir "{{ target }}/arm" \
-        --lib -p allrail-reduce -p allrail-cache -p allrail-rail-shm
+        --lib -p allrail-reduce -p allrail-copy -p allrail-rail-shm
 
 # Run the test with more than 2^31 elements (needs 13 GiB of memory)
 test-large:

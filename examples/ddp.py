@@ -10,7 +10,9 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-FEATURES, CLASSES, BATCH = 32, 10, 64
+FEATURES = 32
+CLASSES = 10
+BATCH = 64
 
 
 def train(steps: int) -> None:

@@ -12,7 +12,9 @@ from torch import nn
 import allrail
 from allrail.torch import ElasticDataParallel
 
-FEATURES, CLASSES, BATCH = 32, 10, 256
+FEATURES = 32
+CLASSES = 10
+BATCH = 256
 
 
 def main() -> None:

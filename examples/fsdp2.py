@@ -11,13 +11,16 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-FEATURES, CLASSES, BATCH = 32, 10, 64
+FEATURES = 32
+CLASSES = 10
+BATCH = 64
 
 
 def train(steps: int) -> None:
     # Each rank keeps its shard of the weights that it made, so all of them use one seed.
     torch.manual_seed(0)
-    first, last = nn.Linear(FEATURES, 128), nn.Linear(128, CLASSES)
+    first = nn.Linear(FEATURES, 128)
+    last = nn.Linear(128, CLASSES)
     model = nn.Sequential(first, nn.ReLU(), last)
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
     for module in (first, last, model):

@@ -33,7 +33,8 @@ def main() -> None:
     arguments = parser.parse_args()
 
     with allrail.connect() as world:
-        directory, layout = arguments.folder / f"rank-{world.rank}", f"rows of {WIDTH} f32"
+        directory = arguments.folder / f"rank-{world.rank}"
+        layout = f"rows of {WIDTH} f32"
         try:
             store = world.open_store(directory, "64M", model="example", format=layout)
         except allrail.RefusedError as error:

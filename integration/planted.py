@@ -7,7 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-ELASTIC = "services/coordinator/src/elastic"
+ELASTIC = "crates/actors/coordinator/src/elastic"
 BUGS = [
     (
         "a commit is announced without being saved",
@@ -41,31 +41,31 @@ BUGS = [
     ),
     (
         "a member takes any new epoch for a refusal",
-        "crates/membership/src/state/elastic.rs",
+        "crates/actors/membership/src/state/elastic.rs",
         "Action::Decided(epoch.step > vote.step)",
         "Action::Decided(epoch.number == vote.epoch)",
     ),
     (
         "frames of an earlier epoch are not dropped",
-        "crates/engine/src/channel/mod.rs",
+        "crates/data/channels/src/lib.rs",
         "if new && header.epoch != self.epoch",
         "if new && header.epoch > self.epoch",
     ),
     (
         "a seat's new member inherits the frame numbers of the last",
-        "crates/engine/src/channel/mod.rs",
+        "crates/data/channels/src/lib.rs",
         "*channel = Channel { listed: channel.listed, ..Channel::default() };",
         "(channel.closed, channel.opened) = (false, false);",
     ),
     (
         "a link is closed for its silence, though it is the last",
-        "crates/engine/src/channel/monitor.rs",
-        "Event::LinkSilent(peer, link.way)",
-        "Event::Fence(link.id, Reason::Silent)",
+        "crates/data/channels/src/monitor.rs",
+        "LinkEvent::LinkSilent(peer, link.way)",
+        "LinkEvent::Fence(link.id, Reason::Silent)",
     ),
     (
         "only the peer's program can show that a link lives",
-        "crates/engine/src/channel/monitor.rs",
+        "crates/data/channels/src/monitor.rs",
         "self.link(id).watchdog.observe(health);",
         "drop(health);",
     ),
@@ -77,7 +77,7 @@ BUGS = [
     ),
     (
         "a barrier goes on waiting in a new epoch",
-        "crates/barrier/src/state.rs",
+        "crates/actors/barrier/src/state.rs",
         "self.regrouped = Some((epoch, error));",
         "self.regrouped = Some((epoch * 0, error));",
     ),

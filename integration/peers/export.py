@@ -35,7 +35,8 @@ def main() -> None:
     threading.Thread(target=sink.serve_forever, daemon=True).start()
     with socket.create_server(("127.0.0.1", 0)) as probe:
         coordinator = f"127.0.0.1:{probe.getsockname()[1]}"
-    endpoint, release = f"127.0.0.1:{sink.server_port}/v1/traces", sys.argv[1]
+    endpoint = f"127.0.0.1:{sink.server_port}/v1/traces"
+    release = sys.argv[1]
     command = [f"{release}/allrail", "run", "-n2", "--no-prefix", f"{release}/export-cost"]
     command += [endpoint, coordinator, str(ROUNDS), str(CALLS)]
     output = subprocess.check_output(command, env=os.environ | {"ALLRAIL_PROGRESS": "off"})

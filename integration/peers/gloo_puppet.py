@@ -8,7 +8,8 @@ import torch.distributed as dist
 
 def reduce(count: int, calls: int) -> None:
     """Like `puppet`, it writes each input anew and checks each result."""
-    values, size = torch.empty(count), dist.get_world_size()
+    values = torch.empty(count)
+    size = dist.get_world_size()
     for call in range(calls):
         dist.all_reduce(values.fill_(call + dist.get_rank()))
         assert bool((values == size * call + size * (size - 1) // 2).all())

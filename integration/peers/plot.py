@@ -12,7 +12,8 @@ COLOURS = {"allrail": "#0b62a4", "shared": "#4aa8d8", "Open MPI": "#d1711f"}
 
 
 def main() -> None:
-    races, sizes = json.loads(Path(sys.argv[1]).read_text()), list(SIZES.values())
+    races = json.loads(Path(sys.argv[1]).read_text())
+    sizes = list(SIZES.values())
     figure, axes = pyplot.subplots(2, 2, figsize=(9, 6), layout="constrained")
     for (latency, bandwidth), transport in zip(axes, ("shm", "tcp"), strict=True):
         for name, rows in races[f"all-reduce, 2 ranks, {transport}"].items():

@@ -68,7 +68,8 @@ def table(title: str, columns: list[str], rows: list[list[object]]) -> None:
 def race(
     arguments: argparse.Namespace, operation: str, ranks: int, transport: str
 ) -> dict[str, Sweep]:
-    sizes, is_main = [str(size) for size in SIZES.values()], (operation, ranks) == ("all-reduce", 2)
+    sizes = [str(size) for size in SIZES.values()]
+    is_main = (operation, ranks) == ("all-reduce", 2)
     ours = [arguments.allrail, "bench", operation, "--json", f"--ranks={ranks}"]
     ours += [f"--transport={transport}", f"--sizes={','.join(sizes)}"]
     commands = {"allrail": ours + ["--tail"] * is_main}

@@ -21,8 +21,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 RANKS = 2
 SIZES = {"8 B": 8, "4 KiB": 4 << 10, "64 KiB": 64 << 10, "1 MiB": 1 << 20, "64 MiB": 64 << 20}
-LAYERS, WIDTH, BATCH = 6, 2048, 16
-SAMPLES, SAMPLE_SECONDS = 5, 0.1
+LAYERS = 6
+WIDTH = 2048
+BATCH = 16
+SAMPLES = 5
+SAMPLE_SECONDS = 0.1
 
 
 def goal(size: int) -> int:

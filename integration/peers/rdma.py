@@ -43,7 +43,9 @@ def allrail(flags: str) -> Any:
 
 
 def main() -> None:
-    bandwidths, latencies, exchanges = [], [], []
+    bandwidths = []
+    latencies = []
+    exchanges = []
     rows: dict[str, list[Any]] = {"heap": [], "registered": []}
     for _ in range(ROUNDS):
         best = max(perftest("ib_write_bw", f"-s 262144 -n 256 -N {own}", 3) for own in SET_UPS)

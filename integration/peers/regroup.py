@@ -14,15 +14,18 @@ from pathlib import Path
 
 RELEASE = Path(sys.argv[1])
 ALLRAIL = RELEASE / "allrail"
-KILLS, DESCRIPTORS = 25, 1024
-RECOVERY_LIMIT, ADMISSION_LIMIT = 0.25, 10
+KILLS = 25
+DESCRIPTORS = 1024
+RECOVERY_LIMIT = 0.25
+ADMISSION_LIMIT = 10
 Process = subprocess.Popen[str]
 misses: list[str] = []
 
 
 @contextmanager
 def running(*command: object, **variables: str) -> Iterator[Process]:
-    pipe, environment = subprocess.PIPE, os.environ | {"ALLRAIL_PROGRESS": "off"} | variables
+    pipe = subprocess.PIPE
+    environment = os.environ | {"ALLRAIL_PROGRESS": "off"} | variables
     with Process(
         list(map(str, command)), env=environment, stdin=pipe, stdout=pipe, text=True
     ) as it:
@@ -66,7 +69,8 @@ def recoveries(transport: str) -> list[float]:
                 print("steps", file=members[-1].stdin, flush=True)
             reduced_at(members)
             time.sleep(random.uniform(0.1, 0.2))
-            victim, killed_at = members.pop(random.randrange(8)), time.time()
+            victim = members.pop(random.randrange(8))
+            killed_at = time.time()
             victim.kill()
             times.append(reduced_at(members) - killed_at)
         return times

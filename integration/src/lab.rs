@@ -110,7 +110,8 @@ impl Lab {
 
     /// Gives `host` a device in a network that exists.
     pub fn plug(&self, host: usize, device: &str, network: &str, address: &str) {
-        let (switch, lab) = (self.hosts, &self.name);
+        let switch = self.hosts;
+        let lab = &self.name;
         self.on(switch, &format!("ip link add {device}-{host} up master {network}-net type veth peer name {device} netns {lab}-{host}"));
         self.bring_up(host, device, address);
     }
@@ -141,7 +142,8 @@ impl Lab {
 
     /// Starts or ends a fault of `device` on `host`.
     pub fn set(&self, host: usize, device: &str, fault: Fault, broken: bool) {
-        let (switch, state) = (self.hosts, if broken { "down" } else { "up" });
+        let switch = self.hosts;
+        let state = if broken { "down" } else { "up" };
         match fault {
             Fault::Down => self.on(host, &format!("ip link set dev {device} {state}")),
             Fault::Unplugged => {

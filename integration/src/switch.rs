@@ -140,7 +140,8 @@ impl Fabric {
     }
 
     fn forward(&mut self, from: usize, packet: Vec<u8>, now: Instant, ports: &[Port]) {
-        let (destination, source) = (&packet[..6], &packet[6..12]);
+        let destination = &packet[..6];
+        let source = &packet[6..12];
         self.addresses.insert(source.to_vec(), from);
         let known = self.addresses.get(destination).copied();
         for to in (0..ports.len()).filter(|&to| to != from && known.is_none_or(|port| port == to)) {
@@ -162,7 +163,8 @@ mod tests {
 
     #[test]
     fn a_port_delays_and_spaces_packets_and_drops_those_that_its_queue_cannot_hold() {
-        let (port, now) = (Port::new(1.0, 40), Instant::now());
+        let port = Port::new(1.0, 40);
+        let now = Instant::now();
         let mut free_at = now;
         let mut pass = || port.pass(&mut free_at, now, 2500).map(|at| (at - now).as_millis());
         assert_eq!([(); 4].map(|()| pass()), [Some(30), Some(50), Some(70), None]);

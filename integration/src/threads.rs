@@ -2,8 +2,9 @@
 
 use crate::PATIENCE;
 use allrail::{Communicator, Progress, Settings, Transport};
-use allrail_control::{Access, ActorThread};
+use allrail_actor::ActorThread;
 use allrail_coordinator::{Coordinator, Options};
+use allrail_grpc::Access;
 use allrail_wire::Token;
 use std::net::SocketAddr;
 
@@ -28,7 +29,7 @@ impl Job {
 
     /// A job of `size` ranks.
     pub fn new(size: usize) -> Self {
-        let listener = allrail_control::listen(([127, 0, 0, 1], 0).into()).unwrap();
+        let listener = allrail_grpc::listen(([127, 0, 0, 1], 0).into()).unwrap();
         let address = listener.local_addr().unwrap();
         let folder = tempfile::tempdir().unwrap();
         let options = Options {

@@ -36,7 +36,10 @@ class Step(Group):
         self, job: _native.Elastic, group: _native.Group, number: int, epoch: int, names: list[str]
     ) -> None:
         super().__init__(group)
-        self._job, self.number, self.epoch, self.names = job, number, epoch, names
+        self._job = job
+        self.number = number
+        self.epoch = epoch
+        self.names = names
 
     def commit(self, approve: bool = True) -> bool:
         """Votes, and returns whether the step is committed, which all members learn alike."""

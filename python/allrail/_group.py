@@ -96,7 +96,8 @@ class Group(Calls[None, int, Array]):
         """
         import numpy  # It is no dependency of the package.
 
-        shape, dtype = numpy.broadcast_shapes(shape), numpy.dtype(dtype)
+        shape = numpy.broadcast_shapes(shape)
+        dtype = numpy.dtype(dtype)
         memory = self._group.allocate(math.prod(shape) * dtype.itemsize)
         return numpy.frombuffer(memory, dtype).reshape(shape)
 

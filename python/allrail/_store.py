@@ -42,7 +42,9 @@ class Store:
     """The smallest budget that a rank has offered."""
 
     def __init__(self, native: _native.Store) -> None:
-        self._native, self._lock, self.capacity = native, threading.RLock(), native.capacity
+        self._native = native
+        self._lock = threading.RLock()
+        self.capacity = native.capacity
 
     def put(self, key: Key, *buffers: object) -> None:
         """Stores the buffers' bytes, one after another. They are on disk when it returns."""

@@ -16,7 +16,8 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let offer = Offer::new(folder.join(format!("rank-{}", world.rank())), 16 << 20);
     let mut store = world.open_store(&offer.model("example").format("step, then f32"))?;
 
-    let (mut step, mut weights) = ([0; 8], vec![world.rank() as f32; WEIGHTS]);
+    let mut step = [0; 8];
+    let mut weights = vec![world.rank() as f32; WEIGHTS];
     store.get_with("latest", |mut shard| {
         shard.read_exact(&mut step)?;
         shard.read_exact(bytemuck::cast_slice_mut(&mut weights))

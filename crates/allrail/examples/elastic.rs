@@ -15,7 +15,8 @@ fn sample(number: usize) -> impl Iterator<Item = f32> {
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let mut job = Elastic::join(Settings::new())?;
     job.stop_after(std::env::args().nth(1).map_or(Ok(1000), |steps| steps.parse())?);
-    let (mut weights, mut applied) = (vec![0f32; FEATURES], [0u64]);
+    let mut weights = vec![0f32; FEATURES];
+    let mut applied = [0u64];
 
     while let Some(step) = job.next_step(|state| {
         state.share("weights", &mut weights)?;

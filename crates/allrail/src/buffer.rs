@@ -2,7 +2,7 @@
 
 use crate::{Failed, Group};
 use allrail_rail::{Pages, Span};
-use allrail_scheduler::Plane;
+use allrail_scheduler::DataPlane;
 use allrail_types::{Element, Error, Result};
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
@@ -21,7 +21,7 @@ pub struct Buffer<T, B = ()> {
     _values: PhantomData<[T]>,
 }
 
-struct Registration(Arc<Plane>, Span);
+struct Registration(Arc<DataPlane>, Span);
 
 impl Drop for Registration {
     fn drop(&mut self) {
@@ -64,6 +64,7 @@ impl Group {
     pub fn allocate<T: Element>(&self, count: usize) -> Result<Buffer<T>> {
         let bytes = count.saturating_mul(size_of::<T>());
         let pages = self
+            .0
             .plane()
             .allocate(bytes)
             .map_err(|cause| Error::system(format_args!("allocate {count} elements"), cause))?;
@@ -96,10 +97,10 @@ impl Group {
     /// # Safety
     /// `memory` must stay mapped and writable until the registration is dropped.
     unsafe fn registration(&self, memory: Span) -> Result<Registration> {
-        let plane = self.plane();
+        let plane = self.0.plane();
         // SAFETY: the caller's promise.
         unsafe { plane.register(memory) }.map_err(|cause| {
-            let cause = crate::startup::rdma::explain(cause, memory.len(), plane.names());
+            let cause = allrail_startup::explain_registration(cause, memory.len(), plane.names());
             Error::system(format_args!("register {} bytes", memory.len()), cause)
         })?;
         Ok(Registration(plane.clone(), memory))

@@ -1,10 +1,9 @@
 //! Joining a job, and leaving it.
 
-use crate::node::Node;
-use crate::startup::{self, Host, Startup};
 use crate::{Agreement, Group, Settings};
-use allrail_control::ActorThread;
+use allrail_actor::ActorThread;
 use allrail_settings::{Config, Transport, check_timeout};
+use allrail_startup::{Host, Node, Startup};
 use allrail_types::{Error, Result};
 use std::fmt;
 use std::sync::Arc;
@@ -51,8 +50,9 @@ impl Communicator {
         let environment = allrail_settings::environment();
         let config = Config::resolve_node(settings.clone(), &environment)?;
         let settings = settings.job(config.job.clone());
-        let (all, host) = startup::call_roll(&config, nodes, ids)?;
-        let (all, host) = (Arc::<[u64]>::from(all), Arc::new(host));
+        let (all, host) = allrail_startup::call_roll(&config, nodes, ids)?;
+        let all = Arc::<[u64]>::from(all);
+        let host = Arc::new(host);
         let connect = |id| {
             let rank = rank_in(&all, id)?;
             let mut world =
@@ -89,18 +89,19 @@ impl Communicator {
     /// spoils the figures. There may be at most 128 ranks.
     pub fn tune(&self) -> Result<String> {
         let (node, _) = self.parts.as_ref().ok_or_else(Error::closed)?;
-        let profile = crate::probe::run(self, self.transport, &node.rails.planned, None)?;
+        let profile =
+            allrail_probe::run(&self.world.0, self.transport, node.planned_rails(), None)?;
         Ok(profile.to_string())
     }
 
     /// The first cause of failure, if there has been one.
     pub fn health(&self) -> Result<()> {
-        self.plane().health()
+        self.world.0.plane().health()
     }
 
     /// Sets how long a call may wait for live peers, for running calls too. `None` is no limit.
     pub fn set_timeout(&self, timeout: impl Into<Option<Duration>>) -> Result<()> {
-        self.plane().set_timeout(
+        self.world.0.plane().set_timeout(
             timeout.into().map(|timeout| check_timeout("the timeout", timeout)).transpose()?,
         );
         Ok(())
@@ -152,12 +153,12 @@ pub struct Admitted(pub(crate) Startup);
 impl Admitted {
     /// This rank.
     pub fn rank(&self) -> usize {
-        self.0.config.rank
+        self.0.config().rank
     }
 
     /// The number of ranks.
     pub fn size(&self) -> usize {
-        self.0.config.world_size
+        self.0.config().world_size
     }
 
     /// [`Group::agree`] for the group of all ranks, which needs no links.
@@ -167,9 +168,14 @@ impl Admitted {
 
     /// Opens the links, and returns once every rank is ready.
     pub fn connect(self) -> Result<Communicator> {
-        let transport = self.0.config.transport;
+        let transport = self.0.config().transport;
         let (node, world) = self.0.connect()?;
-        Ok(Communicator { world, ids: Arc::default(), transport, parts: Some((node, None)) })
+        Ok(Communicator {
+            world: Group(world),
+            ids: Arc::default(),
+            transport,
+            parts: Some((node, None)),
+        })
     }
 }
 

@@ -1,17 +1,9 @@
 //! A set of ranks, the options of a handle to it, and its sub-groups.
 
-use crate::node::Actors;
 use crate::{Agreement, Queue};
-use allrail_barrier::{Done, Forget, Visit};
-use allrail_control::Waiter;
-use allrail_engine::GroupIndex;
-use allrail_scheduler::Plane;
+use allrail_group::{Options, RawGroup};
 use allrail_settings::check_timeout;
-use allrail_topology::Topology;
-use allrail_types::{Algorithm, Error, ErrorKind, Extents, GroupId, Member, Rank, Result};
-use parking_lot::Mutex;
-use std::collections::HashMap;
-use std::sync::Arc;
+use allrail_types::{Algorithm, Error, Extents, Result};
 use std::time::Duration;
 
 /// Ranks that make calls together. A [`Communicator`](crate::Communicator) is the group of all.
@@ -22,150 +14,38 @@ use std::time::Duration;
 /// A clone is another handle to the same group. The `with_` methods give handles whose calls have
 /// other options.
 #[derive(Clone)]
-pub struct Group {
-    shared: Arc<Shared>,
-    pub(crate) options: Options,
-}
-
-#[derive(Clone, Copy)]
-pub(crate) struct Options {
-    pub algorithm: Algorithm,
-    pub levels: [Algorithm; 2],
-    pub shape: Extents,
-    pub timeout: Option<Duration>,
-    pub rail: Option<usize>,
-}
-
-impl Default for Options {
-    fn default() -> Self {
-        Self {
-            algorithm: Algorithm::Auto,
-            levels: [Algorithm::Auto; 2],
-            shape: Extents::NONE,
-            timeout: None,
-            rail: None,
-        }
-    }
-}
-
-struct Shared {
-    actors: Actors,
-    topology: Arc<Topology>,
-    index: GroupIndex,
-    id: GroupId,
-    epoch: u32,
-    rank: usize,
-    members: Vec<Member>,
-    /// How many sub-groups have been made of each list of members, by the id of the first.
-    children: Mutex<HashMap<GroupId, u64>>,
-}
-
-// A queued call holds a handle, so none is unfinished by now.
-impl Drop for Shared {
-    fn drop(&mut self) {
-        if self.index != GroupIndex::WORLD {
-            self.actors.plane.remove_group(self.index);
-            self.actors.barrier.do_send(Forget(self.id));
-        }
-    }
-}
+pub struct Group(pub(crate) RawGroup);
 
 impl Group {
-    pub(crate) fn world(actors: Actors, topology: Arc<Topology>, epoch: u32, rank: usize) -> Self {
-        let (index, id, members) =
-            (GroupIndex::WORLD, GroupId::WORLD, (0..topology.members() as Member).collect());
-        Self::new(Shared {
-            actors,
-            topology,
-            index,
-            id,
-            epoch,
-            rank,
-            members,
-            children: Mutex::default(),
-        })
-    }
-
-    /// Any group but the world.
-    pub(crate) fn of(
-        actors: Actors,
-        topology: Arc<Topology>,
-        (id, epoch): (GroupId, u32),
-        rank: usize,
-        members: Vec<Member>,
-    ) -> Self {
-        let index = actors.plane.add_group(id, epoch, rank as Rank, members.clone());
-        Self::new(Shared {
-            actors,
-            topology,
-            index,
-            id,
-            epoch,
-            rank,
-            members,
-            children: Mutex::default(),
-        })
-    }
-
-    fn new(shared: Shared) -> Self {
-        Self { shared: Arc::new(shared), options: Options::default() }
-    }
-
     /// This rank's position in the group.
     pub fn rank(&self) -> usize {
-        self.shared.rank
+        self.0.rank()
     }
 
     /// The number of ranks.
     pub fn size(&self) -> usize {
-        self.shared.members.len()
+        self.0.size()
     }
 
     /// Each rank's rank in the world, or its seat in an elastic job, which is how errors name it.
     pub fn world_ranks(&self) -> Vec<usize> {
-        self.shared.members.iter().map(|&member| member as usize).collect()
+        self.0.members().iter().map(|&member| member as usize).collect()
     }
 
     /// The queued forms of the calls, which return at once with a handle.
     pub fn queue(&self) -> Queue<'_> {
-        Queue(self)
+        Queue(&self.0)
     }
 
     /// The group of these of this group's ranks, in this order. Only they call it, and it waits for
     /// nobody. Making the same list again gives a new group.
     pub fn subgroup(&self, ranks: &[usize]) -> Result<Self> {
-        let Shared { actors, topology, id, epoch, members, children, .. } = &*self.shared;
-        actors.plane.check_epoch(*epoch)?;
-        let refuse = |reason| Error::invalid(format!("cannot make a sub-group: {reason}"));
-        let mut unused: Vec<_> = members.iter().copied().map(Some).collect();
-        let member = |&rank: &usize| match unused.get_mut(rank) {
-            Some(member) => {
-                member.take().ok_or_else(|| refuse(format!("rank {rank} is given twice")))
-            }
-            None => Err(refuse(format!("a group of {} has no rank {rank}", members.len()))),
-        };
-        let members = ranks.iter().map(member).collect::<Result<Vec<_>>>()?;
-        let rank = ranks.iter().position(|&rank| rank == self.rank());
-        let rank = rank.ok_or_else(|| {
-            refuse(format!("this is rank {}, which is not in the list", self.rank()))
-        })?;
-        let uses = *children
-            .lock()
-            .entry(id.child(&members, 0))
-            .and_modify(|uses| *uses += 1)
-            .or_default();
-        Ok(Self::of(
-            actors.clone(),
-            topology.clone(),
-            (id.child(&members, uses), *epoch),
-            rank,
-            members,
-        ))
+        self.0.subgroup(ranks).map(Self)
     }
 
     /// The next agreement called `name`. Like a named barrier, it takes no place in the order of calls.
     pub fn agree(&self, name: &str) -> Agreement {
-        Agreement::new(self.shared.actors.clone(), self.visit(name))
+        self.0.agree(name)
     }
 
     /// A collective that gives each rank the group of those with its `color`, ordered by `key` and
@@ -174,7 +54,7 @@ impl Group {
         let color = color.into();
         let own = [i64::from(color.is_some()), color.unwrap_or(0) as i64, key];
         let mut all = vec![[0; 3]; self.size()];
-        self.with(Options { timeout: self.options.timeout, ..Options::default() })
+        self.with(Options { timeout: self.0.options.timeout, ..Options::default() })
             .all_gather(&own, all.as_flattened_mut())?;
         let mut ranks: Vec<_> =
             (0..self.size()).filter(|&rank| all[rank][..2] == own[..2]).collect();
@@ -184,22 +64,19 @@ impl Group {
 
     /// Ends the job. Every call on every rank, now or later, fails with `reason`.
     pub fn abort(&self, reason: &str) {
-        let rank = self.shared.members[self.rank()];
-        self.plane().abort(Error::blaming(
-            ErrorKind::Aborted,
-            &[rank],
-            format!("rank {rank} aborted: {reason}"),
-        ));
+        self.0.abort(reason);
     }
 
     fn with(&self, options: Options) -> Self {
-        Self { shared: self.shared.clone(), options }
+        let mut handle = self.clone();
+        handle.0.options = options;
+        handle
     }
 
     /// A handle whose collectives use `algorithm`. All ranks must choose the same for a call.
     #[must_use]
     pub fn with_algorithm(&self, algorithm: Algorithm) -> Self {
-        self.with(Options { algorithm, levels: [Algorithm::Auto; 2], ..self.options })
+        self.with(Options { algorithm, levels: [Algorithm::Auto; 2], ..self.0.options })
     }
 
     /// A handle whose collectives use one algorithm `within` each host and another `across` hosts.
@@ -208,34 +85,35 @@ impl Group {
         self.with(Options {
             algorithm: Algorithm::Hierarchical,
             levels: [within, across],
-            ..self.options
+            ..self.0.options
         })
     }
 
     /// A handle whose even collectives state their `shape`, so that ranks compare that too.
     #[must_use]
     pub fn with_shape(&self, shape: &[usize]) -> Self {
-        self.with(Options { shape: Extents::of(shape), ..self.options })
+        self.with(Options { shape: Extents::of(shape), ..self.0.options })
     }
 
     /// A handle whose calls have this timeout instead of the communicator's.
     pub fn with_timeout(&self, timeout: Duration) -> Result<Self> {
         Ok(self.with(Options {
             timeout: Some(check_timeout("the timeout", timeout)?),
-            ..self.options
+            ..self.0.options
         }))
     }
 
     /// This rank's rails, best first, such as `shm`, `tcp:eth0` and `tcp:lo`.
     pub fn rails(&self) -> &[String] {
-        self.plane().names()
+        self.0.rails()
     }
 
     /// A handle whose sends and receives are pinned to one of this rank's [`rails`](Self::rails), and
     /// never move to another. `eth0` will do for `tcp:eth0`, and `tcp` for the first such rail. The
     /// other end must pin the message to the rail at its end of that cable.
     pub fn with_rail(&self, name: &str) -> Result<Self> {
-        let (rails, typed) = (self.rails(), name.trim());
+        let rails = self.rails();
+        let typed = name.trim();
         let whole = rails.iter().position(|rail| rail.eq_ignore_ascii_case(typed));
         let is_part = |(kind, device): (&str, &str)| {
             kind.eq_ignore_ascii_case(typed) || device.eq_ignore_ascii_case(typed)
@@ -248,69 +126,12 @@ impl Group {
                 rails.join(", ")
             ))
         };
-        Ok(self.with(Options { rail: Some(rail.ok_or_else(missing)?), ..self.options }))
-    }
-
-    pub(crate) fn members(&self) -> &[Member] {
-        &self.shared.members
-    }
-
-    pub(crate) fn actors(&self) -> &Actors {
-        &self.shared.actors
-    }
-
-    /// Fails if the job or this group's epoch has ended.
-    pub(crate) fn check_epoch(&self) -> Result<()> {
-        self.plane().check_epoch(self.shared.epoch)
-    }
-
-    pub(crate) fn topology(&self) -> &Arc<Topology> {
-        &self.shared.topology
-    }
-
-    /// The peer's rail at the other end of `rail`, if messages can be pinned to that.
-    pub(crate) fn opposite(&self, rank: usize, rail: usize) -> Option<usize> {
-        let topology = &self.shared.topology;
-        if rank == self.rank() {
-            Some(rail)
-        } else {
-            topology.opposite(self.shared.members[rank], rail)
-        }
-    }
-
-    fn visit(&self, name: &str) -> Visit {
-        let (Shared { id, epoch, members, .. }, timeout) = (&*self.shared, self.options.timeout);
-        let (members, name) = (members.clone(), name.to_owned());
-        Visit { group: *id, epoch: *epoch, members, name, value: Vec::new(), timeout }
-    }
-
-    pub(crate) fn reach_barrier(&self, name: &str, waiter: Arc<dyn Waiter>) -> Result<()> {
-        self.shared.actors.reach(self.visit(name), Done { waiter, values: Arc::default() })
-    }
-
-    /// Takes this member out of an elastic job, and ends a fixed one.
-    #[cfg(feature = "unstable")]
-    pub(crate) fn interrupt(&self, reason: &str) {
-        if self.shared.actors.is_elastic {
-            self.plane().abort(Error::new(ErrorKind::System, reason));
-        } else {
-            self.abort(reason);
-        }
-    }
-
-    #[inline]
-    pub(crate) fn plane(&self) -> &Arc<Plane> {
-        &self.shared.actors.plane
-    }
-
-    #[inline]
-    pub(crate) fn index(&self) -> GroupIndex {
-        self.shared.index
+        Ok(self.with(Options { rail: Some(rail.ok_or_else(missing)?), ..self.0.options }))
     }
 }
 
 impl std::fmt::Debug for Group {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "rank {} of {} in group {}", self.rank(), self.size(), self.shared.id)
+        self.0.fmt(f)
     }
 }

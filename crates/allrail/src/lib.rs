@@ -9,24 +9,19 @@
 //! Start it with `allrail run -n 4 -- ./sum`, or with torchrun, mpirun or srun.
 #![allow(unsafe_code)]
 
-mod agreement;
 mod buffer;
 mod calls;
 mod communicator;
 mod elastic;
 mod group;
-mod node;
 mod pending;
-mod probe;
 mod reduction;
-mod relay;
-mod startup;
 mod store;
 mod tensor;
 #[cfg(feature = "unstable")]
 pub mod unstable;
 
-pub use agreement::{Agreement, Vote};
+pub use allrail_group::{Agreement, Vote};
 pub use allrail_settings::{Progress, RailThreads, Settings, Shape, Transport};
 pub use allrail_store::{Key, Offer, Shard, Shards, Store};
 pub use allrail_types::{

@@ -1,7 +1,7 @@
 //! The handle of a queued call.
 
-use crate::Group;
-use allrail_control::{Signal, Waiter};
+use allrail_actor::{Signal, Waiter};
+use allrail_group::RawGroup;
 use allrail_types::{Error, Result};
 use parking_lot::Mutex;
 use std::fmt;
@@ -14,15 +14,16 @@ use std::time::{Duration, Instant};
 pub(crate) struct Slot<B> {
     signal: Signal,
     buffers: Mutex<Option<B>>,
-    group: Group,
+    group: RawGroup,
     _helper: Option<Arc<dyn Send + Sync>>,
 }
 
 const GONE: &str = "a finished future is not used again";
 
 impl<B> Slot<B> {
-    pub fn new(group: &Group, buffers: B, helper: Option<Arc<dyn Send + Sync>>) -> Arc<Self> {
-        let (signal, buffers) = (Signal::default(), Mutex::new(Some(buffers)));
+    pub fn new(group: &RawGroup, buffers: B, helper: Option<Arc<dyn Send + Sync>>) -> Arc<Self> {
+        let signal = Signal::default();
+        let buffers = Mutex::new(Some(buffers));
         Arc::new(Self { signal, buffers, group: group.clone(), _helper: helper })
     }
 

@@ -1,12 +1,11 @@
 //! Built-in and custom reductions.
 
-use allrail_engine::{Helper, Reduce};
+use allrail_engine::Reduce;
+use allrail_group::RawCall;
 use allrail_rail::Span;
-use allrail_reduce::Kernel;
-use allrail_types::{DType, Element, Op, Result};
+use allrail_types::{DType, Element, Op};
 use std::marker::PhantomData;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::ptr::NonNull;
 use std::sync::Arc;
 
 /// How elements of type `T` are combined: an [`Op`], which converts into this, or your own function.
@@ -29,15 +28,18 @@ impl<T: Element> Reduction<T> {
         Self(Kind::Custom(Arc::new(Custom(combine, PhantomData))), PhantomData)
     }
 
-    /// The op, whether it is custom, and a helper that is good while this or its owner lives.
+    /// Gives it to `call`, which must be a reduction of elements of type `T`.
     #[inline]
-    pub(crate) fn describe(&self) -> Result<(Option<Op>, bool, Helper)> {
-        Ok(match &self.0 {
-            &Kind::Builtin(op) => (Some(op), false, Helper::Kernel(Kernel::new(T::DTYPE, op)?)),
-            Kind::Custom(custom) => (None, true, Helper::Custom(NonNull::from(&**custom))),
-        })
+    pub(crate) fn attach<'a>(&'a self, call: RawCall<'a>) -> RawCall<'a> {
+        assert!(call.dtype() == T::DTYPE);
+        match &self.0 {
+            &Kind::Builtin(op) => call.op(op),
+            // SAFETY: the types are the same, and only reducing calls take a `Reduction`.
+            Kind::Custom(custom) => unsafe { call.custom_op(&**custom) },
+        }
     }
 
+    /// What keeps a custom reduction alive while a queued call runs.
     pub(crate) fn owner(&self) -> Option<Arc<dyn Send + Sync>> {
         match &self.0 {
             Kind::Builtin(_) => None,
@@ -89,7 +91,8 @@ impl<T: Element, F: Fn(&mut [T], &[T]) + Sync> Reduce for Custom<T, F> {
                 values.set_len(count);
             }
         };
-        let (mut totals, mut next) = (Vec::with_capacity(count), Vec::with_capacity(count));
+        let mut totals = Vec::with_capacity(count);
+        let mut next = Vec::with_capacity(count);
         load(&mut totals, sources[0]);
         for &source in sources[1..].iter().filter(|_| count > 0) {
             load(&mut next, source);

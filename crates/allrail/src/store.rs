@@ -1,8 +1,9 @@
 //! Opening a shard store, and what that needs of a group.
 
-use crate::startup::announce;
 use crate::{Group, Offer, Store};
-use allrail_store::{Job, Post};
+use allrail_group::RawGroup;
+use allrail_startup::announce;
+use allrail_store::{Post, StoreGroup};
 use allrail_types::{Error, Member, Result};
 use std::time::Duration;
 
@@ -12,19 +13,19 @@ impl Group {
     /// Unless the offers match each other and what their directories hold, it changes nothing, and
     /// fails on all with [`Refused`](crate::ErrorKind::Refused), which says who declined and why.
     pub fn open_store(&self, offer: &Offer) -> Result<Store> {
-        allrail_store::open(Box::new(Keepers(self.clone())), offer)
+        allrail_store::open(Box::new(GroupOfStore(self.0.clone())), offer)
     }
 
     /// Opens a store of this rank's own, in which it makes its calls alone. It lies beside any
     /// shared one in that directory, and has a budget of its own.
     pub fn open_local_store(&self, offer: &Offer) -> Result<Store> {
-        allrail_store::open_local(Box::new(Keepers(self.clone())), offer)
+        allrail_store::open_local(Box::new(GroupOfStore(self.0.clone())), offer)
     }
 }
 
-struct Keepers(Group);
+struct GroupOfStore(RawGroup);
 
-impl Job for Keepers {
+impl StoreGroup for GroupOfStore {
     fn rank(&self) -> usize {
         self.0.rank()
     }

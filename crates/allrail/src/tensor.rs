@@ -1,6 +1,7 @@
 //! Values that carry their type and shape.
 
 use allrail_engine::{Allocate, MAX_DIMENSIONS};
+use allrail_group::RawCall;
 use allrail_rail::Span;
 use allrail_types::{DType, Element, Error, Result};
 
@@ -62,13 +63,19 @@ impl Tensor {
         unsafe { self.data.bytes() }
     }
 
-    pub(crate) fn span(&self) -> Span {
-        self.data
-    }
-
-    pub(crate) fn room(place: &mut Option<Self>) -> &mut Room {
-        // SAFETY: `Room` is transparent.
-        unsafe { &mut *std::ptr::from_mut(place).cast() }
+    /// The call that gives the tensor in `place` to all ranks, or else puts another rank's there.
+    pub(crate) fn broadcast(place: &mut Option<Self>) -> RawCall<'_> {
+        match place {
+            // SAFETY: the data fits the shape, and the tensor is borrowed exclusively.
+            Some(tensor) => unsafe {
+                RawCall::give_tensor(tensor.dtype, &tensor.shape, tensor.data)
+            },
+            empty => {
+                // SAFETY: `Room` is transparent.
+                let room = unsafe { &mut *std::ptr::from_mut(empty).cast::<Room>() };
+                RawCall::take_tensor(room)
+            }
+        }
     }
 }
 
@@ -78,7 +85,7 @@ fn elements(shape: &[usize]) -> Option<usize> {
 
 /// The place where a tensor that is received is put.
 #[repr(transparent)]
-pub(crate) struct Room(Option<Tensor>);
+struct Room(Option<Tensor>);
 
 #[derive(Clone, Copy)]
 #[repr(C, align(64))]

@@ -3,7 +3,7 @@
 use crate::holder::{Holder, Shards};
 use crate::leader::Answer;
 use crate::post::Inbox;
-use crate::{Job, Key};
+use crate::{Key, StoreGroup};
 use allrail_proto::store_call::Kind;
 use allrail_proto::store_order::Body;
 use allrail_proto::{StoreCall, StoreReply};
@@ -11,7 +11,7 @@ use allrail_types::{Error, ErrorKind, Result};
 
 /// What a rank is doing.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Errand<'a> {
+pub enum RankActivity<'a> {
     Opening,
     Calling(&'a StoreCall),
     Serving,
@@ -19,25 +19,27 @@ pub enum Errand<'a> {
 
 /// Carries out the orders of one call. The outer error ends the store.
 pub fn follow(
-    job: &dyn Job,
+    group: &dyn StoreGroup,
     holder: &mut Holder,
     inbox: &Inbox,
-    errand: Errand,
+    activity: RankActivity,
     program: &mut dyn Shards,
 ) -> Result<Result<Answer>> {
-    let (serving, mut keys) = (errand == Errand::Serving, Vec::new());
-    let mut timeout = job.timeout().filter(|_| !serving);
+    let serving = activity == RankActivity::Serving;
+    let mut keys = Vec::new();
+    let mut timeout = group.timeout().filter(|_| !serving);
     loop {
-        let order = inbox.next(job, timeout)?;
+        let order = inbox.next(group, timeout)?;
         // From here on rank 0 knows better who is late.
-        timeout = timeout.and(job.timeout()).map(|timeout| timeout.saturating_mul(2));
-        let reply = match (&order.body, errand) {
+        timeout = timeout.and(group.timeout()).map(|timeout| timeout.saturating_mul(2));
+        let reply = match (&order.body, activity) {
             (Some(Body::End(fault)), _) => return Err(fault.into()),
-            (Some(Body::Call(first)), Errand::Calling(own))
+            (Some(Body::Call(first)), RankActivity::Calling(own))
                 if (first.kind, &first.key, &first.shorter)
                     != (own.kind, &own.key, &own.shorter) =>
             {
-                let (leader, me) = (job.members()[0], job.members()[job.rank()]);
+                let leader = group.members()[0];
+                let me = group.members()[group.rank()];
                 let message = format!(
                     "rank {me} wants to {}, but rank {leader} to {}",
                     describe(own),

@@ -107,8 +107,8 @@ impl Holder {
             (Kind::Put, _) => {
                 self.length =
                     program.length(&self.key).map_err(cannot("supplied"))?.min(MAX_LENGTH);
-                (reply.length, reply.footprint) =
-                    (self.length, Layout(self.length).footprint(self.length));
+                reply.length = self.length;
+                reply.footprint = Layout(self.length).footprint(self.length);
             }
             (Kind::Get, Some(shard)) => {
                 let shard = Shard::open(open(shard)?, shard, rank).map_err(unreadable)?;
@@ -126,7 +126,8 @@ impl Holder {
                         io::Error::other(format!("it has {} bytes, not {length}", shard.length));
                     return Err(Trouble::Other("truncated", cause));
                 }
-                (reply.length, reply.footprint) = (length, layout.footprint(length));
+                reply.length = length;
+                reply.footprint = layout.footprint(length);
             }
             _ => {}
         }

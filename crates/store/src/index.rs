@@ -82,7 +82,8 @@ impl Index {
 
     /// Up to `most` records, from this id on. They end early once their keys fill a MiB.
     pub fn records(&self, first: u64, most: usize) -> Result<Vec<Record>> {
-        let (mut records, mut bytes) = (Vec::new(), 0);
+        let mut records = Vec::new();
+        let mut bytes = 0;
         for row in self.database.begin_read()?.open_table(RECORDS)?.range(first..)?.take(most) {
             let (id, row) = row?;
             let (key, nonce, cost, lengths) = row.value();
@@ -127,7 +128,8 @@ impl Index {
     ) -> Result<Option<(usize, u64)>> {
         let ids = self.database.begin_read()?.open_table(IDS)?;
         while let Some((key, id)) = ids.range(..=query)?.next_back().transpose()? {
-            let (key, id) = (key.value(), id.value());
+            let key = key.value();
+            let id = id.value();
             let shared = key.iter().zip(query).take_while(|(a, b)| a == b).count();
             query = match shared {
                 0 => break,
@@ -153,7 +155,9 @@ impl Index {
     /// The least recently used records but `spared`, until they cost `needed` or there are `most`.
     pub fn oldest(&mut self, needed: u64, most: usize, spared: &[u64]) -> Result<Vec<u64>> {
         self.store_uses()?;
-        let (reading, mut ids, mut freed) = (self.database.begin_read()?, Vec::new(), 0);
+        let reading = self.database.begin_read()?;
+        let mut ids = Vec::new();
+        let mut freed = 0;
         let records = reading.open_table(RECORDS)?;
         for row in reading.open_table(AGES)?.iter()? {
             let id = row?.1.value();
@@ -170,12 +174,15 @@ impl Index {
 
     /// Removes these records and then adds one, all at once and for good.
     pub fn change(&mut self, removed: &[u64], added: Option<&Record>) -> Result<()> {
-        let (mut writing, mut totals) = (self.database.begin_write()?, self.totals);
+        let mut writing = self.database.begin_write()?;
+        let mut totals = self.totals;
         // Otherwise damage to the last commit would pass for a commit that was never finished.
         writing.set_two_phase_commit(true);
         {
-            let (mut ids, mut records) = (writing.open_table(IDS)?, writing.open_table(RECORDS)?);
-            let (mut uses, mut ages) = (writing.open_table(USES)?, writing.open_table(AGES)?);
+            let mut ids = writing.open_table(IDS)?;
+            let mut records = writing.open_table(RECORDS)?;
+            let mut uses = writing.open_table(USES)?;
+            let mut ages = writing.open_table(AGES)?;
             let mut times: Vec<_> = self.uses.iter().map(|(&id, &time)| (id, Some(time))).collect();
             for &id in removed {
                 if let Some(row) = records.remove(id)? {
@@ -238,7 +245,8 @@ mod tests {
         ) {
             let path = tempfile::NamedTempFile::new()?.into_temp_path();
             Index::create(&path, 1)?;
-            let (mut index, served) = (Index::open(&path)?, |id| id % 3 != 0);
+            let mut index = Index::open(&path)?;
+            let served = |id| id % 3 != 0;
             for (id, key) in (0..).zip(stored.iter().map(Key::from).chain(["\u{1}".into()])) {
                 index.change(&[], Some(&Record { id, key: key.encode()?, nonce: 0, cost: 0, lengths: vec![] }))?;
             }

@@ -6,7 +6,7 @@ use crate::index::Index;
 use crate::leader::Leader;
 use crate::shard::{is_confirmed, owner};
 use crate::store::Role;
-use crate::{Job, Store, reworded};
+use crate::{Store, StoreGroup, reworded};
 use allrail_proto::StoreOffer;
 use allrail_types::{Error, ErrorKind, Member, Result, differences};
 use prost::Message;
@@ -33,8 +33,13 @@ pub struct Offer {
 impl Offer {
     /// A `directory` that no other rank uses, and how many bytes of shards may be kept there.
     pub fn new(directory: impl Into<PathBuf>, budget: u64) -> Self {
-        let (model, format, objection) = Default::default();
-        Self { directory: directory.into(), budget, model, format, objection }
+        Self {
+            directory: directory.into(),
+            budget,
+            model: Default::default(),
+            format: Default::default(),
+            objection: Default::default(),
+        }
     }
 
     /// What the records belong to. It must be the same on all ranks, and as when they were stored.
@@ -55,25 +60,28 @@ impl Offer {
         Self { objection: Some(reason.into()), ..self }
     }
 
-    fn identity(&self, job: &dyn Job) -> Identity {
-        let (model, format) = (self.model.clone(), self.format.clone());
-        Identity { model, format, rank: job.rank(), world_size: job.members().len() }
+    fn identity(&self, group: &dyn StoreGroup) -> Identity {
+        let model = self.model.clone();
+        let format = self.format.clone();
+        Identity { model, format, rank: group.rank(), world_size: group.members().len() }
     }
 }
 
-/// Opens the store that all ranks of `job` share.
-pub fn open(job: Box<dyn Job>, offer: &Offer) -> Result<Store> {
-    let (members, rank) = (job.members().to_vec(), job.rank());
-    form(job, offer, "pool", members, rank).map_err(cannot_open)
+/// Opens the store that all ranks of `group` share.
+pub fn open(group: Box<dyn StoreGroup>, offer: &Offer) -> Result<Store> {
+    let members = group.members().to_vec();
+    let rank = group.rank();
+    form(group, offer, "pool", members, rank).map_err(cannot_open)
 }
 
 /// Opens one of this rank's own. Each identity has a folder, so that none is ever in another's way.
-pub fn open_local(job: Box<dyn Job>, offer: &Offer) -> Result<Store> {
-    let Identity { model, format, rank, world_size } = offer.identity(&*job);
+pub fn open_local(group: Box<dyn StoreGroup>, offer: &Offer) -> Result<Store> {
+    let Identity { model, format, rank, world_size } = offer.identity(&*group);
     let text = format!("{rank} {world_size} {} {model}{format}", model.len());
     let name = format!("local-{:016x}", XxHash3_64::oneshot(text.as_bytes()));
-    let (members, offer) = (vec![job.members()[rank]], Offer { objection: None, ..offer.clone() });
-    form(job, &offer, &name, members, 0).map_err(cannot_open)
+    let members = vec![group.members()[rank]];
+    let offer = Offer { objection: None, ..offer.clone() };
+    form(group, &offer, &name, members, 0).map_err(cannot_open)
 }
 
 fn cannot_open(error: Error) -> Error {
@@ -88,13 +96,14 @@ struct Holdings {
 }
 
 fn form(
-    job: Box<dyn Job>,
+    group: Box<dyn StoreGroup>,
     offer: &Offer,
     folder: &str,
     members: Vec<Member>,
     rank: usize,
 ) -> Result<Store> {
-    let (start, fresh) = (Instant::now(), u64::from_le_bytes(allrail_wire::random()?) | 1);
+    let start = Instant::now();
+    let fresh = u64::from_le_bytes(allrail_wire::random()?) | 1;
     let exchange = |mut own: StoreOffer| {
         own.objection
             .iter_mut()
@@ -102,7 +111,7 @@ fn form(
         let all = if members.len() == 1 {
             vec![own.encode_to_vec()]
         } else {
-            job.exchange(own.encode_to_vec())?
+            group.exchange(own.encode_to_vec())?
         };
         let read = |bytes: &Vec<u8>| {
             let objection = Some("its offer cannot be read".into());
@@ -116,7 +125,7 @@ fn form(
     let within = |cause| format!("in {}, {cause}", offer.directory.display());
 
     let holdings = check(offer)
-        .and_then(|()| inspect(offer, folder, offer.identity(&*job), rank).map_err(within));
+        .and_then(|()| inspect(offer, folder, offer.identity(&*group), rank).map_err(within));
     let offers = exchange(holdings.as_ref().map_or_else(
         |cause| objection(cause.clone()),
         |own| {
@@ -139,17 +148,19 @@ fn form(
             }
         },
     ))?;
-    let (id, channel) = (judge(&members, &offers)?, offers[0].fresh);
+    let id = judge(&members, &offers)?;
+    let channel = offers[0].fresh;
     let capacity = offers.iter().map(|offer| offer.budget).min().unwrap_or_default();
 
     let prepared = holdings.and_then(|own| prepare(own, id, rank).map_err(within));
-    let inbox = (rank > 0).then(|| job.post().inbox(channel));
+    let inbox = (rank > 0).then(|| group.post().inbox(channel));
     exchange(prepared.as_ref().err().cloned().map(objection).unwrap_or_default())?;
     let Holdings { directory, index, shards } = prepared.map_err(Error::invalid)?;
-    let (holder, ranks) = (Holder::new(directory, members[rank], shards), members.len());
+    let holder = Holder::new(directory, members[rank], shards);
+    let ranks = members.len();
     let leader = |index| Role::Leader(Box::new(Leader::new(index, capacity, members, channel)));
     let role = index.map(leader).or(inbox.map(Role::Follower)).expect("rank 0 has an index");
-    let (store, tally) = Store::open(role, holder, job, capacity)?;
+    let (store, tally) = Store::open(role, holder, group, capacity)?;
     if let Some([whole, damaged, used]) = tally {
         let place =
             if folder == "pool" { format!("on each of {ranks} ranks") } else { "locally".into() };
@@ -253,7 +264,8 @@ fn refuse(members: &[Member], reasons: impl Iterator<Item = Option<String>>) -> 
 fn prepare(mut own: Holdings, id: u64, rank: usize) -> Result<Holdings, Problem> {
     own.directory.dedicate(id)?;
     if rank == 0 && own.index.as_ref().is_none_or(|index| index.totals.store != id) {
-        let (path, draft) = (own.directory.index(), own.directory.index().with_extension("draft"));
+        let path = own.directory.index();
+        let draft = own.directory.index().with_extension("draft");
         Index::create(&draft, id)?;
         own.directory.publish(&draft, &path)?;
         own.index = Some(Index::open(&path)?);

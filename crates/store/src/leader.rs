@@ -2,7 +2,7 @@
 
 use crate::holder::{Holder, Shards};
 use crate::index::{self, Index, Record};
-use crate::{Job, Key, storage};
+use crate::{Key, StoreGroup, storage};
 use allrail_proto::store_call::Kind;
 use allrail_proto::store_order::Body;
 use allrail_proto::{
@@ -44,7 +44,7 @@ pub struct Answer {
 /// One call in progress.
 pub struct Turn<'a> {
     leader: &'a mut Leader,
-    job: &'a dyn Job,
+    group: &'a dyn StoreGroup,
     holder: &'a mut Holder,
     program: &'a mut dyn Shards,
     /// Whether the ranks that only serve can be left out.
@@ -63,19 +63,27 @@ impl Record {
 
 impl Leader {
     pub fn new(index: Index, capacity: u64, members: Vec<Member>, channel: u64) -> Self {
-        let (serving, damaged) = Default::default();
-        Self { index, capacity, members, channel, orders: 0, serving, damaged, failure: None }
+        Self {
+            index,
+            capacity,
+            members,
+            channel,
+            orders: 0,
+            serving: Default::default(),
+            damaged: Default::default(),
+            failure: None,
+        }
     }
 
     pub fn turn<'a>(
         &'a mut self,
-        job: &'a dyn Job,
+        group: &'a dyn StoreGroup,
         holder: &'a mut Holder,
         program: &'a mut dyn Shards,
     ) -> Turn<'a> {
         Turn {
             leader: self,
-            job,
+            group,
             holder,
             program,
             is_query: false,
@@ -90,17 +98,19 @@ impl Leader {
 
     /// The records that are served, those that are not, and the bytes that they all take.
     pub fn tally(&mut self) -> Result<[u64; 3]> {
-        let (all, damaged) = (self.index(|index| index.count())?, self.damaged.len() as u64);
+        let all = self.index(|index| index.count())?;
+        let damaged = self.damaged.len() as u64;
         Ok([all - damaged, damaged, self.index.totals.cost])
     }
 
     /// Tells the others that the store has ended, for this reason.
-    pub fn end(&mut self, job: &dyn Job, reason: &Error) -> Result<()> {
-        let (channel, body) = (self.channel, Some(Body::End(reason.into())));
+    pub fn end(&mut self, group: &dyn StoreGroup, reason: &Error) -> Result<()> {
+        let channel = self.channel;
+        let body = Some(Body::End(reason.into()));
         let order = StoreOrder { channel, number: u64::MAX, body, remove: Vec::new() };
         let orders = self.members[1..].iter().map(|&member| (member, order.clone()));
-        let limit = job.post().stretch(END_LIMIT);
-        let _ = job.post().dispatch(orders.collect()).collect(job, Some(limit));
+        let limit = group.post().stretch(END_LIMIT);
+        let _ = group.post().dispatch(orders.collect()).collect(group, Some(limit));
         self.index(Index::store_uses)
     }
 
@@ -138,7 +148,8 @@ impl Turn<'_> {
     fn carry_out(&mut self, call: &StoreCall) -> Result<Answer> {
         let record =
             if self.is_query { None } else { self.leader.index(|index| index.get(&call.key))? };
-        let (kind, id) = (call.kind(), record.as_ref().map(|record| record.id));
+        let kind = call.kind();
+        let id = record.as_ref().map(|record| record.id);
         let is_read = matches!(kind, Kind::Get | Kind::Truncate);
         let damage = id.and_then(|id| self.leader.damaged.get(&id)).filter(|_| is_read).cloned();
         let read = record.as_ref().filter(|_| is_read && damage.is_none());
@@ -160,10 +171,8 @@ impl Turn<'_> {
             (Kind::List, _) => return self.list(),
             (Kind::Lookup, _) => return self.look_up(&call.key),
             (Kind::Put, old) => {
-                let (id, nonce) = (
-                    self.leader.index.totals.highest + 1,
-                    u64::from_le_bytes(allrail_wire::random()?),
-                );
+                let id = self.leader.index.totals.highest + 1;
+                let nonce = u64::from_le_bytes(allrail_wire::random()?);
                 self.put(Record { id, key: call.key.clone(), nonce, cost, lengths }, old)?
             }
             (Kind::Get, Some(record)) => self.leader.index(|index| index.touch(record.id))?,
@@ -188,7 +197,8 @@ impl Turn<'_> {
         let kept = [(&old, "the one that it replaces"), (&newest, "the newest record")];
         let kept =
             Vec::from_iter(kept.iter().filter_map(|(kept, name)| Some((kept.as_ref()?, name))));
-        let (capacity, cost) = (self.leader.capacity, record.cost);
+        let capacity = self.leader.capacity;
+        let cost = record.cost;
         if cost.saturating_add(kept.iter().map(|(kept, _)| kept.cost).sum()) > capacity {
             let parts = kept.iter().map(|(kept, name)| format!(" the {} of {name}", kept.cost));
             let parts = Vec::from_iter(parts).join(" and");
@@ -210,7 +220,8 @@ impl Turn<'_> {
             return Err(storage(self.leader.members[0], "too little space is left for the index"));
         }
         self.leader.change(old.as_slice(), Some(&record))?;
-        (self.remove, self.settle) = (Vec::from_iter(old), Some(record));
+        self.remove = Vec::from_iter(old);
+        self.settle = Some(record);
         Ok(())
     }
 
@@ -234,7 +245,8 @@ impl Turn<'_> {
         let rival = self.leader.index(|index| index.get(&record.key))?;
         let rival = rival.map(|rival| rival.id).filter(|&id| id != record.id);
         self.leader.change(&[&[record.id], rival.as_slice()].concat(), Some(&record))?;
-        (self.remove, self.settle) = (Vec::from_iter(rival), Some(record));
+        self.remove = Vec::from_iter(rival);
+        self.settle = Some(record);
         Ok(())
     }
 
@@ -283,11 +295,10 @@ impl Turn<'_> {
     /// What has been decided stands, even if some rank does not hear of it.
     fn finish(mut self, outcome: Result<Answer>) -> Result<Answer> {
         if self.leader.failure.is_none() {
-            let (remove, settle) = (std::mem::take(&mut self.remove), self.settle.take());
-            let (fault, found) = (
-                outcome.as_ref().err().map(Into::into),
-                outcome.as_ref().ok().and_then(|answer| answer.found),
-            );
+            let remove = std::mem::take(&mut self.remove);
+            let settle = self.settle.take();
+            let fault = outcome.as_ref().err().map(Into::into);
+            let found = outcome.as_ref().ok().and_then(|answer| answer.found);
             let _ = self.round(&remove, |rank| {
                 let settle = settle.as_ref().map(|record| record.shard(rank));
                 Some(Body::Outcome(StoreOutcome { fault: Option::clone(&fault), found, settle }))
@@ -306,17 +317,20 @@ impl Turn<'_> {
     ) -> Result<Vec<StoreReply>> {
         let leader = &mut *self.leader;
         leader.orders += 1;
-        let (channel, number) = (leader.channel, leader.orders);
+        let channel = leader.channel;
+        let number = leader.orders;
         let order =
             |rank| StoreOrder { channel, number, remove: remove.to_vec(), body: body(rank) };
         let others = leader.members.iter().enumerate().skip(1);
         let others =
             others.filter(|(_, member)| !self.is_query || !leader.serving.contains(member));
-        let dispatch =
-            self.job.post().dispatch(others.map(|(rank, &member)| (member, order(rank))).collect());
+        let dispatch = self
+            .group
+            .post()
+            .dispatch(others.map(|(rank, &member)| (member, order(rank))).collect());
         let own = self.holder.perform(&order(0), self.program);
         let mut replies = dispatch
-            .collect(self.job, self.job.timeout())
+            .collect(self.group, self.group.timeout())
             .map_err(|error| leader.give_up(error))?;
         leader
             .serving

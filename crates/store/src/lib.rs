@@ -26,7 +26,7 @@ use allrail_types::{Error, ErrorKind, Member, Result};
 use std::time::Duration;
 
 /// What a store needs of its group.
-pub trait Job: Send + Sync {
+pub trait StoreGroup: Send + Sync {
     /// This rank's position in the group.
     fn rank(&self) -> usize;
     /// The group's members, by rank.

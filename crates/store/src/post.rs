@@ -1,7 +1,8 @@
 //! How orders get from rank 0 to the other ranks' programs, and replies back.
 
-use crate::Job;
-use allrail_control::{Clock, Peers, is_gone};
+use crate::StoreGroup;
+use allrail_actor::Clock;
+use allrail_grpc::{Peers, is_gone};
 use allrail_proto::store_client::StoreClient;
 use allrail_proto::store_order::Body;
 use allrail_proto::store_server::{self, StoreServer};
@@ -46,9 +47,11 @@ pub fn service(post: Post) -> StoreServer<Post> {
 #[tonic::async_trait]
 impl store_server::Store for Post {
     async fn perform(&self, request: Request<StoreOrder>) -> Result<Response<StoreReply>, Status> {
-        let (order, closed) = (request.into_inner(), || Status::not_found("the store is closed"));
+        let order = request.into_inner();
+        let closed = || Status::not_found("the store is closed");
         let mailbox = self.mailboxes.get(&order.channel).ok_or_else(closed)?.clone();
-        let (number, is_end) = (order.number, matches!(order.body, Some(Body::End(_))));
+        let number = order.number;
+        let is_end = matches!(order.body, Some(Body::End(_)));
         {
             let mut latest = mailbox.order.lock();
             if number > latest.0 {
@@ -75,15 +78,19 @@ impl Post {
     }
 
     pub(crate) fn inbox(&self, channel: u64) -> Inbox {
-        let (order, bell, reply) = Default::default();
-        let mailbox = Arc::new(Mailbox { order, bell, reply });
+        let mailbox = Arc::new(Mailbox {
+            order: Default::default(),
+            bell: Default::default(),
+            reply: Default::default(),
+        });
         self.mailboxes.insert(channel, mailbox.clone());
         Inbox { post: self.clone(), channel, mailbox }
     }
 
     /// Sends each of these members its order. They go on being sent until the result is dropped.
     pub(crate) fn dispatch(&self, orders: Vec<(Member, StoreOrder)>) -> Dispatch {
-        let ((done, replies), (stop, stopped)) = (mpsc::channel(), oneshot::channel());
+        let (done, replies) = mpsc::channel();
+        let (stop, stopped) = oneshot::channel();
         let missing: BTreeSet<_> = orders.iter().map(|order| order.0).collect();
         let calls =
             orders.into_iter().map(|(member, order)| deliver(self.peers.clone(), member, order));
@@ -133,10 +140,11 @@ impl Dispatch {
     /// Waits until each member has replied or cannot, or until the job fails or `timeout` has passed.
     pub fn collect(
         mut self,
-        job: &dyn Job,
+        group: &dyn StoreGroup,
         timeout: Option<Duration>,
     ) -> Result<BTreeMap<Member, StoreReply>> {
-        let (mut replies, mut failure) = (BTreeMap::new(), None);
+        let mut replies = BTreeMap::new();
+        let mut failure = None;
         while !self.missing.is_empty() {
             let news = match self.replies.recv_timeout(Clock::TICK) {
                 Ok(reply) => Some(reply),
@@ -144,7 +152,7 @@ impl Dispatch {
                 Err(_) => self
                     .missing
                     .iter()
-                    .find_map(|&member| Some((member, Err(job.check(member).err()?)))),
+                    .find_map(|&member| Some((member, Err(group.check(member).err()?)))),
             };
             match news {
                 Some((member, Ok(reply))) => {
@@ -156,7 +164,7 @@ impl Dispatch {
                 }
                 Some((_, Err(error))) => return Err(error),
                 None => {
-                    allrail_control::interrupted()?;
+                    allrail_actor::interrupted()?;
                     let late = Vec::from_iter(self.missing.iter().copied());
                     check_deadline(self.since, timeout, &late)
                         .map_err(|late| failure.take().unwrap_or(late))?;
@@ -183,8 +191,10 @@ pub struct Inbox {
 }
 
 impl Inbox {
-    pub fn next(&self, job: &dyn Job, timeout: Option<Duration>) -> Result<StoreOrder> {
-        let (since, leader, mut health) = (Instant::now(), job.members()[0], Ok(()));
+    pub fn next(&self, group: &dyn StoreGroup, timeout: Option<Duration>) -> Result<StoreOrder> {
+        let since = Instant::now();
+        let leader = group.members()[0];
+        let mut health = Ok(());
         loop {
             {
                 let mut latest = self.mailbox.order.lock();
@@ -199,8 +209,8 @@ impl Inbox {
                 }
             }
             health?;
-            allrail_control::interrupted()?;
-            health = job.check(leader).and_then(|()| check_deadline(since, timeout, &[leader]));
+            allrail_actor::interrupted()?;
+            health = group.check(leader).and_then(|()| check_deadline(since, timeout, &[leader]));
         }
     }
 

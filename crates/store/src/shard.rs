@@ -127,7 +127,8 @@ impl Writer {
 
     /// Returns once the file would survive a loss of power.
     pub fn finish(self, rank: u32) -> io::Result<()> {
-        let (given, length) = (self.done + self.partial.len() as u64, self.shard.length);
+        let given = self.done + self.partial.len() as u64;
+        let length = self.shard.length;
         self.failure.map_or(Ok(()), Err)?;
         if given < length {
             return Err(io::Error::other(format!(
@@ -141,7 +142,8 @@ impl Writer {
     }
 
     fn take(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let (length, block) = (self.shard.length, self.done / BLOCK);
+        let length = self.shard.length;
+        let block = self.done / BLOCK;
         let size = (length - self.done).min(BLOCK) as usize;
         let bytes = match &bytes[..bytes.len().min(size - self.partial.len())] {
             [] if !bytes.is_empty() => {
@@ -203,7 +205,8 @@ impl Shard {
     }
 
     fn load(&self, room: &mut [u8]) -> io::Result<()> {
-        let (block, mut stored) = (self.position / BLOCK, [0; 8]);
+        let block = self.position / BLOCK;
+        let mut stored = [0; 8];
         let mut load = || {
             self.file.read_exact_at(&mut stored, HEADER + 8 * block).map_err(cut_short)?;
             self.file
@@ -267,9 +270,11 @@ mod tests {
             piece in prop::sample::select(&[1000, BLOCK as usize, 1 << 20][..]),
             place in prop_oneof![0..64u64, 0..3 * BLOCK],
         ) {
-            let (written, length) = (lengths[0].max(lengths[1]), lengths[0].min(lengths[1]));
+            let written = lengths[0].max(lengths[1]);
+            let length = lengths[0].min(lengths[1]);
             let bytes: Vec<_> = (0..written).map(|index| (index % 251) as u8).collect();
-            let (file, shard) = (tempfile::tempfile()?, StoredShard { id: 1, nonce: 7, length: written });
+            let file = tempfile::tempfile()?;
+            let shard = StoredShard { id: 1, nonce: 7, length: written };
             let mut writer = Writer::new(file.try_clone()?, shard);
             bytes.chunks(piece).try_for_each(|piece| writer.write_all(piece))?;
             writer.finish(3)?;
@@ -287,7 +292,9 @@ mod tests {
             read(&mut all)?;
             prop_assert!(all == bytes[..length as usize]);
 
-            let (mut byte, place, mut all) = ([0], place % file.metadata()?.len(), Vec::new());
+            let mut byte = [0];
+            let place = place % file.metadata()?.len();
+            let mut all = Vec::new();
             file.read_exact_at(&mut byte, place)?;
             file.write_all_at(&[byte[0] ^ 1], place)?;
             let outcome = read(&mut all);

@@ -1,10 +1,10 @@
 //! The calls of an open store.
 
-use crate::follower::{Errand, describe, follow};
+use crate::follower::{RankActivity, describe, follow};
 use crate::holder::{Holder, Shards};
 use crate::leader::{Answer, Leader};
 use crate::post::Inbox;
-use crate::{Job, Key, Shard, reworded};
+use crate::{Key, Shard, StoreGroup, reworded};
 use allrail_proto::StoreCall;
 use allrail_proto::store_call::Kind;
 use allrail_types::{Error, ErrorKind, Result};
@@ -20,7 +20,7 @@ use std::io::{self, Read, Write};
 pub struct Store {
     /// `None` once it has ended. The index goes before the directory's lock does.
     role: Option<(Role, Holder)>,
-    job: Box<dyn Job>,
+    group: Box<dyn StoreGroup>,
     capacity: u64,
     /// Set during a call, and so for good once a callback has panicked.
     is_busy: bool,
@@ -66,12 +66,12 @@ impl Store {
     pub(crate) fn open(
         role: Role,
         holder: Holder,
-        job: Box<dyn Job>,
+        group: Box<dyn StoreGroup>,
         capacity: u64,
     ) -> Result<(Self, Option<[u64; 3]>)> {
         let mut this =
-            Self { role: Some((role, holder)), job, capacity, is_busy: false, end: closed() };
-        this.run(Errand::Opening, &mut Part::default())?;
+            Self { role: Some((role, holder)), group, capacity, is_busy: false, end: closed() };
+        this.run(RankActivity::Opening, &mut Part::default())?;
         let tally = match &mut this.role {
             Some((Role::Leader(leader), _)) => Some(leader.tally()?),
             _ => None,
@@ -80,7 +80,7 @@ impl Store {
     }
 
     pub(crate) fn report(&self, line: &str) {
-        self.job.report(line);
+        self.group.report(line);
     }
 
     /// The smallest budget that a rank has offered.
@@ -140,7 +140,8 @@ impl Store {
         shorter: impl Into<Key>,
         length: u64,
     ) -> Result<bool> {
-        let (key, shorter) = (key.into(), shorter.into());
+        let key = key.into();
+        let shorter = shorter.into();
         if key != shorter
             && !matches!((&key, &shorter), (Key::Tokens(all), Key::Tokens(some)) if all.starts_with(some))
         {
@@ -173,7 +174,7 @@ impl Store {
             return Err(Error::invalid("rank 0 makes the calls, and cannot serve them"));
         }
         loop {
-            match self.run(Errand::Serving, shards) {
+            match self.run(RankActivity::Serving, shards) {
                 Err(error) if error == closed() => return Ok(()),
                 Err(error) if self.role.is_none() => return Err(error),
                 _ => {}
@@ -198,10 +199,10 @@ impl Store {
     fn leave(&mut self) -> Result<()> {
         if self.is_busy {
             self.end =
-                crate::storage(self.job.members()[self.job.rank()], "a callback has panicked");
+                crate::storage(self.group.members()[self.group.rank()], "a callback has panicked");
         }
         match self.role.take() {
-            Some((Role::Leader(ref mut leader), _)) => leader.end(&*self.job, &self.end),
+            Some((Role::Leader(ref mut leader), _)) => leader.end(&*self.group, &self.end),
             _ => Ok(()),
         }
     }
@@ -220,29 +221,32 @@ impl Store {
             shorter: encode(shorter)?,
             shard: None,
         };
-        let outcome = self.run(Errand::Calling(&call), &mut part);
+        let outcome = self.run(RankActivity::Calling(&call), &mut part);
         outcome.map_err(|error| reworded(&error, format!("cannot {}: {error}", describe(&call))))
     }
 
-    fn run(&mut self, errand: Errand, program: &mut dyn Shards) -> Result<Answer> {
+    fn run(&mut self, activity: RankActivity, program: &mut dyn Shards) -> Result<Answer> {
         if self.is_busy {
             self.leave()?;
         }
-        let Self { role, job, is_busy, end, .. } = self;
+        let Self { role, group, is_busy, end, .. } = self;
         let (role, holder) = role.as_mut().ok_or_else(|| end.clone())?;
         let is_alone = matches!(role, Role::Leader(leader) if leader.is_alone());
         *is_busy = true;
         let (outcome, end) = match role {
-            _ if !is_alone && let Err(error) = job.check(job.members()[job.rank()]) => {
+            _ if !is_alone && let Err(error) = group.check(group.members()[group.rank()]) => {
                 (Err(error.clone()), Some(error))
             }
             Role::Leader(leader) => {
-                let turn = leader.turn(&**job, holder, program);
-                let outcome =
-                    if let Errand::Calling(call) = errand { turn.call(call) } else { turn.open() };
+                let turn = leader.turn(&**group, holder, program);
+                let outcome = if let RankActivity::Calling(call) = activity {
+                    turn.call(call)
+                } else {
+                    turn.open()
+                };
                 (outcome, leader.failure.clone())
             }
-            Role::Follower(inbox) => match follow(&**job, holder, inbox, errand, program) {
+            Role::Follower(inbox) => match follow(&**group, holder, inbox, activity, program) {
                 Ok(outcome) => (outcome, None),
                 Err(error) => (Err(error.clone()), Some(error)),
             },

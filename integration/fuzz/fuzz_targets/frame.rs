@@ -6,12 +6,12 @@
 #![no_main]
 
 use allrail_engine::{
-    Allocate, Details, Engine, Event, GroupIndex, Helper, Limits, LinkTimeouts, Memory, Message,
-    Request, Rules, Way,
+    Allocate, Details, Engine, Event, GroupIndex, Helper, Limits, LinkEvent, LinkTimeouts, Memory,
+    Message, Request, Rules, Way,
 };
 use allrail_rail::{LinkId, Sink, Span, Transfer};
 use allrail_reduce::Kernel;
-use allrail_schedule::{Network, Networks, Seat};
+use allrail_schedule::{Network, Networks, Position};
 use allrail_types::{Algorithm, Call, DType, Error, GroupId, Op, Operation, Timeout};
 use allrail_wire::{Header, Kind, MAX_PAYLOAD_BYTES};
 use std::alloc::{GlobalAlloc, Layout, System};
@@ -132,7 +132,8 @@ struct World {
 impl World {
     fn new(script: &mut Script) -> Self {
         NOW_NS.store(0, Relaxed);
-        let (size, bits) = (script.pick(&[2, 3]), script.byte());
+        let size = script.pick(&[2, 3]);
+        let bits = script.byte();
         let network =
             Network { piece_bytes: script.pick(&[64, 512]), ..Networks::default().across };
         let limits = Limits {
@@ -153,7 +154,7 @@ impl World {
         for me in 0..size {
             let clock = || Duration::from_nanos(NOW_NS.load(Relaxed));
             let engine = this.engines.push_mut(Engine::new(me, size, vec!["wire".into()], clock));
-            let seats = (0..size).map(|place| Seat { host: place / 2, place });
+            let seats = (0..size).map(|place| Position { host: place / 2, place });
             engine.configure(rules, seats.collect());
             this.groups.push((me < 2).then(|| engine.add_group(GroupId(1), 1, 1 - me, vec![1, 0])));
         }
@@ -189,7 +190,9 @@ impl World {
     fn call(&mut self, script: &mut Script) {
         use Operation::*;
         let collective = [AllReduce, Broadcast, AllGather, AllToAllUneven, BroadcastTensor];
-        let (kind, bits, count) = (script.below(8), script.byte(), script.pick(&[20, 0, 1, 100]));
+        let kind = script.below(8);
+        let bits = script.byte();
+        let count = script.pick(&[20, 0, 1, 100]);
         let algorithm = script.pick(Algorithm::ALL);
         for member in (0..self.engines.len()).filter(|member| bits >> member & 1 == 0) {
             let second = self.groups[member].filter(|_| bits & 8 != 0);
@@ -200,33 +203,42 @@ impl World {
             let bytes = 4 * count * if matches!(kind, 2 | 3) { ranks } else { 1 };
             let mut all = vec![UNTOUCHED; 2 * bytes + 3 * GUARD_BYTES];
             let span = Span::of_mut(&mut all).slice(GUARD_BYTES..2 * (bytes + GUARD_BYTES));
-            let (input, output) =
-                (span.slice(0..bytes), span.slice(span.len() - bytes..span.len()));
+            let input = span.slice(0..bytes);
+            let output = span.slice(span.len() - bytes..span.len());
             let ticket = self.buffers.len();
             let own = self.buffers.push_mut(Box::new(Buffers { all, output, finished: false }));
             let mut memory = Memory { input: None, output, helper: Helper::None };
-            let (counts, shape, mut details) = (vec![count; ranks], [count], Details::None);
+            let counts = vec![count; ranks];
+            let shape = [count];
+            let mut details = Details::None;
             match operation {
                 AllReduce => {
-                    (call.op, call.algorithm) = (Some(Op::Sum), algorithm);
+                    call.op = Some(Op::Sum);
+                    call.algorithm = algorithm;
                     memory.input = Some(input).filter(|_| bits & 16 != 0);
                     memory.helper = Helper::Kernel(Kernel::new(DType::U32, Op::Sum).unwrap());
                 }
-                Broadcast => (call.root, call.algorithm) = (Some(1), algorithm),
+                Broadcast => {
+                    call.root = Some(1);
+                    call.algorithm = algorithm;
+                }
                 AllGather => call.algorithm = algorithm,
                 AllToAllUneven => {
-                    (memory.input, details) = (Some(input), Details::Counts(&counts, &counts));
+                    memory.input = Some(input);
+                    details = Details::Counts(&counts, &counts);
                 }
                 BroadcastTensor => {
                     details = Details::Tensor(sends.then_some((DType::U32, &shape[..])));
                     memory.helper = Helper::Allocator(NonNull::from(&mut **own));
                 }
                 _ => {
-                    let (rail, acknowledged) = ((bits & 16 != 0).then_some(0), bits & 32 != 0);
+                    let rail = (bits & 16 != 0).then_some(0);
+                    let acknowledged = bits & 32 != 0;
                     details = Details::Message(Message { tag: 0, rail, acknowledged });
                     if sends {
                         call.root = Some(u32::from((member == 0) == second.is_none()));
-                        (memory.input, memory.output) = (Some(input), Span::EMPTY);
+                        memory.input = Some(input);
+                        memory.output = Span::EMPTY;
                     }
                 }
             }
@@ -252,7 +264,7 @@ impl World {
                         self.ends[end].posted.push_back(transfer);
                     }
                 } else if let Some(event) = engine.next_event() {
-                    if let Event::Fence(link, _) = event
+                    if let Event::Link(LinkEvent::Fence(link, _)) = event
                         && let Some(end) = find(link)
                     {
                         self.fence(end, ErrorKind::ConnectionReset);
@@ -289,7 +301,8 @@ impl World {
         else {
             return;
         };
-        let (engine, link) = (&mut self.engines[*member], *link);
+        let engine = &mut self.engines[*member];
+        let link = *link;
         if let Some(((header, payload), room)) = landing.pop_front_if(|_| how < 2) {
             // SAFETY: the engine promises this memory until `landed`.
             unsafe { room.bytes_mut() }.copy_from_slice(&payload);
@@ -318,7 +331,8 @@ impl World {
 
     /// Puts a frame first on its way to `end`: a changed copy of a real one, or any bytes.
     fn forge(&mut self, end: usize, script: &mut Script) {
-        let (bits, source) = (script.byte(), script.below(self.ends.len()));
+        let bits = script.byte();
+        let source = script.below(self.ends.len());
         let source = &mut self.ends[if bits & 1 == 0 { end } else { source }];
         let next = source.flying.front().filter(|_| bits & 2 == 0);
         let (mut header, mut payload) = next.unwrap_or(&source.last).clone();
@@ -349,7 +363,8 @@ impl World {
 
     fn step(&mut self, script: &mut Script) {
         let byte = usize::from(script.byte());
-        let (end, member) = (byte / 16 % self.ends.len(), byte / 16 % self.engines.len());
+        let end = byte / 16 % self.ends.len();
+        let member = byte / 16 % self.engines.len();
         match byte % 16 {
             0 | 1 => self.call(script),
             2 => (0..self.ends.len()).for_each(|end| self.transmit(end)),
@@ -367,7 +382,8 @@ impl World {
             }
             12 => self.fence(end, ErrorKind::ConnectionReset),
             13 if self.ends.len() < 16 => {
-                let (path, tier) = (self.ends.len() as u16, member as u8);
+                let path = self.ends.len() as u16;
+                let tier = member as u8;
                 self.connect(0, 1, None, Way { path, tier, ..Way::default() });
             }
             14 => {

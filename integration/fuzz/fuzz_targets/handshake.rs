@@ -23,7 +23,8 @@ fn credentials(me: Identity, token: &str, job: u64) -> Credentials {
 
 /// The peer says these bytes, whatever it hears.
 fn stranger(bytes: &[u8]) {
-    let (ours, stream) = (credentials(ACCEPTOR, "token", 7), || join(bytes, sink()));
+    let ours = credentials(ACCEPTOR, "token", 7);
+    let stream = || join(bytes, sink());
     assert!(ours.challenge(&mut stream()).now_or_never().unwrap().is_err());
     let dialled = ours.introduce(&mut stream(), DIALLER, Label::default()).now_or_never();
     assert!(dialled.unwrap().is_err());
@@ -51,11 +52,14 @@ fn meet(choice: u8, label: Label, mut noise: [&[u8]; 2]) {
     let heard = choice % 8 > 4 && clean(noise[0], SPEECH) && clean(noise[1], Intro::BYTES);
     let answered = heard && clean(noise[1], SPEECH);
 
-    let (dialler, acceptor) = (credentials(me, token, job), credentials(ACCEPTOR, "token", 7));
+    let dialler = credentials(me, token, job);
+    let acceptor = credentials(ACCEPTOR, "token", 7);
     let [(mut a, mut near), (mut b, mut far)] = [duplex(SPEECH), duplex(SPEECH)];
     let mut dial = pin!(dialler.introduce(&mut a, ACCEPTOR, label).fuse());
     let mut accept = pin!(acceptor.challenge(&mut b).fuse());
-    let (mut dialled, mut accepted, most) = (None, None, 8 + usize::from(choice & !7));
+    let mut dialled = None;
+    let mut accepted = None;
+    let most = 8 + usize::from(choice & !7);
     for _ in 0..3 * SPEECH.div_ceil(most) + 3 {
         dialled = dialled.or(dial.as_mut().now_or_never());
         accepted = accepted.or(accept.as_mut().now_or_never());

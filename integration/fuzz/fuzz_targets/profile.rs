@@ -2,7 +2,7 @@
 #![no_main]
 
 use allrail_profile::Stored;
-use allrail_schedule::{Hosts, Networks, Seat};
+use allrail_schedule::{Hosts, Networks, Position};
 use allrail_types::{Algorithm, Call, DType, Op, Operation};
 use std::sync::Arc;
 
@@ -12,7 +12,8 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let again = Stored::read("p", profile.to_string().as_bytes()).expect("it was written");
     assert_eq!((&again.profile, again.profile.digest()), (&profile, profile.digest()));
 
-    let (size, rank) = (profile.ring.len(), bytes.len() % profile.ring.len());
+    let size = profile.ring.len();
+    let rank = bytes.len() % profile.ring.len();
     stored.check_transport(profile.transport).unwrap();
     stored.check_size(size).unwrap();
     stored.check_size(size + 1).unwrap_err();
@@ -22,11 +23,12 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     assert!(profile.preference(rank, &names).into_iter().eq((0..names.len()).rev()));
 
     // As start-up applies it, and as the first calls then use it.
-    let (labels, mut seats) = (profile.labels(), vec![None; size]);
+    let labels = profile.labels();
+    let mut seats = vec![None; size];
     for (place, &rank) in (0..).zip(&profile.ring) {
-        seats[rank as usize] = Some(Seat { host: labels[rank as usize], place });
+        seats[rank as usize] = Some(Position { host: labels[rank as usize], place });
     }
-    let hosts = Arc::new(Hosts::seated(seats.into_iter().map(Option::unwrap)));
+    let hosts = Arc::new(Hosts::positioned(seats.into_iter().map(Option::unwrap)));
     let mut networks = Networks::default();
     let models = [(&mut networks.within, profile.within), (&mut networks.across, profile.across)];
     for (network, speed) in models {

@@ -38,7 +38,8 @@ def test_every_reduction(each):
 
     @each
     def _(world):
-        values, out = np.array([5 + world.rank]), np.array([0])
+        values = np.array([5 + world.rank])
+        out = np.array([0])
         for op, result in results.items():
             world.all_reduce(values, op, out=out)
             assert (values[0], out[0]) == (5 + world.rank, result)
@@ -56,7 +57,8 @@ def test_a_large_all_reduce_with_forced_algorithms(each):
 def test_reduce_and_broadcast(each):
     @each
     def _(world):
-        values, out = np.array([world.rank + 1]), np.array([0])
+        values = np.array([world.rank + 1])
+        out = np.array([0])
         world.reduce(values, 1, "max", out=out)
         assert out[0] == [0, 3, 0][world.rank]
         world.reduce(values, 2)
@@ -73,7 +75,8 @@ def test_calls_with_blocks(each, counts):
 
     @each
     def _(world):
-        own, root = blocks[world.rank], world.rank == 1
+        own = blocks[world.rank]
+        root = world.rank == 1
         world.all_gather(own, out := np.zeros_like(whole), counts=counts)
         assert_array_equal(out, whole)
         world.gather(own, out := np.zeros_like(whole) if root else None, 1, counts=counts)

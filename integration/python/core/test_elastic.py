@@ -50,7 +50,10 @@ def settings(settings, tmp_path):
 def test_a_member_joins_with_the_state_and_the_job_outlives_it(
     settings, start, then, failures, status
 ):
-    total, sizes, outcomes, other = numpy.array([100, 100]), [], [], None
+    total = numpy.array([100, 100])
+    sizes = []
+    outcomes = []
+    other = None
     with allrail.join(name="first", world_size=1, **settings) as job:
         for step in job.steps(state={"total": total}):
             if step.number == 3 and other is None:

@@ -22,7 +22,8 @@ def test_any_buffers_go_in_and_come_out(each, tmp_path):
             store.put("nothing")
             assert store.list() == ["nothing", (1, 2, 3)] and store.capacity == 1 << 20
             assert store.get([1, 2, 3]) == b"ab" + values.tobytes()
-            head, rest = bytearray(2), numpy.empty_like(values)
+            head = bytearray(2)
+            rest = numpy.empty_like(values)
             assert store.get_into((1, 2, 3), head, rest) and (rest == values).all()
             with pytest.raises(allrail.StorageError, match="8 bytes, but the buffers have 2"):
                 store.get_into((1, 2, 3), head)

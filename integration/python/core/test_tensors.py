@@ -36,7 +36,8 @@ def test_a_view_into_storage_that_was_freed_is_refused(worlds):
 
 
 def test_a_queued_call_keeps_the_storage_that_its_tensor_had(worlds):
-    tensor, received = torch.ones(1 << 24), torch.zeros(1 << 24)
+    tensor = torch.ones(1 << 24)
+    received = torch.zeros(1 << 24)
     send = worlds[0].queue.send(tensor, 1)
     tensor.data = torch.zeros(1 << 24)
     worlds[1].receive(received, 0)

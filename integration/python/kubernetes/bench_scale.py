@@ -14,7 +14,8 @@ def test_scale(namespace, tmp_path):
     job = namespace.start(namespace.example("elastic"))
     job.reaches(members=2)
     follow = ["kubectl", "logs", "-n", namespace.name, "--follow", "--tail=1", job.pods()[0]]
-    times, size = {}, 2
+    times = {}
+    size = 2
     for target in [6, 3, 2, 3, 2] * ROUNDS:
         with subprocess.Popen(follow, stdout=subprocess.PIPE, text=True) as log:
             next(log.stdout)

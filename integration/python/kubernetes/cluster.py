@@ -112,7 +112,8 @@ def manifest(name, script, **spec):
 
 class Job:
     def __init__(self, namespace, name):
-        self.namespace, self.name = namespace, name
+        self.namespace = namespace
+        self.name = name
         self.selector = f"--selector=allrail.dev/job={name}"
 
     def status(self):

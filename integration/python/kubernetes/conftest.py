@@ -24,7 +24,8 @@ def operator(request, tmp_path_factory):
     programs["examples/elastic"] = built / "examples/elastic"
     load_image(tmp_path_factory.mktemp("image"), IMAGE, programs)
     system = Namespace("allrail")
-    chart, wait = ROOT / "services/operator/chart", ["--wait", f"--timeout={HANG}s"]
+    chart = ROOT / "services/operator/chart"
+    wait = ["--wait", f"--timeout={HANG}s"]
     run("helm", "install", "allrail", chart, "--namespace=allrail", "--set=replicas=2", *wait)
     return system
 

@@ -67,7 +67,8 @@ def test_survivors_keep_their_processes_through_scaling_and_losses(namespace, op
     assert f"Draining: pod {leaver} leaves after this step" in job.events()
 
     def replaced(act):
-        victim, epoch = job.pods()[2], job.status()["epoch"]
+        victim = job.pods()[2]
+        epoch = job.status()["epoch"]
         act(victim)
         until(lambda: victim not in job.pods())
         status = job.reaches(lambda status: status["epoch"] > epoch, members=3)

@@ -56,7 +56,8 @@ def reference(link):
 
 def span(own):
     failure = {"error": True, "otel.status_description": own.status.message}
-    start, end = own.start_time_unix_nano // 1000, own.end_time_unix_nano // 1000
+    start = own.start_time_unix_nano // 1000
+    end = own.end_time_unix_nano // 1000
     ids = own.trace_id[8:], own.trace_id[:8], own.span_id, own.parent_span_id
     rest = [text(own.name), many([reference(link) for link in own.links]), i32(1)]
     rest += [i64(start), i64(end - start)]

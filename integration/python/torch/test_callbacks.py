@@ -20,7 +20,8 @@ def start(value):
 
 @on_every_rank
 def test_callbacks_at_any_depth_have_one_order_on_all_ranks():
-    pace, started = random.Random(dist.get_rank()), {}
+    pace = random.Random(dist.get_rank())
+    started = {}
 
     def tree(number, depth):
         def children(_):
@@ -45,7 +46,8 @@ def test_callbacks_at_any_depth_have_one_order_on_all_ranks():
 def test_a_call_that_is_held_back_neither_blocks_nor_is_lost_by_closing():
     def body(rank):
         # Rank 1 has yet to make the first call, so rank 0's callback cannot have run.
-        go, values = threading.Event(), torch.ones(2, 3).t()
+        go = threading.Event()
+        values = torch.ones(2, 3).t()
         if rank == 1:
             dist.recv(torch.zeros(1), 0)
             go.set()
@@ -72,7 +74,8 @@ def test_a_call_that_is_held_back_neither_blocks_nor_is_lost_by_closing():
 def test_a_callback_that_is_attached_after_the_next_call_comes_after_it(late):
     if dist.get_rank() == late:
         time.sleep(0.1)
-    first, values = start(0), torch.ones(1)
+    first = start(0)
+    values = torch.ones(1)
     second = dist.all_reduce(values, async_op=True)
     if dist.get_rank() == late:
         first.wait()

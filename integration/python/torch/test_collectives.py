@@ -32,7 +32,8 @@ class Tensors:
     """Makes tensors of one layout inside larger ones, whose other elements must not change."""
 
     def __init__(self, layout):
-        self.layout, self.made = layout, []
+        self.layout = layout
+        self.made = []
 
     def of(self, values):
         rows, columns = values.shape
@@ -137,7 +138,8 @@ def reduce_scatter_uneven(rank, make):
 
 
 def reduce_scatter_single(rank, make):
-    output, values = make.blank(), make.of(block(rank, 2 * RANKS))
+    output = make.blank()
+    values = make.of(block(rank, 2 * RANKS))
     return dist.reduce_scatter_single, (output, values), output, total(2 * RANKS).chunk(RANKS)[rank]
 
 
@@ -155,7 +157,8 @@ def all_to_all(rank, make):
 
 
 def all_to_all_single(rank, make):
-    output, values = make.blank(2 * RANKS), make.of(block(rank, 2 * RANKS))
+    output = make.blank(2 * RANKS)
+    values = make.of(block(rank, 2 * RANKS))
     expected = torch.cat([block(source, 2 * RANKS).chunk(RANKS)[rank] for source in EVERY])
     # One rank spells out what the others leave to the default.
     splits = ([2] * RANKS,) * 2 if rank == 0 else ()
@@ -164,7 +167,8 @@ def all_to_all_single(rank, make):
 
 def all_to_all_single_uneven(rank, make):
     _, (outputs, inputs), _, expected = all_to_all(rank, make)
-    output, values = make.of(torch.cat(outputs)), make.of(torch.cat(inputs))
+    output = make.of(torch.cat(outputs))
+    values = make.of(torch.cat(inputs))
     splits = [[len(part) for part in parts] for parts in (outputs, inputs)]
     return dist.all_to_all_single, (output, values, *splits), output, torch.cat(expected)
 
@@ -249,12 +253,14 @@ def test_average_and_premultiplied_sum():
         (ReduceOp.PREMUL_SUM(0.5), total(RANKS) / 2),
         (ReduceOp.PREMUL_SUM(torch.tensor([2.0])), total(RANKS) * 2),
     ]:
-        values, part = block(rank, RANKS), torch.zeros(1, 3)
+        values = block(rank, RANKS)
+        part = torch.zeros(1, 3)
         dist.reduce_scatter_single(part, values, op)
         same((part[0], values), (expected[rank], block(rank, RANKS)))
         dist.reduce(values, 1, op)
         same(values, expected if rank == 1 else block(rank, RANKS))
-        one, other = block(rank, RANKS), block(rank, RANKS)
+        one = block(rank, RANKS)
+        other = block(rank, RANKS)
         dist.all_reduce(one, op)
         dist.all_reduce_coalesced([other], op)
         same((one, other), (expected, expected))
@@ -273,7 +279,8 @@ def test_other_types_are_moved(dtype):
 
 @on_every_rank
 def test_odd_tensors():
-    scalar, empty = torch.tensor(2), torch.empty(0, 3)
+    scalar = torch.tensor(2)
+    empty = torch.empty(0, 3)
     parameter = torch.nn.Parameter(torch.ones(2, 3).t())
     with torch.inference_mode():
         inferred = torch.ones(2, 3).t()
@@ -301,7 +308,8 @@ def test_a_large_tensor():
 
 @on_every_rank
 def test_functional_collectives():
-    rank, world = dist.get_rank(), dist.group.WORLD
+    rank = dist.get_rank()
+    world = dist.group.WORLD
     inputs = [block(rank, RANKS), block(rank, 2 * RANKS)]
     totals = [total(RANKS), total(2 * RANKS)]
     gathered = [torch.cat([block(source, len(each)) for source in EVERY]) for each in inputs]
@@ -330,7 +338,8 @@ def test_compiled_code_makes_collectives():
 
 @on_every_rank
 def test_objects():
-    rank, values = dist.get_rank(), [{"rank": rank, "text": "x" * 100 * rank} for rank in EVERY]
+    rank = dist.get_rank()
+    values = [{"rank": rank, "text": "x" * 100 * rank} for rank in EVERY]
     outputs = [None] * RANKS
     dist.all_gather_object(outputs, values[rank])
     assert outputs == values
@@ -397,7 +406,8 @@ def test_queued_calls_on_one_tensor_keep_their_order_through_copies(views):
 
 @on_every_rank
 def test_subnormals_survive_a_rank_that_flushes_them():
-    values, expected = torch.full((100_000,), 1e-40), torch.full((100_000,), 1e-40) * RANKS
+    values = torch.full((100_000,), 1e-40)
+    expected = torch.full((100_000,), 1e-40) * RANKS
     torch.set_flush_denormal(dist.get_rank() == 1)
     dist.all_reduce(values)
     torch.set_flush_denormal(False)

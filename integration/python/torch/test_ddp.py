@@ -46,7 +46,8 @@ def check_gradients(model, reference, batches, **tolerance):
 )
 @on_every_rank
 def test_gradients_accumulate(options):
-    model, rank = DistributedDataParallel(network(), **options), dist.get_rank()
+    model = DistributedDataParallel(network(), **options)
+    rank = dist.get_rank()
     for step in (0, 2):
         with model.no_sync():
             backward(model, batch(rank, step))

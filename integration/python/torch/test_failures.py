@@ -114,7 +114,8 @@ def test_a_receive_times_out_and_fails_its_future():
 
 
 def test_abort_ends_the_calls_of_all_ranks_and_the_job_can_start_again():
-    store, waiting = Store(), FORK.Barrier(RANKS)
+    store = Store()
+    waiting = FORK.Barrier(RANKS)
 
     def body(rank):
         join(rank, RANKS, store.client())

@@ -71,7 +71,8 @@ def test_threads_use_a_group_each():
 
 @on_every_rank
 def test_callbacks_run_in_order_and_may_wait_for_calls_of_their_own():
-    inner, order = dist.new_group(), []
+    inner = dist.new_group()
+    order = []
 
     def again(future):
         (tensor,) = (
@@ -116,7 +117,8 @@ def test_the_profiler_hooks_and_dispatch_modes_see_calls():
         assert sum_of_ranks() == 3
     assert mode.get_total_counts() == 1
 
-    group, seen = dist.new_group(), []
+    group = dist.new_group()
+    seen = []
     group.register_pre_hook(1, lambda call: seen.append("before"))
     group.register_post_hook(1, lambda call: seen.append("after"))
     sum_of_ranks(group)
@@ -125,7 +127,8 @@ def test_the_profiler_hooks_and_dispatch_modes_see_calls():
 
 @on_every_rank
 def test_a_groups_own_methods_take_their_short_forms():
-    world, tensor = dist.group.WORLD, torch.tensor([dist.get_rank()])
+    world = dist.group.WORLD
+    tensor = torch.tensor([dist.get_rank()])
     before = world._get_sequence_number_for_group()
     world.allreduce(tensor, dist.ReduceOp.MAX).wait()
     world.allreduce([tensor]).wait()

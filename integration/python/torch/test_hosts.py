@@ -88,7 +88,8 @@ def test_a_file_store_or_a_store_on_another_host_than_rank_0(hosts, method, requ
 @pytest.mark.parametrize("hosts", [V4], ids=["IPv4"], indirect=True)
 def test_ranks_that_can_only_be_reached_at_published_ports(hosts, tmp_path):
     for number, name in enumerate(hosts):
-        own, other = f"203.0.113.{number + 1}", f"203.0.113.{2 - number}"
+        own = f"203.0.113.{number + 1}"
+        other = f"203.0.113.{2 - number}"
         ip(f"-n {name} route add {other} via 192.0.2.{2 - number}")
         published = " ".join(
             f"ip daddr {own} tcp dport {9000 + step} dnat to 192.0.2.{number + 1}:{7000 + step};"

@@ -57,7 +57,8 @@ def test_a_batch_passes_strided_tensors_round_a_ring(rows):
 @on_every_rank
 def test_an_open_receive_holds_nothing_up():
     rank, before, after = neighbours()
-    late, early = torch.zeros(2, 2)[:, 0], torch.zeros(2, 2)[:, 0]
+    late = torch.zeros(2, 2)[:, 0]
+    early = torch.zeros(2, 2)[:, 0]
     waiting = dist.irecv(late, before, tag=1)
     future = waiting.get_future()
 

@@ -95,7 +95,8 @@ def test_a_view_into_storage_that_was_freed_is_refused():
 
 
 def test_two_roots_hear_of_it_at_the_latest_when_they_destroy_the_group():
-    store, made = Store(), FORK.Barrier(2)
+    store = Store()
+    made = FORK.Barrier(2)
 
     def body(rank):
         join(rank, 2, store.client())

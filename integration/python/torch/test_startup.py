@@ -70,7 +70,8 @@ def test_starting_again_on_one_store_leaks_nothing():
     store = Store()
 
     def body(rank):
-        client, counts = store.client(), []
+        client = store.client()
+        counts = []
         for _ in range(8):
             join(rank, RANKS, client)
             dist.all_reduce(
@@ -92,7 +93,8 @@ class Watched(dist.Store):
 
     def __init__(self, inner, watcher):
         super().__init__()
-        self.inner, self.watcher = inner, watcher
+        self.inner = inner
+        self.watcher = watcher
 
     def set(self, key, value):
         self.inner.set(key, value)
@@ -110,7 +112,8 @@ class Watched(dist.Store):
 
 @pytest.mark.parametrize("first", [0, 1])
 def test_leftovers_of_a_killed_attempt_do_no_harm(first):
-    store, misled = Store(), FORK.Event()
+    store = Store()
+    misled = FORK.Event()
 
     def killed(rank):
         join(rank, 2, store.client())
@@ -154,7 +157,8 @@ def test_one_host_stays_on_loopback_and_keeps_its_token_quiet(capfd, tmp_path):
         assert (tmp_path / "token").read_text() not in str(os.environ)
 
     launch(2, body)
-    token, output = (tmp_path / "token").read_text(), "".join(capfd.readouterr())
+    token = (tmp_path / "token").read_text()
+    output = "".join(capfd.readouterr())
     assert len(token) == 64 and "ranks ready" in output and token not in output
 
 

@@ -46,7 +46,8 @@ def test_a_checkpoint_of_three_ranks_loads_on_two(tmp_path):
 
 def redistribute(rank):
     ranks = dist.get_world_size()
-    line, square = init_device_mesh("cpu", (ranks,)), init_device_mesh("cpu", (2, 2))
+    line = init_device_mesh("cpu", (ranks,))
+    square = init_device_mesh("cpu", (2, 2))
     placements = [Replicate(), Shard(0), Shard(1)]
 
     def check(tensor, mesh, layout, whole):

@@ -17,7 +17,8 @@ import allrail
 
 def test_a_messages_timeout_runs_only_while_it_is_waited_for():
     def body(rank):
-        group, tensor = dist.new_group(timeout=timedelta(seconds=0.2)), torch.zeros(5_000_000)
+        group = dist.new_group(timeout=timedelta(seconds=0.2))
+        tensor = torch.zeros(5_000_000)
         if rank == 0:
             with pytest.raises(allrail.TimeoutError, match=r"after 200ms.*rank 1 did not send"):
                 dist.recv(tensor, 1, group)

@@ -70,7 +70,8 @@ class Workers:
             os.environ["GLOO_SOCKET_IFNAME"] = "lo"
             body(rank, pipe)
 
-        self.pipes, self.processes = [], []
+        self.pipes = []
+        self.processes = []
         for rank in range(size):
             ours, theirs = FORK.Pipe()
             self.processes.append(FORK.Process(target=run, args=(rank, theirs)))
@@ -111,7 +112,8 @@ class World:
     """Three ranks that the tests share, until one of those fails."""
 
     def __init__(self):
-        self.tests, self.workers = [], None
+        self.tests = []
+        self.workers = None
 
     def run(self, index, arguments):
         if self.workers is None:

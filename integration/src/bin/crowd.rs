@@ -4,7 +4,8 @@
 //! until it is admitted. It has no rails, and serves nothing.
 
 use actix::Actor;
-use allrail_control::{Access, ActorThread, Lifeline, Peers};
+use allrail_actor::{ActorThread, PanicGuard};
+use allrail_grpc::{Access, Peers};
 use allrail_integration::{PATIENCE, Process};
 use allrail_membership::{Enter, Join, Membership, Setup, Wiring};
 use allrail_proto::coordinator_client::CoordinatorClient;
@@ -25,7 +26,8 @@ async fn admit(
 ) -> actix::Addr<Membership> {
     let application =
         Application { name: format!("worker-{rank}"), min_size: size, ..Application::default() };
-    let (address, host) = (format!("127.1.{}.{}:1", rank >> 8, rank & 255), format!("host-{rank}"));
+    let address = format!("127.1.{}.{}:1", rank >> 8, rank & 255);
+    let host = format!("host-{rank}");
     let mut setup = Setup {
         rank,
         world_size: size,
@@ -37,7 +39,7 @@ async fn admit(
         patience: PATIENCE,
     };
     if elastic {
-        let mut client = CoordinatorClient::new(allrail_control::connect(
+        let mut client = CoordinatorClient::new(allrail_grpc::connect(
             vec![coordinator],
             &Access::default(),
             None,
@@ -59,8 +61,8 @@ async fn admit(
         subscribers: Vec::new(),
         progress: Default::default(),
         warn: drop,
-        board: Default::default(),
-        lifeline: Lifeline::new("membership", Arc::new(drop)),
+        pending_calls: Default::default(),
+        panic_guard: PanicGuard::new("membership", Arc::new(drop)),
     };
     let member = Membership::new(setup, wiring).start();
     member.send(Join(PATIENCE)).await.unwrap().unwrap();
@@ -85,8 +87,9 @@ fn main() {
     let [_, allrail, kind, size] = &Vec::from_iter(std::env::args())[..] else {
         panic!("three arguments")
     };
-    let (size, elastic, folder) =
-        (size.parse().unwrap(), kind == "elastic", tempfile::tempdir().unwrap());
+    let size = size.parse().unwrap();
+    let elastic = kind == "elastic";
+    let folder = tempfile::tempdir().unwrap();
     let files = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files }).unwrap();
     let mut command = Command::new(allrail);
@@ -96,7 +99,8 @@ fn main() {
     let coordinator =
         Process::start(command.env_remove("ALLRAIL_TOKEN").env("ALLRAIL_INSECURE", "1"));
     let address = coordinator.line().replace("listening on ", "").parse().unwrap();
-    let (thread, start) = (ActorThread::start("crowd", None).unwrap(), Instant::now());
+    let thread = ActorThread::start("crowd", None).unwrap();
+    let start = Instant::now();
     let crowd = async move || {
         let tasks =
             Vec::from_iter((0..size).map(|rank| actix::spawn(admit(rank, size, elastic, address))));
@@ -107,8 +111,8 @@ fn main() {
         Ok(members)
     };
     let _members = thread.run(crowd).unwrap();
-    let (seconds, kib) =
-        (start.elapsed().as_secs_f64(), figure(&coordinator, "status", &["VmHWM:"]));
+    let seconds = start.elapsed().as_secs_f64();
+    let kib = figure(&coordinator, "status", &["VmHWM:"]);
     // The kernel counts this for each connection.
     let sockets = Command::new("ss")
         .args(["-Htin", "sport", "=", &address.port().to_string()])

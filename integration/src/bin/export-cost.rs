@@ -16,7 +16,8 @@ fn main() -> Result<()> {
     let plain = Communicator::from_env()?;
     set(endpoint);
     let exported = Communicator::connect(Settings::new().coordinator(second).standalone(false))?;
-    let (input, mut output) = (vec![1f32; 1 << 18], vec![0f32; 1 << 18]);
+    let input = vec![1f32; 1 << 18];
+    let mut output = vec![0f32; 1 << 18];
     for _ in 0..rounds {
         for world in [&plain, &exported] {
             let start = Instant::now();

@@ -48,7 +48,8 @@ intercept! {
 }
 
 fn obey(world: &Communicator, store: &mut Option<Store>, words: &[&str]) -> Result<()> {
-    let (rank, number) = (world.rank(), |index: usize| words[index].parse::<u32>().unwrap());
+    let rank = world.rank();
+    let number = |index: usize| words[index].parse::<u32>().unwrap();
     let key = |index: usize| Vec::from_iter(words[index].bytes().map(u32::from));
     match (words[0], store) {
         ("die-at", _) => FUSE.store(number(1).into(), SeqCst),
@@ -67,7 +68,8 @@ fn obey(world: &Communicator, store: &mut Option<Store>, words: &[&str]) -> Resu
 }
 
 fn main() -> Result<()> {
-    let (world, mut store) = (Communicator::from_env()?, None);
+    let world = Communicator::from_env()?;
+    let mut store = None;
     for line in std::io::stdin().lines().map_while(|line| line.ok()) {
         match obey(&world, &mut store, &Vec::from_iter(line.split('\t'))) {
             Ok(()) => println!("ok"),

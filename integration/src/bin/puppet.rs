@@ -48,7 +48,8 @@ impl Puppet {
                 assert!(values.into_iter().eq(0..number(1) as u32), "the message is wrong");
             }
             "broadcast" => {
-                let (count, root) = (number(1) as u32, number(2));
+                let count = number(1) as u32;
+                let root = number(2);
                 let is_root = u32::from(world().rank() == root);
                 let mut values = Vec::from_iter((0..count).map(|value| value * is_root));
                 world().broadcast(&mut values, root)?;
@@ -73,15 +74,18 @@ const PERIOD: usize = 2027;
 
 /// Makes checked all-reduces, alternately in and out of place.
 fn reduce(world: &Group, count: usize, calls: usize, before: impl Fn(usize)) -> Result<()> {
-    let (mut input, mut output) = (vec![0f32; count], vec![0f32; count]);
-    let (ranks, own) = (world.size() as u32, world.rank() as u32 + 1);
+    let mut input = vec![0f32; count];
+    let mut output = vec![0f32; count];
+    let ranks = world.size() as u32;
+    let own = world.rank() as u32 + 1;
     for call in 0..calls {
         let period = |factor: u32| {
             Vec::from_iter(
                 (0..count.min(PERIOD)).map(|at| ((at + call) % PERIOD) as f32 * factor as f32),
             )
         };
-        let (values, sums) = (period(own), period(ranks * (ranks + 1) / 2));
+        let values = period(own);
+        let sums = period(ranks * (ranks + 1) / 2);
         input.chunks_mut(PERIOD).for_each(|chunk| chunk.copy_from_slice(&values[..chunk.len()]));
         before(call);
         if call % 2 == 0 {
@@ -110,8 +114,10 @@ fn churn(world: &Communicator, stop: &str) -> Result<String> {
 
 /// Makes calls of random kinds and sizes for `time`, with random delays, and says how many rounds.
 fn soak(world: &Communicator, time: Duration, seed: usize) -> Result<String> {
-    let (start, mut rounds) = (Instant::now(), 0);
-    let (mut shared, mut own) = (fastrand::Rng::with_seed(seed as u64), fastrand::Rng::new());
+    let start = Instant::now();
+    let mut rounds = 0;
+    let mut shared = fastrand::Rng::with_seed(seed as u64);
+    let mut own = fastrand::Rng::new();
     loop {
         let count = 1 << shared.u32(..14);
         match shared.u32(..4) {
@@ -139,7 +145,8 @@ fn block(from: usize, to: usize, count: usize) -> impl Iterator<Item = u32> {
 
 /// Makes one checked all-to-all, with blocks of `count` elements.
 fn all_to_all(world: &Communicator, count: usize) -> Result<()> {
-    let (me, size) = (world.rank(), world.size());
+    let me = world.rank();
+    let size = world.size();
     let input: Vec<_> = (0..size).flat_map(|to| block(me, to, count)).collect();
     let mut output = vec![0; input.len()];
     world.all_to_all(&input, &mut output)?;
@@ -149,7 +156,8 @@ fn all_to_all(world: &Communicator, count: usize) -> Result<()> {
 
 /// Has rank 0 send checked messages of `count` elements to the last rank, pausing after each.
 fn stream(world: &Communicator, count: usize, messages: usize, pause_ms: usize) -> Result<()> {
-    let (last, mut received) = (world.size() - 1, vec![0; count]);
+    let last = world.size() - 1;
+    let mut received = vec![0; count];
     for message in 0..messages {
         if world.rank() == 0 {
             world.send(&Vec::from_iter(block(message, 0, count)), last, 0)?;
@@ -179,7 +187,8 @@ fn steps(job: &mut Elastic) -> Result<String> {
 
 /// Makes one checked call of each operation, with blocks of `count` elements.
 fn everything(world: &Communicator, count: usize) -> Result<()> {
-    let (me, size) = (world.rank(), world.size());
+    let me = world.rank();
+    let size = world.size();
     let block = |from, to| block(from, to, count);
     let sum = |to| {
         (0..size).fold(vec![0u32; count], |sum, from| {
@@ -189,7 +198,9 @@ fn everything(world: &Communicator, count: usize) -> Result<()> {
     let (own, all): (Vec<_>, Vec<_>) =
         (block(me, 0).collect(), (0..size).flat_map(|to| block(me, to)).collect());
     let column = |to| (0..size).flat_map(|from| block(from, to)).collect::<Vec<_>>();
-    let (mut one, mut many, root) = (vec![0; count], vec![0; count * size], size - 1);
+    let mut one = vec![0; count];
+    let mut many = vec![0; count * size];
+    let root = size - 1;
     reduce(world, count, 2, |_| {})?;
     all_to_all(world, count)?;
     world.all_gather(&own, &mut many)?;
@@ -204,7 +215,8 @@ fn everything(world: &Communicator, count: usize) -> Result<()> {
     assert!(me != root || (many == column(0) && one == sum(0)), "gather or reduce");
     world.broadcast(&mut one, root)?;
     assert!(one == sum(0), "broadcast");
-    let (to, from) = ((me + 2) % size, (me + 2 * size - 2) % size);
+    let to = (me + 2) % size;
+    let from = (me + 2 * size - 2) % size;
     world.batch().send(&own, to, 1).receive(&mut one, from, 1).run()?;
     assert!(block(from, 0).eq(one), "a message");
     world.barrier()?;
@@ -214,8 +226,8 @@ fn everything(world: &Communicator, count: usize) -> Result<()> {
 /// Makes checked all-gathers between registered buffers, and says how many bytes the rails copied.
 /// Before each, a `fork` leaves a child that shares the buffers' pages until its input ends.
 fn registered(world: &Communicator, count: usize, fork: bool) -> Result<String> {
-    let (mut own, mut all) =
-        (world.allocate(count)?, world.register(vec![0; count * world.size()])?);
+    let mut own = world.allocate(count)?;
+    let mut all = world.register(vec![0; count * world.size()])?;
     let before = allrail::unstable::usage(world).copied_bytes;
     for call in 0..4 {
         let block = |rank: usize| (0..count).map(move |index| (index * 7 + rank * 3 + call) as u32);
@@ -242,7 +254,8 @@ fn registered(world: &Communicator, count: usize, fork: bool) -> Result<String> 
 
 /// Has ranks 0 and 1 swap `count` elements on `rail`.
 fn pin(world: &Communicator, rail: &str, count: usize) -> Result<()> {
-    let (peer, mut theirs) = (1 - world.rank(), vec![0; count]);
+    let peer = 1 - world.rank();
+    let mut theirs = vec![0; count];
     world
         .with_rail(rail)?
         .batch()

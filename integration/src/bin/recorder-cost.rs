@@ -10,11 +10,13 @@ const CALLS: u64 = 2_000_000;
 const LIMIT_NS: f64 = 100.0;
 
 fn main() -> ExitCode {
-    let (recorder, call) = (Recorder::new(), Call::new(Operation::AllReduce, DType::F32, 2));
+    let recorder = Recorder::new();
+    let call = Call::new(Operation::AllReduce, DType::F32, 2);
     let mut rounds = [0.0; 9].map(|_: f64| {
         let start = Instant::now();
         for sequence in 0..CALLS {
-            let (started, caller) = (nanoseconds(), recorder.caller());
+            let started = nanoseconds();
+            let caller = recorder.caller();
             black_box(&recorder).push(Record {
                 call: black_box(call),
                 epoch: 1,

@@ -45,8 +45,10 @@ fn memory(world: &Communicator, store: &mut Store) {
 }
 
 fn race(world: &Communicator, store: &mut Store, own: &Path) {
-    let (bytes, mut room) = (allrail_integration::pattern(1, 0, LARGE), vec![1; LARGE]);
-    let (plain, mut times) = (own.join("plain"), <[[Vec<f64>; 2]; 3]>::default());
+    let bytes = allrail_integration::pattern(1, 0, LARGE);
+    let mut room = vec![1; LARGE];
+    let plain = own.join("plain");
+    let mut times = <[[Vec<f64>; 2]; 3]>::default();
     let mut time = |row: usize, column: usize, work: &mut dyn FnMut()| {
         world.barrier().unwrap();
         let start = Instant::now();
@@ -94,7 +96,8 @@ fn race(world: &Communicator, store: &mut Store, own: &Path) {
 
 /// Conversations of ten turns, which begin with one of a hundred prompts. Each turn is a record.
 fn tokens(record: u32) -> Vec<u32> {
-    let (conversation, turns) = (record / 10, record % 10 + 1);
+    let conversation = record / 10;
+    let turns = record % 10 + 1;
     let text = |seed: u32, count| {
         (0..count).map(move |at| allrail_types::mix(seed.into(), at) as u32 % 100_000)
     };

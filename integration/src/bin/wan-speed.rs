@@ -50,7 +50,8 @@ fn stream(lab: &Lab) -> f64 {
     let mut sender = lab.inside(0, || TcpStream::connect(listener.local_addr().unwrap()).unwrap());
     let (mut receiver, _) = listener.accept().unwrap();
     let mut transfer = |calls: usize| {
-        let (start, mut room) = (Instant::now(), vec![0; calls * BUS_BYTES]);
+        let start = Instant::now();
+        let mut room = vec![0; calls * BUS_BYTES];
         std::thread::scope(|scope| {
             scope.spawn(|| sender.write_all(&vec![0; calls * BUS_BYTES]).unwrap());
             receiver.read_exact(&mut room).unwrap();

@@ -61,7 +61,8 @@ fn every_rank_gets_the_same_error_which_names_the_odd_one_and_the_group_goes_on(
 
 #[test]
 fn a_vote_returns_to_nobody_before_all_have_voted_and_a_deadline_names_the_missing() {
-    let (timed_out, has_voted) = (Barrier::new(3), AtomicBool::new(false));
+    let timed_out = Barrier::new(3);
+    let has_voted = AtomicBool::new(false);
     Job::new(3).each(|rank, settings| {
         let admitted = Communicator::admit(settings).unwrap();
         let vote = |agreement: allrail::Agreement| agreement.vote((rank == 0).then_some("never"));

@@ -20,7 +20,8 @@ fn sweep(world: &Communicator) {
             let queued_in_place = group.queue().all_reduce(input.clone(), Op::Sum).unwrap();
             let queued =
                 group.queue().all_reduce_into(input.clone(), vec![-1; count], Op::Sum).unwrap();
-            let (mut in_place, mut output) = (input.clone(), vec![-1; count]);
+            let mut in_place = input.clone();
+            let mut output = vec![-1; count];
             group.all_reduce(&mut in_place, Op::Sum).unwrap();
             group.all_reduce_into(&input, &mut output, Op::Sum).unwrap();
             let (kept, queued) = queued.wait().unwrap();

@@ -89,7 +89,8 @@ fn deterministic_bits_depend_on_neither_size_offset_rail_nor_algorithm() {
                 let input: Vec<_> = range.clone().map(|index| value(world.rank(), index)).collect();
                 let (expected, mut output): (Vec<_>, _) =
                     (range.map(mean).collect(), input.clone());
-                let (group, block) = (world.with_algorithm(algorithm), input.len() / 5);
+                let group = world.with_algorithm(algorithm);
+                let block = input.len() / 5;
                 group.all_reduce(&mut output, Op::Mean).unwrap();
                 assert!(output == expected);
                 group.reduce_into(&input, &mut output, Op::Mean, 3).unwrap();
@@ -138,7 +139,8 @@ fn two_deterministic_ranks_fold_in_rank_order_at_any_size() {
 /// Jobs on one host, on a host for each rank, and on a profile's groups, with each host's ranks.
 fn layouts(folder: &std::path::Path) -> Vec<(Job, Vec<Vec<usize>>)> {
     let grouped = |name: &str, groups: Vec<Vec<usize>>| {
-        let (path, size) = (folder.join(name), groups.concat().len());
+        let path = folder.join(name);
+        let size = groups.concat().len();
         let ring = Vec::from_iter((0..size).rev());
         let rails = vec![["shm"]; size];
         let text = format!(
@@ -178,13 +180,15 @@ fn check_balanced_sums<T: Element + PartialEq>(
         };
         narrow(balanced_sum(&Vec::from_iter(hosts.iter().map(total))))
     };
-    let (rank, size) = (world.rank(), world.size());
+    let rank = world.rank();
+    let size = world.size();
     let own = Vec::from_iter((0..PERIOD).map(|index| value(rank, index)));
     let sums = Vec::from_iter((0..PERIOD).map(sum));
     for (start, block) in [(0, 1), (3, 100), (5, 3001), (11, 70_001)] {
         let part =
             |all: &[T]| Vec::from_iter(all.iter().copied().cycle().skip(start).take(block * size));
-        let (input, expected) = (part(&own), part(&sums));
+        let input = part(&own);
+        let expected = part(&sums);
         let mut output = input.clone();
         world.all_reduce(&mut output, Op::Sum).unwrap();
         assert!(output == expected, "all-reduce of {block} {} on {hosts:?}", T::DTYPE);
@@ -212,13 +216,15 @@ fn default_sums_depend_only_on_the_inputs_and_the_hosts_and_round_once_at_each_l
 fn check_means<T: Element>(group: &Group, values: [T; 3], widen: fn(T) -> f64, tolerance: f64) {
     for block in [3, 6000] {
         let input = values.repeat(block / 3 * group.size());
-        let (mut all, mut reduced, mut own) =
-            (input.clone(), input.clone(), input[..block].to_vec());
+        let mut all = input.clone();
+        let mut reduced = input.clone();
+        let mut own = input[..block].to_vec();
         group.all_reduce(&mut all, Op::Mean).unwrap();
         group.reduce_into(&input, &mut reduced, Op::Mean, 1).unwrap();
         group.reduce_scatter(&input, &mut own, Op::Mean).unwrap();
         for (&mean, &value) in [all, reduced, own].iter().flatten().zip(values.iter().cycle()) {
-            let (mean, value) = (widen(mean), widen(value));
+            let mean = widen(mean);
+            let value = widen(value);
             assert!((mean / value - 1.0).abs() <= tolerance, "{mean} for {value} {}", T::DTYPE);
         }
     }

@@ -122,9 +122,12 @@ impl Case {
         let group = self.within.map_or(world.with_algorithm(self.algorithm), |within| {
             world.with_hierarchy(within, self.algorithm)
         });
-        let (op, root, rank) = (self.op, self.root, world.rank());
-        let (mut input, mut output, counts) =
-            (self.input(rank), vec![i64::MIN; output_len], &self.counts[0]);
+        let op = self.op;
+        let root = self.root;
+        let rank = world.rank();
+        let mut input = self.input(rank);
+        let mut output = vec![i64::MIN; output_len];
+        let counts = &self.counts[0];
         macro_rules! call {
             ($name:ident($($argument:expr),*)) => {
                 if self.queued { group.queue().$name(input, output, $($argument),*)?.wait()?.1 } else { group.$name(&input, &mut output, $($argument),*).map(|()| output)? }
@@ -260,7 +263,9 @@ fn large_counts_exceed_two_to_the_31() {
     };
     for transport in RAILS {
         Job::new(2).over(transport).run(|world| {
-            let (mut one, mut two, rank) = (vec![0; COUNT], vec![0; 2 * COUNT], world.rank());
+            let mut one = vec![0; COUNT];
+            let mut two = vec![0; 2 * COUNT];
+            let rank = world.rank();
             fill(&mut one, 1 + rank);
             world.all_reduce(&mut one, Op::Sum).unwrap();
             assert!(holds(&one, 3));

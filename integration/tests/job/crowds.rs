@@ -58,8 +58,10 @@ fn soak() {
     let variable = |name, default: &str| std::env::var(name).unwrap_or(default.into());
     let _load = Load::start();
     let stage = Stage::by_default(64).set("ALLRAIL_TRANSPORT", variable("TRANSPORT", "auto"));
-    let (mut ranks, mut rounds) = (stage.connected(), 0);
-    let (start, seconds) = (std::time::Instant::now(), variable("DURATION", "1800"));
+    let mut ranks = stage.connected();
+    let mut rounds = 0;
+    let start = std::time::Instant::now();
+    let seconds = variable("DURATION", "1800");
     while start.elapsed().as_secs() < seconds.parse().unwrap() {
         tell_all(&mut ranks, &format!("soak 30 {rounds}"));
         rounds += all_say(&ranks, "ok ")[0][3..].parse::<u64>().unwrap();

@@ -13,8 +13,8 @@ fn doctor(variables: &[(&str, &str)]) -> (bool, String) {
 #[test]
 fn each_fault_comes_with_its_remedy() {
     let (stage, _coordinator) = Stage::standalone(2);
-    let (there, nowhere) =
-        (("ALLRAIL_COORDINATOR", stage.get("ALLRAIL_COORDINATOR")), own_address());
+    let there = ("ALLRAIL_COORDINATOR", stage.get("ALLRAIL_COORDINATOR"));
+    let nowhere = own_address();
     let (fine, text) = doctor(&[there, ("ALLRAIL_TIMOUT", "5")]);
     for part in [
         "answers, and takes the token",

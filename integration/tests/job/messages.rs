@@ -52,8 +52,8 @@ fn a_receive_from_any_rank_reports_the_sender_as_a_rank_of_its_group() {
 fn a_batch_cannot_deadlock_even_with_no_room_anywhere() {
     for transport in RAILS {
         Job::new(3).over(transport).with(|_, settings| settings.memory(0).inbox(0)).run(|world| {
-            let (own, mut got) =
-                (vec![world.rank() as u8; 1 << 20], [(); 3].map(|()| vec![9u8; 1 << 20]));
+            let own = vec![world.rank() as u8; 1 << 20];
+            let mut got = [(); 3].map(|()| vec![9u8; 1 << 20]);
             let sends = (0..3).fold(world.batch(), |batch, to| batch.send(&own, to, 1));
             let batch = got
                 .iter_mut()
@@ -116,7 +116,8 @@ fn a_message_can_be_pinned_to_either_rail_from_either_end() {
     Job::new(3)
         .with(|rank, settings| if rank == 2 { settings.transport(RAILS[1]) } else { settings })
         .run(|world| {
-            let (tcp, rank) = (world.with_rail(" TCP").unwrap(), world.rank());
+            let tcp = world.with_rail(" TCP").unwrap();
+            let rank = world.rank();
             if rank == 2 {
                 assert_eq!(
                     world.with_rail("shm").unwrap_err().to_string(),
@@ -210,7 +211,8 @@ fn polling_with_a_short_timeout_never_breaks_off_a_message() {
 #[test]
 fn batches_that_are_stuck_on_a_mismatch_end_with_it() {
     Job::new(2).with(|_, settings| settings.memory(0).inbox(0)).run(|world| {
-        let (peer, own) = (1 - world.rank(), vec![0u8; 1 << 20]);
+        let peer = 1 - world.rank();
+        let own = vec![0u8; 1 << 20];
         let error = world.batch().send(&own, peer, 0).receive(&mut [0u8; 5], peer, 0).run();
         let error = error.unwrap_err().to_string();
         assert!(error.contains("sent 1048576 u8 elements") && error.ends_with("5 u8 elements"));

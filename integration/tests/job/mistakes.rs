@@ -105,7 +105,8 @@ fn in_strict_mode_no_data_moves_and_the_group_stays_usable() {
     for transport in RAILS {
         Job::new(4).over(transport).with(|_, settings| settings.strict(true)).run(|world| {
             for (index, (mistake, text)) in MISTAKES.into_iter().enumerate() {
-                let (mut output, mut one) = ([0.0; 1000], [1]);
+                let mut output = [0.0; 1000];
+                let mut one = [1];
                 let error = mistake(&world, world.rank() == 1, &mut output).unwrap_err();
                 assert_eq!(error.to_string(), format!("call {} of group world: {text}", 2 * index));
                 world.all_reduce(&mut one, Op::Sum).unwrap();
@@ -147,7 +148,8 @@ fn a_call_on_a_group_that_a_rank_has_dropped_is_an_error() {
 #[test]
 fn arguments_that_are_wrong_by_themselves_are_refused_at_once() {
     Job::new(2).run(|world| {
-        let (input, mut output) = ([0u8; 3], [0u8; 3]);
+        let input = [0u8; 3];
+        let mut output = [0u8; 3];
         for (outcome, text) in [
             (
                 world.broadcast(&mut output, 2),
@@ -224,5 +226,29 @@ fn a_wrong_root_in_the_last_call_is_an_error_though_the_other_rank_has_left() {
         if world.rank() == 0 {
             assert_eq!(outcome.unwrap_err().kind(), ErrorKind::Mismatch);
         }
+    });
+}
+
+#[test]
+fn an_untyped_call_that_lacks_an_argument_is_refused_and_ignores_needless_ones() {
+    use allrail::unstable::{RawCall, call};
+    use allrail_types::Operation::*;
+    Job::new(2).run(|world| {
+        for (operation, input, reason) in [
+            (AllReduce, None, "all-reduce: it has no reduction"),
+            (Broadcast, None, "broadcast: it has no root"),
+            (Send, Some(&[1, 2][..]), "send: it has no peer"),
+            (AllToAll, None, "all-to-all: it cannot run in place"),
+            (AllGatherUneven, Some(&[1]), "all-gather-uneven: there are 0 counts for 2 ranks"),
+            (BroadcastTensor, None, "broadcast-tensor: it has no tensor"),
+        ] {
+            let error = call(&world, RawCall::new(operation, input, &mut [0u32; 2])).unwrap_err();
+            assert_eq!(error.to_string(), reason);
+        }
+        let own = [world.rank() as u32];
+        let mut all = [9; 2];
+        let gather = RawCall::new(AllGather, Some(&own), &mut all);
+        call(&world, gather.op(Op::Max).root(world.rank()).counts(&[5])).unwrap();
+        assert_eq!(all, [0, 1]);
     });
 }

@@ -58,8 +58,12 @@ pub fn rail(panel: &Arc<Panel>) -> Box<dyn Rail> {
 }
 
 fn link(stream: tokio::net::UnixStream, peer: u32, label: Label) -> io::Result<Link> {
-    let (unwritten, unread) = Default::default();
-    let wire = Wire { stream: stream.into_std()?, unwritten, unread, highest: 0 };
+    let wire = Wire {
+        stream: stream.into_std()?,
+        unwritten: Default::default(),
+        unread: Default::default(),
+        highest: 0,
+    };
     Ok(Link { peer, label, state: Box::new(wire) })
 }
 

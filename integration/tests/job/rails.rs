@@ -25,7 +25,8 @@ fn every_rail_conforms() {
 }
 
 pub fn sum(world: &Group, count: u32) {
-    let (own, all) = (world.rank() as u32 + 1, (1..=world.size() as u32).sum::<u32>());
+    let own = world.rank() as u32 + 1;
+    let all = (1..=world.size() as u32).sum::<u32>();
     let mut values: Vec<_> = (0..count).map(|index| index * own).collect();
     world.all_reduce(&mut values, Op::Sum).unwrap();
     assert!(values.into_iter().eq((0..count).map(|index| index * all)));
@@ -127,8 +128,8 @@ fn a_build_without_rdma_refuses_it_and_says_how_to_rebuild() {
 #[test]
 fn registered_buffers_are_ordinary_ones_on_other_rails() {
     Job::new(2).run(|world| {
-        let (zeros, own) =
-            (world.allocate::<f64>(1000).unwrap(), world.register(vec![1.5; 1000]).unwrap());
+        let zeros = world.allocate::<f64>(1000).unwrap();
+        let own = world.register(vec![1.5; 1000]).unwrap();
         assert_eq!(zeros[..], [0.0; 1000]);
         let (own, sum) =
             world.queue().all_reduce_into(own, zeros, Op::Sum).unwrap().wait().unwrap();

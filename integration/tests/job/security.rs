@@ -19,8 +19,8 @@ impl Authority {
 
     /// A folder for `ALLRAIL_TLS`, with a key of its own.
     pub fn sign(&self) -> PathBuf {
-        let (folder, key) =
-            (self.1.join(fastrand::u64(..).to_string()), KeyPair::generate().unwrap());
+        let folder = self.1.join(fastrand::u64(..).to_string());
+        let key = KeyPair::generate().unwrap();
         let certificate = CertificateParams::default().signed_by(&key, &self.0).unwrap();
         std::fs::create_dir_all(&folder).unwrap();
         for (name, text) in [
@@ -42,7 +42,8 @@ impl Drop for Authority {
 
 #[test]
 fn a_job_runs_over_tls_and_refuses_ranks_that_its_authority_has_not_signed() {
-    let (authority, stranger) = (Authority::new(), Authority::new());
+    let authority = Authority::new();
+    let stranger = Authority::new();
     let plain = Stage::new(3).set("ALLRAIL_TRANSPORT", "tcp").set("ALLRAIL_CONNECTIONS", 2);
     let with = |folder: PathBuf| plain.set("ALLRAIL_TLS", folder.display());
     let mut ranks = vec![with(authority.sign()).rank(0)];
@@ -72,7 +73,8 @@ fn a_job_runs_over_tls_and_refuses_ranks_that_its_authority_has_not_signed() {
 
 #[test]
 fn certificates_that_cannot_work_are_refused_with_the_reason() {
-    let (authority, stranger) = (Authority::new(), Authority::new());
+    let authority = Authority::new();
+    let stranger = Authority::new();
     let (stage, _coordinator) = Stage::standalone(2);
     let refusal = |file: &str, text: String| {
         let folder = authority.sign();

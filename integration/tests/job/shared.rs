@@ -36,7 +36,8 @@ fn every_kind_of_call_works_on_them_and_on_a_mix_with_heap_buffers() {
             |world| {
                 let me = world.rank() as u32;
                 for (round, count) in (1..).zip([0, 3, 30_003, 1_200_000, 90_000]) {
-                    let (mut own, mut heap) = (Lent::new(&world, count + 1), vec![0; count]);
+                    let mut own = Lent::new(&world, count + 1);
+                    let mut heap = vec![0; count];
                     let mut room = Lent::new(&world, count);
                     let output = room.as_mut();
                     assert!(output.iter().all(|&value| value == 0));
@@ -52,7 +53,8 @@ fn every_kind_of_call_works_on_them_and_on_a_mix_with_heap_buffers() {
                     std::thread::sleep(Duration::from_millis(10 * u64::from(me)));
                     world.all_reduce_into(input, output, Op::Sum).unwrap();
                     assert!(is(output, 6));
-                    let (to, from) = ((world.rank() + 1) % 3, (world.rank() + 2) % 3);
+                    let to = (world.rank() + 1) % 3;
+                    let from = (world.rank() + 2) % 3;
                     world.batch().send(input, to, 0).receive(output, from, 0).run().unwrap();
                     assert!(is(output, from as u32 + 1));
                     world.all_reduce(input, Op::Max).unwrap();
@@ -92,7 +94,8 @@ fn a_rank_that_gives_up_and_reuses_its_buffer_causes_no_wrong_sum() {
     // A piece that comes before its call is copied at once, and only a later one is read in place.
     for first in [0, 1] {
         Job::new(2).run(move |world| {
-            let (mut input, output) = (Lent::new(&world, PIECE), vec![0; PIECE]);
+            let mut input = Lent::new(&world, PIECE);
+            let output = vec![0; PIECE];
             input.as_mut().fill(1);
             let is_slow = world.rank() == 1;
             let sum = Reduction::custom(move |sums: &mut [u32], more: &[u32]| {

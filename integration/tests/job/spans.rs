@@ -61,7 +61,8 @@ async fn each_collective_is_one_trace_with_a_span_from_every_rank() {
     };
     let spans = tokio::task::spawn_blocking(job).await.unwrap();
 
-    let (mut traces, mut parents) = (BTreeMap::<&str, BTreeMap<_, usize>>::new(), Vec::new());
+    let mut traces = BTreeMap::<&str, BTreeMap<_, usize>>::new();
+    let mut parents = Vec::new();
     for span in &spans {
         assert!(
             0 < span.start_time_unix_nano && span.start_time_unix_nano <= span.end_time_unix_nano

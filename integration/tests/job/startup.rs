@@ -2,7 +2,7 @@
 
 use crate::puppets::{Stage, all_do, all_say, tell_all};
 use allrail::{Communicator, ErrorKind};
-use allrail_control::Access;
+use allrail_grpc::Access;
 use allrail_integration::Job;
 use allrail_proto::coordinator_client::CoordinatorClient;
 use allrail_proto::{Contact, Hello, MemberMessage, member_message};
@@ -87,7 +87,7 @@ async fn what_only_another_client_could_send_is_refused_too() {
     let job = Job::new(3);
     let mut streams = Vec::new();
     let mut join = async |hello| {
-        let mut client = CoordinatorClient::new(allrail_control::connect(
+        let mut client = CoordinatorClient::new(allrail_grpc::connect(
             vec![job.address],
             &Access { token: Token::new(Job::TOKEN), tls: None },
             None,

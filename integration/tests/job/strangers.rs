@@ -1,7 +1,7 @@
 //! What is not part of the job cannot harm it.
 
 use crate::puppets::{Stage, all_do, all_say, tell_all};
-use allrail_control::Access;
+use allrail_grpc::Access;
 use allrail_integration::PATIENCE;
 use allrail_proto::coordinator_client::CoordinatorClient;
 use allrail_proto::{Contribution, MemberMessage, member_message};
@@ -65,7 +65,7 @@ fn junk_stalls_and_huge_frames_on_every_port_are_dropped() {
 async fn stalled_connections_and_a_huge_message_keep_no_rank_from_joining() {
     let (stage, _coordinator) = Stage::standalone(2);
     let address = stage.get("ALLRAIL_COORDINATOR");
-    let mut client = CoordinatorClient::new(allrail_control::connect(
+    let mut client = CoordinatorClient::new(allrail_grpc::connect(
         vec![address.parse().unwrap()],
         &Access { token: Token::new("test"), tls: None },
         None,

@@ -39,13 +39,16 @@ fn typed(transport: Transport, ring: &str, groups: &str) -> String {
 }
 
 fn check_calls(world: &Group) {
-    let (me, size) = (world.rank(), world.size());
+    let me = world.rank();
+    let size = world.size();
     let of = |rank: usize, count: usize| (0..count).map(move |index| (index * 7 + rank) as u64);
     for algorithm in [Algorithm::Auto, Algorithm::Ring, Algorithm::Hierarchical] {
         let group = world.with_algorithm(algorithm);
         for count in [3, 50_001] {
             let own = Vec::from_iter(of(me, count));
-            let (mut sums, mut copy, mut all) = (own.clone(), own.clone(), vec![0; count * size]);
+            let mut sums = own.clone();
+            let mut copy = own.clone();
+            let mut all = vec![0; count * size];
             group.all_reduce(&mut sums, Op::Sum).unwrap();
             let sum = |first| first * size as u64 + (0..size as u64).sum::<u64>();
             assert!(sums.into_iter().eq(of(0, count).map(sum)), "{algorithm}");
@@ -156,7 +159,8 @@ fn the_ring_and_the_groups_decide_what_is_added_first() {
 fn a_profile_that_does_not_fit_is_refused_before_anything_listens() {
     let folder = Folder::new("refused");
     let profile = |name, ring| folder.write(name, &typed(Transport::Tcp, ring, "[[0, 1, 2, 3]]"));
-    let (good, bad) = (profile("good", "[0, 1, 2, 3]"), profile("bad", "[0, 1, 1, 3]"));
+    let good = profile("good", "[0, 1, 2, 3]");
+    let bad = profile("bad", "[0, 1, 1, 3]");
     // A rank that got as far as listening would fail on this port instead.
     let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let job = Job::new(4).over(Transport::Tcp);

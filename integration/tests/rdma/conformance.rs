@@ -1,6 +1,7 @@
 //! The suite that all rails pass.
 
-use allrail_control::{Access, ActorThread, Guard, Peers};
+use allrail_actor::ActorThread;
+use allrail_grpc::{Access, Guard, Peers};
 use allrail_rail::Rail;
 use allrail_rail_rdma::{Address, Exchange, Options, Quality, RdmaRail};
 use std::sync::Arc;
@@ -8,19 +9,17 @@ use tonic::service::Routes;
 
 /// Rails on the two ends of one cable, each with the gRPC server that a member has.
 fn pair(thread: &ActorThread, message_bytes: u32) -> Vec<Box<dyn Rail>> {
-    let listeners = [0, 1].map(|_| allrail_control::listen(([127, 0, 0, 1], 0).into()).unwrap());
+    let listeners = [0, 1].map(|_| allrail_grpc::listen(([127, 0, 0, 1], 0).into()).unwrap());
     let contacts =
         Vec::from_iter(listeners.iter().map(|own| vec![own.local_addr().unwrap()]).zip(100..));
     let open = |(listener, port): (_, allrail_net::RdmaPort)| -> Box<dyn Rail> {
-        let (exchange, peers) = (
-            Exchange::default(),
-            Peers::new(Access::default(), Default::default(), thread.runtime().clone()),
-        );
+        let exchange = Exchange::default();
+        let peers = Peers::new(Access::default(), Default::default(), thread.runtime().clone());
         peers.introduce(contacts.clone());
         let routes = Routes::new(exchange.service(Arc::new(peers)));
         let guard = Guard { access: Access::default(), incarnation: None };
         thread
-            .run(async move || Ok(allrail_control::serve(listener, guard, routes)))
+            .run(async move || Ok(allrail_grpc::serve(listener, guard, routes)))
             .unwrap()
             .unwrap();
         let addresses = vec![Address { gid: port.best_gids(|_| true).remove(0), prefix: 30 }];

@@ -90,7 +90,8 @@ pub struct Cable {
 impl Cable {
     /// What the kernel at one `side` knows.
     pub fn health(&self, side: usize, now: Duration) -> Health {
-        let (near, far) = (&self.ends[side], &self.ends[1 - side]);
+        let near = &self.ends[side];
+        let far = &self.ends[1 - side];
         Health {
             acknowledged: far.acknowledged,
             since_acknowledgement: now - far.acknowledged_at,

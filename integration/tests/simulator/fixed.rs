@@ -27,7 +27,8 @@ fn value(call: usize, rank: usize, index: usize) -> u32 {
 /// Submits the ticket numbered `number`. A send is followed by a receive, which shift data by a rank.
 fn submit(cluster: &mut Cluster<usize>, rank: usize, number: usize, mut call: Call) -> Case {
     use Operation::*;
-    let (count, size) = (call.count as usize, cluster.engines.len());
+    let count = call.count as usize;
+    let size = cluster.engines.len();
     let of = |rank, range: std::ops::Range<usize>| {
         range.map(move |index| value(number - usize::from(call.operation == Receive), rank, index))
     };
@@ -38,7 +39,8 @@ fn submit(cluster: &mut Cluster<usize>, rank: usize, number: usize, mut call: Ca
             })
             .collect()
     };
-    let (root, own) = (call.root.unwrap_or(0) as usize, rank * count..(rank + 1) * count);
+    let root = call.root.unwrap_or(0) as usize;
+    let own = rank * count..(rank + 1) * count;
     let (input_len, expected): (_, Vec<_>) = match call.operation {
         AllReduce => (count, sum(0..count)),
         ReduceScatter => (count * size, sum(own)),
@@ -79,7 +81,8 @@ fn submit(cluster: &mut Cluster<usize>, rank: usize, number: usize, mut call: Ca
 
 fn program(cluster: &mut Cluster<usize>) -> Vec<Call> {
     use Operation::*;
-    let (rng, mut calls) = (&mut cluster.rng, Vec::new());
+    let rng = &mut cluster.rng;
+    let mut calls = Vec::new();
     while calls.len() < CALLS {
         let limit = [3, 100, 1000][rng.usize(..3)];
         let mut call = Call::new(

@@ -2,9 +2,11 @@
 //! silent, as a seed decides.
 
 use crate::cable::{Cable, End, Frame};
-use allrail_engine::{Engine, Event, Limits, LinkState, LinkTimeouts, Reason, Rules, Way};
+use allrail_engine::{
+    Engine, Event, Limits, LinkEvent, LinkState, LinkTimeouts, Reason, Rules, Way,
+};
 use allrail_rail::{LinkId, Sink, Transfer};
-use allrail_schedule::{Network, Networks, Seat};
+use allrail_schedule::{Network, Networks, Position};
 use allrail_types::Timeout;
 use allrail_wire::{Header, Kind};
 use fastrand::Rng;
@@ -48,7 +50,7 @@ pub struct Cluster<T> {
     pub pace: Duration,
     /// What all engines share.
     rules: Rules,
-    seats: Vec<Seat>,
+    seats: Vec<Position>,
     cables: Vec<Cable>,
     /// How many links each pair is to have.
     paths: u16,
@@ -74,7 +76,8 @@ impl<T> Cluster<T> {
             pool_bytes: 1 << 12,
             ..Limits::default()
         };
-        let (strict, deterministic) = (rng.u32(..4) == 0, rng.u32(..4) == 0);
+        let strict = rng.u32(..4) == 0;
+        let deterministic = rng.u32(..4) == 0;
         let networks = Networks { within: network, across: network, cores: None };
         Self {
             engines: Vec::new(),
@@ -91,7 +94,7 @@ impl<T> Cluster<T> {
             starvation: Duration::ZERO,
             pace: Duration::from_micros(100),
             rules: Rules { epoch: 0, networks, limits, strict, deterministic, lanes: 1 },
-            seats: (0..size).map(|_| Seat { host: rng.u32(..3), place: rng.u32(..) }).collect(),
+            seats: (0..size).map(|_| Position { host: rng.u32(..3), place: rng.u32(..) }).collect(),
             cables: Vec::new(),
             paths: rng.u16(1..=3),
             relays: rng.bool(),
@@ -218,8 +221,10 @@ impl<T> Cluster<T> {
         }
         self.cables.retain(|cable| cable.ends.iter().any(|end| end.link.is_some()));
         for _ in 0..self.cables.len().min(3) {
-            let (cable, side) = (self.rng.usize(..self.cables.len()), self.rng.usize(..2));
-            let (ends, silent) = (&self.cables[cable].ends, self.is_silent(cable));
+            let cable = self.rng.usize(..self.cables.len());
+            let side = self.rng.usize(..2);
+            let ends = &self.cables[cable].ends;
+            let silent = self.is_silent(cable);
             match self.rng.bool() {
                 _ if !self.is_awake(ends[side].member) => {}
                 heard if self.reset_one_in > 0 && self.rng.u32(..3 * self.reset_one_in) == 0 => {
@@ -250,7 +255,8 @@ impl<T> Cluster<T> {
                 cable.ends.iter().position(|end| end.member == member && end.link.is_some())?;
             Some(&mut cable.ends[1 - side]).filter(|end| end.has_unsent())
         });
-        let (mut busy, delay) = (Vec::from_iter(far_ends), &mut self.hosts[member].delay);
+        let mut busy = Vec::from_iter(far_ends);
+        let delay = &mut self.hosts[member].delay;
         let share = bytes.div_ceil(busy.len().max(1) as u32);
         busy.iter_mut().for_each(|end| end.send(share, NOW.get(), *delay));
         *delay = match busy.iter().any(|end| end.has_unsent()) {
@@ -302,7 +308,7 @@ impl<T> Cluster<T> {
         }
         while let Some(event) = self.engines[member].next_event() {
             match event {
-                Event::Fence(link, reason) => {
+                Event::Link(LinkEvent::Fence(link, reason)) => {
                     if reason == Reason::Silent {
                         self.check_fence(member, link);
                     }
@@ -310,10 +316,10 @@ impl<T> Cluster<T> {
                         self.fence(cable, side);
                     }
                 }
-                Event::NeedLink(_)
-                | Event::LinkUp(..)
-                | Event::LinkSilent(..)
-                | Event::LinkDown { .. } => {}
+                Event::Link(LinkEvent::NeedLink(_))
+                | Event::Link(LinkEvent::LinkUp(..))
+                | Event::Link(LinkEvent::LinkSilent(..))
+                | Event::Link(LinkEvent::LinkDown { .. }) => {}
                 other => self.events.push((member, other)),
             }
         }
@@ -374,7 +380,8 @@ impl<T> Cluster<T> {
         let Some(Transfer { link, header, memory }) = end.posted.pop_front() else {
             return;
         };
-        let (member, other) = (end.member, &mut self.cables[cable].ends[1 - side]);
+        let member = end.member;
+        let other = &mut self.cables[cable].ends[1 - side];
         // SAFETY: the engine promises this memory until `sent`.
         let payload = unsafe { memory.slice(0..header.len as usize).bytes() }.to_vec();
         let unsent = size_of::<Header>() as u32 + header.len;

@@ -93,14 +93,16 @@ class _Interface(ctypes.Structure):
 
 def _interfaces() -> Iterator[IPv4Interface | IPv6Interface]:
     """Every address of this host, which Python's library has no way to list."""
-    libc, first = ctypes.CDLL(None, use_errno=True), ctypes.c_void_p()
+    libc = ctypes.CDLL(None, use_errno=True)
+    first = ctypes.c_void_p()
     if libc.getifaddrs(ctypes.byref(first)):
         raise OSError(ctypes.get_errno(), "allrail cannot list this host's addresses")
     try:
         place = first.value
         while place:
             interface = _Interface.from_address(place)
-            place, address = interface.next, interface.address
+            place = interface.next
+            address = interface.address
             family = address and ctypes.c_ushort.from_address(address).value
             if family == socket.AF_INET:
                 yield IPv4Interface(_address_and_prefix(interface, 4, 4))

@@ -56,7 +56,8 @@ class Backend(Base):
     @_ordered(copies=False)
     def broadcast(self, tensors: Tensors, opts: c10d.BroadcastOptions) -> Work:
         steps: list[Step] = []
-        tensor, root = only(tensors), opts.rootRank
+        tensor = only(tensors)
+        root = opts.rootRank
         values = readable(tensor) if root == self.rank() else writable(tensor, steps)
         call = self._group(opts).queue.broadcast(capsule(values), root)
         return self._collective([call], tensors, steps, opts)
@@ -64,7 +65,8 @@ class Backend(Base):
     @_ordered(copies=False)
     def allreduce(self, tensors: Tensors, opts: c10d.AllreduceOptions) -> Work:
         steps: list[Step] = []
-        tensor, group = only(tensors), self._group(opts)
+        tensor = only(tensors)
+        group = self._group(opts)
         if tensor.is_sparse:
             op, values = prepare(opts.reduceOp, tensor)
             if op != "sum" or values is not tensor:
@@ -101,7 +103,8 @@ class Backend(Base):
     @_ordered(copies=False)
     def reduce(self, tensors: Tensors, opts: c10d.ReduceOptions) -> Work:
         steps: list[Step] = []
-        tensor, root = only(tensors), opts.rootRank
+        tensor = only(tensors)
+        root = opts.rootRank
         is_root = root == self.rank()
         own = writable(tensor, steps, read=True) if is_root else readable(tensor)
         op, values = prepare(opts.reduceOp, own)
@@ -114,7 +117,8 @@ class Backend(Base):
         self, outputs: list[Tensors], inputs: Tensors, opts: c10d.AllgatherOptions
     ) -> Work:
         steps: list[Step] = []
-        values, blocks = readable(only(inputs)), self._blocks(only(outputs))
+        values = readable(only(inputs))
+        blocks = self._blocks(only(outputs))
         out = parted(blocks, values, steps)
         call = self._group(opts).queue.all_gather(
             capsule(values), capsule(out), counts=_uneven(blocks)
@@ -154,7 +158,10 @@ class Backend(Base):
     @_ordered(copies=False)
     def gather(self, outputs: list[Tensors], inputs: Tensors, opts: c10d.GatherOptions) -> Work:
         steps: list[Step] = []
-        values, root, blocks, out = readable(only(inputs)), opts.rootRank, [], None
+        values = readable(only(inputs))
+        root = opts.rootRank
+        blocks = []
+        out = None
         if root == self.rank():
             blocks = self._blocks(only(outputs))
             _check_even(blocks, values)
@@ -175,7 +182,9 @@ class Backend(Base):
     @_ordered(copies=True)
     def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: c10d.ScatterOptions) -> Work:
         steps: list[Step] = []
-        out, root, values = writable(only(outputs), steps), opts.rootRank, None
+        out = writable(only(outputs), steps)
+        root = opts.rootRank
+        values = None
         if root == self.rank():
             blocks = self._blocks(only(inputs))
             _check_even(blocks, out)
@@ -188,7 +197,8 @@ class Backend(Base):
         self, outputs: Tensors, inputs: list[Tensors], opts: c10d.ReduceScatterOptions
     ) -> Work:
         steps: list[Step] = []
-        out, blocks = writable(only(outputs), steps), self._blocks(only(inputs))
+        out = writable(only(outputs), steps)
+        blocks = self._blocks(only(inputs))
         op, values = prepare(opts.reduceOp, joined(blocks, out))
         call = self._group(opts).queue.reduce_scatter(
             capsule(values), capsule(out), op, counts=_uneven(blocks)
@@ -238,7 +248,8 @@ class Backend(Base):
         out = writable(output, steps)
         values = readable(input)
         # Always uneven, since another rank may spell out splits that this one leaves to default.
-        sends, receives = self._split(input, input_rows), self._split(output, output_rows)
+        sends = self._split(input, input_rows)
+        receives = self._split(output, output_rows)
         call = self._group(opts).queue.all_to_all(
             capsule(values), capsule(out), sends=sends, receives=receives
         )
@@ -277,7 +288,8 @@ class Backend(Base):
 
     def _split(self, tensor: Tensor, rows: list[int]) -> list[int]:
         """The elements for each rank, given the rows for each or nothing for equal shares."""
-        total, size = tensor.size(0) if tensor.dim() else 1, self.size()
+        total = tensor.size(0) if tensor.dim() else 1
+        size = self.size()
         if not rows and total % size:
             raise InvalidError(f"{total} rows cannot be shared equally by {size} ranks")
         rows = self._blocks(rows or [total // size] * size)

@@ -20,7 +20,8 @@ class Scope:
     """The calls of one group that the program makes, or that one callback makes."""
 
     def __init__(self, order: "CallbackOrder", parent: "Scope | None") -> None:
-        self._order, self._parent = order, parent
+        self._order = order
+        self._parent = parent
         # The calls that are held back, and the scopes of callbacks. Each stays until it is over.
         self._queue: deque[Callable[[], None] | Scope] = deque()
         # The callbacks that may still make calls in it: its own, and other groups' inside that.
@@ -94,7 +95,8 @@ _origins: "weakref.WeakKeyDictionary[Any, CallbackOrder]" = weakref.WeakKeyDicti
 
 
 def _run_in(scopes: "dict[CallbackOrder, Scope]", task: Callable[[], Any]) -> Any:
-    outer, _running.scopes = _running.scopes, scopes
+    outer = _running.scopes
+    _running.scopes = scopes
     try:
         return task()
     finally:
@@ -135,7 +137,8 @@ class CallbackOrder:
                 self.changed.notify_all()
                 if scope is None:
                     return
-                make, self._is_releasing = scope._queue[0], True
+                make = scope._queue[0]
+                self._is_releasing = True
             assert not isinstance(make, Scope)
             try:
                 make()

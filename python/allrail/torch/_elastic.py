@@ -49,7 +49,9 @@ class ElasticDataParallel:
     def __init__(
         self, job: Elastic, model: nn.Module, optimizer: torch.optim.Optimizer, *others: Stateful
     ) -> None:
-        self._job, self._model, self._optimizer = job, model, optimizer
+        self._job = job
+        self._model = model
+        self._optimizer = optimizer
         self._stateful: list[Stateful] = [optimizer, _Extras(model), *others]
         scalers = [other for other in others if isinstance(other, torch.amp.GradScaler)]
         self._scaler = next((scaler for scaler in scalers if scaler.is_enabled()), None)

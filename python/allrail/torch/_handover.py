@@ -29,7 +29,8 @@ class Handover:
 
     def __init__(self, store: Store) -> None:
         _kept.clear()
-        self._store, self._arrivals = store, _rendezvous.arrivals(store)
+        self._store = store
+        self._arrivals = _rendezvous.arrivals(store)
 
     def begin(self, wait_for_leavers: Callable[[], None]) -> None:
         """Keeps the store until the others have left, and after that only if one has come back."""

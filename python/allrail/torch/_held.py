@@ -35,7 +35,9 @@ class HeldWork(Work):
                 return
             try:
                 work = call()
-                self._calls, self._outputs, self._steps = work._calls, work._outputs, [work.check]
+                self._calls = work._calls
+                self._outputs = work._outputs
+                self._steps = [work.check]
             except Exception as cause:
                 self._steps = [partial(_raise, cause)]
             self._is_made.set()

@@ -81,7 +81,8 @@ class Job:
 
     def _clean_up(self) -> None:
         self.lanes.close()
-        handover, self._handover = self._handover, None
+        handover = self._handover
+        self._handover = None
         if self._coordinator is None or not threading.main_thread().is_alive():
             self._stop_coordinator()
             return

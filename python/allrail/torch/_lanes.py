@@ -24,7 +24,8 @@ class Lanes:
         with self._changed:
             # A future's callback may wait for a call that it makes, as PowerSGD's hook does.
             if lane is None or threading.current_thread() in self._threads:
-                lane, idle = object(), 0.0
+                lane = object()
+                idle = 0.0
             else:
                 idle = _IDLE_SECONDS
             if lane not in self._tasks:

@@ -30,11 +30,13 @@ def create(request: Any, options: object) -> "ProcessGroup | Backend":
         raise InvalidError("allrail takes no pg_options: its settings are ALLRAIL_* variables")
     if request.enable_reconfigure:
         raise InvalidError("allrail cannot reconfigure a process group")
-    ranks, timeout = request.global_ranks_in_group, request.timeout
+    ranks = request.global_ranks_in_group
+    timeout = request.timeout
     if ranks and (job := _job_of_default_group()):
         group = job.world.subgroup(ranks)
     else:
-        rank, size = request.group_rank, request.group_size
+        rank = request.group_rank
+        size = request.group_size
         job = Job(request.store, rank, size, timeout.total_seconds(), is_default=not ranks)
         group = job.world
     backend = Backend(job, group, timeout)
@@ -107,7 +109,8 @@ class ProcessGroup(dist.ProcessGroup):
     """
 
     def __init__(self, backend: Backend, request: Any) -> None:
-        rank, size = backend.rank(), backend.size()
+        rank = backend.rank()
+        size = backend.size()
         super().__init__(request.process_group.get_group_store(), rank, size)
         self._backend = backend
         self._done = Work((), [], (), backend.job.lanes, None)

@@ -46,7 +46,8 @@ def invite(
             raise _timed_out(seconds, missing)
 
     answers = [json.loads(store.get(key)) for key in keys.values()]
-    invitation, coordinator = Invitation(), None
+    invitation = Invitation()
+    coordinator = None
     if not standalone:
         ip = _addresses.choose(_this_host(store), [answer["host"] for answer in answers])
         token = secrets.token_hex(32)

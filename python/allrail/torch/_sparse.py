@@ -17,7 +17,8 @@ def all_reduce(group: Group, tensor: Tensor, steps: list[Step]) -> list[Pending]
     if not tensor.is_cpu:
         raise refuse_device(tensor)
     own = tensor.detach().coalesce()
-    dimensions, entry = own.sparse_dim(), own.shape[own.sparse_dim() :]
+    dimensions = own.sparse_dim()
+    entry = own.shape[own.sparse_dim() :]
     counts = _counts(group, own)
 
     indices = torch.empty(sum(counts), dimensions, dtype=torch.int64, device="cpu")

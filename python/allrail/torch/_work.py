@@ -47,8 +47,11 @@ class Work(dist.Work):
         lane: Hashable | None,
     ) -> None:
         super().__init__()
-        self._calls, self._outputs, self._steps = calls, outputs, steps
-        self._lanes, self._lane = lanes, lane
+        self._calls = calls
+        self._outputs = outputs
+        self._steps = steps
+        self._lanes = lanes
+        self._lane = lane
         self._lock = threading.Lock()
 
     @property
@@ -92,7 +95,10 @@ class Work(dist.Work):
                     step()
             except Exception as cause:
                 error = cause
-            self._error, self._sender, self._calls, self._steps = error, sender, (), ()
+            self._error = error
+            self._sender = sender
+            self._calls = ()
+            self._steps = ()
             self._settled = True
             promise = self._promise
         if promise is not None:
@@ -156,7 +162,9 @@ class Work(dist.Work):
             future: Future[list[Tensor]] = promise.then(_unwrap)
             if self.callbacks is not None:
                 self.callbacks.follow(future)
-            self._promise, self._future, settled = promise, future, self._settled
+            self._promise = promise
+            self._future = future
+            settled = self._settled
         if settled:
             self._keep(promise)
         else:

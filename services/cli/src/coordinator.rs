@@ -1,8 +1,9 @@
 //! `allrail coordinator`: the coordinator as a service, which serves one job after another.
 
 use crate::{Outcome, complain};
-use allrail_control::{Access, ActorThread};
+use allrail_actor::ActorThread;
 use allrail_coordinator::{Coordinator, Options};
+use allrail_grpc::Access;
 use allrail_settings::parse_address;
 use allrail_types::Error;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -40,7 +41,7 @@ pub fn main(arguments: &Arguments) -> Outcome {
     let files = getrlimit(Resource::Nofile);
     let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
     let access = Access::from_settings(&token, tls.as_deref(), insecure)?;
-    let listener = allrail_control::listen(address).map_err(cannot_listen)?;
+    let listener = allrail_grpc::listen(address).map_err(cannot_listen)?;
     let address =
         SocketAddr::new(address.ip(), listener.local_addr().map_err(cannot_listen)?.port());
     let options = Options {
@@ -56,8 +57,8 @@ pub fn main(arguments: &Arguments) -> Outcome {
     };
     ActorThread::start("control", None)?.run(async move || {
         let watch = |kind| signal(kind).map_err(|cause| Error::system("watch for signals", cause));
-        let (mut interrupt, mut terminate) =
-            (watch(SignalKind::interrupt())?, watch(SignalKind::terminate())?);
+        let mut interrupt = watch(SignalKind::interrupt())?;
+        let mut terminate = watch(SignalKind::terminate())?;
         let mut coordinator = Coordinator::start(listener, options)?;
         let _ = writeln!(std::io::stdout(), "listening on {address}");
         tokio::select! {

@@ -1,7 +1,8 @@
 //! `allrail resize`: shows an elastic job's members, and sets the size that it is to have.
 
 use crate::Outcome;
-use allrail_control::{Access, ActorThread, MAX_RESPONSE_BYTES, describe};
+use allrail_actor::ActorThread;
+use allrail_grpc::{Access, MAX_RESPONSE_BYTES, describe};
 use allrail_proto::coordinator_client::CoordinatorClient;
 use allrail_proto::{Empty, Roster, Target};
 use allrail_settings::parse_address;
@@ -33,7 +34,7 @@ pub fn main(Arguments { size, job }: Arguments) -> Outcome {
     };
     let addresses = name.to_socket_addrs().map_err(|cause| cannot(&cause))?.collect();
     let ask = async move || {
-        let connection = allrail_control::connect(addresses, &access, None);
+        let connection = allrail_grpc::connect(addresses, &access, None);
         let mut client =
             CoordinatorClient::new(connection).max_decoding_message_size(MAX_RESPONSE_BYTES);
         let answer = async {

@@ -85,8 +85,10 @@ impl Cluster {
     }
 
     async fn force<K: Kind>(&self, mut object: Value) -> Result<K> {
-        (object["apiVersion"], object["kind"]) = (json!(K::api_version(&())), json!(K::kind(&())));
-        let (name, params) = (name_of(&object), PatchParams::apply(NAME).force());
+        object["apiVersion"] = json!(K::api_version(&()));
+        object["kind"] = json!(K::kind(&()));
+        let name = name_of(&object);
+        let params = PatchParams::apply(NAME).force();
         let applied = self.api().patch(name, &params, &Patch::Apply(&object)).await;
         Ok(applied.map_err(cannot::<K>("apply", name))?)
     }

@@ -3,7 +3,7 @@
 use crate::Result;
 use crate::cluster::Cluster;
 use crate::objects::COORDINATOR_PORT;
-use allrail_control::{Access, Connection, MAX_RESPONSE_BYTES, describe};
+use allrail_grpc::{Access, Connection, MAX_RESPONSE_BYTES, describe};
 use allrail_net::Tls;
 use allrail_proto::coordinator_client::CoordinatorClient;
 use allrail_proto::{Empty, Leavers, Roster};
@@ -31,7 +31,7 @@ impl Coordinator {
                 Some(Tls::read(open).map_err(|cause| format!("in the Secret {name}: {cause}"))?);
         }
         let address = SocketAddr::new(ip, COORDINATOR_PORT);
-        let client = CoordinatorClient::new(allrail_control::connect(vec![address], &access, None));
+        let client = CoordinatorClient::new(allrail_grpc::connect(vec![address], &access, None));
         Ok(Self(client.max_decoding_message_size(MAX_RESPONSE_BYTES)))
     }
 

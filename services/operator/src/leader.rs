@@ -89,7 +89,8 @@ impl Candidate {
                     Some(spec.lease_transitions.map_or(0, |n| n.saturating_add(1)));
             }
         }
-        (spec.renew_time, spec.lease_duration_seconds) = (now, Some(TERM.as_secs() as i32));
+        spec.renew_time = now;
+        spec.lease_duration_seconds = Some(TERM.as_secs() as i32);
         let written = match lease.metadata.name.replace(NAME.into()) {
             Some(_) => self.leases.replace(NAME, &PostParams::default(), &lease).await,
             None => self.leases.create(&PostParams::default(), &lease).await,

@@ -83,13 +83,14 @@ async fn run(Arguments { image, namespace, port }: Arguments) -> Result<()> {
     let host = std::env::var("HOSTNAME").unwrap_or_else(|_| NAME.into());
     let identity = format!("{host}_{:08x}", u32::from_le_bytes(allrail_wire::random()?));
     let mut candidate = Candidate::new(Api::default_namespaced(client.clone()), identity);
-    let (metrics, jobs, is_ready) =
-        (Metrics::new(), controller.store(), candidate.is_in_touch.clone());
-    let listener = allrail_control::listen((Ipv6Addr::UNSPECIFIED, port).into())
-        .or_else(|_| allrail_control::listen((Ipv4Addr::UNSPECIFIED, port).into()))
+    let metrics = Metrics::new();
+    let jobs = controller.store();
+    let is_ready = candidate.is_in_touch.clone();
+    let listener = allrail_grpc::listen((Ipv6Addr::UNSPECIFIED, port).into())
+        .or_else(|_| allrail_grpc::listen((Ipv4Addr::UNSPECIFIED, port).into()))
         .map_err(|cause| format!("cannot listen on port {port}: {cause}"))?;
     let shown = metrics.clone();
-    allrail_control::serve_pages(listener, move |path| match path {
+    allrail_grpc::serve_pages(listener, move |path| match path {
         "/healthz" => Some("ok\n".into()),
         "/readyz" => is_ready.load(Relaxed).then(|| "ok\n".into()),
         "/metrics" => shown.page(&jobs),
@@ -136,7 +137,8 @@ async fn round(
     job: Arc<CollectiveJob>,
     shared: Arc<(Context, Metrics)>,
 ) -> std::io::Result<Action> {
-    let ((context, metrics), start) = (&*shared, Instant::now());
+    let (context, metrics) = &*shared;
+    let start = Instant::now();
     let outcome = tokio::time::timeout(ROUND_LIMIT, reconcile(&job, context)).await;
     metrics.seconds.observe(start.elapsed().as_secs_f64());
     let outcome = outcome.unwrap_or_else(|_| Err("the API server does not answer".into()));

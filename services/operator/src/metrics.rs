@@ -23,7 +23,8 @@ impl Metrics {
     }
 
     pub fn page(&self, jobs: &Store<CollectiveJob>) -> Option<String> {
-        let (jobs, by_phase) = (jobs.state(), Family::<_, Gauge>::default());
+        let jobs = jobs.state();
+        let by_phase = Family::<_, Gauge>::default();
         for phase in Phase::ALL {
             let own = jobs
                 .iter()

@@ -32,7 +32,8 @@ pub async fn reconcile(job: &CollectiveJob, context: &Context) -> Result<Action>
     let Some(mut cluster) = Cluster::open(context.client.clone(), job).await? else {
         return Ok(Action::await_change());
     };
-    let (before, now) = (cluster.job.status.clone().unwrap_or_default(), Timestamp::now());
+    let before = cluster.job.status.clone().unwrap_or_default();
+    let now = Timestamp::now();
     let spec = cluster.job.spec.clone();
     let pods = cluster.pods().await?;
     let seen: Vec<_> = pods.iter().map(|pod| Seen::new(pod, spec.ranks_per_pod, now)).collect();
@@ -98,7 +99,8 @@ async fn carry_out(
     context: &Context,
     now: Timestamp,
 ) -> Result<()> {
-    let (job, attempt) = (&cluster.job, &decision.status.attempt);
+    let job = &cluster.job;
+    let attempt = &decision.status.attempt;
     for pod in decision.enlist.iter().take(MAX_NEW_PODS) {
         cluster.mark_member(pod).await?;
     }

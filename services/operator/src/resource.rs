@@ -160,7 +160,8 @@ fn bare<T: JsonSchema>(_: &mut SchemaGenerator) -> Schema {
         }
     });
     let settings = SchemaSettings::openapi3().with(|settings| {
-        (settings.inline_subschemas, settings.meta_schema) = (true, None);
+        settings.inline_subschemas = true;
+        settings.meta_schema = None;
     });
     settings.with_transform(strip).into_generator().into_root_schema_for::<T>()
 }

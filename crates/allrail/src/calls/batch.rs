@@ -1,8 +1,8 @@
 //! Sends and receives that are posted together, on borrowed buffers.
 
-use super::prepare::Prepared;
 use crate::Group;
 use allrail_engine::{Helper, Request};
+use allrail_group::RawCall;
 use allrail_types::{Element, Error, ErrorKind, Operation, Result};
 use std::time::{Duration, Instant};
 
@@ -15,8 +15,10 @@ const GRACE: Duration = Duration::from_secs(1);
 ///
 /// ```no_run
 /// # let world = allrail::Communicator::from_env()?;
-/// let (next, previous) = ((world.rank() + 1) % world.size(), (world.rank() + world.size() - 1) % world.size());
-/// let (outgoing, mut incoming) = ([1.0f32; 1000], [0.0f32; 1000]);
+/// let next = (world.rank() + 1) % world.size();
+/// let previous = (world.rank() + world.size() - 1) % world.size();
+/// let outgoing = [1.0f32; 1000];
+/// let mut incoming = [0.0f32; 1000];
 /// world.batch().send(&outgoing, next, 0).receive(&mut incoming, previous, 0).run()?;
 /// # Ok::<(), allrail::Error>(())
 /// ```
@@ -37,9 +39,9 @@ impl Group {
 }
 
 impl<'a> Batch<'a> {
-    fn add(mut self, message: Result<Prepared<'a>>) -> Self {
-        match message {
-            Ok(message) => self.messages.push(message.0),
+    fn add(mut self, call: RawCall<'a>) -> Self {
+        match self.group.0.prepare(call) {
+            Ok(message) => self.messages.push(message),
             Err(error) => _ = self.refusal.get_or_insert(error),
         }
         self
@@ -47,8 +49,7 @@ impl<'a> Batch<'a> {
 
     /// Adds a [`Group::send`].
     pub fn send<T: Element>(self, values: &'a [T], to: usize, tag: u64) -> Self {
-        let message = self.group.prepare_send(values, to, tag, false);
-        self.add(message)
+        self.add(RawCall::send(values, to, tag))
     }
 
     /// Adds a [`Group::receive`].
@@ -58,8 +59,7 @@ impl<'a> Batch<'a> {
         from: impl Into<Option<usize>>,
         tag: u64,
     ) -> Self {
-        let message = self.group.prepare_receive(values, from.into(), tag, None);
-        self.add(message)
+        self.add(RawCall::receive(values, from.into(), tag))
     }
 
     /// Runs them all to their end. Returns the sender of each receive, or else the first error. If
@@ -73,7 +73,8 @@ impl<'a> Batch<'a> {
                 format!("a batch has at most {MAX_MESSAGES} messages, not {}", self.messages.len()),
             ));
         }
-        let (plane, mut messages) = (self.group.plane(), self.messages);
+        let plane = self.group.0.plane();
+        let mut messages = self.messages;
         self.refusal.map_or(Ok(()), Err)?;
         let receives = |message: &Request<'_>| message.call.operation == Operation::Receive;
         let mut sources: Vec<_> = messages.iter().filter(|m| receives(m)).map(|_| 0).collect();

@@ -1,24 +1,18 @@
 //! Calls that return when they have finished.
 
-use super::prepare::{Blocks, Prepared};
 use crate::{Group, Reduction, Tensor};
+use allrail_group::RawCall;
 use allrail_types::Operation::*;
 use allrail_types::{Element, Result};
 
 impl Group {
-    #[inline]
-    fn call(&self, prepared: Result<Prepared<'_>>) -> Result<()> {
-        // SAFETY: `prepared` borrows the memory, and outlives the call.
-        unsafe { self.plane().call(&prepared?.0) }
-    }
-
     /// Replaces `values` with their reduction over all ranks. Every rank gets the same bits.
     pub fn all_reduce<T: Element>(
         &self,
         values: &mut [T],
         op: impl Into<Reduction<T>>,
     ) -> Result<()> {
-        self.call(self.prepare_all_reduce(None, values, &op.into()))
+        self.0.call(op.into().attach(RawCall::new(AllReduce, None, values)))
     }
 
     /// Writes the reduction of every rank's `input` to `output`, which is as long.
@@ -28,7 +22,7 @@ impl Group {
         output: &mut [T],
         op: impl Into<Reduction<T>>,
     ) -> Result<()> {
-        self.call(self.prepare_all_reduce(Some(input), output, &op.into()))
+        self.0.call(op.into().attach(RawCall::new(AllReduce, Some(input), output)))
     }
 
     /// Replaces the root's `values` with their reduction over all ranks. The others' stay as they are.
@@ -38,7 +32,7 @@ impl Group {
         op: impl Into<Reduction<T>>,
         root: usize,
     ) -> Result<()> {
-        self.call(self.prepare_reduce(None, values, &op.into(), root))
+        self.0.call(op.into().attach(RawCall::new(Reduce, None, values).root(root)))
     }
 
     /// Writes the reduction of every rank's `input` to the root's `output`. The others' is not used.
@@ -49,29 +43,29 @@ impl Group {
         op: impl Into<Reduction<T>>,
         root: usize,
     ) -> Result<()> {
-        self.call(self.prepare_reduce(Some(input), output, &op.into(), root))
+        self.0.call(op.into().attach(RawCall::new(Reduce, Some(input), output).root(root)))
     }
 
     /// Replaces `values` with the root's.
     pub fn broadcast<T: Element>(&self, values: &mut [T], root: usize) -> Result<()> {
-        self.call(self.prepare_broadcast(values, root))
+        self.0.call(RawCall::new(Broadcast, None, values).root(root))
     }
 
     /// Gives every rank the tensor that exactly one of them passes. The others pass `None`, and need
     /// not know its type, shape or source. With no source, or two, every rank gets an error and the
     /// group stays usable.
     pub fn broadcast_tensor(&self, tensor: &mut Option<Tensor>) -> Result<()> {
-        self.call(self.prepare_broadcast_tensor(tensor))
+        self.0.call(Tensor::broadcast(tensor))
     }
 
     /// Writes every rank's `input` to `output`, in rank order.
     pub fn all_gather<T: Element>(&self, input: &[T], output: &mut [T]) -> Result<()> {
-        self.call(self.prepare_blocks(Blocks::new(AllGather, input, output)))
+        self.0.call(RawCall::new(AllGather, Some(input), output))
     }
 
     /// The same, where each rank's input already lies in its block of `values`.
     pub fn all_gather_in_place<T: Element>(&self, values: &mut [T]) -> Result<()> {
-        self.call(self.prepare_all_gather_in_place(values))
+        self.0.call(RawCall::new(AllGather, None, values))
     }
 
     /// [`all_gather`](Self::all_gather), where rank `r` has `counts[r]` elements. As in all uneven
@@ -82,12 +76,12 @@ impl Group {
         output: &mut [T],
         counts: &[usize],
     ) -> Result<()> {
-        self.call(self.prepare_blocks(Blocks::new(AllGatherUneven, input, output).counts(counts)))
+        self.0.call(RawCall::new(AllGatherUneven, Some(input), output).counts(counts))
     }
 
     /// Writes every rank's `input` to the root's `output`, in rank order. The others' is not used.
     pub fn gather<T: Element>(&self, input: &[T], output: &mut [T], root: usize) -> Result<()> {
-        self.call(self.prepare_blocks(Blocks::new(Gather, input, output).root(root)))
+        self.0.call(RawCall::new(Gather, Some(input), output).root(root))
     }
 
     /// [`gather`](Self::gather), where rank `r` has `counts[r]` elements.
@@ -98,14 +92,12 @@ impl Group {
         counts: &[usize],
         root: usize,
     ) -> Result<()> {
-        self.call(
-            self.prepare_blocks(Blocks::new(GatherUneven, input, output).counts(counts).root(root)),
-        )
+        self.0.call(RawCall::new(GatherUneven, Some(input), output).counts(counts).root(root))
     }
 
     /// Writes block `r` of the root's `input` to the `output` of rank `r`. The others' input is not used.
     pub fn scatter<T: Element>(&self, input: &[T], output: &mut [T], root: usize) -> Result<()> {
-        self.call(self.prepare_blocks(Blocks::new(Scatter, input, output).root(root)))
+        self.0.call(RawCall::new(Scatter, Some(input), output).root(root))
     }
 
     /// [`scatter`](Self::scatter), where block `r` has `counts[r]` elements.
@@ -116,11 +108,7 @@ impl Group {
         counts: &[usize],
         root: usize,
     ) -> Result<()> {
-        self.call(
-            self.prepare_blocks(
-                Blocks::new(ScatterUneven, input, output).counts(counts).root(root),
-            ),
-        )
+        self.0.call(RawCall::new(ScatterUneven, Some(input), output).counts(counts).root(root))
     }
 
     /// Writes block `r` of the reduction of every rank's `input` to the `output` of rank `r`.
@@ -130,9 +118,7 @@ impl Group {
         output: &mut [T],
         op: impl Into<Reduction<T>>,
     ) -> Result<()> {
-        self.call(
-            self.prepare_blocks(Blocks::new(ReduceScatter, input, output).reduction(&op.into())),
-        )
+        self.0.call(op.into().attach(RawCall::new(ReduceScatter, Some(input), output)))
     }
 
     /// [`reduce_scatter`](Self::reduce_scatter), where block `r` has `counts[r]` elements.
@@ -143,14 +129,14 @@ impl Group {
         counts: &[usize],
         op: impl Into<Reduction<T>>,
     ) -> Result<()> {
-        self.call(self.prepare_blocks(
-            Blocks::new(ReduceScatterUneven, input, output).counts(counts).reduction(&op.into()),
-        ))
+        self.0.call(
+            op.into().attach(RawCall::new(ReduceScatterUneven, Some(input), output).counts(counts)),
+        )
     }
 
     /// Writes block `r` of the `input` of rank `s` to block `s` of the `output` of rank `r`.
     pub fn all_to_all<T: Element>(&self, input: &[T], output: &mut [T]) -> Result<()> {
-        self.call(self.prepare_all_to_all(input, output))
+        self.0.call(RawCall::new(AllToAll, Some(input), output))
     }
 
     /// [`all_to_all`](Self::all_to_all), where this rank sends `sends[r]` elements to rank `r` and
@@ -162,12 +148,14 @@ impl Group {
         output: &mut [T],
         receives: &[usize],
     ) -> Result<()> {
-        self.call(self.prepare_all_to_all_uneven(input, sends, output, receives))
+        self.0.call(
+            RawCall::new(AllToAllUneven, Some(input), output).counts_each_way(sends, receives),
+        )
     }
 
     /// Returns once every rank has called it, and the calls before it have finished.
     pub fn barrier(&self) -> Result<()> {
-        self.call(self.prepare_barrier())
+        self.0.call(RawCall::barrier())
     }
 
     /// Returns once every rank has reached the barrier called `name`, which takes no place in the
@@ -181,13 +169,13 @@ impl Group {
     ///
     /// Messages take no place in the order of calls. Those from one rank with one tag keep their order.
     pub fn send<T: Element>(&self, values: &[T], to: usize, tag: u64) -> Result<()> {
-        self.call(self.prepare_send(values, to, tag, false))
+        self.0.call(RawCall::send(values, to, tag))
     }
 
     /// [`send`](Self::send), which returns once the peer holds the whole message. That needs no
     /// receive while the peer's [inbox](crate::Settings::inbox) has room.
     pub fn send_acknowledged<T: Element>(&self, values: &[T], to: usize, tag: u64) -> Result<()> {
-        self.call(self.prepare_send(values, to, tag, true))
+        self.0.call(RawCall::send(values, to, tag).acknowledged(true))
     }
 
     /// Receives the next message with `tag` from rank `from`, or from any rank with `None`, and
@@ -201,8 +189,8 @@ impl Group {
         from: impl Into<Option<usize>>,
         tag: u64,
     ) -> Result<usize> {
-        let mut source = 0;
-        self.call(self.prepare_receive(values, from.into(), tag, Some(&mut source)))?;
-        Ok(source)
+        let mut sender = 0;
+        self.0.call(RawCall::receive(values, from.into(), tag).report_sender(&mut sender))?;
+        Ok(sender)
     }
 }

@@ -1,8 +1,7 @@
-//! The calls of a group. Each is checked and described once, and then made blocking or queued.
+//! The calls of a group. Each is a [`RawCall`](allrail_group::RawCall) that is made blocking, queued or in a batch.
 
 mod batch;
 mod blocking;
-mod prepare;
 mod queue;
 
 pub use batch::Batch;

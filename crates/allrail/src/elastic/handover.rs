@@ -35,7 +35,9 @@ impl Label {
                 name.len()
             )));
         }
-        let (count, dtype, name_bytes) = (values.len() as u64, T::DTYPE.code(), name.len() as u32);
+        let count = values.len() as u64;
+        let dtype = T::DTYPE.code();
+        let name_bytes = name.len() as u32;
         let mut label = Self { count, dtype, name_bytes, ..Self::zeroed() };
         label.name[..name.len()].copy_from_slice(name.as_bytes());
         Ok(label)
@@ -54,7 +56,8 @@ impl Label {
 
     /// Checks that this, which is the giver's, announces what the taker expects.
     fn check(&self, giver: u32, expected: &Self) -> Result<()> {
-        let (theirs, own) = (self.describe(), expected.describe());
+        let theirs = self.describe();
+        let own = expected.describe();
         let message = || format!("the job's state has {theirs} where this member has {own}");
         (theirs == own)
             .then_some(())
@@ -176,7 +179,8 @@ mod tests {
         let parties = |holding: &[Holding]| {
             Vec::from_iter((0..holding.len()).map(|rank| party(holding, rank).unwrap()))
         };
-        let (first, second) = (vec![0, 1, 4], vec![2, 3]);
+        let first = vec![0, 1, 4];
+        let second = vec![2, 3];
         assert_eq!(
             parties(&[Current, Unspecified, Current, Initial, Initial]),
             [&first, &first, &second, &second, &first].map(Vec::clone)

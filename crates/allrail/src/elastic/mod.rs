@@ -4,13 +4,13 @@ mod handover;
 
 pub use handover::Handover;
 
-use crate::node::stopped;
-use crate::startup::Startup;
 use crate::{Group, Settings};
-use allrail_membership::{Ballot, Enter, Retire};
+use allrail_group::stopped;
+use allrail_membership::{Enter, Retire, StepVote};
 use allrail_proto::introduction::Holding;
 use allrail_proto::{Epoch, Introduction};
 use allrail_settings::Config;
+use allrail_startup::Startup;
 use allrail_types::{Error, ErrorKind, Result};
 use std::sync::Arc;
 
@@ -116,7 +116,7 @@ impl Elastic {
 
     /// What the job calls this member.
     pub fn name(&self) -> &str {
-        &self.startup.config.name
+        &self.startup.config().name
     }
 
     /// Has the job finish, for all members, with the commit that brings it to this many steps. If it
@@ -151,15 +151,13 @@ impl Elastic {
         let step = self.step.as_ref().filter(|_| std::mem::take(&mut self.is_open));
         let step =
             step.ok_or_else(|| Error::invalid("there is no step to commit: take the next first"))?;
-        let (last, timeout) =
-            (step.number + 1 >= self.steps, self.startup.actors().plane.timeout());
-        let (ballot, membership) = (
-            Ballot { epoch: step.epoch, approve, last, timeout },
-            self.startup.actors().membership.clone(),
-        );
+        let last = step.number + 1 >= self.steps;
+        let timeout = self.startup.actors().plane.timeout();
+        let vote = StepVote { epoch: step.epoch, approve, last, timeout };
+        let membership = self.startup.actors().membership.clone();
         let committed = self
             .startup
-            .wait("commit", async move || membership.send(ballot).await.map_err(stopped)?);
+            .wait("commit", async move || membership.send(vote).await.map_err(stopped)?);
         committed.map_err(|error| self.quit(error))
     }
 
@@ -199,13 +197,14 @@ impl Elastic {
                 return Ok(Turn::End);
             }
             if let Some(step) = self.step.as_mut().filter(|step| step.epoch == epoch.number) {
-                (step.number, self.is_open) = (epoch.step, true);
+                step.number = epoch.step;
+                self.is_open = true;
                 return Ok(Turn::Step(step.clone()));
             }
             self.step = None;
             let mut members = Vec::new();
             match self.startup.regroup(job, &epoch, self.holding, &mut members) {
-                Ok(group) => match self.begin_epoch(group, &epoch, &members) {
+                Ok(group) => match self.begin_epoch(Group(group), &epoch, &members) {
                     Ok(Some(handover)) => return Ok(Turn::Handover(handover)),
                     Ok(None) => {}
                     Err(error) => self.recover(error, epoch.number)?,
@@ -220,10 +219,8 @@ impl Elastic {
 
     fn enter(&mut self) -> Result<(u64, Epoch)> {
         loop {
-            let (membership, enter) = (
-                self.startup.actors().membership.clone(),
-                Enter(self.least_epoch, self.startup.config.startup_timeout),
-            );
+            let membership = self.startup.actors().membership.clone();
+            let enter = Enter(self.least_epoch, self.startup.config().startup_timeout);
             match self
                 .startup
                 .wait("admit", async move || membership.send(enter).await.map_err(stopped)?)
@@ -276,7 +273,7 @@ impl Elastic {
         match error.kind() {
             ErrorKind::Regrouped => {}
             ErrorKind::RankLost => {
-                self.startup.actors().membership.do_send(allrail_control::Report::new(error, epoch))
+                self.startup.actors().membership.do_send(allrail_actor::Report::new(error, epoch))
             }
             _ => return Err(self.quit(error)),
         }
@@ -308,6 +305,6 @@ impl Elastic {
 
 impl std::fmt::Debug for Elastic {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "member {:?} on seat {}", self.name(), self.startup.config.rank)
+        write!(f, "member {:?} on seat {}", self.name(), self.startup.config().rank)
     }
 }

@@ -37,8 +37,8 @@ fn one_whose_file_is_lost_or_old_refuses_the_members() {
         [(true, "its state file is lost"), (false, "its state file is out of date")]
     {
         let mut studio = Studio::new(2, 2);
-        let (file, mut members) =
-            (studio.folder.path().join("state"), ["a", "b"].map(|name| studio.member(name)));
+        let file = studio.folder.path().join("state");
+        let mut members = ["a", "b"].map(|name| studio.member(name));
         studio.await_size(&members, 2);
         let old = std::fs::read(&file).unwrap();
         let step = |bytes: &[u8]| {
@@ -84,8 +84,11 @@ fn a_file_of_version_1_opens_and_any_other_is_refused_and_kept() {
         assert!(studio.start_coordinator().finish().2.contains(reason));
         assert_eq!(std::fs::read_to_string(&file).unwrap(), contents);
     }
-    std::fs::write(&file, include_str!("../../../../services/coordinator/fixtures/state-1.json"))
-        .unwrap();
+    std::fs::write(
+        &file,
+        include_str!("../../../../crates/actors/coordinator/fixtures/state-1.json"),
+    )
+    .unwrap();
     studio.coordinator = studio.start_coordinator();
     studio.coordinator.line();
     let roster = studio.command(&["resize"]).finish().1;

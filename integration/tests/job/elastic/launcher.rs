@@ -42,8 +42,9 @@ fn it_restarts_ranks_within_its_budget_and_its_coordinator_without_one() {
         EXAMPLE,
         "1000000000",
     ];
-    let (mut launcher, mut history, mut lines) =
-        (Process::start(&mut allrail(&flags)), History::default(), 0..);
+    let mut launcher = Process::start(&mut allrail(&flags));
+    let mut history = History::default();
+    let mut lines = 0..;
     let mut await_size = |launcher: &Process, size| {
         let first = history.steps.len() as u64;
         while !matches!(history.note(lines.next().unwrap(), &launcher.line()), (step, now) if step > first && now == size)
@@ -53,7 +54,7 @@ fn it_restarts_ranks_within_its_budget_and_its_coordinator_without_one() {
     await_size(&launcher, 3);
     kill_child(&launcher, "--state");
     kill_child(&launcher, "ALLRAIL_NAME=worker-0");
-    launcher.logged("rank 0 was killed by SIGKILL; it is started again, which leaves 0 restarts");
+    launcher.logged("worker-0 was killed by SIGKILL; it is started again, which leaves 0 restarts");
     while !launcher.logged("epoch").contains("has 3 members") {}
     await_size(&launcher, 3);
     kill_child(&launcher, "ALLRAIL_NAME=worker-1");
@@ -61,7 +62,10 @@ fn it_restarts_ranks_within_its_budget_and_its_coordinator_without_one() {
     await_size(&launcher, 2);
     kill_child(&launcher, "ALLRAIL_NAME=worker-2");
     let (status, _, log) = launcher.finish();
-    assert!(status.code() == Some(137) && log.ends_with("rank 2 was killed by SIGKILL\n"), "{log}");
+    assert!(
+        status.code() == Some(137) && log.ends_with("worker-2 was killed by SIGKILL\n"),
+        "{log}"
+    );
 }
 
 #[test]

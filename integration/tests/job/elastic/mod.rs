@@ -78,7 +78,8 @@ impl Studio {
     /// Waits until each has applied a new step on `size` members.
     #[track_caller]
     pub fn await_size<'a>(&mut self, members: impl IntoIterator<Item = &'a Process>, size: usize) {
-        let (start, first) = (Instant::now(), self.history.steps.len() as u64);
+        let start = Instant::now();
+        let first = self.history.steps.len() as u64;
         for member in members {
             loop {
                 let (step, members) = self.history.note(member.id(), &member.line());

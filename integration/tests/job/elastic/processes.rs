@@ -121,9 +121,11 @@ fn a_hundred_kills_and_joins_lose_and_repeat_no_step() {
         fastrand::Rng::with_seed(std::env::var("SEED").map_or(1, |seed| seed.parse().unwrap()));
     let mut studio = Studio::new(2, 6);
     let transports = ["auto", "tcp"].map(|transport| ("ALLRAIL_TRANSPORT", transport.to_owned()));
-    let (mut members, mut names) = (Vec::new(), (0..).map(|number| format!("m{number}")));
+    let mut members = Vec::new();
+    let mut names = (0..).map(|number| format!("m{number}"));
     // They come in one by one, so the first in this list is rank 0.
-    let (mut kills, mut of_rank_0) = (0, 0);
+    let mut kills = 0;
+    let mut of_rank_0 = 0;
     while kills < 100 {
         while members.len() < 4 {
             studio.variables.push(rng.choice(transports.clone()).unwrap());
@@ -140,7 +142,8 @@ fn a_hundred_kills_and_joins_lose_and_repeat_no_step() {
             let mut victim = members.remove(place);
             victim.signal(Signal::KILL);
             assert!(!studio.finish(&mut victim).1.contains("Error"));
-            (kills, of_rank_0) = (kills + 1, of_rank_0 + u32::from(place == 0));
+            kills += 1;
+            of_rank_0 += u32::from(place == 0);
             if rng.u32(..8) == 0 {
                 studio.kill_coordinator();
                 studio.coordinator = studio.start_coordinator();

@@ -16,8 +16,10 @@ fn next(job: &mut Elastic) -> Step {
 
 /// Calls that are large enough to be caught on their way, in the group and in a sub-group.
 fn work(step: &Step) -> Result<()> {
-    let (size, mark) = (step.size(), step.epoch() + step.number() as u32);
-    let (to, from) = ((step.rank() + 1) % size, (step.rank() + size - 1) % size);
+    let size = step.size();
+    let mark = step.epoch() + step.number() as u32;
+    let to = (step.rank() + 1) % size;
+    let from = (step.rank() + size - 1) % size;
     let sending = step.queue().send(vec![mark; 700_000], to, 1)?;
     let mut values = vec![mark; 2_000_000];
     step.subgroup(&Vec::from_iter((0..size).rev()))?.all_reduce(&mut values, Op::Sum)?;
@@ -34,7 +36,8 @@ fn one_refusal_fails_the_others_calls_and_the_step_comes_again_with_none_of_its_
         Job::new(3).over(rail).each(|name, settings| {
             let mut job = join(settings, name, 3);
             job.stop_after(6);
-            let (mut committed, mut old) = (Vec::new(), None::<Step>);
+            let mut committed = Vec::new();
+            let mut old = None::<Step>;
             while let Some(step) = job.next_step(|_| Ok(())).unwrap() {
                 if let Some(old) = old.take_if(|old| old.epoch() < step.epoch()) {
                     let late = [
@@ -72,13 +75,15 @@ fn one_refusal_fails_the_others_calls_and_the_step_comes_again_with_none_of_its_
 
 #[test]
 fn a_joiner_gets_the_state_at_a_boundary_and_no_step_fails_when_members_come_and_go() {
-    let (under_way, has_left) = (Barrier::new(2), AtomicBool::new(false));
+    let under_way = Barrier::new(2);
+    let has_left = AtomicBool::new(false);
     let ends = Job::new(3).each(|name, settings| {
         if name == 2 {
             under_way.wait();
         }
         let mut job = join(settings, name, 2);
-        let (mut sum, mut log) = ([name as u64 + 100], vec![name as u8; name]);
+        let mut sum = [name as u64 + 100];
+        let mut log = vec![name as u8; name];
         let mut sizes = Vec::new();
         loop {
             let share = |state: &Handover| {
@@ -113,7 +118,8 @@ fn a_joiner_gets_the_state_at_a_boundary_and_no_step_fails_when_members_come_and
 
 #[test]
 fn a_newcomer_that_does_not_fit_is_turned_away_and_the_job_goes_on() {
-    let (under_way, is_done) = (Barrier::new(2), AtomicBool::new(false));
+    let under_way = Barrier::new(2);
+    let is_done = AtomicBool::new(false);
     Job::new(2).with(|_, settings| settings.world_size(1).max_size(2)).each(|name, settings| {
         if name == 0 {
             let mut job = join(settings, name, 1);
@@ -225,7 +231,8 @@ fn too_few_members_time_out_with_their_number() {
 
 #[test]
 fn one_that_has_a_seat_but_asks_for_no_step_holds_nobody_up_and_has_not_finished() {
-    let (seated, done) = (Barrier::new(2), Barrier::new(2));
+    let seated = Barrier::new(2);
+    let done = Barrier::new(2);
     Job::new(2).with(|_, settings| settings.world_size(1).max_size(2)).each(|name, settings| {
         let mut job = join(settings, name, 1);
         seated.wait();

@@ -17,7 +17,8 @@ fn with_names(lab: &Lab, stage: &Stage, rank: usize, table: &Path) -> Process {
 fn a_worker_finds_the_one_address_of_the_head_that_it_can_reach() {
     for (address, head) in [("192.0.2.#/24", "192.0.2.1"), ("fd00::#/64", "fd00::1")] {
         for has_route in [false, true] {
-            let (lab, table) = (Lab::new("names", 2), tempfile::NamedTempFile::new().unwrap());
+            let lab = Lab::new("names", 2);
+            let table = tempfile::NamedTempFile::new().unwrap();
             lab.network("a", 0..2, address);
             lab.network("private", [0], "10.0.0.1/24");
             if has_route {
@@ -38,7 +39,8 @@ fn a_worker_finds_the_one_address_of_the_head_that_it_can_reach() {
 fn a_name_that_is_corrected_during_start_up_is_followed() {
     // One host is not there, and the other refuses.
     for stale in ["192.0.2.9", "192.0.2.3"] {
-        let (lab, table) = (Lab::new("stale", 3), tempfile::NamedTempFile::new().unwrap());
+        let lab = Lab::new("stale", 3);
+        let table = tempfile::NamedTempFile::new().unwrap();
         lab.network("a", 0..3, "192.0.2.#/24");
         std::fs::write(&table, format!("{stale} head\n")).unwrap();
         let mut ranks = [0, 1].map(|rank| with_names(&lab, &stage(2, "head"), rank, table.path()));
@@ -66,7 +68,8 @@ fn containers_that_are_all_behind_published_ports_reach_each_other() {
         );
         lab.on(2, "nft add rule inet lab wall ct status dnat accept");
         let publish = |host: usize, outside, inside| {
-            let (ip, own) = (published[host], host + 1);
+            let ip = published[host];
+            let own = host + 1;
             lab.on(2, &format!("nft add rule inet lab in ip daddr {ip} tcp dport {outside} dnat ip to 172.17.{host}.{own}:{inside}"));
         };
         publish(0, 29_600, 29_600);

@@ -12,13 +12,17 @@ const FAULTS: [Fault; 4] = [Fault::Down, Fault::Unplugged, Fault::Silenced, Faul
 #[ignore = "needs root: run `just test-namespaces`"]
 fn two_hundred_faults_cause_no_error_and_no_wrong_element() {
     let seed = std::env::var("SEED").map_or(1, |seed| seed.parse().unwrap());
-    let (lab, mut rng) = (Lab::new("faults", 3), fastrand::Rng::with_seed(seed));
+    let lab = Lab::new("faults", 3);
+    let mut rng = fastrand::Rng::with_seed(seed);
     lab.network("a", 0..3, "10.0.0.#/24");
     lab.network("b", 0..3, "fd00::#/64");
     let mut ranks = connected(&lab, &stage(3, "10.0.0.1"), &[0, 1, 2]);
-    let (churn, mut broken, mut faults) = (Churn::start("faults", &mut ranks), Vec::new(), 0);
+    let churn = Churn::start("faults", &mut ranks);
+    let mut broken = Vec::new();
+    let mut faults = 0;
     while faults < 200 || !broken.is_empty() {
-        let (host, rail) = (rng.usize(..3), ["a", "b"][rng.usize(..2)]);
+        let host = rng.usize(..3);
+        let rail = ["a", "b"][rng.usize(..2)];
         let is_free = broken.iter().all(|&(other, device, _)| (other, device) != (host, rail));
         if faults < 200 && is_free && broken.len() < rng.usize(1..=2) {
             // A coordinator that refuses on one rail and is silent on the other looks dead.
@@ -57,7 +61,8 @@ fn a_lost_rail_is_named_and_carries_bytes_again_once_it_is_back() {
         let next = ranks[0].logged("rail tcp:b");
         assert!(next.ends_with("rank 0 has rail tcp:b to rank 1 back"), "{fault:?}: {next}");
         // A link whose first measurement was slow rests ten times as long before the next.
-        let (before, start) = (lab.sent(0, "b"), Instant::now());
+        let before = lab.sent(0, "b");
+        let start = Instant::now();
         while lab.sent(0, "b") - before < 4 << 20 {
             assert!(start.elapsed() < PATIENCE, "{fault:?}: the rail stays idle");
             all_do(&mut ranks, "reduce 1000000 1");

@@ -67,7 +67,9 @@ fn compare(root: &Path, models: &[Model]) -> usize {
 
 /// Kills each rank at each step of `line`, and then the others. `models` are what it passes through.
 fn kill_at_every_step(line: Option<&str>, models: &[Model]) {
-    let (before, mut seen, mut kills) = (tempfile::tempdir().unwrap(), BTreeSet::new(), 0);
+    let before = tempfile::tempdir().unwrap();
+    let mut seen = BTreeSet::new();
+    let mut kills = 0;
     if line.is_some() {
         let mut keepers = Keepers::start();
         keepers.succeed(&open(before.path()));
@@ -79,7 +81,8 @@ fn kill_at_every_step(line: Option<&str>, models: &[Model]) {
     }
     for victim in 0..RANKS {
         for step in 0.. {
-            let (root, mut keepers) = (tempfile::tempdir().unwrap(), Keepers::start());
+            let root = tempfile::tempdir().unwrap();
+            let mut keepers = Keepers::start();
             copy(before.path(), root.path());
             line.inspect(|_| keepers.succeed(&open(root.path())));
             keepers.0[victim].ask(&format!("die-at\t{step}"));
@@ -145,7 +148,8 @@ fn the_forming_of_a_pool() {
 
 #[test]
 fn a_full_disk_is_named_and_costs_only_that_put() {
-    let (root, mut keepers) = (tempfile::tempdir().unwrap(), Keepers::start());
+    let root = tempfile::tempdir().unwrap();
+    let mut keepers = Keepers::start();
     keepers.succeed(&open(root.path()));
     keepers.succeed("put\taa\t1\t300000");
     for rank in [0, 2] {

@@ -31,8 +31,10 @@ fn check_whole(root: &Path) {
 
 #[test]
 fn all_learn_who_declined_and_can_go_on_with_a_local_store() {
-    let (root, other) = (filled(), filled());
-    let (root, other) = (root.path(), other.path());
+    let root = filled();
+    let other = filled();
+    let root = root.path();
+    let other = other.path();
     let changes: [(&(dyn Fn(Offer) -> Offer + Sync), _); 7] = [
         (&|offer| offer.decline("no room"), "rank 1 declined: no room"),
         (&|offer| offer.model("new"), "not of rank 1 of 2 with the model \"new\""),
@@ -82,10 +84,12 @@ fn a_directory_is_open_in_one_job_at_a_time() {
 #[test]
 fn an_index_or_a_manifest_that_cannot_be_trusted_is_refused_and_no_shard_is_removed() {
     let root = filled();
-    let (root, index) = (root.path(), "0/pool/index.redb");
+    let root = root.path();
+    let index = "0/pool/index.redb";
     let read = |name| fs::read(root.join(name)).unwrap();
     add(root, "b");
-    let (old, other) = (read(index), filled());
+    let old = read(index);
+    let other = filled();
     add(root, "c");
     (0..4).for_each(|_| add(other.path(), "a"));
     let mut flipped = read(index);
@@ -99,7 +103,8 @@ fn an_index_or_a_manifest_that_cannot_be_trusted_is_refused_and_no_shard_is_remo
         ("0/pool/manifest.json", Some(b"{".into()), "its manifest is damaged"),
         ("0/pool/manifest.json", Some(br#"{"version": 2}"#.into()), "it has version 2"),
     ] {
-        let (path, good) = (root.join(name), read(name));
+        let path = root.join(name);
+        let good = read(name);
         bytes.map_or_else(|| fs::remove_file(&path), |bytes| fs::write(&path, bytes)).unwrap();
         Job::new(2).run(|world| {
             expect(world.open_store(&offer(root, world.rank(), BUDGET)), Refused, &[0], words)
@@ -113,7 +118,8 @@ fn an_index_or_a_manifest_that_cannot_be_trusted_is_refused_and_no_shard_is_remo
 #[test]
 fn a_record_is_served_only_while_every_rank_has_all_of_its_own_shard() {
     let root = filled();
-    let (root, path) = (root.path(), &shards(root.path(), 1)[0]);
+    let root = root.path();
+    let path = &shards(root, 1)[0];
     add(root, "b");
     let good = fs::read(path).unwrap();
     for bytes in [None, Some(good[..5000].into()), Some(fs::read(&shards(root, 1)[1]).unwrap())] {
@@ -177,7 +183,8 @@ fn open_sample(name: &str) -> tempfile::TempDir {
     let root = tempfile::tempdir().unwrap();
     copy(&Path::new(env!("CARGO_MANIFEST_DIR")).join("fixtures").join(name), root.path());
     Job::new(2).run(|world| {
-        let (rank, own) = (world.rank(), offer(root.path(), world.rank(), BUDGET));
+        let rank = world.rank();
+        let own = offer(root.path(), world.rank(), BUDGET);
         let mut store = world.open_store(&own).unwrap();
         let records: [(Key, _); 3] =
             [("größe".into(), 0), ([1, 2].into(), 10), ([1, 2, 3].into(), 300_000)];

@@ -37,19 +37,18 @@ pub struct Control {
 
 impl Control {
     pub fn new(seed: u64) -> Self {
-        let (disk, is_doomed, restart_at, restarts, streams, sessions, probes) = Default::default();
         let coordinator = Some((ElasticState::new(Ledger::default(), seed), Duration::ZERO));
         Self {
             coordinator,
-            disk,
+            disk: Default::default(),
             seed,
-            is_doomed,
+            is_doomed: Default::default(),
             cut_off_until: Duration::ZERO,
-            restart_at,
-            restarts,
-            streams,
-            sessions,
-            probes,
+            restart_at: Default::default(),
+            restarts: Default::default(),
+            streams: Default::default(),
+            sessions: Default::default(),
+            probes: Default::default(),
         }
     }
 
@@ -69,13 +68,12 @@ impl Control {
     pub fn connect(&mut self, engine: usize, hello: Hello) {
         self.hang_up(engine);
         self.sessions += 1;
-        let (up, down) = Default::default();
         let stream = self.streams.push_mut(Stream {
             session: self.sessions,
             engine,
             is_heard: true,
-            up,
-            down,
+            up: Default::default(),
+            down: Default::default(),
         });
         match self.coordinator {
             Some(_) => stream.up.push_back(Some(Up::Hello(hello))),
@@ -93,7 +91,8 @@ impl Control {
 
     pub fn hang_up(&mut self, engine: usize) {
         for stream in self.present(engine) {
-            (stream.is_heard, stream.down) = Default::default();
+            stream.is_heard = Default::default();
+            stream.down = Default::default();
             stream.up.push_back(None);
         }
     }
@@ -101,15 +100,16 @@ impl Control {
     /// What is on its way is lost.
     pub fn reset(&mut self, engine: usize) {
         for stream in self.present(engine) {
-            (stream.up, stream.down) =
-                ([None].into(), [Err(Ending::Broken("reset".into()))].into());
+            stream.up = [None].into();
+            stream.down = [Err(Ending::Broken("reset".into()))].into();
         }
     }
 }
 
 impl World {
     pub(super) fn tick_control(&mut self) {
-        let (now, control) = (self.cluster.now(), &mut self.control);
+        let now = self.cluster.now();
+        let control = &mut self.control;
         let Some((state, since)) = &mut control.coordinator else {
             if now >= control.restart_at {
                 control.restarts += 1;
@@ -133,7 +133,8 @@ impl World {
 
     /// Moves one message, if its way is open.
     pub(super) fn pass_control(&mut self) {
-        let (now, control) = (self.cluster.now(), &mut self.control);
+        let now = self.cluster.now();
+        let control = &mut self.control;
         control.streams.retain(|stream| stream.is_heard || !stream.up.is_empty());
         let Some(stream) = self.cluster.rng.choice(&mut control.streams) else { return };
         let member = self.members.iter_mut().find(|member| member.engine == stream.engine);
@@ -154,7 +155,8 @@ impl World {
             match stream.down.pop_front() {
                 Some(Ok(message)) => member.membership.message(message, member.clock),
                 Some(Err(ending)) => {
-                    (stream.is_heard, stream.down) = Default::default();
+                    stream.is_heard = Default::default();
+                    stream.down = Default::default();
                     stream.up.push_back(None);
                     member.membership.ended(ending, member.clock);
                 }
@@ -202,7 +204,9 @@ impl World {
             stream.into_iter().for_each(|stream| stream.down.push_back(message.clone()));
         }
         if dies {
-            (control.coordinator, control.is_doomed, control.probes) = Default::default();
+            control.coordinator = Default::default();
+            control.is_doomed = Default::default();
+            control.probes = Default::default();
             control.restart_at = self.cluster.now() + ms(self.cluster.rng.u64(..800));
             for stream in &mut control.streams {
                 stream.up.clear();

@@ -2,8 +2,8 @@
 
 use super::program::Program;
 use super::{Arrival, HEARTBEAT_TIMEOUT, TICK, World, ms};
-use allrail_control::{Regroup, Report, Verdict};
-use allrail_engine::{Engine, Event};
+use allrail_actor::{Regroup, Report, Verdict};
+use allrail_engine::{Engine, Event, LinkEvent};
 use allrail_membership::{Action, Setup};
 use allrail_proto::{Application, Contact};
 use allrail_types::{Error, Timeout};
@@ -43,7 +43,7 @@ impl Member {
     }
 
     pub fn hear(&mut self, event: &Event) {
-        let Event::NoPath(peer) = *event else { panic!("{event:?}") };
+        let Event::Link(LinkEvent::NoPath(peer)) = *event else { panic!("{event:?}") };
         let error = Error::lost(peer, "there is no path");
         self.membership
             .take_report(&Report { error, epoch: self.epoch, is_silence: true }, self.clock);
@@ -58,8 +58,10 @@ impl std::fmt::Debug for Member {
 
 impl World {
     pub(super) fn start_member(&mut self) {
-        let (engine, world_size) = (self.cluster.engines.len(), self.cluster.size());
-        let (name, min_size) = (engine.to_string(), self.min_size);
+        let engine = self.cluster.engines.len();
+        let world_size = self.cluster.size();
+        let name = engine.to_string();
+        let min_size = self.min_size;
         let mut setup = Setup {
             rank: 0,
             world_size,
@@ -81,18 +83,18 @@ impl World {
         };
         let Some(seat) = self.control.reserve(&setup.hello(), self.cluster.now()) else { return };
         setup.rank = seat;
-        let (clock, cut_off_until, busy_until, regroups, epoch, answer) = Default::default();
+        let clock = Default::default();
         let mut member = Member {
             engine: self.cluster.start(seat),
             membership: allrail_membership::State::new(setup),
             barrier: allrail_barrier::State::new(seat, world_size),
             program: Program::new(self.cluster.rng.u32(..)),
             clock,
-            cut_off_until,
-            busy_until,
-            regroups,
-            epoch,
-            answer,
+            cut_off_until: Default::default(),
+            busy_until: Default::default(),
+            regroups: Default::default(),
+            epoch: Default::default(),
+            answer: Default::default(),
         };
         member.membership.join(PATIENCE, clock);
         self.members.push(member);
@@ -142,7 +144,8 @@ impl World {
 
     /// Lets one of a member's threads do one thing.
     pub(super) fn serve(&mut self, place: usize) {
-        let (member, cluster) = (&mut self.members[place], &mut self.cluster);
+        let member = &mut self.members[place];
+        let cluster = &mut self.cluster;
         let engine = member.engine;
         if !cluster.is_awake(engine) {
             return;

@@ -57,8 +57,8 @@ struct World {
 impl World {
     fn new(seed: u64) -> Self {
         let mut cluster = Cluster::new(seed, 2..=6);
-        (cluster.pace, cluster.reset_one_in) =
-            (Duration::from_micros(400), cluster.reset_one_in * 10);
+        cluster.pace = Duration::from_micros(400);
+        cluster.reset_one_in *= 10;
         cluster.timeouts.no_path = HEARTBEAT_TIMEOUT + HEARTBEAT_TIMEOUT / 4;
         let is_healthy = seed % 4 == 3;
         if is_healthy {
@@ -69,17 +69,16 @@ impl World {
             cluster.starvation = HEARTBEAT_TIMEOUT / 8;
         }
         let min_size = cluster.rng.u32(1..=cluster.size().min(3));
-        let (members, arrivals, oracle, returned) = Default::default();
         Self {
             control: Control::new(seed),
             cluster,
-            members,
-            arrivals,
-            oracle,
+            members: Default::default(),
+            arrivals: Default::default(),
+            oracle: Default::default(),
             is_healthy,
             min_size,
             steps: u64::MAX,
-            returned,
+            returned: Default::default(),
         }
     }
 
@@ -113,7 +112,8 @@ impl World {
             return self.disturb();
         }
         let Some(place) = self.cluster.rng.choice(0..self.members.len()) else { return };
-        let (engine, until) = (self.members[place].engine, self.soon());
+        let engine = self.members[place].engine;
+        let until = self.soon();
         match self.cluster.rng.u32(..10) {
             0 | 1 => self.end(place),
             2 => self.cluster.hosts[engine].frozen_until = until,
@@ -122,8 +122,8 @@ impl World {
             5 => {
                 // A partition: some are cut off from the coordinator and from all others.
                 for member in &mut self.members[place..] {
-                    (member.cut_off_until, self.cluster.hosts[member.engine].isolated_until) =
-                        (until, until);
+                    member.cut_off_until = until;
+                    self.cluster.hosts[member.engine].isolated_until = until;
                 }
             }
             6 => self.control.reset(engine),
@@ -188,7 +188,8 @@ impl World {
         if now < FAULTY && self.one_in(10) {
             self.inject();
         } else if now >= FAULTY && self.steps == u64::MAX {
-            (self.steps, self.cluster.reset_one_in) = (self.oracle.steps() + CALM_STEPS, 0);
+            self.steps = self.oracle.steps() + CALM_STEPS;
+            self.cluster.reset_one_in = 0;
         }
         if self.members.len() <= self.cluster.size() as usize && self.one_in(3) {
             self.start_member();
@@ -222,25 +223,32 @@ impl World {
 
 #[test]
 fn epochs_commits_and_sums_are_right_whatever_fails() {
-    let (start, seconds) = (Instant::now(), variable("DURATION"));
+    let start = Instant::now();
+    let seconds = variable("DURATION");
     let first = variable("SEED").or(variable("FIRST")).unwrap_or(0);
     let count = variable("SEED")
         .map(|_| 1)
         .or(variable("SEEDS"))
         .or(seconds.map(|_| u64::MAX / 2))
         .unwrap_or(100);
-    let (mut runs, mut finished, mut epochs, mut steps, mut restarts) = (0, 0, 0, 0, 0);
+    let mut runs = 0;
+    let mut finished = 0;
+    let mut epochs = 0;
+    let mut steps = 0;
+    let mut restarts = 0;
     for seed in (first..first + count)
         .take_while(|_| seconds.is_none_or(|limit| start.elapsed().as_secs() < limit))
     {
-        let (_seed, mut world) = (Seed(seed), World::new(seed));
+        let _seed = Seed(seed);
+        let mut world = World::new(seed);
         finished += u64::from(world.run());
         assert!(
             world.returned.iter().flatten().all(|&element| element == program::POISON),
             "a late write"
         );
-        (runs, epochs, steps) =
-            (runs + 1, epochs + world.oracle.epochs(), steps + world.oracle.steps());
+        runs += 1;
+        epochs += world.oracle.epochs();
+        steps += world.oracle.steps();
         restarts += world.control.restarts;
     }
     println!(

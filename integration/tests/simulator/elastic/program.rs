@@ -53,19 +53,17 @@ fn value(epoch: &Epoch, seat: u32, index: usize) -> u32 {
 
 impl Program {
     pub fn new(state: u32) -> Self {
-        let (epoch, group, giver, has_state, result, loans, is_agreeing, has_failed) =
-            Default::default();
         Self {
             phase: Phase::Joining,
-            epoch,
-            group,
-            giver,
+            epoch: Default::default(),
+            group: Default::default(),
+            giver: Default::default(),
             state,
-            has_state,
-            result,
-            loans,
-            is_agreeing,
-            has_failed,
+            has_state: Default::default(),
+            result: Default::default(),
+            loans: Default::default(),
+            is_agreeing: Default::default(),
+            has_failed: Default::default(),
         }
     }
 
@@ -87,7 +85,8 @@ impl Program {
     }
 
     fn submit(&mut self, engine: &mut allrail_engine::Engine<usize>, call: Call, mut loan: Loan) {
-        let (span, sends) = (Span::of_mut(&mut loan.buffer), call.operation == Operation::Send);
+        let span = Span::of_mut(&mut loan.buffer);
+        let sends = call.operation == Operation::Send;
         let helper = Helper::Kernel(Kernel::new(DType::U32, Op::Sum).unwrap());
         let (input, output) = if sends { (span, Span::EMPTY) } else { (Span::EMPTY, span) };
         let memory = Memory { input: call.operation.is_message().then_some(input), output, helper };
@@ -146,11 +145,16 @@ impl Member {
 
     /// An all-reduce, and in some steps a message round the ring and an agreement.
     fn compute(&mut self, cluster: &mut Cluster<usize>) {
-        let (program, engine, seat) =
-            (&mut self.program, &mut cluster.engines[self.engine], cluster.hosts[self.engine].seat);
-        (program.phase, program.loans, program.has_failed) = (Phase::Computing, Vec::new(), false);
-        let (epoch, choice) = (program.epoch.clone(), value(&program.epoch, u32::MAX, 0) as usize);
-        let (count, size) = (1 + choice % [3, 100, 400][choice % 3], epoch.seats.len());
+        let program = &mut self.program;
+        let engine = &mut cluster.engines[self.engine];
+        let seat = cluster.hosts[self.engine].seat;
+        program.phase = Phase::Computing;
+        program.loans = Vec::new();
+        program.has_failed = false;
+        let epoch = program.epoch.clone();
+        let choice = value(&program.epoch, u32::MAX, 0) as usize;
+        let count = 1 + choice % [3, 100, 400][choice % 3];
+        let size = epoch.seats.len();
         let of = |seat| Vec::from_iter((0..count).map(|index| value(&epoch, seat, index)));
         let sum = |index| {
             epoch.seats.iter().fold(0u32, |sum, &seat| sum.wrapping_add(value(&epoch, seat, index)))
@@ -164,7 +168,8 @@ impl Member {
         program.submit(engine, call(Operation::AllReduce, Some(Op::Sum), None), loan);
         if choice >> 8 & 1 == 0 {
             let rank = epoch.seats.iter().position(|&other| other == seat).unwrap();
-            let (to, from) = ((rank + 1) % size, (rank + size - 1) % size);
+            let to = (rank + 1) % size;
+            let from = (rank + size - 1) % size;
             program.submit(
                 engine,
                 call(Operation::Send, None, Some(to as u32)),
@@ -174,8 +179,8 @@ impl Member {
             program.submit(engine, call(Operation::Receive, None, None), loan);
         }
         if choice >> 9 & 3 == 0 {
-            let (group, value) =
-                (GroupId::of_epoch(epoch.number), value(&epoch, seat, 0).to_le_bytes().into());
+            let group = GroupId::of_epoch(epoch.number);
+            let value = value(&epoch, seat, 0).to_le_bytes().into();
             let visit = Visit {
                 group,
                 epoch: epoch.number,
@@ -195,7 +200,8 @@ impl World {
     pub(super) fn advance(&mut self, place: usize) -> bool {
         let refuses = self.cluster.now() < FAULTY && self.one_in(100);
         let dawdles = self.cluster.now() < FAULTY && self.one_in(50);
-        let (member, cluster) = (&mut self.members[place], &mut self.cluster);
+        let member = &mut self.members[place];
+        let cluster = &mut self.cluster;
         // A program may be slow to make a step's calls, and its epoch may end meanwhile.
         if cluster.now() < member.busy_until {
             return true;
@@ -203,8 +209,9 @@ impl World {
             member.busy_until = cluster.now() + super::ms(cluster.rng.u64(..600));
             return true;
         }
-        let (id, seat, number) =
-            (member.engine, cluster.hosts[member.engine].seat, member.program.epoch.number);
+        let id = member.engine;
+        let seat = cluster.hosts[member.engine].seat;
+        let number = member.program.epoch.number;
         let is_idle = member.program.collect(&mut cluster.engines[id], &mut self.returned);
         let program = &mut member.program;
         // The scheduler learns the new incarnations from a message that queues behind the regroups.
@@ -243,12 +250,14 @@ impl World {
                 member.contribute(2, Phase::Reseated);
             }
             (Phase::Reseated, Some(Action::Agreed(Ok(_)))) => {
-                let (engine, seats) = (&mut cluster.engines[id], program.epoch.seats.clone());
+                let engine = &mut cluster.engines[id];
+                let seats = program.epoch.seats.clone();
                 let rank = seats.iter().position(|&other| other == seat).unwrap() as u32;
                 program.group =
                     Some(engine.add_group(GroupId::of_epoch(number), number, rank, seats));
-                (program.phase, program.loans, program.has_failed) =
-                    (Phase::Receiving, Vec::new(), false);
+                program.phase = Phase::Receiving;
+                program.loans = Vec::new();
+                program.has_failed = false;
                 program.has_state |= rank == program.giver;
                 let call = Call {
                     root: Some(program.giver),
@@ -258,11 +267,13 @@ impl World {
             }
             (Phase::Receiving, None) if is_idle && program.has_failed => member.enter(number + 1),
             (Phase::Receiving, None) if is_idle => {
-                (program.state, program.has_state) = (program.result, true);
+                program.state = program.result;
+                program.has_state = true;
                 member.enter(number);
             }
             (Phase::Computing, None) if is_idle => {
-                let (approve, step) = (!program.has_failed && !refuses, program.epoch.step);
+                let approve = !program.has_failed && !refuses;
+                let step = program.epoch.step;
                 if approve {
                     self.oracle.approved(number, step, seat);
                 }

@@ -30,7 +30,9 @@ impl Case {
         let all_to_all = matches!(operation, AllToAll | AllToAllUneven);
         let counts: Vec<_> =
             (0..ranks).map(|other| size(other + if all_to_all { rank } else { 0 })).collect();
-        let (total, own, before) = (counts.iter().sum(), counts[rank], counts[..rank].iter().sum());
+        let total = counts.iter().sum();
+        let own = counts[rank];
+        let before = counts[..rank].iter().sum();
         let one = |rank, offset, len| vec![Stretch { rank, offset, len }];
         let each = |offset: &dyn Fn(usize) -> usize| {
             (0..ranks)
@@ -72,15 +74,4 @@ pub fn bus_factor(operation: Operation, ranks: usize) -> f64 {
         Reduce | Broadcast | BroadcastTensor | Send | Receive => 1.0,
         _ => share,
     }
-}
-
-pub fn has_root(operation: Operation) -> bool {
-    matches!(
-        operation,
-        Reduce | Broadcast | BroadcastTensor | Gather | GatherUneven | Scatter | ScatterUneven
-    )
-}
-
-pub fn reduces(operation: Operation) -> bool {
-    matches!(operation, AllReduce | Reduce | ReduceScatter | ReduceScatterUneven)
 }

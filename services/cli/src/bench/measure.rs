@@ -38,14 +38,17 @@ struct Bench<'a, T> {
 }
 
 pub fn measure<T: Value>(world: &Communicator, arguments: &Arguments, bytes: usize) -> Result<Row> {
-    let (operation, root) = (arguments.subject.operation, arguments.root);
+    let operation = arguments.subject.operation;
+    let root = arguments.root;
     let case = Case::new(operation, bytes / size_of::<T>(), world.rank(), world.size(), root);
-    let (bytes, in_place) =
-        (case.count * size_of::<T>(), arguments.in_place || operation == Operation::Broadcast);
+    let bytes = case.count * size_of::<T>();
+    let in_place = arguments.in_place || operation == Operation::Broadcast;
     let (input, output) =
         if in_place { (0, case.input_len) } else { (case.input_len, case.output_len()) };
     let allocate = |count| Storage::new(world, arguments.buffers, count);
-    let (input, output, counts) = (allocate(input)?, allocate(output)?, case.counts.clone());
+    let input = allocate(input)?;
+    let output = allocate(output)?;
+    let counts = case.counts.clone();
     let caller = Caller {
         group: arguments.force_algorithm(world),
         arguments,
@@ -72,7 +75,9 @@ pub fn measure<T: Value>(world: &Communicator, arguments: &Arguments, bytes: usi
     let iterations = arguments
         .iterations
         .unwrap_or(((TIMED.as_secs_f64() / estimate) as u64).max(LEAST_ITERATIONS));
-    let (before, seconds, after) = (usage(world), bench.time(world, iterations)?, usage(world));
+    let before = usage(world);
+    let seconds = bench.time(world, iterations)?;
+    let after = usage(world);
     let mut spent =
         [after.work_requests - before.work_requests, after.copied_bytes - before.copied_bytes];
     world.all_reduce(&mut spent, Op::Sum)?;
@@ -82,7 +87,8 @@ pub fn measure<T: Value>(world: &Communicator, arguments: &Arguments, bytes: usi
 
     wrong += bench.check(CHECKS..2 * CHECKS)?;
     // Taken as a maximum too, so that a broken sum cannot hide itself.
-    let (mut total, mut most) = ([wrong], [wrong]);
+    let mut total = [wrong];
+    let mut most = [wrong];
     world.all_reduce(&mut total, Op::Sum)?;
     world.all_reduce(&mut most, Op::Max)?;
     Ok(Row {
@@ -98,7 +104,8 @@ pub fn measure<T: Value>(world: &Communicator, arguments: &Arguments, bytes: usi
 impl<T: Value> Bench<'_, T> {
     fn check(&mut self, calls: std::ops::Range<u64>) -> Result<u64> {
         let Self { caller, case, in_place } = self;
-        let (operation, op) = (caller.arguments.subject.operation, caller.arguments.op);
+        let operation = caller.arguments.subject.operation;
+        let op = caller.arguments.op;
         let mut wrong = 0;
         for call in calls {
             let pattern = Pattern { ranks: caller.group.size(), call };

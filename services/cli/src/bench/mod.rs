@@ -9,7 +9,7 @@ mod values;
 
 use crate::{Outcome, complain};
 use allrail::{Algorithm, Communicator, DType, Group, Op, Settings, Transport, bf16, f16};
-use allrail_launch::Job;
+use allrail_launch::JobSpec;
 use allrail_types::{Error, Operation, parse_name};
 use measure::measure;
 use report::Report;
@@ -90,7 +90,7 @@ pub fn main(arguments: &Arguments, mut again: Vec<std::ffi::OsString>) -> Outcom
     arguments.check()?;
     if !allrail_settings::is_launched(&allrail_settings::environment()) {
         let ranks = arguments.ranks.unwrap_or(2);
-        return crate::run::launch(Job {
+        return crate::run::launch(JobSpec {
             ranks,
             program: again.remove(0),
             args: again,
@@ -148,7 +148,8 @@ impl Arguments {
                 self.subject.name()
             )));
         }
-        let (dtype, unit) = (self.dtype, self.dtype.size());
+        let dtype = self.dtype;
+        let unit = self.dtype.size();
         match self.sizes.iter().find(|&size| size % unit != 0) {
             Some(size) => Err(Error::invalid(format!(
                 "the size {size} is no whole number of {dtype} elements, which have {unit} bytes"

@@ -1,9 +1,10 @@
 //! Prints results on rank 0, in nccl-tests' columns or as JSON.
 
 use super::Arguments;
-use super::case::{bus_factor, has_root, reduces};
+use super::case::bus_factor;
 use super::measure::Row;
 use allrail::{Error, Group, Result};
+use allrail_types::Operation;
 use std::io::Write;
 
 pub struct Report<'a> {
@@ -18,10 +19,8 @@ impl<'a> Report<'a> {
         if !arguments.json {
             let Arguments { subject, in_place, queued, algorithm, .. } = arguments;
             let operation = subject.name();
-            let (place, mode) = (
-                if *in_place { "in place" } else { "out of place" },
-                if *queued { "queued" } else { "blocking" },
-            );
+            let place = if *in_place { "in place" } else { "out of place" };
+            let mode = if *queued { "queued" } else { "blocking" };
             let kernels = allrail_reduce::instruction_set();
             report.print(format_args!("# {operation}, ranks: {}, {place}, {mode}, algorithm: {algorithm}, kernels: {kernels}", report.ranks))?;
             report.columns(
@@ -40,9 +39,12 @@ impl<'a> Report<'a> {
     ) -> Result<()> {
         let Arguments { subject, dtype, op, algorithm, in_place, queued, .. } = self.arguments;
         let operation = &subject.operation;
-        let (count, time_us) = (bytes / dtype.size(), seconds * 1e6);
-        let op = if reduces(*operation) { op.name() } else { "none" };
-        let root = if has_root(*operation) { self.arguments.root as i64 } else { -1 };
+        let count = bytes / dtype.size();
+        let time_us = seconds * 1e6;
+        let signature = operation.signature();
+        let has_root = signature.has_root || *operation == Operation::BroadcastTensor;
+        let op = if signature.reduces { op.name() } else { "none" };
+        let root = if has_root { self.arguments.root as i64 } else { -1 };
         let algbw = bytes as f64 / seconds / 1e9;
         let busbw = algbw * bus_factor(*operation, self.ranks);
         if self.arguments.json {

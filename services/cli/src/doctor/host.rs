@@ -14,7 +14,8 @@ fn read(path: &str) -> Option<String> {
 
 pub fn network() -> Vec<Finding> {
     let mut devices = allrail_net::devices().unwrap_or_default();
-    let (mut findings, count) = (Vec::new(), devices.len());
+    let mut findings = Vec::new();
+    let count = devices.len();
     devices.retain(|device| device.addresses.iter().all(|net| !net.addr().is_loopback()));
     if devices.len() == count {
         findings.push(Fault("loopback is down".into(), "run `ip link set lo up`".into()));
@@ -46,10 +47,11 @@ pub fn network() -> Vec<Finding> {
 }
 
 pub fn rdma() -> Vec<Finding> {
-    let (ports, mut findings) = (allrail_net::rdma_ports(), Vec::new());
+    let ports = allrail_net::rdma_ports();
+    let mut findings = Vec::new();
     for port in &ports {
-        let (layer, chosen) =
-            (if port.ethernet { "RoCE" } else { "InfiniBand" }, port.best_gids(|_| true));
+        let layer = if port.ethernet { "RoCE" } else { "InfiniBand" };
+        let chosen = port.best_gids(|_| true);
         findings.push(match &port.problem {
             Some(problem) => {
                 let remedy = if port.ethernet {

@@ -1,7 +1,8 @@
 //! The coordinator and the collector.
 
 use super::Finding::{self, Doubt, Fault, Fine};
-use allrail_control::{Access, ActorThread, describe, is_gone, is_unwelcome};
+use allrail_actor::ActorThread;
+use allrail_grpc::{Access, describe, is_gone, is_unwelcome};
 use allrail_proto::ReportRequest;
 use allrail_proto::inspector_client::InspectorClient;
 use allrail_settings::{Config, Environment};
@@ -42,7 +43,7 @@ pub fn coordinator(config: &Config, environment: &Environment) -> Finding {
     };
     // A coordinator has no such service, but says so only to those whom it would let in.
     let ask = async move || {
-        let mut client = InspectorClient::new(allrail_control::connect(addresses, &access, None));
+        let mut client = InspectorClient::new(allrail_grpc::connect(addresses, &access, None));
         Ok(tokio::time::timeout(ANSWER_LIMIT, client.report(ReportRequest::default())).await.ok())
     };
     match run(ask).ok().flatten() {

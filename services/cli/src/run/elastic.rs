@@ -2,7 +2,7 @@
 
 use crate::Outcome;
 use allrail_coordinator::Ledger;
-use allrail_launch::{Job, Recovery, Standing};
+use allrail_launch::{JobSpec, MemberState, Recovery, member_name};
 use allrail_types::Error;
 use allrail_wire::Token;
 use socket2::{Domain, Socket, Type};
@@ -31,8 +31,9 @@ impl Arguments {
         self.min_size.or(self.max_size).or(self.restarts).is_some()
     }
 
-    pub fn launch(&self, mut job: Job, allrail: &[OsString]) -> Outcome {
-        let (least, most) = (self.min_size.unwrap_or(1), self.max_size.unwrap_or(job.ranks));
+    pub fn launch(&self, mut job: JobSpec, allrail: &[OsString]) -> Outcome {
+        let least = self.min_size.unwrap_or(1);
+        let most = self.max_size.unwrap_or(job.ranks);
         if !(least..=most).contains(&job.ranks) {
             let message = format!(
                 "--ranks is {}, but must be from --min-size {least} to --max-size {most}",
@@ -58,15 +59,14 @@ impl Arguments {
         let arguments =
             ["coordinator", "--quiet", "--listen", &address, "--state"].map(OsString::from);
         let coordinator = [allrail, &arguments, &[file.clone().into()]].concat();
-        let standing =
-            move |rank| match std::fs::read(&file).ok().and_then(|bytes| Ledger::read(&bytes).ok())
-            {
-                Some(ledger) if ledger.has_finished_without(&format!("worker-{rank}")) => {
-                    Standing::Missed
-                }
-                Some(ledger) if ledger.is_over() => Standing::Over,
-                _ => Standing::Running,
-            };
+        let member_state = move |rank| match std::fs::read(&file)
+            .ok()
+            .and_then(|bytes| Ledger::read(&bytes).ok())
+        {
+            Some(ledger) if ledger.has_finished_without(&member_name(rank)) => MemberState::Missed,
+            Some(ledger) if ledger.is_over() => MemberState::Over,
+            _ => MemberState::Running,
+        };
         if is_open && most > job.ranks {
             crate::complain(format_args!(
                 "more members can join with ALLRAIL_COORDINATOR={address} ALLRAIL_MIN_SIZE={least} ALLRAIL_MAX_SIZE={most}"
@@ -75,7 +75,12 @@ impl Arguments {
         let restarts = self.restarts.unwrap_or(DEFAULT_RESTARTS);
         super::report(allrail_launch::run_elastic(
             &job,
-            Recovery { restarts, min_ranks: least, coordinator, standing: Box::new(standing) },
+            Recovery {
+                restarts,
+                min_ranks: least,
+                coordinator,
+                member_state: Box::new(member_state),
+            },
         )?)
     }
 }

@@ -3,9 +3,10 @@
 mod elastic;
 
 use crate::{Outcome, complain};
-use allrail_control::{Access, ActorThread};
+use allrail_actor::ActorThread;
 use allrail_coordinator::{Coordinator, Options};
-use allrail_launch::Job;
+use allrail_grpc::Access;
+use allrail_launch::JobSpec;
 use allrail_types::Error;
 use allrail_wire::Token;
 use std::ffi::OsString;
@@ -31,7 +32,7 @@ pub fn main(
     Arguments { ranks, elastic, no_prefix, mut command }: Arguments,
     allrail: &[OsString],
 ) -> Outcome {
-    let job = Job {
+    let job = JobSpec {
         ranks,
         program: command.remove(0),
         args: command,
@@ -43,11 +44,11 @@ pub fn main(
 
 /// Runs `job` to its end. The coordinator lives here rather than in rank 0, so its port is taken
 /// before any rank starts, and cannot be lost to another job.
-pub fn launch(mut job: Job) -> Outcome {
+pub fn launch(mut job: JobSpec) -> Outcome {
     let token = Token::generate()?;
     let cannot_listen = |cause| Error::system("listen on loopback", cause);
-    let listener = allrail_control::listen(SocketAddr::from((Ipv4Addr::LOCALHOST, 0)))
-        .map_err(cannot_listen)?;
+    let listener =
+        allrail_grpc::listen(SocketAddr::from((Ipv4Addr::LOCALHOST, 0))).map_err(cannot_listen)?;
     let address = listener.local_addr().map_err(cannot_listen)?.to_string();
     direct(&mut job, &address, &token);
 
@@ -65,7 +66,7 @@ pub fn launch(mut job: Job) -> Outcome {
 }
 
 /// Tells the ranks of their coordinator.
-fn direct(job: &mut Job, address: &str, token: &Token) {
+fn direct(job: &mut JobSpec, address: &str, token: &Token) {
     let variables = [
         ("ALLRAIL_COORDINATOR", address),
         ("ALLRAIL_STANDALONE", "1"),

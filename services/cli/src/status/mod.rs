@@ -3,9 +3,10 @@
 mod table;
 
 use crate::Outcome;
-use allrail_control::{ActorThread, Peers};
+use allrail_actor::ActorThread;
+use allrail_grpc::Peers;
 use allrail_proto::{RankReport, ReportRequest};
-use allrail_status::{Flight, JobFile, Picture, flights_folder, gather};
+use allrail_status::{Flight, JobFile, JobSnapshot, flights_folder, gather};
 use allrail_types::{Error, Result};
 use std::io::{IsTerminal, Write};
 use std::path::PathBuf;
@@ -47,9 +48,9 @@ pub fn main(arguments: Arguments) -> Outcome {
 impl Arguments {
     async fn run(&self) -> Result<()> {
         if !self.records.is_empty() {
-            let picture = Flight::read(&self.records)?;
+            let snapshot = Flight::read(&self.records)?;
             return self.show(&[
-                picture.ok_or_else(|| Error::invalid("there is no flight record there"))?
+                snapshot.ok_or_else(|| Error::invalid("there is no flight record there"))?
             ]);
         }
         let mut seen = Vec::new();
@@ -60,11 +61,11 @@ impl Arguments {
             if files.is_empty() {
                 return self.show_ended(&seen);
             }
-            let mut pictures = Vec::new();
+            let mut snapshots = Vec::new();
             for file in &files {
-                pictures.push(self.ask(file).await?);
+                snapshots.push(self.ask(file).await?);
             }
-            self.show(&pictures)?;
+            self.show(&snapshots)?;
             if !self.watch {
                 return Ok(());
             }
@@ -97,7 +98,7 @@ impl Arguments {
         let latest =
             jobs.max_by_key(|entry| entry.metadata().and_then(|facts| facts.modified()).ok());
         match Flight::read(&Vec::from_iter(latest.map(|entry| entry.path())))? {
-            Some(picture) => self.show(&[picture]),
+            Some(snapshot) => self.show(&[snapshot]),
             None if !seen.is_empty() => Ok(()),
             None => Err(Error::invalid(format!(
                 "no such job of this user has a rank on this host, or flight records in {}",
@@ -106,7 +107,7 @@ impl Arguments {
         }
     }
 
-    async fn ask(&self, file: &JobFile) -> Result<Picture> {
+    async fn ask(&self, file: &JobFile) -> Result<JobSnapshot> {
         let peers = file.peers()?;
         let ask = |_| Some(ReportRequest::default());
         let (first, ()) = tokio::join!(gather(&peers, ask), tokio::time::sleep(RATE_TIME));
@@ -117,18 +118,19 @@ impl Arguments {
             .filter_map(|(now, then)| now.as_mut().zip(then.as_ref()))
             .for_each(set_rates);
         let hosts = file.ranks.iter().map(|rank| rank.host.clone()).collect();
-        let mut picture = Picture { job: file.job.clone(), hosts, reports, recorded: None };
+        let mut snapshot = JobSnapshot { job: file.job.clone(), hosts, reports, recorded: None };
         if let Some(ranks) = &self.stack {
-            add_stacks(&mut picture, &peers, ranks).await?;
+            add_stacks(&mut snapshot, &peers, ranks).await?;
         }
-        Ok(picture)
+        Ok(snapshot)
     }
 
-    fn show(&self, pictures: &[Picture]) -> Result<()> {
+    fn show(&self, snapshots: &[JobSnapshot]) -> Result<()> {
         let mut out = std::io::stdout().lock();
         let clear =
             if self.watch && !self.json && out.is_terminal() { "\x1b[H\x1b[2J" } else { "" };
-        let texts: Vec<_> = pictures.iter().map(if self.json { json } else { table::of }).collect();
+        let texts: Vec<_> =
+            snapshots.iter().map(if self.json { json } else { table::of }).collect();
         writeln!(out, "{clear}{}", texts.join("\n"))
             .map_err(|cause| Error::system("write the status", cause))
     }
@@ -142,12 +144,12 @@ fn set_rates((now, then): (&mut RankReport, &RankReport)) {
     }
 }
 
-async fn add_stacks(picture: &mut Picture, peers: &Peers, named: &[u32]) -> Result<()> {
-    let size = picture.reports.len() as u32;
+async fn add_stacks(snapshot: &mut JobSnapshot, peers: &Peers, named: &[u32]) -> Result<()> {
+    let size = snapshot.reports.len() as u32;
     if let Some(rank) = named.iter().find(|&&rank| rank >= size) {
         return Err(Error::invalid(format!("--stack names rank {rank}, but the job has {size}")));
     }
-    let mut ranks = Some(picture.verdict().culprits)
+    let mut ranks = Some(snapshot.verdict().culprits)
         .filter(|ranks| !ranks.is_empty())
         .unwrap_or_else(|| (0..size).collect());
     ranks.truncate(MAX_STACKS);
@@ -156,7 +158,7 @@ async fn add_stacks(picture: &mut Picture, peers: &Peers, named: &[u32]) -> Resu
         ranks.contains(&rank).then_some(ReportRequest { stack: true, logging: false })
     })
     .await;
-    for (report, answer) in picture.reports.iter_mut().zip(answers) {
+    for (report, answer) in snapshot.reports.iter_mut().zip(answers) {
         if let Some((report, RankReport { stack, .. })) = report.as_mut().zip(answer) {
             report.stack = if stack.is_empty() { "it is not a Python rank".into() } else { stack };
         }
@@ -164,8 +166,9 @@ async fn add_stacks(picture: &mut Picture, peers: &Peers, named: &[u32]) -> Resu
     Ok(())
 }
 
-fn json(picture: &Picture) -> String {
-    let (verdict, Picture { job, hosts, reports, recorded }) = (picture.verdict(), picture);
+fn json(snapshot: &JobSnapshot) -> String {
+    let verdict = snapshot.verdict();
+    let JobSnapshot { job, hosts, reports, recorded } = snapshot;
     let object = serde_json::json!({
         "job": job, "recorded_at": recorded, "verdict": verdict.lines, "culprits": verdict.culprits,
         "hosts": hosts, "ranks": reports,

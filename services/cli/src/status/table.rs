@@ -1,23 +1,24 @@
 //! A job as text.
 
 use allrail_proto::{RailReport, RankReport};
-use allrail_status::{Picture, title};
+use allrail_status::{JobSnapshot, title};
 use allrail_types::Ranks;
 use std::time::{Duration, SystemTime};
 
 /// A larger job shows only this many ranks: those that the verdict names, and then the first.
 const MAX_ROWS: usize = 32;
 
-pub fn of(picture: &Picture) -> String {
+pub fn of(snapshot: &JobSnapshot) -> String {
     // An elastic job's vacant seats have no host.
     let mut shown =
-        Vec::from_iter((0..picture.hosts.len()).filter(|&rank| !picture.hosts[rank].is_empty()));
-    let (verdict, size) = (picture.verdict(), shown.len());
-    let any = picture.reports.iter().flatten().next();
+        Vec::from_iter((0..snapshot.hosts.len()).filter(|&rank| !snapshot.hosts[rank].is_empty()));
+    let verdict = snapshot.verdict();
+    let size = shown.len();
+    let any = snapshot.reports.iter().flatten().next();
     let mut lines =
-        vec![format!("job {}: {size} rank{}", picture.job, if size == 1 { "" } else { "s" })];
+        vec![format!("job {}: {size} rank{}", snapshot.job, if size == 1 { "" } else { "s" })];
     lines[0].extend(any.map(|report| format!(", epoch {}", report.epoch)));
-    if let Some((reason, report)) = picture.recorded.as_ref().zip(any) {
+    if let Some((reason, report)) = snapshot.recorded.as_ref().zip(any) {
         let now = SystemTime::now()
             .duration_since(SystemTime::UNIX_EPOCH)
             .unwrap_or_default()
@@ -34,14 +35,15 @@ pub fn of(picture: &Picture) -> String {
     let mut rails =
         vec![["rank", "rail", "links", "sending", "receiving", "health"].map(String::from)];
     for &rank in &shown {
-        let (name, host) = (rank.to_string(), picture.hosts[rank].clone());
-        let Some(report) = &picture.reports[rank] else {
-            let state = if picture.has_left(rank as u32) { "has left" } else { "unknown" };
+        let name = rank.to_string();
+        let host = snapshot.hosts[rank].clone();
+        let Some(report) = &snapshot.reports[rank] else {
+            let state = if snapshot.has_left(rank as u32) { "has left" } else { "unknown" };
             calls.push([name, host, String::new(), state.into(), String::new()]);
             continue;
         };
         let used = report.rails.iter().filter(|rail| rail.links > 0 || rail.losses > 0);
-        rails.extend(used.map(|rail| rail_row(&name, rail, picture.recorded.is_none())));
+        rails.extend(used.map(|rail| rail_row(&name, rail, snapshot.recorded.is_none())));
         calls.push([name, host, report.pid.to_string(), last(report), pending(report)]);
     }
     lines.extend(columns(&calls));
@@ -49,7 +51,7 @@ pub fn of(picture: &Picture) -> String {
         (size > MAX_ROWS).then(|| format!("and {} more, which --json shows", size - MAX_ROWS)),
     );
     lines.extend(columns(&rails).into_iter().filter(|_| rails.len() > 1));
-    for report in picture.reports.iter().flatten().filter(|report| !report.stack.is_empty()) {
+    for report in snapshot.reports.iter().flatten().filter(|report| !report.stack.is_empty()) {
         lines.extend([String::new(), format!("the stack of rank {}:", report.rank)]);
         lines.extend(report.stack.lines().map(|line| format!("  {line}")));
     }
@@ -93,10 +95,8 @@ fn rail_row(rank: &str, rail: &RailReport, live: bool) -> [String; 6] {
         0 => "ok".into(),
         losses => format!("ok, but lost {losses} time{}", if losses == 1 { "" } else { "s" }),
     };
-    let (sending, receiving) = (
-        amount(rail.sent_per_second, rail.sent_bytes),
-        amount(rail.received_per_second, rail.received_bytes),
-    );
+    let sending = amount(rail.sent_per_second, rail.sent_bytes);
+    let receiving = amount(rail.received_per_second, rail.received_bytes);
     [rank.into(), rail.name.clone(), rail.links.to_string(), sending, receiving, health]
 }
 

@@ -5,7 +5,7 @@ mod table;
 
 use crate::Outcome;
 use allrail::{Communicator, Error, Settings, Transport};
-use allrail_launch::Job;
+use allrail_launch::JobSpec;
 use allrail_profile::{Stored, check_probed_ranks};
 use output::Output;
 use std::io::Write;
@@ -33,7 +33,13 @@ pub fn main(arguments: &Arguments, mut again: Vec<std::ffi::OsString>) -> Outcom
         check_probed_ranks(ranks as usize)?;
         Output::check(&arguments.output)?;
         let program = again.remove(0);
-        return crate::run::launch(Job { ranks, program, args: again, env: vec![], prefix: false });
+        return crate::run::launch(JobSpec {
+            ranks,
+            program,
+            args: again,
+            env: vec![],
+            prefix: false,
+        });
     }
     // The environment may name the very profile that is to be replaced.
     let settings = Settings::new().profile("").probe(false);

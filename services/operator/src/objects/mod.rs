@@ -74,9 +74,11 @@ pub fn secret(job: &CollectiveJob, token: &str) -> Value {
 /// No worker of a fixed job can be spared. In an elastic one, a pod that has yet to join does not count,
 /// or a drain could evict all that have the state.
 pub fn disruption_budget(job: &CollectiveJob) -> Value {
-    let (mut needed, mut counted) = (job.spec.replicas, labels(job, "worker"));
+    let mut needed = job.spec.replicas;
+    let mut counted = labels(job, "worker");
     if job.spec.elastic {
-        (needed, counted[MEMBER]) = (job.spec.min_replicas, json!("true"));
+        needed = job.spec.min_replicas;
+        counted[MEMBER] = json!("true");
     }
     json!({
         "metadata": metadata(job, &named(job, "workers")),

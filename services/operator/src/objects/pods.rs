@@ -61,12 +61,14 @@ pub fn worker(job: &CollectiveJob, attempt: &Attempt, index: u32, name: &str) ->
     for (local, rank) in (0..).zip(&mut ranks) {
         add_variables(rank, variables(job, attempt, index, local, name))?;
         if local > 0 {
-            (rank.name, rank.ports) = (format!("{}-{local}", rank.name), None);
+            rank.name = format!("{}-{local}", rank.name);
+            rank.ports = None;
         }
     }
     spec.containers.splice(..0, ranks);
     spec.restart_policy = Some("Never".into());
-    (spec.hostname, spec.subdomain) = (Some(named(job, index)), Some(named(job, "workers")));
+    spec.hostname = Some(named(job, index));
+    spec.subdomain = Some(named(job, "workers"));
     // A program that is process 1 ignores every signal for which it has no handler.
     if spec.host_pid != Some(true) {
         spec.share_process_namespace.get_or_insert(true);
@@ -77,7 +79,8 @@ pub fn worker(job: &CollectiveJob, attempt: &Attempt, index: u32, name: &str) ->
     }
     let own = template.metadata.unwrap_or_default();
     let mut pod = Pod::default();
-    (pod.metadata.labels, pod.metadata.annotations) = (own.labels, own.annotations);
+    pod.metadata.labels = own.labels;
+    pod.metadata.annotations = own.annotations;
     assemble(job, attempt, name, json!({ROLE: "worker", INDEX: index.to_string()}), pod, spec)
 }
 
@@ -167,7 +170,8 @@ fn variables(
 ) -> Vec<Value> {
     let spec = &job.spec;
     let ranks = |pods: u32| (pods * spec.ranks_per_pod).to_string();
-    let (rank, size) = ((index * spec.ranks_per_pod + local).to_string(), ranks(spec.replicas));
+    let rank = (index * spec.ranks_per_pod + local).to_string();
+    let size = ranks(spec.replicas);
     let word = |value: Value| value.as_str().unwrap_or_default().to_owned();
     let mut all = vec![
         ("ALLRAIL_COORDINATOR", format!("{}:{COORDINATOR_PORT}", named(job, "coordinator"))),

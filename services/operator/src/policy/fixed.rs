@@ -8,7 +8,8 @@ use std::collections::BTreeMap;
 impl Decision {
     /// It goes by the pods, since a program need not use the coordinator.
     pub(super) fn steer_fixed(&mut self, facts: &Facts, workers: &[&Seen]) {
-        let (size, launched) = (self.status.attempt.size, self.status.attempt.launched);
+        let size = self.status.attempt.size;
+        let launched = self.status.attempt.launched;
         let pods: BTreeMap<_, _> =
             workers.iter().filter_map(|&pod| Some((pod.index?, pod))).collect();
         let all = |test: fn(&Seen) -> bool| {

@@ -87,7 +87,8 @@ impl Decision {
             self.status.attempt.size = spec.replicas;
         }
         if let Some(roster) = roster {
-            (self.status.members, self.status.epoch) = (roster.members.len() as u32, roster.epoch);
+            self.status.members = roster.members.len() as u32;
+            self.status.epoch = roster.epoch;
         }
         let current = || pods.iter().filter(|pod| pod.attempt == number);
         match current().find(|pod| pod.index.is_none()) {
@@ -130,14 +131,19 @@ impl Decision {
         let status = &mut self.status;
         let number = status.attempt.number.saturating_add(u32::from(status.attempt.size > 0));
         status.attempt = Attempt { number, ..Attempt::default() };
-        (status.phase, status.members, status.epoch, status.message) = (phase, 0, 0, None);
+        status.phase = phase;
+        status.members = 0;
+        status.epoch = 0;
+        status.message = None;
         self.create.clear();
     }
 
     fn end(&mut self, facts: &Facts, phase: Phase) {
         let status = &mut self.status;
-        (status.phase, status.completion_time) = (phase, Some(facts.now));
-        (status.members, status.message) = (0, None);
+        status.phase = phase;
+        status.completion_time = Some(facts.now);
+        status.members = 0;
+        status.message = None;
         self.create.clear();
     }
 

@@ -16,7 +16,9 @@ struct World {
 impl World {
     /// A running job of three pods, named by their indices, after which comes the coordinator.
     fn new(mut spec: Value) -> Self {
-        (spec["replicas"], spec["minReplicas"], spec["template"]) = (json!(3), json!(2), json!({}));
+        spec["replicas"] = json!(3);
+        spec["minReplicas"] = json!(2);
+        spec["template"] = json!({});
         let pod = |index: Option<u32>| {
             let name = index.map_or("coordinator".into(), |index| index.to_string());
             Seen { name, index, ..Seen::default() }
@@ -39,7 +41,9 @@ impl World {
     }
 
     fn round(&mut self) -> Decision {
-        let (spec, pods, roster) = (&self.spec, &self.pods, self.roster.as_ref());
+        let spec = &self.spec;
+        let pods = &self.pods;
+        let roster = self.roster.as_ref();
         let decision =
             decide(&Facts { spec, pods, roster, now: Timestamp::UNIX_EPOCH }, &self.status);
         self.status = decision.status.clone();
@@ -104,7 +108,8 @@ fn a_pod_is_deleted_only_when_its_members_have_left() {
     assert_eq!([drain, retire, delete], [vec!["2"], vec!["2"], vec![]]);
 
     // It cannot be called back, and costs nothing when it is replaced.
-    (world.pods[2].draining_since, world.spec.replicas) = (Some(Timestamp::UNIX_EPOCH), 3);
+    world.pods[2].draining_since = Some(Timestamp::UNIX_EPOCH);
+    world.spec.replicas = 3;
     assert_eq!(world.round().retire, ["2"]);
     world.roster().members.retain(|name| name != "2");
     assert!(world.round().delete.is_empty(), "its program has yet to exit");
@@ -115,7 +120,8 @@ fn a_pod_is_deleted_only_when_its_members_have_left() {
 #[test]
 fn nothing_is_taken_away_while_the_coordinator_is_silent() {
     let mut world = World::new(json!({"elastic": true}));
-    (world.roster, world.spec.replicas) = (None, 2);
+    world.roster = None;
+    world.spec.replicas = 2;
     world.exit(0, 1);
     assert!(world.round().delete.is_empty());
 }

@@ -1,0 +1,16 @@
+//! What all actors share: their threads, their clock, the messages between them, and the way in
+//! which a caller waits for one.
+
+mod clock;
+mod interrupt;
+mod messages;
+mod signal;
+mod silence;
+mod thread;
+
+pub use clock::Clock;
+pub use interrupt::{interrupted, watch_interrupts};
+pub use messages::{PendingCalls, Regroup, Report, Verdict};
+pub use signal::{Signal, Waiter};
+pub use silence::{SILENCE_WARNING, is_outnumbered, lost_to_silence, silence_limit};
+pub use thread::{ActorThread, PanicGuard};

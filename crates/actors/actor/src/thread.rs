@@ -1,0 +1,166 @@
+//! Threads for actors.
+
+use crate::Clock;
+use actix::{Arbiter, ArbiterHandle, System};
+use allrail_types::{Error, ErrorKind, Result};
+use std::cell::Cell;
+use std::sync::Arc;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::thread::JoinHandle;
+use tracing::Dispatch;
+
+thread_local!(static IS_ACTOR_THREAD: Cell<bool> = const { Cell::new(false) });
+
+/// An actix system on a thread of its own, since callers may be inside another runtime. Dropping
+/// it drops its actors and joins the thread.
+pub struct ActorThread {
+    name: String,
+    system: System,
+    arbiter: ArbiterHandle,
+    runtime: tokio::runtime::Handle,
+    thread: Option<JoinHandle<()>>,
+}
+
+impl ActorThread {
+    /// Starts the thread. Its spans go to `dispatch`, or else to the program's global subscriber.
+    pub fn start(name: &str, dispatch: Option<Dispatch>) -> Result<Self> {
+        let cannot = |cause: &dyn std::fmt::Display| {
+            Error::system(format_args!("start the {name} thread"), cause)
+        };
+        let (ready, started) = mpsc::channel();
+        let run = move || {
+            IS_ACTOR_THREAD.set(true);
+            let _spans = dispatch.as_ref().map(tracing::dispatcher::set_default);
+            let runtime = match tokio::runtime::Builder::new_current_thread().enable_all().build() {
+                Ok(runtime) => runtime,
+                Err(cause) => return drop(ready.send(Err(cause))),
+            };
+            let handle = runtime.handle().clone();
+            let runtime = Cell::new(Some(runtime));
+            let runner = System::with_tokio_rt(|| runtime.take().expect("actix asks once"));
+            let _ = ready.send(Ok((System::current(), Arbiter::current(), handle)));
+            let _ = runner.run();
+        };
+        let thread = std::thread::Builder::new()
+            .name(format!("allrail-{name}"))
+            .spawn(run)
+            .map_err(|e| cannot(&e))?;
+        let (system, arbiter, runtime) =
+            started.recv().map_err(|e| cannot(&e))?.map_err(|e| cannot(&e))?;
+        Ok(Self { name: name.to_owned(), system, arbiter, runtime, thread: Some(thread) })
+    }
+
+    /// Runs a task there, and blocks until it ends.
+    pub fn run<T: Send + 'static>(
+        &self,
+        task: impl AsyncFnOnce() -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        self.run_watched(task, || Ok(()))
+    }
+
+    /// The same, calling `meanwhile` on this thread at every [`Clock::TICK`]. If that fails, the
+    /// wait ends, and the task is left to run.
+    pub fn run_watched<T: Send + 'static>(
+        &self,
+        task: impl AsyncFnOnce() -> Result<T> + Send + 'static,
+        mut meanwhile: impl FnMut() -> Result<()>,
+    ) -> Result<T> {
+        let (done, outcome) = mpsc::channel();
+        self.arbiter.spawn_fn(move || drop(actix::spawn(async move { done.send(task().await) })));
+        loop {
+            match outcome.recv_timeout(Clock::TICK) {
+                Ok(outcome) => return outcome,
+                Err(RecvTimeoutError::Timeout) => meanwhile()?,
+                Err(RecvTimeoutError::Disconnected) => {
+                    return Err(stopped(format_args!("{} thread", self.name)));
+                }
+            }
+        }
+    }
+
+    /// Whether the calling thread is one of these, and so must not wait for an actor.
+    pub fn is_current() -> bool {
+        IS_ACTOR_THREAD.get()
+    }
+
+    /// Starts actors on it from elsewhere.
+    pub fn arbiter(&self) -> &ArbiterHandle {
+        &self.arbiter
+    }
+
+    /// Its tokio runtime.
+    pub fn runtime(&self) -> &tokio::runtime::Handle {
+        &self.runtime
+    }
+}
+
+impl Drop for ActorThread {
+    fn drop(&mut self) {
+        self.system.stop();
+        if let Some(thread) = self.thread.take() {
+            let _ = thread.join();
+        }
+    }
+}
+
+fn stopped(what: std::fmt::Arguments<'_>) -> Error {
+    Error::new(ErrorKind::System, format!("allrail's {what} has stopped"))
+}
+
+/// Lives in an actor and poisons the communicator when that actor goes. actix only drops an actor
+/// that panics, which would otherwise strand its callers.
+pub struct PanicGuard {
+    actor: &'static str,
+    poison: Arc<dyn Fn(Error) + Send + Sync>,
+}
+
+impl PanicGuard {
+    /// A guard for `actor`.
+    pub fn new(actor: &'static str, poison: Arc<dyn Fn(Error) + Send + Sync>) -> Self {
+        Self { actor, poison }
+    }
+
+    /// One with the same effect for another actor.
+    pub fn for_actor(&self, actor: &'static str) -> Self {
+        Self::new(actor, self.poison.clone())
+    }
+}
+
+impl Drop for PanicGuard {
+    fn drop(&mut self) {
+        (self.poison)(stopped(format_args!("{} actor", self.actor)));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use actix::prelude::*;
+
+    struct Fragile(#[expect(unused)] PanicGuard);
+
+    impl Actor for Fragile {
+        type Context = Context<Self>;
+
+        fn started(&mut self, _: &mut Context<Self>) {
+            panic!("on purpose");
+        }
+    }
+
+    #[test]
+    fn an_actor_that_panics_pulls_its_lifeline() {
+        let (poisoned, errors) = mpsc::channel();
+        let panic_guard =
+            PanicGuard::new("test", Arc::new(move |error| poisoned.send(error).unwrap()));
+        let thread = ActorThread::start("test", None).unwrap();
+        let _address = thread.run(async || Ok(Fragile(panic_guard).start())).unwrap();
+        assert_eq!(errors.recv().unwrap().to_string(), "allrail's test actor has stopped");
+    }
+
+    #[test]
+    fn a_task_that_panics_is_an_error() {
+        let thread = ActorThread::start("test", None).unwrap();
+        let outcome = thread.run::<()>(async || panic!("on purpose"));
+        assert_eq!(outcome.unwrap_err().kind(), ErrorKind::System);
+    }
+}

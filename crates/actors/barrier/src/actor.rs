@@ -1,0 +1,267 @@
+//! The shell that gives the barriers' state its connections and its clock.
+
+use crate::state::{Action, RoundId, State, Visit};
+use actix::prelude::*;
+use allrail_actor::{Clock, PanicGuard, PendingCalls, Report, Verdict, Waiter};
+use allrail_grpc::Peers;
+use allrail_proto::barrier_client::BarrierClient;
+use allrail_proto::{Arrival, PendingCall};
+use allrail_telemetry::Caller;
+use allrail_telemetry::context::share;
+use allrail_types::{Error, GroupId, Member, Result, mix};
+use parking_lot::Mutex;
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use tokio::sync::Semaphore;
+use tracing::{Instrument, Span};
+
+/// After this long an arrival is sent again, so that a rank that is stopped holds up no other.
+const ANSWER_LIMIT: Duration = Duration::from_secs(2);
+const CALLS_AT_ONCE: usize = 64;
+
+/// This member has reached a barrier.
+#[derive(Message)]
+#[rtype(result = "()")]
+pub struct Wait {
+    /// Which, and with what.
+    pub visit: Visit,
+    /// Gets the outcome.
+    pub done: Done,
+    /// The span in which it was reached.
+    pub caller: Caller,
+}
+
+/// A waiter that hears something even if its message is never handled.
+pub struct Done {
+    /// Hears how the wait has ended.
+    pub waiter: Arc<dyn Waiter>,
+    /// Before that, gets every member's value by rank.
+    pub values: Arc<Mutex<Vec<Vec<u8>>>>,
+}
+
+impl Drop for Done {
+    fn drop(&mut self) {
+        self.waiter.signal().set(Err(Error::closed()));
+    }
+}
+
+/// This member has dropped a group.
+#[derive(Message)]
+#[rtype(result = "()")]
+pub struct Forget(pub GroupId);
+
+/// Asks whether this member waits at any barrier.
+#[derive(Message)]
+#[rtype(result = "bool")]
+pub struct IsWaiting;
+
+/// The most barriers that are shown as pending.
+const MAX_SHOWN: usize = 64;
+
+#[derive(Message)]
+#[rtype(result = "Result<()>")]
+pub(crate) struct Arrived(pub RoundId, pub Member, pub Vec<u8>);
+
+/// The barrier actor.
+pub struct Barrier {
+    state: State<(Done, Span)>,
+    pending_calls: Option<PendingCalls>,
+    me: Member,
+    peers: Arc<Peers>,
+    membership: Recipient<Report>,
+    permits: Arc<Semaphore>,
+    timeout: Box<dyn Fn() -> Option<Duration>>,
+    started: Instant,
+    ticking: bool,
+    _panic_guard: PanicGuard,
+}
+
+impl Barrier {
+    /// The actor of member `me`. `timeout` tells the communicator's, which may change under a wait.
+    pub fn new(
+        me: Member,
+        world_size: u32,
+        peers: Arc<Peers>,
+        membership: Recipient<Report>,
+        timeout: impl Fn() -> Option<Duration> + 'static,
+        pending_calls: PendingCalls,
+        panic_guard: PanicGuard,
+    ) -> Self {
+        let state = State::new(me, world_size);
+        let permits = Arc::new(Semaphore::new(CALLS_AT_ONCE));
+        Self {
+            state,
+            pending_calls: Some(pending_calls),
+            me,
+            peers,
+            membership,
+            permits,
+            timeout: Box::new(timeout),
+            started: Instant::now(),
+            ticking: false,
+            _panic_guard: panic_guard,
+        }
+    }
+
+    /// Gives the state an input, and carries out what it decides.
+    fn step<R>(
+        &mut self,
+        context: &mut Context<Self>,
+        input: impl FnOnce(&mut State<(Done, Span)>, Duration) -> R,
+    ) -> R {
+        self.state.timeout = (self.timeout)();
+        let answer = input(&mut self.state, self.started.elapsed());
+        while let Some(action) = self.state.actions.pop_front() {
+            match action {
+                Action::Announce(id, members, value) => {
+                    let value = Arc::<[u8]>::from(value);
+                    for member in members {
+                        self.announce(id.clone(), member, value.clone(), context);
+                    }
+                }
+                Action::Report(error, epoch) => self.membership.do_send(Report::new(error, epoch)),
+                Action::Finish((done, span), outcome) => {
+                    if let Err(error) = &outcome {
+                        span.record("otel.status_description", error.to_string());
+                    }
+                    drop(span);
+                    done.waiter.signal().set(outcome.map(|values| *done.values.lock() = values))
+                }
+            }
+        }
+        if !self.ticking && self.state.is_waiting() {
+            self.ticking = true;
+            context.run_later(Clock::TICK, |this, context| {
+                this.ticking = false;
+                this.step(context, State::tick);
+                this.publish();
+            });
+        }
+        answer
+    }
+
+    fn publish(&self) {
+        let show = |(id, since, missing): (&RoundId, Duration, &BTreeSet<Member>)| PendingCall {
+            group: id.group.to_string(),
+            sequence: id.generation,
+            operation: "named-barrier".into(),
+            seconds: (self.started.elapsed() - since).as_secs_f64(),
+            needs: missing.iter().copied().collect(),
+            barrier: Some(id.name.clone()),
+            awaited: true,
+            ..PendingCall::default()
+        };
+        self.pending_calls.iter().for_each(|pending_calls| {
+            *pending_calls.lock() = self.state.waits().take(MAX_SHOWN).map(show).collect()
+        });
+    }
+
+    /// Tries until it works or no longer matters. Whether a peer is lost is for membership to say.
+    fn announce(
+        &mut self,
+        id: RoundId,
+        member: Member,
+        value: Arc<[u8]>,
+        context: &mut Context<Self>,
+    ) {
+        let arrival = Arrival {
+            group: id.group.0,
+            name: id.name.clone(),
+            generation: id.generation,
+            member: self.me,
+            value: Vec::new(),
+        };
+        let peers = self.peers.clone();
+        let permits = self.permits.clone();
+        let shared = value.clone();
+        let call = async move {
+            let _permit = permits.acquire().await;
+            let arrival = Arrival { value: shared.to_vec(), ..arrival };
+            let arrive =
+                async { BarrierClient::new(peers.connection(member)?).arrive(arrival).await };
+            matches!(peers.round_trip().within(ANSWER_LIMIT, arrive).await, Some(Ok(_)))
+        };
+        context.spawn(call.in_current_span().into_actor(self).map(
+            move |delivered, this, context| {
+                if delivered {
+                    return this.step(context, |state, now| state.delivered(&id, member, now));
+                }
+                context.run_later(Clock::TICK, move |this, context| {
+                    if this.state.is_uninformed(&id, member) {
+                        this.announce(id, member, value, context);
+                    }
+                });
+            },
+        ));
+    }
+}
+
+impl Actor for Barrier {
+    type Context = Context<Self>;
+}
+
+impl Handler<Wait> for Barrier {
+    type Result = ();
+
+    fn handle(&mut self, wait: Wait, context: &mut Context<Self>) {
+        let Wait { visit, done, caller } = wait;
+        let group = visit.group;
+        let name = &visit.name;
+        let generation = self.state.generation(group, name);
+        let span = tracing::info_span!(
+            parent: None,
+            "allrail.named-barrier",
+            allrail.rank = self.me,
+            allrail.group = %group,
+            allrail.barrier = name,
+            allrail.sequence = generation,
+            otel.status_description = tracing::field::Empty,
+        );
+        let seed = name.bytes().map(u64::from).fold(mix(group.0, generation), mix);
+        let span = share(span, seed, caller);
+        let _inside = span.clone().entered();
+        self.step(context, |state, now| state.wait(visit, (done, span), now));
+    }
+}
+
+impl Handler<Arrived> for Barrier {
+    type Result = Result<()>;
+
+    fn handle(
+        &mut self,
+        Arrived(id, member, value): Arrived,
+        context: &mut Context<Self>,
+    ) -> Result<()> {
+        self.step(context, |state, now| state.arrive(&id, member, value, now))
+    }
+}
+
+impl Handler<Forget> for Barrier {
+    type Result = ();
+
+    fn handle(&mut self, Forget(group): Forget, _: &mut Context<Self>) {
+        self.state.forget(group);
+    }
+}
+
+impl Handler<IsWaiting> for Barrier {
+    type Result = bool;
+
+    fn handle(&mut self, _: IsWaiting, _: &mut Context<Self>) -> bool {
+        self.state.is_waiting()
+    }
+}
+
+impl Handler<Verdict> for Barrier {
+    type Result = ();
+
+    fn handle(&mut self, verdict: Verdict, context: &mut Context<Self>) {
+        self.pending_calls.take_if(|_| matches!(verdict, Verdict::Failed(_)));
+        self.step(context, |state, now| match verdict {
+            Verdict::Failed(error) => state.fail(error, now),
+            Verdict::Left(member, _) => state.left(member, now),
+            Verdict::Regrouped(regroup) => state.regroup(regroup.epoch, regroup.error),
+        });
+    }
+}

@@ -1,0 +1,32 @@
+//! Arrivals from peers.
+
+use crate::actor::{Arrived, Barrier};
+use crate::state::RoundId;
+use actix::Addr;
+use allrail_grpc::MAX_REQUEST_BYTES;
+use allrail_proto::barrier_server::{self, BarrierServer};
+use allrail_proto::{Arrival, Empty};
+use allrail_types::GroupId;
+use tonic::{Request, Response, Status};
+
+pub struct Service(Addr<Barrier>);
+
+/// The gRPC service in front of `actor`.
+pub fn service(actor: Addr<Barrier>) -> BarrierServer<Service> {
+    BarrierServer::new(Service(actor)).max_decoding_message_size(MAX_REQUEST_BYTES)
+}
+
+#[tonic::async_trait]
+impl barrier_server::Barrier for Service {
+    async fn arrive(&self, request: Request<Arrival>) -> Result<Response<Empty>, Status> {
+        let Arrival { group, name, generation, member, value } = request.into_inner();
+        let answer = self
+            .0
+            .send(Arrived(RoundId { group: GroupId(group), name, generation }, member, value))
+            .await;
+        answer
+            .map_err(|_| Status::unavailable("it is closing"))?
+            .map_err(|error| Status::resource_exhausted(error.to_string()))?;
+        Ok(Response::new(Empty {}))
+    }
+}

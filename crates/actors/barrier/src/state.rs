@@ -1,0 +1,320 @@
+//! Who has reached which barrier and with what value, with no sockets or clock.
+
+use allrail_types::{Error, ErrorKind, GroupId, MAX_NAME_BYTES, Member, Ranks, Result, mix};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet, VecDeque};
+use std::time::Duration;
+
+/// The longest value that a member may bring to a barrier, and the most that is held of all.
+const MAX_VALUE_BYTES: usize = (64 << 10) + 1;
+const MAX_HELD_BYTES: usize = 256 << 20;
+/// The most barriers that somebody has reached and this member has not passed.
+const MAX_OPEN_ROUNDS: usize = 4096;
+/// The most names whose generation is remembered.
+const MAX_NAMES: usize = 1 << 20;
+/// How many dropped groups are remembered, to tell them from those that are yet to be made.
+const REMEMBERED_GROUPS: usize = 16_384;
+
+/// One generation of one barrier.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct RoundId {
+    /// Its group.
+    pub group: GroupId,
+    /// Its name.
+    pub name: String,
+    /// How often it has been passed before.
+    pub generation: u64,
+}
+
+/// What a member brings to a barrier.
+#[derive(Clone, Debug)]
+pub struct Visit {
+    /// The barrier's group.
+    pub group: GroupId,
+    /// That group's.
+    pub epoch: u32,
+    /// The members of that group.
+    pub members: Vec<Member>,
+    /// The barrier's name.
+    pub name: String,
+    /// What the others are to learn. It is empty unless the barrier is an agreement.
+    pub value: Vec<u8>,
+    /// A timeout of its own.
+    pub timeout: Option<Duration>,
+}
+
+/// What the state needs done.
+#[derive(Debug, PartialEq)]
+pub enum Action<W> {
+    /// Tell these members of this one's arrival and value, and pass each success to
+    /// [`State::delivered`].
+    Announce(RoundId, Vec<Member>, Vec<u8>),
+    /// A wait has ended, with every member's value by rank.
+    Finish(W, Result<Vec<Vec<u8>>>),
+    /// Have an elastic job go on without the members that are late in this epoch.
+    Report(Error, u32),
+}
+
+pub(crate) struct Round<W> {
+    /// A member's first value stands, since others may have passed with it.
+    arrived: BTreeMap<Member, Vec<u8>>,
+    bytes: usize,
+    wait: Option<Wait<W>>,
+}
+
+impl<W> Round<W> {
+    fn note(&mut self, member: Member, value: Vec<u8>) {
+        self.arrived.entry(member).or_insert_with(|| {
+            self.bytes += value.len();
+            value
+        });
+    }
+}
+
+struct Wait<W> {
+    waiter: W,
+    members: Vec<Member>,
+    missing: BTreeSet<Member>,
+    /// Passing waits for these too, so that this member may exit straight afterwards.
+    uninformed: BTreeSet<Member>,
+    since: Duration,
+    timeout: Option<Duration>,
+}
+
+/// One member's barriers. `W` stands for whoever waits.
+pub struct State<W> {
+    me: Member,
+    world_size: u32,
+    /// How often each barrier was passed, by group and the hash of its name.
+    generations: HashMap<(GroupId, u64), u64>,
+    pub(crate) rounds: HashMap<RoundId, Round<W>>,
+    left: BTreeSet<Member>,
+    /// The latest groups that were dropped, and their order.
+    dropped: (HashSet<GroupId>, VecDeque<GroupId>),
+    /// The timeout of the waits that have none of their own.
+    pub timeout: Option<Duration>,
+    failure: Option<Error>,
+    /// The epoch of an elastic job, and why the one before has ended.
+    regrouped: Option<(u32, Error)>,
+    /// For its owner to carry out, in order.
+    pub actions: VecDeque<Action<W>>,
+}
+
+fn key(group: GroupId, name: &str) -> (GroupId, u64) {
+    (group, name.bytes().fold(0, |hash, byte| mix(hash, byte.into())))
+}
+
+impl<W> State<W> {
+    /// The state of member `me`.
+    pub fn new(me: Member, world_size: u32) -> Self {
+        Self {
+            me,
+            world_size,
+            generations: Default::default(),
+            rounds: Default::default(),
+            left: Default::default(),
+            dropped: Default::default(),
+            timeout: None,
+            failure: None,
+            regrouped: None,
+            actions: Default::default(),
+        }
+    }
+
+    /// How often this member has passed the barrier.
+    pub fn generation(&self, group: GroupId, name: &str) -> u64 {
+        self.generations.get(&key(group, name)).copied().unwrap_or(0)
+    }
+
+    fn open(&mut self, id: &RoundId, value: &[u8]) -> Result<&mut Round<W>> {
+        let limit = |what| Err(Error::new(ErrorKind::Limit, what));
+        if id.name.len() > MAX_NAME_BYTES {
+            return Err(Error::invalid(format!(
+                "a barrier's name has at most {MAX_NAME_BYTES} bytes, not {}",
+                id.name.len()
+            )));
+        }
+        if value.len() > MAX_VALUE_BYTES {
+            return limit("a rank's part of an agreement has at most 64 KiB".into());
+        }
+        if !value.is_empty()
+            && self.rounds.values().map(|round| round.bytes).sum::<usize>() > MAX_HELD_BYTES
+        {
+            return limit(format!("open agreements hold {} MiB already", MAX_HELD_BYTES >> 20));
+        }
+        if self.rounds.len() >= MAX_OPEN_ROUNDS && !self.rounds.contains_key(id) {
+            return limit(format!("{MAX_OPEN_ROUNDS} named barriers are open already"));
+        }
+        if self.generations.len() >= MAX_NAMES && id.generation == 0 {
+            return limit(format!("{MAX_NAMES} barrier names are in use already: reuse one"));
+        }
+        Ok(self.rounds.entry(id.clone()).or_insert_with(|| Round {
+            arrived: BTreeMap::new(),
+            bytes: 0,
+            wait: None,
+        }))
+    }
+
+    /// This member reaches a barrier.
+    pub fn wait(&mut self, visit: Visit, waiter: W, now: Duration) {
+        let Visit { group, epoch, members, name, value, timeout } = visit;
+        let me = self.me;
+        let id = RoundId { generation: self.generation(group, &name), group, name };
+        let ended = self.regrouped.clone().filter(|(present, _)| epoch < *present);
+        let refusal = self.failure.clone().or(ended.map(|(_, error)| error));
+        let round = refusal.map_or_else(|| self.open(&id, &value), Err).and_then(|round| {
+            let problem = if round.wait.is_some() {
+                "is already waiting at"
+            } else if round.arrived.get(&me).is_some_and(|first| *first != value) {
+                "has timed out with another value, and must repeat that at"
+            } else {
+                return Ok(round);
+            };
+            Err(Error::invalid(format!("this rank {problem} barrier {:?}", id.name)))
+        });
+        let round = match round {
+            Ok(round) => round,
+            Err(error) => return self.actions.push_back(Action::Finish(waiter, Err(error))),
+        };
+        if !value.is_empty() {
+            round.note(me, value.clone());
+        }
+        let others: BTreeSet<_> = members.iter().copied().filter(|&member| member != me).collect();
+        let missing = others.iter().copied().filter(|member| !round.arrived.contains_key(member));
+        let missing = missing.collect();
+        let uninformed = others.clone();
+        round.wait = Some(Wait { waiter, members, missing, uninformed, since: now, timeout });
+        self.actions.push_back(Action::Announce(id.clone(), others.into_iter().collect(), value));
+        self.settle(&id, now);
+    }
+
+    /// Another member has reached a barrier. Nobody can be more than one generation ahead.
+    pub fn arrive(
+        &mut self,
+        id: &RoundId,
+        member: Member,
+        value: Vec<u8>,
+        now: Duration,
+    ) -> Result<()> {
+        let current = self.generation(id.group, &id.name);
+        let wanted = member < self.world_size && !self.dropped.0.contains(&id.group);
+        if wanted && (current..=current + 1).contains(&id.generation) {
+            let round = self.open(id, &value)?;
+            round.note(member, value);
+            if let Some(wait) = &mut round.wait {
+                wait.missing.remove(&member);
+            }
+            self.settle(id, now);
+        }
+        Ok(())
+    }
+
+    /// Whether `member` still has to be told of this member's arrival.
+    pub fn is_uninformed(&self, id: &RoundId, member: Member) -> bool {
+        let wait = self.rounds.get(id).and_then(|round| round.wait.as_ref());
+        wait.is_some_and(|wait| wait.uninformed.contains(&member)) && !self.left.contains(&member)
+    }
+
+    /// `member` has been told.
+    pub fn delivered(&mut self, id: &RoundId, member: Member, now: Duration) {
+        if let Some(wait) = self.rounds.get_mut(id).and_then(|round| round.wait.as_mut()) {
+            wait.uninformed.remove(&member);
+            self.settle(id, now);
+        }
+    }
+
+    /// `member` has left the job.
+    pub fn left(&mut self, member: Member, now: Duration) {
+        self.left.insert(member);
+        self.tick(now);
+    }
+
+    /// An elastic job has gone on to `epoch`, so every wait so far ends with `error`.
+    pub fn regroup(&mut self, epoch: u32, error: Error) {
+        let waits = self.rounds.drain().filter_map(|(_, round)| round.wait);
+        self.actions.extend(waits.map(|wait| Action::Finish(wait.waiter, Err(error.clone()))));
+        self.regrouped = Some((epoch, error));
+    }
+
+    /// The job has failed.
+    pub fn fail(&mut self, error: Error, now: Duration) {
+        self.failure.get_or_insert(error);
+        self.tick(now);
+    }
+
+    /// Frees what is kept for a group that is gone.
+    pub fn forget(&mut self, group: GroupId) {
+        self.generations.retain(|key, _| key.0 != group);
+        self.rounds.retain(|id, round| id.group != group || round.wait.is_some());
+        let (dropped, order) = &mut self.dropped;
+        if order.len() == REMEMBERED_GROUPS
+            && let Some(oldest) = order.pop_front()
+        {
+            dropped.remove(&oldest);
+        }
+        dropped.insert(group);
+        order.push_back(group);
+    }
+
+    /// Whether this member waits at any barrier.
+    pub fn is_waiting(&self) -> bool {
+        self.rounds.values().any(|round| round.wait.is_some())
+    }
+
+    /// Each barrier that this member waits at, since when, and who is missing.
+    pub fn waits(&self) -> impl Iterator<Item = (&RoundId, Duration, &BTreeSet<Member>)> {
+        self.rounds.iter().filter_map(|(id, round)| {
+            round.wait.as_ref().map(|wait| (id, wait.since, &wait.missing))
+        })
+    }
+
+    /// Looks at the deadlines.
+    pub fn tick(&mut self, now: Duration) {
+        self.rounds.keys().cloned().collect::<Vec<_>>().iter().for_each(|id| self.settle(id, now));
+    }
+
+    /// Ends the wait at this round, if it has an outcome.
+    fn settle(&mut self, id: &RoundId, now: Duration) {
+        let Some(round) = self.rounds.get_mut(id) else { return };
+        let Some(wait) = &mut round.wait else { return };
+        let barrier = || format!("barrier {:?} of group {}", id.name, id.group);
+        let outcome = if let Some(error) = &self.failure {
+            Err(error.clone())
+        } else if wait.missing.is_empty() && wait.uninformed.is_subset(&self.left) {
+            let take = |member| round.arrived.remove(member).unwrap_or_default();
+            Ok(wait.members.iter().map(take).collect())
+        } else if let Some(&leaver) = wait.missing.intersection(&self.left).next() {
+            Err(Error::left(leaver, barrier()))
+        } else if let Some(timeout) =
+            wait.timeout.or(self.timeout).filter(|&timeout| now - wait.since >= timeout)
+        {
+            let (late, how) = if wait.missing.is_empty() {
+                (&wait.uninformed, "did not answer")
+            } else {
+                (&wait.missing, "did not arrive")
+            };
+            let late: Vec<_> = late.iter().copied().collect();
+            let setting = if wait.timeout.is_none() { " (ALLRAIL_TIMEOUT)" } else { "" };
+            let message = format!(
+                "{} timed out after {timeout:?}: {} {how}{setting}",
+                barrier(),
+                Ranks(&late)
+            );
+            let error = Error::blaming(ErrorKind::Timeout, &late, message);
+            if let Some((epoch, _)) = self.regrouped.as_ref().filter(|_| wait.timeout.is_none()) {
+                wait.since = now;
+                return self.actions.push_back(Action::Report(error, *epoch));
+            }
+            Err(error)
+        } else {
+            return;
+        };
+        let passed = outcome.is_ok();
+        self.actions.extend(round.wait.take().map(|wait| Action::Finish(wait.waiter, outcome)));
+        if passed {
+            self.generations.insert(key(id.group, &id.name), id.generation + 1);
+        }
+        if passed || round.arrived.is_empty() {
+            self.rounds.remove(id);
+        }
+    }
+}

@@ -1,0 +1,240 @@
+//! The shell that gives the coordinator's state its streams and its clock.
+
+use crate::admission::Refusal;
+use crate::job::Session;
+use crate::service::Sessions;
+use crate::state::{Action, Occupancy, State};
+use crate::{ElasticState, Ledger, LedgerFile, Options};
+use actix::prelude::*;
+use allrail_actor::Clock;
+use allrail_proto::membership_client::MembershipClient;
+use allrail_proto::{Contact, CoordinatorMessage, Empty, Hello, Roster, View, member_message};
+use allrail_types::{Error, Member, Rank};
+use std::sync::Arc;
+use std::time::Duration;
+use tokio::sync::watch;
+use tonic::Status;
+
+/// How long a probe has to answer. The pause between probes doubles up to the second.
+const PROBE_LIMIT: Duration = Duration::from_secs(30);
+const LAST_PROBE_PAUSE: Duration = Duration::from_millis(500);
+
+#[derive(Message)]
+#[rtype(result = "()")]
+pub enum Input {
+    Hello(Session, Hello),
+    Message(Session, member_message::Body),
+    Disconnected(Session),
+    Exited(Rank),
+}
+
+#[derive(Message)]
+#[rtype(result = "Option<View>")]
+pub struct Contacts(pub u64);
+
+#[derive(Message)]
+#[rtype(result = "Result<Member, Refusal>")]
+pub struct Reserve(pub Hello);
+
+/// Asks how the job stands, after a change if there is one.
+#[derive(Message)]
+#[rtype(result = "Result<Roster, Status>")]
+pub enum Describe {
+    AsItIs,
+    Resized(u32),
+    Without(Vec<String>),
+}
+
+pub struct CoordinatorActor {
+    state: State,
+    elastic: ElasticState,
+    file: Option<LedgerFile>,
+    /// Gets the reason if it cannot go on.
+    breakdown: watch::Sender<Option<Error>>,
+    clock: Clock,
+    options: Options,
+    sessions: Arc<Sessions>,
+    occupancy: watch::Sender<Occupancy>,
+}
+
+impl CoordinatorActor {
+    pub fn new(
+        options: Options,
+        addresses: Vec<String>,
+        sessions: Arc<Sessions>,
+        occupancy: watch::Sender<Occupancy>,
+        breakdown: watch::Sender<Option<Error>>,
+    ) -> allrail_types::Result<Self> {
+        let (file, ledger) = options.state.as_deref().map(LedgerFile::open).transpose()?.unzip();
+        let seed = u64::from_le_bytes(allrail_wire::random()?);
+        let mut elastic = ElasticState::new(ledger.unwrap_or_default(), seed);
+        let mut state = State::new(
+            options.world_size,
+            options.embedded.clone(),
+            u64::from_le_bytes(allrail_wire::random()?),
+        );
+        state.addresses = addresses.clone();
+        elastic.addresses = addresses;
+        Ok(Self {
+            state,
+            elastic,
+            file,
+            breakdown,
+            clock: Clock::default(),
+            options,
+            sessions,
+            occupancy,
+        })
+    }
+
+    fn act(&mut self, context: &mut Context<Self>) {
+        while let Some(action) =
+            self.state.actions.pop_front().or_else(|| self.elastic.actions.pop_front())
+        {
+            match action {
+                // What it would say might be forgotten.
+                _ if self.breakdown.borrow().is_some() => {}
+                Action::Save(ledger) => self.save(&ledger, context),
+                Action::Send(session, body) => {
+                    let message = Ok(CoordinatorMessage { body: Some(body) });
+                    self.sessions
+                        .remove_if(&session, |_, replies| replies.try_send(message).is_err());
+                }
+                Action::Refuse(session, refusal) => {
+                    if let Some((_, replies)) = self.sessions.remove(&session) {
+                        let _ = replies.try_send(Err(refusal.into()));
+                    }
+                }
+                Action::Probe(rank, contact) => self.probe(rank, contact, Clock::TICK, context),
+                Action::Log(line) => (self.options.log)(&line),
+            }
+        }
+        self.occupancy.send_replace(self.state.occupancy());
+    }
+
+    fn save(&mut self, ledger: &Ledger, context: &mut Context<Self>) {
+        if let Some(Err(error)) = self.file.as_ref().map(|file| file.save(ledger)) {
+            self.breakdown.send_replace(Some(error));
+            context.stop();
+        }
+    }
+
+    fn check_elastic(&self) -> Result<(), Refusal> {
+        let reason =
+            "an elastic job needs `allrail coordinator --state FILE`, or `allrail run --min-size`";
+        self.file.as_ref().map(drop).ok_or_else(|| Refusal::Final(reason.into()))
+    }
+
+    /// Pings until the member is back or gone: a dying process closes its sockets one by one.
+    fn probe(
+        &mut self,
+        rank: Rank,
+        contact: Contact,
+        pause: Duration,
+        context: &mut Context<Self>,
+    ) {
+        let in_doubt =
+            self.state.is_in_doubt(rank, &contact) || self.elastic.is_in_doubt(rank, &contact);
+        let (true, Ok(address)) = (in_doubt, contact.address.parse()) else { return };
+        let mut client = MembershipClient::new(allrail_grpc::connect(
+            allrail_grpc::addresses(address, &contact.others),
+            &self.options.access,
+            Some(contact.incarnation),
+        ));
+        let ping = async move { tokio::time::timeout(PROBE_LIMIT, client.ping(Empty {})).await };
+        context.spawn(ping.into_actor(self).map(move |answer, this, context| {
+            match answer.map(|answer| answer.map(tonic::Response::into_inner)) {
+                Ok(Err(status)) if allrail_grpc::is_gone(&status) => {
+                    this.state.vanished(rank, &contact);
+                    this.elastic.vanished(rank, &contact);
+                }
+                Ok(Ok(pong)) if pong.left => this.state.has_ended(rank, &contact, pong.fault),
+                _ => {}
+            }
+            this.act(context);
+            context.run_later(pause, move |this, context| {
+                this.probe(rank, contact, LAST_PROBE_PAUSE.min(2 * pause), context)
+            });
+        }));
+    }
+}
+
+impl Actor for CoordinatorActor {
+    type Context = Context<Self>;
+
+    fn started(&mut self, context: &mut Context<Self>) {
+        context.run_interval(Clock::TICK, |this, context| {
+            let now = this.clock.now();
+            this.state.tick(now);
+            this.elastic.tick(now);
+            this.act(context);
+        });
+    }
+}
+
+impl Handler<Input> for CoordinatorActor {
+    type Result = ();
+
+    fn handle(&mut self, input: Input, context: &mut Context<Self>) {
+        let now = self.clock.now();
+        match input {
+            Input::Hello(session, hello) if hello.application.is_some() => match self
+                .check_elastic()
+            {
+                Ok(()) => self.elastic.hello(session, &hello, now),
+                Err(refusal) => self.elastic.actions.push_back(Action::Refuse(session, refusal)),
+            },
+            Input::Hello(session, hello) => self.state.hello(session, &hello, now),
+            Input::Message(session, body) if self.elastic.has(session) => {
+                self.elastic.message(session, body, now)
+            }
+            Input::Message(session, body) => self.state.message(session, body, now),
+            Input::Exited(rank) => self.state.exited(rank),
+            Input::Disconnected(session) => {
+                self.sessions.remove(&session);
+                self.state.disconnected(session);
+                self.elastic.disconnected(session);
+            }
+        }
+        self.act(context);
+    }
+}
+
+impl Handler<Contacts> for CoordinatorActor {
+    type Result = Option<View>;
+
+    fn handle(&mut self, Contacts(job): Contacts, _: &mut Context<Self>) -> Option<View> {
+        self.state.contacts(job)
+    }
+}
+
+impl Handler<Reserve> for CoordinatorActor {
+    type Result = Result<Member, Refusal>;
+
+    fn handle(&mut self, Reserve(hello): Reserve, _: &mut Context<Self>) -> Self::Result {
+        self.check_elastic()?;
+        self.elastic.reserve(&hello, self.clock.now())
+    }
+}
+
+impl Handler<Describe> for CoordinatorActor {
+    type Result = Result<Roster, Status>;
+
+    fn handle(&mut self, change: Describe, context: &mut Context<Self>) -> Self::Result {
+        let none = || Status::not_found("it has no elastic job");
+        match (change, self.elastic.roster()) {
+            (Describe::AsItIs, None) => return self.state.roster().ok_or_else(none),
+            (_, None) => return Err(none()),
+            (Describe::AsItIs, _) => {}
+            (Describe::Resized(size), _) => {
+                self.elastic.resize(size).map_err(Status::out_of_range)?
+            }
+            (Describe::Without(names), _) => self.elastic.retire_by_name(&names),
+        }
+        self.act(context);
+        if let Some(error) = &*self.breakdown.borrow() {
+            return Err(Status::unavailable(error.to_string()));
+        }
+        self.elastic.roster().ok_or_else(none)
+    }
+}

@@ -1,0 +1,121 @@
+//! Who gets a seat.
+
+use crate::job::{FixedJob, Seat};
+use allrail_proto::Hello;
+use allrail_types::MAX_WORLD_SIZE;
+use allrail_wire::PROTOCOL_VERSION;
+use std::net::SocketAddr;
+
+/// Why a hello gets no seat.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Refusal {
+    /// It never will.
+    Final(String),
+    /// It may, once the job before it has gone.
+    NotYet(String),
+    /// It may get another seat of an elastic job.
+    Displaced,
+}
+
+impl From<Refusal> for tonic::Status {
+    fn from(refusal: Refusal) -> Self {
+        match refusal {
+            Refusal::Final(reason) => Self::failed_precondition(reason),
+            Refusal::NotYet(reason) => Self::unavailable(reason),
+            Refusal::Displaced => Self::aborted("its seat is taken"),
+        }
+    }
+}
+
+macro_rules! refuse {
+    ($kind:ident, $($reason:tt)*) => { return Err(Refusal::$kind(format!($($reason)*))) };
+}
+pub(crate) use refuse;
+
+/// Checks what needs no knowledge of the other members.
+pub fn check_hello(
+    hello: &Hello,
+    expected_size: Option<u32>,
+    expected_name: Option<&str>,
+) -> Result<(), Refusal> {
+    let Hello { protocol_version, rank, world_size, .. } = *hello;
+    if protocol_version != PROTOCOL_VERSION {
+        refuse!(
+            Final,
+            "it speaks protocol version {protocol_version}, and the coordinator {PROTOCOL_VERSION}"
+        );
+    }
+    if !(1..=MAX_WORLD_SIZE).contains(&world_size) {
+        refuse!(Final, "a world of {world_size} ranks is not between 1 and {MAX_WORLD_SIZE}");
+    }
+    if rank >= world_size {
+        refuse!(Final, "a world of {world_size} has no rank {rank}");
+    }
+    if hello.heartbeat_timeout_ms == 0 {
+        refuse!(Final, "its heartbeat timeout is zero");
+    }
+    expected_name.map_or(Ok(()), |expected| check_name(&hello.job_name, expected))?;
+    expected_size.map_or(Ok(()), |expected| check_size(hello, expected as usize))
+}
+
+pub fn check_contact(hello: &Hello) -> Result<(), Refusal> {
+    if hello.contact.as_ref().is_none_or(|contact| contact.address.parse::<SocketAddr>().is_err()) {
+        refuse!(Final, "it gave no IP address and port");
+    }
+    Ok(())
+}
+
+pub fn check_name(name: &str, expected: &str) -> Result<(), Refusal> {
+    if name != expected {
+        refuse!(
+            Final,
+            "it belongs to job {name:?}, but job {expected:?} is using this address: give each its own ALLRAIL_COORDINATOR"
+        );
+    }
+    Ok(())
+}
+
+fn check_size(hello: &Hello, expected: usize) -> Result<(), Refusal> {
+    if hello.world_size as usize != expected {
+        refuse!(Final, "it has world size {}, but this job has {expected}", hello.world_size);
+    }
+    Ok(())
+}
+
+/// Checks a hello that passed [`check_hello`] against the job.
+pub fn check_seat(hello: &Hello, job: &FixedJob) -> Result<(), Refusal> {
+    let rank = hello.rank as usize;
+    let contact = hello.contact.clone().unwrap_or_default();
+    let returning =
+        job.contacts.get(rank).is_some_and(|known| known.incarnation == contact.incarnation);
+    match job.seats.get(rank) {
+        // A member may be the first to know that its old stream is broken.
+        Some(Seat::Taken(occupant))
+            if returning && occupant.session.is_some() && hello.stream <= occupant.stream =>
+        {
+            refuse!(Final, "rank {rank} already has a stream to the coordinator")
+        }
+        Some(Seat::Taken(_)) if returning => return Ok(()),
+        _ if hello.job != 0 => {
+            refuse!(Final, "the coordinator no longer has rank {rank} of that job")
+        }
+        Some(Seat::Taken(occupant)) if occupant.session.is_none() => {
+            refuse!(NotYet, "the last rank {rank} may still be alive")
+        }
+        Some(Seat::Vacated) => refuse!(NotYet, "ranks of the job before have yet to leave"),
+        _ if job.failed => refuse!(NotYet, "ranks of a failed job have yet to leave"),
+        _ => {}
+    }
+    check_name(&hello.job_name, &job.name)?;
+    if job.round > 0 {
+        refuse!(Final, "the group is full: all of its {} ranks have joined", job.seats.len());
+    }
+    check_size(hello, job.seats.len())?;
+    if let Seat::Taken(_) = job.seats[rank] {
+        refuse!(Final, "rank {rank} was given twice: {} has it", job.contacts[rank].address);
+    }
+    if let Some(other) = job.contacts.iter().position(|known| known.address == contact.address) {
+        refuse!(Final, "the address {} was given twice: rank {other} has it", contact.address);
+    }
+    Ok(())
+}

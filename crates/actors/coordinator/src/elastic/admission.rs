@@ -1,0 +1,217 @@
+//! Who gets a seat in an elastic job, and what one that returns is told.
+
+use super::ledger::{End, Ledger};
+use super::{ElasticState, Out, Tenant};
+use crate::admission::{Refusal, check_contact, check_hello, check_name, refuse};
+use crate::job::Session;
+use crate::state::Action;
+use allrail_proto::{Application, Hello, Welcome};
+use allrail_types::{Error, ErrorKind, MAX_NAME_BYTES, Member, mix};
+use std::time::Duration;
+
+/// How long a seat is kept for one that has been told of it.
+const RESERVATION: Duration = Duration::from_secs(10);
+
+impl ElasticState {
+    /// Finds a seat for one that is about to say this hello.
+    pub fn reserve(&mut self, hello: &Hello, now: Duration) -> Result<Member, Refusal> {
+        self.now = now;
+        let outcome = self.find_seat(hello);
+        let name = hello.application.as_ref().map_or("", |application| &application.name);
+        match outcome {
+            Err(Refusal::NotYet(_)) => self.note_applicant(name),
+            _ => _ = self.applicants.remove(name),
+        }
+        outcome
+    }
+
+    fn find_seat(&mut self, hello: &Hello) -> Result<Member, Refusal> {
+        self.check_newcomer(hello)?;
+        let is_free =
+            |seat: &Member| !self.tenants.contains_key(seat) && !self.reserved.contains_key(seat);
+        // Seats are mostly taken in order.
+        let taken = (self.tenants.len() + self.reserved.len()) as Member;
+        let Some(seat) = (0..taken.saturating_add(1).min(self.ledger.max_size)).rev().find(is_free)
+        else {
+            refuse!(NotYet, "all {} seats of the job are taken", self.ledger.max_size)
+        };
+        self.reserved.insert(seat, self.now + RESERVATION);
+        Ok(seat)
+    }
+
+    /// Takes the hello of a new stream.
+    pub fn hello(&mut self, session: Session, hello: &Hello, now: Duration) {
+        self.now = now;
+        if let Err(refusal) = self.seat(session, hello) {
+            if let Refusal::Final(reason) = &refusal {
+                self.log(format!("refused rank {}: {reason}", hello.rank));
+            }
+            self.refuse(session, refusal);
+        }
+    }
+
+    fn seat(&mut self, session: Session, hello: &Hello) -> Result<(), Refusal> {
+        check_contact(hello)?;
+        let seat = hello.rank;
+        let contact = hello.contact.clone().unwrap_or_default();
+        let Application {
+            name,
+            expected_size,
+            epoch,
+            step,
+            has_explicit_timeout,
+            startup_timeout_ms,
+            ..
+        } = hello.application.clone().unwrap_or_default();
+        if hello.job != 0 && hello.job != self.ledger.job {
+            refuse!(Final, "it does not know that job, so its state file is lost or is another's")
+        }
+        if hello.job != 0 && (epoch > self.ledger.epoch || step > self.ledger.step) {
+            let reason = format!(
+                "its state file is out of date: rank {seat} knows of epoch {epoch} and step {step}"
+            );
+            self.fail(&Error::new(
+                ErrorKind::System,
+                format!("the coordinator cannot go on, since {reason}"),
+            ));
+            return Err(Refusal::Final(reason));
+        }
+        let dismissal = self.ledger.dismissed.iter().find(|known| known.0 == contact.incarnation);
+        if let Some(&(_, step)) = dismissal {
+            let replies = [self.welcome(), self.dismissal(step)];
+            self.actions.extend(replies.map(|reply| Action::Send(session, reply)));
+            return Ok(());
+        }
+        match self
+            .tenants
+            .get(&seat)
+            .filter(|tenant| tenant.contact.incarnation == contact.incarnation)
+        {
+            Some(tenant) if tenant.session.is_some() && hello.stream <= tenant.stream => {
+                refuse!(NotYet, "rank {seat} already has a later stream")
+            }
+            Some(_) => {}
+            None if hello.job != 0 => refuse!(Final, "the job has gone on without it"),
+            None => {
+                self.check_newcomer(hello)?;
+                if self.tenants.contains_key(&seat) {
+                    return Err(Refusal::Displaced);
+                }
+                self.reserved.remove(&seat);
+                self.lost.retain(|lost| *lost != name);
+                self.tenants.insert(seat, Tenant { name, ..Tenant::default() });
+                self.expected = expected_size;
+            }
+        }
+        let tenant = self.tenants.entry(seat).or_default();
+        tenant.contact = contact;
+        tenant.stream = hello.stream;
+        tenant.liveness.heard = self.now;
+        tenant.has_explicit_timeout = has_explicit_timeout;
+        tenant.patience = Some(Duration::from_millis(startup_timeout_ms));
+        let is_member = tenant.since != 0;
+        if let Some(old) = tenant.session.replace(session) {
+            self.seats.remove(&old);
+            self.refuse(old, Refusal::NotYet("a later stream has replaced this one".into()));
+        }
+        self.seats.insert(session, seat);
+        self.send(seat, self.welcome());
+        if is_member {
+            self.send(seat, self.standing());
+            self.round
+                .outcome
+                .clone()
+                .into_iter()
+                .for_each(|outcome| self.send(seat, Out::Outcome(outcome)));
+            self.round.is_news = true;
+        }
+        Ok(())
+    }
+
+    /// One that has a seat is ready to become a member.
+    pub(super) fn enqueue(&mut self, seat: Member) {
+        let Some(tenant) = self.tenants.get_mut(&seat).filter(|tenant| tenant.since == 0) else {
+            return;
+        };
+        if !std::mem::replace(&mut tenant.is_ready, true) {
+            self.queue.push(seat);
+            self.queued_at = self.now;
+            self.round.is_news = true;
+            self.start_if_enough();
+        }
+        // Also if it asks again, since its last stream may have lost the news.
+        if self.ledger.end.is_some() {
+            self.send(seat, self.standing());
+        }
+    }
+
+    fn welcome(&self) -> Out {
+        Out::Welcome(Welcome {
+            job: self.ledger.job,
+            embedded: false,
+            others: self.addresses.clone(),
+        })
+    }
+
+    /// Starts a job for it if there is none that matters.
+    fn check_newcomer(&mut self, hello: &Hello) -> Result<(), Refusal> {
+        check_hello(hello, None, None)?;
+        let Some(application) = &hello.application else { refuse!(Final, "it is not elastic") };
+        let Application { name, min_size, terms, .. } = application;
+        if !(1..=hello.world_size).contains(min_size) || !(1..=MAX_NAME_BYTES).contains(&name.len())
+        {
+            refuse!(Final, "its least size or its name is out of range")
+        }
+        let Ledger { job, step, end, .. } = self.ledger;
+        let is_over = if end.is_some() { hello.job_name != self.ledger.name } else { step == 0 };
+        let is_deserted = self.tenants.is_empty() && self.reserved.is_empty();
+        if job == 0 || (is_over && is_deserted && self.check_terms(hello, application).is_err()) {
+            self.seed = mix(self.seed, job);
+            let ledger = &mut self.ledger;
+            *ledger = Ledger::new(self.seed | 1);
+            ledger.name = hello.job_name.clone();
+            ledger.terms = terms.clone();
+            ledger.min_size = *min_size;
+            ledger.max_size = hello.world_size;
+            ledger.target_size = hello.world_size;
+            ledger.heartbeat_timeout_ms = hello.heartbeat_timeout_ms;
+        }
+        self.check_terms(hello, application)?;
+        if self.tenants.values().any(|tenant| tenant.name == *name) {
+            refuse!(NotYet, "a member that may still be alive has the name {name:?}")
+        }
+        Ok(())
+    }
+
+    fn check_terms(&self, hello: &Hello, application: &Application) -> Result<(), Refusal> {
+        let Ledger { name, min_size, max_size, terms, fault, .. } = &self.ledger;
+        let again = "a new job needs another ALLRAIL_JOB, or a coordinator with a new state file";
+        match (self.ledger.end, fault) {
+            (Some(_), _) if hello.job_name != *name => {
+                refuse!(NotYet, "members of the job before have yet to leave")
+            }
+            (Some(End::Failed), Some((_, fault))) => {
+                refuse!(Final, "the job has failed ({}); {again}", fault.message)
+            }
+            (Some(_), _) => refuse!(Final, "the job has finished; {again}"),
+            (None, _) => check_name(&hello.job_name, name)?,
+        }
+        let least = application.min_size;
+        let most = hello.world_size;
+        if (least, most) != (*min_size, *max_size) {
+            refuse!(
+                Final,
+                "it has {least} to {most} members, but this job has {min_size} to {max_size}"
+            )
+        }
+        let own = &application.terms;
+        if let Some(variable) =
+            terms.keys().chain(own.keys()).find(|&key| terms.get(key) != own.get(key))
+        {
+            let [own, theirs] =
+                [own, terms].map(|terms| terms.get(variable).map_or("nothing", String::as_str));
+            refuse!(Final, "it sets {variable} to {own}, but this job has {theirs}")
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,107 @@
+//! What the simulator comes upon too seldom for a short run.
+
+use super::{ElasticState, In, Ledger, Out};
+use crate::state::Action;
+use allrail_proto::{Application, Contact, Empty, Heartbeat, Hello};
+use allrail_types::Error;
+use std::time::Duration;
+
+#[test]
+fn one_that_waits_is_told_again_of_a_failure_that_its_last_stream_may_have_lost() {
+    let mut state = ElasticState::new(Ledger::default(), 7);
+    let now = Duration::ZERO;
+    let application = Application { name: "a".into(), min_size: 2, ..Application::default() };
+    let contact = Contact { incarnation: 1, address: "127.0.0.1:1".into(), ..Contact::default() };
+    let hello = Hello {
+        protocol_version: allrail_wire::PROTOCOL_VERSION,
+        world_size: 2,
+        contact: Some(contact),
+        application: Some(application),
+        heartbeat_timeout_ms: 10_000,
+        ..Hello::default()
+    };
+    for stream in [1, 2] {
+        state.hello(stream, &Hello { stream, ..hello.clone() }, now);
+        state.message(stream, In::Readiness(Empty {}), now);
+        state.fail(&Error::lost(1, "it is gone"));
+        let is_told = |action| matches!(action, Action::Send(to, Out::Notice(_)) if to == stream);
+        assert!(state.actions.drain(..).any(is_told), "on stream {stream}");
+    }
+}
+
+/// A job of two members, which needs `min_size`.
+struct Pair {
+    state: ElasticState,
+    min_size: u32,
+    now: Duration,
+}
+
+impl Pair {
+    fn new(min_size: u32) -> Self {
+        let mut this =
+            Self { state: ElasticState::new(Ledger::default(), 7), min_size, now: Duration::ZERO };
+        for rank in 0..2 {
+            this.state.hello(rank.into(), &this.hello(rank), this.now);
+            this.state.message(rank.into(), In::Readiness(Empty {}), this.now);
+        }
+        this
+    }
+
+    fn hello(&self, rank: u32) -> Hello {
+        let application = Application {
+            name: rank.to_string(),
+            min_size: self.min_size,
+            expected_size: 2,
+            startup_timeout_ms: 600_000,
+            ..Application::default()
+        };
+        let incarnation = u64::from(rank) + 1;
+        let address = "127.0.0.1:1".into();
+        Hello {
+            protocol_version: allrail_wire::PROTOCOL_VERSION,
+            rank: rank % 2,
+            world_size: 2,
+            contact: Some(Contact { incarnation, address, ..Contact::default() }),
+            application: Some(application),
+            heartbeat_timeout_ms: 10_000,
+            ..Hello::default()
+        }
+    }
+
+    /// Those in `heard` send heartbeats meanwhile. Returns how many members are left.
+    fn pass(&mut self, seconds: u32, heard: &[u64]) -> usize {
+        for _ in 0..10 * seconds {
+            self.now += Duration::from_millis(100);
+            for &session in heard {
+                self.state.message(session, In::Heartbeat(Heartbeat::default()), self.now);
+            }
+            self.state.tick(self.now);
+        }
+        self.state.roster().unwrap().members.len()
+    }
+}
+
+#[test]
+fn a_silent_member_is_dropped_after_the_timeout_only_if_the_job_can_go_on() {
+    let mut spare = Pair::new(1);
+    assert_eq!([spare.pass(9, &[0]), spare.pass(1, &[0])], [2, 1]);
+    let mut needed = Pair::new(2);
+    assert_eq!([needed.pass(599, &[0]), needed.pass(2, &[0])], [2, 1]);
+}
+
+#[test]
+fn after_an_outage_the_first_to_be_heard_does_not_outvote_the_rest() {
+    let mut job = Pair::new(1);
+    assert_eq!([job.pass(60, &[]), job.pass(9, &[0]), job.pass(60, &[0, 1])], [2, 2, 2]);
+}
+
+#[test]
+fn a_silent_member_gives_its_seat_up_to_one_that_asks_for_it() {
+    let mut job = Pair::new(2);
+    job.pass(60, &[0]);
+    let seat = (0..12).find_map(|_| {
+        job.pass(1, &[0]);
+        job.state.reserve(&job.hello(2), job.now).ok()
+    });
+    assert_eq!(seat, Some(1));
+}

@@ -1,0 +1,181 @@
+//! The job that a coordinator is serving.
+
+use crate::heartbeats::{Liveness, Summary};
+use allrail_actor::is_outnumbered;
+use allrail_proto::notice::News;
+use allrail_proto::roster::Phase;
+use allrail_proto::{Contact, Hello, Notice, Outcome, Roster, View, Waiting};
+use allrail_types::Rank;
+use std::collections::BTreeSet;
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
+
+/// Up to this size, every member is told of every other without asking.
+const SMALL_JOB: usize = 256;
+
+/// Names one stream.
+pub type Session = u64;
+
+pub enum Seat {
+    Empty,
+    Taken(Occupant),
+    /// Its member has left or is lost.
+    Vacated,
+}
+
+pub struct Occupant {
+    /// `None` while its stream is broken.
+    pub session: Option<Session>,
+    /// The number that the member gave to its latest stream.
+    pub stream: u64,
+    pub liveness: Liveness,
+    pub timeout: Duration,
+    /// The address of its host, unless that is the coordinator's.
+    pub host: Option<IpAddr>,
+    /// Its part of the current round.
+    pub value: Option<Vec<u8>>,
+}
+
+impl Occupant {
+    pub fn new(session: Session, hello: &Hello, now: Duration) -> Self {
+        let address = hello.contact.as_ref().and_then(|contact| contact.address.parse().ok());
+        let host = address.map(|address: SocketAddr| address.ip());
+        Self {
+            session: Some(session),
+            stream: hello.stream,
+            liveness: Liveness { heard: now, ..Liveness::default() },
+            timeout: Duration::from_millis(hello.heartbeat_timeout_ms),
+            host: host.filter(|ip| !ip.is_unspecified() && !ip.is_loopback()),
+            value: None,
+        }
+    }
+}
+
+pub struct FixedJob {
+    pub id: u64,
+    pub name: String,
+    pub seats: Vec<Seat>,
+    pub contacts: Vec<Contact>,
+    /// The round in progress. Admission is round 0.
+    pub round: u32,
+    /// How many members the round still waits for.
+    pub outstanding: usize,
+    /// Whether that changed since the members were last told.
+    pub changed: bool,
+    pub told_at: Duration,
+    pub last_outcome: Option<Outcome>,
+    /// What has been announced, for members whose stream was broken at the time.
+    pub notices: Vec<Notice>,
+    pub failed: bool,
+    pub summary: Summary,
+    /// While the coordinator suspects its own network, how long it has heard no other host.
+    pub deafness: Option<Duration>,
+    /// When it last did. Silence before that counts against nobody.
+    pub deaf_at: Duration,
+}
+
+impl FixedJob {
+    pub fn new(id: u64, name: String, size: usize) -> Self {
+        Self {
+            id,
+            name,
+            seats: (0..size).map(|_| Seat::Empty).collect(),
+            contacts: vec![Contact::default(); size],
+            round: 0,
+            outstanding: size,
+            changed: false,
+            told_at: Duration::ZERO,
+            last_outcome: None,
+            notices: Vec::new(),
+            failed: false,
+            summary: Summary::default(),
+            deafness: None,
+            deaf_at: Duration::ZERO,
+        }
+    }
+
+    pub fn occupant(&mut self, rank: Rank) -> Option<&mut Occupant> {
+        match self.seats.get_mut(rank as usize)? {
+            Seat::Taken(occupant) => Some(occupant),
+            _ => None,
+        }
+    }
+
+    pub fn occupants(&self) -> impl Iterator<Item = (Rank, &Occupant)> {
+        (0..).zip(&self.seats).filter_map(|(rank, seat)| match seat {
+            Seat::Taken(occupant) => Some((rank, occupant)),
+            _ => None,
+        })
+    }
+
+    /// The ranks on the coordinator's own host, which has these `addresses`. An `embedded` one shares it with rank 0.
+    pub fn local_ranks(
+        &self,
+        embedded: bool,
+        addresses: &[String],
+        now: Duration,
+    ) -> BTreeSet<Rank> {
+        let own = addresses.iter().filter_map(|address| address.parse().ok());
+        let mut hosts = Vec::from_iter(own.map(|address: SocketAddr| Some(address.ip())));
+        let rank_0 = self.occupants().next().filter(|&(rank, _)| embedded && rank == 0);
+        hosts.extend(rank_0.map(|(_, occupant)| occupant.host));
+        hosts.push(None);
+        let local = || self.occupants().filter(|(_, occupant)| hosts.contains(&occupant.host));
+        // A standalone coordinator that does not hear these either hears nobody.
+        let is_heard = |occupant: &Occupant| now - occupant.liveness.heard < occupant.timeout / 2;
+        let counts = embedded || local().any(|(_, occupant)| is_heard(occupant));
+        local().map(|(rank, _)| rank).filter(|_| counts).collect()
+    }
+
+    /// The latest to be heard of those that are not `local`, if their silence would point to its own network.
+    pub fn last_remote(&self, local: &BTreeSet<Rank>) -> Option<&Occupant> {
+        let remote = self.occupants().filter(|(rank, _)| !local.contains(rank));
+        let latest = remote.map(|(_, occupant)| occupant).max_by_key(|o| o.liveness.heard);
+        latest.filter(|_| !self.failed && is_outnumbered(local.len(), self.occupants().count()))
+    }
+
+    /// What a stream is sent.
+    pub fn view(&self) -> View {
+        let members = if self.is_small() { self.contacts.clone() } else { Vec::new() };
+        View { job: self.id, epoch: 1, members }
+    }
+
+    pub fn roster(&self) -> Roster {
+        let hosts = self.occupants().map(|(rank, _)| self.contacts[rank as usize].host.clone());
+        let members: Vec<_> = hosts.collect();
+        let size = self.seats.len() as u32;
+        let fault = self.notices.iter().find_map(|notice| match &notice.news {
+            Some(News::Fault(fault)) => Some(fault.clone()),
+            _ => None,
+        });
+        let phase = match () {
+            _ if self.failed => Phase::Failed,
+            _ if self.round == 0 => Phase::Waiting,
+            _ if members.is_empty() => Phase::Finished,
+            _ => Phase::Running,
+        };
+        Roster {
+            phase: phase.into(),
+            job: self.id,
+            job_name: self.name.clone(),
+            epoch: self.round.min(1),
+            min_size: size,
+            max_size: size,
+            target_size: size,
+            members,
+            fault,
+            ..Roster::default()
+        }
+    }
+
+    pub fn is_small(&self) -> bool {
+        self.seats.len() <= SMALL_JOB
+    }
+
+    pub fn waiting(&self) -> Waiting {
+        let done = |seat: &Seat| matches!(seat, Seat::Taken(occupant) if self.round == 0 || occupant.value.is_some());
+        let missing =
+            (0..).zip(&self.seats).filter(|(_, seat)| !done(seat)).map(|(rank, _)| rank).collect();
+        Waiting { round: self.round, missing, present: 0 }
+    }
+}

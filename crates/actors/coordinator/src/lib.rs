@@ -1,0 +1,123 @@
+//! The coordinator: admission, the rounds of start-up, liveness, and the first cause of failure.
+//!
+//! It runs inside rank 0 or as a service of its own, and serves one job at a time. Only a
+//! service can have an elastic job, since that needs a file and must outlive any member.
+
+mod actor;
+mod admission;
+mod elastic;
+mod heartbeats;
+mod job;
+mod roll;
+mod service;
+mod state;
+#[cfg(test)]
+mod tests;
+
+pub use admission::Refusal;
+pub use elastic::{ElasticState, Ledger, LedgerFile};
+pub use job::Session;
+pub use state::Action;
+
+use actix::Actor;
+use allrail_actor::Clock;
+use allrail_grpc::{Access, Guard, MAX_REQUEST_BYTES};
+use allrail_proto::coordinator_server::CoordinatorServer;
+use allrail_types::{Error, Result, Timeout};
+use std::net::TcpListener;
+use std::sync::Arc;
+use std::time::Duration;
+use tokio::sync::watch;
+use tonic::service::Routes;
+
+/// How a coordinator is run.
+#[derive(Clone, Debug)]
+pub struct Options {
+    /// What members must prove.
+    pub access: Access,
+    /// The size of every job. Without it, each job's first member says.
+    pub world_size: Option<u32>,
+    /// If it lives in rank 0, the name of that rank's job, which is the only one that it serves.
+    pub embedded: Option<String>,
+    /// Where it keeps an elastic job. Without it, those are refused.
+    pub state: Option<std::path::PathBuf>,
+    /// Gets a line for each thing that an operator would want to know.
+    pub log: fn(&str),
+}
+
+/// A coordinator that runs for as long as its actix system.
+#[derive(Clone, Debug)]
+pub struct Coordinator {
+    actor: actix::Addr<actor::CoordinatorActor>,
+    occupied: watch::Receiver<state::Occupancy>,
+    broken: watch::Receiver<Option<Error>>,
+}
+
+impl Coordinator {
+    /// Starts serving on `listener`, inside the current actix system.
+    pub fn start(listener: TcpListener, options: Options) -> Result<Self> {
+        let sessions = Arc::new(service::Sessions::default());
+        let (occupancy, occupied) = watch::channel(state::Occupancy::Deserted);
+        let (breakdown, broken) = watch::channel(None);
+        let guard = Guard { access: options.access.clone(), incarnation: None };
+        let actor = actor::CoordinatorActor::new(
+            options,
+            others(&listener),
+            sessions.clone(),
+            occupancy,
+            breakdown,
+        )?
+        .start();
+        let service = CoordinatorServer::new(service::Service::new(actor.clone(), sessions));
+        let routes = Routes::new(service.max_decoding_message_size(MAX_REQUEST_BYTES));
+        allrail_grpc::serve(listener, guard, routes)
+            .map_err(|cause| Error::system("serve as coordinator", cause))?;
+        Ok(Self { actor, occupied, broken })
+    }
+
+    /// Tells it that the process of `rank` has ended, so that nobody waits for it to join.
+    pub fn exited(&self, rank: u32) {
+        self.actor.do_send(actor::Input::Exited(rank));
+    }
+
+    /// Waits until it cannot go on, and says why.
+    pub async fn broken(&mut self) -> Error {
+        let error =
+            self.broken.wait_for(Option::is_some).await.ok().and_then(|error| error.clone());
+        error.unwrap_or_else(|| Error::system("go on as coordinator", "its actor has stopped"))
+    }
+
+    /// Waits until every member has left or is lost, for at most `limit`. The members can do without a
+    /// coordinator once they know who has left. So a default limit starts anew while one is out of touch, for
+    /// up to `longest_silence`.
+    pub async fn linger(&mut self, limit: Timeout, longest_silence: Duration) {
+        let mut waited = Duration::ZERO;
+        let mut excused = Duration::ZERO;
+        while waited < limit.time {
+            let deserted = self.occupied.wait_for(|&now| now == state::Occupancy::Deserted);
+            if tokio::time::timeout(Clock::TICK, deserted).await.is_ok() {
+                return;
+            }
+            waited += Clock::TICK;
+            let is_unheard = *self.occupied.borrow() == state::Occupancy::OutOfTouch;
+            if is_unheard && !limit.is_explicit && excused < longest_silence {
+                excused += std::mem::take(&mut waited);
+            }
+        }
+    }
+}
+
+/// Where else a listener on all addresses can be reached.
+fn others(listener: &TcpListener) -> Vec<String> {
+    let Some(address) = listener.local_addr().ok().filter(|address| address.ip().is_unspecified())
+    else {
+        return Vec::new();
+    };
+    let all = allrail_net::devices()
+        .unwrap_or_default()
+        .into_iter()
+        .flat_map(|device| device.addresses)
+        .map(|net| net.addr());
+    let outward = all.filter(|&ip| !ip.is_loopback() && !allrail_net::is_link_local(ip));
+    outward.map(|ip| std::net::SocketAddr::new(ip, address.port()).to_string()).collect()
+}

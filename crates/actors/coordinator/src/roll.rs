@@ -1,0 +1,57 @@
+//! Numbers the ranks of processes that know only their own peers' ids.
+
+use crate::admission::{Refusal, check_name};
+use allrail_proto::Roll;
+use allrail_types::MAX_WORLD_SIZE;
+use std::collections::HashSet;
+use tokio::sync::oneshot;
+
+/// The processes that wait for the rest, each with the way to answer it.
+#[derive(Default)]
+pub struct RollCall(Vec<(Roll, oneshot::Sender<Vec<u64>>)>);
+
+impl RollCall {
+    /// The answer is every id in rank order: processes by their first id, and each one's peers as
+    /// it listed them. That does not depend on who came first.
+    pub fn enter(&mut self, roll: Roll) -> Result<oneshot::Receiver<Vec<u64>>, Refusal> {
+        let refuse = |reason| Err(Refusal::Final(reason));
+        // A process may know before the coordinator that its earlier connection is broken.
+        self.0.retain(|(other, waiter)| !waiter.is_closed() && other.caller != roll.caller);
+        if roll.nodes == 0 || roll.ids.is_empty() {
+            return refuse("a job needs at least one node, and a node at least one peer id".into());
+        }
+        if let Some((first, _)) = self.0.first() {
+            check_name(&roll.job_name, &first.job_name)?;
+            if first.nodes != roll.nodes {
+                return refuse(format!(
+                    "it counts {} nodes, but this job has {}",
+                    roll.nodes, first.nodes
+                ));
+            }
+        }
+        let mut ids: HashSet<_> = self.0.iter().flat_map(|(other, _)| &other.ids).collect();
+        if let Some(id) = roll.ids.iter().find(|id| !ids.insert(id)) {
+            return refuse(format!("the peer id {id} was given twice"));
+        }
+        if ids.len() > MAX_WORLD_SIZE as usize {
+            return refuse(format!("a job has at most {MAX_WORLD_SIZE} ranks"));
+        }
+        let nodes = roll.nodes as usize;
+        let (waiter, answer) = oneshot::channel();
+        self.0.push((roll, waiter));
+        if self.0.len() == nodes {
+            self.0.sort_by_key(|(roll, _)| roll.ids[0]);
+            let all: Vec<_> =
+                self.0.iter().flat_map(|(roll, _)| roll.ids.iter().copied()).collect();
+            self.0.drain(..).for_each(|(_, waiter)| drop(waiter.send(all.clone())));
+        }
+        Ok(answer)
+    }
+
+    /// Who has come, in words.
+    pub fn present(&self) -> String {
+        let mut firsts: Vec<_> = self.0.iter().map(|(roll, _)| roll.ids[0]).collect();
+        firsts.sort_unstable();
+        format!("only {} came, whose first peer ids are {firsts:?}", firsts.len())
+    }
+}

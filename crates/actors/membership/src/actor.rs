@@ -1,0 +1,329 @@
+//! The shell that gives a member's state its streams and its clock.
+
+use crate::state::{Action, Setup, State};
+use crate::stream::{self, Locate};
+use actix::prelude::*;
+use allrail_actor::{Clock, PanicGuard, PendingCalls, Verdict};
+use allrail_grpc::{Peers, is_gone};
+use allrail_proto::membership_client::MembershipClient;
+use allrail_proto::notice::News;
+use allrail_proto::{
+    Empty, Epoch, Hello, MemberMessage, Notice, Pong, View, coordinator_message, member_message,
+};
+use allrail_types::{Error, Member, Result};
+use futures_util::StreamExt;
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::time::Duration;
+use tokio::sync::{mpsc, oneshot, watch};
+
+/// How long a peer has to answer a notice or a ping.
+const ANSWER_LIMIT: Duration = Duration::from_millis(400);
+const NOTICES_AT_ONCE: usize = 64;
+/// Messages that wait for the stream. A coordinator that far behind is given up on by its silence.
+const MAX_UNSENT: usize = 256;
+
+#[derive(Message)]
+#[rtype(result = "()")]
+pub(crate) struct Heard(pub News);
+
+#[derive(Message)]
+#[rtype(result = "Pong")]
+pub(crate) struct Pinged;
+
+/// A reply on the stream with this number.
+#[derive(Message)]
+#[rtype(result = "()")]
+struct Reply(u64, coordinator_message::Body);
+
+/// What the actor is connected to.
+pub struct Wiring {
+    /// Finds the coordinator.
+    pub locate: Locate,
+    /// Filled in from the view.
+    pub peers: Arc<Peers>,
+    /// Who gets the verdicts.
+    pub subscribers: Vec<Recipient<Verdict>>,
+    /// Gets what start-up is waiting for.
+    pub progress: watch::Sender<String>,
+    /// Gets each warning. It must not block.
+    pub warn: fn(String),
+    /// Shows for whom an elastic job's commit or new epoch waits.
+    pub pending_calls: PendingCalls,
+    /// Pulled when the actor goes.
+    pub panic_guard: PanicGuard,
+}
+
+type Waiter<T> = Option<oneshot::Sender<Result<T>>>;
+
+/// Whoever waits for each kind of answer.
+#[derive(Default)]
+pub(crate) struct Waiters {
+    pub joining: Waiter<View>,
+    pub exchanging: Waiter<Vec<Vec<u8>>>,
+    pub entering: Waiter<(u64, Epoch)>,
+    pub voting: Waiter<bool>,
+}
+
+/// The membership actor.
+pub struct Membership {
+    pub(crate) state: State,
+    pub(crate) rank: Member,
+    pub(crate) world_size: usize,
+    pub(crate) is_elastic: bool,
+    heartbeat_timeout: Duration,
+    clock: Clock,
+    pub(crate) wiring: Wiring,
+    /// The open stream. Dropping the sender ends it, after what it holds.
+    stream: Option<mpsc::Sender<MemberMessage>>,
+    streams_opened: u64,
+    /// The peers that have a ping to answer.
+    pinging: HashSet<Member>,
+    /// The epoch and the number of its latest round.
+    pub(crate) round: (u32, u32),
+    /// Why nothing more can be waited for.
+    pub(crate) failure: Option<Error>,
+    pub(crate) waiters: Waiters,
+    pub(crate) over: watch::Sender<bool>,
+}
+
+impl Membership {
+    /// An actor that does nothing until it gets [`Join`](crate::Join).
+    pub fn new(setup: Setup, wiring: Wiring) -> Self {
+        Self {
+            rank: setup.rank,
+            world_size: setup.world_size as usize,
+            is_elastic: setup.application.is_some(),
+            heartbeat_timeout: setup.heartbeat_timeout.time,
+            state: State::new(setup),
+            clock: Clock::default(),
+            wiring,
+            stream: None,
+            streams_opened: 0,
+            pinging: HashSet::new(),
+            round: (0, 0),
+            failure: None,
+            waiters: Waiters::default(),
+            over: watch::Sender::new(false),
+        }
+    }
+
+    /// Gives the state an input, and carries out what it decides.
+    pub(crate) fn step(
+        &mut self,
+        context: &mut Context<Self>,
+        input: impl FnOnce(&mut State, Duration),
+    ) {
+        let now = self.clock.now();
+        self.state.just_suspended = self.clock.just_suspended();
+        input(&mut self.state, now);
+        self.wiring.peers.round_trip().set(self.state.round_trip());
+        while let Some(action) = self.state.actions.pop_front() {
+            match action {
+                Action::Connect(hello) => self.connect(hello, context),
+                Action::Disconnect => self.stream = None,
+                Action::Send(body) => self.send(body),
+                Action::Admitted(view) => answer(&mut self.waiters.joining, Ok(view)),
+                Action::Agreed(values) => answer(&mut self.waiters.exchanging, values),
+                Action::Entered(job, epoch) => answer(&mut self.waiters.entering, Ok((job, epoch))),
+                Action::Decided(committed) => answer(&mut self.waiters.voting, Ok(committed)),
+                Action::Progress(line) => drop(self.wiring.progress.send_replace(line)),
+                Action::Warn(line) => {
+                    tracing::warn!("{line}");
+                    (self.wiring.warn)(line)
+                }
+                Action::Verdict(verdict) => self.publish(verdict),
+                Action::Tell(news, peers) => self.tell(news, peers, context),
+                Action::Ping(peer) => self.ping(peer, context),
+                Action::Departed => {
+                    self.over.send_replace(true);
+                    let error = self.failure.get_or_insert_with(Error::closed);
+                    answer(&mut self.waiters.joining, Err(error.clone()));
+                    answer(&mut self.waiters.exchanging, Err(error.clone()));
+                    answer(&mut self.waiters.entering, Err(error.clone()));
+                    answer(&mut self.waiters.voting, Err(error.clone()));
+                }
+            }
+        }
+    }
+
+    fn connect(&mut self, hello: Hello, context: &mut Context<Self>) {
+        let (sender, outgoing) = mpsc::channel(MAX_UNSENT);
+        self.stream = Some(sender);
+        self.streams_opened = hello.stream;
+        self.send(member_message::Body::Hello(hello));
+        let number = self.streams_opened;
+        let address = context.address();
+        let deliver = move |body| address.do_send(Reply(number, body));
+        let closed = self.stream.as_ref().map(mpsc::Sender::downgrade);
+        let run = stream::run(
+            self.wiring.locate.clone(),
+            self.wiring.peers.clone(),
+            self.state.coordinator_addresses(),
+            outgoing,
+            deliver,
+        );
+        let round_trip = self.wiring.peers.round_trip().clone();
+        let run = async move {
+            // A stream that was given up on gets a moment to flush, and is then cut.
+            let abandoned = async {
+                while closed.as_ref().is_some_and(|sender| sender.strong_count() > 0) {
+                    tokio::time::sleep(Duration::from_secs(1)).await;
+                }
+                round_trip.sleep(ANSWER_LIMIT).await;
+            };
+            tokio::select! {
+                ending = run => Some(ending),
+                () = abandoned => None,
+            }
+        };
+        let address = context.address();
+        actix::spawn(async move {
+            run.await.into_iter().for_each(|ending| address.do_send(Ended(number, ending)))
+        });
+    }
+
+    fn is_current(&self, stream: u64) -> bool {
+        self.stream.is_some() && stream == self.streams_opened
+    }
+
+    fn send(&self, body: member_message::Body) {
+        if let Some(stream) = &self.stream {
+            let _ = stream.try_send(MemberMessage { body: Some(body) });
+        }
+    }
+
+    fn publish(&mut self, verdict: Verdict) {
+        self.wiring.subscribers.iter().for_each(|subscriber| subscriber.do_send(verdict.clone()));
+        if let Verdict::Failed(error) = verdict {
+            tracing::error!(%error, "the job failed");
+            self.failure = Some(error);
+        }
+    }
+
+    fn tell(&self, news: News, members: Vec<Member>, context: &mut Context<Self>) {
+        let peers = self.wiring.peers.clone();
+        let notice = Notice::from(news.clone());
+        // A peer that missed a fault fails anyway. One that missed a departure would fail for it.
+        let limit =
+            if let News::Departure(_) = news { self.heartbeat_timeout } else { ANSWER_LIMIT };
+        let tell = futures_util::stream::iter(members).for_each_concurrent(
+            NOTICES_AT_ONCE,
+            move |member| {
+                let peers = peers.clone();
+                let notice = notice.clone();
+                let round_trip = peers.round_trip().clone();
+                let notify = async move {
+                    let once = async || {
+                        MembershipClient::new(peers.connection(member)?)
+                            .notify(notice.clone())
+                            .await
+                    };
+                    while once().await.is_err_and(|status| !is_gone(&status)) {
+                        tokio::time::sleep(Clock::TICK).await;
+                    }
+                };
+                async move { _ = round_trip.within(limit, notify).await }
+            },
+        );
+        context.spawn(
+            tell.into_actor(self)
+                .map(|(), this, context| this.step(context, |state, _| state.hear(news))),
+        );
+    }
+
+    fn ping(&mut self, peer: Member, context: &mut Context<Self>) {
+        if !self.pinging.insert(peer) {
+            return;
+        }
+        let peers = self.wiring.peers.clone();
+        let ping = async move {
+            let call =
+                async { MembershipClient::new(peers.connection(peer)?).ping(Empty {}).await };
+            peers.round_trip().within(10 * ANSWER_LIMIT, call).await
+        };
+        context.spawn(ping.into_actor(self).map(move |answer, this, context| {
+            this.pinging.remove(&peer);
+            let pong = match answer {
+                Some(Ok(pong)) => Some(pong.into_inner()),
+                Some(Err(status)) if is_gone(&status) => None,
+                _ => return,
+            };
+            this.step(context, |state, now| state.pinged(peer, pong, now));
+        }));
+    }
+}
+
+/// The answer that `waiter` is going to get.
+pub(crate) fn awaited<T: 'static>(
+    waiter: &mut Waiter<T>,
+    failure: &Option<Error>,
+) -> ResponseFuture<Result<T>> {
+    let (sender, outcome) = oneshot::channel();
+    let failure = failure.clone();
+    *waiter = Some(sender);
+    Box::pin(async move {
+        failure.map_or(Ok(()), Err)?;
+        outcome.await.unwrap_or_else(|_| Err(Error::closed()))
+    })
+}
+
+#[derive(Message)]
+#[rtype(result = "()")]
+struct Ended(u64, crate::state::Ending);
+
+fn answer<T>(waiter: &mut Option<oneshot::Sender<T>>, value: T) {
+    if let Some(waiter) = waiter.take() {
+        let _ = waiter.send(value);
+    }
+}
+
+impl Actor for Membership {
+    type Context = Context<Self>;
+
+    fn started(&mut self, context: &mut Context<Self>) {
+        context.run_interval(Clock::TICK, |this, context| {
+            this.step(context, State::tick);
+            if this.is_elastic && this.failure.is_none() {
+                *this.wiring.pending_calls.lock() =
+                    Vec::from_iter(this.state.pending(this.clock.now()));
+            }
+        });
+    }
+}
+
+impl Handler<Heard> for Membership {
+    type Result = ();
+
+    fn handle(&mut self, Heard(news): Heard, context: &mut Context<Self>) {
+        self.step(context, |state, _| state.hear(news));
+    }
+}
+
+impl Handler<Pinged> for Membership {
+    type Result = MessageResult<Pinged>;
+
+    fn handle(&mut self, _: Pinged, _: &mut Context<Self>) -> Self::Result {
+        MessageResult(self.state.pong(self.clock.now()))
+    }
+}
+
+impl Handler<Reply> for Membership {
+    type Result = ();
+
+    fn handle(&mut self, Reply(stream, body): Reply, context: &mut Context<Self>) {
+        if self.is_current(stream) {
+            self.step(context, |state, now| state.message(body, now));
+        }
+    }
+}
+
+impl Handler<Ended> for Membership {
+    type Result = ();
+
+    fn handle(&mut self, Ended(stream, ending): Ended, context: &mut Context<Self>) {
+        if self.is_current(stream) {
+            self.step(context, |state, now| state.ended(ending, now));
+        }
+    }
+}

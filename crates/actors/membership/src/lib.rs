@@ -1,0 +1,21 @@
+//! The membership actor: the stream to the coordinator, the view, heartbeats, the rounds of
+//! start-up, and the first cause of failure.
+//!
+//! Faults and departures go through the coordinator, so that all members hear the same first cause.
+//! If it does not confirm one in time, the member tells its peers itself.
+//!
+//! In an elastic job it also follows the epochs and votes on steps, and only the coordinator decides.
+
+mod actor;
+mod messages;
+mod service;
+mod state;
+mod stream;
+#[cfg(test)]
+mod tests;
+
+pub use actor::{Membership, Wiring};
+pub use messages::{Enter, Exchange, Introduce, Join, Leave, Retire, StepVote};
+pub use service::service;
+pub use state::{Action, Ending, Setup, State, displaced};
+pub use stream::Locate;

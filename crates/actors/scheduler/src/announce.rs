@@ -1,0 +1,101 @@
+//! Tells the user of each rail that is lost or back.
+
+use crate::scheduler::Scheduler;
+use actix::prelude::*;
+use allrail_engine::{ChannelId, LinkState, Way};
+use std::time::{Duration, Instant};
+use tracing::{Span, info_span};
+
+/// A peer that leaves or dies closes its links too. So each line is held for this long, and for up to the
+/// second while that peer has no link left and the news may yet come.
+const HOLD: Duration = Duration::from_millis(150);
+const LONGEST_HOLD: Duration = Duration::from_secs(5);
+
+/// A line that is on hold.
+pub(crate) struct Announcement {
+    channel: ChannelId,
+    line: String,
+    /// The rail, if it is lost.
+    lost: Option<usize>,
+    /// Whether the peer's leaving would explain it.
+    may_have_left: bool,
+    since: Instant,
+}
+
+impl Scheduler {
+    /// Says that a link's rail is lost, unless that is known. Returns the span of the failover.
+    pub(crate) fn lose_rail(
+        &mut self,
+        channel: ChannelId,
+        way: Way,
+        cause: &str,
+        may_have_left: bool,
+        context: &mut Context<Self>,
+    ) -> Span {
+        let me = self.wiring.me;
+        let (peer, _) = self.plane.engine.lock().ends_of(channel);
+        if way.relay.is_some() || !self.plane.losses.lock()[way.rail].0.insert(peer) {
+            return Span::none();
+        }
+        let rail = self.plane.names[way.rail].clone();
+        let line = format!("rank {me} lost rail {rail} to rank {peer}: {cause}");
+        let lost = Some(way.rail);
+        let since = Instant::now();
+        self.hold(Announcement { channel, line, lost, may_have_left, since }, context);
+        info_span!(
+            "allrail.failover",
+            allrail.rank = me,
+            allrail.peer = peer,
+            allrail.rail = rail,
+            allrail.cause = cause
+        )
+    }
+
+    /// Says that a link's rail is back, if it was said to be lost.
+    pub(crate) fn welcome(&mut self, channel: ChannelId, way: Way, context: &mut Context<Self>) {
+        let me = self.wiring.me;
+        let (peer, _) = self.plane.engine.lock().ends_of(channel);
+        if way.relay.is_none() && self.plane.losses.lock()[way.rail].0.remove(&peer) {
+            let rail = &self.plane.names[way.rail];
+            let line = format!("rank {me} has rail {rail} to rank {peer} back");
+            let since = Instant::now();
+            self.hold(
+                Announcement { channel, line, lost: None, may_have_left: false, since },
+                context,
+            );
+        }
+    }
+
+    fn hold(&mut self, announcement: Announcement, context: &mut Context<Self>) {
+        self.announcements.push_back(announcement);
+        if self.announcements.len() == 1 {
+            context.run_later(HOLD, Self::announce);
+        }
+    }
+
+    /// Lines go out in their order. Those about a peer that has gone are dropped.
+    fn announce(&mut self, context: &mut Context<Self>) {
+        while let Some(Announcement { channel, may_have_left, since, .. }) =
+            self.announcements.front()
+        {
+            let links = self.plane.links_of(*channel);
+            let is_cut =
+                |links: &Vec<(Way, _)>| links.iter().all(|link| link.1 != LinkState::Working);
+            let hold = match *may_have_left && links.as_ref().is_some_and(is_cut) {
+                true => self.plane.round_trip.stretch(LONGEST_HOLD),
+                false => HOLD,
+            };
+            if links.is_some() && since.elapsed() < hold {
+                context.run_later(HOLD / 3, Self::announce);
+                return;
+            }
+            if let Some(Announcement { line, lost, .. }) =
+                self.announcements.pop_front().filter(|_| links.is_some())
+            {
+                lost.inspect(|&rail| self.plane.losses.lock()[rail].1 += 1);
+                tracing::warn!("{line}");
+                (self.wiring.on_event)(line);
+            }
+        }
+    }
+}

@@ -1,0 +1,97 @@
+//! Adds links to the plane, and takes them away.
+
+use crate::plane::{DataPlane, Wakeups};
+use crate::scheduler::Input;
+use allrail_engine::{ChannelId, LinkState, Way};
+use allrail_rail::{Link, LinkId, Sink};
+use allrail_types::Member;
+use allrail_wire::Label;
+use std::io;
+
+/// The most relayed links that pass through one member.
+const MAX_RELAYED: usize = 1024;
+
+impl DataPlane {
+    /// A channel's links, best first, and how each stands. `None` if it has no use for any.
+    pub(crate) fn links_of(&self, channel: ChannelId) -> Option<Vec<(Way, LinkState)>> {
+        let engine = self.engine.lock();
+        engine
+            .is_open(channel)
+            .then(|| engine.links_of(channel).map(|(_, way, state)| (way, state)).collect())
+    }
+
+    /// Starts to use a link whose far end is `peer`, unless its path has a newer one.
+    pub(crate) fn attach(&self, rail: usize, peer: Member, link: Link) -> io::Result<()> {
+        let mut device = self.rails.one(rail).lock();
+        let mut engine = self.engine.lock();
+        let Label { generation, path, tier, .. } = link.label;
+        let channel = engine.channel(peer, link.label.has(Label::PINNED).then_some(rail));
+        let is_newer = |way: Way| way.path == path && way.generation >= generation;
+        let is_current =
+            engine.is_open(channel) && engine.is_contemporary(peer, (generation >> 32) as u32);
+        if !is_current || engine.links_of(channel).any(|(_, way, _)| is_newer(way)) {
+            return Ok(());
+        }
+        let relay = Some(link.peer).filter(|_| !link.label.route().is_empty());
+        let lossless = device.lossless() && relay.is_none();
+        let id = engine.link_up(channel, Way { rail, path, tier, generation, lossless, relay });
+        let outcome = device.attach(id, link);
+        match &outcome {
+            Ok(()) => device.health(id).into_iter().for_each(|health| engine.observe(id, health)),
+            Err(cause) => engine.down(id, io::Error::other(cause.to_string())),
+        }
+        while let Some(event) = engine.next_event() {
+            self.tell(Input::Event(event));
+        }
+        outcome.inspect(|()| self.tell(Input::Attached))
+    }
+
+    /// Tells the engine what the rails know of the links that it is in doubt about.
+    pub(crate) fn check_links(&self) {
+        let links = self.engine.lock().links_to_check();
+        for (rail, link) in links {
+            let health = self.rails.one(rail).lock().health(link);
+            health.into_iter().for_each(|health| self.engine.lock().observe(link, health));
+        }
+    }
+
+    /// Starts to pass frames between two links, each given with its rail.
+    pub(crate) fn splice(&self, links: [(usize, Link); 2]) {
+        let mut rails = self.rails.lock();
+        let mut engine = self.engine.lock();
+        if engine.has_failed()
+            || engine.links().filter(|link| link.2.is_none()).count() >= 2 * MAX_RELAYED
+        {
+            return;
+        }
+        let ids = engine.splice([links[0].0, links[1].0]);
+        for (id, (rail, link)) in ids.into_iter().zip(links) {
+            if let Err(cause) = rails.get(rail).attach(id, link) {
+                engine.down(id, cause);
+            }
+        }
+        self.tell(Input::Attached);
+    }
+
+    /// Ends a link, unless it is gone already.
+    pub(crate) fn cut(&self, link: LinkId, cause: &str) {
+        let mut wakeups = Wakeups::default();
+        let mut rails = self.rails.lock();
+        let mut engine = self.engine.lock();
+        if let Some(rail) = engine.rail_of(link) {
+            rails.get(rail).fence(link);
+            engine.down(link, io::Error::other(cause));
+            self.settle(&mut engine, &mut wakeups);
+        }
+    }
+
+    /// A number that changes whenever payload moves.
+    pub fn activity(&self) -> u64 {
+        self.engine.lock().activity()
+    }
+
+    /// Whether it passes frames on for others at present.
+    pub fn is_relaying(&self) -> bool {
+        self.engine.lock().links().any(|link| link.2.is_none())
+    }
+}

@@ -1,0 +1,78 @@
+//! Says who is at fault when a peer has been out of reach for too long.
+
+use crate::dialler::Dialler;
+use allrail_actor::is_outnumbered;
+use allrail_engine::ChannelId;
+use allrail_rail::DialError;
+use allrail_types::{Error, Member};
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use std::time::Duration;
+
+/// How many other hosts are tried before a member takes itself for cut off, and for how long.
+const WITNESSES: usize = 4;
+const WITNESS_LIMIT: Duration = Duration::from_millis(1500);
+
+pub fn exhausted(peer: Member, why: &str) -> Error {
+    let doing = format_args!("open a link to rank {peer}");
+    Error::system(doing, format_args!("{why}: raise `ulimit -n`"))
+}
+
+impl Dialler {
+    /// Why `channel` has no link that works.
+    pub fn problem(&self, channel: ChannelId) -> String {
+        match self.problems.borrow().get(&channel) {
+            Some(problem) => problem.to_string(),
+            None => "its links open but then carry nothing, as when MTUs differ".into(),
+        }
+    }
+
+    /// The error for a channel that has had no working link for `time`, and whether that rests only on
+    /// silence. `None` if it has got one meanwhile.
+    pub async fn no_path(&self, channel: ChannelId, time: Duration) -> Option<(Error, bool)> {
+        let me = self.me;
+        let (peer, pinned) = self.plane.engine.lock().ends_of(channel);
+        let relays = self.topology().relays(peer, 0).into_iter().next().unwrap_or_default();
+        let leaver = relays.into_iter().find(|&relay| self.plane.has_left(relay));
+        if let Some(relay) = leaver.filter(|_| self.topology().hops_to(peer, 0).is_empty()) {
+            let way = format_args!("the way from rank {me} to rank {peer}");
+            return Some((Error::left(relay, way), false));
+        }
+        if let Some(DialError::Exhausted(why)) = self.problems.borrow().get(&channel) {
+            return Some((exhausted(peer, why), false));
+        }
+        let is_cut_off =
+            pinned.is_none() && !self.topology().is_local(peer) && self.is_cut_off().await;
+        let why = format!("for {time:.1?} (ALLRAIL_HEARTBEAT_TIMEOUT): {}", self.problem(channel));
+        let error = match is_cut_off {
+            true => Error::lost(
+                me,
+                format_args!("it has had no path to rank {peer} or to any other host {why}"),
+            ),
+            false => Error::lost(peer, format_args!("rank {me} has had no path to it {why}")),
+        };
+        let engine = self.plane.engine.lock();
+        (engine.is_open(channel) && engine.is_stalled(channel)).then_some((error, true))
+    }
+
+    /// Whether no other host answers on any rail, and the rest of the job outnumbers this one.
+    async fn is_cut_off(&self) -> bool {
+        let topology = self.topology();
+        let is_present = |member: &Member| !self.plane.has_left(*member);
+        let members: Vec<_> = topology.ring.iter().copied().filter(is_present).collect();
+        let local = members.iter().filter(|&&member| topology.is_local(member)).count();
+        let witnesses =
+            topology.neighbours().filter_map(|site| site.iter().copied().find(is_present));
+        let ways = witnesses.take(WITNESSES).flat_map(|witness| {
+            topology.hops_to(witness, 0).into_iter().map(move |path| (witness, path))
+        });
+        let probes = ways.map(async |(witness, path)| {
+            self.pending_calls
+                .probe(path.rail, witness, &path.endpoint, WITNESS_LIMIT)
+                .await
+                .is_ok()
+        });
+        is_outnumbered(local, members.len())
+            && !FuturesUnordered::from_iter(probes).any(std::future::ready).await
+    }
+}

@@ -1,0 +1,366 @@
+//! The driver that runs on a caller's own thread.
+
+use crate::plane::{CoreSupply, DataPlane, Ticket, Wakeups};
+use crate::rails::AllRails;
+use crate::scheduler::Input;
+use allrail_actor::{Signal, Waiter};
+use allrail_engine::{Engine, Request};
+use allrail_telemetry::nanoseconds;
+use allrail_types::{Error, ErrorKind, Result};
+use parking_lot::MutexGuard;
+use smallvec::SmallVec;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
+
+/// How long a thread keeps the locks before others get a chance at them.
+const SLICE_NS: u64 = 100_000;
+/// How long nothing may happen before the thread sleeps. Waking takes some 50 µs, which is small
+/// beside a wait this long.
+const SPIN_NS: u64 = 1_000_000;
+const CROWDED_SPIN_NS: u64 = 500_000;
+/// Sends may end without a look at what has come in, but acknowledgements are read at least this often.
+const LISTEN_NS: u64 = 1_000_000;
+/// The longest last read of the rails, since the living ranks may go on sending.
+const LAST_READ_NS: u64 = 100_000_000;
+/// A call of this size is worth handing to rail actors that have threads of their own.
+const BULK_BYTES: usize = 4 << 20;
+
+/// All the locks, and what must wait until they are released. Fields drop in this order.
+pub(crate) struct Borrow<'a> {
+    plane: &'a DataPlane,
+    pub engine: MutexGuard<'a, Engine<Ticket>>,
+    rails: AllRails<'a>,
+    wakeups: Wakeups,
+}
+
+/// One of the calls that a thread has submitted while holding the locks, and so without a waiter.
+enum Own {
+    /// Its handle.
+    Running(u32),
+    Over(Result<()>),
+}
+
+#[derive(PartialEq)]
+enum Slice {
+    /// All of the thread's own calls have ended.
+    Finished,
+    Moved,
+    Idle,
+}
+
+impl<'a> Borrow<'a> {
+    #[inline]
+    fn new(plane: &'a DataPlane) -> Self {
+        let rails = plane.rails.lock();
+        let mut engine = plane.engine.lock();
+        plane.borrowed.store(true, Relaxed);
+        plane.hand_to(true, &mut engine);
+        Self { plane, engine, rails, wakeups: Wakeups::default() }
+    }
+
+    /// The locks, if nobody has any of them.
+    pub fn if_free(plane: &'a DataPlane) -> Option<Self> {
+        let rails = plane.rails.try_lock()?;
+        Some(Self { plane, engine: plane.engine.try_lock()?, rails, wakeups: Wakeups::default() })
+    }
+
+    /// Runs the steps that can run, and sends all that can be sent.
+    #[inline]
+    fn send(&mut self) -> bool {
+        let engine = &mut *self.engine;
+        if self.plane.dispatched.load(Relaxed) {
+            self.plane.dispatched.store(false, Relaxed);
+            let outboxes = self.plane.outboxes.iter().zip(self.rails.iter_mut());
+            outboxes.for_each(|(outbox, rail)| outbox.post(rail, engine));
+        }
+        let mut progress = engine.has_work() && engine.advance();
+        while engine.has_work()
+            && let Some((rail, transfer)) = engine.next_transfer()
+        {
+            // SAFETY: the engine keeps a transfer's memory until it hears back, or its link ends.
+            unsafe { allrail_rail::submit(self.rails.get(rail), transfer, engine) };
+            progress = true;
+        }
+        self.rails.iter_mut().for_each(|rail| progress |= rail.flush(engine));
+        progress | (engine.has_work() && engine.advance())
+    }
+
+    #[inline]
+    fn receive(&mut self) -> bool {
+        self.rails
+            .iter_mut()
+            .fold(false, |progress, rail| rail.receive(&mut *self.engine) | progress)
+    }
+
+    /// One look at everything, for the scheduler's timer. Returns whether anything happened.
+    pub fn turn(&mut self) -> bool {
+        self.engine.now = nanoseconds();
+        let progress = self.receive() | self.send();
+        self.plane.settle(&mut self.engine, &mut self.wakeups);
+        progress
+    }
+
+    /// Drives until the `own` calls or another's end, or `end` passes. After a first `patient` slice, the peer may well
+    /// be waiting for this very core.
+    #[inline]
+    fn drive(&mut self, own: &mut [Own], end: u64, patient: bool) -> Slice {
+        let spin = patient && self.plane.core_supply() != CoreSupply::Crowded;
+        let mut moved = false;
+        let mut effort = 0;
+        let mut progress = true;
+        if self.engine.now >= self.plane.listen_at.load(Relaxed) {
+            self.plane.listen_at.store(self.engine.now + LISTEN_NS, Relaxed);
+            moved = self.receive();
+        }
+        let mut running = own.iter().filter(|own| matches!(own, Own::Running(_))).count();
+        loop {
+            if progress || self.rails.iter_mut().any(|rail| rail.backlogged()) {
+                moved |= self.send();
+                self.plane.settle_own(&mut self.engine, &mut self.wakeups, |place, outcome| {
+                    own[place] = Own::Over(outcome);
+                    running -= 1;
+                });
+                if running == 0 && !own.is_empty() {
+                    return Slice::Finished;
+                }
+                if !self.wakeups.is_empty() {
+                    return Slice::Moved;
+                }
+            }
+            progress = self.receive() || self.engine.has_work();
+            moved |= progress;
+            if !progress {
+                if spin { std::hint::spin_loop() } else { self.plane.give_core() }
+            }
+            // The clock costs more than an idle turn, so it is read only now and then.
+            effort += if progress || !spin { 16 } else { 1 };
+            if effort >= 64 {
+                effort = 0;
+                self.engine.now = nanoseconds();
+                if self.engine.now >= end {
+                    return if moved { Slice::Moved } else { Slice::Idle };
+                }
+            }
+        }
+    }
+
+    /// Gives a call a waiter, so that the locks can be released.
+    fn signal_for(&mut self, own: Own) -> Arc<Signal> {
+        let signal = Arc::new(Signal::default());
+        match own {
+            Own::Running(handle) => self.engine.ticket(handle).waiter = Some(signal.clone()),
+            Own::Over(outcome) => signal.set(outcome),
+        }
+        signal
+    }
+
+    /// Stops driving. The actors take over if anything is left to do.
+    #[inline]
+    fn finish(&mut self) {
+        if self.engine.is_busy()
+            || self.engine.has_work()
+            || self.rails.iter_mut().any(|rail| rail.backlogged())
+        {
+            self.plane.hand_to(false, &mut self.engine);
+        }
+    }
+
+    /// Releases the locks before a wait. If a call has just ended, that wait may drive no more.
+    fn pause(mut self) {
+        self.plane.settle(&mut self.engine, &mut self.wakeups);
+        if !self.wakeups.is_empty() {
+            self.finish();
+        }
+        self.give_way();
+    }
+
+    /// Releases the locks to whoever has waited longest.
+    fn give_way(self) {
+        MutexGuard::unlock_fair(self.engine);
+        self.rails.unlock_fair();
+    }
+}
+
+/// Takes the caller's buffers back from the engine if a panic unwinds past them.
+struct Unwinding<'a>(&'a DataPlane);
+
+impl Drop for Unwinding<'_> {
+    fn drop(&mut self) {
+        let error = Error::new(ErrorKind::System, "a thread panicked while it was driving a call");
+        self.0.tell(Input::Report(error.clone()));
+        self.0.fail(error);
+    }
+}
+
+impl DataPlane {
+    /// Reads what waits in the rails. The news that a rank has exited may overtake its last frames.
+    pub(crate) fn take_in_arrived_data(&self) {
+        let rails = self.rails.lock();
+        let engine = self.engine.lock();
+        let mut borrow = Borrow { plane: self, engine, rails, wakeups: Wakeups::default() };
+        let end = nanoseconds() + LAST_READ_NS;
+        while borrow.turn() && borrow.engine.now < end {}
+    }
+
+    /// Makes a call, and drives it to its end.
+    ///
+    /// # Safety
+    /// Until this returns, the request's input must be readable and unchanged, and its output must
+    /// be the call's alone.
+    #[inline]
+    pub unsafe fn call(&self, request: &Request<'_>) -> Result<()> {
+        let unwinding = Unwinding(self);
+        // SAFETY: the caller's promise, which `unwinding` keeps true in a panic.
+        let outcome = unsafe { self.call_unguarded(request) };
+        std::mem::forget(unwinding);
+        outcome
+    }
+
+    #[inline]
+    unsafe fn call_unguarded(&self, request: &Request<'_>) -> Result<()> {
+        let started = nanoseconds();
+        let ticket = Ticket::new(started, self.recorder.caller(), None);
+        let bulk =
+            request.memory.output.len() >= BULK_BYTES && self.core_supply() == CoreSupply::Spare;
+        let mut borrow = Borrow::new(self);
+        borrow.engine.now = started;
+        // SAFETY: the caller's promise; every path below returns only once the call has finished.
+        let handle =
+            unsafe { borrow.engine.submit(request, ticket) }.inspect_err(|_| borrow.finish())?;
+        // One thread is as fast as the actors unless they have several rails to work side by side.
+        let delegate = bulk && borrow.engine.rails_in_use() > 1;
+        let mut own = Own::Running(handle);
+        if !delegate {
+            borrow.drive(std::slice::from_mut(&mut own), started + SLICE_NS, true);
+        }
+        if let Own::Over(outcome) = own {
+            borrow.finish();
+            return outcome;
+        }
+        let signal = borrow.signal_for(own);
+        if delegate {
+            self.hand_to(false, &mut borrow.engine);
+        }
+        borrow.pause();
+        let outcome = if delegate { signal.wait(None) } else { self.help(&signal, None) };
+        outcome.expect("a wait with no deadline has an outcome")
+    }
+
+    /// Queues a call for the actors.
+    ///
+    /// # Safety
+    /// `waiter` must own the request's memory, and let nobody else at it until its signal is set.
+    pub unsafe fn queue(&self, request: &Request<'_>, waiter: Arc<dyn Waiter>) -> Result<()> {
+        let ticket = Ticket::new(nanoseconds(), self.recorder.caller(), Some(waiter));
+        let mut engine = self.engine.lock();
+        engine.now = ticket.started;
+        // SAFETY: the ticket keeps the waiter, and so the memory, until the call has finished.
+        unsafe { engine.submit(request, ticket) }?;
+        self.call_actors(&mut engine);
+        Ok(())
+    }
+
+    /// Posts all of these sends and receives, or none if there is no room for all, and drives them
+    /// for a while. Unless all have then succeeded, it returns a signal for each. The caller must
+    /// [`wait`](Self::wait) for those at once, since the actors are not woken.
+    ///
+    /// # Safety
+    /// Each request's memory must be its own until the signal in the same place is set.
+    pub unsafe fn post_all(&self, messages: &[Request<'_>]) -> Result<Vec<Arc<Signal>>> {
+        let unwinding = Unwinding(self);
+        // SAFETY: the caller's promise, which `unwinding` keeps true in a panic.
+        let signals = unsafe { self.post_unguarded(messages) };
+        std::mem::forget(unwinding);
+        signals
+    }
+
+    unsafe fn post_unguarded(&self, messages: &[Request<'_>]) -> Result<Vec<Arc<Signal>>> {
+        let started = nanoseconds();
+        let caller = self.recorder.caller();
+        let mut borrow = Borrow::new(self);
+        borrow.engine.now = started;
+        borrow.engine.check_room(messages.len()).inspect_err(|_| borrow.finish())?;
+        let mut own = SmallVec::<[Own; 4]>::new();
+        for (place, request) in messages.iter().enumerate() {
+            let ticket = Ticket { place, ..Ticket::new(started, caller, None) };
+            // SAFETY: the caller's promise.
+            let handle = unsafe { borrow.engine.submit(request, ticket) };
+            own.push(handle.map_or_else(|error| Own::Over(Err(error)), Own::Running));
+        }
+        if own.is_empty() || borrow.drive(&mut own, started + SLICE_NS, true) == Slice::Finished {
+            borrow.finish();
+            if own.iter().all(|own| matches!(own, Own::Over(Ok(())))) {
+                return Ok(Vec::new());
+            }
+        }
+        let signals = own.into_iter().map(|own| borrow.signal_for(own)).collect();
+        borrow.pause();
+        Ok(signals)
+    }
+
+    fn call_actors(&self, engine: &mut Engine<Ticket>) {
+        if self.callers_drive() {
+            self.hand_to(false, engine);
+        } else {
+            self.tell(Input::Progressed);
+        }
+    }
+
+    /// Waits for a queued call's signal or for `deadline`, driving for as long as things move.
+    pub fn wait(&self, signal: &Signal, deadline: Option<Instant>) -> Option<Result<()>> {
+        if self.core_supply() == CoreSupply::Spare && signal.get().is_none() {
+            let mut engine = self.engine.lock();
+            if engine.rails_in_use() > 1 {
+                self.call_actors(&mut engine);
+                drop(engine);
+                return signal.wait(deadline);
+            }
+        }
+        let unwinding = Unwinding(self);
+        let outcome = self.help(signal, deadline);
+        std::mem::forget(unwinding);
+        outcome
+    }
+
+    /// Lets another thread run, and leaves this core if that keeps happening though others are free.
+    #[cold]
+    fn give_core(&self) {
+        if self.core_supply() == CoreSupply::Crowded {
+            std::thread::yield_now()
+        } else {
+            crate::cores::yield_or_move()
+        }
+    }
+
+    fn help(&self, signal: &Signal, deadline: Option<Instant>) -> Option<Result<()>> {
+        if let Some(outcome) = signal.get() {
+            return Some(outcome);
+        }
+        let spin =
+            if self.core_supply() == CoreSupply::Crowded { CROWDED_SPIN_NS } else { SPIN_NS };
+        let mut moved_at = nanoseconds();
+        let mut patient = true;
+        loop {
+            let mut borrow = Borrow::new(self);
+            if signal.get().is_none() {
+                let now = nanoseconds();
+                borrow.engine.now = now;
+                patient = borrow.drive(&mut [], now + SLICE_NS, patient) != Slice::Idle;
+            }
+            let now = nanoseconds();
+            moved_at = if patient { now } else { moved_at };
+            let last = signal.get().is_some()
+                || borrow.wakeups.has(signal)
+                || now - moved_at >= spin
+                || deadline.is_some_and(|deadline| Instant::now() >= deadline);
+            if last {
+                borrow.finish();
+            }
+            borrow.give_way();
+            if last {
+                return signal.wait(deadline);
+            }
+        }
+    }
+}

@@ -1,0 +1,203 @@
+//! Explains a call that is stuck, by comparing what the ranks passed to it.
+
+use crate::plane::DataPlane;
+use allrail_actor::is_outnumbered;
+use allrail_engine::{CallStatus, Waiting};
+use allrail_grpc::Peers;
+use allrail_proto::scheduler_client::SchedulerClient;
+use allrail_proto::{CallId, Description};
+use allrail_types::{Call, Error, ErrorKind, GroupId, Member, Ranks};
+use futures_util::StreamExt;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+const ANSWER_LIMIT: Duration = Duration::from_secs(1);
+const QUESTIONS_AT_ONCE: usize = 64;
+/// A stalled call asks at most this many of the peers that it waits for. If a disagreement stalls
+/// it, some rank is waiting for one that differs, so there is no need for all to ask all.
+const STALL_QUESTIONS: usize = 8;
+/// After a difference shows, how long the others get to make the call too, so that the odd ranks
+/// can be told from the rest.
+const GATHER_LIMIT: Duration = Duration::from_secs(1);
+
+/// What each member says. `None` if it did not answer.
+type Answers = BTreeMap<Member, Option<Description>>;
+
+const DROPPED: &str = "dropped the group";
+
+impl DataPlane {
+    /// What this member passed to a call, if it made it and still knows.
+    fn passed(&self, group: GroupId, sequence: u64, call_status: CallStatus) -> Option<Call> {
+        match call_status {
+            CallStatus::Pending(call) => Some(call),
+            CallStatus::Past => self.recorder.find(group, sequence).map(|record| record.call),
+            _ => None,
+        }
+    }
+
+    /// Where this member stands with a call, for its peers.
+    pub(crate) fn describe(&self, group: GroupId, sequence: u64) -> Description {
+        let call_status = self.engine.lock().call_status(group, sequence);
+        let made = Description { made: true, ..Description::default() };
+        match call_status {
+            CallStatus::Absent => Description::default(),
+            CallStatus::Dropped => Description { fields: vec![DROPPED.into()], ..made },
+            CallStatus::Deserted(leaver) => Description { leaver: Some(leaver), ..made },
+            _ => {
+                let call = self.passed(group, sequence, call_status);
+                Description { fields: call.map(|call| call.phrases()).unwrap_or_default(), ..made }
+            }
+        }
+    }
+}
+
+/// An inquiry into one call.
+pub struct Inquiry {
+    pub me: Member,
+    pub plane: Arc<DataPlane>,
+    pub peers: Arc<Peers>,
+    pub group: GroupId,
+    pub sequence: u64,
+}
+
+impl Inquiry {
+    /// The call has waited a while. Returns an error only if that is because ranks disagree.
+    pub async fn stalled(&self, waiting: &Waiting) -> Option<Error> {
+        // A different few each time, in case it waits for many.
+        let skip = waiting.age.as_secs() as usize * STALL_QUESTIONS % waiting.peers.len().max(1);
+        let some =
+            waiting.peers.iter().cycle().skip(skip).take(STALL_QUESTIONS.min(waiting.peers.len()));
+        let answers = self.ask(some.copied().chain([self.me]).collect()).await;
+        // Where a leaver's tally omits the group, only those that wait for the leaver itself can tell.
+        if let Some(leaver) = answers.values().flatten().find_map(|answer| answer.leaver) {
+            self.plane.deserted(self.group, self.sequence, leaver);
+            return None;
+        }
+        let first = self.fatal_mismatch(waiting, &answers)?;
+        Some(self.mismatch(&self.gather(self.members()).await).unwrap_or(first))
+    }
+
+    /// A frame from `peer` did not fit the call, or `peer` has left without sending one.
+    #[tracing::instrument(name = "allrail.diagnose", skip_all)]
+    pub async fn disagreed(&self, peer: Member) -> Error {
+        let mut members = self.members();
+        // A dropped group has no list.
+        if members.is_empty() {
+            members = vec![self.me, peer];
+        }
+        self.mismatch(&self.gather(members).await).unwrap_or_else(|| {
+            let (call_status, left) = {
+                let engine = self.plane.engine.lock();
+                (engine.call_status(self.group, self.sequence), engine.has_left(peer))
+            };
+            let what = if left { "has left, having made a call" } else { "sent data" };
+            let own = self.plane.passed(self.group, self.sequence, call_status);
+            let message = format!(
+                "{}: rank {peer} {what} that does not fit the call of rank {}{}",
+                self.title(),
+                self.me,
+                own.map(|call| format!(", which {}", call.summary())).unwrap_or_default()
+            );
+            Error::blaming(ErrorKind::Mismatch, &[peer], message)
+        })
+    }
+
+    /// The call has run out of time.
+    #[tracing::instrument(name = "allrail.diagnose", skip_all)]
+    pub async fn timed_out(&self, waiting: &Waiting, timeout: Duration) -> Error {
+        let answers = self.ask(self.members()).await;
+        self.fatal_mismatch(waiting, &answers).unwrap_or_else(|| {
+            let who = |wanted: Option<bool>| {
+                answers
+                    .iter()
+                    .filter(|(_, answer)| answer.as_ref().map(|a| a.made) == wanted)
+                    .map(|(&member, _)| member)
+                    .collect::<Vec<_>>()
+            };
+            let findings = [
+                (
+                    Vec::from_iter(self.is_cut_off(&answers).then_some(self.me)),
+                    "hears no other host",
+                ),
+                // One that is stopped or cut off may be what the late ones are waiting for.
+                (who(None), "did not answer"),
+                (who(Some(false)), "did not make the call"),
+                (waiting.peers.clone(), "did not finish it"),
+            ];
+            let (late, what) =
+                findings.iter().find(|(ranks, _)| !ranks.is_empty()).unwrap_or(&findings[3]);
+            let message = format!(
+                "{} ({}) timed out after {timeout:?}: {} {what} (ALLRAIL_TIMEOUT)",
+                self.title(),
+                waiting.call.operation,
+                Ranks(late)
+            );
+            Error::blaming(ErrorKind::Timeout, late, message)
+        })
+    }
+
+    fn is_cut_off(&self, answers: &Answers) -> bool {
+        let beside = self.peers.beside(self.me);
+        let remote =
+            answers.iter().filter(|(member, _)| beside.get(**member as usize) == Some(&false));
+        is_outnumbered(answers.len() - remote.clone().count(), answers.len())
+            && remote.into_iter().all(|(_, answer)| answer.is_none())
+    }
+
+    fn title(&self) -> String {
+        format!("call {} of group {}", self.sequence, self.group)
+    }
+
+    fn members(&self) -> Vec<Member> {
+        self.plane.engine.lock().members(self.group).to_vec()
+    }
+
+    async fn gather(&self, members: Vec<Member>) -> Answers {
+        let deadline = Instant::now() + self.plane.round_trip.stretch(GATHER_LIMIT);
+        let mut answers = self.ask(members).await;
+        loop {
+            let absent = answers
+                .iter()
+                .filter(|(_, answer)| answer.as_ref().is_some_and(|answer| !answer.made));
+            let absent: Vec<_> = absent.map(|(&member, _)| member).collect();
+            if absent.is_empty() || Instant::now() >= deadline {
+                return answers;
+            }
+            tokio::time::sleep(Duration::from_millis(50)).await;
+            answers.extend(self.ask(absent).await);
+        }
+    }
+
+    async fn ask(&self, members: Vec<Member>) -> Answers {
+        let ask = async |member| {
+            if member == self.me {
+                return (member, Some(self.plane.describe(self.group, self.sequence)));
+            }
+            let id = CallId { group: self.group.0, sequence: self.sequence };
+            let call =
+                async { SchedulerClient::new(self.peers.connection(member)?).describe(id).await };
+            let answer = self.plane.round_trip.within(ANSWER_LIMIT, call).await;
+            (member, answer.and_then(Result::ok).map(tonic::Response::into_inner))
+        };
+        futures_util::stream::iter(members)
+            .map(ask)
+            .buffer_unordered(QUESTIONS_AT_ONCE)
+            .collect()
+            .await
+    }
+
+    /// A difference that the call will not settle by itself. A vote does, once all have joined it.
+    fn fatal_mismatch(&self, waiting: &Waiting, answers: &Answers) -> Option<Error> {
+        let dropped = answers.values().flatten().any(|answer| answer.fields == [DROPPED]);
+        self.mismatch(answers).filter(|_| dropped || !waiting.votes)
+    }
+
+    /// The first field in which the members that have made the call differ.
+    fn mismatch(&self, answers: &Answers) -> Option<Error> {
+        let known = answers
+            .iter()
+            .filter_map(|(&member, answer)| Some((member, answer.as_ref()?.fields.clone())));
+        allrail_engine::mismatch(self.group, self.sequence, &known.collect::<Vec<_>>())
+    }
+}

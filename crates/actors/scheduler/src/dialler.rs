@@ -1,0 +1,177 @@
+//! Opens single links: a member's own, and the next step of those that it relays.
+
+use crate::plane::DataPlane;
+use crate::rail_actor::{Dial, RailActor};
+use actix::Addr;
+use allrail_engine::{ChannelId, LinkState};
+use allrail_grpc::Peers;
+use allrail_rail::{DialError, Link};
+use allrail_topology::{Kind, Path, Topology};
+use allrail_types::Member;
+use allrail_wire::{Identity, Label};
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+use tokio::sync::{Semaphore, oneshot};
+
+/// The most attempts that run at once from one rail to one site, and the most requests for a link. A dead
+/// rail or host thus holds up no other.
+const DIALS_AT_ONCE: usize = 16;
+const REQUESTS_AT_ONCE: usize = 4;
+/// How long an attempt through relays has. The next may go another way.
+pub const RELAY_LIMIT: Duration = Duration::from_secs(10);
+/// How long each of a relay's ways onward has before the next is tried beside it.
+const RELAY_HEAD_START: Duration = Duration::from_millis(90);
+
+/// The rails' actors, and who they can dial.
+pub struct RailActors {
+    pub peers: Arc<Peers>,
+    pub rails: Vec<Addr<RailActor>>,
+}
+
+impl RailActors {
+    /// Makes one attempt to open a link, for at most the stretched `limit`.
+    pub async fn dial(
+        &self,
+        rail: usize,
+        member: Member,
+        endpoint: &str,
+        label: Label,
+        limit: Duration,
+    ) -> Result<Link, DialError> {
+        let peer = Identity { member, incarnation: self.peers.contacts()[member as usize].1 };
+        let (outcome, answer) = oneshot::channel();
+        let span = tracing::Span::current();
+        self.rails[rail].do_send(Dial { peer, endpoint: endpoint.into(), label, outcome, span });
+        match self.peers.round_trip().within(limit, answer).await {
+            Some(outcome) => outcome.map_err(|cause| DialError::Failed(cause.to_string()))?,
+            None => Err(DialError::Failed("it does not answer".into())),
+        }
+    }
+
+    /// Whether the right member answers behind `endpoint`, or else why not. No link is kept.
+    pub async fn probe(
+        &self,
+        rail: usize,
+        member: Member,
+        endpoint: &str,
+        limit: Duration,
+    ) -> Result<(), DialError> {
+        let mut label = Label::default();
+        label.flags = Label::PROBE;
+        self.dial(rail, member, endpoint, label, limit).await.map(drop)
+    }
+}
+
+/// Requests have no rail.
+type SiteAndRail = (u32, Option<usize>);
+
+pub struct Dialler {
+    pub me: Member,
+    pub plane: Arc<DataPlane>,
+    pub pending_calls: Rc<RailActors>,
+    /// Each epoch of an elastic job has its own.
+    pub topology: RefCell<Arc<Topology>>,
+    /// Why each channel's latest attempt failed.
+    pub problems: RefCell<HashMap<ChannelId, DialError>>,
+    generations: Cell<u32>,
+    permits: RefCell<HashMap<SiteAndRail, Rc<Semaphore>>>,
+}
+
+impl Dialler {
+    pub fn new(
+        me: Member,
+        plane: Arc<DataPlane>,
+        pending_calls: Rc<RailActors>,
+        topology: Arc<Topology>,
+    ) -> Self {
+        Self {
+            me,
+            plane,
+            pending_calls,
+            topology: topology.into(),
+            problems: Default::default(),
+            generations: Default::default(),
+            permits: Default::default(),
+        }
+    }
+
+    pub fn topology(&self) -> Arc<Topology> {
+        self.topology.borrow().clone()
+    }
+
+    /// What bounds the dials from `rail` to the site of `member`, or else the requests to it.
+    pub fn permits(&self, member: Member, rail: Option<usize>) -> Rc<Semaphore> {
+        let count = if rail.is_some() { DIALS_AT_ONCE } else { REQUESTS_AT_ONCE };
+        let mut all = self.permits.borrow_mut();
+        let permits = all.entry((self.topology().site(member), rail));
+        permits.or_insert_with(|| Rc::new(Semaphore::new(count))).clone()
+    }
+
+    /// Tries to give `channel` a link on `path`.
+    pub async fn open(
+        &self,
+        channel: ChannelId,
+        path: Path,
+        mut label: Label,
+        limit: Duration,
+    ) -> Result<(), DialError> {
+        let (peer, _) = self.plane.engine.lock().ends_of(channel);
+        let next = path.route.get(1).copied().unwrap_or(peer);
+        let permits = self.permits(next, Some(path.rail));
+        let _permit = permits.acquire().await;
+        self.generations.update(|count| count.saturating_add(1));
+        label.generation =
+            u64::from(self.plane.engine.lock().epoch()) << 32 | u64::from(self.generations.get());
+        label.set_route(&path.route);
+        let link = self.dial(next, &path, label, limit).await?;
+        // A link that was silent may have recovered meanwhile.
+        let links = self.plane.links_of(channel).unwrap_or_default();
+        if links.iter().any(|(way, state)| way.path == label.path && *state == LinkState::Working) {
+            return Ok(());
+        }
+        Ok(self.plane.attach(path.rail, peer, link)?)
+    }
+
+    async fn dial(
+        &self,
+        next: Member,
+        path: &Path,
+        mut label: Label,
+        limit: Duration,
+    ) -> Result<Link, DialError> {
+        let is_shared_memory = Kind::of(&self.plane.names[path.rail]) == Kind::Shm;
+        label.memory_bytes = if is_shared_memory { self.topology().memory_for(next) } else { 0 };
+        self.pending_calls.dial(path.rail, next, &path.endpoint, label, limit).await
+    }
+
+    /// Takes a relayed link one member further, or drops it.
+    pub async fn extend(&self, rail: usize, link: Link) {
+        let label = link.label;
+        let onward = label.route().windows(3).find(|step| step[..2] == [link.peer, self.me]);
+        let Some(next) = onward
+            .map(|step| step[2])
+            .filter(|&next| (next as usize) < self.topology().members() && next != self.me)
+        else {
+            return;
+        };
+        let attempt = |(place, path): (u32, Path)| async move {
+            if place > 0 {
+                self.plane.round_trip.sleep(place * RELAY_HEAD_START).await;
+            }
+            let onward = self.dial(next, &path, label, RELAY_LIMIT).await;
+            onward.ok().map(|onward| (path.rail, onward))
+        };
+        let hops = self.topology().hops_to(next, label.lane.into());
+        let mut attempts: FuturesUnordered<_> = (0..).zip(hops).map(attempt).collect();
+        while let Some(outcome) = attempts.next().await {
+            if let Some(onward) = outcome {
+                return self.plane.splice([(rail, link), onward]);
+            }
+        }
+    }
+}

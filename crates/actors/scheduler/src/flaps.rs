@@ -1,0 +1,64 @@
+//! Remembers the paths whose links keep breaking, such as one that drops only long packets.
+
+use std::collections::HashMap;
+use std::time::Duration;
+use tokio::time::Instant;
+
+/// A link that lasts this long clears its path's record.
+pub const PROBATION: Duration = Duration::from_secs(5);
+/// This many short-lived links in a row are taken for chance.
+const CHANCES: u32 = 3;
+const FIRST_PAUSE: Duration = Duration::from_millis(5);
+/// A path that has carried data does no harm, so its pause stops growing at 1.28 s.
+const MOST_IF_USEFUL: u32 = CHANCES + 9;
+
+/// For each of a channel's paths: its short-lived links in a row, and when it last got or lost one.
+#[derive(Default)]
+pub struct Flaps(HashMap<u16, (u32, Instant)>);
+
+impl Flaps {
+    /// Returns whether the path is still trusted.
+    pub fn up(&mut self, path: u16, now: Instant) -> bool {
+        let (count, changed) = self.0.entry(path).or_insert((0, now));
+        *changed = now;
+        *count <= CHANCES
+    }
+
+    pub fn down(&mut self, path: u16, has_carried_data: bool, now: Instant) {
+        if let Some((count, changed)) = self.0.get_mut(&path) {
+            *count = if now - *changed < PROBATION { count.saturating_add(1) } else { 0 };
+            *count = if has_carried_data { MOST_IF_USEFUL.min(*count) } else { *count };
+            *changed = now;
+        }
+    }
+
+    /// When a path that has no link may be dialled, if it is to wait at all and at most `longest`.
+    pub fn due(&self, path: u16, longest: Duration) -> Option<Instant> {
+        let &(count, changed) = self.0.get(&path)?;
+        let pause = FIRST_PAUSE * (1 << count.checked_sub(CHANCES + 1)?.min(16));
+        Some(changed + pause.min(longest))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pauses_grow_until_a_link_lasts_but_little_if_links_carry_data() {
+        let mut flaps = Flaps::default();
+        let now = Instant::now();
+        let mut flap = |has_carried_data| {
+            let is_trusted = flaps.up(7, now);
+            flaps.down(7, has_carried_data, now);
+            (is_trusted, flaps.due(7, PROBATION).map(|due| (due - now).as_millis()))
+        };
+        let first = [(); 5].map(|()| flap(false));
+        assert_eq!(first[2..], [(true, None), (true, Some(5)), (false, Some(10))]);
+        assert_eq!([(); 20].map(|()| flap(false))[19], (false, Some(5000)));
+        assert_eq!(flap(true), (false, Some(1280)));
+        flaps.up(7, now);
+        flaps.down(7, false, now + PROBATION);
+        assert!(flaps.due(7, PROBATION).is_none() && flaps.up(7, now + PROBATION));
+    }
+}

@@ -1,0 +1,351 @@
+//! Keeps a link open on every path that a channel should use.
+//!
+//! The lower member of a pair always dials, so two links never cross. The higher one asks it to. A silent
+//! link counts as missing here, so a new one is dialled beside it.
+
+use crate::dialler::{Dialler, RELAY_LIMIT};
+use crate::flaps::Flaps;
+use allrail_engine::{ChannelId, LinkState, Way};
+use allrail_grpc::{describe, is_gone};
+use allrail_proto::membership_client::MembershipClient;
+use allrail_proto::scheduler_client::SchedulerClient;
+use allrail_proto::{Empty, LinkRequest};
+use allrail_rail::DialError;
+use allrail_topology::{Kind, LAST_TIER, Path};
+use allrail_types::{Error, Member, Result};
+use allrail_wire::Label;
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
+use std::cell::{Cell, RefCell};
+use std::sync::Arc;
+use std::time::Duration;
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep, sleep_until};
+
+/// The pause between attempts doubles from the first to the last, which is longer while the peer
+/// has another link.
+const FIRST_PAUSE: Duration = Duration::from_millis(2);
+const LAST_PAUSE: Duration = Duration::from_millis(250);
+const LAST_IDLE_PAUSE: Duration = Duration::from_secs(1);
+/// The longest pause after a link that broke at once, while the peer has another. Trying such a path
+/// can hold up a call.
+const LAST_REST: Duration = Duration::from_secs(30);
+/// The time that an attempt has doubles from the first to the last, so that it fits any network.
+const FIRST_LIMIT: Duration = Duration::from_millis(2500);
+const LAST_LIMIT: Duration = Duration::from_secs(60);
+/// How long one tier has before the next is tried beside it: at first, and after a link was lost.
+const HEAD_START: Duration = Duration::from_millis(250);
+const HURRIED_HEAD_START: Duration = Duration::from_millis(30);
+/// The pause between requests for a link doubles from the first to the last.
+const FIRST_REQUEST_PAUSE: Duration = Duration::from_millis(250);
+const LAST_REQUEST_PAUSE: Duration = Duration::from_secs(2);
+const PING_LIMIT: Duration = Duration::from_millis(250);
+/// How long a member with no link to a peer hopes for a descriptor to be freed.
+const EXHAUSTION_LIMIT: Duration = Duration::from_secs(10);
+
+/// What the scheduler tells a channel's keeper.
+#[derive(Default)]
+pub struct Orders {
+    /// The highest generation of the links that were lost or fell silent.
+    pub lost: Cell<u64>,
+    /// The channel's links or the topology have changed.
+    pub changed: Notify,
+    pub flaps: RefCell<Flaps>,
+    pub keeper: Cell<Option<tokio::task::AbortHandle>>,
+}
+
+/// The attempts on one path since it last had a working link.
+#[derive(Clone, Default)]
+struct DialState {
+    attempts: u32,
+    running: bool,
+    given_up: bool,
+    failed: bool,
+    /// When the first began, and when the latest ended.
+    began: Option<Instant>,
+    ended: Option<Instant>,
+}
+
+impl DialState {
+    fn due(&self, longest_pause: Duration) -> Option<Instant> {
+        let pause = FIRST_PAUSE.saturating_mul(1 << self.attempts.min(16)).min(longest_pause);
+        self.ended.map(|ended| ended + pause)
+    }
+}
+
+/// One attempt that is to be made.
+struct Attempt {
+    path: Path,
+    label: Label,
+    limit: Duration,
+}
+
+/// What to do next for a channel.
+#[derive(Default)]
+struct NextActions {
+    attempts: Vec<Attempt>,
+    /// When to look again, though nothing has happened.
+    wake: Option<Instant>,
+    /// Whether every path that it should use has a working link.
+    is_settled: bool,
+}
+
+impl NextActions {
+    /// Returns whether `time` has come. If not, it wakes then.
+    fn has_come(&mut self, time: Instant, now: Instant) -> bool {
+        if time > now {
+            self.wake = Some(self.wake.map_or(time, |wake| wake.min(time)));
+        }
+        time <= now
+    }
+}
+
+/// The lower member's side of one channel.
+struct Keeper<'a> {
+    dialler: &'a Dialler,
+    orders: &'a Orders,
+    peer: Member,
+    pinned: Option<usize>,
+    /// By tier, and then by path.
+    tiers: Vec<Vec<DialState>>,
+}
+
+fn number(tier: u8, index: usize) -> u16 {
+    u16::from(tier) << 12 | index as u16
+}
+
+fn is_working(links: &[(Way, LinkState)]) -> bool {
+    links.iter().any(|(_, state)| *state == LinkState::Working)
+}
+
+impl Keeper<'_> {
+    fn paths(&self, tier: u8, attempt: u32) -> Vec<Path> {
+        let topology = self.dialler.topology();
+        match self.pinned {
+            Some(rail) if tier == 0 => Vec::from_iter(topology.pinned(self.peer, rail)),
+            Some(_) => Vec::new(),
+            None => topology.paths(self.peer, tier, attempt.into()),
+        }
+    }
+
+    /// Attempts go on in a new epoch, since the peer may count on their links. Only relays have changed.
+    fn recount_relays(&mut self) {
+        for tier in Kind::Tcp as usize + 1..self.tiers.len() {
+            let count = self.paths(tier as u8, 0).len();
+            let states = &mut self.tiers[tier];
+            states.resize(count.max(states.len()), DialState::default());
+            (0..).zip(states).for_each(|(index, state)| state.given_up = index >= count);
+        }
+    }
+
+    /// Goes down the tiers as far as the best that works, or else as far as the better ones are late.
+    fn plan(&mut self, links: &[(Way, LinkState)]) -> NextActions {
+        let working = links.iter().filter(|(_, state)| *state == LinkState::Working);
+        let best = working.map(|(way, _)| way.tier).min();
+        let mut plan = NextActions { is_settled: best.is_some(), ..NextActions::default() };
+        for tier in 0..=best.unwrap_or(LAST_TIER) {
+            if self.tiers.len() == usize::from(tier) {
+                self.tiers.push(vec![DialState::default(); self.paths(tier, 0).len()]);
+            }
+            let mut is_late = true;
+            for index in 0..self.tiers[usize::from(tier)].len() {
+                is_late &= self.plan_path(tier, index, links, &mut plan);
+            }
+            if best.is_none() && !is_late {
+                break;
+            }
+        }
+        plan
+    }
+
+    /// Returns whether the path has had its chance, so that worse ones may be tried beside it.
+    fn plan_path(
+        &mut self,
+        tier: u8,
+        index: usize,
+        links: &[(Way, LinkState)],
+        plan: &mut NextActions,
+    ) -> bool {
+        let path = number(tier, index);
+        let now = Instant::now();
+        let has = |wanted| links.iter().any(|&(way, state)| (way.path, state) == (path, wanted));
+        let state = &mut self.tiers[usize::from(tier)][index];
+        if state.given_up {
+            return true;
+        }
+        if has(LinkState::Working) {
+            *state = DialState { running: state.running, ..DialState::default() };
+            return false;
+        }
+        plan.is_settled = false;
+        if !state.running && !has(LinkState::Opening) {
+            let (pause, rest) = match is_working(links) {
+                true => (LAST_IDLE_PAUSE, LAST_REST),
+                false => (LAST_PAUSE, LAST_PAUSE),
+            };
+            let due = state.due(pause).max(self.orders.flaps.borrow().due(path, rest));
+            if due.is_none_or(|due| plan.has_come(due, now)) {
+                plan.attempts.extend(self.begin_attempt(tier, index));
+            }
+        }
+        // Shared memory works or is refused, however long a busy peer takes to say. So does a direct link
+        // that has passed its handshake, unless it falls silent.
+        if tier == Kind::Shm as u8 || (tier <= Kind::Tcp as u8 && has(LinkState::Opening)) {
+            return false;
+        }
+        let head_start = if self.orders.lost.get() > 0 { HURRIED_HEAD_START } else { HEAD_START };
+        let head_start = self.dialler.plane.round_trip.stretch(head_start);
+        let state = &self.tiers[usize::from(tier)][index];
+        state.failed || state.began.is_some_and(|began| plan.has_come(began + head_start, now))
+    }
+
+    fn begin_attempt(&mut self, tier: u8, index: usize) -> Option<Attempt> {
+        let states = &self.tiers[usize::from(tier)];
+        let path = self.paths(tier, states[index].attempts).into_iter().nth(index);
+        let mut label = Label::default();
+        label.path = number(tier, index);
+        label.tier = tier;
+        label.lane = index as u16;
+        label.flags |= if states.len() > 1 { Label::STRIPED } else { 0 };
+        label.flags |= if self.pinned.is_some() { Label::PINNED } else { 0 };
+        let state = &mut self.tiers[usize::from(tier)][index];
+        let limit = match &path {
+            _ if tier == Kind::Shm as u8 && self.pinned.is_none() => LAST_LIMIT,
+            Some(path) if !path.route.is_empty() => RELAY_LIMIT,
+            _ => LAST_LIMIT.min(FIRST_LIMIT * (1 << state.attempts.min(8))),
+        };
+        state.attempts = state.attempts.saturating_add(1);
+        state.running = path.is_some();
+        state.given_up = path.is_none();
+        state.began.get_or_insert_with(Instant::now);
+        Some(Attempt { path: path?, label, limit })
+    }
+}
+
+impl Dialler {
+    /// Ends when `channel` has all the links that it can have, or no use for any.
+    #[tracing::instrument(name = "allrail.link.open", skip(self, orders))]
+    pub async fn keep(&self, channel: ChannelId, orders: &Orders) -> Result<()> {
+        let (peer, pinned) = self.plane.engine.lock().ends_of(channel);
+        if peer < self.me {
+            self.ask(channel, peer, pinned, orders).await?;
+        } else {
+            let keeper = Keeper { dialler: self, orders, peer, pinned, tiers: Vec::new() };
+            self.dial_all(channel, keeper).await?;
+        }
+        self.problems.borrow_mut().remove(&channel);
+        Ok(())
+    }
+
+    async fn dial_all(&self, channel: ChannelId, mut keeper: Keeper<'_>) -> Result<()> {
+        let peer = keeper.peer;
+        let mut has_paths = self.topology();
+        let mut running = FuturesUnordered::new();
+        let mut exhausted_at = None;
+        while let Some(links) = self.plane.links_of(channel) {
+            if !Arc::ptr_eq(&std::mem::replace(&mut has_paths, self.topology()), &has_paths) {
+                keeper.recount_relays();
+            }
+            let NextActions { attempts, wake, is_settled } = keeper.plan(&links);
+            if is_settled {
+                break;
+            }
+            running.extend(attempts.into_iter().map(|Attempt { path, label, limit }| async move {
+                (label, self.open(channel, path, label, limit).await)
+            }));
+            let (label, outcome) = tokio::select! {
+                Some(attempt) = running.next() => attempt,
+                () = keeper.orders.changed.notified() => continue,
+                () = sleep_until(wake.unwrap_or_else(|| Instant::now() + LAST_LIMIT)) => continue,
+            };
+            let state = &mut keeper.tiers[usize::from(label.tier)][usize::from(label.lane)];
+            state.running = false;
+            state.ended = Some(Instant::now());
+            let Err(problem) = outcome else { continue };
+            state.failed = true;
+            let is_exhausted = matches!(problem, DialError::Exhausted(_)) && !is_working(&links);
+            exhausted_at = is_exhausted.then(|| exhausted_at.unwrap_or_else(Instant::now));
+            match &problem {
+                DialError::Refused(why) => {
+                    state.given_up = label.tier == Kind::Shm as u8 && keeper.pinned.is_none();
+                    if !is_working(&links) && self.is_gone(peer).await {
+                        let me = self.me;
+                        return Err(Error::lost(peer, format_args!("{why} (seen by rank {me})")));
+                    }
+                }
+                DialError::Exhausted(why)
+                    if exhausted_at.is_some_and(|since| since.elapsed() >= EXHAUSTION_LIMIT) =>
+                {
+                    return Err(crate::blame::exhausted(peer, why));
+                }
+                _ => {}
+            }
+            if label.tier <= Kind::Tcp as u8 || !self.problems.borrow().contains_key(&channel) {
+                self.problems.borrow_mut().insert(channel, problem);
+            }
+        }
+        Ok(())
+    }
+
+    /// A firewall refuses connections too, so only the peer's gRPC port can show that it has ended.
+    async fn is_gone(&self, peer: Member) -> bool {
+        let peers = &self.pending_calls.peers;
+        let ping = async { MembershipClient::new(peers.connection(peer)?).ping(Empty {}).await };
+        matches!(peers.round_trip().within(PING_LIMIT, ping).await, Some(Err(status)) if is_gone(&status))
+    }
+
+    /// Has the peer dial, until a link works.
+    async fn ask(
+        &self,
+        channel: ChannelId,
+        peer: Member,
+        pinned: Option<usize>,
+        orders: &Orders,
+    ) -> Result<()> {
+        let rail =
+            pinned.and_then(|rail| self.topology().opposite(peer, rail)).map(|rail| rail as u32);
+        let peers = &self.pending_calls.peers;
+        let permits = self.permits(peer, None);
+        let links = || self.plane.links_of(channel).filter(|links| !is_working(links));
+        let is_wanted =
+            || links().is_some_and(|links| links.iter().all(|link| link.1 == LinkState::Silent));
+        let request = async || {
+            let _permit = permits.acquire().await;
+            if !is_wanted() {
+                return Ok(());
+            }
+            let request = LinkRequest { member: self.me, lost_generation: orders.lost.get(), rail };
+            let call =
+                async { SchedulerClient::new(peers.connection(peer)?).open_link(request).await };
+            let problem = match peers.round_trip().within(FIRST_LIMIT, call).await {
+                Some(Err(status)) if is_gone(&status) => {
+                    let how = format_args!("it refuses connections (seen by rank {})", self.me);
+                    return Err(Error::lost(peer, how));
+                }
+                Some(Err(status)) => describe(&status),
+                Some(Ok(_)) => "it cannot connect back".into(),
+                None => "it does not answer".into(),
+            };
+            self.problems.borrow_mut().insert(channel, DialError::Failed(problem));
+            Ok(())
+        };
+        let requests = async {
+            let mut pause = FIRST_REQUEST_PAUSE;
+            loop {
+                request().await?;
+                sleep(pause).await;
+                pause = LAST_REQUEST_PAUSE.min(2 * pause);
+            }
+        };
+        let linked = async {
+            while links().is_some() {
+                orders.changed.notified().await;
+            }
+        };
+        tokio::select! {
+            biased;
+            () = linked => Ok(()),
+            error = requests => error,
+        }
+    }
+}

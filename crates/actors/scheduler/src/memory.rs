@@ -1,0 +1,44 @@
+//! Registers callers' memory with all rails.
+
+use crate::plane::DataPlane;
+use allrail_rail::{Span, Usage};
+use std::io;
+
+impl DataPlane {
+    /// Registers `memory` with every rail, or with none.
+    ///
+    /// # Safety
+    /// It must stay mapped and writable until [`deregister`](Self::deregister).
+    pub unsafe fn register(&self, memory: Span) -> io::Result<()> {
+        for (place, registry) in self.registries.iter().enumerate().filter(|_| !memory.is_empty()) {
+            // SAFETY: the caller's promise.
+            let outcome = unsafe { registry.register(memory) };
+            outcome.inspect_err(|_| {
+                self.registries[..place].iter().for_each(|done| done.deregister(memory))
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Zeroed pages, which the peers on this host can read if there is a rail to them.
+    pub fn allocate(&self, bytes: usize) -> io::Result<allrail_rail::Pages> {
+        let mut pages = allrail_rail::Pages::new(bytes)?;
+        self.registries.iter().try_for_each(|registry| registry.clone().adopt(&mut pages))?;
+        Ok(pages)
+    }
+
+    /// Undoes one [`register`](Self::register).
+    pub fn deregister(&self, memory: Span) {
+        self.registries.iter().for_each(|registry| registry.deregister(memory));
+    }
+
+    /// What all rails have spent so far.
+    pub fn usage(&self) -> Usage {
+        self.rails.lock().iter_mut().map(|rail| rail.usage()).fold(Usage::default(), |sum, own| {
+            Usage {
+                work_requests: sum.work_requests + own.work_requests,
+                copied_bytes: sum.copied_bytes + own.copied_bytes,
+            }
+        })
+    }
+}

@@ -1,0 +1,267 @@
+//! The scheduler's part in start-up and in closing.
+
+use crate::dialler::{Dialler, RailActors};
+use crate::plane::CoreSupply;
+use crate::rail_actor::RailActor;
+use crate::scheduler::{Input, Scheduler, WATCH_TICK};
+use actix::prelude::*;
+use allrail_engine::{GroupIndex, LinkState};
+use allrail_rail::{Credentials, DialError};
+use allrail_topology::{Candidate, Topology};
+use allrail_types::{Error, ErrorKind, Ranks, Result, Timeout};
+use futures_util::StreamExt;
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+use tracing::{Instrument, Span};
+
+const PROBES_AT_ONCE: usize = 64;
+/// A busy listener may drop a connection that it has not got to yet.
+const PROBE_ATTEMPTS: u32 = 3;
+/// How long start-up waits for a peer's further links once it has one.
+const SETTLE_LIMIT: Duration = Duration::from_secs(1);
+/// How long closing waits for data that is on its way, if calls have no timeout.
+const LONGEST_DRAIN: Duration = Duration::from_secs(3600);
+
+/// Starts the rail actors, which then take the links that peers open. In a later epoch it only
+/// tells them of the new members. It queues behind that epoch's regroup, so a newcomer's link never
+/// joins the channel of the seat's last member.
+#[derive(Message)]
+#[rtype(result = "()")]
+pub struct Listen {
+    /// How many cores there are.
+    pub core_supply: CoreSupply,
+    /// For the rails' handshakes.
+    pub credentials: Credentials,
+    /// Where each rail's actor runs. With none, they share the scheduler's thread.
+    pub threads: Vec<ArbiterHandle>,
+}
+
+/// Answers for each candidate whether the right peer answers behind it in this time, or else why not.
+#[derive(Message)]
+#[rtype(result = "Vec<Result<(), DialError>>")]
+pub struct Probe(pub Vec<Candidate>, pub Duration, pub Span);
+
+/// The settings that say how long trouble with links is borne.
+#[derive(Clone, Copy)]
+pub struct Timeouts {
+    /// `ALLRAIL_LINK_TIMEOUT`.
+    pub link: Timeout,
+    /// `ALLRAIL_HEARTBEAT_TIMEOUT`.
+    pub heartbeat: Timeout,
+}
+
+/// Sets the ways to the peers, and the timeouts.
+#[derive(Message)]
+#[rtype(result = "()")]
+pub struct SetPaths(pub Arc<Topology>, pub Timeouts);
+
+/// Opens the links that a group's default schedules need. Answers with how many it has, by rail.
+#[derive(Message)]
+#[rtype(result = "Result<BTreeMap<String, u32>>")]
+pub struct Connect {
+    /// The group.
+    pub group: GroupIndex,
+    /// Its epoch, whose end ends the wait.
+    pub epoch: u32,
+    /// How long to wait.
+    pub timeout: Duration,
+    /// The sender's.
+    pub span: Span,
+}
+
+/// Refuses new calls, then waits this long for the others to finish and for all that was sent to
+/// be received. A default timeout does not count the time in which data is on its way.
+#[derive(Message)]
+#[rtype(result = "Result<()>")]
+pub struct Drain(pub Timeout);
+
+impl Handler<Listen> for Scheduler {
+    type Result = ();
+
+    fn handle(
+        &mut self,
+        Listen { core_supply, credentials, threads }: Listen,
+        _: &mut Context<Self>,
+    ) {
+        self.plane.set_core_supply(core_supply);
+        if let Some(known) = &self.credentials {
+            let pairs = known.incarnations.iter().zip(credentials.incarnations);
+            return pairs.for_each(|(known, new)| known.store(new.into_inner(), Relaxed));
+        }
+        let credentials = self.credentials.insert(Arc::new(credentials)).clone();
+        let start = |index| {
+            let panic_guard = self.wiring.panic_guard.for_actor("rail");
+            let actor = RailActor::new(self.plane.clone(), index, credentials.clone(), panic_guard);
+            let thread = threads.get(index).cloned().unwrap_or_else(Arbiter::current);
+            RailActor::start_in_arbiter(&thread, |_| actor)
+        };
+        let rails = (0..self.plane.rails.count()).map(start).collect();
+        self.pending_calls = Rc::new(RailActors { peers: self.wiring.peers.clone(), rails });
+    }
+}
+
+impl Handler<Probe> for Scheduler {
+    type Result = ResponseFuture<Vec<Result<(), DialError>>>;
+
+    fn handle(
+        &mut self,
+        Probe(candidates, limit, span): Probe,
+        _: &mut Context<Self>,
+    ) -> Self::Result {
+        let pending_calls = self.pending_calls.clone();
+        let prove = move |Candidate { cable, peer, endpoint }| {
+            let pending_calls = pending_calls.clone();
+            async move {
+                let mut first = None;
+                let attempts = async {
+                    for _ in 0..PROBE_ATTEMPTS {
+                        match pending_calls
+                            .probe(cable.rail as usize, peer, &endpoint, Duration::MAX)
+                            .await
+                        {
+                            outcome @ (Ok(()) | Err(DialError::Refused(_))) => {
+                                return Some(outcome);
+                            }
+                            Err(problem) => _ = first.get_or_insert(problem),
+                        }
+                    }
+                    None
+                };
+                let outcome =
+                    pending_calls.peers.round_trip().within(limit, attempts).await.flatten();
+                let silence = || DialError::Failed("it does not answer".into());
+                outcome.unwrap_or_else(|| Err(first.unwrap_or_else(silence)))
+            }
+        };
+        let outcomes = futures_util::stream::iter(candidates).map(prove).buffered(PROBES_AT_ONCE);
+        Box::pin(outcomes.collect().instrument(span))
+    }
+}
+
+impl Handler<SetPaths> for Scheduler {
+    type Result = ();
+
+    fn handle(&mut self, SetPaths(topology, timeouts): SetPaths, _: &mut Context<Self>) {
+        self.timeouts = Some(timeouts);
+        if let Some(dialler) = &self.dialler {
+            dialler.topology.replace(topology);
+            return self.orders.values().for_each(|orders| orders.changed.notify_one());
+        }
+        let me = self.wiring.me;
+        let plane = self.plane.clone();
+        let pending_calls = self.pending_calls.clone();
+        self.dialler = Some(Rc::new(Dialler::new(me, plane, pending_calls, topology)));
+    }
+}
+
+impl Handler<Connect> for Scheduler {
+    type Result = ResponseFuture<Result<BTreeMap<String, u32>>>;
+
+    fn handle(
+        &mut self,
+        Connect { group, epoch, timeout, span }: Connect,
+        context: &mut Context<Self>,
+    ) -> Self::Result {
+        let plane = self.plane.clone();
+        let me = self.wiring.me;
+        if let Err(error) = plane.check_epoch(epoch) {
+            return Box::pin(async { Err(error) });
+        }
+        let dialler = self.dialler.clone().expect("the chart comes first");
+        let mut wanted = plane.engine.lock().default_peers(group);
+        wanted.retain(|&peer| peer > me);
+        wanted.sort_unstable();
+        wanted.dedup();
+        wanted.iter().for_each(|&peer| plane.engine.lock().want_link(peer));
+        plane.tell(Input::Progressed);
+        span.in_scope(|| wanted.iter().for_each(|&peer| self.keep(peer, 0, context)));
+        let keepers: Vec<_> =
+            wanted.into_iter().map(|peer| (peer, Rc::downgrade(&self.orders[&peer]))).collect();
+        Box::pin(async move {
+            let mut counts = BTreeMap::new();
+            let mut waited = Duration::ZERO;
+            for (peer, keeper) in keepers {
+                let links = loop {
+                    plane.health()?;
+                    plane.check_epoch(epoch)?;
+                    let mut links = plane.links_of(peer).unwrap_or_default();
+                    links.retain(|&(_, state)| state == LinkState::Working);
+                    let is_late = waited >= plane.round_trip.stretch(SETTLE_LIMIT);
+                    if !links.is_empty() && (keeper.strong_count() <= 1 || is_late) {
+                        break links;
+                    }
+                    if waited >= timeout {
+                        let message = format!(
+                            "start-up timed out after {timeout:?}: rank {me} has no path to rank {peer}: {} (ALLRAIL_STARTUP_TIMEOUT)",
+                            dialler.problem(peer)
+                        );
+                        return Err(Error::blaming(ErrorKind::Timeout, &[peer], message));
+                    }
+                    // Only time that was asked for counts, so a suspended job does not give up on waking.
+                    let pause = (waited / 8).clamp(Duration::from_millis(1), WATCH_TICK);
+                    tokio::time::sleep(pause).await;
+                    waited += pause;
+                };
+                for (way, _) in links {
+                    let name = if way.relay.is_some() { "relays" } else { &plane.names[way.rail] };
+                    *counts.entry(name.to_owned()).or_default() += 1;
+                }
+            }
+            Ok(counts)
+        })
+    }
+}
+
+impl Handler<Drain> for Scheduler {
+    type Result = ResponseFuture<Result<()>>;
+
+    fn handle(&mut self, Drain(limit): Drain, _: &mut Context<Self>) -> Self::Result {
+        let plane = self.plane.clone();
+        let me = self.wiring.me;
+        Box::pin(async move {
+            let mut pause = Duration::from_millis(1);
+            let mut activity = plane.activity();
+            let mut waited = Duration::ZERO;
+            let mut idle = Duration::ZERO;
+            loop {
+                let (owing, busy) = {
+                    let mut engine = plane.engine.lock();
+                    plane.hand_to(false, &mut engine);
+                    (engine.drain(), engine.is_busy() || engine.awaits_verdict())
+                };
+                if owing.is_empty() && !busy {
+                    return Ok(());
+                }
+                // A peer that acknowledges nothing is given up on by the heartbeat timeout.
+                let has_moved = std::mem::replace(&mut activity, plane.activity()) != activity;
+                if (has_moved || !owing.is_empty())
+                    && !limit.is_explicit
+                    && waited < plane.timeout().unwrap_or(LONGEST_DRAIN)
+                {
+                    idle = Duration::ZERO;
+                }
+                if idle >= limit.at(plane.round_trip.get()) {
+                    let what = if busy {
+                        "a call was still unfinished".into()
+                    } else {
+                        format!("{} had not received all that it sent", Ranks(&owing))
+                    };
+                    let message = format!(
+                        "rank {me} closed its communicator, and after {:?} {what} (ALLRAIL_CLOSE_TIMEOUT)",
+                        limit.time
+                    );
+                    return Err(Error::blaming(ErrorKind::Aborted, &[me], message));
+                }
+                plane.tell(Input::Progressed);
+                tokio::time::sleep(pause).await;
+                waited += pause;
+                idle += pause;
+                // Each look asks the peers for an acknowledgement.
+                pause = (2 * pause).min(WATCH_TICK + plane.round_trip.get() / 2);
+            }
+        })
+    }
+}

@@ -1,0 +1,179 @@
+//! What the plane tells of its calls and rails: records, and its part of a rank's report.
+
+use crate::plane::{DataPlane, Ticket};
+use allrail_engine::{Engine, Finished, Unfinished};
+use allrail_proto::{BlockedMessage, GroupReport, PendingCall, RailReport, RankReport};
+use allrail_telemetry::{Part, Record, Recorder, nanoseconds};
+use allrail_types::Error;
+use parking_lot::MutexGuard;
+use std::time::Duration;
+
+/// A call is shown as stuck after this long, and again whenever its age has doubled.
+const STUCK_NS: u64 = 1_000_000_000;
+/// The most unfinished calls in a report, or shown as stuck at once. Collectives come first.
+const MAX_PENDING: usize = 64;
+const MAX_GROUPS: usize = 4096;
+/// A driver lets go of the engine every 100 µs, unless a reduction of the user's holds it up.
+const LOCK_LIMIT: Duration = Duration::from_millis(5);
+
+#[inline]
+fn record(finished: &Finished<'_, Ticket>, ended: u64) -> Record {
+    let Finished { call, ticket, timing, .. } = finished;
+    Record {
+        call: **call,
+        group: finished.group,
+        epoch: finished.epoch,
+        sequence: finished.sequence,
+        group_rank: finished.rank,
+        group_size: finished.ranks,
+        algorithm: finished.algorithm,
+        bytes: finished.bytes as u64,
+        queued: ticket.queued,
+        started: ticket.started,
+        began: if timing.began == 0 { ended } else { timing.began.max(ticket.started) },
+        ended,
+        waited: timing.waited,
+        longest: timing.longest,
+        late: timing.late,
+        rails: timing.traffic.iter().fold(0, |rails, traffic| rails | 1 << traffic.rail),
+        failure: finished.error.as_ref().map(Error::kind),
+        caller: ticket.caller,
+        part: Part::Whole,
+    }
+}
+
+impl DataPlane {
+    #[inline]
+    pub(crate) fn record(&self, finished: &Finished<'_, Ticket>) {
+        let record = record(finished, nanoseconds());
+        self.recorder.push(record);
+        if self.rail_spans {
+            for traffic in
+                finished.timing.traffic.iter().filter(|traffic| traffic.rail < self.names.len())
+            {
+                let [sent, received] = traffic.bytes;
+                let started = traffic.first.max(record.began);
+                let rails = 1 << traffic.rail;
+                let ended = traffic.last.max(started);
+                let part = Part::Rail(sent);
+                self.recorder.push(Record {
+                    started,
+                    ended,
+                    rails,
+                    bytes: sent + received,
+                    part,
+                    ..record
+                });
+            }
+        }
+    }
+
+    /// Its flight recorder.
+    pub fn recorder(&self) -> &Recorder {
+        &self.recorder
+    }
+
+    fn peek(&self) -> Option<MutexGuard<'_, Engine<Ticket>>> {
+        self.engine.try_lock_for(LOCK_LIMIT)
+    }
+
+    /// Records the calls that are stuck. Returns how long the oldest has waited whose stall has not
+    /// been logged.
+    pub fn mark_stuck(&self) -> Duration {
+        let now = nanoseconds();
+        let mut oldest = 0;
+        let mut shown = 0;
+        let look = |Unfinished { call, peers, tag, .. }: Unfinished<'_, Ticket>| {
+            let mut record = record(&call, now);
+            let ticket = call.ticket;
+            let age = now.saturating_sub(record.began);
+            if tag.is_some() && !is_awaited(ticket) {
+                return;
+            }
+            oldest = oldest.max(if ticket.logged { 0 } else { age });
+            if age >= ticket.stuck_after.max(STUCK_NS)
+                && shown < MAX_PENDING
+                && self.recorder.is_exported()
+            {
+                ticket.stuck_after = 2 * age;
+                shown += 1;
+                let since = call.timing.heard.clamp(record.began, now);
+                record.late = peers.first().copied();
+                record.longest = (since, now - since);
+                self.recorder.push(Record {
+                    part: Part::Stuck,
+                    waited: record.waited + now - since,
+                    ..record
+                });
+            }
+        };
+        if let Some(mut engine) = self.peek().filter(|engine| engine.is_busy()) {
+            engine.unfinished(look);
+        }
+        Duration::from_nanos(oldest)
+    }
+
+    /// Adds its groups, calls and rails to `report`, unless the engine is too busy to tell. With
+    /// `logging`, those calls' stalls count as logged from now on.
+    pub fn fill(&self, report: &mut RankReport, logging: bool) -> bool {
+        let Some(mut engine) = self.peek() else { return false };
+        let now = nanoseconds();
+        engine.unfinished(|Unfinished { call, members, peers, tag }| {
+            let age = now.saturating_sub(call.timing.began.max(call.ticket.started));
+            if report.pending.len() < MAX_PENDING {
+                report.pending.push(PendingCall {
+                    group: call.group.to_string(),
+                    sequence: call.sequence,
+                    operation: call.call.operation.to_string(),
+                    bytes: call.bytes as u64,
+                    seconds: age as f64 / 1e9,
+                    members: if tag.is_none() { members.into() } else { Vec::new() },
+                    needs: peers,
+                    tag,
+                    barrier: None,
+                    awaited: is_awaited(call.ticket),
+                    logged: call.ticket.logged,
+                });
+            }
+            call.ticket.logged |= logging && age >= STUCK_NS;
+        });
+        report.groups.extend(engine.progress().take(MAX_GROUPS).map(|progress| GroupReport {
+            group: progress.group.to_string(),
+            made: progress.made,
+            finished: progress.finished,
+        }));
+        for ((rail, name), (lost, losses)) in
+            self.names.iter().enumerate().zip(self.losses.lock().iter())
+        {
+            let [sent_bytes, received_bytes] = engine.totals(rail);
+            let links = engine.links();
+            report.rails.push(RailReport {
+                name: name.clone(),
+                links: links.filter(|link| link.1 == rail).count() as u32,
+                lost: lost.iter().copied().filter(|&peer| !engine.has_left(peer)).collect(),
+                losses: *losses,
+                sent_bytes,
+                received_bytes,
+                ..RailReport::default()
+            });
+        }
+        report.sending_to = engine.sending_to().collect();
+        report.crowded_out.extend(engine.crowded_out().take(MAX_PENDING).map(|message| {
+            BlockedMessage {
+                sender: message.sender,
+                group: message.group.to_string(),
+                tag: message.tag,
+                bytes: message.bytes as u64,
+            }
+        }));
+        engine.health().inspect(|error| report.set_failure(error));
+        report.left = (0..report.world_size)
+            .filter(|&member| engine.has_left(member) || engine.is_vacant(member))
+            .collect();
+        true
+    }
+}
+
+fn is_awaited(ticket: &Ticket) -> bool {
+    !ticket.queued || ticket.waiter.as_ref().is_some_and(|waiter| waiter.signal().is_awaited())
+}

@@ -1,0 +1,108 @@
+//! From what the probe found to a profile.
+
+use crate::pairs::Pairs;
+use crate::{BANDWIDTH_MBIT, CLEARLY, LATENCY_US, Measurement, Profile, Speed, groups, ring};
+use allrail_settings::Transport;
+use allrail_types::Rank;
+use std::ops::RangeInclusive;
+
+/// What the probe found.
+#[derive(Clone, Debug)]
+pub struct Findings {
+    /// The job's transport.
+    pub transport: Transport,
+    /// By rank, the names of its rails.
+    pub rails: Vec<Vec<String>>,
+    /// By rank, a label that is the same for those that share memory.
+    pub hosts: Vec<u32>,
+    /// The untuned ring, which stays unless another is clearly better.
+    pub ring: Vec<Rank>,
+    /// At least one for each pair of ranks.
+    pub samples: Vec<Sample>,
+}
+
+/// The speed of one rail between two ranks.
+#[derive(Clone, Copy, Debug)]
+pub struct Sample {
+    /// The two ends.
+    pub ranks: [Rank; 2],
+    /// The number of the rail at each end. `None` if the pair is relayed.
+    pub rails: Option<[usize; 2]>,
+    /// Whether the pair has a better kind of rail, and so uses this only if that fails.
+    pub standby: bool,
+    /// What was measured.
+    pub speed: Speed,
+}
+
+impl Findings {
+    /// The profile. It takes only arithmetic that is exactly specified, so all ranks get the same.
+    pub fn derive(&self) -> Profile {
+        let pairs = Pairs::new(self.hosts.len(), &self.samples);
+        let labels = groups::find(&pairs, &self.hosts);
+        let ring = ring::find(&pairs, &labels, &self.hosts, &self.ring);
+        let groups = ring.chunk_by(|&a, &b| labels[a as usize] == labels[b as usize]);
+        let groups: Vec<_> = groups.map(<[_]>::to_vec).collect();
+        let inner = groups.iter().flat_map(|group| group.windows(2)).map(|edge| [edge[0], edge[1]]);
+        let outer = ring::edges(&ring).filter(|&[a, b]| labels[a as usize] != labels[b as usize]);
+        let within = slowest(&pairs, inner);
+        let across = slowest(&pairs, outer);
+        let measurement = |&Sample { ranks, rails, speed, .. }: &Sample| Measurement {
+            ranks,
+            rails: rails
+                .map(|rails| [0, 1].map(|end| self.rails[ranks[end] as usize][rails[end]].clone())),
+            speed: rounded(speed),
+        };
+        Profile {
+            transport: self.transport,
+            rails: (0..ring.len() as Rank).map(|rank| self.rail_order(rank)).collect(),
+            measurements: self.samples.iter().map(measurement).collect(),
+            ring,
+            groups,
+            within,
+            across,
+        }
+    }
+
+    /// By mean bandwidth. A rail passes an earlier one only if it is clearly faster.
+    fn rail_order(&self, rank: Rank) -> Vec<String> {
+        let names = &self.rails[rank as usize];
+        let mut totals = vec![(0.0, 0.0); names.len()];
+        for Sample { ranks, rails, speed, .. } in &self.samples {
+            if let (Some(end), Some(rails)) = (ranks.iter().position(|&end| end == rank), rails) {
+                totals[rails[end]].0 += speed.bandwidth_mbit;
+                totals[rails[end]].1 += 1.0;
+            }
+        }
+        let mean = |rail: usize| totals[rail].0 / f64::max(totals[rail].1, 1.0);
+        let mut order = Vec::new();
+        for rail in 0..names.len() {
+            let place = order.iter().position(|&other| mean(other) < CLEARLY * mean(rail));
+            order.insert(place.unwrap_or(order.len()), rail);
+        }
+        order.into_iter().map(|rail| names[rail].clone()).collect()
+    }
+}
+
+/// The worst latency and the worst bandwidth. The cost model counts relays itself, so a relayed
+/// edge matters only if there is no other.
+fn slowest(pairs: &Pairs, edges: impl Iterator<Item = [Rank; 2]>) -> Option<Speed> {
+    let ways: Vec<_> = edges.map(|[a, b]| pairs.between(a, b)).collect();
+    let relayed = ways.iter().all(|way| way.relayed);
+    let worse = |a: Speed, b: Speed| Speed {
+        latency_us: a.latency_us.max(b.latency_us),
+        bandwidth_mbit: a.bandwidth_mbit.min(b.bandwidth_mbit),
+    };
+    ways.iter().filter(|way| way.relayed == relayed).map(|way| way.speed).reduce(worse).map(rounded)
+}
+
+/// To three digits, and within what a file may say.
+fn rounded(speed: Speed) -> Speed {
+    let round = |value: f64, range: RangeInclusive<f64>| {
+        let value = value.max(*range.start()).min(*range.end());
+        format!("{value:.2e}").parse().unwrap_or(value)
+    };
+    Speed {
+        latency_us: round(speed.latency_us, LATENCY_US),
+        bandwidth_mbit: round(speed.bandwidth_mbit, BANDWIDTH_MBIT),
+    }
+}

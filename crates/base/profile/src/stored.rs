@@ -1,0 +1,61 @@
+//! A profile that has been read, and whether it suits a job.
+
+use crate::{Profile, is_rail};
+use allrail_settings::Transport;
+use allrail_types::{Error, Result};
+use std::fmt::Display;
+
+/// A profile, and where its file says what a job may differ in.
+#[derive(Debug)]
+pub struct Stored {
+    /// What the file says.
+    pub profile: Profile,
+    pub(crate) file: String,
+    pub(crate) transport_line: usize,
+    pub(crate) size_line: usize,
+    /// By rank.
+    pub(crate) rail_lines: Vec<usize>,
+}
+
+pub(crate) fn mistake(file: &str, line: usize, what: impl Display) -> Error {
+    Error::invalid(format!("profile {file}, line {line}: {what}"))
+}
+
+impl Stored {
+    /// Refuses a job with another transport.
+    pub fn check_transport(&self, transport: Transport) -> Result<()> {
+        let made = self.profile.transport;
+        if made == transport {
+            return Ok(());
+        }
+        let what = format!("it is for the transport {made}, but this job's is {transport}");
+        Err(mistake(&self.file, self.transport_line, what))
+    }
+
+    /// Refuses a job of another size.
+    pub fn check_size(&self, size: usize) -> Result<()> {
+        let made = self.profile.ring.len();
+        if made == size {
+            return Ok(());
+        }
+        let what = format!("it is for a world size of {made}, but this job's is {size}");
+        Err(mistake(&self.file, self.size_line, what))
+    }
+
+    /// The profile, unless the rails that it lists for `rank` are not `names`. The size must fit.
+    pub fn fit(self, rank: usize, names: &[String]) -> Result<Profile> {
+        let listed = &self.profile.rails[rank];
+        let own = names.join(", ");
+        let is_unknown = |typed: &&String| !names.iter().any(|name| is_rail(typed, name));
+        let what = if listed.len() != names.len() {
+            let made = listed.len();
+            let now = names.len();
+            format!("it is for a rail count of {made}, but rank {rank} has {now}: {own}")
+        } else if let Some(typed) = listed.iter().find(is_unknown) {
+            format!("rank {rank} has no rail {typed:?}: expected one of {own}")
+        } else {
+            return Ok(self.profile);
+        };
+        Err(mistake(&self.file, self.rail_lines[rank], what))
+    }
+}

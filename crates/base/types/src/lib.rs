@@ -1,0 +1,23 @@
+//! Ranks, element types, calls and errors: the vocabulary of every other crate.
+
+mod algorithm;
+mod call;
+mod dtype;
+mod error;
+mod ids;
+mod names;
+mod signature;
+mod text;
+mod timeout;
+
+pub use algorithm::Algorithm;
+pub use call::{Call, Extents};
+pub use dtype::{DType, Element, Plain};
+pub use error::{Error, ErrorKind, Result};
+pub use half::{bf16, f16};
+pub use ids::{GroupId, MAX_NAME_BYTES, MAX_WORLD_SIZE, Member, Rank, mix};
+pub use names::{Op, Operation};
+pub use num_complex::Complex;
+pub use signature::{Holds, Signature};
+pub use text::{Ranks, differences, parse_name};
+pub use timeout::{Timeout, stretch};

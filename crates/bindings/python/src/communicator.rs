@@ -1,0 +1,130 @@
+//! Joining a job, and leaving it.
+
+use crate::agreement::Agreement;
+use crate::arguments::{Whole, duration};
+use crate::error::{invalid, raised};
+use crate::fork::Local;
+use crate::group::Group;
+use crate::interrupt::{self, Interruptible};
+use crate::pending;
+use crate::registration::Registration;
+use crate::running::Running;
+use allrail::{Error, Result};
+use allrail_settings::{Environment, from_variables};
+use pyo3::prelude::*;
+
+/// Returns once every rank has been admitted. `settings` has text by `ALLRAIL_*` variable.
+#[pyfunction]
+pub fn admit(py: Python<'_>, settings: Environment) -> PyResult<Admitted> {
+    let settings = from_variables(&settings).map_err(raised)?;
+    let admitted =
+        interrupt::run(py, Interruptible::Unknown, || allrail::Communicator::admit(settings))?;
+    Ok(Admitted { rank: admitted.rank(), size: admitted.size(), inner: Running::new(admitted) })
+}
+
+/// Joins a job of `nodes` processes with one rank for each of `ids`.
+#[pyfunction]
+pub fn connect_node(
+    py: Python<'_>,
+    settings: Environment,
+    nodes: Whole,
+    ids: Vec<Whole>,
+) -> PyResult<Vec<Communicator>> {
+    let settings = from_variables(&settings).map_err(raised)?;
+    let ids: Vec<_> = ids.into_iter().map(|id| id.0).collect();
+    let connect = move || allrail::Communicator::connect_node(settings, nodes.size(), &ids);
+    Ok(interrupt::run(py, Interruptible::Unknown, connect)?
+        .into_iter()
+        .map(Communicator::new)
+        .collect())
+}
+
+/// A rank of a job that is whole but has no links yet.
+#[pyclass(frozen, module = "allrail._native")]
+pub struct Admitted {
+    #[pyo3(get)]
+    rank: usize,
+    #[pyo3(get)]
+    size: usize,
+    inner: Running<allrail::Admitted>,
+}
+
+#[pymethods]
+impl Admitted {
+    fn agree(&self, name: &str, seconds: Option<f64>) -> PyResult<Agreement> {
+        let agreement = self.inner.lock()?.as_ref().map(|admitted| admitted.agree(name));
+        Agreement::new(
+            agreement.ok_or_else(|| invalid("connect was already called"))?,
+            seconds,
+            None,
+        )
+    }
+
+    fn connect(&self, py: Python<'_>) -> PyResult<Communicator> {
+        let admitted = self.inner.take()?.ok_or_else(|| invalid("connect was already called"))?;
+        interrupt::run(py, Interruptible::Starting(self.rank), || admitted.connect())
+            .map(Communicator::new)
+    }
+}
+
+/// One rank's membership of a job.
+#[pyclass(frozen, module = "allrail._native")]
+pub struct Communicator {
+    #[pyo3(get)]
+    rank: usize,
+    /// Outlasts `inner`, so that a close can be aborted.
+    world: Local<allrail::Group>,
+    inner: Running<allrail::Communicator>,
+}
+
+impl Communicator {
+    fn new(inner: allrail::Communicator) -> Self {
+        let world = Local::new(allrail::Group::clone(&inner));
+        Self { rank: inner.rank(), world, inner: Running::new(inner) }
+    }
+
+    fn with<T>(&self, action: impl FnOnce(&allrail::Communicator) -> Result<T>) -> PyResult<T> {
+        let outcome = self.inner.lock()?.as_ref().ok_or_else(Error::closed).and_then(action);
+        outcome.map_err(raised)
+    }
+}
+
+#[pymethods]
+impl Communicator {
+    fn world(&self) -> PyResult<Group> {
+        Ok(Group::new(self.world.get()?.clone()))
+    }
+
+    fn register(&self, values: &Bound<'_, PyAny>) -> PyResult<Registration> {
+        Registration::new(self.world.get()?, values)
+    }
+
+    fn health(&self) -> PyResult<()> {
+        self.with(allrail::Communicator::health)
+    }
+
+    fn set_timeout(&self, seconds: Option<f64>) -> PyResult<()> {
+        let timeout = seconds.map(duration).transpose()?;
+        self.with(|inner| inner.set_timeout(timeout))
+    }
+
+    fn rank_of(&self, id: Whole) -> PyResult<usize> {
+        self.with(|inner| inner.rank_of(id.0))
+    }
+
+    fn abort(&self, py: Python<'_>, reason: String) -> PyResult<()> {
+        let world = self.world.get()?.clone();
+        interrupt::run(py, Interruptible::Unknown, move || {
+            world.abort(&reason);
+            Ok(())
+        })
+    }
+
+    fn close(&self, py: Python<'_>) -> PyResult<()> {
+        let Some(inner) = self.inner.take()? else { return Ok(()) };
+        let outcome =
+            interrupt::run(py, Interruptible::Running(self.world.get()?), || inner.close());
+        pending::sweep_all(py);
+        outcome
+    }
+}

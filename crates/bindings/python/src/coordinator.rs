@@ -1,0 +1,103 @@
+//! A standalone coordinator inside a Python process.
+
+use crate::arguments::duration;
+use crate::error::{invalid, raised};
+use crate::interrupt::{self, Interruptible};
+use crate::running::Running;
+use allrail::{Error, Settings};
+use allrail_actor::ActorThread;
+use allrail_coordinator::Options;
+use allrail_grpc::Access;
+use allrail_settings::{Config, Place};
+use allrail_wire::Token;
+use pyo3::prelude::*;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+
+fn config() -> allrail::Result<Config> {
+    Config::resolve_node(Settings::new(), &allrail_settings::environment())
+}
+
+/// Where the environment has gRPC listen, and what it has peers dial.
+fn control_places() -> allrail::Result<[Place; 2]> {
+    let cabling = config()?.cabling()?;
+    let given = |place: Place| Place { ip: place.ip.filter(|ip| !ip.is_unspecified()), ..place };
+    Ok([cabling.listen.control(), cabling.advertise.control()].map(given))
+}
+
+/// The address at which the environment has peers reach gRPC, if it fixes one.
+#[pyfunction]
+pub fn control_address() -> PyResult<Option<String>> {
+    let [listen, advertise] = control_places().map_err(raised)?;
+    Ok(advertise.ip.or(listen.ip).map(|ip| ip.to_string()))
+}
+
+/// Whether the environment has a coordinator for the PyTorch backend.
+#[pyfunction]
+pub fn torch_standalone() -> PyResult<bool> {
+    Ok(config().map_err(raised)?.torch_standalone)
+}
+
+/// A standalone coordinator in this process, which other hosts reach at `ip`.
+#[pyclass(frozen, module = "allrail._native")]
+pub struct Coordinator {
+    /// What other ranks dial.
+    #[pyo3(get)]
+    address: String,
+    /// What this process dials, since it may not reach an address that is published for it.
+    #[pyo3(get)]
+    local_address: String,
+    inner: Running<(allrail_coordinator::Coordinator, ActorThread)>,
+}
+
+#[pymethods]
+impl Coordinator {
+    #[new]
+    fn new(py: Python<'_>, ip: &str, token: &str) -> PyResult<Self> {
+        let ip: IpAddr = ip.parse().map_err(|_| invalid(format!("{ip:?} is not an IP address")))?;
+        let [listen, advertise] = control_places().map_err(raised)?;
+        // On all addresses, so that ranks can move to another.
+        let bound = listen.ip.unwrap_or(match ip {
+            _ if ip.is_loopback() => ip,
+            IpAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
+            IpAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
+        });
+        // A port that has to be published must be known, so it follows gRPC's and the rails'.
+        let after_rails = |place: Place| place.port.and_then(|port| port.checked_add(2));
+        let is_published = advertise.ip.is_some() || advertise.port.is_some();
+        let bound =
+            SocketAddr::new(bound, after_rails(listen).filter(|_| is_published).unwrap_or(0));
+        let token = Token::new(token);
+        interrupt::run(py, Interruptible::Unknown, move || {
+            let access = Access::new(token, config()?.tls.as_deref())?;
+            let cannot_listen = |cause| Error::system(format_args!("listen on {bound}"), cause);
+            let listener = allrail_grpc::listen(bound).map_err(cannot_listen)?;
+            let port = listener.local_addr().map_err(cannot_listen)?.port();
+            let local = listen.ip.map_or_else(|| allrail_net::source_for(ip), Ok);
+            let local = SocketAddr::new(local.map_err(cannot_listen)?, port);
+            let options =
+                Options { access, world_size: None, embedded: None, state: None, log: |_| {} };
+            let thread = ActorThread::start("host", None)?;
+            let start = async move || allrail_coordinator::Coordinator::start(listener, options);
+            Ok((local, (thread.run(start)?, thread)))
+        })
+        .map(|(local, inner)| Self {
+            address: SocketAddr::new(ip, after_rails(advertise).unwrap_or(local.port()))
+                .to_string(),
+            local_address: local.to_string(),
+            inner: Running::new(inner),
+        })
+    }
+
+    /// Stops it, once its members have gone or this long has passed.
+    fn close(&self, py: Python<'_>, linger_seconds: f64) -> PyResult<()> {
+        let limit = duration(linger_seconds)?;
+        let Some((mut coordinator, thread)) = self.inner.take()? else { return Ok(()) };
+        let linger = async move || {
+            coordinator.linger(allrail_types::Timeout::explicit(limit), limit).await;
+            Ok(())
+        };
+        interrupt::run(py, Interruptible::Unknown, move || {
+            thread.run_watched(linger, allrail_actor::interrupted)
+        })
+    }
+}

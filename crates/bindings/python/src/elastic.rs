@@ -1,0 +1,154 @@
+//! A member of an elastic job. The package drives its loop, so that the state is shared from the
+//! program's own thread.
+
+use crate::arguments::Whole;
+use crate::buffer::Buffer;
+use crate::error::{invalid, raised};
+use crate::fork::Local;
+use crate::format::with_element;
+use crate::group::Group;
+use crate::interrupt::{self, Interruptible};
+use crate::running::Running;
+use allrail::unstable::{self, Turn};
+use allrail::{Element, Error, Result};
+use allrail_settings::{Environment, from_variables};
+use pyo3::IntoPyObjectExt;
+use pyo3::prelude::*;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+/// Takes a seat. `settings` has text by `ALLRAIL_*` variable.
+#[pyfunction]
+pub fn join(py: Python<'_>, settings: Environment) -> PyResult<Elastic> {
+    let settings = from_variables(&settings).map_err(raised)?;
+    let inner = interrupt::run(py, Interruptible::Unknown, || allrail::Elastic::join(settings))?;
+    let retire = Local::new(unstable::retirement(&inner));
+    let name = inner.name().into();
+    let has_finished = AtomicBool::new(false);
+    Ok(Elastic { name, has_finished, retire, inner: Running::new(inner) })
+}
+
+/// One member of an elastic job.
+#[pyclass(frozen, module = "allrail._native")]
+pub struct Elastic {
+    #[pyo3(get)]
+    name: String,
+    /// It stays readable after closing.
+    has_finished: AtomicBool,
+    retire: Local<Box<dyn Fn() + Send + Sync>>,
+    inner: Running<allrail::Elastic>,
+}
+
+impl Elastic {
+    /// An interruption leaves the member with the waiting thread, which closes it.
+    fn with<T: Send + 'static>(
+        &self,
+        py: Python<'_>,
+        work: impl FnOnce(&mut allrail::Elastic) -> Result<T> + Send + 'static,
+    ) -> PyResult<T> {
+        let mut inner = self.inner.take()?.ok_or_else(|| raised(Error::closed()))?;
+        let (outcome, inner) =
+            interrupt::run(py, Interruptible::Unknown, move || Ok((work(&mut inner), inner)))?;
+        self.has_finished.store(inner.has_finished(), Relaxed);
+        *self.inner.lock()? = Some(inner);
+        outcome.map_err(raised)
+    }
+}
+
+#[pymethods]
+impl Elastic {
+    fn stop_after(&self, steps: Whole) -> PyResult<()> {
+        self.inner.lock()?.iter_mut().for_each(|inner| inner.stop_after(steps.0));
+        Ok(())
+    }
+
+    /// A step's group, number, epoch and names; or a handover; or `None`.
+    fn turn(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
+        match self.with(py, unstable::turn)? {
+            Turn::Step(step) => (
+                Group::new(allrail::Group::clone(&step)),
+                step.number(),
+                step.epoch(),
+                step.names(),
+            )
+                .into_py_any(py),
+            Turn::Handover(handover) => Handover(Local::new(Arc::new(handover))).into_py_any(py),
+            Turn::End => Ok(py.None()),
+        }
+    }
+
+    fn end_handover(&self, py: Python<'_>, handover: &Handover) -> PyResult<()> {
+        let handover = handover.0.get()?.clone();
+        self.with(py, move |inner| unstable::end_handover(inner, &handover, Ok(())))
+    }
+
+    fn commit(&self, py: Python<'_>, approve: bool) -> PyResult<bool> {
+        self.with(py, move |inner| inner.commit(approve))
+    }
+
+    #[getter]
+    fn has_finished(&self) -> bool {
+        self.has_finished.load(Relaxed)
+    }
+
+    fn retire(&self) -> PyResult<()> {
+        self.retire.get().map(|retire| retire())
+    }
+
+    fn close(&self, py: Python<'_>) -> PyResult<()> {
+        let Some(inner) = self.inner.take()? else { return Ok(()) };
+        let outcome = interrupt::run(py, Interruptible::Unknown, || inner.close());
+        crate::pending::sweep_all(py);
+        outcome
+    }
+}
+
+/// One member that has the job's state, and some that are to get it.
+#[pyclass(frozen, module = "allrail._native")]
+pub struct Handover(Local<Arc<allrail::Handover>>);
+
+impl Handover {
+    fn run<T: Send + 'static>(
+        &self,
+        py: Python<'_>,
+        work: impl FnOnce(&allrail::Handover) -> Result<T> + Send + 'static,
+    ) -> PyResult<T> {
+        let handover = self.0.get()?;
+        let own = handover.clone();
+        interrupt::run(py, Interruptible::Running(unstable::group_of(handover)), move || work(&own))
+    }
+
+    fn share_as<T: Element>(&self, py: Python<'_>, name: String, buffer: Buffer) -> PyResult<()> {
+        // SAFETY: it is writable, and its owner goes wherever the view does.
+        let mut view = unsafe { buffer.view() };
+        let owner = buffer.owner;
+        self.run(py, move |handover| Ok((handover.share::<T>(&name, view.as_mut()), owner)))?
+            .0
+            .map_err(raised)
+    }
+}
+
+#[pymethods]
+impl Handover {
+    /// Whether this member gets the state, and does not give it.
+    #[getter]
+    fn is_receiver(&self) -> PyResult<bool> {
+        Ok(self.0.get()?.is_receiver())
+    }
+
+    /// Gives this buffer, or has it overwritten.
+    fn share(&self, py: Python<'_>, name: String, values: &Bound<'_, PyAny>) -> PyResult<()> {
+        let buffer = Buffer::of(values)
+            .map_err(|refusal| refusal.raise(py, format_args!("the state {name:?}")))?;
+        if !buffer.writable {
+            return Err(invalid(format!("the state {name:?} is read-only")));
+        }
+        with_element!(buffer.format, T => self.share_as::<T>(py, name, buffer))
+    }
+
+    /// Returns the giver's bytes.
+    #[pyo3(signature = (name, data=Vec::new()))]
+    fn share_bytes(&self, py: Python<'_>, name: String, mut data: Vec<u8>) -> PyResult<Vec<u8>> {
+        self.run(py, move |handover| handover.share_bytes(&name, &mut data).map(|()| data))
+    }
+}

@@ -1,0 +1,62 @@
+//! `allrail._native`, on which the Python package is built. `_native.pyi` describes it.
+#![cfg(feature = "extension")]
+#![allow(unsafe_code)]
+
+mod agreement;
+mod arguments;
+mod array;
+mod buffer;
+mod calls;
+mod communicator;
+mod coordinator;
+mod dlpack;
+mod elastic;
+mod error;
+mod fork;
+mod format;
+mod group;
+mod interrupt;
+mod memory;
+mod pending;
+mod registration;
+mod running;
+mod shards;
+mod showing;
+mod sigint;
+mod store;
+
+use pyo3::prelude::*;
+use std::ffi::OsString;
+
+/// Runs the `allrail` command on `arguments`. `command` starts it once more.
+#[pyfunction]
+fn main(py: Python<'_>, command: Vec<OsString>, arguments: Vec<OsString>) -> u8 {
+    py.detach(|| allrail_cli::execute(&command, &arguments))
+}
+
+#[pymodule(gil_used = true)]
+mod _native {
+    #[pymodule_export]
+    use crate::{
+        agreement::Agreement,
+        array::Array,
+        communicator::{Admitted, Communicator, admit, connect_node},
+        coordinator::{Coordinator, control_address, torch_standalone},
+        elastic::{Elastic, Handover, join},
+        group::Group,
+        main,
+        memory::Memory,
+        pending::Pending,
+        registration::Registration,
+        shards::Shard,
+        sigint::interrupts,
+        store::Store,
+    };
+
+    #[pymodule_init]
+    fn init() {
+        crate::fork::watch();
+        crate::interrupt::watch();
+        allrail_status::inspector::provide_stacks(crate::showing::stacks);
+    }
+}

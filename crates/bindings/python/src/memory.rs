@@ -1,0 +1,44 @@
+//! Memory from allrail's allocator, which arrays and tensors are laid over.
+
+use crate::error::raised;
+use crate::fork::Local;
+use pyo3::ffi;
+use pyo3::prelude::*;
+use std::ffi::c_int;
+
+/// Zeroed bytes with the buffer protocol.
+#[pyclass(frozen, module = "allrail._native")]
+pub struct Memory {
+    address: usize,
+    len: usize,
+    _buffer: Local<allrail::Buffer<u8>>,
+}
+
+impl Memory {
+    pub fn new(py: Python<'_>, group: &allrail::Group, len: usize) -> PyResult<Self> {
+        let mut buffer = py.detach(|| group.allocate::<u8>(len)).map_err(raised)?;
+        Ok(Self {
+            address: buffer.as_mut_ptr().expose_provenance(),
+            len,
+            _buffer: Local::new(buffer),
+        })
+    }
+}
+
+#[pymethods]
+impl Memory {
+    unsafe fn __getbuffer__(
+        this: Bound<'_, Self>,
+        view: *mut ffi::Py_buffer,
+        flags: c_int,
+    ) -> PyResult<()> {
+        let start = std::ptr::with_exposed_provenance_mut(this.get().address);
+        let len = this.get().len;
+        // SAFETY: Python gives a view to fill in, which then holds this object and so the memory.
+        match unsafe { ffi::PyBuffer_FillInfo(view, this.as_ptr(), start, len as isize, 0, flags) }
+        {
+            0 => Ok(()),
+            _ => Err(PyErr::fetch(this.py())),
+        }
+    }
+}

@@ -1,0 +1,85 @@
+//! Takes connections for a gRPC server, and bounds those that have yet to prove the token.
+
+use allrail_wire::{PROOF_LIMIT, max_unproven};
+use parking_lot::Mutex;
+use socket2::{SockRef, Socket};
+use std::collections::VecDeque;
+use std::io;
+use std::net::Shutdown;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::time::sleep;
+
+/// Clients leave a silent connection much sooner. This only frees what they left.
+const SILENCE_LIMIT: Duration = Duration::from_secs(60);
+/// No connection is pushed out sooner, or the members of a large job would push out each other. Later
+/// ones wait in the kernel meanwhile.
+const GRACE: Duration = Duration::from_millis(250);
+const ROOM_TICK: Duration = Duration::from_millis(1);
+
+/// A second handle to a socket, kept until its connection has proved the token.
+pub struct Unproven(Mutex<Option<Socket>>);
+
+impl Unproven {
+    pub fn pass(&self) {
+        self.0.lock().take();
+    }
+
+    fn end(this: &Weak<Self>) {
+        if let Some(socket) = this.upgrade().and_then(|this| this.0.lock().take()) {
+            let _ = socket.shutdown(Shutdown::Both);
+        }
+    }
+}
+
+pub struct Acceptor {
+    listener: TcpListener,
+    /// Oldest first.
+    unproven: VecDeque<(Instant, Weak<Unproven>)>,
+}
+
+impl Acceptor {
+    pub fn new(listener: std::net::TcpListener) -> io::Result<Self> {
+        Ok(Self { listener: TcpListener::from_std(listener)?, unproven: VecDeque::new() })
+    }
+
+    pub async fn next(&mut self) -> (TcpStream, Arc<Unproven>) {
+        loop {
+            match self.admit().await {
+                Ok(connection) => return connection,
+                // Out of descriptors, most likely: trying again at once would spin.
+                Err(_) => sleep(Duration::from_millis(50)).await,
+            }
+        }
+    }
+
+    async fn admit(&mut self) -> io::Result<(TcpStream, Arc<Unproven>)> {
+        let (stream, _) = self.listener.accept().await?;
+        allrail_net::keep_from_children(&stream);
+        allrail_net::tune_for_control(&stream, SILENCE_LIMIT)?;
+        self.make_room().await;
+        let unproven = Arc::new(Unproven(Mutex::new(Some(SockRef::from(&stream).try_clone()?))));
+        let watched = Arc::downgrade(&unproven);
+        self.unproven.push_back((Instant::now(), watched.clone()));
+        tokio::spawn(async move {
+            sleep(PROOF_LIMIT).await;
+            Unproven::end(&watched);
+        });
+        Ok((stream, unproven))
+    }
+
+    async fn make_room(&mut self) {
+        while self.unproven.len() >= max_unproven() {
+            let before = self.unproven.len();
+            self.unproven
+                .retain(|(_, other)| other.upgrade().is_some_and(|other| other.0.lock().is_some()));
+            if self.unproven.len() == before {
+                match self.unproven.pop_front_if(|(since, _)| since.elapsed() >= GRACE) {
+                    Some((_, oldest)) => Unproven::end(&oldest),
+                    None => sleep(ROOM_TICK).await,
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,27 @@
+//! gRPC servers and clients that only a job's own processes can use.
+
+mod acceptor;
+mod access;
+mod client;
+mod pages;
+mod peers;
+mod round_trip;
+mod server;
+mod tunnel;
+mod watched;
+
+pub use access::{Access, private_path};
+pub use allrail_net::listen;
+pub use client::{Connection, addresses, connect, describe, is_gone, is_unwelcome};
+pub use pages::serve_pages;
+pub use peers::{Contacts, Map, Peers};
+pub use round_trip::RoundTrip;
+pub use server::{Guard, serve};
+pub use tunnel::tunnel_service;
+
+/// The most bytes in a gRPC request.
+pub const MAX_REQUEST_BYTES: usize = 256 << 10;
+/// The most bytes in a gRPC response, which may describe every member.
+pub const MAX_RESPONSE_BYTES: usize = 32 << 20;
+
+const INCARNATION_KEY: &str = "allrail-incarnation";

@@ -1,0 +1,177 @@
+//! A gRPC server that keeps only connections that prove the token.
+
+use crate::acceptor::{Acceptor, Unproven};
+use crate::{Access, INCARNATION_KEY};
+use allrail_net::Stream;
+use allrail_telemetry::context;
+use futures_util::StreamExt;
+use std::io;
+use std::net::TcpListener;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tonic::codegen::http;
+use tonic::service::{Interceptor, InterceptorLayer, Routes};
+use tonic::transport::Server;
+use tonic::transport::server::Connected;
+use tonic::{Request, Status};
+use tonic_health::server::HealthReporter;
+use tonic_reflection::server::Builder;
+use tracing::Span;
+
+const MAX_CALLS_PER_CONNECTION: u32 = 256;
+/// The longest request that needs no token.
+const PUBLIC_BYTES: usize = 1024;
+
+/// What a call must show.
+#[derive(Clone)]
+pub struct Guard {
+    /// The job's secret and certificates.
+    pub access: Access,
+    /// The only incarnation that it may be addressed to, if the server is a member's.
+    pub incarnation: Option<u64>,
+}
+
+impl Interceptor for Guard {
+    fn call(&mut self, request: Request<()>) -> Result<Request<()>, Status> {
+        let metadata = |key| request.metadata().get(key).map_or(&[][..], |value| value.as_bytes());
+        // Probes have no token. They prove nothing, so their connections are soon closed.
+        if request.extensions().get::<Public>().is_some() {
+            return Ok(request);
+        }
+        let connection = request.extensions().get::<(Arc<Unproven>, bool)>();
+        if self.access.tls.is_some() && !connection.is_some_and(|&(_, secure)| secure) {
+            return Err(Status::unauthenticated(
+                "the job uses TLS: ALLRAIL_TLS must be set everywhere",
+            ));
+        }
+        if !self.access.token.accepts(metadata("authorization")) {
+            return Err(Status::unauthenticated(
+                "the token is wrong: ALLRAIL_TOKEN must be the same everywhere, or else all must be one user's and share /tmp",
+            ));
+        }
+        if self.incarnation.is_some_and(|own| {
+            ![&[], own.to_string().as_bytes()].contains(&metadata(INCARNATION_KEY))
+        }) {
+            return Err(Status::not_found("another process has taken its address"));
+        }
+        if let Some((unproven, _)) = connection {
+            unproven.pass();
+        }
+        Ok(request)
+    }
+}
+
+/// Marks a call to the health or reflection service.
+#[derive(Clone)]
+struct Public;
+
+fn mark<B>(mut request: http::Request<B>) -> http::Request<B> {
+    if request.uri().path().starts_with("/grpc.") {
+        request.extensions_mut().insert(Public);
+    }
+    request
+}
+
+/// A call gets a span only if its caller has one.
+fn trace(request: &http::Request<()>) -> Span {
+    let parent =
+        request.headers().get(context::TRACEPARENT).and_then(|parent| parent.to_str().ok());
+    let known =
+        request.uri().path().strip_prefix("/allrail.v1.").filter(|method| method.len() < 32);
+    parent.zip(known).map_or_else(Span::none, |(parent, method)| {
+        context::adopt(
+            tracing::info_span!("allrail.grpc", otel.kind = "server", rpc.method = method),
+            parent,
+        )
+    })
+}
+
+/// Serves `routes`, health and reflection on the current actix system for as long as that runs.
+/// It is healthy until it is told otherwise through the result.
+pub fn serve(listener: TcpListener, guard: Guard, routes: Routes) -> io::Result<HealthReporter> {
+    let (reporter, health) = tonic_health::server::health_reporter();
+    let schema = || {
+        let files = [allrail_proto::DESCRIPTORS, tonic_health::pb::FILE_DESCRIPTOR_SET];
+        files.into_iter().fold(Builder::configure(), Builder::register_encoded_file_descriptor_set)
+    };
+    let routes = routes
+        .add_service(health.max_decoding_message_size(PUBLIC_BYTES))
+        .add_service(
+            schema().build_v1().map_err(io::Error::other)?.max_decoding_message_size(PUBLIC_BYTES),
+        )
+        .add_service(
+            schema()
+                .build_v1alpha()
+                .map_err(io::Error::other)?
+                .max_decoding_message_size(PUBLIC_BYTES),
+        );
+    let acceptor = Acceptor::new(listener)?;
+    let incoming = futures_util::stream::unfold(acceptor, async |mut acceptor| {
+        Some((acceptor.next().await, acceptor))
+    });
+    let tls = guard.access.tls.clone();
+    let secure = move |(stream, unproven)| {
+        let tls = tls.clone();
+        async move {
+            Stream::accept_either(stream, tls.as_ref())
+                .await
+                .map(|stream| Guarded { stream, unproven })
+        }
+    };
+    // The acceptor bounds how many of these there are, and how long each takes.
+    let incoming = incoming
+        .map(secure)
+        .buffer_unordered(usize::MAX)
+        .filter(|stream| std::future::ready(stream.is_ok()));
+    let mut server = Server::builder()
+        .max_concurrent_streams(MAX_CALLS_PER_CONNECTION)
+        .trace_fn(trace)
+        .layer(tower::util::MapRequestLayer::new(mark))
+        .layer(InterceptorLayer::new(guard));
+    actix::spawn(server.add_routes(routes).serve_with_incoming(incoming));
+    Ok(reporter)
+}
+
+struct Guarded {
+    stream: Stream,
+    unproven: Arc<Unproven>,
+}
+
+impl Connected for Guarded {
+    /// With whether it has TLS.
+    type ConnectInfo = (Arc<Unproven>, bool);
+
+    fn connect_info(&self) -> Self::ConnectInfo {
+        (self.unproven.clone(), matches!(self.stream, Stream::Secure(_)))
+    }
+}
+
+impl AsyncRead for Guarded {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_read(context, buffer)
+    }
+}
+
+impl AsyncWrite for Guarded {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.stream).poll_write(context, bytes)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_flush(context)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(context)
+    }
+}

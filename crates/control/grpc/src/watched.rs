@@ -1,0 +1,98 @@
+//! A gRPC connection that is given up for its silence only once another way to its goal works.
+
+use crate::RoundTrip;
+use allrail_net::Stream;
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use std::io;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::time::{Instant, Sleep};
+
+/// How long a host on a LAN may acknowledge nothing before another way is tried.
+const SILENCE_LIMIT: Duration = Duration::from_secs(2);
+/// How often a connection that waits for an acknowledgement is looked at.
+const STEP: Duration = Duration::from_millis(250);
+
+/// Opens another connection to the same goal, and says whether that was answered.
+pub(crate) type Dial = Arc<dyn Fn() -> BoxFuture<'static, bool> + Send + Sync>;
+
+/// Fails its reads when a new connection gets through while this one does not. That loses nothing, since calls
+/// are made again. Behind a long queue the old one is answered first, and stays.
+pub(crate) struct Watched {
+    stream: Stream,
+    round_trip: RoundTrip,
+    dial: Dial,
+    /// When to look next. It is set only after a write, so that an idle connection costs nothing.
+    timer: Option<Pin<Box<Sleep>>>,
+    attempt: Option<BoxFuture<'static, bool>>,
+}
+
+impl Watched {
+    pub fn new(stream: Stream, round_trip: RoundTrip, dial: Dial) -> Self {
+        Self { stream, round_trip, dial, timer: None, attempt: None }
+    }
+
+    fn watch(&mut self, context: &mut Context<'_>) -> io::Result<()> {
+        while let Some(timer) = &mut self.timer {
+            let answer = self.attempt.as_mut().map(|attempt| attempt.poll_unpin(context));
+            self.attempt.take_if(|_| answer.is_some_and(|answer| answer.is_ready()));
+            let is_answered = answer == Some(Poll::Ready(true));
+            if !is_answered && timer.poll_unpin(context).is_pending() {
+                break;
+            }
+            let health = allrail_net::health(self.stream.socket())?;
+            let limit = self.round_trip.stretch(SILENCE_LIMIT);
+            if !health.is_waiting {
+                self.timer = None;
+                self.attempt = None;
+            } else if health.since_acknowledgement < limit {
+                self.attempt = None;
+                timer.as_mut().reset(Instant::now() + (limit - health.since_acknowledgement));
+            } else if is_answered {
+                return Err(io::ErrorKind::TimedOut.into());
+            } else {
+                self.attempt.get_or_insert_with(&*self.dial);
+                timer.as_mut().reset(Instant::now() + STEP);
+            }
+        }
+        Ok(())
+    }
+}
+
+impl AsyncRead for Watched {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        room: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let read = Pin::new(&mut self.stream).poll_read(context, room);
+        if read.is_pending() {
+            self.watch(context)?;
+        }
+        read
+    }
+}
+
+impl AsyncWrite for Watched {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        self.timer.get_or_insert_with(|| Box::pin(tokio::time::sleep(SILENCE_LIMIT)));
+        self.watch(context)?;
+        Pin::new(&mut self.stream).poll_write(context, bytes)
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_flush(context)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(context)
+    }
+}

@@ -1,0 +1,76 @@
+//! What the kernel has measured of a TCP connection.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd};
+use std::time::Duration;
+
+/// Linux never retransmits sooner than this after the round trip.
+const LEAST_RETRANSMISSION_MARGIN: Duration = Duration::from_millis(200);
+/// How likely it may be that a working connection needs longer than its recovery time.
+const BAD_LUCK: f64 = 1e-5;
+
+/// How a connection is doing, as seen below the program at its other end. That program may be busy or
+/// stopped, and its kernel still acknowledges.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Health {
+    /// Changes whenever the other end acknowledges something new.
+    pub acknowledged: u64,
+    /// How long ago the last acknowledgement came.
+    pub since_acknowledgement: Duration,
+    /// Whether something that was sent has yet to be acknowledged.
+    pub is_waiting: bool,
+    /// The shortest round trip so far, which has no queueing in it.
+    pub round_trip: Duration,
+    /// How long it may wait for an acknowledgement though it works, given its queues and losses.
+    pub recovery_time: Duration,
+}
+
+/// Reads `TCP_INFO`.
+pub fn health(socket: &impl AsFd) -> io::Result<Health> {
+    // SAFETY: the struct has only integers. An older kernel leaves the later ones zero.
+    let mut info: libc::tcp_info = unsafe { std::mem::zeroed() };
+    let mut len = size_of_val(&info) as libc::socklen_t;
+    let socket = socket.as_fd().as_raw_fd();
+    let room = (&raw mut info).cast();
+    // SAFETY: the kernel writes at most `len` bytes to `room`.
+    if unsafe { libc::getsockopt(socket, libc::IPPROTO_TCP, libc::TCP_INFO, room, &mut len) } != 0 {
+        return Err(io::Error::last_os_error());
+    }
+    let micros = |count: u32| Duration::from_micros(count.into());
+    // Bytes that could go and have not are held up by a device that is down.
+    let is_blocked = info.tcpi_notsent_bytes > 0 && info.tcpi_snd_wnd >= info.tcpi_snd_mss;
+    // A young connection says little, and may have begun to retransmit into a silence just now.
+    let loss = f64::from(info.tcpi_total_retrans.saturating_sub(2))
+        / (f64::from(info.tcpi_segs_out) + 50.0);
+    Ok(Health {
+        // The second also counts what is acknowledged out of order.
+        acknowledged: info.tcpi_bytes_acked + u64::from(info.tcpi_delivered),
+        since_acknowledgement: Duration::from_millis(info.tcpi_last_ack_recv.into()),
+        is_waiting: info.tcpi_unacked > 0 || info.tcpi_probes > 0 || is_blocked,
+        round_trip: micros(info.tcpi_min_rtt.min(info.tcpi_rtt)),
+        recovery_time: recovery_time(micros(info.tcpi_rtt), micros(info.tcpi_rttvar), loss),
+    })
+}
+
+/// The time for as many retransmissions, each after twice as long, as this `loss` may well take.
+fn recovery_time(round_trip: Duration, variation: Duration, loss: f64) -> Duration {
+    let timeout = round_trip + (4 * variation).max(LEAST_RETRANSMISSION_MARGIN);
+    // Either the packet or its acknowledgement may be lost.
+    let retransmissions = BAD_LUCK.log((2.0 * loss).clamp(1e-9, 0.5)).round().clamp(2.0, 6.0);
+    timeout * ((1 << retransmissions as u32) - 1) + round_trip
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn distance_and_loss_lengthen_the_recovery_time() {
+        let time = |round_trip_ms, loss| {
+            recovery_time(Duration::from_millis(round_trip_ms), Duration::ZERO, loss).as_millis()
+        };
+        assert_eq!([time(0, 0.0), time(0, 0.001), time(0, 0.05)], [600, 600, 6200]);
+        assert_eq!([time(1000, 0.0), time(0, 1.0)], [4600, 12_600]);
+    }
+}

@@ -1,0 +1,171 @@
+//! What is on its way over one link, and how fast that link has been.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+/// A shorter frame shows more of the link's latency than of its speed, so it is not timed.
+pub const TIMED_BYTES: usize = 16 << 10;
+/// How much of the past counts after each timed frame.
+const MEMORY: f32 = 31.0 / 32.0;
+/// A link that is too slow to get traffic is measured anew after this long. Each further time it rests
+/// twice as long, up to [`REST_FACTOR`] times as long as the measurement takes. So one bad
+/// measurement, as just after an outage, is soon corrected.
+const REST: Duration = Duration::from_millis(200);
+const REST_FACTOR: f32 = 10.0;
+/// A shaped link lets a burst through after a rest, so this many fillers in a row may be fast by that alone.
+const BURST_FILLERS: u8 = 2;
+/// What a new link may have on its way. Each frame that arrives adds its size, since a burst can
+/// pass a shaped link much faster than a stream.
+const FIRST_WINDOW: u64 = 128 << 10;
+
+struct Flight {
+    /// `None` for a filler.
+    number: Option<u64>,
+    bytes: u32,
+    timed: bool,
+}
+
+#[derive(Default)]
+pub struct Gauge {
+    flights: VecDeque<Flight>,
+    /// How many flights have ended. Wraps.
+    ended: u32,
+    ended_when_asked: u32,
+    /// How many fillers in a row have measured it.
+    fillers: u8,
+    /// How many fillers in a row were too fast to be believed.
+    unconfirmed: u8,
+    /// The bytes of the flights.
+    pub backlog: u64,
+    delivered: u64,
+    /// How many flights are timed, and since when the first has had the link to itself. With none,
+    /// when the last arrived.
+    timed: u32,
+    since: Duration,
+    /// Lately: the bytes of timed flights, and the seconds that they took.
+    bytes: f32,
+    seconds: f32,
+}
+
+impl Gauge {
+    /// `now` is given for a flight that is to be timed.
+    #[inline]
+    pub fn depart(&mut self, number: Option<u64>, bytes: u64, now: Option<Duration>) {
+        if let Some(now) = now {
+            self.since = if self.timed == 0 { now } else { self.since };
+            self.timed += 1;
+        }
+        self.backlog += bytes;
+        self.flights.push_back(Flight { number, bytes: bytes as u32, timed: now.is_some() });
+    }
+
+    /// Whether the first flight is a frame numbered below `acked`.
+    #[inline]
+    pub fn is_behind(&self, acked: u64) -> bool {
+        self.flights.front().and_then(|flight| flight.number).is_some_and(|number| number < acked)
+    }
+
+    /// Whether a flight is left of the first `seen` that the link ever had.
+    #[inline]
+    pub fn is_short_of(&self, seen: u32) -> bool {
+        seen.wrapping_sub(self.ended) as i32 > 0 && !self.flights.is_empty()
+    }
+
+    /// Ends the first flight, and returns its frame's number.
+    #[inline]
+    pub fn arrive(&mut self, clock: fn() -> Duration) -> Option<u64> {
+        let Flight { number, bytes, timed } = self.flights.pop_front()?;
+        self.ended = self.ended.wrapping_add(1);
+        self.backlog -= u64::from(bytes);
+        self.delivered += u64::from(bytes);
+        if timed {
+            let now = clock();
+            let is_filler = number.is_none();
+            let seconds = (now - self.since).as_secs_f32();
+            let is_faster = 1.25 * seconds * self.bytes < bytes as f32 * self.seconds;
+            if is_filler && is_faster && self.unconfirmed < BURST_FILLERS {
+                self.unconfirmed += 1;
+            } else {
+                self.unconfirmed = 0;
+                // A filler follows a rest, after which the past says little.
+                let memory = if is_filler { 0.0 } else { MEMORY };
+                self.fillers = if is_filler { self.fillers.saturating_add(1) } else { 0 };
+                self.bytes = self.bytes * memory + bytes as f32;
+                self.seconds = self.seconds * memory + seconds;
+            }
+            self.since = now;
+            self.timed -= 1;
+        }
+        number
+    }
+
+    /// In how many seconds `bytes` more would have arrived, if the link has been measured. Time
+    /// without an answer counts against it, so a link that falls silent soon gets nothing more.
+    pub fn forecast(&self, bytes: u64, now: Duration) -> Option<f32> {
+        let waited = if self.timed > 0 { (now - self.since).as_secs_f32() } else { 0.0 };
+        (self.bytes > 0.0)
+            .then(|| (self.backlog + bytes) as f32 * (self.seconds + waited) / self.bytes)
+    }
+
+    /// How much the link has lately carried in `time`.
+    pub fn bytes_in(&self, time: Duration) -> u64 {
+        (self.bytes / self.seconds * time.as_secs_f32()) as u64
+    }
+
+    /// Whether it is time to measure the link with a filler of `bytes`.
+    pub fn is_stale(&self, bytes: u64, now: Duration) -> bool {
+        let shortest = REST.as_secs_f32();
+        let longest = shortest * f32::from(self.fillers.saturating_sub(1)).exp2();
+        let rested = |takes: f32| {
+            (now - self.since).as_secs_f32() >= (REST_FACTOR * takes).min(longest).max(shortest)
+        };
+        self.timed == 0 && (self.unconfirmed > 0 || self.forecast(bytes, now).is_none_or(rested))
+    }
+
+    /// Whether a flight has ended since this was last asked.
+    pub fn has_delivered_since_asked(&mut self) -> bool {
+        std::mem::replace(&mut self.ended_when_asked, self.ended) != self.ended
+    }
+
+    /// Whether a timed frame has got through, and so long packets do.
+    pub fn has_carried_data(&self) -> bool {
+        self.bytes > 0.0
+    }
+
+    /// How much the link has shown that it can be trusted with.
+    pub fn window(&self) -> u64 {
+        FIRST_WINDOW + self.delivered
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_slow_measurement_is_soon_repeated_and_a_slow_link_rests_longer_each_time() {
+        const NOW: Duration = Duration::from_secs(2);
+        let mut gauge = Gauge::default();
+        let mut rest_after_a_filler = || {
+            gauge.depart(None, 1000, Some(NOW / 2));
+            gauge.arrive(|| NOW);
+            (1..)
+                .map(|tenths| 100 * tenths + 1)
+                .find(|&ms| gauge.is_stale(1000, NOW + Duration::from_millis(ms)))
+        };
+        let rests = [(); 8].map(|()| rest_after_a_filler().unwrap() - 1);
+        assert_eq!(rests, [200, 400, 800, 1600, 3200, 6400, 10_000, 10_000]);
+    }
+
+    #[test]
+    fn a_slow_link_is_taken_for_fast_only_after_three_fast_fillers() {
+        const NOW: Duration = Duration::from_secs(2);
+        let mut gauge = Gauge::default();
+        let forecasts = [1000, 1, 1, 1000, 1, 1, 1].map(|ms| {
+            gauge.depart(None, 1000, Some(NOW - Duration::from_millis(ms)));
+            gauge.arrive(|| NOW);
+            (gauge.forecast(1000, NOW).unwrap() * 1000.0).round() as u32
+        });
+        assert_eq!(forecasts, [1000, 1000, 1000, 1000, 1000, 1000, 1]);
+    }
+}

@@ -1,0 +1,434 @@
+//! A reliable, flow-controlled stream of frames to each peer, whatever links carry it.
+//!
+//! Channels see to credit, acknowledgements, replay, striping and the watching of links. They know
+//! nothing of what the frames mean, and have no sockets, threads or clock of their own.
+#![allow(unsafe_code)]
+
+mod event;
+mod gauge;
+mod inbox;
+mod landings;
+mod limits;
+mod link;
+mod links;
+mod log;
+mod monitor;
+mod outbound;
+mod pool;
+mod relay;
+mod watchdog;
+
+pub use event::{LinkEvent, Reason};
+pub use landings::Landing;
+pub use limits::{Limits, MAX_REQUESTS_TO_SEND, cost};
+pub use link::{LinkState, Way};
+pub use links::LostLink;
+pub use log::{Replay, Source};
+pub use monitor::LinkTimeouts;
+pub use outbound::Outgoing;
+pub use pool::{Buffer, Pool};
+pub use relay::{Relays, is_leg};
+
+use allrail_rail::LinkId;
+use allrail_types::{Error, ErrorKind, Member};
+use allrail_wire::{Header, Kind, widen};
+use inbox::Inbox;
+use link::{Due, Ids, Link};
+use log::{Log, Memory};
+use slab::Slab;
+use smallvec::SmallVec;
+use std::collections::VecDeque;
+use std::time::Duration;
+
+/// Names a stream of frames to one member. A member's own number is its main channel. It also has
+/// one for each rail, for messages that are pinned to it.
+pub type ChannelId = u32;
+
+/// The number that the channels' owner gives to a call.
+pub type CallId = u32;
+
+/// Says whose memory a frame refers to, so that it can be given back.
+#[derive(Clone, Copy, Debug)]
+pub struct Lender {
+    /// The call.
+    pub call: CallId,
+    /// Which part of it. Only the owner reads this.
+    pub part: [u32; 2],
+}
+
+#[derive(Default)]
+struct Channel {
+    /// Places in the table of links, best first.
+    links: SmallVec<[u32; 4]>,
+    /// How many of those carry frames: the proven ones of the lowest tier.
+    usable: usize,
+    /// Whether it has lost a link or has none that works, and nothing has got through since.
+    troubled: bool,
+    /// Whether it is to have a link though no frame waits for one.
+    wanted: bool,
+    /// Whether it has had or wanted a link.
+    opened: bool,
+    /// Whether the peer has left, so that nothing is kept for it.
+    closed: bool,
+    /// Whether it is in a list of channels to look at.
+    listed: bool,
+    own: bool,
+    log: Log,
+    spent: u64,
+    refunded: u64,
+    requests_to_send: u32,
+    inbox: Inbox,
+}
+
+/// One member's channels, and the links that carry them.
+pub struct Channels {
+    channels: Vec<Channel>,
+    links: Slab<Link>,
+    ids: Ids,
+    /// The channels that may have something to send: to others, and to this member itself.
+    listed: [VecDeque<ChannelId>; 2],
+    /// Every channel to another member that has been opened.
+    opened: Vec<monitor::Monitor>,
+    /// The time for which the links have been watched.
+    watched: Duration,
+    /// By rail, its place in this member's order of preference.
+    preference: Vec<usize>,
+    members: u32,
+    epoch: u16,
+    /// By rail, the payload bytes that were sent and received.
+    totals: Vec<[u64; 2]>,
+    window: u64,
+    replay_limit: isize,
+    clock: fn() -> Duration,
+    memory: Memory,
+    events: VecDeque<LinkEvent>,
+}
+
+impl Channels {
+    /// The member's channels to itself have a link from the start, on one more rail than there is.
+    pub fn new(me: Member, members: u32, rails: usize, clock: fn() -> Duration) -> Self {
+        let mut this = Self {
+            channels: (0..members * (1 + rails as u32)).map(|_| Channel::default()).collect(),
+            links: Slab::new(),
+            ids: Ids::default(),
+            listed: Default::default(),
+            opened: Vec::new(),
+            watched: Duration::ZERO,
+            preference: (0..=rails).collect(),
+            members,
+            epoch: 0,
+            totals: vec![[0; 2]; rails + 1],
+            window: 0,
+            replay_limit: 0,
+            clock,
+            memory: Memory::default(),
+            events: VecDeque::new(),
+        };
+        for id in this.all().skip(me as usize).step_by(members as usize) {
+            this.channels[id as usize] = Channel { own: true, opened: true, ..Channel::default() };
+            this.link_up(id, Way { rail: rails, lossless: true, ..Way::default() });
+        }
+        this
+    }
+
+    /// Sets the epoch and the bounds on memory.
+    pub fn configure(&mut self, epoch: u32, limits: Limits) {
+        self.epoch = epoch as u16;
+        self.window = limits.window_bytes;
+        // Copies from the epoch before may still be held.
+        let before = std::mem::replace(&mut self.replay_limit, limits.replay_bytes as isize);
+        self.memory.replay_bytes += self.replay_limit - before;
+        self.memory.pool.limit_bytes = limits.pool_bytes;
+    }
+
+    /// From now on the frames of any other epoch are dropped, requests to send among them.
+    pub fn enter(&mut self, epoch: u32) {
+        self.epoch = epoch as u16;
+        self.channels.iter_mut().for_each(|channel| channel.requests_to_send = 0);
+    }
+
+    /// Starts the channels to a seat anew, if they were closed.
+    pub fn reopen(&mut self, seat: Member) {
+        for id in self.all().skip(seat as usize).step_by(self.members as usize) {
+            let channel = &mut self.channels[id as usize];
+            if channel.closed {
+                *channel = Channel { listed: channel.listed, ..Channel::default() };
+                self.opened.retain(|monitor| monitor.channel != id);
+            }
+        }
+    }
+
+    /// Every channel.
+    pub fn all(&self) -> std::ops::Range<ChannelId> {
+        0..self.channels.len() as ChannelId
+    }
+
+    /// The channel to `member`: its main one, or that for messages pinned to `rail`.
+    pub fn id(&self, member: Member, rail: Option<usize>) -> ChannelId {
+        member + self.members * rail.map_or(0, |rail| rail as u32 + 1)
+    }
+
+    /// The member at a channel's far end.
+    #[inline]
+    pub fn member(&self, channel: ChannelId) -> Member {
+        channel % self.members
+    }
+
+    /// The rail that a channel is pinned to.
+    pub fn rail(&self, channel: ChannelId) -> Option<usize> {
+        (channel / self.members).checked_sub(1).map(|rail| rail as usize)
+    }
+
+    /// Whether there may be a frame to send or memory to give back.
+    #[inline]
+    pub fn has_work(&self) -> bool {
+        !self.memory.returned.is_empty() || self.listed.iter().any(|peers| !peers.is_empty())
+    }
+
+    /// The buffers that are free for reuse.
+    #[inline]
+    pub fn pool(&mut self) -> &mut Pool {
+        &mut self.memory.pool
+    }
+
+    /// A copy of `bytes` to send.
+    #[inline]
+    pub fn keep(&mut self, bytes: &[u8]) -> Source {
+        self.memory.keep(bytes)
+    }
+
+    /// The next lender whose memory no frame refers to any more, and whether its transfer was
+    /// completed. It was not if its link went down while the payload was landing.
+    #[inline]
+    pub fn next_returned(&mut self) -> Option<(Lender, bool)> {
+        self.memory.returned.pop_front()
+    }
+
+    /// The oldest event that has not been taken.
+    #[inline]
+    pub fn next_event(&mut self) -> Option<LinkEvent> {
+        self.events.pop_front()
+    }
+
+    /// Adds an event after those that wait.
+    pub fn raise(&mut self, event: LinkEvent) {
+        self.events.push_back(event);
+    }
+
+    /// By rail, the payload bytes that were sent and received.
+    pub fn totals(&self) -> &[[u64; 2]] {
+        &self.totals
+    }
+
+    /// Counts a payload that goes out on `rail`.
+    #[inline]
+    pub fn count_sent(&mut self, rail: usize, bytes: u32) {
+        self.totals[rail][0] += u64::from(bytes);
+    }
+
+    /// Counts a payload that has come on `rail` to be relayed.
+    pub fn count_relayed(&mut self, rail: usize, bytes: u32) {
+        self.totals[rail][1] += u64::from(bytes);
+    }
+
+    /// Takes the credit for sending `len` bytes unasked, if there is enough.
+    #[inline]
+    pub fn spend(&mut self, peer: ChannelId, len: usize) -> bool {
+        let channel = &mut self.channels[peer as usize];
+        let enough = channel.spent + cost(len) - channel.refunded <= self.window;
+        if enough {
+            channel.spent += cost(len);
+        }
+        enough
+    }
+
+    /// Queues a frame.
+    #[inline]
+    pub fn send(&mut self, peer: ChannelId, kind: Kind, header: Header, source: Source) {
+        let channel = &mut self.channels[peer as usize];
+        let len = match &source {
+            Source::Piece { span, .. } => span.len(),
+            Source::Copy(buffer) => buffer.span().len(),
+            Source::None => 0,
+        };
+        let flags = header.flags & !Header::ACK_NOW;
+        let kind = kind as u8;
+        let len = len as u32;
+        let epoch = self.epoch;
+        channel.log.push(Header { kind, len, flags, epoch, ..header }, source);
+        if channel.closed {
+            return channel.log.abandon(&mut self.memory);
+        }
+        if !channel.opened {
+            self.open(peer);
+            self.events.push_back(LinkEvent::NeedLink(peer));
+        }
+        self.list(peer);
+    }
+
+    #[inline]
+    fn list(&mut self, peer: ChannelId) {
+        let channel = &mut self.channels[peer as usize];
+        if !std::mem::replace(&mut channel.listed, true) {
+            self.listed[usize::from(channel.own)].push_back(peer);
+        }
+    }
+
+    /// Does what concerns only the link of a whole frame, and returns its channel and rail.
+    #[inline]
+    pub fn hear(&mut self, id: LinkId, header: &Header) -> (ChannelId, usize) {
+        let rail = self.link(id).way.rail;
+        self.totals[rail][1] += u64::from(header.len);
+        let link = self.link(id);
+        let peer = link.channel;
+        let asks = header.flags & Header::ACK_NOW != 0;
+        link.watchdog.heard = true;
+        if asks {
+            link.owe(if header.kind == Kind::Filler as u8 { Due::Ack } else { Due::News });
+        }
+        if header.kind != Kind::Ack as u8 {
+            link.seen = link.seen.wrapping_add(1);
+        } else {
+            let link = &mut self.links[Ids::place(id)];
+            let log = &mut self.channels[peer as usize].log;
+            while link.gauge.is_short_of(header.sequence) {
+                link.gauge
+                    .arrive(self.clock)
+                    .into_iter()
+                    .for_each(|number| log.delivered(number, &mut self.memory));
+            }
+        }
+        if !self.link(id).proven {
+            self.prove(id);
+        }
+        // Frames may have waited for room on a link.
+        if asks || self.channels[peer as usize].log.peek().is_some() {
+            self.list(peer);
+        }
+        (peer, rail)
+    }
+
+    /// Whether a frame that is on its way is one that the engine has yet to see.
+    #[inline]
+    pub fn is_new(&self, peer: ChannelId, header: &Header) -> bool {
+        header.epoch == self.epoch && self.channels[peer as usize].inbox.is_new(header)
+    }
+
+    /// Does a whole frame's accounting. Returns its kind if it is still to be acted on. The engine
+    /// must [`consume`](Self::consume) such a frame in the end.
+    #[inline]
+    pub fn admit(
+        &mut self,
+        peer: ChannelId,
+        header: &Header,
+    ) -> Result<Option<Kind>, &'static str> {
+        let channel = &mut self.channels[peer as usize];
+        let kind = header.kind().ok_or("a frame of an unknown kind")?;
+        channel.log.acknowledge(header.ack, &mut self.memory)?;
+        for &place in &channel.links {
+            let gauge = &mut self.links[place as usize].gauge;
+            while gauge.is_behind(channel.log.acked) {
+                gauge.arrive(self.clock);
+            }
+        }
+        channel.refunded = channel.refunded.max(widen(header.credit, channel.refunded));
+        if channel.refunded > channel.spent {
+            channel.refunded = channel.spent;
+            return Err("credit that it was never owed");
+        }
+        let new = !matches!(kind, Kind::Ack | Kind::Filler) && channel.inbox.is_new(header);
+        if new {
+            channel.inbox.accept(header)?;
+            match kind {
+                Kind::Eager => channel.inbox.charge(cost(header.len as usize), self.window)?,
+                Kind::RequestToSend => channel.inbox.count_request_to_send()?,
+                Kind::ClearToSend => {
+                    channel.requests_to_send = channel.requests_to_send.saturating_sub(1)
+                }
+                _ => {}
+            }
+        }
+        if channel.inbox.owes_ack(self.window) {
+            self.list(peer);
+        }
+        if new && header.epoch != self.epoch {
+            self.consume(peer, header);
+            return Ok(None);
+        }
+        Ok(new.then_some(kind))
+    }
+
+    /// An admitted frame no longer takes any room.
+    #[inline]
+    pub fn consume(&mut self, peer: ChannelId, header: &Header) {
+        let inbox = &mut self.channels[peer as usize].inbox;
+        match header.kind() {
+            Some(Kind::Eager) => inbox.free(cost(header.len as usize)),
+            Some(Kind::RequestToSend) => inbox.settle_request_to_send(),
+            _ => {}
+        }
+        if inbox.owes_ack(self.window) {
+            self.list(peer);
+        }
+    }
+
+    /// Gives the memory of `call` back as early as possible.
+    pub fn withdraw(&mut self, call: CallId) {
+        self.channels.iter_mut().for_each(|channel| channel.log.withdraw(call, &mut self.memory));
+    }
+
+    /// Sends the acknowledgements that were waiting for other traffic to ride on.
+    pub fn acknowledge_all(&mut self) {
+        for index in 0..self.opened.len() {
+            let peer = self.opened[index].channel;
+            let channel = &self.channels[peer as usize];
+            // A lossless link keeps no copies that an acknowledgement could free.
+            let lossy = |&place: &u32| !self.links[place as usize].way.lossless;
+            if channel.inbox.has_news() && channel.links.iter().any(lossy) {
+                self.owe(peer, Due::News);
+            }
+        }
+    }
+
+    /// Owes the peer something on each link.
+    fn owe(&mut self, peer: ChannelId, due: Due) {
+        self.channels[peer as usize]
+            .links
+            .iter()
+            .for_each(|&place| self.links[place as usize].owe(due));
+        self.list(peer);
+    }
+
+    /// Asks for the acknowledgements that are missing, and returns the members that owe them.
+    pub fn drain(&mut self) -> Vec<Member> {
+        let owing: Vec<_> = self
+            .all()
+            .filter(|&peer| !self.channels[peer as usize].log.is_acknowledged())
+            .collect();
+        owing.iter().for_each(|&peer| self.owe(peer, Due::Question));
+        let members: std::collections::BTreeSet<_> =
+            owing.into_iter().map(|peer| self.member(peer)).collect();
+        members.into_iter().collect()
+    }
+
+    /// The members to which frames are on their way, or wait to go.
+    pub fn sending_to(&self) -> std::collections::BTreeSet<Member> {
+        let channels = self.opened.iter().map(|monitor| monitor.channel);
+        let busy = channels.filter(|&peer| !self.channels[peer as usize].log.is_empty());
+        busy.map(|peer| self.member(peer)).collect()
+    }
+
+    /// Counts a request to send against the quota, unless it is used up.
+    pub fn request_to_send(&mut self, peer: ChannelId) -> Result<(), Error> {
+        let requests_to_send = &mut self.channels[peer as usize].requests_to_send;
+        let peer = peer % self.members;
+        if *requests_to_send == MAX_REQUESTS_TO_SEND {
+            let message = format!(
+                "more than {MAX_REQUESTS_TO_SEND} pieces wait for rank {peer} to receive them"
+            );
+            return Err(Error::blaming(ErrorKind::Limit, &[peer], message));
+        }
+        *requests_to_send += 1;
+        Ok(())
+    }
+}

@@ -1,0 +1,45 @@
+//! Bounds on memory.
+
+/// The most requests to send that one member may have made to another and not yet had cleared.
+pub const MAX_REQUESTS_TO_SEND: u32 = 65_536;
+
+/// The most that may be on its way over one of several links.
+pub(crate) const LINK_WINDOW_BYTES: u64 = 16 << 20;
+
+/// The most that may be on its way over a relayed link, and so wait in a relay.
+pub(crate) const RELAY_WINDOW_BYTES: u64 = 1 << 20;
+
+/// A relay closes a link of which it holds more. A frame may start just inside the window.
+pub(crate) const RELAY_LIMIT_BYTES: u64 = 4 * RELAY_WINDOW_BYTES;
+
+/// How one rank's memory is spent. Every rank derives the same window.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Limits {
+    /// How much each peer may send unasked.
+    pub window_bytes: u64,
+    /// How much may be held as copies for replay.
+    pub replay_bytes: usize,
+    /// How much freed memory is kept for reuse.
+    pub pool_bytes: usize,
+    /// How much may be held of messages that no receive has asked for.
+    pub hold_bytes: usize,
+}
+
+impl Limits {
+    /// Divides `budget_bytes` in a job of `members`.
+    pub fn new(budget_bytes: usize, hold_bytes: usize, members: u32) -> Self {
+        let share = budget_bytes as u64 / 2 / u64::from(members.saturating_sub(1).max(1));
+        Self {
+            window_bytes: share.min(8 << 20),
+            replay_bytes: budget_bytes / 4,
+            pool_bytes: budget_bytes / 4,
+            hold_bytes,
+        }
+    }
+}
+
+/// The credit that a payload costs: what its receiver needs to hold it, bookkeeping included.
+#[inline]
+pub fn cost(len: usize) -> u64 {
+    crate::pool::capacity(len) as u64 + 448
+}

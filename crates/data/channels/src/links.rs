@@ -1,0 +1,214 @@
+//! How a channel's links come and go.
+
+use crate::link::{Due, Ids, Link, Way};
+use crate::monitor::Monitor;
+use crate::{ChannelId, Channels};
+use crate::{Landing, LinkEvent, LinkState, Reason};
+use allrail_rail::LinkId;
+use allrail_types::Member;
+
+/// The most links on one path whose far end has yet to answer.
+const MAX_OPENING: usize = 4;
+
+/// What is left of a link that is down.
+pub struct LostLink {
+    /// Its channel.
+    pub channel: ChannelId,
+    /// How it ran.
+    pub way: Way,
+    /// Whether it was carrying frames.
+    pub in_use: bool,
+    /// Whether it has been seen to carry long frames.
+    pub has_carried_data: bool,
+    /// The payloads that it had not finished reading.
+    pub landings: Vec<Landing>,
+}
+
+impl Channels {
+    /// A link that has not been taken down.
+    #[inline]
+    pub(crate) fn link(&mut self, id: LinkId) -> &mut Link {
+        &mut self.links[Ids::place(id)]
+    }
+
+    /// Every link to another member, with its channel and its rail.
+    pub fn all_links(&self) -> impl Iterator<Item = (LinkId, ChannelId, usize)> {
+        self.links().map(|link| (link.id, link.channel, link.way.rail))
+    }
+
+    /// A channel's links, best first, and how each stands.
+    pub fn links_of(&self, peer: ChannelId) -> impl Iterator<Item = (LinkId, Way, LinkState)> {
+        self.links_in(peer).map(|link| (link.id, link.way, link.state()))
+    }
+
+    /// The channel of a link that is still there.
+    #[inline]
+    pub fn channel_of(&mut self, id: LinkId) -> ChannelId {
+        self.link(id).channel
+    }
+
+    /// The rail of a link, unless that link is gone.
+    pub fn rail_of(&mut self, id: LinkId) -> Option<usize> {
+        self.has_link(id).then(|| self.link(id).way.rail)
+    }
+
+    /// Part of a frame has come on a link, which shows that it lives.
+    #[inline]
+    pub fn hear_part(&mut self, id: LinkId) {
+        self.link(id).watchdog.heard = true;
+    }
+
+    pub(crate) fn has_link(&self, id: LinkId) -> bool {
+        self.links.get(Ids::place(id)).is_some_and(|link| link.id == id)
+    }
+
+    /// The links to other members.
+    pub(crate) fn links(&self) -> impl Iterator<Item = &Link> {
+        self.opened.iter().flat_map(|monitor| self.links_in(monitor.channel))
+    }
+
+    /// Best first.
+    #[inline]
+    pub(crate) fn links_in(&self, peer: ChannelId) -> impl Iterator<Item = &Link> + Clone {
+        self.channels[peer as usize].links.iter().map(|&place| &self.links[place as usize])
+    }
+
+    /// Whether the peer has left, so that nothing is kept for it.
+    pub fn is_closed(&self, peer: ChannelId) -> bool {
+        self.channels[peer as usize].closed
+    }
+
+    pub(super) fn open(&mut self, peer: ChannelId) {
+        if !std::mem::replace(&mut self.channels[peer as usize].opened, true) {
+            self.opened.push(Monitor::new(peer));
+        }
+    }
+
+    /// Counts the channel as waiting for a link until it has one, though no frame does.
+    pub fn want(&mut self, peer: ChannelId) {
+        self.open(peer);
+        self.channels[peer as usize].wanted = true;
+    }
+
+    /// Adds a link to a channel, and returns its id.
+    pub fn link_up(&mut self, peer: ChannelId, way: Way) -> LinkId {
+        self.open(peer);
+        let id = self.ids.next(self.links.vacant_key());
+        let mut link = Link::new(id, peer, way);
+        if let Some(older) = self.links_in(peer).filter(|other| other.way.path == way.path).last() {
+            link.watchdog = older.watchdog.successor();
+        }
+        link.proven = self.channels[peer as usize].own;
+        if !link.proven {
+            link.owe(Due::Question);
+        }
+        // The far end may be using one that has yet to answer here, so only a surplus is closed.
+        let opening =
+            self.links_in(peer).filter(|other| other.way.path == way.path && !other.proven);
+        let oldest = opening.clone().min_by_key(|other| other.way.generation);
+        let surplus = oldest.filter(|_| opening.count() >= MAX_OPENING).map(|oldest| oldest.id);
+        self.events.extend(surplus.map(|id| LinkEvent::Fence(id, Reason::Replaced)));
+        let place = self.links.insert(link);
+        self.channels[peer as usize].links.push(place as u32);
+        self.rank_links(peer);
+        id
+    }
+
+    /// Has the links closed that were on the path of `way` before it.
+    pub(super) fn replace_older(&mut self, peer: ChannelId, way: Way) {
+        for &place in &self.channels[peer as usize].links {
+            let link = &self.links[place as usize];
+            if link.way.path == way.path && link.way.generation < way.generation {
+                self.events.push_back(LinkEvent::Fence(link.id, Reason::Replaced));
+            }
+        }
+    }
+
+    /// Takes back all that a link had. It must be fenced.
+    pub fn link_down(&mut self, id: LinkId) -> LostLink {
+        let link = self.links.remove(Ids::place(id));
+        let channel = &mut self.channels[link.channel as usize];
+        let index = channel.links.iter().position(|&place| place as usize == Ids::place(id));
+        let index = index.expect("a link is in its channel");
+        let in_use = index < channel.usable;
+        channel.links.remove(index);
+        channel.troubled |= in_use;
+        channel.log.rewind(id, &mut self.memory);
+        for landing in &link.landings {
+            if let Landing::Direct { lender, .. } = landing {
+                self.memory.returned.push_back((*lender, false));
+            }
+        }
+        self.rank_links(link.channel);
+        self.owe(link.channel, Due::News);
+        LostLink {
+            channel: link.channel,
+            way: link.way,
+            in_use,
+            has_carried_data: link.gauge.has_carried_data(),
+            landings: link.landings.into(),
+        }
+    }
+
+    /// Sets this member's order of rails, best first.
+    pub fn prefer(&mut self, rails: &[usize]) {
+        rails.iter().enumerate().for_each(|(place, &rail)| self.preference[rail] = place);
+        (0..self.opened.len()).for_each(|index| self.rank_links(self.opened[index].channel));
+    }
+
+    /// Works out which links are to be used.
+    pub(super) fn rank_links(&mut self, peer: ChannelId) {
+        let channel = &mut self.channels[peer as usize];
+        let links = &mut self.links;
+        channel.links.sort_by_key(|&place| {
+            let Link { proven, way, .. } = links[place as usize];
+            (!proven, way.tier, self.preference[way.rail], way.path)
+        });
+        let best = channel.links.first().map(|&place| &links[place as usize]);
+        let tier = best.filter(|link| link.proven).map(|link| link.way.tier);
+        let in_use = |link: &Link| link.proven && Some(link.way.tier) == tier;
+        channel.usable =
+            channel.links.iter().filter(|&&place| in_use(&links[place as usize])).count();
+        for &place in &channel.links {
+            let link = &mut links[place as usize];
+            link.wants_filler =
+                channel.usable > 1 && in_use(link) && link.gauge.is_stale(0, (self.clock)());
+        }
+        if !channel.own {
+            self.list(peer);
+        }
+    }
+
+    /// Stops sending to one member, or to all, for good. Those links must be fenced.
+    pub fn close(&mut self, only: Option<Member>) {
+        let (first, lender) = only.map_or((0, 1), |member| (member, self.members));
+        for peer in self.all().skip(first as usize).step_by(lender as usize) {
+            let channel = &mut self.channels[peer as usize];
+            channel.closed = true;
+            channel.log.abandon(&mut self.memory);
+            while let Some(id) = self.links_in(peer).last().map(|link| link.id) {
+                self.link_down(id);
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_link_that_has_yet_to_answer_outlasts_a_newer_one_unless_there_are_many() {
+        let mut channels = Channels::new(1, 2, 1, Default::default);
+        let mut open = |generation| {
+            let id = channels.link_up(0, Way { generation, ..Way::default() });
+            let fenced = channels.events.drain(..).find_map(|event| match event {
+                LinkEvent::Fence(id, _) => Some(id),
+                _ => None,
+            });
+            (id, fenced)
+        };
+        let opened = [1, 2, 3, 4, 5].map(&mut open);
+        assert_eq!(opened.map(|link| link.1), [None, None, None, None, Some(opened[0].0)]);
+    }
+}

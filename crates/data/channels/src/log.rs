@@ -1,0 +1,270 @@
+//! The frames for one peer that may still have to be sent, or sent again.
+
+use crate::inbox::MAX_REORDER;
+use crate::pool::{Buffer, Pool, capacity};
+use crate::{CallId, Lender};
+use allrail_rail::{LinkId, Span, Transfer};
+use allrail_wire::{Header, widen};
+use std::collections::VecDeque;
+
+/// The memory that a frame refers to.
+pub enum Source {
+    /// It has no payload.
+    None,
+    /// A call's piece.
+    Piece {
+        /// Where it lies.
+        span: Span,
+        /// Whose it is.
+        lender: Lender,
+        /// What it would be replayed from.
+        replay: Replay,
+    },
+    /// Memory of the channels' own.
+    Copy(Buffer),
+}
+
+/// What all logs share.
+#[derive(Default)]
+pub struct Memory {
+    pub pool: Pool,
+    /// The bytes that replay copies may still take.
+    pub replay_bytes: isize,
+    /// Those whose memory no frame refers to any more, and whether their transfer was completed.
+    pub returned: VecDeque<(Lender, bool)>,
+}
+
+impl Memory {
+    /// A payload of the channels' own.
+    #[inline]
+    pub fn keep(&mut self, bytes: &[u8]) -> Source {
+        self.replay_bytes -= capacity(bytes.len()) as isize;
+        Source::Copy(self.pool.copy(bytes))
+    }
+}
+
+/// What a piece would be replayed from.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Replay {
+    /// The call's buffer, which the call gets back when the piece is acknowledged.
+    Loan,
+    /// A copy, so that the call gets it back once it is sent.
+    Copy,
+    /// The same, if there is room for a copy by then.
+    CopyIfRoom,
+}
+
+struct Entry {
+    header: Header,
+    source: Source,
+    /// The link that it was last given to.
+    link: Option<LinkId>,
+    /// Whether it needs no replay: it is acknowledged, or went on a lossless link.
+    safe: bool,
+    /// Whether a rail has it, or a message to one.
+    in_rail: bool,
+}
+
+impl Entry {
+    #[inline]
+    fn release(&mut self, memory: &mut Memory) {
+        match std::mem::replace(&mut self.source, Source::None) {
+            Source::None => {}
+            Source::Piece { lender, .. } => memory.returned.push_back((lender, true)),
+            Source::Copy(buffer) => {
+                memory.replay_bytes += capacity(buffer.span().len()) as isize;
+                memory.pool.give(buffer);
+            }
+        }
+    }
+
+    /// Gives back whatever a replay does not need. The rail must not have the entry.
+    #[inline]
+    fn detach(&mut self, memory: &mut Memory) {
+        if let Source::Piece { span, replay, .. } = self.source
+            && (replay == Replay::Copy || (replay == Replay::CopyIfRoom && memory.replay_bytes > 0))
+        {
+            // SAFETY: the piece is on loan until `release`.
+            let copy = memory.keep(unsafe { span.bytes() });
+            self.release(memory);
+            self.source = copy;
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Log {
+    entries: VecDeque<Entry>,
+    /// The number of the first entry.
+    first: u64,
+    /// The number of the first entry that no link has had.
+    cursor: u64,
+    /// Entries whose links were lost.
+    again: VecDeque<u64>,
+    /// The peer has every frame below this number.
+    pub acked: u64,
+}
+
+impl Log {
+    /// The number that the next frame will get.
+    #[inline]
+    pub fn end(&self) -> u64 {
+        self.first + self.entries.len() as u64
+    }
+
+    pub fn is_acknowledged(&self) -> bool {
+        self.acked == self.end()
+    }
+
+    /// Whether nothing waits to be sent, or to be known to have arrived.
+    pub fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+
+    /// How many frames wait for a link.
+    pub fn waiting(&self) -> u64 {
+        self.end() - self.cursor + self.again.len() as u64
+    }
+
+    #[inline]
+    pub fn push(&mut self, mut header: Header, source: Source) {
+        header.number = self.end() as u32;
+        self.entries.push_back(Entry { header, source, link: None, safe: false, in_rail: false });
+    }
+
+    #[inline]
+    fn entry(&mut self, number: u64) -> Option<&mut Entry> {
+        self.entries.get_mut(number.wrapping_sub(self.first) as usize)
+    }
+
+    /// The number and length of the next frame to send.
+    #[inline]
+    pub fn peek(&mut self) -> Option<(u64, usize)> {
+        while let Some(&number) = self.again.front() {
+            match self.entry(number) {
+                Some(entry) if !entry.safe => return Some((number, entry.header.len as usize)),
+                _ => _ = self.again.pop_front(),
+            }
+        }
+        let number = Some(self.cursor).filter(|number| number - self.acked < MAX_REORDER)?;
+        self.entry(number).map(|entry| (number, entry.header.len as usize))
+    }
+
+    /// Hands the frame that [`peek`](Self::peek) showed to `link`, and says whose piece it is.
+    #[inline]
+    pub fn take(
+        &mut self,
+        link: LinkId,
+        lossless: bool,
+        memory: &Memory,
+    ) -> (Transfer, Option<CallId>) {
+        let number = self.again.pop_front().unwrap_or(self.cursor);
+        self.cursor = self.cursor.max(number + 1);
+        let entry = &mut self.entries[(number - self.first) as usize];
+        entry.link = Some(link);
+        entry.in_rail = true;
+        let mut transfer = Transfer { link, header: entry.header, memory: Span::EMPTY };
+        let mut call = None;
+        match &mut entry.source {
+            Source::None => {}
+            Source::Copy(buffer) => transfer.memory = buffer.span(),
+            Source::Piece { span, replay, lender } => {
+                call = Some(lender.call);
+                if *replay == Replay::Copy && memory.replay_bytes <= 0 {
+                    *replay = Replay::Loan;
+                }
+                if *replay != Replay::Copy && !lossless {
+                    transfer.header.flags |= Header::ACK_NOW;
+                }
+                transfer.memory = *span;
+            }
+        }
+        (transfer, call)
+    }
+
+    /// The rail has finished with a frame. Copying only now keeps it off the peer's critical path.
+    #[inline]
+    pub fn sent(&mut self, number: u32, lossless: bool, memory: &mut Memory) {
+        let Some(entry) = self.entry(widen(number, self.first)) else { return };
+        entry.in_rail = false;
+        entry.safe |= lossless;
+        if entry.safe {
+            entry.release(memory)
+        } else {
+            entry.detach(memory)
+        }
+        self.retire();
+    }
+
+    /// The peer has this frame, though perhaps not all before it.
+    #[inline]
+    pub fn delivered(&mut self, number: u64, memory: &mut Memory) {
+        if let Some(entry) = self.entry(number) {
+            entry.safe = true;
+            if !entry.in_rail {
+                entry.release(memory);
+            }
+            self.retire();
+        }
+    }
+
+    #[inline]
+    pub fn acknowledge(&mut self, ack: u32, memory: &mut Memory) -> Result<(), &'static str> {
+        let ack = widen(ack, self.acked);
+        if ack > self.cursor {
+            return Err("an acknowledgement of a frame that was never sent");
+        }
+        (self.acked.max(self.first)..ack).for_each(|number| self.delivered(number, memory));
+        self.acked = self.acked.max(ack);
+        Ok(())
+    }
+
+    /// `link` is fenced: whatever it may have lost will go again on another.
+    pub fn rewind(&mut self, link: LinkId, memory: &mut Memory) {
+        for (number, entry) in (self.first..).zip(&mut self.entries) {
+            if entry.link.take_if(|had| *had == link).is_some() {
+                entry.in_rail = false;
+                if entry.safe {
+                    entry.release(memory);
+                } else {
+                    entry.detach(memory);
+                    self.again.push_back(number);
+                }
+            }
+        }
+        self.retire();
+    }
+
+    /// Nothing more will be sent. Every link must be fenced.
+    pub fn abandon(&mut self, memory: &mut Memory) {
+        let end = self.end();
+        self.first = end;
+        self.cursor = end;
+        self.acked = end;
+        self.entries.drain(..).for_each(|mut entry| entry.release(memory));
+    }
+
+    /// Ends the loans of `call` as early as possible. Its frames still go, from copies, so that
+    /// numbers and credit stay in step.
+    pub fn withdraw(&mut self, call: CallId, memory: &mut Memory) {
+        for entry in &mut self.entries {
+            match &mut entry.source {
+                Source::Piece { lender, replay, .. } if lender.call == call => {
+                    *replay = Replay::Copy
+                }
+                _ => continue,
+            }
+            if !entry.in_rail {
+                entry.detach(memory);
+            }
+        }
+    }
+
+    #[inline]
+    fn retire(&mut self) {
+        while self.entries.front().is_some_and(|entry| entry.safe && !entry.in_rail) {
+            self.entries.pop_front();
+            self.first += 1;
+        }
+    }
+}

@@ -1,0 +1,162 @@
+//! Gives each frame to the link on which it would arrive first.
+
+use crate::CallId;
+use crate::gauge::TIMED_BYTES;
+use crate::limits::cost;
+use crate::link::{Due, Ids, Link};
+use crate::{ChannelId, Channels};
+use allrail_rail::{LinkId, Span, Transfer};
+use allrail_wire::{Header, Kind};
+use std::time::Duration;
+
+/// What measures a link that has no traffic of its own.
+static FILLER: [u8; 64 << 10] = [0; _];
+/// A shorter frame takes the preferred link, unless that would take twice as long as the best.
+const SMALL_BYTES: usize = 4 << 10;
+
+/// A frame, its rail, and the call whose piece it is.
+pub type Outgoing = (usize, Transfer, Option<CallId>);
+
+impl Channels {
+    /// The next frame to another member.
+    #[inline]
+    pub fn next_transfer(&mut self) -> Option<Outgoing> {
+        self.next_of(0)
+    }
+
+    /// The next frame from this member to itself.
+    #[inline]
+    pub fn next_loopback(&mut self) -> Option<Transfer> {
+        self.listed[1].front()?;
+        Some(self.next_of(1)?.1)
+    }
+
+    #[inline]
+    fn next_of(&mut self, list: usize) -> Option<Outgoing> {
+        while let Some(&peer) = self.listed[list].front() {
+            if let Some((rail, mut transfer, call)) =
+                self.next_frame(peer).or_else(|| self.next_ack_or_filler(peer))
+            {
+                self.channels[peer as usize].inbox.stamp(&mut transfer.header);
+                return Some((rail, transfer, call));
+            }
+            self.channels[peer as usize].listed = false;
+            self.listed[list].pop_front();
+        }
+        None
+    }
+
+    #[inline]
+    fn next_frame(&mut self, peer: ChannelId) -> Option<Outgoing> {
+        let channel = &mut self.channels[peer as usize];
+        let (number, len) = channel.log.peek()?;
+        let (place, now) = match channel.usable {
+            0 => return None,
+            1 => (channel.links[0], None),
+            _ => {
+                let now = (self.clock)();
+                (self.fastest(peer, len, now)?, Some(now))
+            }
+        };
+        let channel = &mut self.channels[peer as usize];
+        let link = &mut self.links[place as usize];
+        let paced = now.is_some() || link.way.relay.is_some();
+        if paced && link.gauge.backlog >= link.window() {
+            return None;
+        }
+        let (mut transfer, call) = channel.log.take(link.id, link.way.lossless, &self.memory);
+        link.unsent += len as u64;
+        if !link.way.lossless {
+            let now = now.filter(|_| len >= TIMED_BYTES);
+            link.gauge.depart(Some(number), cost(len), now);
+            if now.is_some() || (paced && link.gauge.backlog >= link.window() / 2) {
+                transfer.header.flags |= Header::ACK_NOW;
+            }
+        }
+        if link.due == Due::News && !channel.inbox.has_gaps() {
+            link.due = Due::Nothing;
+        }
+        Some((link.way.rail, transfer, call))
+    }
+
+    /// A link gets no frame before it has been measured, so a slow one never holds up a call.
+    fn fastest(&mut self, peer: ChannelId, len: usize, now: Duration) -> Option<u32> {
+        let channel = &self.channels[peer as usize];
+        let usable = &channel.links[..channel.usable];
+        let forecast = |&place: &u32| {
+            Some((place, self.links[place as usize].gauge.forecast(cost(len), now)?))
+        };
+        let best = usable.iter().filter_map(forecast).min_by(|a, b| a.1.total_cmp(&b.1));
+        if len < SMALL_BYTES {
+            let will_do = |&(_, takes): &_| best.is_some_and(|best| takes <= 2.0 * best.1);
+            return Some(
+                usable.iter().filter_map(forecast).find(will_do).map_or(usable[0], |link| link.0),
+            );
+        }
+        // A slower link takes the frame if it would be done before the best had sent all that wait.
+        let limit =
+            self.links[best?.0 as usize].gauge.forecast(channel.log.waiting() * cost(len), now)?;
+        let will_do =
+            |&(place, takes): &_| takes <= limit && self.links[place as usize].wants_frames();
+        let best = usable
+            .iter()
+            .filter_map(forecast)
+            .filter(will_do)
+            .min_by(|a, b| a.1.total_cmp(&b.1))?
+            .0;
+        for &place in usable.iter().filter(|&&place| place != best || len < TIMED_BYTES) {
+            let link = &mut self.links[place as usize];
+            link.wants_filler |= link.gauge.is_stale(FILLER.len() as u64, now);
+        }
+        Some(best)
+    }
+
+    /// An acknowledgement or a filler.
+    #[inline]
+    fn next_ack_or_filler(&mut self, peer: ChannelId) -> Option<Outgoing> {
+        let channel = &self.channels[peer as usize];
+        let mut news = channel.inbox.owes_ack(self.window);
+        for &place in &channel.links {
+            let link = &mut self.links[place as usize];
+            if (std::mem::take(&mut news) || link.due != Due::Nothing) && !link.ack_in_rail {
+                link.ack_in_rail = true;
+                let asks = std::mem::take(&mut link.due) == Due::Question;
+                return Some(unnumbered_frame(link, Kind::Ack, asks, &[]));
+            }
+            if std::mem::take(&mut link.wants_filler) {
+                link.gauge.depart(None, cost(FILLER.len()), Some((self.clock)()));
+                return Some(unnumbered_frame(link, Kind::Filler, true, &FILLER));
+            }
+        }
+        None
+    }
+
+    /// A rail has finished with a frame.
+    #[inline]
+    pub fn sent(&mut self, id: LinkId, header: &Header) {
+        let link = &mut self.links[Ids::place(id)];
+        let peer = link.channel;
+        if header.kind == Kind::Ack as u8 {
+            link.ack_in_rail = false;
+            self.list(peer);
+        } else if header.kind != Kind::Filler as u8 {
+            let channel = &mut self.channels[peer as usize];
+            link.unsent -= u64::from(header.len);
+            channel.log.sent(header.number, link.way.lossless, &mut self.memory);
+            if channel.usable > 1 && channel.log.waiting() > 0 {
+                self.list(peer);
+            }
+        }
+    }
+}
+
+fn unnumbered_frame(link: &Link, kind: Kind, asks: bool, payload: &'static [u8]) -> Outgoing {
+    let header = Header {
+        kind: kind as u8,
+        flags: if asks { Header::ACK_NOW } else { 0 },
+        len: payload.len() as u32,
+        sequence: link.seen,
+        ..Header::default()
+    };
+    (link.way.rail, Transfer { link: link.id, header, memory: Span::of(payload) }, None)
+}

@@ -1,0 +1,143 @@
+//! Passes frames on between two members that have no link to each other.
+//!
+//! Each such link has two links of its own here, called legs. A relay reads no header and keeps
+//! nothing for a replay: when one leg breaks it closes the other, and the two ends take it from there.
+
+use crate::limits::{RELAY_LIMIT_BYTES, cost};
+use crate::link::Ids;
+use crate::pool::{Buffer, Pool};
+use allrail_rail::{LinkId, Span, Transfer};
+use allrail_wire::Header;
+use slab::Slab;
+use std::collections::VecDeque;
+
+/// Set in the ids of legs.
+const LEG: u64 = 1 << 63;
+
+/// Whether a link is one side of a relayed one.
+#[inline]
+pub fn is_leg(id: LinkId) -> bool {
+    id.0 & LEG != 0
+}
+
+struct Leg {
+    id: LinkId,
+    rail: usize,
+    other: Option<LinkId>,
+    landing: Option<Buffer>,
+    /// The payloads that it has yet to send, and the cost of all its unsent frames.
+    unsent: VecDeque<Buffer>,
+    held_bytes: u64,
+}
+
+/// The links that this member passes on for others.
+#[derive(Default)]
+pub struct Relays {
+    legs: Slab<Leg>,
+    ids: Ids,
+    outgoing: VecDeque<(usize, Transfer)>,
+}
+
+impl Relays {
+    /// Adds two legs on these rails, each of which gets what comes on the other.
+    pub fn splice(&mut self, rails: [usize; 2]) -> [LinkId; 2] {
+        let ids = rails.map(|rail| {
+            let id = LinkId(self.ids.next(self.legs.vacant_key()).0 | LEG);
+            self.legs.insert(Leg {
+                id,
+                rail,
+                other: None,
+                landing: None,
+                unsent: VecDeque::new(),
+                held_bytes: 0,
+            });
+            id
+        });
+        self.leg(ids[0]).other = Some(ids[1]);
+        self.leg(ids[1]).other = Some(ids[0]);
+        ids
+    }
+
+    fn leg(&mut self, id: LinkId) -> &mut Leg {
+        &mut self.legs[Ids::place(id)]
+    }
+
+    /// Whether a frame waits to be passed on.
+    #[inline]
+    pub fn has_work(&self) -> bool {
+        !self.outgoing.is_empty()
+    }
+
+    /// The next frame to pass on, and its rail.
+    #[inline]
+    pub fn next_transfer(&mut self) -> Option<(usize, Transfer)> {
+        self.outgoing.pop_front()
+    }
+
+    /// Every leg, and its rail.
+    pub fn legs(&self) -> impl Iterator<Item = (LinkId, usize)> {
+        self.legs.iter().map(|(_, leg)| (leg.id, leg.rail))
+    }
+
+    /// The rail of a leg, unless that leg is gone.
+    pub fn rail_of(&self, id: LinkId) -> Option<usize> {
+        self.legs.get(Ids::place(id)).filter(|leg| leg.id == id).map(|leg| leg.rail)
+    }
+
+    /// Room for a payload of `len` bytes that is coming on a leg.
+    pub fn place(&mut self, id: LinkId, len: usize, pool: &mut Pool) -> Span {
+        self.leg(id).landing.insert(pool.take(len)).span()
+    }
+
+    /// That payload, which is whole.
+    pub fn landed(&mut self, id: LinkId) -> Option<Buffer> {
+        self.leg(id).landing.take()
+    }
+
+    /// Passes on a frame that came on leg `from`. Returns false if its sender is past its window.
+    pub fn pass(&mut self, from: LinkId, header: &Header, payload: Option<Buffer>) -> bool {
+        let Some(link) = self.leg(from).other else { return true };
+        let leg = self.leg(link);
+        if leg.held_bytes > RELAY_LIMIT_BYTES {
+            return false;
+        }
+        let rail = leg.rail;
+        let memory = payload.as_ref().map_or(Span::EMPTY, Buffer::span);
+        leg.held_bytes += cost(memory.len());
+        leg.unsent.extend(payload.filter(|_| !memory.is_empty()));
+        // A rail may drop an acknowledgement's payload, and the next must not look for it.
+        let header = Header { len: memory.len() as u32, ..*header };
+        self.outgoing.push_back((rail, Transfer { link, header, memory }));
+        true
+    }
+
+    /// Frames with a payload leave in order.
+    pub fn sent(&mut self, id: LinkId, header: &Header, pool: &mut Pool) {
+        let leg = self.leg(id);
+        leg.held_bytes -= cost(header.len as usize);
+        leg.unsent
+            .pop_front_if(|_| header.len > 0)
+            .into_iter()
+            .for_each(|buffer| pool.give(buffer));
+    }
+
+    /// Stops passing frames between a leg and the other, which it returns if that is still there.
+    pub fn part(&mut self, id: LinkId) -> Option<LinkId> {
+        let other = self.leg(id).other.take()?;
+        self.leg(other).other = None;
+        Some(other)
+    }
+
+    /// The same, forgetting the leg, which must be fenced.
+    pub fn down(&mut self, id: LinkId) -> Option<LinkId> {
+        let other = self.part(id);
+        self.legs.remove(Ids::place(id));
+        other
+    }
+
+    /// Forgets every leg. All must be fenced.
+    pub fn clear(&mut self) {
+        self.legs.clear();
+        self.outgoing.clear();
+    }
+}

@@ -1,0 +1,257 @@
+//! Decides whether one link is silent. That is only a suspicion: what follows is the channel's business.
+
+use allrail_rail::Health;
+use allrail_types::Timeout;
+use std::time::Duration;
+
+/// No measurement stretches a link's timeout further.
+const LONGEST_LIMIT: Duration = Duration::from_secs(30);
+/// A channel's only link is asked for an answer less and less often, but at least this often.
+const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+/// Slack that is not renewed shrinks to about a third in this time.
+const SLACK_MEMORY: Duration = Duration::from_secs(30);
+
+/// What the watchdog needs to know of its link at one look.
+pub struct Situation {
+    /// The time that all looks have seen pass, and how much of it since the last.
+    pub now: Duration,
+    pub elapsed: Duration,
+    pub timeout: Timeout,
+    /// Whether there is any reason to expect an answer.
+    pub is_watched: bool,
+    /// Whether frames are on their way over it, and none has arrived since the last look.
+    pub is_stuck: bool,
+    /// Whether this member has yet to give a question to the rail.
+    pub is_behind: bool,
+    pub is_relayed: bool,
+    /// Whether it is its channel's only link.
+    pub is_alone: bool,
+}
+
+#[derive(Default)]
+pub struct Watchdog {
+    /// Whether bytes have come since the last look.
+    pub heard: bool,
+    /// How long the peer has not answered, and at what length of that to ask it next.
+    unanswered: Duration,
+    ask_at: Duration,
+    /// While a question is open, how long there has been no sign of life.
+    silence: Option<Duration>,
+    /// While the peer doubts the link, how long nothing has come since it said so.
+    doubt: Option<Duration>,
+    /// What the rail said last, what it has said since the last look, and whether the former is from
+    /// this silence.
+    health: Option<Health>,
+    fresh: Option<Health>,
+    is_recent: bool,
+    /// What slow answers and false alarms have added to the timeout.
+    slack: Duration,
+    limit: Duration,
+    /// When the link last showed that it works.
+    pub alive_at: Duration,
+    /// Whether its rail showed at the last look that data is getting through.
+    pub is_flowing: bool,
+    pub is_silent: bool,
+    is_excused: bool,
+}
+
+impl Watchdog {
+    /// For a link that replaces this one. Its path works after all, so the alarm may have been false.
+    pub fn successor(&self) -> Self {
+        Self { slack: if self.is_silent { 2 * self.limit } else { self.slack }, ..Self::default() }
+    }
+
+    /// Whether the rail should be asked about the link before the next look.
+    pub fn wants_health(&self) -> bool {
+        self.health.is_some() && self.silence.is_some()
+    }
+
+    pub fn observe(&mut self, health: Health) {
+        self.health.get_or_insert(health);
+        self.fresh = Some(health);
+    }
+
+    /// The peer cannot get through, so the link counts as silent unless something comes soon.
+    pub fn doubt(&mut self) {
+        self.heard = false;
+        self.doubt.get_or_insert_default();
+    }
+
+    pub fn is_in_doubt(&self) -> bool {
+        self.is_silent || self.doubt.is_some()
+    }
+
+    /// Whether it waits for something to happen.
+    pub fn is_waiting(&self) -> bool {
+        self.silence.is_some() || self.doubt.is_some()
+    }
+
+    /// Counts any silence from now, since it was not this link's own.
+    pub fn excuse(&mut self) {
+        self.silence = self.silence.map(|_| Duration::ZERO);
+        self.is_excused = true;
+    }
+
+    /// Whether `other` has worked while this link has been silent.
+    pub fn is_worse_than(&self, other: &Self, now: Duration) -> bool {
+        self.is_overdue() && !other.is_in_doubt() && now - other.alive_at <= self.limit / 2
+    }
+
+    /// Lets time pass. Returns whether to ask the peer for an answer.
+    pub fn look(&mut self, situation: &Situation) -> bool {
+        let Situation { now, elapsed, .. } = *situation;
+        let heard = std::mem::take(&mut self.heard);
+        let fresh = self.fresh.take();
+        // What comes in shows nothing of the way out, so where the rail knows better, it decides.
+        let has_acknowledgements = self.health.is_some() && !situation.is_relayed;
+        let is_answered = heard && !(has_acknowledgements && situation.is_stuck);
+        self.slack =
+            self.slack.saturating_sub(self.slack.mul_f32(elapsed.div_duration_f32(SLACK_MEMORY)));
+        self.doubt = self.doubt.filter(|_| !heard).map(|doubt| doubt + elapsed);
+        self.is_flowing = false;
+        self.set_limit(situation.timeout);
+        let mut asks = false;
+        if is_answered {
+            if let Some(silence) = self.silence.filter(|_| !has_acknowledgements) {
+                let answer_time = silence.saturating_sub(self.limit / 4);
+                self.slack = self.slack.max((3 * answer_time).min(2 * self.limit));
+            }
+            self.alive_at = now;
+            self.rest();
+        } else if self.silence.is_some() {
+            self.unanswered += elapsed;
+            if !situation.is_behind {
+                self.count_silence(situation, fresh, has_acknowledgements);
+            }
+        } else if situation.is_watched {
+            self.unanswered += elapsed;
+            asks = self.unanswered >= self.ask_at.max(self.limit / 4);
+        } else {
+            self.rest();
+        }
+        if asks {
+            let is_first = self.ask_at.is_zero();
+            self.silence = Some(if is_first { self.limit / 4 } else { Duration::ZERO });
+            self.is_recent = false;
+            let pause = if situation.is_alone {
+                self.unanswered.min(LONGEST_PAUSE)
+            } else {
+                self.limit / 4
+            };
+            self.ask_at = self.unanswered + pause;
+        }
+        // Only a sign of life ends a silence, and not a limit that has grown.
+        let has_lived =
+            std::mem::take(&mut self.is_excused) || self.alive_at == now || !self.is_waiting();
+        self.is_silent = (self.is_silent && !has_lived) || self.is_overdue();
+        asks
+    }
+
+    fn is_overdue(&self) -> bool {
+        self.silence.is_some_and(|silence| silence >= self.limit)
+            || self.doubt.is_some_and(|doubt| doubt >= self.limit / 4)
+    }
+
+    fn rest(&mut self) {
+        self.unanswered = Duration::ZERO;
+        self.ask_at = Duration::ZERO;
+        self.silence = None;
+    }
+
+    fn count_silence(&mut self, situation: &Situation, fresh: Option<Health>, is_direct: bool) {
+        self.silence = self.silence.map(|silence| silence + situation.elapsed);
+        let Some((before, health)) = self.health.zip(fresh) else { return };
+        let has_moved = health.acknowledged != before.acknowledged;
+        let was_recent = std::mem::replace(&mut self.is_recent, true);
+        // Retransmissions into a silence must not pass for a lossy link.
+        if has_moved || !was_recent {
+            self.health = Some(health);
+            self.set_limit(situation.timeout);
+        }
+        if is_direct && !health.is_waiting {
+            // All has arrived, and it is the peer's program that is slow.
+            self.silence = None;
+            self.is_flowing = true;
+        } else if has_moved && health.is_waiting {
+            self.silence = self.silence.map(|silence| silence.min(health.since_acknowledgement));
+            self.is_flowing = was_recent;
+        }
+        if self.is_flowing {
+            self.alive_at = situation.now;
+        }
+    }
+
+    fn set_limit(&mut self, timeout: Timeout) {
+        let measured = self.health.map_or(Duration::ZERO, |health| health.recovery_time);
+        self.limit = match timeout.is_explicit {
+            true => timeout.time,
+            false => (timeout.time.max(measured) + self.slack).min(LONGEST_LIMIT),
+        };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const TICK: Duration = Duration::from_millis(20);
+    const DEFAULT: Timeout = Timeout::by_default(Duration::from_millis(700));
+
+    /// After how many milliseconds a link with a backlog is silent, if that is within a minute. Its peer's
+    /// program never answers, and `health` is what its rail says at each time.
+    fn silent_after(timeout: Timeout, health: impl Fn(Duration) -> Option<Health>) -> Option<u128> {
+        let mut watchdog = Watchdog::default();
+        let is_silent = |&now: &Duration| {
+            health(now).into_iter().for_each(|health| watchdog.observe(health));
+            watchdog.look(&Situation {
+                now,
+                elapsed: TICK,
+                timeout,
+                is_watched: true,
+                is_stuck: true,
+                is_behind: false,
+                is_relayed: false,
+                is_alone: true,
+            });
+            watchdog.is_silent
+        };
+        (1..3000).map(|ticks| TICK * ticks).find(is_silent).map(|time| time.as_millis())
+    }
+
+    #[test]
+    fn a_dead_link_is_silent_after_the_timeout_or_its_own_recovery_time() {
+        let dead = |recovery_ms| {
+            move |now| {
+                let recovery_time = Duration::from_millis(recovery_ms);
+                let since_acknowledgement = now;
+                Some(Health {
+                    is_waiting: true,
+                    recovery_time,
+                    since_acknowledgement,
+                    ..Health::default()
+                })
+            }
+        };
+        assert_eq!(silent_after(DEFAULT, |_| None), Some(720));
+        assert_eq!(silent_after(DEFAULT, dead(600)), Some(720));
+        assert_eq!(silent_after(DEFAULT, dead(5000)), Some(5020));
+        assert_eq!(silent_after(Timeout::explicit(DEFAULT.time), dead(5000)), Some(720));
+    }
+
+    #[test]
+    fn a_link_is_never_silent_while_the_peers_kernel_acknowledges() {
+        let trickling = |now: Duration| {
+            let acknowledged = now.as_millis() / 500;
+            let since = now.as_millis() % 500;
+            Some(Health {
+                acknowledged: acknowledged as u64,
+                since_acknowledgement: Duration::from_millis(since as u64),
+                is_waiting: true,
+                ..Health::default()
+            })
+        };
+        assert_eq!(silent_after(DEFAULT, trickling), None);
+        // All has arrived at a process that is stopped.
+        assert_eq!(silent_after(DEFAULT, |_| Some(Health::default())), None);
+    }
+}

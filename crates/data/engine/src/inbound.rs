@@ -1,0 +1,310 @@
+//! Matches what the rails deliver with the steps that wait for it.
+
+use crate::call::{CallId, Phase, StepRef};
+use crate::stash::{Early, PieceId};
+use crate::vote::{Stage, count_mismatch};
+use crate::{Engine, Event};
+use allrail_channels::{Buffer, ChannelId, Source};
+use allrail_rail::{Span, Transfer};
+use allrail_schedule::{Action, Space};
+use allrail_types::{Error, ErrorKind, GroupId, Operation, Rank};
+use allrail_wire::{Header, Kind, widen};
+
+enum Match {
+    /// This step waits for the frame.
+    Step(StepRef),
+    /// Its call, segment or step has yet to start.
+    Early,
+    /// Its step has already had a request to send, or is being filled by another frame.
+    Repeat,
+    /// Its call has failed here, or its group was dropped before it.
+    Unwanted,
+    /// It belongs to this running call, but does not fit it.
+    Misfit(CallId),
+    /// It belongs to this call, which is over or has no place for its sender.
+    Stray(u64),
+}
+
+impl<T> Engine<T> {
+    #[inline]
+    fn find(&mut self, peer: ChannelId, header: &Header) -> Match {
+        let asks = header.kind == Kind::ClearToSend as u8;
+        let (id, rank) = match self.find_call(peer, header, asks) {
+            Ok(found) => found,
+            Err(other) => return other,
+        };
+        let call = &mut self.calls[id as usize];
+        let (step, phase) = match Stage::of(header) {
+            _ if call.error.is_some() => return Match::Unwanted,
+            stage if stage != call.stage && call.stage != Stage::Main => return Match::Early,
+            stage if stage != call.stage => return Match::Misfit(id),
+            _ if asks => {
+                (call.plan.schedule.send_step(rank, header.slot), Phase::AwaitingClearance)
+            }
+            _ if header.digest != call.digest(Space::Output, rank) => return Match::Misfit(id),
+            _ => (call.plan.schedule.receive_step(rank, header.slot), Phase::Posted),
+        };
+        let Some(step) = step else { return Match::Misfit(id) };
+        let Some(lane) = call.lanes.iter().position(|lane| lane.segment == header.segment) else {
+            return Match::Early;
+        };
+        let at = StepRef { call: id, lane: lane as u32, step };
+        match call.state(at).phase {
+            now if now == phase => Match::Step(at),
+            Phase::Cleared if header.kind != Kind::RequestToSend as u8 => Match::Step(at),
+            Phase::Cleared | Phase::Landing => Match::Repeat,
+            _ => Match::Early,
+        }
+    }
+
+    /// The running call that a frame belongs to, and its sender's rank in that call's schedule.
+    #[inline]
+    fn find_call(
+        &self,
+        peer: ChannelId,
+        header: &Header,
+        asks: bool,
+    ) -> Result<(CallId, Rank), Match> {
+        if header.group == Header::MESSAGES {
+            let (calls, otherwise) = if asks {
+                (&self.mailbox.sending, Match::Unwanted)
+            } else {
+                (&self.mailbox.receiving, Match::Early)
+            };
+            return calls.get(&(peer, header.digest)).map(|&id| (id, 0)).ok_or(otherwise);
+        }
+        let Some(group) = self.groups.find(GroupId(header.group)) else {
+            let dropped = self.groups.dropped(GroupId(header.group)).ok_or(Match::Early)?;
+            let sequence = widen(header.sequence, dropped.completed);
+            let stray = sequence < dropped.completed
+                && dropped.ends.is_none_or(|(first, _)| sequence < first);
+            return Err(if stray { Match::Stray(sequence) } else { Match::Unwanted });
+        };
+        let sequence = widen(header.sequence, group.completed);
+        if group.ends.is_some_and(|(first, _)| sequence >= first) {
+            return Err(Match::Unwanted);
+        }
+        let rank = group
+            .rank_of(peer)
+            .filter(|_| sequence >= group.completed)
+            .ok_or(Match::Stray(sequence))?;
+        let id = group.queue.front().filter(|_| sequence == group.completed).ok_or(Match::Early)?;
+        Ok((*id, rank))
+    }
+
+    /// Does a frame's accounting, and returns its kind if there is more to do.
+    #[inline]
+    fn admit(&mut self, peer: ChannelId, header: &Header) -> Option<Kind> {
+        self.channels.admit(peer, header).unwrap_or_else(|what| {
+            self.violation(peer, what);
+            None
+        })
+    }
+
+    /// Acts on a whole frame. `owned` holds `payload` if that is the engine's own memory.
+    #[inline]
+    pub(crate) fn arrive(
+        &mut self,
+        peer: ChannelId,
+        rail: usize,
+        header: &Header,
+        payload: &[u8],
+        owned: &mut Option<Buffer>,
+    ) {
+        let Some(kind) = self.admit(peer, header) else { return };
+        match kind {
+            Kind::Envelope => {
+                return self
+                    .envelope(peer, header, payload)
+                    .unwrap_or_else(|what| self.violation(peer, what));
+            }
+            Kind::Receipt => return self.receipt(peer, header),
+            _ => {}
+        }
+        let found = self.find(peer, header);
+        if let Match::Step(at) = found {
+            self.note(at.call, peer, rail, header);
+        }
+        match (found, kind) {
+            (Match::Step(at), Kind::RequestToSend) => self.ask(at, peer, *header),
+            (Match::Step(at), Kind::ClearToSend) => self.grant(at, peer),
+            (Match::Step(at), _) => self.deliver(at, peer, payload),
+            (Match::Early, Kind::Eager | Kind::RequestToSend) => {
+                let keep = || owned.take().unwrap_or_else(|| self.channels.pool().copy(payload));
+                let early =
+                    Early { header: *header, rail, payload: (kind == Kind::Eager).then(keep) };
+                if let Some(twin) = self.stash.insert(PieceId::new(peer, header), early) {
+                    self.disagree(GroupId(header.group), twin.header.sequence.into(), peer);
+                }
+                return;
+            }
+            (Match::Early, _) => self.violation(peer, "an answer that nothing asked for"),
+            (Match::Repeat, _) => self.violation(peer, "the same piece under two numbers"),
+            (Match::Misfit(id), _) => self.misfit(id, peer, header.digest),
+            (Match::Stray(sequence), _) => self.disagree(GroupId(header.group), sequence, peer),
+            (Match::Unwanted, _) => {}
+        }
+        self.channels.consume(peer, header);
+    }
+
+    /// The step that waits for this frame, if it is a piece that has not come before.
+    pub(crate) fn waiting_step(&mut self, peer: ChannelId, header: &Header) -> Option<StepRef> {
+        let wanted = matches!(header.kind(), Some(Kind::Eager | Kind::Rendezvous))
+            && self.channels.is_new(peer, header);
+        let Match::Step(at) = wanted.then(|| self.find(peer, header))? else { return None };
+        Some(at)
+    }
+
+    /// Finishes that step straight from the sender's memory, unless the sender has taken it back.
+    pub(crate) fn arrive_on_loan(
+        &mut self,
+        (peer, rail): (ChannelId, usize),
+        header: &Header,
+        at: StepRef,
+        piece: &[u8],
+        is_intact: &dyn Fn() -> bool,
+    ) {
+        if self.admit(peer, header).is_none() {
+            return;
+        }
+        self.note(at.call, peer, rail, header);
+        match self.fill(at, peer, piece) {
+            true if is_intact() => self.complete(at),
+            // The destination may have been an input too, so a replay would not mend it.
+            true => self.violation(peer, "it took a piece back while that was being read"),
+            false => {}
+        }
+        self.channels.consume(peer, header);
+    }
+
+    /// The step that waits for this piece and its destination, if a rail may write straight to that.
+    pub(crate) fn lend_destination(
+        &mut self,
+        peer: ChannelId,
+        header: &Header,
+    ) -> Option<(StepRef, Span)> {
+        let at = self.waiting_step(peer, header)?;
+        let span = self.destination(at).filter(|span| span.len() == header.len as usize)?;
+        let call = &mut self.calls[at.call as usize];
+        call.loans += 1;
+        call.state(at).phase = Phase::Landing;
+        Some((at, span))
+    }
+
+    /// The rail has written that piece.
+    pub(crate) fn arrive_in_place(
+        &mut self,
+        peer: ChannelId,
+        rail: usize,
+        header: &Header,
+        at: StepRef,
+    ) {
+        self.note(at.call, peer, rail, header);
+        let new = self.admit(peer, header).is_some();
+        if new {
+            self.channels.consume(peer, header);
+        }
+        self.end_loan(at, new);
+    }
+
+    /// A call has got a frame that it was waiting for.
+    #[inline]
+    fn note(&mut self, id: CallId, peer: ChannelId, rail: usize, header: &Header) {
+        let call = &mut self.calls[id as usize];
+        call.timing.carry(rail, 1, header.len, self.now);
+        if call.timing.hear(self.now) {
+            match call.transit {
+                Some(_) => call.timing.late = Some(self.channels.member(peer)),
+                None => {
+                    let group = &self.groups[call.index];
+                    call.timing.blame(
+                        header,
+                        [group.rank, group.rank_of(peer).unwrap_or(0)],
+                        &group.members,
+                    );
+                }
+            }
+        }
+    }
+
+    /// Tells the sender of receive `at` to go ahead.
+    pub(crate) fn ask(&mut self, at: StepRef, peer: ChannelId, header: Header) {
+        self.calls[at.call as usize].state(at).phase = Phase::Cleared;
+        self.channels.send(peer, Kind::ClearToSend, header, Source::None);
+    }
+
+    fn grant(&mut self, at: StepRef, peer: ChannelId) {
+        let call = &mut self.calls[at.call as usize];
+        call.state(at).phase = Phase::Local;
+        if let Action::Send { peer: rank, slot, from } =
+            call.plan.schedule.steps[at.step as usize].action
+        {
+            let header = call.header(at.lane, rank, slot);
+            let span = call.span(at.lane, from);
+            self.lend(at, peer, Kind::Rendezvous, header, span);
+        }
+    }
+
+    /// Delivers a frame from this member to itself, and returns its length.
+    #[cold]
+    pub(crate) fn loop_back(&mut self, transfer: &Transfer) -> usize {
+        let Transfer { link, header, memory, .. } = transfer;
+        // SAFETY: a transfer's memory is good until it is reported sent.
+        self.receive(
+            *link,
+            header,
+            unsafe { memory.slice(0..header.len as usize).bytes() },
+            &mut None,
+        );
+        self.channels.sent(*link, header);
+        header.len as usize
+    }
+
+    /// A frame with this digest does not fit the running call `id`.
+    #[cold]
+    pub(crate) fn misfit(&mut self, id: CallId, peer: ChannelId, digest: u64) {
+        let call = &self.calls[id as usize];
+        let block = |rank| {
+            call.plan
+                .layout
+                .uneven_bytes(Space::Output, rank)
+                .filter(|_| call.description.operation == Operation::AllToAllUneven)
+        };
+        let sent = digest.wrapping_sub(call.plan.digest);
+        let size = call.description.dtype.size() as u64;
+        match self.groups[call.index].rank_of(peer).and_then(block) {
+            // The rest of the digest is equal, so the difference is the size of the sender's block.
+            Some(expected) if sent < 1 << 48 => {
+                self.raise(Event::Fault(count_mismatch(
+                    call.group,
+                    call.sequence,
+                    (peer, sent / size),
+                    (self.me, expected as u64 / size),
+                )));
+            }
+            _ => self.disagree(call.group, call.sequence, peer),
+        }
+    }
+
+    #[cold]
+    pub(crate) fn disagree(&mut self, group: GroupId, sequence: u64, peer: ChannelId) {
+        self.raise(Event::Disagreement { group, sequence, peer: self.channels.member(peer) });
+    }
+
+    #[cold]
+    pub(crate) fn violation(&mut self, peer: ChannelId, what: impl std::fmt::Display) {
+        let peer = self.channels.member(peer);
+        self.raise(Event::Fault(Error::blaming(
+            ErrorKind::Protocol,
+            &[peer],
+            format!("rank {peer} broke the protocol: {what}"),
+        )));
+    }
+
+    /// The job ends either way, so only the first of these is passed on.
+    fn raise(&mut self, event: Event) {
+        if !std::mem::replace(&mut self.disagreed, true) {
+            self.events.push_back(event);
+        }
+    }
+}

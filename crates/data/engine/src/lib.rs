@@ -1,0 +1,217 @@
+//! Runs schedules: queues each group's calls, matches frames to their steps, and reduces. The frames
+//! travel on [`Channels`], which see to credit, replay and striping.
+//!
+//! The engine has no sockets, threads or clock of its own. Calls and what the rails report go in; transfers,
+//! finished calls and [`Event`]s come out. It does touch the callers' memory, under one rule: a
+//! call finishes only when no rail and no frame in a replay log refers to its buffers.
+#![allow(unsafe_code)]
+
+mod call;
+mod failure;
+mod group;
+mod inbound;
+mod links;
+mod mailbox;
+mod message;
+mod outlook;
+mod output;
+mod plan;
+mod queue;
+mod regroup;
+mod request;
+mod run;
+mod stash;
+mod timing;
+mod vote;
+mod watch;
+
+pub use allrail_channels::{ChannelId, Limits, LinkEvent, LinkState, LinkTimeouts, Reason, Way};
+pub use group::{CompletedCalls, GroupIndex};
+pub use outlook::{BlockedMessage, Progress, Unfinished};
+pub use queue::MAX_QUEUED_CALLS;
+pub use request::{Allocate, Details, Finished, Helper, Memory, Message, Reduce, Request};
+pub use timing::{Timing, Traffic};
+pub use vote::{MAX_DIMENSIONS, mismatch};
+pub use watch::{CallStatus, Waiting};
+
+use allrail_channels::{Channels, Relays};
+use allrail_schedule::{Networks, Position};
+use allrail_types::{Error, GroupId, Member, Rank};
+use call::{CallId, RunningCall, StepRef};
+use group::Groups;
+use mailbox::Mailbox;
+use plan::Planner;
+use stash::Stash;
+use std::collections::VecDeque;
+use std::time::Duration;
+
+/// How an engine runs its calls.
+#[derive(Clone, Copy, Debug)]
+pub struct Rules {
+    /// The view's epoch.
+    pub epoch: u32,
+    /// The model of the links.
+    pub networks: Networks,
+    /// The bounds on memory.
+    pub limits: Limits,
+    /// Whether every collective votes before it moves data.
+    pub strict: bool,
+    /// Whether reductions go in rank order.
+    pub deterministic: bool,
+    /// The most segments of one call that run at once, on a LAN. Members may differ in this.
+    pub lanes: usize,
+}
+
+impl Default for Rules {
+    fn default() -> Self {
+        Self {
+            epoch: 0,
+            networks: Networks::default(),
+            limits: Limits::default(),
+            strict: false,
+            deterministic: false,
+            lanes: 4,
+        }
+    }
+}
+
+/// Something that the engine needs its owner to act on.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Event {
+    /// Something about a link.
+    Link(LinkEvent),
+    /// A frame does not fit the call that it names, or a leaver completed that call without doing
+    /// its part. The call is left waiting.
+    Disagreement {
+        /// The call's group.
+        group: GroupId,
+        /// The call's position in it.
+        sequence: u64,
+        /// The frame's sender, or the leaver.
+        peer: Member,
+    },
+    /// A call may be stuck for this reason, or may only be early.
+    Warning(String),
+    /// The job cannot go on.
+    Fault(Error),
+}
+
+/// One member's calls and its traffic with every other member. `T` travels with each call.
+pub struct Engine<T> {
+    /// Nanoseconds since a moment before any call, as its driver last saw them. They only say where
+    /// a call's time went, which is not worth reading the clock for.
+    pub now: u64,
+    me: Member,
+    /// The rails' names.
+    rails: Vec<String>,
+    rules: Rules,
+    planner: Planner,
+    groups: Groups,
+    calls: Vec<RunningCall<T>>,
+    /// The entries of `calls` that are free for reuse.
+    free: Vec<CallId>,
+    /// Steps whose predecessors have finished.
+    ready: VecDeque<StepRef>,
+    finished: VecDeque<CallId>,
+    events: VecDeque<Event>,
+    channels: Channels,
+    relays: Relays,
+    stash: Stash,
+    mailbox: Mailbox,
+    /// How many submitted calls have not been handed back.
+    unfinished: usize,
+    /// By how much to multiply the lanes, so that they fill the most distant link.
+    distance: usize,
+    /// How often a rail has read part of a frame.
+    partial_reads: u64,
+    failure: Option<Error>,
+    elastic: Option<regroup::ElasticJobState>,
+    closing: bool,
+    disagreed: bool,
+}
+
+impl<T> Engine<T> {
+    /// An engine for member `me` of `members`, with the world as its only group. `clock` tells the
+    /// time since any fixed moment, and is read only to time links that share traffic.
+    pub fn new(me: Member, members: u32, rails: Vec<String>, clock: fn() -> Duration) -> Self {
+        let mut groups = Groups::default();
+        groups.seats =
+            (0..members).map(|member| Position { host: member, place: member }).collect();
+        groups.add(GroupId::WORLD, 0, me, (0..members).collect());
+        Self {
+            now: 0,
+            me,
+            channels: Channels::new(me, members, rails.len(), clock),
+            events: VecDeque::new(),
+            relays: Relays::default(),
+            rails,
+            rules: Rules::default(),
+            planner: Planner::default(),
+            groups,
+            calls: Vec::new(),
+            free: Vec::new(),
+            ready: VecDeque::new(),
+            finished: VecDeque::new(),
+            stash: Stash::default(),
+            mailbox: Mailbox::default(),
+            unfinished: 0,
+            distance: 1,
+            partial_reads: 0,
+            failure: None,
+            elastic: None,
+            closing: false,
+            disagreed: false,
+        }
+    }
+
+    /// Sets what the members agreed on, while no call is unfinished and the world is the only group
+    /// of this epoch.
+    pub fn configure(&mut self, rules: Rules, seats: Vec<Position>) {
+        self.groups.seats = seats;
+        let world = self.groups.hosts_of(&self.groups[GroupIndex::WORLD].members);
+        self.planner.networks = rules.networks;
+        self.planner.deterministic = rules.deterministic;
+        self.planner.message_piece_bytes = rules.networks.among(&world).piece_bytes;
+        self.groups[GroupIndex::WORLD].hosts = world;
+        self.groups[GroupIndex::WORLD].epoch = rules.epoch;
+        self.channels.configure(rules.epoch, rules.limits);
+        self.calls.iter_mut().for_each(|call| call.plan_is_plain = false);
+        self.rules = rules;
+    }
+
+    /// Adds a group of `epoch` in which this member has `rank`.
+    pub fn add_group(
+        &mut self,
+        id: GroupId,
+        epoch: u32,
+        rank: Rank,
+        members: Vec<Member>,
+    ) -> GroupIndex {
+        self.groups.add(id, epoch, rank, members)
+    }
+
+    /// Frees a group that has no unfinished call.
+    pub fn remove_group(&mut self, index: GroupIndex) {
+        let id = self.groups.remove(index);
+        self.discard_early(id, |_| true);
+        self.discard_unmatched(id);
+    }
+
+    /// Whether [`advance`](Self::advance) or [`next_transfer`](Self::next_transfer) may have work.
+    #[inline]
+    pub fn has_work(&self) -> bool {
+        !self.ready.is_empty() || self.channels.has_work() || self.relays.has_work()
+    }
+
+    /// Whether any call is unfinished.
+    #[inline]
+    pub fn is_busy(&self) -> bool {
+        self.free.len() < self.calls.len()
+    }
+
+    /// The next event that has not been taken.
+    #[inline]
+    pub fn next_event(&mut self) -> Option<Event> {
+        self.events.pop_front().or_else(|| self.channels.next_event().map(Event::Link))
+    }
+}

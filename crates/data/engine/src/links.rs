@@ -1,0 +1,300 @@
+//! The engine's side of links: what its owner attaches, and what the rails report of them.
+
+use crate::Engine;
+use crate::call::{MAX_LANES, Phase, StepRef};
+use allrail_channels::{
+    Buffer, ChannelId, Landing, LinkEvent, LinkState, LinkTimeouts, LostLink, Reason, Way, is_leg,
+};
+use allrail_rail::{Health, LinkId, Sink, Span, Transfer};
+use allrail_types::Member;
+use allrail_wire::Header;
+use std::io;
+use std::time::Duration;
+
+/// The round trip that a call's usual lanes can fill on a fast link.
+const LAN_ROUND_TRIP_US: u128 = 500;
+
+impl<T> Engine<T> {
+    /// The channel to `member`: its main one, or that for messages pinned to `rail`.
+    pub fn channel(&self, member: Member, rail: Option<usize>) -> ChannelId {
+        self.channels.id(member, rail)
+    }
+
+    /// The inverse of [`channel`](Self::channel).
+    pub fn ends_of(&self, channel: ChannelId) -> (Member, Option<usize>) {
+        (self.channels.member(channel), self.channels.rail(channel))
+    }
+
+    /// Whether a channel still has any use for links.
+    pub fn is_open(&self, channel: ChannelId) -> bool {
+        !self.channels.is_closed(channel)
+    }
+
+    /// Every link with its rail, and its peer unless this member only relays it.
+    pub fn links(&self) -> impl Iterator<Item = (LinkId, usize, Option<Member>)> {
+        let own = self.channels.all_links();
+        own.map(|(id, channel, rail)| (id, rail, Some(self.channels.member(channel))))
+            .chain(self.relays.legs().map(|(id, rail)| (id, rail, None)))
+    }
+
+    /// A channel's links, best first, and how each stands.
+    pub fn links_of(&self, channel: ChannelId) -> impl Iterator<Item = (LinkId, Way, LinkState)> {
+        self.channels.links_of(channel)
+    }
+
+    /// The rail of a link, unless that link is gone.
+    pub fn rail_of(&mut self, link: LinkId) -> Option<usize> {
+        if is_leg(link) {
+            return self.relays.rail_of(link);
+        }
+        self.channels.rail_of(link)
+    }
+
+    /// How many rails have a link.
+    pub fn rails_in_use(&self) -> usize {
+        self.links().fold(0u64, |used, (_, rail, _)| used | 1 << rail).count_ones() as usize
+    }
+
+    /// Adds a link to an open channel, and returns the id to attach it under. It carries no frame before
+    /// its far end has answered, since that end may have given it up. Only then does it replace an older
+    /// link on its path.
+    pub fn link_up(&mut self, channel: ChannelId, way: Way) -> LinkId {
+        self.channels.link_up(channel, way)
+    }
+
+    /// Counts `channel` as waiting for a link until it has one, though no frame does.
+    pub fn want_link(&mut self, channel: ChannelId) {
+        self.channels.want(channel);
+    }
+
+    /// The peer cannot get through on its links of `channel` up to this `generation`. They count as
+    /// silent unless something comes on them soon.
+    pub fn doubt_links(&mut self, channel: ChannelId, generation: u64) {
+        self.channels.doubt_up_to(channel, generation);
+    }
+
+    /// Whether nothing has got through on `channel` since its links began to give trouble.
+    pub fn is_stalled(&self, channel: ChannelId) -> bool {
+        self.channels.is_stalled(channel)
+    }
+
+    /// The links, each with its rail, to [`observe`](Self::observe) before they are next watched.
+    pub fn links_to_check(&self) -> Vec<(usize, LinkId)> {
+        self.channels.links_to_check()
+    }
+
+    /// Takes what a link's rail knows of it. The first time must be when it is attached.
+    pub fn observe(&mut self, link: LinkId, health: Health) {
+        let distance = 1 + health.round_trip.as_micros() / LAN_ROUND_TRIP_US;
+        self.distance = self.distance.max(distance.min(MAX_LANES as u128) as usize);
+        self.channels.observe(link, health);
+    }
+
+    /// A number that changes whenever payload moves, whether this member's own or relayed.
+    pub fn activity(&self) -> u64 {
+        self.channels.totals().iter().flatten().sum::<u64>() + self.partial_reads
+    }
+
+    /// Adds two links on these rails, each of which is to get what comes on the other.
+    pub fn splice(&mut self, rails: [usize; 2]) -> [LinkId; 2] {
+        self.relays.splice(rails)
+    }
+
+    /// Sets the order of rails, best first. Small frames take the first that is not slow.
+    pub fn prefer(&mut self, rails: &[usize]) {
+        self.channels.prefer(rails);
+    }
+
+    /// Lets `elapsed` pass for the links. Returns whether any still needs watching.
+    pub fn watch_links(&mut self, elapsed: Duration, timeouts: LinkTimeouts) -> bool {
+        self.channels.watch(elapsed, timeouts)
+    }
+
+    /// The next frame, and the number of the rail that is to take it. Each link must be given its
+    /// frames in this order.
+    ///
+    /// Its memory stays valid until the engine hears that it was sent, or that its link is gone.
+    #[inline]
+    pub fn next_transfer(&mut self) -> Option<(usize, Transfer)> {
+        let relayed = || self.relays.next_transfer().map(|(rail, transfer)| (rail, transfer, None));
+        let (rail, transfer, call) = self.channels.next_transfer().or_else(relayed)?;
+        self.channels.count_sent(rail, transfer.header.len);
+        if let Some(call) = call {
+            self.calls[call as usize].timing.carry(rail, 0, transfer.header.len, self.now);
+        }
+        Some((rail, transfer))
+    }
+
+    /// Sends the acknowledgements that were waiting for other traffic to ride on.
+    pub fn acknowledge_all(&mut self) {
+        self.channels.acknowledge_all();
+    }
+
+    /// Takes a whole frame. `owned` holds `payload` if that is the engine's own memory.
+    #[inline]
+    pub(crate) fn receive(
+        &mut self,
+        link: LinkId,
+        header: &Header,
+        payload: &[u8],
+        owned: &mut Option<Buffer>,
+    ) {
+        let (peer, rail) = self.channels.hear(link, header);
+        match self.channels.rival(peer, header) {
+            None => self.arrive(peer, rail, header, payload, owned),
+            Some(rival) => {
+                let copy = owned.take().unwrap_or_else(|| self.channels.pool().copy(payload));
+                self.channels.park(rival, *header, copy);
+            }
+        }
+    }
+
+    fn with_buffer(
+        &mut self,
+        buffer: Buffer,
+        take: impl FnOnce(&mut Self, &[u8], &mut Option<Buffer>),
+    ) {
+        let span = buffer.span();
+        let mut owned = Some(buffer);
+        // SAFETY: no rail has the buffer, and `take` at most moves it.
+        take(self, unsafe { span.bytes() }, &mut owned);
+        owned.into_iter().for_each(|buffer| self.channels.pool().give(buffer));
+    }
+
+    fn relay(&mut self, from: LinkId, header: &Header, payload: Option<Buffer>) {
+        if let Some(rail) = self.relays.rail_of(from) {
+            self.channels.count_relayed(rail, header.len);
+        }
+        if !self.relays.pass(from, header, payload) {
+            self.close_leg(from);
+            // What follows a dropped frame must not arrive either.
+            self.relays.part(from).into_iter().for_each(|other| self.close_leg(other));
+        }
+    }
+
+    fn close_leg(&mut self, leg: LinkId) {
+        self.channels.raise(LinkEvent::Fence(leg, Reason::Needless));
+    }
+}
+
+impl<T> Sink for Engine<T> {
+    #[inline]
+    fn frame(&mut self, link: LinkId, header: &Header, payload: &[u8]) {
+        if is_leg(link) {
+            let copy = (!payload.is_empty()).then(|| self.channels.pool().copy(payload));
+            return self.relay(link, header, copy);
+        }
+        self.receive(link, header, payload, &mut None);
+        self.advance();
+    }
+
+    fn lent(
+        &mut self,
+        link: LinkId,
+        header: &Header,
+        payload: &[u8],
+        is_intact: &dyn Fn() -> bool,
+    ) {
+        let peer = (!is_leg(link)).then(|| self.channels.channel_of(link));
+        let peer = peer.filter(|&peer| self.channels.rival(peer, header).is_none());
+        if let Some(at) = peer.and_then(|peer| self.waiting_step(peer, header)) {
+            let (peer, rail) = self.channels.hear(link, header);
+            self.arrive_on_loan((peer, rail), header, at, payload, is_intact);
+        } else {
+            let copy = self.channels.pool().copy(payload);
+            match is_intact() {
+                false => self.channels.pool().give(copy),
+                true if is_leg(link) => self.relay(link, header, Some(copy)),
+                true => self.with_buffer(copy, |this, payload, owned| {
+                    this.receive(link, header, payload, owned)
+                }),
+            }
+        }
+        self.advance();
+    }
+
+    fn place(&mut self, link: LinkId, header: &Header) -> Span {
+        let len = header.len as usize;
+        if is_leg(link) {
+            return self.relays.place(link, len, self.channels.pool());
+        }
+        self.claim(link, header).unwrap_or_else(|| {
+            let buffer = self.channels.pool().take(len);
+            let span = buffer.span();
+            self.channels.begin_landing(link, Landing::Buffer(buffer));
+            span
+        })
+    }
+
+    fn claim(&mut self, link: LinkId, header: &Header) -> Option<Span> {
+        self.heard(link);
+        let peer = (!is_leg(link)).then(|| self.channels.channel_of(link))?;
+        let free = self.channels.rival(peer, header).is_none();
+        let (step, span) = free.then(|| self.lend_destination(peer, header))??;
+        let landing = Landing::Direct { lender: step.into(), number: header.number, parked: None };
+        self.channels.begin_landing(link, landing);
+        Some(span)
+    }
+
+    fn heard(&mut self, link: LinkId) {
+        if !is_leg(link) {
+            self.channels.hear_part(link);
+        }
+        self.partial_reads += 1;
+    }
+
+    fn landed(&mut self, link: LinkId, header: &Header) {
+        if is_leg(link) {
+            let payload = self.relays.landed(link);
+            return self.relay(link, header, payload);
+        }
+        match self.channels.end_landing(link) {
+            Some(Landing::Direct { lender, .. }) => {
+                let (peer, rail) = self.channels.hear(link, header);
+                self.arrive_in_place(peer, rail, header, lender.into());
+            }
+            Some(Landing::Buffer(buffer)) => self.with_buffer(buffer, |this, payload, owned| {
+                this.receive(link, header, payload, owned)
+            }),
+            None => {}
+        }
+        self.advance();
+    }
+
+    #[inline]
+    fn sent(&mut self, link: LinkId, header: &Header) {
+        if is_leg(link) {
+            self.relays.sent(link, header, self.channels.pool());
+        } else {
+            self.channels.sent(link, header);
+        }
+    }
+
+    fn down(&mut self, id: LinkId, cause: io::Error) {
+        if is_leg(id) {
+            return self.relays.down(id).into_iter().for_each(|other| self.close_leg(other));
+        }
+        let LostLink { channel, way, in_use, has_carried_data, landings } =
+            self.channels.link_down(id);
+        for landing in landings {
+            let Landing::Direct { lender, parked, .. } = landing else { continue };
+            let step = StepRef::from(lender);
+            self.calls[step.call as usize].state(step).phase = Phase::Posted;
+            if let Some((header, buffer)) = parked {
+                self.with_buffer(buffer, |this, payload, owned| {
+                    this.arrive(channel, way.rail, &header, payload, owned)
+                });
+            }
+        }
+        match cause.kind() {
+            io::ErrorKind::InvalidData => self.violation(channel, cause),
+            _ => self.channels.raise(LinkEvent::LinkDown {
+                channel,
+                way,
+                in_use,
+                has_carried_data,
+                cause: cause.to_string(),
+            }),
+        }
+    }
+}

@@ -1,0 +1,120 @@
+//! What the engine can tell of itself to somebody who is looking into a job.
+
+use crate::Engine;
+use crate::call::RunningCall;
+use crate::mailbox::UnmatchedMessage;
+use crate::request::Finished;
+use allrail_types::{GroupId, Member};
+
+/// How far this member is in one group.
+#[derive(Clone, Copy, Debug)]
+pub struct Progress {
+    /// The group.
+    pub group: GroupId,
+    /// How many collectives it has made.
+    pub made: u64,
+    /// How many of those have finished.
+    pub finished: u64,
+}
+
+/// A running collective, or an open message.
+pub struct Unfinished<'a, T> {
+    /// How it stands so far.
+    pub call: Finished<'a, T>,
+    /// Its group's.
+    pub members: &'a [Member],
+    /// Those that it needs something from next. Empty for a receive from any rank.
+    pub peers: Vec<Member>,
+    /// A message's.
+    pub tag: Option<u64>,
+}
+
+/// A message that no receive has asked for, and for which the inbox has no room.
+#[derive(Clone, Copy, Debug)]
+pub struct BlockedMessage {
+    /// Its sender.
+    pub sender: Member,
+    /// Its group.
+    pub group: GroupId,
+    /// Its tag.
+    pub tag: u64,
+    /// Its length.
+    pub bytes: usize,
+}
+
+impl<T> RunningCall<T> {
+    /// `None` for a call of the engine's own.
+    #[inline]
+    pub(crate) fn summary(&mut self) -> Option<Finished<'_, T>> {
+        Some(Finished {
+            bytes: self.bytes(),
+            ticket: self.ticket.as_mut()?,
+            error: self.error.take(),
+            call: &self.description,
+            group: self.group,
+            epoch: self.epoch,
+            sequence: self.sequence,
+            rank: self.rank,
+            ranks: self.ranks,
+            algorithm: self.plan.algorithm,
+            timing: &self.timing,
+        })
+    }
+}
+
+impl<T> Engine<T> {
+    /// How far it is in each group.
+    pub fn progress(&self) -> impl Iterator<Item = Progress> {
+        self.groups.iter().map(|group| Progress {
+            group: group.id,
+            made: group.submitted,
+            finished: group.completed,
+        })
+    }
+
+    /// Shows each running collective, and then each open message, to `look`.
+    pub fn unfinished(&mut self, mut look: impl FnMut(Unfinished<'_, T>)) {
+        let running = self.groups.iter().filter_map(|group| group.queue.front().copied());
+        for id in running.chain(self.open_messages()) {
+            let call = &mut self.calls[id as usize];
+            // Neither kind has an error, which a summary would take.
+            let Some(group) = call.ticket.as_ref().map(|_| &self.groups[call.index]) else {
+                continue;
+            };
+            let mut peers: Vec<_> = match call.transit {
+                Some(_) => {
+                    call.description.root.iter().map(|&rank| group.members[rank as usize]).collect()
+                }
+                None => call.awaited(group).collect(),
+            };
+            peers.sort_unstable();
+            peers.dedup();
+            let tag = call.transit.map(|transit| transit.message.tag);
+            if let Some(summary) = call.summary() {
+                look(Unfinished { call: summary, members: &group.members, peers, tag });
+            }
+        }
+    }
+
+    /// The messages whose senders wait for want of room in the inbox, shortest first.
+    pub fn crowded_out(&self) -> impl Iterator<Item = BlockedMessage> {
+        let unmatched =
+            self.mailbox.crowded_out.values().filter_map(|id| self.mailbox.unmatched.get(id));
+        unmatched.map(|UnmatchedMessage { envelope, .. }| BlockedMessage {
+            sender: self.channels.member(envelope.id.0),
+            group: envelope.address.0,
+            tag: envelope.address.1,
+            bytes: envelope.bytes(),
+        })
+    }
+
+    /// The members to which frames are on their way, or wait to go.
+    pub fn sending_to(&self) -> impl Iterator<Item = Member> {
+        self.channels.sending_to().into_iter()
+    }
+
+    /// The payload bytes that `rail` has sent and received.
+    pub fn totals(&self, rail: usize) -> [u64; 2] {
+        self.channels.totals()[rail]
+    }
+}

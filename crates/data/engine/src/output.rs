@@ -1,0 +1,172 @@
+//! How a step writes its result: through the cache, or around it if that could not hold the call's.
+
+use crate::call::{RunningCall, StepRef};
+use crate::request::Helper;
+use allrail_copy::{LINE_BYTES, end_streams, prefetch, stream};
+use allrail_rail::Span;
+use allrail_reduce::{Form, Leaf, Operands};
+use allrail_schedule::{Region, Space};
+use std::mem::MaybeUninit;
+
+/// An output of this size would push itself out of the cache before its caller could read it.
+const STREAM_FROM_BYTES: usize = 16 << 20;
+/// So much is reduced or copied at a time. It is small, so that loads overlap with stores.
+const STRIDE_BYTES: usize = 1024;
+/// How far ahead a piece is fetched. It comes from memory or from another core's cache, and the CPU's
+/// own prefetcher stops at the end of each page.
+const AHEAD_BYTES: usize = 4096;
+
+#[repr(align(64))]
+struct Stage([MaybeUninit<u8>; STRIDE_BYTES]);
+
+impl<T> RunningCall<T> {
+    /// Whether step `at` is the last to touch `into`, in an output that large.
+    #[inline]
+    pub fn streams(&self, at: StepRef, into: Region) -> bool {
+        self.memory.output.len() >= STREAM_FROM_BYTES
+            && into.space == Space::Output
+            && self.plan.schedule.steps[at.step as usize].unlocks.is_empty()
+    }
+
+    /// The forms in a step with this many `sources`. The arrays describe the first source, each of
+    /// the others, and the result.
+    #[inline]
+    pub fn operands(&self, inputs: [u32; 2], sources: usize, wide: [bool; 3]) -> Operands {
+        Operands {
+            first: Form { inputs: inputs[0], wide: wide[0] },
+            rest: Form { inputs: inputs[1], wide: wide[1] },
+            result: Form { inputs: inputs[0] + (sources as u32 - 1) * inputs[1], wide: wide[2] },
+            ranks: self.ranks,
+        }
+    }
+
+    /// Reduces `sources`, of which number `cold` is the least likely to be in the cache. Returns
+    /// false if the caller's reduction failed.
+    ///
+    /// # Safety
+    /// The schedule must allow the step to touch this memory now.
+    #[inline]
+    #[must_use]
+    pub unsafe fn reduce(
+        &self,
+        into: Span,
+        sources: &[*const u8],
+        cold: usize,
+        operands: &Operands,
+        streams: bool,
+    ) -> bool {
+        let Operands { first, rest, result, .. } = *operands;
+        // From a length in the result to that in the call's own type, and in a source.
+        let narrow = |bytes: usize| bytes >> u8::from(result.wide);
+        let in_source = |form: Form, bytes| narrow(bytes) << u8::from(form.wide);
+        // SAFETY: the caller's promise. Regions are the same blocks or apart, and a helper lives
+        // as long as the buffers.
+        unsafe {
+            match (self.memory.helper, sources) {
+                (Helper::Kernel(kernel), &[a, b]) if into.len() > STRIDE_BYTES => {
+                    // In place, the lines are in the cache already.
+                    let streams = streams && !sources.contains(&into.start().cast_const());
+                    let element_bytes = self.description.dtype.size() << u8::from(result.wide);
+                    let fetch = |at, len| {
+                        let form = [first, rest][cold];
+                        prefetch(sources[cold].add(in_source(form, at)), in_source(form, len));
+                    };
+                    in_strides(into, element_bytes, streams, fetch, |to, at, len| {
+                        let sources = [a.add(in_source(first, at)), b.add(in_source(rest, at))];
+                        kernel.apply(to, &sources, narrow(len), operands)
+                    });
+                }
+                (Helper::Kernel(kernel), _) => {
+                    kernel.apply(into.start(), sources, narrow(into.len()), operands)
+                }
+                (Helper::Custom(custom), _) => {
+                    return allrail_reduce::in_default_float_mode(|| {
+                        custom.as_ref().reduce(into, sources)
+                    });
+                }
+                _ => {}
+            }
+        }
+        true
+    }
+
+    /// Reduces `leaves` along the balanced tree.
+    ///
+    /// # Safety
+    /// The schedule must allow the step to touch this memory now.
+    pub unsafe fn reduce_tree(&self, into: Span, leaves: &[Leaf], streams: bool) {
+        let Helper::Kernel(kernel) = self.memory.helper else {
+            unreachable!("only built-in reductions have wide partial results");
+        };
+        // In place, the lines are in the cache already.
+        let streams = streams && leaves.iter().all(|leaf| leaf.start != into.start());
+        // SAFETY: the caller's promise. Regions are the same blocks or apart.
+        unsafe {
+            in_strides(
+                into,
+                self.description.dtype.size(),
+                streams,
+                |_, _| {},
+                |to, at, len| kernel.apply_tree(to, leaves, at..at + len, self.ranks),
+            );
+        }
+    }
+}
+
+/// Fills `into` with what `make` puts at an address, given the offset and length of whole elements.
+/// `fetch` is given each offset and length ahead of that.
+///
+/// # Safety
+/// `into` must be writable, and `make` must fill what it is asked to.
+#[inline]
+unsafe fn in_strides(
+    into: Span,
+    element_bytes: usize,
+    streams: bool,
+    fetch: impl Fn(usize, usize),
+    make: impl Fn(*mut u8, usize, usize),
+) {
+    let mut stage = Stage([MaybeUninit::uninit(); _]);
+    let stage = stage.0.as_mut_ptr().cast();
+    // The first part ends at a line's end, so that the others have no ragged ones.
+    let mut end = into.start().align_offset(LINE_BYTES) / element_bytes * element_bytes;
+    let mut at = 0;
+    let mut fetched = 0;
+    while at < into.len() {
+        // What follows the piece may be about to be written by its sender.
+        let horizon = (end + AHEAD_BYTES).min(into.len());
+        fetch(fetched, horizon - fetched);
+        let to = into.start().wrapping_add(at);
+        let len = end.min(into.len()) - at;
+        make(if streams { stage } else { to }, at, len);
+        if streams {
+            // SAFETY: the caller's promise. No two parts overlap, and the streams end below.
+            unsafe { stream(to, std::slice::from_raw_parts(stage, len)) };
+        }
+        at = end;
+        end += STRIDE_BYTES;
+        fetched = horizon;
+    }
+    if streams {
+        end_streams();
+    }
+}
+
+/// Copies `len` bytes. A caller's input may be the very block that it is copied to.
+///
+/// # Safety
+/// The schedule must allow the step to touch this memory now.
+#[inline]
+pub unsafe fn copy(to: *mut u8, from: *const u8, len: usize, streams: bool) {
+    // SAFETY: the caller's promise, and the streams end at once.
+    unsafe {
+        if to.addr().abs_diff(from.addr()) < len || len == 0 {
+            to.copy_from(from, len);
+        } else if streams {
+            stream(to, std::slice::from_raw_parts(from, len));
+            end_streams();
+        } else {
+            allrail_copy::copy(to, std::slice::from_raw_parts(from, len));
+        }
+    }
+}

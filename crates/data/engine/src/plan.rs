@@ -1,0 +1,78 @@
+//! Turns a call's description into a schedule and a layout.
+
+use crate::group::Group;
+use crate::request::Details;
+use allrail_schedule::{Counts, Layout, Networks, Pattern, Recipe, Schedule};
+use allrail_types::{Algorithm, Call, Rank, Result};
+use rustc_hash::FxHashMap;
+use std::sync::Arc;
+
+/// The most steps in all cached schedules. Past it the cache starts anew.
+const MAX_CACHED_STEPS: usize = 32_768;
+
+/// All that follows from a call's description.
+pub struct Plan {
+    pub schedule: Arc<Schedule>,
+    pub layout: Layout,
+    pub digest: u64,
+    pub algorithm: Algorithm,
+}
+
+#[derive(Default)]
+pub struct Planner {
+    pub networks: Networks,
+    pub deterministic: bool,
+    /// The world's, since a message may come for a group that does not exist here yet.
+    pub message_piece_bytes: usize,
+    schedules: FxHashMap<(Recipe, Rank, bool), Arc<Schedule>>,
+    cached_steps: usize,
+}
+
+impl Planner {
+    pub fn plan(
+        &mut self,
+        group: &Group,
+        call: &Call,
+        details: Details<'_>,
+        in_place: bool,
+    ) -> Result<Plan> {
+        let (recipe, rank, digest) = if call.operation.is_message() {
+            (Recipe::flat(Pattern::from(call.operation), Algorithm::Pairwise, 1), 0, 0)
+        } else {
+            (
+                self.networks.choose(call, &group.hosts, self.deterministic)?,
+                group.rank,
+                call.digest(),
+            )
+        };
+        let counts = match details {
+            Details::Counts(input, output) => Counts::Uneven(input, output),
+            _ => Counts::Even(call.count as usize),
+        };
+        let piece_bytes = if call.operation.is_message() {
+            self.message_piece_bytes
+        } else {
+            self.networks.among(&group.hosts).piece_bytes
+        };
+        let layout = recipe.layout(counts, call.dtype.size(), piece_bytes);
+        Ok(Plan {
+            algorithm: recipe.algorithm(),
+            schedule: self.schedule(recipe, rank, in_place),
+            layout,
+            digest,
+        })
+    }
+
+    fn schedule(&mut self, recipe: Recipe, rank: Rank, in_place: bool) -> Arc<Schedule> {
+        if self.cached_steps > MAX_CACHED_STEPS {
+            self.schedules = Default::default();
+            self.cached_steps = Default::default();
+        }
+        let make = |(recipe, ..): &(Recipe, _, _)| {
+            let schedule = recipe.schedule(rank, in_place);
+            self.cached_steps += schedule.steps.len();
+            Arc::new(schedule)
+        };
+        self.schedules.entry((recipe, rank, in_place)).or_insert_with_key(make).clone()
+    }
+}

@@ -1,0 +1,267 @@
+//! A call's way through the engine: submitted, started, finished and handed back.
+
+use crate::call::{CallId, Lane, Phase, RunningCall, StepState};
+use crate::request::{Details, Finished, Request};
+use crate::stash::PieceId;
+use crate::vote::Stage;
+use crate::{Engine, GroupIndex};
+use allrail_schedule::Space;
+use allrail_types::{Error, ErrorKind, Result};
+
+/// The most unfinished calls of one communicator.
+pub const MAX_QUEUED_CALLS: usize = 8192;
+/// A finished call keeps a step table up to this size for the next one.
+const KEPT_STEPS: usize = 256;
+/// How many finished calls are searched for the plan of a new one.
+const RECENT_CALLS: usize = 4;
+
+impl<T> Engine<T> {
+    /// Queues a call behind the others of its group, or posts a message, and returns a handle to
+    /// its ticket. A refused call takes no place in the group's order.
+    ///
+    /// # Safety
+    /// Until the call comes out of [`next_finished`](Self::next_finished), or the engine is
+    /// dropped with every link fenced, its input must be readable and unchanged, its output must be
+    /// the engine's alone, and its helper must stay good.
+    #[inline]
+    pub unsafe fn submit(&mut self, request: &Request<'_>, ticket: T) -> Result<u32> {
+        if let Err(error) = self.check_open() {
+            if self.may_have_arrived(request) {
+                let id = self.enqueue(request, ticket)?;
+                self.finish_from_arrived_data();
+                return Ok(id);
+            }
+            let first_cause =
+                self.health().filter(|_| request.group == GroupIndex::WORLD && !self.closing);
+            return Err(first_cause.cloned().unwrap_or(error));
+        }
+        self.enqueue(request, ticket)
+    }
+
+    #[inline]
+    fn enqueue(&mut self, request: &Request<'_>, ticket: T) -> Result<u32> {
+        self.check_epoch(self.groups[request.group].epoch)?;
+        if self.unfinished >= MAX_QUEUED_CALLS {
+            let message = format!(
+                "{MAX_QUEUED_CALLS} calls are unfinished: wait for one before queueing another"
+            );
+            return Err(Error::new(ErrorKind::Limit, message));
+        }
+        if let Details::Message(message) = request.details {
+            return self.submit_message(request, message, ticket);
+        }
+        if let Err(error) = self.groups.admit(request.group) {
+            // A peer may have left because this very call was refused, and that is the better cause.
+            let group = &self.groups[request.group];
+            let in_place = request.memory.input.is_none();
+            self.planner.plan(group, &request.call, request.details, in_place)?;
+            return Err(error);
+        }
+        let id = self.call_for(request, Some(ticket))?;
+        if self.rules.strict || matches!(request.details, Details::Tensor(_)) {
+            self.call_vote(id, request.details);
+        }
+        let group = &mut self.groups[request.group];
+        self.calls[id as usize].sequence = group.submitted;
+        group.submitted += 1;
+        group.queue.push_back(id);
+        if group.queue.len() == 1 {
+            self.start(id);
+        }
+        Ok(id)
+    }
+
+    /// Reuses the entry of a call that has finished lately. Programs repeat themselves, so its plan often fits.
+    #[inline]
+    pub(crate) fn call_for(&mut self, request: &Request<'_>, ticket: Option<T>) -> Result<CallId> {
+        let group = &self.groups[request.group];
+        let in_place = request.memory.input.is_none();
+        let plain = matches!(request.details, Details::None | Details::Message(_));
+        let fits = |call: &RunningCall<T>| {
+            call.plan_is_plain
+                && plain
+                && (call.group, call.epoch) == (group.id, group.epoch)
+                && call.description == request.call
+                && call.memory.input.is_none() == in_place
+        };
+        let mut recent = self.free.iter().enumerate().rev().take(RECENT_CALLS);
+        let id = match recent.find(|&(_, &id)| fits(&self.calls[id as usize])) {
+            Some((index, _)) => self.free.swap_remove(index),
+            None => self.plan_call(request)?,
+        };
+        self.unfinished += usize::from(ticket.is_some());
+        let call = &mut self.calls[id as usize];
+        call.index = request.group;
+        call.memory = request.memory;
+        call.timeout = request.timeout;
+        call.ticket = ticket;
+        call.plan_is_plain = plain;
+        call.timing.reset();
+        Ok(id)
+    }
+
+    fn plan_call(&mut self, request: &Request<'_>) -> Result<CallId> {
+        let group = &self.groups[request.group];
+        let plan = self.planner.plan(
+            group,
+            &request.call,
+            request.details,
+            request.memory.input.is_none(),
+        )?;
+        let rank = group.rank;
+        let ranks = group.members.len() as u32;
+        if let Some(id) = self.free.pop() {
+            let call = &mut self.calls[id as usize];
+            call.description = request.call;
+            call.plan = plan;
+            call.group = group.id;
+            call.epoch = group.epoch;
+            call.rank = rank;
+            call.ranks = ranks;
+            return Ok(id);
+        }
+        self.calls.push(RunningCall {
+            description: request.call,
+            memory: request.memory,
+            timeout: None,
+            ticket: None,
+            index: request.group,
+            group: group.id,
+            epoch: group.epoch,
+            sequence: 0,
+            rank,
+            ranks,
+            plan,
+            plan_is_plain: false,
+            stage: Stage::Main,
+            vote: None,
+            transit: None,
+            lanes: Vec::new(),
+            busy_lanes: 0,
+            next_segment: 0,
+            steps: Vec::new(),
+            scratch: None,
+            loans: 0,
+            error: None,
+            age: None,
+            timing: Default::default(),
+        });
+        Ok(self.calls.len() as CallId - 1)
+    }
+
+    /// Fails unless it could take a batch of this many calls.
+    pub fn check_room(&self, calls: usize) -> Result<()> {
+        if !self.keeps_arrived_data() {
+            self.check_open()?;
+        }
+        if self.unfinished + calls > MAX_QUEUED_CALLS {
+            let text = format!(
+                "a batch of {calls} would make more than {MAX_QUEUED_CALLS} calls unfinished: wait for some first"
+            );
+            return Err(Error::new(ErrorKind::Limit, text));
+        }
+        Ok(())
+    }
+
+    /// The ticket of an unfinished call.
+    pub fn ticket(&mut self, handle: u32) -> &mut T {
+        self.calls[handle as usize].ticket.as_mut().expect("submitted calls have tickets")
+    }
+
+    /// Hands back the call that finished first.
+    #[inline]
+    pub fn next_finished(&mut self) -> Option<Finished<'_, T>> {
+        let id = self.finished.pop_front()?;
+        self.free.push(id);
+        self.unfinished -= 1;
+        self.calls[id as usize].summary()
+    }
+
+    /// Runs a call's plan.
+    #[inline]
+    pub(crate) fn start(&mut self, id: CallId) {
+        let call = &mut self.calls[id as usize];
+        call.timing.begin(self.now);
+        let lanes = call.lanes_at(self.distance, &self.rules);
+        call.lanes.resize(lanes, Lane { segment: 0, steps_left: 0 });
+        call.busy_lanes = lanes as u32;
+        call.next_segment = 0;
+        call.steps.resize(
+            lanes * call.plan.schedule.steps.len(),
+            StepState { waits: 0, phase: Phase::Local },
+        );
+        if call.plan.schedule.room_blocks() > 0 {
+            call.scratch =
+                Some(self.channels.pool().take_scratch(lanes * call.scratch_bytes_per_lane()));
+        }
+        if !self.stash.is_empty() && call.transit.is_none() && !self.early_frames_fit(id) {
+            return;
+        }
+        (0..lanes as u32).for_each(|lane| self.next_segment(id, lane));
+    }
+
+    /// Compares the frames that came before a call with its description.
+    fn early_frames_fit(&mut self, id: CallId) -> bool {
+        let call = &self.calls[id as usize];
+        let group = &self.groups[call.index];
+        let sequence = call.sequence as u32;
+        let odd = self.stash.range(PieceId::of_calls(call.group.0, sequence..=sequence)).find(
+            |(piece, early)| {
+                let fits = |rank| early.header.digest == call.digest(Space::Output, rank);
+                if Stage::of(&early.header) == call.stage {
+                    !group.rank_of(piece.peer).is_some_and(fits)
+                } else {
+                    call.stage == Stage::Main
+                }
+            },
+        );
+        let Some((&PieceId { peer, .. }, early)) = odd else { return true };
+        self.misfit(id, peer, early.header.digest);
+        false
+    }
+
+    /// Moves a call on if it has nothing left to wait for.
+    #[inline]
+    pub(crate) fn settle(&mut self, id: CallId) {
+        let call = &mut self.calls[id as usize];
+        let waits = call.busy_lanes > 0
+            || call.transit.as_ref().is_some_and(|transit| transit.awaits_receipt);
+        if call.loans > 0 || (waits && call.error.is_none()) {
+            return;
+        }
+        if let Some(scratch) = call.scratch.take() {
+            self.channels.pool().give_scratch(scratch);
+        }
+        call.lanes.clear();
+        call.steps.clear();
+        if call.vote.is_some() && !self.count_vote(id) {
+            return self.start(id);
+        }
+        self.finish(id);
+    }
+
+    #[inline]
+    fn finish(&mut self, id: CallId) {
+        let call = &mut self.calls[id as usize];
+        call.steps.shrink_to(KEPT_STEPS);
+        call.age = None;
+        call.busy_lanes = 0;
+        let index = call.index;
+        if call.ticket.is_some() {
+            self.finished.push_back(id)
+        } else {
+            self.free.push(id)
+        }
+        if call.transit.is_some() {
+            return self.finish_message(id);
+        }
+        // One that was withdrawn has left the queue already.
+        let group = &mut self.groups[index];
+        if group.queue.pop_front_if(|&mut front| front == id).is_some() {
+            group.completed += 1;
+            if let Some(&next) = group.queue.front() {
+                self.start(next);
+            }
+        }
+    }
+}

@@ -1,0 +1,86 @@
+//! Takes an engine from one epoch of an elastic job to the next.
+//!
+//! The channels between members that stay keep their links, numbers and credit. Frames of the old
+//! epoch still travel on them, and are dropped when they come.
+
+use crate::{Engine, GroupIndex};
+use allrail_types::{Error, Member, Result};
+use std::sync::Arc;
+
+/// How an elastic job stands.
+pub struct ElasticJobState {
+    /// By seat, the epoch in which its member came in, or zero.
+    tenants: Arc<[u32]>,
+    /// Why the last epoch ended.
+    error: Error,
+}
+
+impl<T> Engine<T> {
+    /// The present epoch.
+    pub fn epoch(&self) -> u32 {
+        self.rules.epoch
+    }
+
+    /// Fails if `epoch` has ended.
+    #[inline]
+    pub fn check_epoch(&self, epoch: u32) -> Result<()> {
+        let ended = self.elastic.as_ref().filter(|_| epoch != self.rules.epoch);
+        ended.map_or(Ok(()), |elastic| Err(elastic.error.clone()))
+    }
+
+    /// Whether an elastic job has nobody on this seat.
+    pub fn is_vacant(&self, seat: Member) -> bool {
+        self.elastic.as_ref().is_some_and(|elastic| elastic.tenants[seat as usize] == 0)
+    }
+
+    /// Whether the member that it knows on `seat` is not the one in `tenants`.
+    pub fn is_replaced(&self, seat: Member, tenants: &[u32]) -> bool {
+        let known = self.elastic.as_ref().map(|elastic| elastic.tenants[seat as usize]);
+        seat != self.me && known.is_some_and(|known| known != 0 && known != tenants[seat as usize])
+    }
+
+    /// Whether a link that was dialled in `epoch` is between this member and the present `peer`.
+    pub fn is_contemporary(&self, peer: Member, epoch: u32) -> bool {
+        self.elastic.as_ref().is_none_or(|ElasticJobState { tenants, .. }| {
+            epoch >= tenants[peer as usize].max(tenants[self.me as usize])
+        })
+    }
+
+    /// Ends the epoch: its calls fail with `error`, now and from now on. `tenants` has, by seat, the
+    /// epoch in which its member came in, or zero.
+    ///
+    /// # Safety
+    /// The links to every seat that [`is_replaced`](Self::is_replaced) must be fenced.
+    pub unsafe fn regroup(&mut self, epoch: u32, tenants: Arc<[u32]>, error: Error) {
+        for seat in 0..tenants.len() as Member {
+            if self.is_replaced(seat, &tenants) {
+                self.channels.close(Some(seat));
+            }
+        }
+        self.rules.epoch = epoch;
+        self.disagreed = false;
+        self.channels.enter(epoch);
+        for (piece, early) in std::mem::take(&mut self.stash) {
+            self.channels.consume(piece.peer, &early.header);
+        }
+        self.mailbox.unclaimed = Default::default();
+        self.mailbox.crowded_out = Default::default();
+        self.withdraw_all(&error);
+        self.elastic = Some(ElasticJobState { tenants, error });
+    }
+
+    /// Makes it ready for the epoch's traffic, which no member may send before all have done this.
+    /// Returns false, doing nothing, while a rail still has memory of a call that was ended.
+    pub fn reseat(&mut self) -> bool {
+        if self.is_busy() || self.has_failed() {
+            return false;
+        }
+        self.mailbox = Default::default();
+        for seat in 0..self.groups[GroupIndex::WORLD].members.len() as Member {
+            if !self.is_vacant(seat) {
+                self.channels.reopen(seat);
+            }
+        }
+        true
+    }
+}

@@ -1,0 +1,234 @@
+//! Agreement before any data moves.
+//!
+//! A call that votes first all-gathers its description, and then any details that the ranks must
+//! check together. Every rank sees the same descriptions, so all go on or all refuse with the same error,
+//! and the group's order is kept either way.
+
+use crate::call::CallId;
+use crate::plan::Plan;
+use crate::request::{Details, Helper, Memory};
+use crate::{Engine, Event};
+use allrail_rail::Span;
+use allrail_types::{
+    Call, DType, Error, ErrorKind, GroupId, Member, Operation, Ranks, Result, differences,
+};
+use allrail_wire::Header;
+use std::mem::replace;
+
+/// The most dimensions of a tensor that is broadcast with its shape.
+pub const MAX_DIMENSIONS: usize = 64;
+
+/// What a call's frames are about.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    Main,
+    Descriptions,
+    Details,
+}
+
+impl Stage {
+    #[inline]
+    pub fn flags(self) -> u8 {
+        (self as u8) << Header::STAGE_SHIFT
+    }
+
+    #[inline]
+    pub fn of(header: &Header) -> Self {
+        [Self::Main, Self::Descriptions, Self::Details, Self::Details]
+            [usize::from(header.flags >> Header::STAGE_SHIFT & 3)]
+    }
+}
+
+pub struct Vote {
+    /// Every rank's part of this stage.
+    descriptions: Vec<u64>,
+    /// This rank's part of the next stage. Empty if there is none.
+    details: Vec<u64>,
+    main: Option<(Plan, Memory)>,
+}
+
+/// The first field in which the ranks' phrases for one call differ, as an error.
+pub fn mismatch(group: GroupId, sequence: u64, phrases: &[(Member, Vec<String>)]) -> Option<Error> {
+    (0..phrases.iter().map(|(_, fields)| fields.len()).max()?).find_map(|field| {
+        let (odd, text) = differences(
+            phrases
+                .iter()
+                .filter_map(|(member, fields)| Some((*member, fields.get(field)?.as_str()))),
+        )?;
+        Some(mismatch_of(group, sequence, &odd, text))
+    })
+}
+
+fn mismatch_of(group: GroupId, sequence: u64, odd: &[Member], text: String) -> Error {
+    Error::blaming(ErrorKind::Mismatch, odd, format!("call {sequence} of group {group}: {text}"))
+}
+
+/// The error for a pair of ranks that differ in how many elements pass between them.
+pub fn count_mismatch(
+    group: GroupId,
+    sequence: u64,
+    (from, sent): (Member, u64),
+    (to, expected): (Member, u64),
+) -> Error {
+    let text = format!("rank {from} sends {sent} elements to rank {to}, which expects {expected}");
+    mismatch_of(group, sequence, &[from.min(to), from.max(to)], text)
+}
+
+impl<T> Engine<T> {
+    /// Makes a call vote before it runs.
+    #[cold]
+    pub(crate) fn call_vote(&mut self, id: CallId, details: Details<'_>) {
+        let call = &mut self.calls[id as usize];
+        let details = match details {
+            Details::Counts(sends, receives)
+                if call.description.operation == Operation::AllToAllUneven =>
+            {
+                sends.iter().chain(receives).map(|&count| count as u64).collect()
+            }
+            Details::Tensor(tensor) => {
+                let head = tensor.iter().flat_map(|(dtype, shape)| {
+                    [dtype.code() as usize, shape.len()].into_iter().chain(shape.iter().copied())
+                });
+                head.map(|word| word as u64)
+                    .chain(std::iter::repeat(0))
+                    .take(2 + MAX_DIMENSIONS)
+                    .collect()
+            }
+            _ => Vec::new(),
+        };
+        call.vote = Some(Box::new(Vote { descriptions: Vec::new(), details, main: None }));
+        let description = call.description.encode();
+        self.cast(id, Stage::Descriptions, &description);
+    }
+
+    /// Points the call at an all-gather of `own`.
+    fn cast(&mut self, id: CallId, stage: Stage, own: &[u64]) {
+        let call = &mut self.calls[id as usize];
+        let gather = Call::new(Operation::AllGather, DType::U64, own.len() as u64);
+        let plan = self
+            .planner
+            .plan(&self.groups[call.index], &gather, Details::None, true)
+            .expect("it forces no algorithm");
+        let vote = call.vote.as_mut().expect("it votes");
+        vote.descriptions = own.repeat(call.ranks as usize);
+        let memory = Memory {
+            input: None,
+            output: Span::of_mut(&mut vote.descriptions),
+            helper: Helper::None,
+        };
+        let before = (replace(&mut call.plan, plan), replace(&mut call.memory, memory));
+        vote.main.get_or_insert(before);
+        call.stage = stage;
+    }
+
+    /// Ends a stage of a vote. Returns whether the call is over. If not, it has a new plan to run.
+    #[cold]
+    pub(crate) fn count_vote(&mut self, id: CallId) -> bool {
+        let call = &self.calls[id as usize];
+        let mut verdict = match call.error {
+            Some(ref error) => Err(error.clone()),
+            None if call.stage == Stage::Descriptions => self.compare_descriptions(id),
+            None => Ok(()),
+        };
+        let call = &mut self.calls[id as usize];
+        let details = std::mem::take(&mut call.vote.as_mut().expect("it votes").details);
+        if verdict.is_ok() && !details.is_empty() {
+            self.cast(id, Stage::Details, &details);
+            return false;
+        }
+        let Vote { descriptions, main, .. } = *call.vote.take().expect("it votes");
+        (call.plan, call.memory) = main.expect("it has sent its description");
+        if replace(&mut call.stage, Stage::Main) == Stage::Details && verdict.is_ok() {
+            verdict = match call.description.operation {
+                Operation::BroadcastTensor => self.find_tensor(id, &descriptions),
+                _ => self.compare_counts(id, &descriptions),
+            };
+        }
+        self.calls[id as usize].error = verdict.err();
+        self.calls[id as usize].error.is_some()
+    }
+
+    fn compare_descriptions(&self, id: CallId) -> Result<()> {
+        let call = &self.calls[id as usize];
+        let (descriptions, _) = call.vote.as_ref().expect("it votes").descriptions.as_chunks();
+        if descriptions.iter().all(|description| *description == descriptions[0]) {
+            return Ok(());
+        }
+        let phrases = |description| {
+            Call::decode(description)
+                .map_or_else(|| vec!["made an unknown call".into()], |call| call.phrases())
+        };
+        let mut all: Vec<_> = self.groups[call.index]
+            .members
+            .iter()
+            .copied()
+            .zip(descriptions.iter().map(phrases))
+            .collect();
+        all.sort_unstable();
+        Err(mismatch(call.group, call.sequence, &all).unwrap_or_else(|| {
+            mismatch_of(call.group, call.sequence, &[], "the ranks differ".into())
+        }))
+    }
+
+    fn compare_counts(&self, id: CallId, descriptions: &[u64]) -> Result<()> {
+        let call = &self.calls[id as usize];
+        let members = &self.groups[call.index].members;
+        let ranks = call.ranks as usize;
+        for (from, to) in (0..ranks).flat_map(|from| (0..ranks).map(move |to| (from, to))) {
+            let sent = descriptions[2 * ranks * from + to];
+            let expected = descriptions[2 * ranks * to + ranks + from];
+            if sent != expected {
+                return Err(count_mismatch(
+                    call.group,
+                    call.sequence,
+                    (members[from], sent),
+                    (members[to], expected),
+                ));
+            }
+        }
+        Ok(())
+    }
+
+    /// Plans the broadcast from the one rank that has a tensor.
+    fn find_tensor(&mut self, id: CallId, descriptions: &[u64]) -> Result<()> {
+        let call = &mut self.calls[id as usize];
+        let group = &self.groups[call.index];
+        let sources: Vec<_> = (0..)
+            .zip(descriptions.chunks(2 + MAX_DIMENSIONS))
+            .filter(|(_, description)| description[0] != 0)
+            .collect();
+        let [(root, description)] = sources[..] else {
+            let mut members: Vec<_> =
+                sources.iter().map(|&(rank, _): &(u32, _)| group.members[rank as usize]).collect();
+            members.sort_unstable();
+            let text = format!(
+                "{} passed a tensor to broadcast, but exactly one rank must",
+                Ranks(&members)
+            );
+            return Err(mismatch_of(call.group, call.sequence, &members, text));
+        };
+        let shape: Vec<_> = description[2..]
+            .iter()
+            .take(description[1] as usize)
+            .map(|&size| size as usize)
+            .collect();
+        let dtype = DType::from_code(description[0] as u32)
+            .filter(|dtype| dtype.size() > 0)
+            .unwrap_or(DType::U8);
+        if let (true, Helper::Allocator(mut allocator)) = (root != call.rank, call.memory.helper) {
+            // SAFETY: the helper is good until the call has finished, and only this uses it.
+            let room = unsafe { allocator.as_mut() }.allocate(dtype, &shape);
+            // The others have gone on, so this cannot be kept to one rank.
+            call.memory.output =
+                room.inspect_err(|error| self.events.push_back(Event::Fault(error.clone())))?;
+        }
+        let description = Call {
+            dtype,
+            count: (call.memory.output.len() / dtype.size()) as u64,
+            root: Some(root),
+            ..call.description
+        };
+        call.plan = self.planner.plan(group, &description, Details::None, true)?;
+        Ok(())
+    }
+}

@@ -1,0 +1,99 @@
+//! Recursive halving and its mirror image, for any number of ranks.
+//!
+//! Halving follows the balanced tree, as if the team were filled up to a power of two. The part of
+//! a missing member is played by its partner in the first round.
+//!
+//! The all-gather splits the members in two, and each half again. At each split a member deals with
+//! the one in the same place in the other half. Where that half is shorter, the last wraps round.
+
+use super::Team;
+use crate::Region;
+use crate::builder::{Builder, Operand};
+use std::ops::Range;
+
+struct Split {
+    own: Range<u32>,
+    other: Range<u32>,
+    /// The member of the other half that this one turns to.
+    partner: u32,
+    /// Those that turn to this one: none, one or two.
+    callers: Vec<u32>,
+}
+
+/// From the whole team down to this member alone.
+fn splits(team: Team<'_>) -> Vec<Split> {
+    let mut range = 0..team.len();
+    let mut splits = Vec::new();
+    while range.len() > 1 {
+        let middle = (range.start + range.end).div_ceil(2);
+        let halves = [range.start..middle, middle..range.end];
+        let [own, other] =
+            if team.me < middle { halves } else { [halves[1].clone(), halves[0].clone()] };
+        let place = team.me - own.start;
+        let callers = other.clone().skip(place as usize).step_by(own.len()).collect();
+        range = own.clone();
+        splits.push(Split {
+            partner: other.start + place % other.len() as u32,
+            own,
+            other,
+            callers,
+        });
+    }
+    splits
+}
+
+/// The messages that carry these blocks: all in one, or one each.
+fn messages(blocks: &Range<u32>, contiguous: bool) -> impl Iterator<Item = (u32, u32)> + use<> {
+    let len = if contiguous { blocks.len().max(1) } else { 1 };
+    blocks.clone().step_by(len).map(move |first| (first, len as u32))
+}
+
+/// Leaves the reduction of each member's block in `result`. `spare` may be room for all blocks.
+pub fn reduce_scatter(
+    builder: &mut Builder,
+    team: Team<'_>,
+    input: Operand,
+    spare: Option<Region>,
+    result: Region,
+    contiguous: bool,
+) {
+    let size = team.len();
+    let half = team.len().next_power_of_two() / 2;
+    let player = |part: u32| if part < size { part } else { part - half };
+    let parts = [team.me, team.me + half].into_iter();
+    let parts: Vec<_> = parts.filter(|&part| part < 2 * half && player(part) == team.me).collect();
+    let work = if size > 2 { builder.partial(input.region, spare) } else { result };
+    let mut total = input;
+    for stride in team.strides().filter(|&stride| player(team.me ^ stride) != team.me) {
+        let kept_by = |part: u32| {
+            let first = part - part % stride;
+            messages(&(first..size.min(first + stride)), contiguous)
+        };
+        for &part in &parts {
+            for (first, len) in kept_by(part ^ stride) {
+                builder.send(team.rank(player(part ^ stride)), total.region.part(first, len));
+            }
+        }
+        let sibling = |part: u32| team.sibling(player(part ^ stride), stride);
+        for &part in &parts {
+            for (first, len) in kept_by(part) {
+                let own = Operand { region: total.region.part(first, len), ..total };
+                let into = if stride == 1 { result } else { work.part(first, len) };
+                builder.combine(own, sibling(part), into);
+            }
+        }
+        total = Operand { region: work, inputs: total.inputs + sibling(team.me).inputs };
+    }
+}
+
+/// Completes `buffer`, of which each member has its own block.
+pub fn all_gather(builder: &mut Builder, team: Team<'_>, buffer: Region, contiguous: bool) {
+    for Split { own, other, partner, callers } in splits(team).into_iter().rev() {
+        for caller in callers {
+            messages(&own, contiguous)
+                .for_each(|(first, len)| builder.send(team.rank(caller), buffer.part(first, len)));
+        }
+        messages(&other, contiguous)
+            .for_each(|(first, len)| builder.receive(team.rank(partner), buffer.part(first, len)));
+    }
+}

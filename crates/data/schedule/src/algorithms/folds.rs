@@ -1,0 +1,131 @@
+//! How a rank reduces one block towards the root of one tree.
+
+use super::Team;
+use crate::builder::{Builder, Incoming, Operand};
+use crate::recipe::is_star;
+use crate::{Order, Region, Space};
+use allrail_types::{Algorithm, Rank};
+
+/// One rank's part in reducing a block.
+pub struct Fold<'a> {
+    pub builder: &'a mut Builder,
+    /// What it contributes.
+    pub own: Operand,
+    /// Where the root's result goes. Others may use it as room. With none, scratch space is used.
+    pub into: Option<Region>,
+}
+
+/// A subtree of a star's balanced tree.
+enum Subtree {
+    Here(Operand),
+    /// A leaf that has yet to be received.
+    Remote(Incoming),
+}
+
+impl Fold<'_> {
+    /// Reduces within `team` towards member `root`, which gets the result.
+    pub fn run(
+        self,
+        team: Team<'_>,
+        algorithm: Algorithm,
+        root: u32,
+        order: Order,
+    ) -> Option<Operand> {
+        if team.len() == 1 {
+            return Some(self.own);
+        }
+        if order == Order::Any || !is_star(algorithm) {
+            let (children, parent) = match order {
+                Order::Balanced => team.balanced_branches(root),
+                _ => team.branches(algorithm, root),
+            };
+            return self.along(&children, parent);
+        }
+        if team.me != root {
+            return self.along(&[], Some(team.rank(root)));
+        }
+        Some(self.at_centre(team, order))
+    }
+
+    /// Adds one child after another. The result goes to `parent`, or else is returned.
+    pub fn along(mut self, children: &[Incoming], parent: Option<Rank>) -> Option<Operand> {
+        let mut total = self.own;
+        let mut spare = self.into;
+        for (count, &child) in (1..).zip(children) {
+            let into = if parent.is_none() && count == children.len() {
+                self.result(spare)
+            } else {
+                *spare.insert(self.builder.partial(total.region, spare))
+            };
+            total = self.builder.combine(total, child, into);
+        }
+        let Some(parent) = parent else { return Some(total) };
+        self.builder.send(parent, total.region);
+        None
+    }
+
+    /// Where the root's result goes, if `spare` is free to take it.
+    fn result(&mut self, spare: Option<Region>) -> Region {
+        let spare = spare.filter(|spare| !spare.is_wide());
+        self.into.or(spare).unwrap_or_else(|| self.builder.scratch(self.own.region))
+    }
+
+    fn land(&mut self, incoming: Incoming) -> Operand {
+        let region = self.builder.scratch(self.own.region);
+        self.builder.receive(incoming.peer, region);
+        Operand { region, inputs: incoming.inputs }
+    }
+
+    /// The centre of a star does the whole reduction.
+    fn at_centre(mut self, team: Team<'_>, order: Order) -> Operand {
+        // Whole blocks of wide partial results would cost more than keeping every operand.
+        let has_wide_partials = self.builder.widens && team.len() > 2;
+        if order == Order::Balanced && !has_wide_partials {
+            return self.merge(team, 0, 1);
+        }
+        let source = |member| match member == team.me {
+            true => self.own,
+            false => self.land(team.incoming(member, [member], false)),
+        };
+        let sources: Vec<_> = (0..team.len()).map(source).collect();
+        let into = self.result(None);
+        match order {
+            Order::Balanced => self.builder.reduce_tree(&sources, into),
+            _ => self.builder.reduce(&sources, into),
+        }
+    }
+
+    /// The subtree of the members that are a multiple of `stride` after `first`.
+    fn subtree(&mut self, team: Team<'_>, first: u32, stride: u32) -> Subtree {
+        if first + stride < team.len() {
+            Subtree::Here(self.merge(team, first, stride))
+        } else if first == team.me {
+            Subtree::Here(self.own)
+        } else {
+            Subtree::Remote(team.incoming(first, [first], false))
+        }
+    }
+
+    /// The same, for a subtree that has two halves.
+    fn merge(&mut self, team: Team<'_>, first: u32, stride: u32) -> Operand {
+        let halves = [first, first + stride].map(|first| self.subtree(team, first, 2 * stride));
+        let (left, right) = match halves {
+            [Subtree::Here(left), right] => (left, right),
+            [Subtree::Remote(left), Subtree::Here(right)] => {
+                (right, Subtree::Remote(Incoming { first: true, ..left }))
+            }
+            [Subtree::Remote(left), right] => (self.land(left), right),
+        };
+        // `into` may be where this rank's own contribution still lies, so only that may overwrite it.
+        let own_path = self.into.filter(|_| team.me % stride == first);
+        let spare = Some(left.region).filter(|region| region.space == Space::Scratch).or(own_path);
+        let into = match stride {
+            1 => self.result(spare),
+            _ => self.builder.partial(left.region, spare),
+        };
+        match right {
+            Subtree::Here(right) => self.builder.reduce(&[left, right], into),
+            Subtree::Remote(incoming) => self.builder.combine(left, incoming, into),
+        }
+    }
+}

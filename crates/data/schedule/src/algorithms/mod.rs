@@ -1,0 +1,146 @@
+//! Writes one rank's schedule for any recipe.
+
+mod bisect;
+mod doubling;
+mod flows;
+mod folds;
+mod reductions;
+mod team;
+mod trees;
+
+use crate::builder::{Builder, Operand};
+use crate::{Pattern, Recipe, Region, Schedule, Space};
+use allrail_types::{Algorithm, Rank};
+use flows::Side;
+use team::Team;
+use trees::Node;
+
+struct Writer<'a> {
+    builder: Builder,
+    recipe: &'a Recipe,
+    all: Team<'a>,
+    /// The buffers, as if they had every block.
+    input: Region,
+    output: Region,
+}
+
+pub fn build(recipe: &Recipe, rank: Rank, in_place: bool) -> Schedule {
+    let ranks: Vec<_> = (0..recipe.ranks).collect();
+    let output = Region { space: Space::Output, at: 0, blocks: recipe.blocks(), holds: 0 };
+    let input = if in_place { output } else { Region { space: Space::Input, ..output } };
+    let mut writer = Writer {
+        builder: Builder::new(recipe.widens),
+        recipe,
+        all: Team::new(&ranks, rank),
+        input,
+        output,
+    };
+    match recipe.pattern {
+        Pattern::AllReduce | Pattern::Reduce | Pattern::ReduceScatter if recipe.ranks == 1 => {
+            // Not a copy, since a reduction also makes NaNs and truth values canonical.
+            writer.builder.reduce(&[Operand { region: input, inputs: 1 }], output);
+        }
+        Pattern::AllReduce => writer.all_reduce(output),
+        Pattern::Reduce => writer.reduce(),
+        Pattern::Broadcast => writer.broadcast(),
+        Pattern::AllGather => writer.all_gather(),
+        Pattern::ReduceScatter => writer.reduce_scatter(),
+        Pattern::Gather | Pattern::Scatter => writer.gather_or_scatter(),
+        Pattern::AllToAll => writer.all_to_all(),
+        Pattern::Send => writer.builder.send(0, input),
+        Pattern::Receive => writer.builder.receive(0, output),
+    }
+    writer.builder.finish()
+}
+
+impl Writer<'_> {
+    /// A buffer that has only this rank's block.
+    fn narrow(&self, buffer: Region) -> Region {
+        Region { at: 0, ..buffer.part(self.all.me, 1) }
+    }
+
+    fn bisects(&self) -> bool {
+        matches!(
+            self.recipe.algorithm(),
+            Algorithm::RecursiveDoubling | Algorithm::RecursiveHalving
+        )
+    }
+
+    /// The tree of each rank's block, rooted at that rank.
+    fn owners_trees(&self) -> Vec<Node> {
+        let recipe = self.recipe;
+        let me = self.all.me;
+        if let Algorithm::Centralized | Algorithm::Tree(_) = recipe.algorithm() {
+            let node = recipe.node(me, 0);
+            return recipe
+                .directions(me, 0)
+                .into_iter()
+                .map(|toward| node.rerooted(toward))
+                .collect();
+        }
+        (0..recipe.ranks).map(|owner| recipe.node(me, owner)).collect()
+    }
+
+    /// With several blocks, each rank gets one from the root and passes it to the rest.
+    fn broadcast(&mut self) {
+        let me = self.all.me;
+        let root = self.recipe.root;
+        for block in 0..self.output.blocks {
+            let owner = (root + block) % self.recipe.ranks;
+            let mut node = self.recipe.node(me, owner);
+            if owner != root && me == owner {
+                node = node.rerooted(Some(root));
+            } else if owner != root && me == root {
+                node = node.rerooted(None);
+            }
+            flows::spread(&mut self.builder, &node, self.output.part(block, 1));
+        }
+    }
+
+    fn all_gather(&mut self) {
+        if self.input != self.output {
+            self.builder.copy(self.narrow(self.input), self.output.part(self.all.me, 1));
+        }
+        if self.bisects() {
+            return bisect::all_gather(
+                &mut self.builder,
+                self.all,
+                self.output,
+                self.recipe.contiguous,
+            );
+        }
+        for (block, node) in (0..).zip(self.owners_trees()) {
+            flows::spread(&mut self.builder, &node, self.output.part(block, 1));
+        }
+    }
+
+    /// Each block follows the tree's path between its owner and the root.
+    fn gather_or_scatter(&mut self) {
+        let gathers = self.recipe.pattern == Pattern::Gather;
+        let (wide, narrow) =
+            if gathers { (self.output, self.input) } else { (self.input, self.output) };
+        let parent = self.recipe.node(self.all.me, self.recipe.root).parent;
+        for (block, toward) in (0..).zip(self.recipe.directions(self.all.me, self.recipe.root)) {
+            if toward.is_none() || toward != parent {
+                let whole = wide.part(block, 1);
+                let below = toward.map_or(Side::End(self.narrow(narrow)), Side::Peer);
+                let above = parent.map_or(Side::End(whole), Side::Peer);
+                let (from, to) = if gathers { (below, above) } else { (above, below) };
+                flows::pass(&mut self.builder, from, to, whole);
+            }
+        }
+    }
+
+    /// Each rank starts with its next neighbour, so that they do not all send to one at once.
+    fn all_to_all(&mut self) {
+        let me = self.all.me;
+        let ranks = self.recipe.ranks;
+        for step in 1..ranks {
+            let to = (me + step) % ranks;
+            let from = (me + ranks - step) % ranks;
+            self.builder.send(to, self.input.part(to, 1));
+            self.builder.receive(from, self.output.part(from, 1));
+        }
+        self.builder.copy(self.input.part(me, 1), self.output.part(me, 1));
+    }
+}

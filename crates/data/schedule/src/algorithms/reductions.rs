@@ -1,0 +1,182 @@
+//! All-reduce, reduce and reduce-scatter.
+
+use super::folds::Fold;
+use super::{Team, Writer, bisect, doubling, flows};
+use crate::builder::{Incoming, Operand};
+use crate::{Hosts, Region, Space};
+use allrail_types::{Algorithm, Rank};
+
+fn input(region: Region) -> Operand {
+    Operand { region, inputs: 1 }
+}
+
+impl<'a> Writer<'a> {
+    /// The team of a flat algorithm, and the position of `rank` in it.
+    fn flat_team(&self, rank: Rank) -> (Team<'a>, u32) {
+        match self.recipe.ring.as_deref() {
+            Some(Hosts { ring, places, .. }) => {
+                (Team::new(ring, places[self.all.me as usize]), places[rank as usize])
+            }
+            None => (self.all, rank),
+        }
+    }
+
+    /// Reduces `own` over this rank's host, towards the rank in `seat`.
+    fn reduce_within(
+        &mut self,
+        hosts: &Hosts,
+        seat: u32,
+        own: Region,
+        into: Option<Region>,
+    ) -> Option<Operand> {
+        let (host, own_seat) = hosts.seats[self.all.me as usize];
+        let team = Team::new(&hosts.ranks[host as usize], own_seat);
+        let fold = Fold { builder: &mut self.builder, own: input(own), into };
+        fold.run(team, self.recipe.levels[0], seat % team.len(), self.recipe.order)
+    }
+
+    /// Reduces `own` over the group, towards `owner`, which gets the result. The leaders are those
+    /// of [`Recipe::node`](crate::Recipe::node).
+    fn reduce_to(&mut self, owner: Rank, own: Region, into: Option<Region>) -> Option<Operand> {
+        let recipe = self.recipe;
+        let Some(hosts) = &recipe.hosts else {
+            let (team, root) = self.flat_team(owner);
+            let fold = Fold { builder: &mut self.builder, own: input(own), into };
+            return fold.run(team, recipe.levels[0], root, recipe.order);
+        };
+        let (root, seat) = hosts.seats[owner as usize];
+        let own = self.reduce_within(hosts, seat, own, into)?;
+        let leaders = hosts.leaders(seat);
+        let into = into.or(Some(own.region).filter(|region| region.space == Space::Scratch));
+        let team = self.across(hosts, &leaders);
+        Fold { builder: &mut self.builder, own, into }.run(
+            team,
+            recipe.levels[1],
+            root,
+            recipe.order,
+        )
+    }
+
+    fn across<'b>(&self, hosts: &'b Hosts, leaders: &'b [Rank]) -> Team<'b> {
+        Team { ranks: leaders, me: hosts.seats[self.all.me as usize].0, hosts: Some(&hosts.ranks) }
+    }
+
+    pub(super) fn all_reduce(&mut self, output: Region) {
+        let recipe = self.recipe;
+        if recipe.levels[1] == Algorithm::Pairwise {
+            for (block, owner) in (0..).zip(recipe.owners()) {
+                let result = output.part(block, 1);
+                self.reduce_to(owner, self.input.part(block, 1), Some(result));
+                flows::spread(&mut self.builder, &recipe.node(self.all.me, owner), result);
+            }
+            return;
+        }
+        let Some(hosts) = &recipe.hosts else {
+            return self.all_reduce_among(self.flat_team(0).0, input(self.input), output);
+        };
+        let len = if recipe.levels[1] == Algorithm::RecursiveDoubling { output.blocks } else { 1 };
+        let parts = (0..output.blocks).step_by(len as usize);
+        let mut total = None;
+        for first in parts.clone() {
+            let own = self.input.part(first, len);
+            let into = output.part(first, len);
+            total = self.reduce_within(hosts, 0, own, Some(into));
+        }
+        if let Some(Operand { inputs, .. }) = total {
+            let region = if inputs == 1 { self.input } else { output };
+            let leaders = hosts.leaders(0);
+            self.all_reduce_among(self.across(hosts, &leaders), Operand { region, inputs }, output);
+        }
+        let (host, seat) = hosts.seats[self.all.me as usize];
+        let within = Team::new(&hosts.ranks[host as usize], seat).node(recipe.levels[0], 0);
+        for first in parts {
+            flows::spread(&mut self.builder, &within, output.part(first, len));
+        }
+    }
+
+    fn all_reduce_among(&mut self, team: Team<'_>, own: Operand, output: Region) {
+        let recipe = self.recipe;
+        let builder = &mut self.builder;
+        match recipe.levels[1] {
+            Algorithm::RecursiveDoubling => doubling::all_reduce(builder, team, own, output),
+            Algorithm::RecursiveHalving => {
+                let result = output.part(team.me, 1);
+                bisect::reduce_scatter(builder, team, own, Some(output), result, recipe.contiguous);
+                bisect::all_gather(builder, team, output, recipe.contiguous);
+            }
+            algorithm => {
+                for block in 0..output.blocks {
+                    let own = Operand { region: own.region.part(block, 1), ..own };
+                    let result = output.part(block, 1);
+                    Fold { builder, own, into: Some(result) }.run(
+                        team,
+                        algorithm,
+                        block,
+                        recipe.order,
+                    );
+                    let node = match algorithm {
+                        Algorithm::Ring if recipe.one_way => team.backward_chain(block),
+                        _ => team.node(algorithm, block),
+                    };
+                    flows::spread(builder, &node, result);
+                }
+            }
+        }
+    }
+
+    /// In a pairwise reduce, each owner passes its block on to the root.
+    pub(super) fn reduce(&mut self) {
+        let me = self.all.me;
+        let root = self.recipe.root;
+        let is_pairwise = self.recipe.levels[1] == Algorithm::Pairwise;
+        for (block, owner) in (0..).zip(if is_pairwise { self.recipe.owners() } else { vec![root] })
+        {
+            let result = self.output.part(block, 1);
+            let into = (me == root).then_some(result);
+            match self.reduce_to(owner, self.input.part(block, 1), into) {
+                Some(total) if me != root => self.builder.send(root, total.region),
+                None if me == root => self.builder.receive(owner, result),
+                _ => {}
+            }
+        }
+    }
+
+    pub(super) fn reduce_scatter(&mut self) {
+        let recipe = self.recipe;
+        let me = self.all.me;
+        let result = self.narrow(self.output);
+        if recipe.hosts.is_some() && recipe.contiguous {
+            // A short call needs far fewer messages as an all-reduce.
+            let whole = self.builder.scratch(self.input);
+            self.all_reduce(whole);
+            return self.builder.copy(whole.part(me, 1), result);
+        }
+        if self.bisects() {
+            let own = input(self.input);
+            let builder = &mut self.builder;
+            return bisect::reduce_scatter(builder, self.all, own, None, result, recipe.contiguous);
+        }
+        if let Algorithm::Centralized | Algorithm::Tree(_) = recipe.algorithm() {
+            return self.reduce_scatter_on_one_tree(result);
+        }
+        for owner in 0..recipe.ranks {
+            self.reduce_to(owner, self.input.part(owner, 1), (owner == me).then_some(result));
+        }
+    }
+
+    /// Each block flows to its owner along the same tree.
+    fn reduce_scatter_on_one_tree(&mut self, result: Region) {
+        let directions = self.recipe.directions(self.all.me, 0);
+        for (block, node) in (0..).zip(self.owners_trees()) {
+            let incoming = |&peer: &Rank| {
+                let inputs =
+                    directions.iter().filter(|&&toward| toward == Some(peer)).count() as u32;
+                Incoming { peer, inputs, is_partial: inputs > 1, first: false }
+            };
+            let children: Vec<_> = node.children.iter().map(incoming).collect();
+            let own = input(self.input.part(block, 1));
+            let into = node.parent.is_none().then_some(result);
+            Fold { builder: &mut self.builder, own, into }.along(&children, node.parent);
+        }
+    }
+}

@@ -1,0 +1,83 @@
+//! Which of a group's ranks are on the same host, and in which order they make a ring.
+
+use allrail_types::Rank;
+use rustc_hash::FxHashMap;
+
+/// Where one member is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Position {
+    /// Any label that is the same for the members of one host.
+    pub host: u32,
+    /// Its place in the job's ring.
+    pub place: u32,
+}
+
+/// A group's ranks by host. Here a host is a set of ranks that share memory, or that a profile
+/// groups.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Hosts {
+    /// Each host's ranks. Both are in the order of the ring.
+    pub(crate) ranks: Vec<Vec<Rank>>,
+    /// Each rank's host, and its position there.
+    pub(crate) seats: Vec<(u32, u32)>,
+    /// The ranks in the order of the ring, and each rank's position in that.
+    pub(crate) ring: Vec<Rank>,
+    pub(crate) places: Vec<u32>,
+}
+
+impl Hosts {
+    /// Takes any label for the host of each rank in turn. The ring is in rank order.
+    pub fn new(labels: impl IntoIterator<Item = u32>) -> Self {
+        Self::positioned((0..).zip(labels).map(|(place, host)| Position { host, place }))
+    }
+
+    /// Takes the seat of each rank in turn.
+    pub fn positioned(seats: impl IntoIterator<Item = Position>) -> Self {
+        let given: Vec<_> = seats.into_iter().collect();
+        let mut ring: Vec<Rank> = (0..given.len() as Rank).collect();
+        ring.sort_by_key(|&rank| given[rank as usize].place);
+        let mut numbers = FxHashMap::default();
+        let mut ranks = Vec::<Vec<Rank>>::new();
+        let mut seats = vec![(0, 0); ring.len()];
+        let mut places = vec![0; ring.len()];
+        for (place, &rank) in (0..).zip(&ring) {
+            let host = *numbers.entry(given[rank as usize].host).or_insert_with(|| {
+                ranks.push(Vec::new());
+                ranks.len() - 1
+            });
+            seats[rank as usize] = (host as u32, ranks[host].len() as u32);
+            places[rank as usize] = place;
+            ranks[host].push(rank);
+        }
+        Self { ranks, seats, ring, places }
+    }
+
+    /// How many hosts there are.
+    pub fn count(&self) -> u32 {
+        self.ranks.len() as u32
+    }
+
+    /// The same hosts, with a ring in rank order.
+    pub(crate) fn in_rank_order(&self) -> Self {
+        Self::new(self.seats.iter().map(|&(host, _)| host))
+    }
+
+    /// The rank in `seat` on each host. A host with fewer ranks counts round again.
+    pub(crate) fn leaders(&self, seat: u32) -> Vec<Rank> {
+        self.ranks.iter().map(|ranks| ranks[seat as usize % ranks.len()]).collect()
+    }
+
+    /// Whether all hosts have the same number of ranks.
+    pub(crate) fn is_even(&self) -> bool {
+        self.count() * self.widest() == self.size()
+    }
+
+    pub(crate) fn size(&self) -> u32 {
+        self.seats.len() as u32
+    }
+
+    /// The most ranks on one host.
+    pub(crate) fn widest(&self) -> u32 {
+        self.ranks.iter().map(Vec::len).max().unwrap_or(0) as u32
+    }
+}

@@ -1,0 +1,246 @@
+//! What names a group's schedules.
+
+use crate::{Counts, Hosts, Layout, Schedule};
+use allrail_types::{Algorithm, Operation, Rank};
+use std::sync::Arc;
+
+/// The most scratch space of one call, over all its lanes.
+const SCRATCH_BYTES: usize = 8 << 20;
+
+/// How data moves, whatever the counts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs, reason = "as in `Operation`")]
+pub enum Pattern {
+    AllReduce,
+    Reduce,
+    Broadcast,
+    AllGather,
+    Gather,
+    Scatter,
+    ReduceScatter,
+    AllToAll,
+    Send,
+    Receive,
+}
+
+impl From<Operation> for Pattern {
+    fn from(operation: Operation) -> Self {
+        use Operation as O;
+        match operation {
+            O::Reduce => Self::Reduce,
+            O::Broadcast | O::BroadcastTensor => Self::Broadcast,
+            O::AllGather | O::AllGatherUneven => Self::AllGather,
+            O::Gather | O::GatherUneven => Self::Gather,
+            O::Scatter | O::ScatterUneven => Self::Scatter,
+            O::ReduceScatter | O::ReduceScatterUneven => Self::ReduceScatter,
+            O::AllToAll | O::AllToAllUneven => Self::AllToAll,
+            O::Send => Self::Send,
+            O::Receive => Self::Receive,
+            // A barrier is an all-reduce of nothing: even that needs a message from every rank.
+            _ => Self::AllReduce,
+        }
+    }
+}
+
+impl Pattern {
+    /// Whether the caller's buffers have a block for each rank. If not, the algorithm cuts them.
+    pub(crate) fn has_blocks(self) -> bool {
+        matches!(
+            self,
+            Self::AllGather | Self::Gather | Self::Scatter | Self::ReduceScatter | Self::AllToAll
+        )
+    }
+}
+
+/// The order in which a reduction combines its inputs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Order {
+    /// Whichever suits the algorithm.
+    Any,
+    /// Along the *balanced tree* within each host, and then across hosts. That tree combines the
+    /// members in even places with those in odd places, and each of these sets in the same way.
+    /// Members are in rank order, and hosts in that of their lowest ranks.
+    Balanced,
+    /// From rank 0 up, in one step on the block's owner.
+    ByRank,
+}
+
+/// Everything that a group's schedules depend on. It is the same on every rank.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Recipe {
+    /// How data moves.
+    pub pattern: Pattern,
+    /// The algorithm within and across hosts, neither automatic nor hierarchical. Without `hosts`,
+    /// both are the same.
+    pub levels: [Algorithm; 2],
+    /// The layout that a hierarchical algorithm follows. It has at least two hosts.
+    pub hosts: Option<Arc<Hosts>>,
+    /// The order of a ring that is neither hierarchical nor in rank order.
+    pub ring: Option<Arc<Hosts>>,
+    /// Whether a ring all-reduce spreads each result on in the direction in which it was reduced.
+    pub one_way: bool,
+    /// The size of the group.
+    pub ranks: u32,
+    /// The root, or else zero.
+    pub root: Rank,
+    /// The order of a reduction.
+    pub order: Order,
+    /// Whether partial results of 16-bit floats are held and sent as `f32`. A host's total is not.
+    pub widens: bool,
+    /// Whether neighbouring blocks are neighbours in memory, and short enough to go as one message.
+    pub contiguous: bool,
+}
+
+impl Recipe {
+    /// One algorithm for all of `ranks`, with no root or order.
+    pub fn flat(pattern: Pattern, algorithm: Algorithm, ranks: u32) -> Self {
+        Self {
+            pattern,
+            levels: [algorithm; 2],
+            hosts: None,
+            ring: None,
+            one_way: false,
+            ranks,
+            root: 0,
+            order: Order::Any,
+            widens: false,
+            contiguous: !pattern.has_blocks(),
+        }
+    }
+
+    /// The algorithm that it stands for.
+    pub fn algorithm(&self) -> Algorithm {
+        if self.hosts.is_some() { Algorithm::Hierarchical } else { self.levels[0] }
+    }
+
+    /// The schedule of `rank`. Its messages do not depend on `in_place`, so ranks may differ in it.
+    /// A message's one peer is rank 0.
+    pub fn schedule(&self, rank: Rank, in_place: bool) -> Schedule {
+        crate::algorithms::build(self, rank, self.is_in_place(rank, in_place))
+    }
+
+    /// Only a reduce's root has an output to be in place in.
+    pub(crate) fn is_in_place(&self, rank: Rank, asked: bool) -> bool {
+        asked && (self.pattern != Pattern::Reduce || rank == self.root)
+    }
+
+    /// The layout under which no message is longer than `piece_bytes`.
+    pub fn layout(&self, counts: Counts<'_>, element_bytes: usize, piece_bytes: usize) -> Layout {
+        let limit = (piece_bytes / self.widest_message()).min(SCRATCH_BYTES / self.most_scratch());
+        match counts {
+            Counts::Even(count)
+                if matches!(
+                    self.pattern,
+                    Pattern::AllReduce | Pattern::Reduce | Pattern::Broadcast
+                ) =>
+            {
+                Layout::split(count, element_bytes, self.blocks(), limit)
+            }
+            _ => Layout::blocks(counts, element_bytes, limit),
+        }
+    }
+
+    /// How many segments of `layout` to run at once under `schedule`, up to `most`.
+    #[inline]
+    pub fn lanes(schedule: &Schedule, layout: &Layout, most: usize) -> usize {
+        if layout.segments() == 1 {
+            return 1;
+        }
+        let scratch = schedule.room_blocks() * layout.block_bytes();
+        most.min(layout.segments()).min(SCRATCH_BYTES / scratch.max(1)).max(1)
+    }
+
+    /// How many ranks the algorithm across hosts joins.
+    pub(crate) fn leaders(&self) -> u32 {
+        self.hosts.as_ref().map_or(self.ranks, |hosts| hosts.count())
+    }
+
+    /// The rank that completes each block of a pairwise all-reduce or reduce.
+    pub(crate) fn owners(&self) -> Vec<Rank> {
+        let host = |rank| self.hosts.as_ref().map_or(rank, |hosts| hosts.seats[rank as usize].0);
+        let mut owners: Vec<_> = match &self.hosts {
+            Some(hosts) if self.levels[0] != Algorithm::Pairwise => {
+                hosts.ranks.iter().map(|ranks| ranks[0]).collect()
+            }
+            _ => (0..self.ranks).collect(),
+        };
+        if self.pattern == Pattern::Reduce {
+            // The results fill the link to the root's host, so no inputs go there. Of two hosts
+            // one has to send all its data either way, and then that is the only traffic.
+            let at_root = self.leaders() <= 2;
+            owners.retain(|&owner| (host(owner) == host(self.root)) == at_root);
+        }
+        owners
+    }
+
+    /// How many blocks a segment has.
+    pub(crate) fn blocks(&self) -> u32 {
+        match (self.pattern, self.levels[1]) {
+            (pattern, _) if pattern.has_blocks() => self.ranks,
+            (Pattern::AllReduce, Algorithm::Ring | Algorithm::RecursiveHalving) => self.leaders(),
+            (Pattern::AllReduce | Pattern::Reduce, Algorithm::Pairwise) => {
+                self.owners().len() as u32
+            }
+            (Pattern::Broadcast, Algorithm::Pairwise) if self.hosts.is_none() => self.ranks,
+            _ => 1,
+        }
+    }
+
+    /// In blocks.
+    pub(crate) fn widest_message(&self) -> usize {
+        // The centre of a centralized reduce-scatter leaves the last step to each block's owner.
+        let sends_partials = match self.pattern {
+            Pattern::ReduceScatter => self.levels != [Algorithm::Pairwise; 2],
+            _ => !self.levels.into_iter().all(is_star),
+        };
+        let width = 1 + usize::from(self.widens && sends_partials);
+        let blocks = match self.levels[1] {
+            _ if !self.contiguous => 1,
+            _ if self.pattern.has_blocks() && self.hosts.is_some() => self.ranks,
+            Algorithm::RecursiveHalving | Algorithm::RecursiveDoubling => {
+                self.blocks().next_power_of_two().div_ceil(2)
+            }
+            _ => 1,
+        };
+        width * blocks as usize
+    }
+
+    /// At least the room that any rank needs for scratch and wide blocks, in ordinary blocks.
+    pub(crate) fn most_scratch(&self) -> usize {
+        let ranks = self.ranks as usize;
+        let blocks = self.blocks() as usize;
+        let rounds = ranks.ilog2() as usize + 2;
+        let hosts = self.leaders() as usize;
+        let is_flat_star = self.hosts.is_none() && is_star(self.levels[0]);
+        // In a balanced order, the centre of a star keeps half of its operands until others come, and
+        // all of them if they are 16-bit floats.
+        let waiting = match &self.hosts {
+            _ if self.order != Order::Balanced => 0,
+            Some(layout) if is_star(self.levels[0]) => hosts * (layout.widest() as usize + 1),
+            _ if is_star(self.levels[1]) => hosts >> u8::from(!self.widens),
+            _ => 0,
+        };
+        let partials = match self.pattern {
+            _ if self.order == Order::ByRank => return ranks + 1,
+            Pattern::Gather | Pattern::Scatter if !is_flat_star => return ranks,
+            Pattern::ReduceScatter if self.hosts.is_some() && self.contiguous => {
+                ranks * (rounds + 2)
+            }
+            Pattern::ReduceScatter if is_flat_star && self.order == Order::Balanced => 2,
+            Pattern::ReduceScatter => ranks,
+            Pattern::AllReduce | Pattern::Reduce if is_flat_star => 2,
+            Pattern::AllReduce if self.widens => blocks + rounds,
+            Pattern::AllReduce => rounds,
+            Pattern::Reduce => blocks,
+            _ => return 1,
+        };
+        // Each may need a wide block beside its own, and a hierarchy one for each level.
+        let width = if self.widens { 3 + 2 * usize::from(self.hosts.is_some()) } else { 1 };
+        partials * width + waiting
+    }
+}
+
+/// Whether all members send straight to the one that reduces.
+pub(crate) fn is_star(algorithm: Algorithm) -> bool {
+    matches!(algorithm, Algorithm::Centralized | Algorithm::Pairwise)
+}

@@ -1,0 +1,129 @@
+//! Writes the flight records at SIGTERM, and otherwise lets the signal do what it would have,
+//! unless a member of an elastic job takes it as notice to leave.
+#![allow(unsafe_code)]
+
+use super::Inspector;
+use libc::{SA_SIGINFO, SIG_DFL, SIG_IGN, SIGTERM, c_int, c_void, siginfo_t};
+use parking_lot::Mutex;
+use rustix::event::{EventfdFlags, eventfd};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, AtomicI32, Ordering::SeqCst};
+use std::sync::{OnceLock, Weak, mpsc};
+use std::time::Duration;
+
+/// How long the records may hold up the end of the process.
+const WRITE_LIMIT: Duration = Duration::from_secs(1);
+/// How long the interrupted thread waits for them. It may hold a lock that they need.
+const HOLD_MILLISECONDS: u32 = 100;
+
+static RANKS: Mutex<Vec<Weak<Inspector>>> = Mutex::new(Vec::new());
+/// What the signal did before.
+static BEFORE: OnceLock<libc::sigaction> = OnceLock::new();
+/// The process that has the thread, which a forked child does not, and what wakes that.
+static OWNER: AtomicI32 = AtomicI32::new(0);
+static BELL: AtomicI32 = AtomicI32::new(-1);
+static FATAL: AtomicBool = AtomicBool::new(false);
+static WRITING: AtomicBool = AtomicBool::new(false);
+
+/// Adds a rank to those whose records are written.
+pub fn watch(rank: Weak<Inspector>) {
+    let mut ranks = RANKS.lock();
+    let pid = std::process::id() as i32;
+    if OWNER.load(SeqCst) != pid {
+        // Any others are a parent's, and must not even be dropped.
+        std::mem::forget(std::mem::take(&mut *ranks));
+        let Ok(bell) = eventfd(0, EventfdFlags::CLOEXEC) else { return };
+        BELL.store(bell.as_raw_fd(), SeqCst);
+        if std::thread::Builder::new()
+            .name("allrail-sigterm".into())
+            .spawn(move || serve(&bell))
+            .is_err()
+        {
+            return;
+        }
+        OWNER.store(pid, SeqCst);
+        install();
+    }
+    ranks.retain(|other| other.strong_count() > 0 && !other.ptr_eq(&rank));
+    ranks.push(rank);
+}
+
+fn current() -> libc::sigaction {
+    // SAFETY: zeros are a valid action, which this only fills in.
+    unsafe {
+        let mut action = std::mem::zeroed();
+        libc::sigaction(SIGTERM, std::ptr::null(), &mut action);
+        action
+    }
+}
+
+fn install() {
+    let mut action = current();
+    if action.sa_sigaction != SIG_IGN && BEFORE.set(action).is_ok() {
+        // A program that had no handler does not expect its system calls to be interrupted.
+        action.sa_flags |=
+            SA_SIGINFO | if action.sa_sigaction == SIG_DFL { libc::SA_RESTART } else { 0 };
+        action.sa_sigaction = handle as *const () as usize;
+        // SAFETY: the handler does only what a handler may.
+        unsafe { libc::sigaction(SIGTERM, &action, std::ptr::null_mut()) };
+    }
+}
+
+extern "C" fn handle(signal: c_int, info: *mut siginfo_t, context: *mut c_void) {
+    let Some(before) = BEFORE.get() else { return };
+    // A later handler that passes the signal on to this one has taken it over.
+    let fatal =
+        before.sa_sigaction == SIG_DFL && current().sa_sigaction == handle as *const () as usize;
+    FATAL.fetch_or(fatal, SeqCst);
+    WRITING.store(true, SeqCst);
+    // SAFETY: these system calls are safe in a handler, and the flags give the earlier handler's type.
+    unsafe {
+        let errno = *libc::__errno_location();
+        let rung =
+            libc::getpid() == OWNER.load(SeqCst) && libc::eventfd_write(BELL.load(SeqCst), 1) == 0;
+        // The program, or its own handler, might otherwise exit first.
+        for _ in (0..HOLD_MILLISECONDS).take_while(|_| rung && WRITING.load(SeqCst)) {
+            libc::poll(std::ptr::null_mut(), 0, 1);
+        }
+        *libc::__errno_location() = errno;
+        match before.sa_sigaction {
+            SIG_DFL if fatal && !rung => die(),
+            SIG_DFL => {}
+            other if before.sa_flags & SA_SIGINFO != 0 => {
+                std::mem::transmute::<usize, extern "C" fn(c_int, *mut siginfo_t, *mut c_void)>(
+                    other,
+                )(signal, info, context)
+            }
+            other => std::mem::transmute::<usize, extern "C" fn(c_int)>(other)(signal),
+        }
+    }
+}
+
+fn die() {
+    // SAFETY: neither takes a pointer, and both are safe in a handler.
+    unsafe {
+        libc::signal(SIGTERM, SIG_DFL);
+        libc::kill(libc::getpid(), SIGTERM);
+    }
+}
+
+fn serve(bell: &OwnedFd) {
+    while rustix::io::retry_on_intr(|| rustix::io::read(bell, &mut [0; 8])).is_ok() {
+        let (done, written) = mpsc::channel::<()>();
+        let ranks: Vec<_> = RANKS.lock().iter().filter_map(Weak::upgrade).collect();
+        for retire in ranks.iter().filter_map(|rank| rank.retire.lock().take()) {
+            FATAL.store(false, SeqCst);
+            retire();
+        }
+        let write = move || {
+            ranks.iter().for_each(|rank| rank.record(None));
+            drop(done);
+        };
+        let _ = std::thread::Builder::new().spawn(write);
+        let _ = written.recv_timeout(WRITE_LIMIT);
+        if FATAL.swap(false, SeqCst) {
+            die();
+        }
+        WRITING.store(false, SeqCst);
+    }
+}

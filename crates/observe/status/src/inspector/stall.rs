@@ -1,0 +1,54 @@
+//! Shows stuck calls while they are stuck, and logs one verdict for each stall.
+
+use super::Inspector;
+use crate::{JobSnapshot, gather};
+use allrail_grpc::Peers;
+use allrail_proto::{PendingCall, ReportRequest};
+use std::sync::Arc;
+use std::time::Duration;
+
+const PERIOD: Duration = Duration::from_millis(500);
+
+impl Inspector {
+    /// Runs for ever. A call that has waited for `patience` gets a verdict, unless that is `None`.
+    pub async fn watch(self: Arc<Self>, peers: Arc<Peers>, patience: Option<Duration>) {
+        // Lower ranks go first, so that few ever ask.
+        let patience = patience.map(|patience| patience + PERIOD * (self.setup.rank + 1).ilog2());
+        loop {
+            tokio::time::sleep(PERIOD).await;
+            let oldest = self.plane.mark_stuck();
+            let at_barrier =
+                self.pending_calls.iter().any(|pending_calls| !pending_calls.lock().is_empty());
+            if let Some(patience) = patience.filter(|&patience| oldest >= patience || at_barrier) {
+                self.log_stall(&peers, patience).await;
+            }
+        }
+    }
+
+    async fn log_stall(&self, peers: &Peers, patience: Duration) -> Option<()> {
+        let is_due = |call: &PendingCall| {
+            !call.logged
+                && call.seconds >= patience.as_secs_f64()
+                && (call.awaited || call.tag.is_none())
+        };
+        let own = self.report(0, false).pending.into_iter().find(is_due)?;
+        let reports = gather(peers, |_| Some(ReportRequest { stack: false, logging: true })).await;
+        // The calls are marked even if this rank could not reach itself.
+        self.report(0, true);
+        // Of several that ask at once, the one that first reaches the call's lowest rank speaks.
+        let is_same = |call: &&PendingCall| {
+            (&call.group, call.sequence, &call.barrier, call.tag)
+                == (&own.group, own.sequence, &own.barrier, own.tag)
+        };
+        reports
+            .iter()
+            .flatten()
+            .find_map(|report| report.pending.iter().find(is_same))
+            .filter(|call| !call.logged)?;
+        let (job, _, hosts) = self.view.lock().clone()?;
+        let line = JobSnapshot { job, hosts, reports, recorded: None }.verdict().lines.join(". ");
+        tracing::warn!("{line}");
+        (self.setup.say)(line);
+        Some(())
+    }
+}

@@ -1,0 +1,68 @@
+//! Memory straight from the kernel.
+
+use crate::Span;
+use rustix::mm::{Advice, MapFlags, ProtFlags};
+use std::io;
+use std::ptr::{NonNull, null_mut};
+
+/// Zeroed pages that share nothing with the heap, so that a device can lock them.
+pub struct Pages(Span, Option<Box<dyn FnOnce() + Send>>);
+
+// SAFETY: it hands out only an address.
+unsafe impl Sync for Pages {}
+
+impl Pages {
+    /// The size of a huge page.
+    pub const HUGE: usize = 2 << 20;
+
+    /// At least `len` bytes.
+    pub fn new(len: usize) -> io::Result<Self> {
+        let too_long = || io::Error::from(io::ErrorKind::OutOfMemory);
+        let unit = Self::unit(len);
+        let len = len.max(1).checked_next_multiple_of(unit).ok_or_else(too_long)?;
+        let slack = unit - rustix::param::page_size();
+        let all = len.checked_add(slack).ok_or_else(too_long)?;
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: a mapping at an address of the kernel's choice replaces nothing, and what is given
+        // back of it lies outside the span.
+        let start = unsafe {
+            let first = rustix::mm::mmap_anonymous(null_mut(), all, access, MapFlags::PRIVATE)?;
+            let before = first.addr().next_multiple_of(unit) - first.addr();
+            let _ = rustix::mm::munmap(first, before);
+            let _ = rustix::mm::munmap(first.byte_add(before + len), slack - before);
+            first.byte_add(before)
+        };
+        Ok(Self(Span::from_raw(NonNull::new(start.cast()).ok_or_else(too_long)?, len), None))
+    }
+
+    /// What the start and the length of pages for `len` bytes are multiples of.
+    pub fn unit(len: usize) -> usize {
+        if len >= 2 * Self::HUGE { Self::HUGE } else { rustix::param::page_size() }
+    }
+
+    /// Has `release` called just before these are unmapped, and so before another can have their address.
+    pub fn on_drop(&mut self, release: impl FnOnce() + Send + 'static) {
+        self.1 = Some(Box::new(release));
+    }
+
+    /// The same, which a forked child does not get.
+    pub fn private(len: usize) -> io::Result<Self> {
+        let this = Self::new(len)?;
+        // SAFETY: the range is this mapping.
+        unsafe { rustix::mm::madvise(this.0.start().cast(), this.0.len(), Advice::LinuxDontFork) }?;
+        Ok(this)
+    }
+
+    /// All of it, for as long as this lives.
+    pub fn span(&self) -> Span {
+        self.0
+    }
+}
+
+impl Drop for Pages {
+    fn drop(&mut self) {
+        self.1.take().into_iter().for_each(|release| release());
+        // SAFETY: the range is this mapping, and spans of it are good no longer.
+        let _ = unsafe { rustix::mm::munmap(self.0.start().cast(), self.0.len()) };
+    }
+}

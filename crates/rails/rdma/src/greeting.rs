@@ -1,0 +1,93 @@
+//! A wire that is no link yet, as a stream of bytes for the handshake.
+
+use crate::station::CompletionShare;
+use crate::wire::{Kind, SHORT_BYTES, Wire, broken};
+use ibverbs::ibv_wc;
+use std::collections::VecDeque;
+use std::io::{self, Read};
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::sync::mpsc::UnboundedReceiver;
+
+/// No handshake has more unread bytes.
+const MAX_UNREAD_BYTES: usize = SHORT_BYTES;
+
+pub struct Greeting {
+    pub wire: Wire,
+    pub share: CompletionShare,
+    /// The rail passes them on. The wire's queues bound their number.
+    completions: UnboundedReceiver<ibv_wc>,
+    unread: VecDeque<u8>,
+    /// What a peer that has finished its handshake has sent since.
+    early: Vec<ibv_wc>,
+    written: u64,
+}
+
+impl Greeting {
+    pub fn new(wire: Wire, share: CompletionShare, completions: UnboundedReceiver<ibv_wc>) -> Self {
+        Self { wire, share, completions, unread: VecDeque::new(), early: Vec::new(), written: 0 }
+    }
+
+    /// The completions that the link is to take over.
+    pub fn leftovers(&mut self) -> impl Iterator<Item = ibv_wc> {
+        self.early.drain(..).chain(std::iter::from_fn(|| self.completions.try_recv().ok()))
+    }
+
+    fn poll_completion(&mut self, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let completion =
+            ready!(self.completions.poll_recv(context)).ok_or(io::ErrorKind::BrokenPipe)?;
+        if completion.is_valid() && Kind::of(&completion).is_some_and(|kind| kind != Kind::Greeting)
+        {
+            self.early.push(completion);
+        } else if let Some(message) = self.wire.complete(&completion)? {
+            self.unread.extend(self.wire.bytes(&message));
+            self.wire.release(message);
+        }
+        let fits = self.unread.len() <= MAX_UNREAD_BYTES;
+        Poll::Ready(if fits { Ok(()) } else { Err(broken("too long a greeting")) })
+    }
+}
+
+impl AsyncRead for Greeting {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        room: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        while self.unread.is_empty() {
+            ready!(self.poll_completion(context))?;
+        }
+        let count = self.unread.read(room.initialize_unfilled())?;
+        room.advance(count);
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl AsyncWrite for Greeting {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        context: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        while !self.wire.can_send() {
+            ready!(self.poll_completion(context))?;
+        }
+        let count = bytes.len().min(SHORT_BYTES);
+        self.wire.send(Kind::Greeting, [&bytes[..count], &[]]);
+        self.written = self.wire.mark();
+        Poll::Ready(self.wire.commit().map(|_| count))
+    }
+
+    // What has not arrived is lost when the wire is dropped.
+    fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        while !self.wire.is_done(self.written) {
+            ready!(self.poll_completion(context))?;
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.poll_flush(context)
+    }
+}

@@ -1,0 +1,116 @@
+//! Frames on one wire.
+
+mod receiver;
+mod sender;
+
+use crate::pool::Pool;
+use crate::wire::{Kind, Wire, broken};
+use allrail_rail::{LinkId, Sink, Transfer};
+use bytemuck::{Pod, Zeroable};
+use ibverbs::ibv_wc;
+use receiver::Receiver;
+use sender::Sender;
+use std::io;
+
+/// The most long frames that are announced and not yet written.
+const MAX_ANNOUNCED: usize = 16;
+/// A link is given up after this many ticks without a completion, though it was probed. Devices do
+/// not always report a request that cannot be delivered.
+const SILENT_TICKS: u32 = 20;
+
+/// Where a long frame is to be written.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+struct Target {
+    address: u64,
+    key: u32,
+    len: u32,
+}
+
+/// Dropping it is a fence. The windows must go before the queue pair.
+pub struct RdmaLink {
+    sender: Sender,
+    receiver: Receiver,
+    pub wire: Wire,
+    silent_ticks: u32,
+    /// Whether it is among the rail's links that have work.
+    pub listed: bool,
+}
+
+impl RdmaLink {
+    pub fn new(wire: Wire) -> Self {
+        Self {
+            sender: Default::default(),
+            receiver: Default::default(),
+            wire,
+            silent_ticks: 0,
+            listed: false,
+        }
+    }
+
+    /// # Safety
+    /// As for [`allrail_rail::Rail::post`].
+    pub unsafe fn queue(&mut self, transfer: &Transfer) {
+        // SAFETY: the caller's promise.
+        unsafe { self.sender.queue(transfer.header, transfer.memory) };
+    }
+
+    /// Takes one of its completions. [`advance`](Self::advance) must follow.
+    pub fn complete(
+        &mut self,
+        completion: &ibv_wc,
+        id: LinkId,
+        sink: &mut dyn Sink,
+    ) -> io::Result<()> {
+        self.silent_ticks = 0;
+        let Some(message) = self.wire.complete(completion)? else { return Ok(()) };
+        match message.kind {
+            Kind::Frame => return self.receiver.short(message, &mut self.wire, id, sink),
+            Kind::Announce => self.receiver.expect(self.wire.bytes(&message))?,
+            Kind::Grant => self.sender.granted(self.wire.bytes(&message))?,
+            Kind::Written => self.receiver.written()?,
+            Kind::Credit => {}
+            Kind::Greeting => return Err(broken("a greeting after the handshake")),
+        }
+        sink.heard(id);
+        self.wire.release(message);
+        Ok(())
+    }
+
+    /// Does all that can be done now, and returns whether there was anything.
+    pub fn advance(
+        &mut self,
+        pool: &mut Pool,
+        id: LinkId,
+        sink: &mut dyn Sink,
+    ) -> io::Result<bool> {
+        let delivered = self.receiver.advance(&mut self.wire, pool, id, sink)?;
+        self.sender.free(&self.wire);
+        self.sender.send(&mut self.wire, pool, id, sink)?;
+        let requests = self.wire.commit()?;
+        pool.usage.work_requests += requests as u64;
+        Ok(self.sender.report(&self.wire, id, sink) || delivered || requests > 0)
+    }
+
+    /// Whether frames wait for something.
+    pub fn is_busy(&self) -> bool {
+        self.sender.is_busy() || self.receiver.is_busy()
+    }
+
+    /// A peer cannot say that it has dropped its queue pair, so a quiet link is probed.
+    pub fn tick(&mut self) -> io::Result<()> {
+        self.silent_ticks += 1;
+        match self.silent_ticks {
+            2 => self.wire.probe(),
+            SILENT_TICKS => return Err(io::Error::other("its device reports nothing")),
+            _ => {}
+        }
+        Ok(())
+    }
+}
+
+impl Drop for RdmaLink {
+    fn drop(&mut self) {
+        self.wire.queue.halt();
+    }
+}

@@ -1,0 +1,180 @@
+//! The receiving half of a link.
+
+use super::{MAX_ANNOUNCED, Target};
+use crate::pool::{Pool, SLOT_BYTES, Slot};
+use crate::verbs::{Action, Region, Window};
+use crate::wire::{Kind, Message, Wire, broken};
+use allrail_rail::{LinkId, Sink, Span};
+use allrail_wire::Header;
+use std::collections::VecDeque;
+use std::io;
+use std::sync::Arc;
+
+/// The most places that the peer has at once.
+const MAX_GRANTED: usize = 8;
+
+/// Where a long frame is written.
+enum Place {
+    /// A slot of the pool, from which it is lent out or else copied to this span.
+    Slot(Slot, Option<Span>),
+    /// A caller's buffer, through a window that opens nothing else. The frame counts as landed only
+    /// after the mark at which that is shut again.
+    Window { window: Window, _region: Arc<Region>, shut: Option<u64> },
+}
+
+enum Arrival {
+    Short(Message),
+    Long(Header, Place),
+}
+
+#[derive(Default)]
+pub struct Receiver {
+    announced: VecDeque<Header>,
+    granted: VecDeque<(Header, Place)>,
+    /// What has come and is not delivered yet.
+    arrivals: VecDeque<Arrival>,
+    /// Those that are shut.
+    windows: Vec<Window>,
+}
+
+impl Receiver {
+    pub fn is_busy(&self) -> bool {
+        !(self.announced.is_empty() && self.arrivals.is_empty())
+    }
+
+    pub fn expect(&mut self, headers: &[u8]) -> io::Result<()> {
+        for header in headers.chunks(Header::BYTES).filter_map(Header::read) {
+            if !(1..=SLOT_BYTES).contains(&(header.len as usize))
+                || self.announced.len() == MAX_ANNOUNCED
+            {
+                return Err(broken("more frames announced, or longer ones, than a link takes"));
+            }
+            self.announced.push_back(header);
+        }
+        Ok(())
+    }
+
+    pub fn written(&mut self) -> io::Result<()> {
+        let (header, place) =
+            self.granted.pop_front().ok_or_else(|| broken("a write that had no place"))?;
+        self.arrivals.push_back(Arrival::Long(header, place));
+        Ok(())
+    }
+
+    pub fn short(
+        &mut self,
+        message: Message,
+        wire: &mut Wire,
+        id: LinkId,
+        sink: &mut dyn Sink,
+    ) -> io::Result<()> {
+        let bytes = wire.bytes(&message);
+        let header =
+            Header::read(bytes).filter(|header| Header::BYTES + header.len as usize == bytes.len());
+        let header = header.ok_or_else(|| broken("a frame of another length than it says"))?;
+        if header.kind == allrail_wire::Kind::Ack as u8 {
+            sink.frame(id, &header, &[]);
+            wire.release(message);
+        } else {
+            self.arrivals.push_back(Arrival::Short(message));
+        }
+        Ok(())
+    }
+
+    /// Delivers frames, and gives out the places that this frees. Returns whether it delivered any.
+    pub fn advance(
+        &mut self,
+        wire: &mut Wire,
+        pool: &mut Pool,
+        id: LinkId,
+        sink: &mut dyn Sink,
+    ) -> io::Result<bool> {
+        for arrival in &mut self.arrivals {
+            if let Arrival::Long(_, Place::Window { window, shut: shut @ None, .. }) = arrival
+                && wire.room() > 0
+            {
+                // SAFETY: the window is kept until this is done, or dropped after the halt.
+                unsafe { wire.request(Action::Invalidate(window)) };
+                *shut = Some(wire.mark());
+            }
+        }
+        let is_ready = |arrival: &mut _, wire: &Wire| match arrival {
+            Arrival::Long(_, Place::Window { shut, .. }) => {
+                shut.is_some_and(|mark| wire.is_done(mark))
+            }
+            _ => true,
+        };
+        let mut delivered = false;
+        while let Some(arrival) = self.arrivals.pop_front_if(|arrival| is_ready(arrival, wire)) {
+            delivered = true;
+            match arrival {
+                Arrival::Short(message) => {
+                    let (header, payload) = wire.bytes(&message).split_at(Header::BYTES);
+                    pool.usage.copied_bytes += payload.len() as u64;
+                    sink.frame(id, &bytemuck::pod_read_unaligned(header), payload);
+                    wire.release(message);
+                }
+                Arrival::Long(header, Place::Slot(slot, claimed)) => {
+                    // SAFETY: the peer has said that it is done with the slot.
+                    let payload = unsafe { slot.region.span.slice(0..header.len as usize).bytes() };
+                    pool.usage.copied_bytes += payload.len() as u64;
+                    if let Some(span) = claimed {
+                        // SAFETY: the sink gave this span to the link until `landed`.
+                        unsafe { span.bytes_mut() }.copy_from_slice(payload);
+                        sink.landed(id, &header);
+                    } else {
+                        sink.frame(id, &header, payload);
+                    }
+                }
+                Arrival::Long(header, Place::Window { window, .. }) => {
+                    self.windows.push(window);
+                    sink.landed(id, &header);
+                }
+            }
+        }
+        self.grant(wire, pool, id, sink);
+        Ok(delivered)
+    }
+
+    fn grant(&mut self, wire: &mut Wire, pool: &Pool, id: LinkId, sink: &mut dyn Sink) {
+        let mut targets = Vec::new();
+        // Room for a bind, and for the message.
+        while !self.announced.is_empty()
+            && self.granted.len() < MAX_GRANTED
+            && wire.can_send()
+            && wire.room() > 1
+        {
+            let held =
+                self.granted.iter().filter(|(_, place)| matches!(place, Place::Slot(..))).count();
+            // A claim cannot be given back, so a slot must be at hand in case it needs one.
+            let Some(slot) = pool.incoming.can_spare(held).then(|| pool.incoming.take()).flatten()
+            else {
+                break;
+            };
+            let header = self.announced.pop_front().expect("it is not empty");
+            let direct = wire.queue.device.has_windows() && !pool.buffers.is_empty();
+            let claimed = direct.then(|| sink.claim(id, &header)).flatten();
+            let (place, span, key) =
+                claimed.and_then(|span| self.open(span, wire, pool)).unwrap_or_else(|| {
+                    let span = slot.region.span;
+                    let key = slot.region.remote_key();
+                    (Place::Slot(slot, claimed), span, key)
+                });
+            targets.push(Target { address: span.start().addr() as u64, key, len: header.len });
+            self.granted.push_back((header, place));
+        }
+        if !targets.is_empty() {
+            wire.send(Kind::Grant, [bytemuck::cast_slice(&targets), &[]]);
+        }
+    }
+
+    /// Opens a window on `span`, if that is registered and the device has one to spare.
+    fn open(&mut self, span: Span, wire: &mut Wire, pool: &Pool) -> Option<(Place, Span, u32)> {
+        let region = pool.buffers.around(span)?;
+        let mut window = self.windows.pop().or_else(|| Window::new(&wire.queue.device).ok())?;
+        // SAFETY: the place keeps both, and the span is the link's until it has landed or is fenced.
+        unsafe { wire.request(Action::Bind(&mut window, &region, span)) };
+        let key = window.key;
+        Some((Place::Window { window, _region: region, shut: None }, span, key))
+    }
+}

@@ -1,0 +1,188 @@
+//! The sending half of a link.
+
+use super::{MAX_ANNOUNCED, Target};
+use crate::pool::{Pool, SLOT_BYTES, Slot};
+use crate::verbs::{Action, Region};
+use crate::wire::{Kind, SHORT_BYTES, Wire, broken};
+use allrail_rail::{LinkId, Sink, Span};
+use allrail_wire::Header;
+use std::collections::VecDeque;
+use std::io;
+use std::sync::Arc;
+
+/// A long frame that has a target and a source.
+struct Write {
+    region: Arc<Region>,
+    /// Set if the payload was copied.
+    slot: Option<Slot>,
+    /// What is left to request, and where that goes.
+    rest: Span,
+    target: Target,
+}
+
+#[derive(Default)]
+pub struct Sender {
+    /// These overtake the others.
+    acknowledgements: VecDeque<Header>,
+    /// A short frame waits for the long ones before it, which keeps the order.
+    frames: VecDeque<(Header, Span)>,
+    /// How many of those have been announced or need not be, and how many have been.
+    passed: usize,
+    announced: usize,
+    targets: VecDeque<Target>,
+    /// Of the first frame, if it takes several requests.
+    begun: Option<Write>,
+    /// Each with the mark after which the device has finished with it.
+    writes: VecDeque<(u64, Write)>,
+    unreported: VecDeque<(u64, Header)>,
+}
+
+impl Sender {
+    /// # Safety
+    /// `payload` must be readable and unchanged until it is reported sent or the link is dropped.
+    pub unsafe fn queue(&mut self, header: Header, payload: Span) {
+        if header.kind == allrail_wire::Kind::Ack as u8 && payload.is_empty() {
+            self.acknowledgements.push_back(header);
+        } else {
+            self.frames.push_back((header, payload));
+        }
+    }
+
+    pub fn is_busy(&self) -> bool {
+        !(self.acknowledgements.is_empty() && self.frames.is_empty() && self.unreported.is_empty())
+    }
+
+    pub fn granted(&mut self, targets: &[u8]) -> io::Result<()> {
+        self.targets.extend(
+            targets.chunks_exact(size_of::<Target>()).map(bytemuck::pod_read_unaligned::<Target>),
+        );
+        if self.targets.len() > self.announced {
+            return Err(broken("a place for a frame that was never announced"));
+        }
+        Ok(())
+    }
+
+    /// Lets go of the sources that the device has finished with.
+    pub fn free(&mut self, wire: &Wire) {
+        while self.writes.pop_front_if(|(mark, _)| wire.is_done(*mark)).is_some() {}
+    }
+
+    /// Returns whether any frame's memory was free to go back.
+    pub fn report(&mut self, wire: &Wire, id: LinkId, sink: &mut dyn Sink) -> bool {
+        let before = self.unreported.len();
+        while let Some((_, header)) = self.unreported.pop_front_if(|(mark, _)| wire.is_done(*mark))
+        {
+            sink.sent(id, &header);
+        }
+        self.unreported.len() < before
+    }
+
+    /// Adds to `wire` all that there is room, credit and a target for.
+    pub fn send(
+        &mut self,
+        wire: &mut Wire,
+        pool: &mut Pool,
+        id: LinkId,
+        sink: &mut dyn Sink,
+    ) -> io::Result<()> {
+        while let Some(header) = self.acknowledgements.pop_front_if(|_| wire.can_send()) {
+            wire.send(Kind::Frame, [header.as_bytes(), &[]]);
+            sink.sent(id, &header);
+        }
+        while let Some(&(header, payload)) = self.frames.front().filter(|_| wire.can_send()) {
+            let mark = if payload.len() <= SHORT_BYTES {
+                // SAFETY: the frame is still queued, so the promise made to `queue` holds.
+                wire.send(Kind::Frame, [header.as_bytes(), unsafe { payload.bytes() }]);
+                pool.usage.copied_bytes += payload.len() as u64;
+                0
+            } else if let Some(mark) = self.write(payload, wire, pool)? {
+                mark
+            } else {
+                break;
+            };
+            self.frames.pop_front();
+            self.passed = self.passed.saturating_sub(1);
+            self.unreported.push_back((mark, header));
+        }
+        self.announce(wire)
+    }
+
+    /// Goes on with the first frame. Once all of it is requested, returns the mark after which
+    /// `payload` is free.
+    fn write(
+        &mut self,
+        payload: Span,
+        wire: &mut Wire,
+        pool: &mut Pool,
+    ) -> io::Result<Option<u64>> {
+        let Some(&target) = self.targets.front() else { return Ok(None) };
+        if target.len as usize != payload.len() {
+            return Err(broken("a place of the wrong size"));
+        }
+        let Some(mut write) = self.begun.take().or_else(|| self.source(payload, target, pool))
+        else {
+            return Ok(None);
+        };
+        while !write.rest.is_empty() {
+            if wire.room() == 0 {
+                self.begun = Some(write);
+                return Ok(None);
+            }
+            let all = write.rest.len();
+            let len = write.rest.len().min(wire.message_bytes);
+            let source = write.region.part(write.rest.slice(0..len));
+            let Target { address, key, .. } = write.target;
+            let number = (len == all).then(|| wire.stamp(Kind::Written));
+            // SAFETY: `write` keeps the region and any slot, and the payload is not reported before.
+            unsafe { wire.request(Action::Write(source, address, key, number)) };
+            write.rest = write.rest.slice(len..all);
+            write.target.address = address.wrapping_add(len as u64);
+        }
+        self.targets.pop_front();
+        self.announced -= 1;
+        let mark = wire.mark();
+        let copied = write.slot.is_some();
+        self.writes.push_back((mark, write));
+        Ok(Some(if copied { 0 } else { mark }))
+    }
+
+    /// A payload is copied only once it has a target, so that no slot waits for a peer's program.
+    fn source(&self, payload: Span, target: Target, pool: &mut Pool) -> Option<Write> {
+        if let Some(region) = pool.buffers.around(payload) {
+            return Some(Write { region, slot: None, rest: payload, target });
+        }
+        let held = self.writes.iter().filter(|(_, write)| write.slot.is_some()).count();
+        let slot = pool.outgoing.can_spare(held).then(|| pool.outgoing.take())??;
+        let rest = slot.region.span.slice(0..payload.len());
+        // SAFETY: the slot was free, and the promise made to `queue` holds.
+        unsafe { rest.bytes_mut().copy_from_slice(payload.bytes()) };
+        pool.usage.copied_bytes += payload.len() as u64;
+        Some(Write { region: slot.region.clone(), slot: Some(slot), rest, target })
+    }
+
+    fn announce(&mut self, wire: &mut Wire) -> io::Result<()> {
+        // While enough wait their turn, more are gathered for one message.
+        if self.passed == self.frames.len()
+            || self.announced > MAX_ANNOUNCED / 2
+            || !wire.can_send()
+        {
+            return Ok(());
+        }
+        let mut headers = Vec::new();
+        while let Some((header, payload)) =
+            self.frames.get(self.passed).filter(|_| self.announced < MAX_ANNOUNCED)
+        {
+            if payload.len() > SLOT_BYTES {
+                return Err(io::Error::other("a frame is too long for RDMA"));
+            } else if payload.len() > SHORT_BYTES {
+                headers.extend_from_slice(header.as_bytes());
+                self.announced += 1;
+            }
+            self.passed += 1;
+        }
+        if !headers.is_empty() {
+            wire.send(Kind::Announce, [&headers, &[]]);
+        }
+        Ok(())
+    }
+}

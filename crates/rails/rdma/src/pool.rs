@@ -1,0 +1,75 @@
+//! The registered memory that all links of a rail share.
+
+use crate::buffers::Buffers;
+use crate::verbs::{Device, Region};
+use allrail_rail::{Pages, Usage};
+use parking_lot::Mutex;
+use std::io;
+use std::sync::Arc;
+
+/// The longest frame.
+pub const SLOT_BYTES: usize = 256 << 10;
+const OUT_SLOTS: usize = 8;
+const IN_SLOTS: usize = 12;
+/// What a pool locks.
+pub const BYTES: usize = (OUT_SLOTS + IN_SLOTS) * SLOT_BYTES;
+
+/// Slots that are registered one by one, so that a key opens only one.
+#[derive(Default)]
+pub struct Shelf(Arc<Mutex<Vec<Arc<Region>>>>);
+
+/// Goes back to its shelf when it is dropped.
+pub struct Slot {
+    pub region: Arc<Region>,
+    shelf: Shelf,
+}
+
+impl Shelf {
+    /// The one that was used last, which is likeliest in cache.
+    pub fn take(&self) -> Option<Slot> {
+        Some(Slot { region: self.0.lock().pop()?, shelf: Self(self.0.clone()) })
+    }
+
+    /// Whether a link that has `held` slots may have another. One that is stuck keeps at most half.
+    pub fn can_spare(&self, held: usize) -> bool {
+        self.0.lock().len() > held
+    }
+}
+
+impl Drop for Slot {
+    fn drop(&mut self) {
+        self.shelf.0.lock().push(self.region.clone());
+    }
+}
+
+/// It must outlast the rail's links.
+pub struct Pool {
+    /// For frames from memory that is not registered, and for frames to such memory.
+    pub outgoing: Shelf,
+    pub incoming: Shelf,
+    pub buffers: Arc<Buffers>,
+    pub usage: Usage,
+    _pages: Pages,
+}
+
+impl Pool {
+    pub fn new(device: &Arc<Device>) -> io::Result<Self> {
+        let pages = Pages::private(BYTES)?;
+        let outgoing = Shelf::default();
+        let incoming = Shelf::default();
+        for index in 0..OUT_SLOTS + IN_SLOTS {
+            let span = pages.span().slice(index * SLOT_BYTES..(index + 1) * SLOT_BYTES);
+            let open = index < IN_SLOTS;
+            // SAFETY: the pool keeps the pages, and outlasts the links that use them.
+            let region = unsafe { Region::new(device, span, open) }?;
+            if open { &incoming } else { &outgoing }.0.lock().push(Arc::new(region));
+        }
+        Ok(Self {
+            outgoing,
+            incoming,
+            buffers: Buffers::new(device),
+            usage: Usage::default(),
+            _pages: pages,
+        })
+    }
+}

@@ -1,0 +1,239 @@
+//! Opens links on one port.
+//!
+//! The dialler sends its record over gRPC, and the acceptor answers once its own queue pair is ready.
+//! The dialler then readies its own and speaks first, so nothing is sent before both are. The job's
+//! handshake runs over the pair itself, which proves the cable.
+
+use crate::exchange::{Call, Exchange};
+use crate::greeting::Greeting;
+use crate::verbs::{Device, Quality};
+use crate::wire::{self, Wire};
+use allrail_net::{Gid, RdmaPort};
+use allrail_proto::{QueuePairRecord, QueuePairRequest};
+use allrail_rail::{Credentials, DialError, Link};
+use allrail_wire::{Identity, Label};
+use dashmap::DashMap;
+use ibverbs::ibv_wc;
+use ibverbs_sys::ibv_port_state::IBV_PORT_ACTIVE;
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::sync::mpsc;
+
+/// The completions that one wire can have waiting, and half as many for one that it has replaced.
+const COMPLETIONS_PER_WIRE: usize = 3 * wire::DEPTH;
+/// Beside its links, a rail has room for this many that are being opened.
+pub const MAX_OPENING: usize = 64;
+
+/// The size of the completion queue of a rail that has room for `links`.
+pub fn completions(links: usize) -> usize {
+    (links + 2 * MAX_OPENING) * COMPLETIONS_PER_WIRE
+}
+
+/// A flag of a port.
+const GRH_REQUIRED: u8 = 1;
+
+/// A GID that a rail offers.
+#[derive(Clone, Debug)]
+pub struct Address {
+    /// The GID.
+    pub gid: Gid,
+    /// The length of its subnet's prefix.
+    pub prefix: u8,
+}
+
+/// What a rail is made from.
+#[derive(Clone, Debug)]
+pub struct Options {
+    /// Its port.
+    pub port: RdmaPort,
+    /// At least one.
+    pub addresses: Vec<Address>,
+    /// How its packets are treated.
+    pub quality: Quality,
+    /// How many links it is to have room for, if the device allows.
+    pub links: usize,
+    /// The longest write, if that is to be less than the device allows.
+    pub message_bytes: u32,
+}
+
+/// What a rail shares with its attempts to open links.
+pub struct Station {
+    pub device: Arc<Device>,
+    pub options: Options,
+    exchange: Exchange,
+    /// Where the completions of wires that are no links yet go, by serial number.
+    pub lobby: DashMap<u32, mpsc::UnboundedSender<ibv_wc>>,
+    serials: AtomicU32,
+    pub wires: AtomicUsize,
+    pub dead: AtomicBool,
+}
+
+/// One wire's share of the completion queue, which must never overflow.
+pub struct CompletionShare(Arc<Station>, u32);
+
+impl Drop for CompletionShare {
+    fn drop(&mut self) {
+        self.0.lobby.remove(&self.1);
+        self.0.wires.fetch_sub(1, Relaxed);
+    }
+}
+
+/// A new wire, its record, and the index of its GID.
+type Prepared = (Greeting, QueuePairRecord, u8);
+
+impl Station {
+    pub fn open(options: Options, exchange: Exchange) -> io::Result<Self> {
+        let completions = completions(options.links);
+        let device = Arc::new(Device::open(&options.port.device, completions)?);
+        if device.depth < wire::LEAST_DEPTH {
+            return Err(io::Error::other(format!(
+                "its queues hold only {} requests",
+                device.depth
+            )));
+        }
+        let RdmaPort { number, ethernet, gbit, .. } = options.port;
+        let port = options.port.name();
+        let mtu = 128 << device.port(number)?.active_mtu;
+        tracing::info!(
+            port,
+            ethernet,
+            gbit,
+            mtu,
+            windows = device.has_windows(),
+            "opened an RDMA port"
+        );
+        Ok(Self {
+            device,
+            options,
+            exchange,
+            lobby: Default::default(),
+            serials: Default::default(),
+            wires: Default::default(),
+            dead: Default::default(),
+        })
+    }
+
+    pub fn endpoints(&self) -> Vec<String> {
+        let port = self.options.port.number.into();
+        let show = |address: &Address| {
+            format!("{}/{}", SocketAddr::new(address.gid.ip, port), address.prefix)
+        };
+        self.options.addresses.iter().map(show).collect()
+    }
+
+    fn prepare(self: &Arc<Self>, gid: &Gid) -> io::Result<Prepared> {
+        let Options { port, message_bytes, .. } = &self.options;
+        let state = self.device.port(port.number)?;
+        let index = port
+            .index_of(gid)
+            .filter(|_| state.state == IBV_PORT_ACTIVE && !self.dead.load(Relaxed));
+        let index = index.ok_or_else(|| io::Error::other(format!("{} is down", port.name())))?;
+        let serial = self.serials.fetch_add(1, Relaxed);
+        let others = self.wires.fetch_add(1, Relaxed);
+        let share = CompletionShare(self.clone(), serial);
+        let (sender, completions) = mpsc::unbounded_channel();
+        if others >= self.device.capacity / COMPLETIONS_PER_WIRE {
+            return Err(io::Error::other(format!(
+                "{} has room for only {others} links",
+                port.name()
+            )));
+        }
+        self.lobby.insert(serial, sender);
+        let wire = Wire::new(&self.device, port.number, serial)
+            .map_err(|cause| crate::explain(cause, crate::locked_now() + crate::LINK_BYTES))?;
+        let record = QueuePairRecord {
+            gid: match gid.ip {
+                IpAddr::V4(ip) => ip.to_ipv6_mapped().octets().into(),
+                IpAddr::V6(ip) => ip.octets().into(),
+            },
+            lid: state.lid.into(),
+            global: port.ethernet || state.flags & GRH_REQUIRED != 0,
+            number: wire.queue.number(),
+            // At random, so that a late packet for an earlier pair of this number does not fit.
+            first_packet: u32::from_le_bytes(allrail_wire::random().map_err(io::Error::other)?)
+                >> 8,
+            mtu: 128 << state.active_mtu,
+            receives: wire.depth as u32,
+            message_bytes: state.max_msg_sz.min(*message_bytes),
+        };
+        Ok((Greeting::new(wire, share, completions), record, index))
+    }
+
+    fn join(
+        &self,
+        (greeting, own, index): &mut Prepared,
+        theirs: &QueuePairRecord,
+    ) -> io::Result<()> {
+        if (theirs.receives as usize) < wire::LEAST_DEPTH
+            || theirs.message_bytes < 2 * wire::SHORT_BYTES as u32
+        {
+            return Err(io::Error::other("its record makes no sense"));
+        }
+        greeting.wire.begin(theirs.receives, own.message_bytes.min(theirs.message_bytes));
+        greeting
+            .wire
+            .queue
+            .connect((self.options.port.number, *index), own, theirs, self.options.quality)
+            .map_err(|cause| {
+                io::Error::other(format!("its queue pair cannot be connected: {cause}"))
+            })
+    }
+
+    pub async fn dial(
+        self: Arc<Self>,
+        credentials: Arc<Credentials>,
+        peer: Identity,
+        endpoint: String,
+        label: Label,
+    ) -> Result<Link, DialError> {
+        let theirs =
+            endpoint.split('/').next().and_then(|address| address.parse::<SocketAddr>().ok());
+        let fits =
+            |own: &&Address| theirs.is_some_and(|theirs| own.gid.ip.is_ipv4() == theirs.is_ipv4());
+        let own = self.options.addresses.iter().find(fits);
+        let gid = own
+            .ok_or_else(|| DialError::Failed("it has no address of this family".into()))?
+            .gid
+            .clone();
+        let this = self.clone();
+        let mut prepared = aside(move || this.prepare(&gid)).await?;
+        let request = QueuePairRequest { endpoint, record: Some(prepared.1.clone()) };
+        let record = self.exchange.ask(peer.member, request).await?;
+        let mut greeting =
+            aside(move || self.join(&mut prepared, &record).map(|()| prepared.0)).await?;
+        greeting.write_u8(0).await?;
+        credentials.introduce(&mut greeting, peer, label).await?;
+        Ok(Link { peer: peer.member, label, state: Box::new(greeting) })
+    }
+
+    pub async fn accept(
+        self: Arc<Self>,
+        credentials: Arc<Credentials>,
+        (request, answer): Call,
+    ) -> io::Result<Link> {
+        let ready = aside(move || {
+            let place = self.endpoints().iter().position(|endpoint| *endpoint == request.endpoint);
+            let mut prepared = self.prepare(&self.options.addresses[place.unwrap_or(0)].gid)?;
+            self.join(&mut prepared, &request.record.unwrap_or_default()).map(|()| prepared)
+        });
+        let mut greeting = match ready.await {
+            Ok((greeting, record, _)) => answer.send(Ok(record)).map(|()| greeting).ok(),
+            Err(cause) => answer.send(Err(cause)).ok().and(None),
+        }
+        .ok_or(io::ErrorKind::ConnectionAborted)?;
+        greeting.read_u8().await?;
+        let (peer, label) = credentials.challenge(&mut greeting).await?;
+        Ok(Link { peer, label, state: Box::new(greeting) })
+    }
+}
+
+/// These verbs can take a second, for which the rail's other links must not wait.
+async fn aside<T: Send + 'static>(
+    work: impl FnOnce() -> io::Result<T> + Send + 'static,
+) -> io::Result<T> {
+    tokio::task::spawn_blocking(work).await?
+}

@@ -1,0 +1,231 @@
+//! Short messages over one queue pair, on credit.
+//!
+//! Each message uses up one of the receives that the peer has posted. Its immediate data has its
+//! kind, and how many receives the sender has posted since it last said.
+
+use crate::verbs::{Action, Device, QueuePair, Region, Work};
+use allrail_rail::{Pages, Span};
+use allrail_wire::Header;
+use ibverbs::ibv_wc;
+use std::collections::VecDeque;
+use std::io;
+use std::sync::Arc;
+
+/// The longest payload that goes in a message.
+pub const SHORT_BYTES: usize = 4 << 10;
+const SLOT_BYTES: usize = (Header::BYTES + SHORT_BYTES).next_multiple_of(64);
+/// How many requests each queue holds, if the device allows.
+pub const DEPTH: usize = 32;
+pub const LEAST_DEPTH: usize = 8;
+/// What a wire locks.
+pub const BYTES: usize = (2 * DEPTH * SLOT_BYTES).next_multiple_of(4096);
+/// In a request's id, below the wire's serial number. The rest of a receive's is its slot.
+const RECEIVE: u64 = 1 << 31;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// Bytes of the handshake.
+    Greeting = 1,
+    /// Only credit.
+    Credit,
+    /// A header and its payload.
+    Frame,
+    /// The headers of long frames.
+    Announce,
+    /// Where each of those is to be written.
+    Grant,
+    /// The oldest of those has been.
+    Written,
+}
+
+impl Kind {
+    /// The kind of the message that has come, unless this is another completion.
+    pub fn of(completion: &ibv_wc) -> Option<Self> {
+        let number = completion.imm_data().filter(|_| completion.wr_id() & RECEIVE != 0)? >> 16;
+        let all =
+            [Self::Greeting, Self::Credit, Self::Frame, Self::Announce, Self::Grant, Self::Written];
+        all.into_iter().find(|&kind| kind as u32 == number)
+    }
+}
+
+/// A message that has come. Its slot is in use until it is released.
+pub struct Message {
+    pub kind: Kind,
+    slot: usize,
+    len: usize,
+}
+
+/// The serial number of the wire that a completion belongs to.
+pub fn serial_of(completion: &ibv_wc) -> u32 {
+    (completion.wr_id() >> 32) as u32
+}
+
+pub fn broken(what: &str) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, what)
+}
+
+/// The queue pair is dropped before its memory.
+pub struct Wire {
+    pub queue: QueuePair,
+    pub serial: u32,
+    /// A slot for each receive, and then one for each place in the send queue.
+    slots: Region,
+    _pages: Pages,
+    pub depth: usize,
+    work: Work,
+    /// Counts of requests on the send queue: made, known to be done, and up to each that will say so.
+    made: u64,
+    done: u64,
+    signalled: VecDeque<u64>,
+    credit: u32,
+    owed: u32,
+    /// The longest write.
+    pub message_bytes: usize,
+}
+
+impl Wire {
+    /// Its receives are posted.
+    pub fn new(device: &Arc<Device>, port: u8, serial: u32) -> io::Result<Self> {
+        let pages = Pages::private(BYTES)?;
+        let depth = DEPTH.min(device.depth);
+        let mut this = Self {
+            queue: QueuePair::new(device, port, depth as u32, serial)?,
+            serial,
+            // SAFETY: the pages outlast the queue pair.
+            slots: unsafe { Region::new(device, pages.span(), false) }?,
+            _pages: pages,
+            depth,
+            work: Work::default(),
+            made: 0,
+            done: 0,
+            signalled: VecDeque::new(),
+            credit: 0,
+            owed: 0,
+            message_bytes: 0,
+        };
+        (0..depth).for_each(|slot| this.release(Message { kind: Kind::Credit, slot, len: 0 }));
+        this.owed = 0;
+        this.commit()?;
+        Ok(this)
+    }
+
+    /// The peer is ready, with this many receives.
+    pub fn begin(&mut self, receives: u32, message_bytes: u32) {
+        self.credit = receives;
+        self.message_bytes = message_bytes as usize;
+    }
+
+    fn slot(&self, index: usize, len: usize) -> Span {
+        self.slots.span.slice(index * SLOT_BYTES..index * SLOT_BYTES + len)
+    }
+
+    /// How many more requests the send queue takes.
+    #[inline]
+    pub fn room(&self) -> usize {
+        self.depth - (self.made - self.done) as usize
+    }
+
+    /// Whether a message can go. The last credit is kept for handing credit back.
+    #[inline]
+    pub fn can_send(&self) -> bool {
+        self.credit > 1 && self.room() > 0
+    }
+
+    /// The immediate data of a message, which must then be sent.
+    #[inline]
+    pub fn stamp(&mut self, kind: Kind) -> u32 {
+        self.credit -= 1;
+        (kind as u32) << 16 | std::mem::take(&mut self.owed)
+    }
+
+    /// Adds a message of `parts`, which together fit a slot. Both are copied at once.
+    #[inline]
+    pub fn send(&mut self, kind: Kind, [head, tail]: [&[u8]; 2]) {
+        let slot = self.slot(self.depth + self.made as usize % self.depth, head.len() + tail.len());
+        // SAFETY: the request that last had this place in the queue is done.
+        let (first, second) = unsafe { slot.bytes_mut() }.split_at_mut(head.len());
+        first.copy_from_slice(head);
+        second.copy_from_slice(tail);
+        let action = Action::Send(self.slots.part(slot), self.stamp(kind));
+        // SAFETY: the slots are the wire's own.
+        unsafe { self.request(action) };
+    }
+
+    /// Adds a request to the send queue, which must have room.
+    ///
+    /// # Safety
+    /// What it refers to must last until it is done or the queue pair is halted, and the wire must
+    /// not be committed after that.
+    #[inline]
+    pub unsafe fn request(&mut self, action: Action<'_>) {
+        self.work.push(u64::from(self.serial) << 32, action);
+        self.made += 1;
+        // Only a completion frees room, so some requests must have one.
+        if self.made - self.signalled.back().unwrap_or(&self.done) >= self.depth as u64 / 2 {
+            self.mark();
+        }
+    }
+
+    /// Asks for a completion of the request that was just added. Returns what to give to
+    /// [`is_done`](Self::is_done).
+    #[inline]
+    pub fn mark(&mut self) -> u64 {
+        if self.signalled.back() != Some(&self.made) {
+            self.work.signal();
+            self.signalled.push_back(self.made);
+        }
+        self.made
+    }
+
+    #[inline]
+    pub fn is_done(&self, mark: u64) -> bool {
+        self.done >= mark
+    }
+
+    /// Makes the peer's device answer, which takes neither credit nor a key.
+    pub fn probe(&mut self) {
+        if self.room() > 0 {
+            // SAFETY: it refers to nothing.
+            unsafe { self.request(Action::Write(self.slots.part(Span::EMPTY), 0, 0, None)) };
+            self.mark();
+        }
+    }
+
+    /// Posts all that was added, and returns how many requests that was.
+    #[inline]
+    pub fn commit(&mut self) -> io::Result<usize> {
+        if self.owed as usize >= self.depth / 2 && self.credit > 0 && self.room() > 0 {
+            self.send(Kind::Credit, [&[], &[]]);
+        }
+        let count = self.work.len();
+        // SAFETY: the promise made to `request`.
+        unsafe { self.queue.post(&mut self.work) }.map(|()| count)
+    }
+
+    /// Takes one of its completions.
+    #[inline]
+    pub fn complete(&mut self, completion: &ibv_wc) -> io::Result<Option<Message>> {
+        self.queue.device.check(completion)?;
+        if completion.wr_id() & RECEIVE == 0 {
+            self.done = self.signalled.pop_front().unwrap_or(self.done);
+            return Ok(None);
+        }
+        let kind = Kind::of(completion).ok_or_else(|| broken("a message of an unknown kind"))?;
+        self.credit = self.credit.saturating_add(completion.imm_data & 0xffff);
+        let len = if kind == Kind::Written { 0 } else { completion.len() };
+        Ok(Some(Message { kind, slot: (completion.wr_id() & (RECEIVE - 1)) as usize, len }))
+    }
+
+    #[inline]
+    pub fn bytes(&self, message: &Message) -> &[u8] {
+        // SAFETY: the device has finished with the slot, and gets it back only with the message.
+        unsafe { self.slot(message.slot, message.len).bytes() }
+    }
+
+    #[inline]
+    pub fn release(&mut self, Message { slot, .. }: Message) {
+        let id = u64::from(self.serial) << 32 | RECEIVE | slot as u64;
+        self.work.receive(id, self.slots.part(self.slot(slot, SLOT_BYTES)));
+        self.owed += 1;
+    }
+}

@@ -1,0 +1,251 @@
+//! Two rings and a doorbell.
+
+use crate::arena::{Arena, Window};
+use crate::memory::Mapping;
+use crate::ring::{Capacity, Payload, Reader, Writer};
+use crate::socket;
+use allrail_rail::{LinkId, Sink, Span};
+use allrail_wire::Header;
+use rustix::net::SendFlags;
+use std::collections::VecDeque;
+use std::io::{self, ErrorKind};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::net::UnixStream;
+
+/// Copying a shorter payload costs less than waiting to hear that it has been read.
+const LEAST_LENT_BYTES: usize = 96 << 10;
+/// A buffer of up to this would stay in its reader's cache. The owner's next write then takes every
+/// line back, which costs more than the copy that lending saves.
+const CACHED_BYTES: usize = 32 << 20;
+
+pub struct ShmLink {
+    doorbell: Doorbell,
+    memory: Mapping,
+    /// Which ring this end writes. It reads the other.
+    side: usize,
+    writer: Writer,
+    reader: Reader,
+    /// A frame that comes in parts, and the room for what is still missing.
+    landing: Option<(Header, Span)>,
+    backlog: VecDeque<(Header, Span)>,
+    /// The frames that the peer has yet to read from this rank's arena, by their count in the ring.
+    lent: VecDeque<(u64, Header)>,
+    has_shown_arena: bool,
+    /// Whether it has written since it last made sure that the peer is awake.
+    has_news: bool,
+}
+
+/// It also brings the peer's arena, ahead of the first frame that needs it.
+struct Doorbell {
+    socket: UnixStream,
+    window: Option<Window>,
+    hung_up: bool,
+}
+
+impl Doorbell {
+    /// Returns whether it had rung.
+    fn answer(&mut self) -> bool {
+        match socket::receive(&self.socket, &mut [0; 64]) {
+            Ok((1.., file)) => {
+                self.window = self.window.take().or(file.map(Window::new));
+                return true;
+            }
+            Err(cause)
+                if matches!(cause.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted) => {}
+            _ => self.hung_up = true,
+        }
+        false
+    }
+
+    #[inline]
+    fn window(&mut self) -> io::Result<&mut Window> {
+        while self.window.is_none() && self.answer() {}
+        let missing = || io::Error::other("its buffers did not come: is `ulimit -n` too low?");
+        self.window.as_mut().ok_or_else(missing)
+    }
+}
+
+impl ShmLink {
+    pub fn new(socket: UnixStream, memory: Mapping, side: usize, capacity: Capacity) -> Self {
+        let doorbell = Doorbell { socket, window: None, hung_up: false };
+        Self {
+            doorbell,
+            memory,
+            side,
+            writer: Writer::new(capacity),
+            reader: Reader::new(capacity),
+            landing: None,
+            backlog: VecDeque::new(),
+            lent: VecDeque::new(),
+            has_shown_arena: false,
+            has_news: false,
+        }
+    }
+
+    /// Returns whether the frame was copied into the ring at once.
+    ///
+    /// # Safety
+    /// `payload` must be readable and unchanged until it is sent or the link is dropped.
+    #[inline]
+    pub unsafe fn post(&mut self, header: &Header, payload: Span, arena: &Arena) -> bool {
+        // SAFETY: the caller's promise.
+        let written =
+            self.backlog.is_empty().then(|| unsafe { self.write(header, payload, arena) });
+        written.flatten().unwrap_or_else(|| {
+            self.backlog.push_back((*header, payload));
+            false
+        })
+    }
+
+    pub fn flush(&mut self, id: LinkId, sink: &mut dyn Sink, arena: &Arena) -> bool {
+        let before = self.writer.count();
+        while let Some(&(header, payload)) = self.backlog.front() {
+            // SAFETY: the frame is still queued, so the promise made to `post` holds.
+            let Some(is_sent) = (unsafe { self.write(&header, payload, arena) }) else { break };
+            self.backlog.pop_front();
+            if is_sent {
+                sink.sent(id, &header);
+            }
+        }
+        if std::mem::take(&mut self.has_news) {
+            // Waking waits for those writes to get through, and the answer can come meanwhile.
+            allrail_copy::prefetch(self.reader.next(self.memory.ring(1 - self.side)), 1);
+            self.wake_peer();
+        }
+        self.reclaim(id, sink) || self.writer.count() > before
+    }
+
+    /// Gives back what the peer has read.
+    fn reclaim(&mut self, id: LinkId, sink: &mut dyn Sink) -> bool {
+        let before = self.lent.len();
+        let finished =
+            if before == 0 { 0 } else { self.writer.finished(self.memory.ring(self.side)) };
+        while let Some((_, header)) = self.lent.pop_front_if(|(count, _)| *count <= finished) {
+            sink.sent(id, &header);
+        }
+        self.lent.len() < before
+    }
+
+    pub fn backlogged(&self) -> bool {
+        !self.backlog.is_empty() || !self.lent.is_empty()
+    }
+
+    /// Delivers one frame at most: the next may belong to a call that has not been made yet, and
+    /// is better left in the ring than copied out.
+    #[inline]
+    pub fn receive(&mut self, id: LinkId, sink: &mut dyn Sink) -> io::Result<bool> {
+        let ring = self.memory.ring(1 - self.side);
+        let deliver = |header: &Header, payload: Payload<'_>| {
+            match payload {
+                Payload::Copied(bytes)
+                    if bytes.len() == header.len as usize && self.landing.is_none() =>
+                {
+                    sink.frame(id, header, bytes)
+                }
+                Payload::Copied(part) => land(&mut self.landing, id, header, part, sink)?,
+                Payload::Lent(offset) if ring.is_intact() => {
+                    let bytes = self.doorbell.window()?.view(offset, header.len as usize)?;
+                    sink.lent(id, header, bytes, &|| ring.is_intact());
+                }
+                // Its sender knows that it has not arrived.
+                Payload::Lent(_) => {}
+            }
+            Ok(())
+        };
+        if !self.reader.read(ring, deliver)? {
+            return match self.doorbell.hung_up && !self.reclaim(id, sink) {
+                true => {
+                    Err(io::Error::new(ErrorKind::UnexpectedEof, "it closed its shared memory"))
+                }
+                false => Ok(self.doorbell.hung_up),
+            };
+        }
+        if self.reader.report(ring) {
+            self.wake_peer();
+        }
+        Ok(true)
+    }
+
+    /// Asks for the doorbell, then looks once more. Returns whether there was work after all.
+    pub fn arm(&mut self, id: LinkId, sink: &mut dyn Sink, arena: &Arena) -> io::Result<bool> {
+        self.memory.ring(1 - self.side).doze();
+        Ok(self.flush(id, sink, arena) | self.receive(id, sink)?)
+    }
+
+    pub fn answer_doorbell(&mut self) {
+        self.doorbell.answer();
+    }
+
+    /// Returns whether the payload was copied, or `None` if the ring is full.
+    ///
+    /// # Safety
+    /// As for [`post`](Self::post).
+    #[inline]
+    unsafe fn write(&mut self, header: &Header, memory: Span, arena: &Arena) -> Option<bool> {
+        let copies = memory.len() < LEAST_LENT_BYTES || self.writer.is_in_mid_frame();
+        let offset = if copies { None } else { self.lend(memory, arena) };
+        // SAFETY: the caller's promise.
+        let payload = offset.map_or(Payload::Copied(unsafe { memory.bytes() }), Payload::Lent);
+        let before = self.writer.count();
+        let is_whole = self.writer.write(self.memory.ring(self.side), header, payload);
+        self.has_news |= self.writer.count() > before;
+        if is_whole && offset.is_some() {
+            self.lent.push_back((self.writer.count(), *header));
+        }
+        is_whole.then_some(offset.is_none())
+    }
+
+    fn lend(&mut self, memory: Span, arena: &Arena) -> Option<u64> {
+        let (offset, _) = arena.locate(memory).filter(|&(_, whole)| whole > CACHED_BYTES)?;
+        if !self.has_shown_arena {
+            socket::send_file(&self.doorbell.socket, arena.file.get()?).ok()?;
+            self.has_shown_arena = true;
+        }
+        Some(offset)
+    }
+
+    #[inline]
+    fn wake_peer(&self) {
+        if self.memory.ring(self.side).rouse() {
+            // A full socket has rung already, and a closed one shows when it is read.
+            let _ = rustix::net::send(&self.doorbell.socket, &[0], SendFlags::NOSIGNAL);
+        }
+    }
+}
+
+/// Copies one part of a payload to where the sink wants it.
+#[cold]
+fn land(
+    landing: &mut Option<(Header, Span)>,
+    id: LinkId,
+    header: &Header,
+    part: &[u8],
+    sink: &mut dyn Sink,
+) -> io::Result<()> {
+    let (header, room) = landing.take().unwrap_or_else(|| (*header, sink.place(id, header)));
+    if part.len() > room.len() {
+        return Err(io::Error::new(ErrorKind::InvalidData, "a frame inside another"));
+    }
+    // SAFETY: the sink gave this span to the link until `landed`.
+    unsafe { allrail_copy::copy(room.start(), part) };
+    if part.len() == room.len() {
+        sink.landed(id, &header);
+    } else {
+        *landing = Some((header, room.slice(part.len()..room.len())));
+    }
+    Ok(())
+}
+
+impl Drop for ShmLink {
+    fn drop(&mut self) {
+        if !self.lent.is_empty() {
+            self.memory.ring(self.side).revoke();
+        }
+    }
+}
+
+impl AsFd for ShmLink {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.doorbell.socket.as_fd()
+    }
+}

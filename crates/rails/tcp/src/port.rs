@@ -1,0 +1,110 @@
+//! Where a TCP rail listens, and how its connections are kept to its device.
+
+use allrail_net::{Origin, Pipe, Stream, Tls};
+use allrail_wire::Label;
+use ipnet::IpNet;
+use socket2::SockRef;
+use std::io;
+use std::net::{IpAddr, SocketAddr, TcpListener};
+use std::time::Duration;
+use tokio::net::TcpStream;
+
+/// Keeps an idle connection known to a NAT, and ends one that has been dead for minutes. Whether a
+/// silent link is left is for the engine to decide, since it may be the only one.
+const KEEP_ALIVE: Duration = Duration::from_secs(30);
+/// A peer with a longer round trip is not on this LAN, whatever its subnet.
+const LAN_ROUND_TRIP: Duration = Duration::from_micros(500);
+/// How much of a striped link's queue the kernel may hold. An acknowledgement can overtake only
+/// the rest, and one that is late makes the other direction look slow.
+const STRIPED_UNSENT_BYTES: u32 = 32 << 10;
+
+/// One network device, as a TCP rail uses it.
+#[derive(Clone, Debug)]
+pub struct Port {
+    /// The rail's name after `tcp:`.
+    pub name: String,
+    /// The device that packets for its subnets must use. None for loopback.
+    pub device: Option<String>,
+    /// The addresses to listen on and dial from.
+    pub addresses: Vec<IpNet>,
+    /// The port to listen on. Zero takes a free one.
+    pub number: u16,
+    /// Whether another device is in one of its subnets, so that routing cannot tell them apart.
+    pub has_twin: bool,
+    /// What to encrypt with.
+    pub tls: Option<Tls>,
+}
+
+impl Port {
+    /// A listener for each address, less any that cannot be bound yet, as an IPv6 address cannot
+    /// while the kernel checks that it is unique.
+    pub(crate) fn listen(&mut self) -> io::Result<Vec<TcpListener>> {
+        let mut listeners = Vec::new();
+        let mut failure = None;
+        for net in std::mem::take(&mut self.addresses) {
+            let bound = self.has_twin || allrail_net::is_link_local(net.addr());
+            let device = self.device.as_deref().filter(|_| bound);
+            match allrail_net::listen_on(SocketAddr::new(net.addr(), self.number), device) {
+                Ok(listener) => {
+                    listeners.push(listener);
+                    self.addresses.push(net);
+                }
+                Err(cause) if cause.kind() == io::ErrorKind::AddrNotAvailable => {
+                    failure = Some(cause)
+                }
+                Err(cause) => return Err(cause),
+            }
+        }
+        failure.filter(|_| listeners.is_empty()).map_or(Ok(listeners), Err)
+    }
+
+    /// A peer behind a router may answer by another device, so only others are tied to this one.
+    fn origin(&self, peer: IpAddr) -> Origin<'_> {
+        let near = self.addresses.iter().find(|net| net.contains(&peer));
+        let alike = |net: &&IpNet| {
+            net.addr().is_ipv4() == peer.is_ipv4() && !allrail_net::is_link_local(net.addr())
+        };
+        Origin {
+            ip: near.or(self.addresses.iter().find(alike)).map(IpNet::addr),
+            device: near.and(self.device.as_deref()),
+        }
+    }
+
+    pub(crate) async fn dial(&self, address: SocketAddr) -> io::Result<Stream> {
+        let stream = allrail_net::dial(address, self.origin(address.ip())).await?;
+        self.avoid_bbr(&stream, address.ip());
+        Stream::connect(stream, self.tls.as_ref()).await
+    }
+
+    pub(crate) async fn accept(&self, stream: TcpStream) -> io::Result<Stream> {
+        if let Some(device) = self.origin(stream.peer_addr()?.ip()).device {
+            // It fails if the listener has passed its device on, or on a kernel before 5.7.
+            let _ = SockRef::from(&stream).bind_device(Some(device.as_bytes()));
+        }
+        self.avoid_bbr(&stream, stream.peer_addr()?.ip());
+        Stream::accept(stream, self.tls.as_ref()).await
+    }
+
+    /// BBR paces a connection at the share that it last had. A collective's connections take turns
+    /// on one device, so that leaves it idle. Beyond a router or far away, BBR may be there for a reason.
+    fn avoid_bbr(&self, stream: &TcpStream, peer: IpAddr) {
+        let socket = SockRef::from(stream);
+        let near = peer.is_loopback() || self.addresses.iter().any(|net| net.contains(&peer));
+        let near = near
+            && allrail_net::health(stream).is_ok_and(|health| health.round_trip < LAN_ROUND_TRIP);
+        if near && socket.tcp_congestion().is_ok_and(|name| name.starts_with(b"bbr")) {
+            // Only Reno is always allowed.
+            let _ =
+                socket.set_tcp_congestion(b"cubic").or_else(|_| socket.set_tcp_congestion(b"reno"));
+        }
+    }
+}
+
+/// Readies a proven connection for frames.
+pub fn into_pipe(stream: Stream, label: &Label) -> io::Result<Pipe> {
+    allrail_net::keep_alive(stream.socket(), KEEP_ALIVE, KEEP_ALIVE)?;
+    if label.has(Label::STRIPED) {
+        SockRef::from(stream.socket()).set_tcp_notsent_lowat(STRIPED_UNSENT_BYTES)?;
+    }
+    Pipe::new(stream)
+}

@@ -1,0 +1,202 @@
+use crate::{Kind, Shape, Survey, Topology};
+use allrail_proto::{Offer, Placement, Reach};
+use allrail_types::{Member, Result};
+use std::sync::Arc;
+
+/// A member of `host` whose rails are `shm`, or `DEVICE=ADDRESS/PREFIX` with further addresses after `+`.
+fn placement(host: usize, rails: &str) -> Placement {
+    let endpoint = |net: &str| {
+        let net: ipnet::IpNet = net.parse().unwrap();
+        format!("{}/{}", std::net::SocketAddr::new(net.addr(), 7), net.prefix_len())
+    };
+    let offer = |rail: &str| match rail.split_once('=') {
+        Some((name, nets)) => Offer {
+            name: if name.contains(':') { name.into() } else { format!("tcp:{name}") },
+            endpoints: nets.split('+').map(endpoint).collect(),
+            connections: 1,
+            ..Offer::default()
+        },
+        None => Offer {
+            name: rail.into(),
+            endpoints: vec![rail.into()],
+            connections: 1,
+            ..Offer::default()
+        },
+    };
+    Placement {
+        host: host.to_string(),
+        rails: rails.split_whitespace().map(offer).collect(),
+        ..Placement::default()
+    }
+}
+
+/// The topology of `me` if every candidate works, and nothing is routed.
+fn topology(me: Member, all: &[Placement], declared: Option<Shape>) -> Result<Topology> {
+    let survey = Arc::new(Survey::new(all.to_vec()));
+    let reach = |member| {
+        let proved: Vec<_> =
+            survey.candidates(member, |_| None).iter().map(|found| found.cable).collect();
+        Reach { cables: Survey::choose(&proved), ..Reach::default() }
+    };
+    let reach: Vec<_> = (0..all.len() as Member).map(reach).collect();
+    Topology::new(me, survey, &reach, declared)
+}
+
+/// One host for each rank, and a subnet for each cable.
+fn cabled(hosts: usize, cables: &[(usize, usize)], management: bool) -> Vec<Placement> {
+    let rails = |host: usize| {
+        let own = cables.iter().enumerate().filter(|(_, ends)| ends.0 == host || ends.1 == host);
+        let rails = own.map(|(cable, _)| format!("c{cable}=10.0.{cable}.{}/24 ", host + 1));
+        rails.chain(management.then(|| format!("m=10.9.0.{}/24", host + 1))).collect::<String>()
+    };
+    (0..hosts).map(|host| placement(host, &rails(host))).collect()
+}
+
+fn endpoints(topology: &Topology, peer: Member) -> Vec<(usize, String)> {
+    topology.hops_to(peer, 0).into_iter().map(|path| (path.rail, path.endpoint)).collect()
+}
+
+fn route(topology: &Topology, peer: Member, choice: u8) -> Option<Vec<Member>> {
+    topology.paths(peer, Kind::Tcp as u8 + 1 + choice, 0).pop().map(|path| path.route)
+}
+
+#[test]
+fn rails_pair_by_subnet_and_an_address_that_every_host_has_is_left_out() {
+    let all = [
+        placement(0, "shm docker0=172.17.0.1/16 a=10.0.0.1/24 b=fd00::1/64 lo=127.0.0.1/8"),
+        placement(1, "shm x=fd00::2/64 docker0=172.17.0.1/16 y=10.0.0.2/24 lo=127.0.0.1/8"),
+    ];
+    let first = topology(0, &all, None).unwrap();
+    let second = topology(1, &all, None).unwrap();
+    assert_eq!(endpoints(&first, 1), [(2, "10.0.0.2:7/24".into()), (3, "[fd00::2]:7/64".into())]);
+    assert_eq!(endpoints(&second, 0), [(3, "10.0.0.1:7/24".into()), (1, "[fd00::1]:7/64".into())]);
+    assert_eq!(
+        (first.opposite(1, 3), second.opposite(0, 1), first.opposite(1, 0)),
+        (Some(1), Some(3), None)
+    );
+    assert!(first.striped && first.shape == Shape::Mesh);
+}
+
+#[test]
+fn every_rail_in_a_shared_subnet_gets_a_partner_and_ipv6_tells_twins_apart() {
+    let all = [
+        placement(0, "a=10.0.0.1/24+fe80::1/64 b=10.0.0.2/24+fe80::2/64"),
+        placement(1, "a=10.0.0.3/24+fe80::3/64 b=10.0.0.4/24+fe80::4/64"),
+        placement(2, "a=10.0.0.5/24"),
+    ];
+    let first = topology(0, &all, None).unwrap();
+    assert_eq!(endpoints(&first, 1), [(0, "[fe80::3]:7/64".into()), (1, "[fe80::4]:7/64".into())]);
+    assert_eq!(endpoints(&first, 2), [(0, "10.0.0.5:7/24".into()), (1, "10.0.0.5:7/24".into())]);
+    assert_eq!((first.opposite(2, 0), first.opposite(2, 1)), (Some(0), None));
+}
+
+#[test]
+fn a_rail_in_another_subnet_is_tried_by_its_route() {
+    let survey = Survey::new(vec![
+        placement(0, "a=10.1.0.1/32 b=10.2.0.1/32"),
+        placement(1, "a=10.2.9.1/32"),
+    ]);
+    let found = survey.candidates(0, |_| Some([10, 2, 0, 1].into()));
+    assert_eq!((found.len(), found[0].cable.rail, found[0].peer), (1, 1, 1));
+    assert!(
+        survey.candidates(0, |_| None).is_empty()
+            && survey.candidates(1, |_| Some([10, 2, 9, 1].into())).is_empty()
+    );
+}
+
+#[test]
+fn rdma_ports_pair_with_each_other_by_subnet_or_else_by_name_and_come_before_tcp() {
+    let all = [
+        placement(0, "a=10.0.0.1/24 rdma:x=10.0.0.1/24 rdma:y=10.1.0.1/31 rdma:z=10.2.0.1/24"),
+        placement(1, "a=10.0.0.2/24 rdma:x=10.2.0.2/24 rdma:y=10.1.9.1/31 rdma:z=10.0.0.2/24"),
+        placement(0, "rdma:y=10.1.0.1/31 rdma:w=10.2.0.3/24"),
+    ];
+    let first = topology(0, &all, None).unwrap();
+    let ends = |peer| {
+        Vec::from_iter(endpoints(&first, peer).iter().map(|(rail, to)| format!("{rail} {to}")))
+    };
+    assert_eq!(
+        ends(1),
+        ["1 10.0.0.2:7/24", "3 10.2.0.2:7/24", "2 10.1.9.1:7/31", "0 10.0.0.2:7/24"]
+    );
+    assert_eq!(ends(2), ["2 10.1.0.1:7/31", "3 10.2.0.3:7/24"]);
+}
+
+#[test]
+fn a_ring_is_found_in_any_order_and_is_crossed_the_shorter_way() {
+    let all = cabled(5, &[(0, 2), (2, 4), (4, 1), (1, 3), (3, 0)], false);
+    let first = topology(0, &all, None).unwrap();
+    assert_eq!((first.shape, first.hops, &first.ring[..]), (Shape::Ring, 2, &[0, 2, 4, 1, 3][..]));
+    assert_eq!(
+        (route(&first, 4, 0), route(&first, 4, 1)),
+        (Some(vec![0, 2, 4]), Some(vec![0, 3, 1, 4]))
+    );
+    assert_eq!(route(&first, 2, 0), Some(vec![0, 3, 1, 4, 2]));
+    assert_eq!(first.dependents(), [[vec![2], vec![3]]]);
+}
+
+#[test]
+fn a_mesh_is_switched_unless_each_peer_has_a_cable_of_its_own() {
+    let is_switched = |all: &[Placement]| topology(0, all, None).unwrap().switched;
+    assert!(is_switched(&cabled(3, &[], true)));
+    assert!(!is_switched(&cabled(3, &[(0, 1), (1, 2), (2, 0)], false)));
+}
+
+#[test]
+fn a_chain_has_one_way_and_is_no_ring_or_mesh() {
+    let all = cabled(4, &[(2, 0), (0, 3), (3, 1)], false);
+    let end = topology(1, &all, None).unwrap();
+    assert_eq!((end.shape, end.hops, &end.ring[..]), (Shape::Chain, 3, &[1, 3, 0, 2][..]));
+    assert_eq!(
+        (route(&end, 2, 0), route(&end, 2, 1), route(&end, 3, 0)),
+        (Some(vec![1, 3, 0, 2]), None, None)
+    );
+    let refusal = |shape| topology(0, &all, Some(shape)).err().unwrap().to_string();
+    assert_eq!(
+        refusal(Shape::Ring),
+        "ALLRAIL_SHAPE is ring, but the hosts form a chain: no rail joins ranks 1 and 2"
+    );
+    assert!(refusal(Shape::Mesh).ends_with("no rail joins ranks 0 and 1"));
+}
+
+#[test]
+fn a_declared_ring_follows_the_cables_and_not_the_management_network() {
+    let all = cabled(4, &[(0, 2), (2, 1), (1, 3), (3, 0)], true);
+    assert_eq!(topology(0, &all, None).unwrap().shape, Shape::Mesh);
+    let ring = topology(0, &all, Some(Shape::Ring)).unwrap();
+    assert_eq!((endpoints(&ring, 1).len(), &ring.ring[..]), (0, &[0, 2, 1, 3][..]));
+}
+
+#[test]
+fn members_that_nothing_joins_are_named() {
+    let refusal = |all: &[Placement]| topology(0, all, None).err().unwrap().to_string();
+    let apart = refusal(&cabled(3, &[(0, 1)], false));
+    assert!(
+        apart.starts_with("ranks 0 and 2 are on different hosts")
+            && apart.contains("tcp:c0 at 10.0.0.1"),
+        "{apart}"
+    );
+    let unlike = refusal(&[placement(0, "shm"), placement(0, "lo=127.0.0.1/8")]);
+    assert_eq!(unlike, "ranks 0 and 1 offer different rails: check ALLRAIL_TRANSPORT");
+}
+
+#[test]
+fn a_silent_cable_is_a_gap_if_both_of_its_rails_reach_others_and_are_not_link_local() {
+    let has_gap = |network: &str, is_silent: fn(Member, Member) -> bool| {
+        let place = |host: usize| placement(host, &network.replace('#', &(host + 1).to_string()));
+        let survey = Survey::new((0..3).map(place).collect());
+        let reach = |me| {
+            let mut reach = Reach::default();
+            for found in survey.candidates(me, |_| None) {
+                let list =
+                    if is_silent(me, found.peer) { &mut reach.silent } else { &mut reach.cables };
+                list.push(found.cable);
+            }
+            reach
+        };
+        survey.has_gap(&[0, 1, 2].map(reach))
+    };
+    assert!(has_gap("a=10.0.0.#/24", |me, peer| (me, peer) == (0, 1)));
+    assert!(!has_gap("a=10.0.0.#/24", |_, peer| peer == 2));
+    assert!(!has_gap("a=fe80::#/64", |me, peer| (me, peer) == (0, 1)));
+}

@@ -1,0 +1,164 @@
+//! Small agreements between ranks, which need no links.
+
+use crate::Actors;
+use allrail_actor::{Clock, Signal};
+use allrail_barrier::{Done, Visit};
+use allrail_settings::check_timeout;
+use allrail_types::{Error, ErrorKind, Member, Ranks, Result, differences};
+use parking_lot::Mutex;
+use sha2::{Digest, Sha256};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+/// What each kind of agreement is said to have done, by the byte that its values start with.
+const KINDS: [&str; 5] = [
+    "made a named barrier",
+    "exchanged a record",
+    "required equality",
+    "sought a minimum",
+    "voted",
+];
+/// An error shows this much of a value.
+const SHOWN_BYTES: usize = 80;
+
+/// One agreement that every rank of a group is about to make, under one name and of one kind.
+///
+/// It returns once all have made it, and with the same outcome on all. A rank's part has at most
+/// 64 KiB. A timeout names the ranks that are missing. It does not take this rank's part back, so
+/// those may still pass; make the agreement again, with the same part, to learn its outcome.
+#[must_use = "nothing happens until one of its methods is called"]
+pub struct Agreement {
+    actors: Actors,
+    visit: Visit,
+}
+
+/// The outcome of a [`vote`](Agreement::vote).
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[must_use = "the vote may not have passed"]
+pub struct Vote(Vec<(usize, String)>);
+
+impl Vote {
+    /// Whether no rank objected.
+    pub fn passed(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Each rank of the group that objected, with its reason.
+    pub fn objections(&self) -> &[(usize, String)] {
+        &self.0
+    }
+}
+
+impl Agreement {
+    pub(crate) fn new(actors: Actors, visit: Visit) -> Self {
+        Self { actors, visit }
+    }
+
+    /// Gives it this timeout instead of that of calls.
+    pub fn with_timeout(mut self, timeout: Duration) -> Self {
+        self.visit.timeout = Some(timeout);
+        self
+    }
+
+    /// Returns every rank's record, by rank.
+    pub fn exchange(self, record: impl AsRef<[u8]>) -> Result<Vec<Vec<u8>>> {
+        self.gather(1, record.as_ref())
+    }
+
+    /// Fails with [`Mismatch`](ErrorKind::Mismatch), naming the odd ranks, unless all give the same value.
+    pub fn require_equal(self, value: impl AsRef<[u8]>) -> Result<()> {
+        let all = self.gather(2, value.as_ref())?;
+        self.compare(all.iter().map(|value| format!("gave {}", show(value))))
+    }
+
+    /// Returns the smallest of the ranks' capacities, component by component. A zero is an error.
+    pub fn minimum(self, capacities: &[u64]) -> Result<Vec<u64>> {
+        let own: Vec<_> = capacities.iter().flat_map(|capacity| capacity.to_le_bytes()).collect();
+        let read = |bytes: &Vec<u8>| {
+            Vec::from_iter(bytes.as_chunks().0.iter().copied().map(u64::from_le_bytes))
+        };
+        let all: Vec<_> = self.gather(3, &own)?.iter().map(read).collect();
+        self.compare(all.iter().map(|own| format!("gave {} capacities", own.len())))?;
+        let least = |index: usize| {
+            let mut zeros = Vec::from_iter(
+                self.members(&all).filter(|(_, own)| own[index] == 0).map(|(member, _)| member),
+            );
+            zeros.sort_unstable();
+            all.iter().map(|own| own[index]).min().filter(|&least| least > 0).ok_or_else(|| {
+                let message =
+                    format!("{}: capacity {index} is zero on {}", self.title(), Ranks(&zeros));
+                Error::blaming(ErrorKind::Invalid, &zeros, message)
+            })
+        };
+        (0..capacities.len()).map(least).collect()
+    }
+
+    /// Approves, or else objects for this reason. It passes only if no rank objects.
+    pub fn vote(self, objection: Option<&str>) -> Result<Vote> {
+        let own = objection.map(|reason| format!("!{reason}")).unwrap_or_default();
+        let objection = |(rank, vote): (_, Vec<u8>)| {
+            Some((rank, String::from_utf8_lossy(vote.get(1..)?).into()))
+        };
+        Ok(Vote(
+            self.gather(4, own.as_bytes())?.into_iter().enumerate().filter_map(objection).collect(),
+        ))
+    }
+
+    fn gather(&self, kind: u8, value: &[u8]) -> Result<Vec<Vec<u8>>> {
+        let timeout =
+            self.visit.timeout.map(|time| check_timeout("the timeout", time)).transpose()?;
+        let visit = Visit { value: [&[kind], value].concat(), timeout, ..self.visit.clone() };
+        let signal = Arc::new(Signal::default());
+        let values = Arc::<Mutex<Vec<Vec<u8>>>>::default();
+        self.actors.reach(visit, Done { waiter: signal.clone(), values: values.clone() })?;
+        while signal.wait(Some(Instant::now() + Clock::TICK)).transpose()?.is_none() {
+            allrail_actor::interrupted()?;
+        }
+        let mut all = std::mem::take(&mut *values.lock());
+        let kind = |value: &Vec<u8>| KINDS.get(value.first().map_or(0, |&kind| kind.into()));
+        self.compare(
+            all.iter().map(|value| kind(value).unwrap_or(&"did something else").to_string()),
+        )?;
+        all.iter_mut().for_each(|value| _ = value.remove(0));
+        Ok(all)
+    }
+
+    fn members<T>(
+        &self,
+        by_rank: impl IntoIterator<Item = T>,
+    ) -> impl Iterator<Item = (Member, T)> {
+        self.visit.members.iter().copied().zip(by_rank)
+    }
+
+    fn compare(&self, phrases: impl Iterator<Item = String>) -> Result<()> {
+        let mut said: Vec<_> = self.members(phrases).collect();
+        said.sort_unstable();
+        differences(said.iter().map(|(member, phrase)| (*member, phrase.as_str()))).map_or(
+            Ok(()),
+            |(odd, text)| {
+                Err(Error::blaming(ErrorKind::Mismatch, &odd, format!("{}: {text}", self.title())))
+            },
+        )
+    }
+
+    fn title(&self) -> String {
+        format!("agreement {:?} of group {}", self.visit.name, self.visit.group)
+    }
+}
+
+impl std::fmt::Debug for Agreement {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.title())
+    }
+}
+
+/// Different values never read alike.
+fn show(value: &[u8]) -> String {
+    let start = value[..value.len().min(SHOWN_BYTES)].escape_ascii();
+    if value.len() <= SHOWN_BYTES {
+        return format!("\"{start}\"");
+    }
+    let hash: String =
+        Sha256::digest(value)[..16].iter().map(|byte| format!("{byte:02x}")).collect();
+    format!("\"{start}\"... ({} bytes with hash {hash})", value.len())
+}

@@ -1,0 +1,158 @@
+//! The arguments of any operation, with no element type in theirs.
+
+use allrail_engine::{Allocate, Details, Helper, Reduce};
+use allrail_rail::Span;
+use allrail_types::{DType, Element, Op, Operation};
+use std::ptr::NonNull;
+
+/// A call as its caller states it. It borrows its input for `'a`, and its output exclusively.
+///
+/// Arguments that the operation does not take are ignored.
+#[derive(Debug)]
+#[must_use]
+pub struct RawCall<'a> {
+    pub(crate) operation: Operation,
+    pub(crate) dtype: DType,
+    pub(crate) input: Option<Span>,
+    pub(crate) output: Span,
+    pub(crate) op: Option<Op>,
+    pub(crate) helper: Helper,
+    pub(crate) root: Option<usize>,
+    pub(crate) details: Details<'a>,
+    pub(crate) tag: u64,
+    pub(crate) acknowledged: bool,
+}
+
+impl<'a> RawCall<'a> {
+    /// A call on slices. With no `input`, it is in place.
+    #[inline]
+    pub fn new<T: Element>(
+        operation: Operation,
+        input: Option<&'a [T]>,
+        output: &'a mut [T],
+    ) -> Self {
+        // SAFETY: both are borrowed for `'a`, and hold this type.
+        unsafe { Self::from_spans(operation, T::DTYPE, input.map(Span::of), Span::of_mut(output)) }
+    }
+
+    /// The same on raw memory.
+    ///
+    /// # Safety
+    /// Both spans must hold whole elements of `dtype`, and must not overlap. For `'a`, the input
+    /// must be readable and stay unchanged, and nothing else may use the output.
+    #[inline]
+    pub unsafe fn from_spans(
+        operation: Operation,
+        dtype: DType,
+        input: Option<Span>,
+        output: Span,
+    ) -> Self {
+        Self {
+            operation,
+            dtype,
+            input,
+            output,
+            op: None,
+            helper: Helper::None,
+            root: None,
+            details: Details::None,
+            tag: 0,
+            acknowledged: false,
+        }
+    }
+
+    /// A barrier.
+    #[inline]
+    pub fn barrier() -> Self {
+        Self::new::<u8>(Operation::Barrier, None, &mut [])
+    }
+
+    /// A send of `values` to rank `to`.
+    #[inline]
+    pub fn send<T: Element>(values: &'a [T], to: usize, tag: u64) -> Self {
+        Self::new(Operation::Send, Some(values), &mut []).root(to).tag(tag)
+    }
+
+    /// A receive from rank `from`, or else from any.
+    #[inline]
+    pub fn receive<T: Element>(values: &'a mut [T], from: Option<usize>, tag: u64) -> Self {
+        Self::new(Operation::Receive, None, values).root(from).tag(tag)
+    }
+
+    /// The broadcast of a tensor, on the rank that has it.
+    ///
+    /// # Safety
+    /// `data` must hold the elements that `dtype` and `shape` state, and nothing else may use it
+    /// for `'a`.
+    pub unsafe fn give_tensor(dtype: DType, shape: &'a [usize], data: Span) -> Self {
+        let details = Details::Tensor(Some((dtype, shape)));
+        Self { operation: Operation::BroadcastTensor, output: data, details, ..Self::barrier() }
+    }
+
+    /// The broadcast of a tensor, on a rank that gets it.
+    pub fn take_tensor(allocator: &'a mut (dyn Allocate + 'static)) -> Self {
+        let helper = Helper::Allocator(NonNull::from(allocator));
+        let details = Details::Tensor(None);
+        Self { operation: Operation::BroadcastTensor, helper, details, ..Self::barrier() }
+    }
+
+    /// The type of its elements.
+    #[inline]
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// Gives it a built-in reduction.
+    #[inline]
+    pub fn op(self, op: Op) -> Self {
+        Self { op: Some(op), ..self }
+    }
+
+    /// Gives it the caller's own reduction.
+    ///
+    /// # Safety
+    /// `reduction` must be for this call's type, and the operation must be one that reduces.
+    #[inline]
+    pub unsafe fn custom_op(self, reduction: &'a (dyn Reduce + 'static)) -> Self {
+        Self { helper: Helper::Custom(NonNull::from(reduction)), ..self }
+    }
+
+    /// Names its root, or the other end of a message.
+    #[inline]
+    pub fn root(self, root: impl Into<Option<usize>>) -> Self {
+        Self { root: root.into(), ..self }
+    }
+
+    /// Gives the count of each block of an uneven call.
+    #[inline]
+    pub fn counts(self, counts: &'a [usize]) -> Self {
+        self.counts_each_way(counts, counts)
+    }
+
+    /// The same for an all-to-all, where the blocks of the input and of the output differ.
+    #[inline]
+    pub fn counts_each_way(self, sends: &'a [usize], receives: &'a [usize]) -> Self {
+        Self { details: Details::Counts(sends, receives), ..self }
+    }
+
+    /// Gives a message its tag.
+    #[inline]
+    pub fn tag(self, tag: u64) -> Self {
+        Self { tag, ..self }
+    }
+
+    /// Says whether a send waits until its peer holds the message.
+    #[inline]
+    pub fn acknowledged(self, acknowledged: bool) -> Self {
+        Self { acknowledged, ..self }
+    }
+
+    /// Has a receive write its sender's rank to `sender`.
+    #[inline]
+    pub fn report_sender(self, sender: &'a mut usize) -> Self {
+        match self.operation {
+            Operation::Receive => Self { helper: Helper::Source(sender.into()), ..self },
+            _ => self,
+        }
+    }
+}

@@ -1,0 +1,254 @@
+//! A set of ranks, and the options of a handle to it.
+
+use crate::{Actors, Agreement, RawCall};
+use allrail_actor::Waiter;
+use allrail_barrier::{Done, Forget, Visit};
+use allrail_engine::GroupIndex;
+use allrail_scheduler::DataPlane;
+use allrail_topology::Topology;
+use allrail_types::{Algorithm, Error, ErrorKind, Extents, GroupId, Member, Rank, Result};
+use parking_lot::Mutex;
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+/// A handle to ranks that make calls together. A clone is another handle to the same group.
+#[derive(Clone)]
+pub struct RawGroup {
+    shared: Arc<Shared>,
+    /// What this handle's calls have in common.
+    pub options: Options,
+}
+
+/// The options of a handle.
+#[derive(Clone, Copy)]
+pub struct Options {
+    /// The algorithm of its collectives.
+    pub algorithm: Algorithm,
+    /// For a hierarchical one, the algorithms within and across hosts.
+    pub levels: [Algorithm; 2],
+    /// The shape that its even collectives state.
+    pub shape: Extents,
+    /// A timeout in place of the communicator's.
+    pub timeout: Option<Duration>,
+    /// The number of the rail that its messages are pinned to.
+    pub rail: Option<usize>,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            algorithm: Algorithm::Auto,
+            levels: [Algorithm::Auto; 2],
+            shape: Extents::NONE,
+            timeout: None,
+            rail: None,
+        }
+    }
+}
+
+struct Shared {
+    actors: Actors,
+    topology: Arc<Topology>,
+    index: GroupIndex,
+    id: GroupId,
+    epoch: u32,
+    rank: usize,
+    members: Vec<Member>,
+    /// How many sub-groups have been made of each list of members, by the id of the first.
+    children: Mutex<HashMap<GroupId, u64>>,
+}
+
+// A queued call holds a handle, so none is unfinished by now.
+impl Drop for Shared {
+    fn drop(&mut self) {
+        if self.index != GroupIndex::WORLD {
+            self.actors.plane.remove_group(self.index);
+            self.actors.barrier.do_send(Forget(self.id));
+        }
+    }
+}
+
+impl RawGroup {
+    /// The group of all ranks of a fixed job.
+    pub fn world(actors: Actors, topology: Arc<Topology>, epoch: u32, rank: usize) -> Self {
+        let index = GroupIndex::WORLD;
+        let id = GroupId::WORLD;
+        let members = (0..topology.members() as Member).collect();
+        Self::new(Shared {
+            actors,
+            topology,
+            index,
+            id,
+            epoch,
+            rank,
+            members,
+            children: Mutex::default(),
+        })
+    }
+
+    /// Any group but the world.
+    pub fn of(
+        actors: Actors,
+        topology: Arc<Topology>,
+        (id, epoch): (GroupId, u32),
+        rank: usize,
+        members: Vec<Member>,
+    ) -> Self {
+        let index = actors.plane.add_group(id, epoch, rank as Rank, members.clone());
+        Self::new(Shared {
+            actors,
+            topology,
+            index,
+            id,
+            epoch,
+            rank,
+            members,
+            children: Mutex::default(),
+        })
+    }
+
+    fn new(shared: Shared) -> Self {
+        Self { shared: Arc::new(shared), options: Options::default() }
+    }
+
+    /// This rank's position in the group.
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.shared.rank
+    }
+
+    /// The number of ranks.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.shared.members.len()
+    }
+
+    /// Makes `call`, and returns when it has finished.
+    #[inline(always)]
+    pub fn call(&self, call: RawCall<'_>) -> Result<()> {
+        // SAFETY: the memory is borrowed for longer than this takes.
+        unsafe { self.plane().call(&self.prepare(call)?) }
+    }
+
+    /// A new group of these of its ranks, with the default options.
+    pub fn subgroup(&self, ranks: &[usize]) -> Result<Self> {
+        let Shared { actors, topology, id, epoch, members, children, .. } = &*self.shared;
+        actors.plane.check_epoch(*epoch)?;
+        let refuse = |reason| Error::invalid(format!("cannot make a sub-group: {reason}"));
+        let mut unused: Vec<_> = members.iter().copied().map(Some).collect();
+        let member = |&rank: &usize| match unused.get_mut(rank) {
+            Some(member) => {
+                member.take().ok_or_else(|| refuse(format!("rank {rank} is given twice")))
+            }
+            None => Err(refuse(format!("a group of {} has no rank {rank}", members.len()))),
+        };
+        let members = ranks.iter().map(member).collect::<Result<Vec<_>>>()?;
+        let rank = ranks.iter().position(|&rank| rank == self.rank());
+        let rank = rank.ok_or_else(|| {
+            refuse(format!("this is rank {}, which is not in the list", self.rank()))
+        })?;
+        let uses = *children
+            .lock()
+            .entry(id.child(&members, 0))
+            .and_modify(|uses| *uses += 1)
+            .or_default();
+        Ok(Self::of(
+            actors.clone(),
+            topology.clone(),
+            (id.child(&members, uses), *epoch),
+            rank,
+            members,
+        ))
+    }
+
+    /// The next agreement called `name`.
+    pub fn agree(&self, name: &str) -> Agreement {
+        self.shared.actors.agree(self.visit(name))
+    }
+
+    /// Ends the job, and blames this rank.
+    pub fn abort(&self, reason: &str) {
+        let rank = self.shared.members[self.rank()];
+        self.plane().abort(Error::blaming(
+            ErrorKind::Aborted,
+            &[rank],
+            format!("rank {rank} aborted: {reason}"),
+        ));
+    }
+
+    /// This rank's rails, best first.
+    pub fn rails(&self) -> &[String] {
+        self.plane().names()
+    }
+
+    /// Each rank's rank in the world, or its seat in an elastic job.
+    pub fn members(&self) -> &[Member] {
+        &self.shared.members
+    }
+
+    /// This rank's actors.
+    pub fn actors(&self) -> &Actors {
+        &self.shared.actors
+    }
+
+    /// Fails if the job or this group's epoch has ended.
+    pub fn check_epoch(&self) -> Result<()> {
+        self.plane().check_epoch(self.shared.epoch)
+    }
+
+    /// The hosts and the cables between them.
+    pub fn topology(&self) -> &Arc<Topology> {
+        &self.shared.topology
+    }
+
+    /// The peer's rail at the other end of `rail`, if messages can be pinned to that.
+    pub fn opposite(&self, rank: usize, rail: usize) -> Option<usize> {
+        let topology = &self.shared.topology;
+        if rank == self.rank() {
+            Some(rail)
+        } else {
+            topology.opposite(self.shared.members[rank], rail)
+        }
+    }
+
+    fn visit(&self, name: &str) -> Visit {
+        let Shared { id, epoch, members, .. } = &*self.shared;
+        let timeout = self.options.timeout;
+        let members = members.clone();
+        let name = name.to_owned();
+        Visit { group: *id, epoch: *epoch, members, name, value: Vec::new(), timeout }
+    }
+
+    /// Has this rank reach the barrier called `name`. `waiter` hears when all have.
+    pub fn reach_barrier(&self, name: &str, waiter: Arc<dyn Waiter>) -> Result<()> {
+        self.shared.actors.reach(self.visit(name), Done { waiter, values: Arc::default() })
+    }
+
+    /// Takes this member out of an elastic job, and ends a fixed one.
+    pub fn interrupt(&self, reason: &str) {
+        if self.shared.actors.is_elastic {
+            self.plane().abort(Error::new(ErrorKind::System, reason));
+        } else {
+            self.abort(reason);
+        }
+    }
+
+    /// The engine and the rails.
+    #[inline]
+    pub fn plane(&self) -> &Arc<DataPlane> {
+        &self.shared.actors.plane
+    }
+
+    /// The engine's name for it.
+    #[inline]
+    pub fn index(&self) -> GroupIndex {
+        self.shared.index
+    }
+}
+
+impl std::fmt::Debug for RawGroup {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "rank {} of {} in group {}", self.rank(), self.size(), self.shared.id)
+    }
+}

@@ -1,0 +1,175 @@
+//! Where the coordinator is, and where this rank serves gRPC.
+
+use crate::progress::Reporter;
+use allrail_actor::ActorThread;
+use allrail_settings::{Cabling, Config, check_exposure};
+use allrail_types::{Error, ErrorKind, Result};
+use std::collections::BTreeSet;
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
+use std::time::{Duration, Instant};
+
+/// How long the coordinator's addresses get to answer before its name is looked up again. Each
+/// round gets a second more, for a slow network.
+const FIRST_LIMIT: Duration = Duration::from_secs(1);
+const LAST_LIMIT: Duration = Duration::from_secs(10);
+/// The longest pause between rounds.
+const LAST_PAUSE: Duration = Duration::from_millis(250);
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Addresses {
+    pub coordinator: SocketAddr,
+    /// What rank 0 binds to run the coordinator.
+    pub embed: SocketAddr,
+    /// This host's end of the route to the coordinator.
+    pub routed: IpAddr,
+    /// Whether the job may have other hosts.
+    pub outward: bool,
+    pub listen: SocketAddr,
+    /// Unspecified for "wherever you reach the coordinator".
+    pub advertise: IpAddr,
+    /// If it is not the one that is listened on.
+    pub advertised_port: Option<u16>,
+    /// Whether the advertised address is not this host's, as behind a NAT.
+    pub is_translated: bool,
+}
+
+impl Addresses {
+    /// Finds the address of the coordinator that this host can use. A name may have several, or a
+    /// stale one, or none yet. So it waits for one that answers, or that is its own if it `may_host`.
+    pub fn find(config: &Config, may_host: bool, reporter: &mut Reporter) -> Result<Self> {
+        let cabling = config.cabling()?;
+        let deadline = Instant::now() + config.startup_timeout;
+        let mut round = 0;
+        let mut pause = Duration::from_millis(10);
+        loop {
+            let cause = match Self::candidates(config, &cabling) {
+                Ok(mut all) => {
+                    all[0].check_exposure(config)?;
+                    let is_here = |one: &&Self| may_host && is_local(one.embed.ip());
+                    if let Some(own) =
+                        all.iter().find(is_here).or(all.first().filter(|_| !is_name(config)))
+                    {
+                        return own.check_exposure(config).map(|()| *own);
+                    }
+                    // The refusal of one must not always cut the others' time short.
+                    let first = round as usize % all.len();
+                    all.rotate_left(first);
+                    let limit = LAST_LIMIT.min(FIRST_LIMIT * (round + 1));
+                    let left = deadline.saturating_duration_since(Instant::now());
+                    match first_to_answer(all, limit.min(left.max(LAST_PAUSE)))? {
+                        Ok(found) => return found.check_exposure(config).map(|()| found),
+                        Err(cause) => format!("the coordinator at {}: {cause}", config.coordinator),
+                    }
+                }
+                Err(cause) => {
+                    format!("a route to the coordinator at {}: {cause}", config.coordinator)
+                }
+            };
+            if Instant::now() >= deadline {
+                let message = format!(
+                    "start-up timed out after {:?} without {cause} (ALLRAIL_STARTUP_TIMEOUT)",
+                    config.startup_timeout
+                );
+                return Err(Error::new(ErrorKind::Timeout, message));
+            }
+            reporter.waiting(&format!("waiting for {cause}"));
+            allrail_actor::interrupted()?;
+            std::thread::sleep(pause);
+            round += 1;
+            pause = LAST_PAUSE.min(2 * pause);
+        }
+    }
+
+    fn check_exposure(&self, config: &Config) -> Result<()> {
+        let exposed = if self.listen.ip().is_loopback() { self.embed } else { self.listen };
+        check_exposure(exposed.ip(), &config.token, config.insecure)
+    }
+
+    /// One for each of the coordinator's addresses that has a route, and at least one. They are
+    /// sorted, so that the ranks of a host pick the same.
+    fn candidates(config: &Config, cabling: &Cabling) -> io::Result<Vec<Self>> {
+        let mut all = Vec::new();
+        let mut cause = io::ErrorKind::NotFound.into();
+        for address in BTreeSet::from_iter(config.coordinator.to_socket_addrs()?) {
+            match Self::with_coordinator(address, config, cabling) {
+                Ok(addresses) => all.push(addresses),
+                Err(error) => cause = error,
+            }
+        }
+        if all.is_empty() { Err(cause) } else { Ok(all) }
+    }
+
+    fn with_coordinator(
+        coordinator: SocketAddr,
+        config: &Config,
+        cabling: &Cabling,
+    ) -> io::Result<Self> {
+        let any: IpAddr = if coordinator.is_ipv4() {
+            Ipv4Addr::UNSPECIFIED.into()
+        } else {
+            Ipv6Addr::UNSPECIFIED.into()
+        };
+        let routed = allrail_net::source_for(coordinator.ip())?;
+        // Debian resolves a host's own name to loopback, though the other hosts see its real
+        // address. Only a token makes it safe to listen there unasked.
+        let own_name = is_name(config)
+            && routed.is_loopback()
+            && (config.insecure || !config.token.reveal().is_empty());
+        let listen = cabling.listen.control();
+        let advertise = cabling.advertise.control();
+        let outward =
+            own_name || !routed.is_loopback() || listen.ip.is_some_and(|ip| !ip.is_loopback());
+        let ip = listen.ip.unwrap_or(if outward { any } else { routed });
+        // On all addresses, so that ranks can move to another. It must still be this host's.
+        let everywhere = (ip.is_unspecified() || own_name) && is_local(coordinator.ip());
+        let is_translated = advertise.ip.is_some_and(|ip| !is_local(ip));
+        // Rank 0 can neither listen on its published address, nor count on reaching it from inside.
+        let is_published = is_translated
+            && advertise.ip == Some(coordinator.ip())
+            && config.rank == 0
+            && !config.standalone;
+        let coordinator = match listen.ip.filter(|ip| !ip.is_unspecified()) {
+            own if is_published => SocketAddr::new(own.unwrap_or(routed), coordinator.port()),
+            _ => coordinator,
+        };
+        let reachable = Some(ip).filter(|ip| !ip.is_unspecified());
+        Ok(Self {
+            coordinator,
+            embed: if everywhere { SocketAddr::new(any, coordinator.port()) } else { coordinator },
+            routed,
+            outward,
+            listen: SocketAddr::new(ip, listen.port.unwrap_or(0)),
+            advertise: advertise.ip.or(reachable).unwrap_or(if outward && routed.is_loopback() {
+                any
+            } else {
+                routed
+            }),
+            advertised_port: advertise.port,
+            is_translated,
+        })
+    }
+}
+
+/// Whether the coordinator is given by a name that could stand for any address.
+fn is_name(config: &Config) -> bool {
+    config.coordinator.parse::<SocketAddr>().is_err()
+        && !config.coordinator.starts_with("localhost")
+}
+
+fn is_local(ip: IpAddr) -> bool {
+    UdpSocket::bind((ip, 0)).is_ok()
+}
+
+/// The one whose coordinator accepts a connection within `limit`. The outer error is an interrupt.
+fn first_to_answer(all: Vec<Addresses>, limit: Duration) -> Result<io::Result<Addresses>> {
+    let dial = async move || {
+        let others = all[1..].iter().map(|other| other.coordinator).collect();
+        let stream = allrail_net::dial_first(all[0].coordinator, others);
+        let stream = tokio::time::timeout(limit, stream).await;
+        let stream = stream.unwrap_or_else(|_| Err(io::Error::other("it does not answer")));
+        let find = |address| *all.iter().find(|one| one.coordinator == address).unwrap_or(&all[0]);
+        Ok(stream.and_then(|stream| stream.peer_addr()).map(find))
+    };
+    ActorThread::start("host", None)?.run_watched(dial, allrail_actor::interrupted)
+}

@@ -1,0 +1,145 @@
+//! The last phase of start-up: sets the ways to the peers, and opens the first links.
+
+use crate::Startup;
+use crate::progress::count;
+use allrail_actor::ActorThread;
+use allrail_engine::{Limits, Rules};
+use allrail_group::{RawGroup, stopped};
+use allrail_proto::Readiness;
+use allrail_rail::Credentials;
+use allrail_schedule::Position;
+use allrail_scheduler::{Connect, CoreSupply, Listen, SetPaths, Timeouts};
+use allrail_settings::{Config, RailThreads};
+use allrail_telemetry::Exporter;
+use allrail_topology::Topology;
+use allrail_types::{Member, Result};
+use allrail_wire::Identity;
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+/// Over such a round trip the kernel's buffer limits a connection, so a ring gains from using two.
+const FAR: Duration = Duration::from_millis(200);
+/// Links side by side need many short pieces on their way, so that each can get its share.
+const STRIPED_PIECE_BYTES: usize = 64 << 10;
+const STRIPED_LANES: usize = 96;
+
+/// Lets gRPC take the ways that data takes.
+struct Cables(Arc<Topology>);
+
+impl allrail_grpc::Map for Cables {
+    fn detours(&self, member: Member, attempt: u64) -> Vec<Vec<Member>> {
+        self.0.relays(member, attempt)
+    }
+
+    fn is_proved(&self, ip: std::net::IpAddr) -> bool {
+        self.0.leads_to(ip)
+    }
+}
+
+impl Startup {
+    /// Tells the engine, gRPC and the scheduler of the ways to the peers.
+    pub(super) fn set_paths(&mut self, topology: &Arc<Topology>) -> Result<()> {
+        self.configure(topology)?;
+        self.node.peers.follow(self.config.rank as Member, Arc::new(Cables(topology.clone())));
+        let timeouts =
+            Timeouts { link: self.config.link_timeout, heartbeat: self.config.heartbeat_timeout };
+        let scheduler = self.node.actors.scheduler.clone();
+        let set_paths = SetPaths(topology.clone(), timeouts);
+        self.run(async move || scheduler.send(set_paths).await.map_err(stopped))
+    }
+
+    /// Returns once every rank has its first links, and says on which rails.
+    pub(super) fn open_links(&mut self, group: &RawGroup) -> Result<String> {
+        let connect = Connect {
+            group: group.index(),
+            epoch: self.view.epoch,
+            timeout: self.config.startup_timeout,
+            span: self.phase.clone(),
+        };
+        let scheduler = self.node.actors.scheduler.clone();
+        let links = self.run(async move || scheduler.send(connect).await.map_err(stopped)?)?;
+        let mut totals = BTreeMap::<_, usize>::new();
+        let all = self.exchange(&Readiness { links }, "finished connecting")?;
+        for (rail, links) in all.into_iter().flat_map(|ready| ready.links) {
+            *totals.entry(rail).or_default() += links as usize;
+        }
+        let topology = group.topology();
+        let shape =
+            if topology.hosts() > 2 { format!(" in a {}", topology.shape) } else { String::new() };
+        self.reporter.end(&format!("{}{shape}", count(totals.values().sum(), "link")));
+        let rails: Vec<_> = totals
+            .iter()
+            .map(|(rail, &links)| format!("{rail} ({})", count(links, "link")))
+            .collect();
+        Ok(if rails.is_empty() { "none needed".into() } else { rails.join(", ") })
+    }
+
+    pub(super) fn listen(&mut self, core_supply: CoreSupply) -> Result<()> {
+        let core_supply = match (self.config.rail_threads, core_supply) {
+            (RailThreads::On, _) => CoreSupply::Spare,
+            (RailThreads::Off, CoreSupply::Spare) => CoreSupply::Even,
+            (_, core_supply) => core_supply,
+        };
+        // The rails' actors stay where the first epoch has put them.
+        let is_first = !std::mem::replace(&mut self.listens, true);
+        let core_supply =
+            if core_supply == CoreSupply::Spare && !is_first && self.node.rail_threads.is_empty() {
+                CoreSupply::Even
+            } else {
+                core_supply
+            };
+        for name in self
+            .node
+            .actors
+            .plane
+            .names()
+            .iter()
+            .filter(|_| is_first && core_supply == CoreSupply::Spare)
+        {
+            let dispatch = self.node.exporter.as_deref().map(Exporter::dispatch);
+            self.node.rail_threads.push(ActorThread::start(name, dispatch)?);
+        }
+        let incarnations =
+            self.node.peers.contacts().iter().map(|contact| contact.1.into()).collect();
+        let me = Identity {
+            member: self.config.rank as Member,
+            incarnation: self.node.contact.incarnation,
+        };
+        let listen = Listen {
+            core_supply,
+            credentials: Credentials {
+                token: self.node.token.clone(),
+                job: self.view.job,
+                me,
+                incarnations,
+            },
+            threads: self.node.rail_threads.iter().map(|thread| thread.arbiter().clone()).collect(),
+        };
+        let scheduler = self.node.actors.scheduler.clone();
+        self.run(async move || scheduler.send(listen).await.map_err(stopped))
+    }
+
+    pub(super) fn rules(&self, topology: &Topology) -> Rules {
+        let Config { memory, inbox, world_size, strict, deterministic, .. } = self.config;
+        let limits = Limits::new(memory.0, inbox.0, world_size as u32);
+        let mut rules =
+            Rules { epoch: self.view.epoch, limits, strict, deterministic, ..Rules::default() };
+        rules.networks.across.hops = topology.hops;
+        rules.networks.cores = self.shared_cores;
+        // Two directions would only get in each other's way on one port.
+        rules.networks.across.one_way = topology.switched && topology.round_trip < FAR;
+        if topology.striped {
+            rules.networks.across.piece_bytes = STRIPED_PIECE_BYTES;
+            rules.lanes = STRIPED_LANES;
+        }
+        rules
+    }
+}
+
+pub(super) fn seats(topology: &Topology) -> Vec<Position> {
+    let mut seats: Vec<_> =
+        topology.sharing().into_iter().map(|host| Position { host, place: 0 }).collect();
+    (0..).zip(&topology.ring).for_each(|(place, &member)| seats[member as usize].place = place);
+    seats
+}

@@ -1,0 +1,180 @@
+//! Start-up in an elastic job: a member takes a seat once, and connects anew in every epoch.
+
+use crate::Node;
+use crate::progress::{Reporter, count};
+use crate::{Addresses, RailPlan, Startup, rdma, roll};
+use allrail_actor::ActorThread;
+use allrail_group::{RawGroup, stopped};
+use allrail_grpc::Access;
+use allrail_membership::{Join, Retire, displaced};
+use allrail_proto::introduction::Holding;
+use allrail_proto::{Application, Epoch, Hello, Introduction, View};
+use allrail_settings::Config;
+use allrail_topology::Survey;
+use allrail_types::{Error, GroupId, Member, Result};
+use allrail_wire::PROTOCOL_VERSION;
+use std::time::Duration;
+use tracing::Span;
+
+/// The longest pause between looks at whether the old epoch's calls have ended.
+const LAST_PAUSE: Duration = Duration::from_millis(20);
+
+impl Startup {
+    /// Returns once it has a seat. The first epoch waits a little for `expected` members.
+    pub fn apply(mut config: Config, expected: usize) -> Result<Self> {
+        rdma::check(&config)?;
+        if config.name.is_empty() {
+            let (host, pod) = allrail_telemetry::place();
+            config.name = format!(
+                "{}-{:08x}",
+                pod.unwrap_or(host),
+                u32::from_le_bytes(allrail_wire::random()?)
+            );
+        }
+        let access = Access::from_settings(&config.token, config.tls.as_deref(), config.insecure)?;
+        let application = Application {
+            name: config.name.clone(),
+            min_size: config.min_size as u32,
+            expected_size: expected as u32,
+            terms: config.terms(),
+            ..Application::default()
+        };
+        let hello = Hello {
+            protocol_version: PROTOCOL_VERSION,
+            world_size: config.world_size as u32,
+            heartbeat_timeout_ms: config.heartbeat_timeout.time.as_millis() as u64,
+            job_name: config.job.clone(),
+            application: Some(application.clone()),
+            ..Hello::default()
+        };
+        Reporter::of_member(&config).name_unknown_variables();
+        loop {
+            let mut reporter = Reporter::of_member(&config);
+            reporter.begin("admit");
+            let addresses = Addresses::find(&config, false, &mut reporter)?;
+            let thread = ActorThread::start("host", None)?;
+            let hello = hello.clone();
+            let reserve = async move |mut client: roll::Client, _| client.reserve(hello).await;
+            let request = roll::RollRequest {
+                config: &config,
+                access: &access,
+                address: addresses.coordinator,
+                thread: &thread,
+            };
+            let seat = request.run(&mut reporter, "waiting for a seat", || Ok(()), reserve)?.number
+                as usize;
+            if seat >= config.world_size {
+                return Err(Error::system(
+                    "take a seat",
+                    "the coordinator has named one that does not exist",
+                ));
+            }
+            config.rank = seat;
+            let plan = RailPlan::new(&config, &addresses, Vec::new())?;
+            let node =
+                Node::start(&config, access.clone(), addresses, plan, Some(application.clone()))?;
+            let mut startup = Self::new(config.clone(), node, None, reporter);
+            startup.expected = expected;
+            let membership = startup.actors().membership.clone();
+            let timeout = config.startup_timeout;
+            let retiring = membership.clone();
+            startup.node.inspector.retire_at_sigterm(move || retiring.do_send(Retire));
+            match startup
+                .run(async move || membership.send(Join(timeout)).await.map_err(stopped)?)
+            {
+                Err(error) if error == displaced() => {}
+                outcome => return outcome.map(|_| startup),
+            }
+        }
+    }
+
+    /// Another try, for one that has lost its seat before it became a member.
+    pub fn apply_again(&self) -> Result<Self> {
+        Self::apply(self.config.clone(), self.expected)
+    }
+
+    /// Connects the members of `epoch`, and returns their group. It fills in `members`, by rank, as
+    /// soon as it knows them.
+    pub fn regroup(
+        &mut self,
+        job: u64,
+        epoch: &Epoch,
+        holding: Holding,
+        members: &mut Vec<Introduction>,
+    ) -> Result<RawGroup> {
+        self.view = View { job, epoch: epoch.number, members: Vec::new() };
+        self.seats = epoch.seats.clone();
+        self.show_job();
+        self.whole = self.regroup_span(epoch);
+        let group = self.form(holding, members);
+        if let Err(error) = &group {
+            self.whole.record("otel.status_description", error.to_string());
+        }
+        self.phase = Span::none();
+        self.whole = Span::none();
+        if group.as_ref().is_ok_and(|group| group.rank() == 0) {
+            let cause = epoch
+                .cause
+                .as_ref()
+                .map(|cause| format!(", since {}", cause.message))
+                .unwrap_or_default();
+            let size = count(members.len(), "member");
+            self.reporter.warn(&format!(
+                "epoch {} has {size} from step {}{cause}",
+                epoch.number, epoch.step
+            ));
+        }
+        group
+    }
+
+    fn form(&mut self, holding: Holding, members: &mut Vec<Introduction>) -> Result<RawGroup> {
+        let contact = Some(self.node.contact.clone());
+        let name = self.config.name.clone();
+        let (all, core_supply) =
+            self.discover(Some(Introduction { contact, name, holding: holding.into() }))?;
+        let introduction = |seat: usize| all[seat].introduction.clone().unwrap_or_default();
+        members.extend(self.seats.iter().map(|&seat| introduction(seat as usize)));
+        let contacts = (0..all.len()).map(|seat| introduction(seat).contact.unwrap_or_default());
+        self.introduce(View { members: contacts.collect(), ..self.view.clone() })?;
+
+        self.begin("connect");
+        self.listen(core_supply)?;
+        let survey = Survey::new(all);
+        if survey.hosts() > 1 {
+            // A member would take the probes of one that it does not know yet for a stranger's.
+            self.exchange(&(), "learnt of the new members")?;
+        }
+        // A newcomer that does not fit is turned away, rather than hold up those that have the state.
+        let holders = members.iter().filter(|member| member.holding() == Holding::Current).count();
+        let is_mixed = (1..members.len()).contains(&holders);
+        let patience = if is_mixed { Duration::ZERO } else { self.config.startup_timeout };
+        let topology = self.survey_cables(survey, patience)?;
+        let mut pause = Duration::from_micros(100);
+        while !self.actors().plane.reseat(self.view.epoch)? {
+            allrail_actor::interrupted()?;
+            std::thread::sleep(pause);
+            pause = (2 * pause).min(LAST_PAUSE);
+        }
+        self.set_paths(&topology)?;
+        self.exchange(&(), "ended the calls of the epoch before")?;
+
+        let me = self.config.rank as Member;
+        let epoch = self.view.epoch;
+        let rank = self.seats.iter().position(|&seat| seat == me).expect("membership checks that");
+        let group = RawGroup::of(
+            self.actors().clone(),
+            topology,
+            (GroupId::of_epoch(epoch), epoch),
+            rank,
+            self.seats.clone(),
+        );
+        self.open_links(&group)?;
+        self.node.inspector.set_ready();
+        Ok(group)
+    }
+
+    /// Leaves.
+    pub fn close(&mut self) -> Result<()> {
+        self.node.close()
+    }
+}

@@ -1,0 +1,312 @@
+//! The phases of start-up: admit, discover, agree, connect and, if asked, probe.
+//!
+//! A [`Startup`] takes one rank through them, and leaves a [`Node`], which runs that rank's actors.
+
+mod addresses;
+mod connect;
+mod elastic;
+mod node;
+mod placement;
+mod ports;
+mod progress;
+mod rails;
+mod rdma;
+mod relay;
+mod roll;
+mod showing;
+mod survey;
+mod tuning;
+
+use addresses::Addresses;
+pub use node::Node;
+pub use progress::announce;
+use progress::say_soon;
+use rails::{Offers, RailPlan};
+pub use rdma::explain as explain_registration;
+pub use roll::{Host, call as call_roll};
+
+use allrail_barrier::Visit;
+use allrail_group::{Actors, Agreement, RawGroup, stopped};
+use allrail_grpc::Access;
+use allrail_membership::{Exchange, Introduce, Join};
+use allrail_profile::Profile;
+use allrail_proto::{Introduction, Placement, Terms, View};
+use allrail_rail::{DialError, Rail};
+use allrail_scheduler::CoreSupply;
+use allrail_settings::{Config, Settings};
+use allrail_topology::Survey;
+use allrail_types::{Error, ErrorKind, GroupId, Member, Result, differences};
+use progress::{Reporter, count};
+use std::collections::{BTreeSet, HashMap};
+use tracing::{Instrument, Span};
+
+/// A rank between admission and readiness. A member of an elastic job stays one, for each new epoch.
+pub struct Startup {
+    config: Config,
+    /// The spans of the present phase and of all, which end before the node's exporter.
+    phase: Span,
+    whole: Span,
+    node: Node,
+    view: View,
+    /// Who takes part in the rounds, by rank.
+    seats: Vec<Member>,
+    /// How many members the launcher of an elastic job has started.
+    expected: usize,
+    /// Whether an earlier epoch has got it through discovery, and has started its rails' actors.
+    has_discovered: bool,
+    listens: bool,
+    /// What its probes have shown, by rail, incarnation and endpoint.
+    tried: HashMap<(u32, u64, String), Result<(), DialError>>,
+    /// How many processors the members have between them, if they are on one host.
+    shared_cores: Option<u32>,
+    profile: Option<Profile>,
+    reporter: Reporter,
+}
+
+impl Startup {
+    fn new(config: Config, node: Node, profile: Option<Profile>, reporter: Reporter) -> Self {
+        Self {
+            seats: (0..config.world_size as Member).collect(),
+            config,
+            phase: Span::none(),
+            whole: Span::none(),
+            node,
+            view: View::default(),
+            expected: 0,
+            has_discovered: false,
+            listens: false,
+            tried: HashMap::new(),
+            shared_cores: None,
+            profile,
+            reporter,
+        }
+    }
+
+    /// The settings, as resolved.
+    pub fn config(&self) -> &Config {
+        &self.config
+    }
+
+    /// This rank's actors.
+    pub fn actors(&self) -> &Actors {
+        &self.node.actors
+    }
+
+    /// Returns once every rank has been admitted. `custom` has the user's own rails.
+    pub fn admit(settings: Settings, custom: Vec<Box<dyn Rail>>) -> Result<Self> {
+        let environment = allrail_settings::environment();
+        let config = Config::resolve(settings, &environment)?;
+        rdma::check(&config)?;
+        let stored = tuning::check(&config)?;
+        let access = Access::from_settings(&config.token, config.tls.as_deref(), config.insecure)?;
+        let mut reporter = Reporter::new(&config);
+        reporter.name_unknown_variables();
+        reporter.begin("admit");
+        let addresses =
+            Addresses::find(&config, config.rank == 0 && !config.standalone, &mut reporter)?;
+        let plan = RailPlan::new(&config, &addresses, custom)?;
+        let profile = stored.map(|file| file.fit(config.rank, &plan.names(&config))).transpose()?;
+        let node = Node::start(&config, access, addresses, plan, None)?;
+        let mut startup = Self::new(config, node, profile, reporter);
+        startup.trace("admit");
+        let membership = startup.node.actors.membership.clone();
+        let timeout = startup.config.startup_timeout;
+        startup.view =
+            startup.run(async move || membership.send(Join(timeout)).await.map_err(stopped)?)?;
+        startup.phase = Span::none();
+        startup.show_job();
+        if !startup.view.members.is_empty() {
+            startup.meet()?;
+        }
+        startup.reporter.end(&count(startup.config.world_size, "rank"));
+        Ok(startup)
+    }
+
+    /// Learns the other ranks' addresses, unless it has. In a large job they come only when asked for.
+    fn meet(&self) -> Result<()> {
+        if self.node.peers.contacts().is_empty() {
+            self.introduce(self.view.clone())
+        } else {
+            Ok(())
+        }
+    }
+
+    fn introduce(&self, view: View) -> Result<()> {
+        let membership = self.actors().membership.clone();
+        let introduce = Introduce(view, self.config.startup_timeout);
+        let introduce = async move || membership.send(introduce).await.map_err(stopped)?;
+        self.node
+            .control
+            .run_watched(introduce, allrail_actor::interrupted)
+            .map(|view| self.show_members(&view))
+    }
+
+    /// The next agreement of all ranks that is called `name`.
+    pub fn agreement(&self, name: &str) -> Agreement {
+        // The failure would come again in connecting, and the agreement has it at once.
+        let _ = self.meet().map_err(|error| self.actors().plane.abort(error));
+        let epoch = self.view.epoch;
+        let members = self.seats.clone();
+        let name = name.to_owned();
+        let visit =
+            Visit { group: GroupId::WORLD, epoch, members, name, value: Vec::new(), timeout: None };
+        self.actors().agree(visit)
+    }
+
+    /// Returns the rank, and the group of all.
+    pub fn connect(mut self) -> Result<(Node, RawGroup)> {
+        self.whole = self.whole_span();
+        let world =
+            self.phases().inspect_err(|error| self.node.actors.plane.abort(error.clone()))?;
+        self.node.topology = Some(world.topology().clone());
+        self.node.inspector.set_ready();
+        Ok((self.node, world))
+    }
+
+    fn phases(&mut self) -> Result<RawGroup> {
+        self.meet()?;
+        let (all, core_supply) = self.discover(None)?;
+        self.agree()?;
+        self.begin("connect");
+        self.listen(core_supply)?;
+        let topology = self.survey_cables(Survey::new(all), self.config.startup_timeout)?;
+        self.set_paths(&topology)?;
+        let world =
+            RawGroup::world(self.actors().clone(), topology, self.view.epoch, self.config.rank);
+        let rails = self.open_links(&world)?;
+        if self.config.probe {
+            self.probe(&world)?;
+        }
+        self.reporter.ready(self.config.world_size, &rails);
+        Ok(world)
+    }
+
+    /// Returns every member's placement, by seat.
+    fn discover(
+        &mut self,
+        introduction: Option<Introduction>,
+    ) -> Result<(Vec<Placement>, CoreSupply)> {
+        self.begin("discover");
+        let mut own = Placement { introduction, ..placement::own(self.node.rails.offers.clone()) };
+        own.without_rdma.clone_from(&self.node.rails.rdma.lack);
+        let all = self.exchange(&own, "started to connect")?;
+        if let Some(&seat) = self.seats.iter().find(|&&seat| all[seat as usize].host.is_empty()) {
+            let message = format!("rank {seat} broke the protocol: it has no host");
+            return Err(Error::blaming(ErrorKind::Protocol, &[seat], message));
+        }
+        if !std::mem::replace(&mut self.has_discovered, true) {
+            self.warn_of_rdma(&own, &all);
+            if let Err(error) = self.serve_metrics(&all) {
+                self.reporter
+                    .warn(&format!("rank {} goes on without metrics: {error}", self.config.rank));
+            }
+        }
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let members: Vec<_> = self.seats.iter().map(|&seat| &all[seat as usize]).collect();
+        self.shared_cores = placement::shared_cores(&members);
+        let hosts: BTreeSet<_> = members.iter().map(|member| &member.host).collect();
+        self.reporter.end(&count(hosts.len(), "host"));
+        let core_supply = placement::core_supply(&own, &all, cores);
+        Ok((all, core_supply))
+    }
+
+    fn warn_of_rdma(&self, own: &Placement, all: &[Placement]) {
+        let warning = rdma::warning(all, self.config.transport);
+        warning.into_iter().for_each(|warning| self.reporter.remark(&warning));
+        if !self.node.rails.rdma.left_out.is_empty()
+            && all.iter().position(|other| other.host == own.host) == Some(self.config.rank)
+        {
+            self.reporter.warn(&format!(
+                "rank {} leaves RDMA ports out: {}",
+                self.config.rank, self.node.rails.rdma.left_out
+            ));
+        }
+    }
+
+    fn agree(&mut self) -> Result<()> {
+        self.begin("agree");
+        let all = self.exchange(&Terms { settings: self.terms() }, "got to comparing settings")?;
+        let variables: BTreeSet<_> = all.iter().flat_map(|terms| terms.settings.keys()).collect();
+        for variable in &variables {
+            let value = |terms: &Terms| {
+                format!("set {}", terms.settings.get(*variable).map_or("nothing", String::as_str))
+            };
+            let values: Vec<_> = all.iter().map(value).collect();
+            if let Some((odd, text)) = differences((0..).zip(values.iter().map(String::as_str))) {
+                return Err(Error::blaming(
+                    ErrorKind::Mismatch,
+                    &odd,
+                    format!("{variable} must be the same on all ranks: {text}"),
+                ));
+            }
+        }
+        self.reporter.end(&count(variables.len(), "setting"));
+        Ok(())
+    }
+
+    /// One round through the coordinator. It returns the parts by seat, with the default for a vacant
+    /// one. A timeout says that the missing ranks never did `task`.
+    fn exchange<M: prost::Message + Default>(
+        &mut self,
+        own: &M,
+        task: &'static str,
+    ) -> Result<Vec<M>> {
+        let exchange = Exchange {
+            epoch: self.view.epoch,
+            value: own.encode_to_vec(),
+            task,
+            timeout: self.config.startup_timeout,
+        };
+        let membership = self.node.actors.membership.clone();
+        let values = self.run(async move || membership.send(exchange).await.map_err(stopped)?)?;
+        if values.len() != self.seats.len() {
+            return Err(Error::new(
+                ErrorKind::Protocol,
+                "the coordinator's answer does not fit this job",
+            ));
+        }
+        let mut all = Vec::from_iter((0..self.config.world_size).map(|_| M::default()));
+        for (&seat, value) in self.seats.iter().zip(values) {
+            all[seat as usize] = M::decode(&value[..]).map_err(|cause| {
+                Error::blaming(
+                    ErrorKind::Protocol,
+                    &[seat],
+                    format!("rank {seat} broke the protocol: {cause}"),
+                )
+            })?;
+        }
+        Ok(all)
+    }
+
+    /// Runs `task` on the control thread, as a phase of its own that ends without a word.
+    pub fn wait<T: Send + 'static>(
+        &mut self,
+        phase: &'static str,
+        task: impl AsyncFnOnce() -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        self.reporter.begin(phase);
+        let outcome = self.run(task);
+        self.reporter.clear();
+        outcome
+    }
+
+    /// Runs a task on the control thread. Progress is written from this one, since standard error
+    /// may block and heartbeats must not.
+    fn run<T: Send + 'static>(
+        &mut self,
+        task: impl AsyncFnOnce() -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let phase = self.phase.clone();
+        let Self { node, reporter, .. } = self;
+        node.waiting.mark_unchanged();
+        let traced = async move || task().instrument(phase).await;
+        let mut waiting = String::new();
+        node.control.run_watched(traced, || {
+            if node.waiting.has_changed().unwrap_or(false) {
+                waiting.clone_from(&node.waiting.borrow_and_update());
+            }
+            reporter.waiting(&waiting);
+            allrail_actor::interrupted()
+        })
+    }
+}

@@ -1,0 +1,365 @@
+//! One rank's threads and actors: how they are wired together, and how they end.
+
+use crate::{Addresses, Offers, RailPlan, say_soon};
+use actix::prelude::*;
+use allrail_actor::{ActorThread, PanicGuard, PendingCalls, Report, Verdict};
+use allrail_barrier::{Barrier, IsWaiting};
+use allrail_coordinator::Coordinator;
+use allrail_group::{Actors, stopped};
+use allrail_grpc::{Access, Guard, Peers};
+use allrail_membership::{Leave, Locate, Membership, Setup};
+use allrail_proto::{Application, Contact};
+use allrail_scheduler::{DataPlane, Drain, Scheduler};
+use allrail_settings::{Config, Progress};
+use allrail_status::inspector::Inspector;
+use allrail_store::Post;
+use allrail_telemetry::{Exporter, Recorder};
+use allrail_topology::Topology;
+use allrail_types::{Error, ErrorKind, Member, Result, Timeout};
+use allrail_wire::Token;
+use std::net::SocketAddr;
+use std::rc::Rc;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+use tokio::sync::watch;
+use tonic::service::Routes;
+
+/// One rank's threads and actors. Dropping it closes it.
+// The threads are dropped in the order of their fields, and the exporter after them.
+pub struct Node {
+    pub(crate) actors: Actors,
+    pub(crate) peers: Arc<Peers>,
+    pub(crate) inspector: Arc<Inspector>,
+    /// What start-up is waiting for.
+    pub(crate) waiting: watch::Receiver<String>,
+    pub(crate) rails: Offers,
+    pub(crate) contact: Contact,
+    pub(crate) token: Token,
+    /// Set when start-up has ended, so that leaving harms nobody else's.
+    pub(crate) topology: Option<Arc<Topology>>,
+    pub(crate) rail_threads: Vec<ActorThread>,
+    _scheduler_thread: ActorThread,
+    /// Runs gRPC, membership, barriers and an embedded coordinator, and never moves data.
+    pub(crate) control: ActorThread,
+    pub(crate) exporter: Option<Arc<Exporter>>,
+    coordinator: Arc<OnceLock<Coordinator>>,
+    me: Member,
+    close_timeout: Timeout,
+    heartbeat_timeout: Duration,
+    closed: bool,
+}
+
+impl Node {
+    /// Binds this rank's ports and starts its actors. Nothing is sent yet.
+    pub(crate) fn start(
+        config: &Config,
+        access: Access,
+        addresses: Addresses,
+        plan: RailPlan,
+        application: Option<Application>,
+    ) -> Result<Self> {
+        let me = config.rank as Member;
+        let size = config.world_size as u32;
+        check_descriptors(config, plan.sockets())?;
+        let recorder = Arc::new(Recorder::new());
+        let say = if config.progress == Progress::Off { drop } else { say_soon };
+        let exporter = Exporter::from_env(me, size, recorder.clone(), say).map(Arc::new);
+        let (rails, offers) = plan.open(config, &addresses, &access)?;
+        let mut plane = DataPlane::new(me, size, rails, recorder);
+        plane.rail_spans = config.rail_spans && exporter.is_some();
+        plane.set_timeout(config.timeout);
+        let plane = Arc::new(plane);
+        let pending_calls = <[PendingCalls; 2]>::default();
+        let (host, pod) = allrail_telemetry::place();
+        let host = pod.unwrap_or(host);
+        let writes = config.writes_files();
+        let folder = config.records.clone();
+        let setup = allrail_status::inspector::Setup {
+            rank: me,
+            world_size: size,
+            host: host.clone(),
+            writes,
+            folder,
+            say,
+        };
+        let inspector = Inspector::new(setup, plane.clone(), pending_calls.clone());
+
+        let cannot_listen =
+            move |cause| Error::system(format_args!("listen on {}", addresses.listen), cause);
+        let listener = allrail_grpc::listen(addresses.listen).map_err(cannot_listen)?;
+        let port = listener.local_addr().map_err(cannot_listen)?.port();
+        let address =
+            SocketAddr::new(addresses.advertise, addresses.advertised_port.unwrap_or(port));
+        // Behind a NAT its own addresses may lead peers to a stranger.
+        let has_others = addresses.listen.ip().is_unspecified() && !addresses.is_translated;
+        let others = offers.addresses.iter().filter(|ip| has_others && !ip.is_loopback());
+        let others = others.map(|&ip| SocketAddr::new(ip, port).to_string()).collect();
+        let incarnation = u64::from_le_bytes(allrail_wire::random()?);
+        let contact = Contact { incarnation, address: address.to_string(), others, host };
+        let is_elastic = application.is_some();
+        let setup = Setup {
+            rank: me,
+            world_size: size,
+            contact: contact.clone(),
+            application,
+            patience: config.startup_timeout,
+            job_name: config.job.clone(),
+            coordinator: config.coordinator.clone(),
+            heartbeat_timeout: config.heartbeat_timeout,
+        };
+
+        let thread = |name| ActorThread::start(name, exporter.as_deref().map(Exporter::dispatch));
+        let control = thread("control")?;
+        let scheduler_thread = thread("sched")?;
+        let peers = Arc::new(Peers::new(
+            access.clone(),
+            plane.round_trip.clone(),
+            control.runtime().clone(),
+        ));
+        let post = Post::new(peers.clone(), control.runtime().clone());
+        let coordinator = Arc::new(OnceLock::new());
+        let token = access.token.clone();
+        let (progress, waiting) = watch::channel(String::new());
+        let wire = {
+            let config = config.clone();
+            let peers = peers.clone();
+            let coordinator = coordinator.clone();
+            let rdma = offers.rdma.clone();
+            let inspector = inspector.clone();
+            let exporter = exporter.clone();
+            let arbiter = scheduler_thread.arbiter().clone();
+            async move || {
+                let membership_context = Context::<Membership>::new();
+                let barrier_context = Context::<Barrier>::new();
+                let membership = membership_context.address();
+                let barrier = barrier_context.address();
+                let panic_guard = poison(plane.clone(), membership.clone(), barrier.clone());
+                let timed = plane.clone();
+                barrier_context.run(Barrier::new(
+                    me,
+                    size,
+                    peers.clone(),
+                    membership.clone().recipient(),
+                    move || timed.timeout(),
+                    pending_calls[0].clone(),
+                    panic_guard.for_actor("barrier"),
+                ));
+
+                let (failed, mut failure) = watch::channel(false);
+                let witness = inspector.clone();
+                let wiring = allrail_scheduler::Wiring {
+                    me,
+                    peers: peers.clone(),
+                    membership: membership.clone().recipient(),
+                    on_failure: Box::new(move |error| {
+                        exporter.iter().for_each(|exporter| exporter.set_failure(error));
+                        witness.record(Some(error));
+                        failed.send_replace(true);
+                    }),
+                    on_event: Box::new(say),
+                    panic_guard: panic_guard.for_actor("scheduler"),
+                };
+                let scheduler = Scheduler::start_on(&arbiter, &plane, wiring);
+
+                let locate = locator(&config, &access, addresses, coordinator);
+                let subscribers = vec![scheduler.clone().recipient(), barrier.clone().recipient()];
+                let wiring = allrail_membership::Wiring {
+                    locate,
+                    peers: peers.clone(),
+                    subscribers,
+                    progress,
+                    warn: say,
+                    pending_calls: pending_calls[1].clone(),
+                    panic_guard,
+                };
+                membership_context.run(Membership::new(setup, wiring));
+
+                let routes = Routes::new(allrail_membership::service(membership.clone()))
+                    .add_service(allrail_grpc::tunnel_service(&peers))
+                    .add_service(allrail_status::inspector::service(inspector.clone()))
+                    .add_service(allrail_store::service(post.clone()))
+                    .add_service(allrail_barrier::service(barrier.clone()))
+                    .add_service(allrail_scheduler::service(scheduler.clone()));
+                let guard = Guard { access, incarnation: Some(incarnation) };
+                actix::spawn(inspector.watch(peers.clone(), config.stall_warning));
+                let health = allrail_grpc::serve(listener, guard, rdma.serve(routes, peers))
+                    .map_err(cannot_listen)?;
+                actix::spawn(async move {
+                    let _ = failure.wait_for(|&failed| failed).await.map(drop);
+                    health.set_service_status("", tonic_health::ServingStatus::NotServing).await;
+                });
+                let progress = config.progress;
+                Ok(Actors { plane, scheduler, membership, barrier, post, progress, is_elastic })
+            }
+        };
+        Ok(Self {
+            actors: control.run(wire)?,
+            peers,
+            inspector,
+            waiting,
+            rails: offers,
+            contact,
+            token,
+            topology: None,
+            rail_threads: Vec::new(),
+            _scheduler_thread: scheduler_thread,
+            control,
+            exporter,
+            coordinator,
+            me,
+            close_timeout: config.close_timeout,
+            heartbeat_timeout: config.heartbeat_timeout.time,
+            closed: false,
+        })
+    }
+
+    /// The names of all rails that this rank tried to open.
+    pub fn planned_rails(&self) -> &[String] {
+        &self.rails.planned
+    }
+
+    /// Leaves the job in good order if it can, and fails it if not.
+    pub fn close(&mut self) -> Result<()> {
+        if std::mem::replace(&mut self.closed, true) {
+            return Ok(());
+        }
+        let Actors { plane, scheduler, membership, barrier, is_elastic, .. } = self.actors.clone();
+        let limit = self.close_timeout;
+        let me = self.me;
+        let leave = async move || {
+            let mut drained_at = None;
+            if is_elastic {
+                // What a committed step has sent has arrived, and any other step is void.
+                return membership.send(Leave(Vec::new(), limit)).await.map_err(stopped);
+            }
+            // Draining again each time, since peers go on sending meanwhile.
+            loop {
+                scheduler.send(Drain(limit)).await.map_err(stopped)??;
+                if !barrier.send(IsWaiting).await.map_err(stopped)? {
+                    break;
+                }
+                let waited = drained_at.get_or_insert_with(Instant::now).elapsed();
+                if waited >= limit.at(plane.round_trip.get()) {
+                    let message = format!(
+                        "rank {me} closed its communicator, and after {:?} a named barrier was still unfinished (ALLRAIL_CLOSE_TIMEOUT)",
+                        limit.time
+                    );
+                    return Err(Error::blaming(ErrorKind::Aborted, &[me], message));
+                }
+                tokio::time::sleep(Duration::from_millis(5)).await;
+            }
+            membership.send(Leave(plane.tally(), limit)).await.map_err(stopped)
+        };
+        let plane = &self.actors.plane;
+        if let Err(error) = if self.topology.is_some() || is_elastic {
+            self.control.run(leave)
+        } else {
+            Err(Error::left(self.me, "start-up"))
+        } {
+            plane.abort(error);
+        }
+        let health = plane.health();
+        if let Some(error) = health.as_ref().err().filter(|_| !plane.is_sound()) {
+            self.inspector.record(Some(error));
+        }
+        self.inspector.close();
+        if let Some(topology) = self.topology.as_ref().filter(|_| plane.is_sound()) {
+            plane.retire();
+            let plane = plane.clone();
+            let peers = self.peers.clone();
+            let stay = crate::relay::stay(topology.dependents(), plane, peers, limit);
+            let _ = self.control.run(async move || {
+                stay.await;
+                Ok(())
+            });
+        }
+        plane.fail(Error::closed());
+        // Another thread may have reached a barrier just as this one closed.
+        self.actors
+            .barrier
+            .do_send(Verdict::Failed(health.clone().err().unwrap_or_else(Error::closed)));
+        if let Some(coordinator) = self.coordinator.get() {
+            linger(&self.control, coordinator.clone(), limit, self.heartbeat_timeout);
+        }
+        health
+    }
+}
+
+impl Drop for Node {
+    fn drop(&mut self) {
+        let _ = self.close();
+    }
+}
+
+/// Keeps a coordinator up for the others, who can do without it but find a dead rank sooner with it.
+pub(crate) fn linger(
+    thread: &ActorThread,
+    mut coordinator: Coordinator,
+    limit: Timeout,
+    heartbeat_timeout: Duration,
+) {
+    let _ = thread.run(async move || {
+        coordinator.linger(limit, heartbeat_timeout).await;
+        Ok(())
+    });
+}
+
+/// `sockets` is how many links a peer may take. Running out of descriptors later would look like peers that never came.
+fn check_descriptors(config: &Config, sockets: usize) -> Result<()> {
+    let seats = if config.rank == 0 && !config.standalone { config.world_size } else { 0 };
+    let needed = (36 + seats + sockets * (4 + 4 * config.world_size.ilog2() as usize)) as u64;
+    match rustix::process::getrlimit(rustix::process::Resource::Nofile).current {
+        Some(limit) if limit < needed => {
+            let message = format!(
+                "rank {} needs {needed} file descriptors, but may open {limit}: raise `ulimit -n`",
+                config.rank
+            );
+            Err(Error::blaming(ErrorKind::System, &[config.rank as Member], message))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// If any actor dies, the others and all callers hear of it.
+fn poison(
+    plane: Arc<DataPlane>,
+    membership: Addr<Membership>,
+    barrier: Addr<Barrier>,
+) -> PanicGuard {
+    let poison = move |error: Error| {
+        membership.do_send(Report::new(error.clone(), 0));
+        barrier.do_send(Verdict::Failed(error.clone()));
+        plane.fail(error);
+    };
+    PanicGuard::new("membership", Arc::new(poison))
+}
+
+/// Rank 0 starts the coordinator as soon as it can have the address. Until then it asks whoever
+/// does have it, who may be a coordinator that can say what is wrong.
+fn locator(
+    config: &Config,
+    access: &Access,
+    addresses: Addresses,
+    running: Arc<OnceLock<Coordinator>>,
+) -> Locate {
+    let embeds = config.rank == 0 && !config.standalone;
+    let options = allrail_coordinator::Options {
+        access: access.clone(),
+        world_size: Some(config.world_size as u32),
+        embedded: Some(config.job.clone()),
+        state: None,
+        log: |line| tracing::info!("{line}"),
+    };
+    Rc::new(move || {
+        let start = || {
+            let listener = allrail_grpc::listen(addresses.embed);
+            let listener = listener.map_err(|cause| {
+                Error::system(format_args!("run it on {} in rank 0", addresses.embed), cause)
+            })?;
+            Coordinator::start(listener, options.clone())
+                .map(|coordinator| drop(running.set(coordinator)))
+        };
+        let problem = (embeds && running.get().is_none()).then(start).and_then(Result::err);
+        (addresses.coordinator, problem.map(|problem| problem.to_string()))
+    })
+}

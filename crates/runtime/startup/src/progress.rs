@@ -1,0 +1,151 @@
+//! Shows start-up on standard error: a spinner on a terminal, and plain lines in a log.
+
+use allrail_settings::{Config, Progress};
+use indicatif::ProgressBar;
+use std::io::{IsTerminal, Write};
+use std::time::{Duration, Instant};
+
+/// How long a phase runs before a log says what it waits for, and the least time between such lines.
+const LOG_AFTER: Duration = Duration::from_secs(5);
+
+pub struct Reporter {
+    /// Such as `rank 3`.
+    who: String,
+    is_member: bool,
+    /// Whether this rank reports every phase, and whether it reports long waits.
+    phases: bool,
+    waits: bool,
+    phase: &'static str,
+    began: Instant,
+    /// The time in all finished phases, which leaves out what the program did in between.
+    total: Duration,
+    spinner: Option<ProgressBar>,
+    logged: (Instant, String),
+}
+
+impl Reporter {
+    pub fn new(config: &Config) -> Self {
+        let now = Instant::now();
+        Self {
+            who: format!("rank {}", config.rank),
+            is_member: false,
+            phases: shows_phases(config.progress, config.rank),
+            waits: config.progress != Progress::Off,
+            phase: "",
+            began: now,
+            total: Duration::ZERO,
+            spinner: None,
+            logged: (now, String::new()),
+        }
+    }
+
+    /// An elastic job would repeat the phases for every epoch, so it shows them only if asked.
+    pub fn of_member(config: &Config) -> Self {
+        Self {
+            who: config.name.clone(),
+            is_member: true,
+            phases: config.progress == Progress::On,
+            ..Self::new(config)
+        }
+    }
+
+    pub fn name_unknown_variables(&self) {
+        for name in allrail_settings::unknown_variables(&allrail_settings::environment()) {
+            self.remark(&format!("{name} is not a setting, and is ignored"));
+        }
+    }
+
+    /// Says it on one rank, or on any member of an elastic job, where none is first for long.
+    pub fn remark(&self, line: &str) {
+        if self.is_member { self.warn(line) } else { self.say(line) }
+    }
+
+    pub fn begin(&mut self, phase: &'static str) {
+        self.phase = phase;
+        self.began = Instant::now();
+        self.logged = (self.began, String::new());
+    }
+
+    pub fn waiting(&mut self, what: &str) {
+        if what.is_empty() || !self.waits {
+            return;
+        }
+        let line = format!(
+            "allrail: {}: {} is {what} ({}s)",
+            self.phase,
+            self.who,
+            self.began.elapsed().as_secs()
+        );
+        if std::io::stderr().is_terminal() {
+            if self.phases || self.began.elapsed() >= LOG_AFTER {
+                let spinner = self.spinner.get_or_insert_with(ProgressBar::new_spinner);
+                spinner.set_message(line);
+                spinner.tick();
+            }
+        } else if self.logged.0.elapsed() >= LOG_AFTER && self.logged.1 != what {
+            self.logged = (Instant::now(), what.to_owned());
+            write(&line);
+        }
+    }
+
+    pub fn clear(&mut self) {
+        self.spinner.take().inspect(ProgressBar::finish_and_clear);
+    }
+
+    pub fn end(&mut self, result: &str) {
+        self.clear();
+        let took = self.began.elapsed();
+        self.total += took;
+        self.say(&format!("{}: {result} in {took:.1?}", self.phase));
+    }
+
+    pub fn ready(&self, ranks: usize, rails: &str) {
+        self.say(&format!("{} ready in {:.1?}; rails: {rails}", count(ranks, "rank"), self.total));
+    }
+
+    /// Says it on any rank.
+    pub fn warn(&self, line: &str) {
+        if self.waits {
+            write(&format!("allrail: {line}"));
+        }
+    }
+
+    pub fn say(&self, line: &str) {
+        if self.phases {
+            write(&format!("allrail: {line}"));
+        }
+    }
+}
+
+fn shows_phases(progress: Progress, rank: usize) -> bool {
+    progress == Progress::On || (progress == Progress::Auto && rank == 0)
+}
+
+/// Reports a phase that comes after the communicator's own.
+pub fn announce(progress: Progress, rank: usize, line: &str) {
+    if shows_phases(progress, rank) {
+        write(&format!("allrail: {line}"));
+    }
+}
+
+/// One write, so that ranks that share a log do not mix their lines. A closed log is no failure.
+fn write(line: &str) {
+    let _ = std::io::stderr().write_all(format!("{line}\n").as_bytes());
+}
+
+/// Writes a line without ever waiting for standard error. It is dropped if too many are waiting.
+pub fn say_soon(line: String) {
+    static LINES: std::sync::OnceLock<std::sync::mpsc::SyncSender<String>> =
+        std::sync::OnceLock::new();
+    let start = || {
+        let (sender, lines) = std::sync::mpsc::sync_channel::<String>(1024);
+        let run = move || lines.iter().for_each(|line| write(&format!("allrail: {line}")));
+        let _ = std::thread::Builder::new().name("allrail-log".into()).spawn(run);
+        sender
+    };
+    let _ = LINES.get_or_init(start).try_send(line);
+}
+
+pub fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}

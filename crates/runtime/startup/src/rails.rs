@@ -1,0 +1,174 @@
+//! Opens this rank's rails, and says what it offers to the others.
+
+use crate::{Addresses, ports, rdma};
+use allrail_grpc::Access;
+use allrail_proto::Offer;
+use allrail_rail::Rail;
+use allrail_rail_shm::ShmRail;
+use allrail_rail_tcp::{Port, TcpRail};
+use allrail_settings::{Config, Place, Transport, check_exposure};
+use allrail_topology::Kind;
+use allrail_types::{Error, Result};
+use std::net::{IpAddr, SocketAddr};
+
+/// The most rails of the user's own.
+const MAX_CUSTOM: usize = 8;
+
+/// A rank's rails before anything listens.
+pub(crate) struct RailPlan {
+    custom: Vec<Box<dyn Rail>>,
+    rdma: rdma::RdmaPlan,
+    ports: Vec<Port>,
+}
+
+/// What a rank knows of its rails once they listen, in their order.
+#[derive(Default)]
+pub(crate) struct Offers {
+    pub offers: Vec<Offer>,
+    /// The TCP rails' own addresses.
+    pub addresses: Vec<IpAddr>,
+    pub rdma: rdma::Outcome,
+    /// The [names](Plan::names) of all that were planned, even those that could not listen.
+    pub planned: Vec<String>,
+}
+
+impl RailPlan {
+    pub fn new(config: &Config, addresses: &Addresses, custom: Vec<Box<dyn Rail>>) -> Result<Self> {
+        for (index, name) in custom.iter().map(|rail| rail.name()).enumerate() {
+            if index == MAX_CUSTOM
+                || Kind::of(name) != Kind::Custom
+                || custom[..index].iter().any(|rail| rail.name() == name)
+            {
+                return Err(Error::invalid(format!(
+                    "cannot add the rail {name:?}: there can be {MAX_CUSTOM}, with different names other than shm, rdma and tcp"
+                )));
+            }
+        }
+        if config.transport == Transport::Shm {
+            return Ok(Self { custom, rdma: rdma::RdmaPlan::default(), ports: Vec::new() });
+        }
+        let devices = allrail_net::devices()
+            .map_err(|cause| Error::system("list the network devices", cause))?;
+        let mut cabling = config.cabling()?;
+        let rdma = rdma::RdmaPlan::new(config, &mut cabling, &devices, addresses.outward)?;
+        if config.transport == Transport::Rdma {
+            return Ok(Self { custom, rdma, ports: Vec::new() });
+        }
+        let ports = ports::choose(&cabling, &devices, addresses.routed, addresses.outward)?;
+        let embeds = config.rank == 0 && !config.standalone;
+        if let Some(port) =
+            ports.iter().find(|port| embeds && port.number == addresses.embed.port())
+        {
+            return Err(Error::invalid(format!(
+                "ALLRAIL_LISTEN gives port {} to the rail tcp:{}, but that is the coordinator's",
+                port.number, port.name
+            )));
+        }
+        for net in ports.iter().flat_map(|port| &port.addresses) {
+            check_exposure(net.addr(), &config.token, config.insecure)?;
+        }
+        Ok(Self { custom, rdma, ports })
+    }
+
+    /// The names that the rails will have.
+    pub fn names(&self, config: &Config) -> Vec<String> {
+        let shm = shares_memory(config).then(|| "shm".to_owned());
+        let custom = self.custom.iter().map(|rail| rail.name().to_owned());
+        let tcp = self.ports.iter().map(|port| format!("tcp:{}", port.name));
+        shm.into_iter().chain(custom).chain(self.rdma.names()).chain(tcp).collect()
+    }
+
+    /// How many links it may have to one peer, if each device has one connection.
+    pub fn sockets(&self) -> usize {
+        self.ports.iter().filter(|port| port.device.is_some()).count().max(1)
+    }
+
+    pub fn open(
+        self,
+        config: &Config,
+        addresses: &Addresses,
+        access: &Access,
+    ) -> Result<(Vec<Box<dyn Rail>>, Offers)> {
+        let cabling = config.cabling()?;
+        let mut rails = Vec::<Box<dyn Rail>>::new();
+        let mut all = Offers { planned: self.names(config), ..Offers::default() };
+        if shares_memory(config) {
+            match ShmRail::bind() {
+                Ok(rail) => rails.push(Box::new(rail)),
+                Err(cause) if config.transport == Transport::Shm => {
+                    return Err(Error::system("use shared memory", cause));
+                }
+                Err(cause) => tracing::warn!(%cause, "no shared memory, so only TCP is offered"),
+            }
+        }
+        rails.extend(self.custom);
+        all.rdma = self.rdma.open(config, &mut rails)?;
+        let offer = |rail: &dyn Rail, connections| Offer {
+            name: rail.name().into(),
+            endpoints: rail.endpoints(),
+            connections,
+            private_address: String::new(),
+        };
+        all.offers.extend(rails.iter().map(|rail| offer(&**rail, 1)));
+        for port in self.ports {
+            let rail = match TcpRail::bind(Port { tls: access.tls.clone(), ..port.clone() }) {
+                Ok(rail) => rail,
+                // Such as loopback in a network namespace that has not brought it up.
+                Err(cause) if cause.kind() == std::io::ErrorKind::AddrNotAvailable => {
+                    tracing::warn!(port.name, %cause, "a rail is left out");
+                    continue;
+                }
+                Err(cause) => {
+                    return Err(Error::system(
+                        format_args!("listen on port {} of {}", port.number, port.name),
+                        cause,
+                    ));
+                }
+            };
+            let connections = cabling.connections.of(&port.name).or(cabling.connections.shared);
+            let mut offer = offer(&rail, connections.unwrap_or(1));
+            if port.device.is_some() {
+                let main = cabling
+                    .listen
+                    .shared
+                    .and_then(|place| place.ip)
+                    .filter(|ip| !ip.is_unspecified());
+                let is_main =
+                    port.addresses.iter().any(|net| net.addr() == main.unwrap_or(addresses.routed));
+                advertise(&mut offer, ports::place(&cabling.advertise, &port.name, is_main));
+            }
+            all.addresses.extend(port.addresses.iter().map(|net| net.addr()));
+            all.offers.push(offer);
+            rails.push(Box::new(rail));
+        }
+        Ok((rails, all))
+    }
+}
+
+fn shares_memory(config: &Config) -> bool {
+    matches!(config.transport, Transport::Auto | Transport::Shm)
+}
+
+/// An address that is not the rail's own stands for its first, and has no subnet.
+fn advertise(offer: &mut Offer, place: Place) {
+    let mut all: Vec<(SocketAddr, String)> = offer
+        .endpoints
+        .iter()
+        .filter_map(|endpoint| {
+            let (address, prefix) = endpoint.split_once('/')?;
+            Some((address.parse().ok()?, prefix.to_owned()))
+        })
+        .collect();
+    if let Some(ip) = place.ip {
+        if all.iter().all(|(own, _)| own.ip() != ip) {
+            offer.private_address = all[0].0.ip().to_string();
+        }
+        let foreign =
+            (SocketAddr::new(ip, all[0].0.port()), ipnet::IpNet::from(ip).prefix_len().to_string());
+        all = vec![all.into_iter().find(|(own, _)| own.ip() == ip).unwrap_or(foreign)];
+    }
+    let show = |(address, prefix): (SocketAddr, _)| {
+        format!("{}/{prefix}", SocketAddr::new(address.ip(), place.port.unwrap_or(address.port())))
+    };
+    offer.endpoints = all.into_iter().map(show).collect();
+}

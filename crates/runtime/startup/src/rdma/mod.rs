@@ -1,0 +1,159 @@
+//! Decides whether a rank uses RDMA, and says why if it does not.
+
+mod ports;
+#[cfg(feature = "rdma")]
+mod verbs;
+
+use allrail_grpc::Peers;
+use allrail_net::Device;
+use allrail_proto::Placement;
+use allrail_rail::{DialError, Rail};
+use allrail_settings::{Cabling, Config, Selector, Transport};
+use allrail_topology::{Candidate, Kind};
+use allrail_types::{Error, ErrorKind, Member, Ranks, Result};
+use ports::Choice;
+use std::sync::Arc;
+use tonic::service::Routes;
+#[cfg(feature = "rdma")]
+pub use verbs::explain;
+
+const REBUILD: &str = "this build has no RDMA: build it with `--features rdma`, or the Python package with `MATURIN_PEP517_ARGS='--features extension,rdma' pip install .`";
+
+/// A rank's RDMA rails before anything is opened.
+#[derive(Default)]
+pub(crate) struct RdmaPlan {
+    choices: Vec<Choice>,
+    /// Why each other port is not among them. Empty if the user has left them all out.
+    problems: Vec<String>,
+    /// Whether it is an error to have none.
+    required: bool,
+}
+
+/// What is left of that once they are open.
+#[derive(Clone, Default)]
+pub(crate) struct Outcome {
+    /// Why it has none, if its user may expect that it has.
+    pub lack: String,
+    /// Why it has fewer than it might.
+    pub left_out: String,
+    #[cfg(feature = "rdma")]
+    exchange: allrail_rail_rdma::Exchange,
+}
+
+/// Refuses what this build cannot do.
+pub(crate) fn check(config: &Config) -> Result<()> {
+    let named =
+        config.cabling()?.include.iter().any(|selector| matches!(selector, Selector::Rdma(_)));
+    if !cfg!(feature = "rdma") && (named || config.transport == Transport::Rdma) {
+        return Err(Error::invalid(format!("RDMA is asked for, but {REBUILD}")));
+    }
+    Ok(())
+}
+
+impl RdmaPlan {
+    /// Takes the entries that name RDMA devices out of `cabling`.
+    pub fn new(
+        config: &Config,
+        cabling: &mut Cabling,
+        devices: &[Device],
+        outward: bool,
+    ) -> Result<Self> {
+        let all = allrail_net::rdma_ports();
+        let names = ports::Names::take(cabling, &all, devices);
+        let required = !names.include.is_empty() || config.transport == Transport::Rdma;
+        let wanted = required || outward || config.transport == Transport::Network;
+        if !wanted || config.transport == Transport::Tcp || names.exclude_all() {
+            return Ok(Self { required: config.transport == Transport::Rdma, ..Self::default() });
+        }
+        let (mut choices, mut problems) = ports::choose(&names, cabling, &all, devices)?;
+        let obstacle = if !cfg!(feature = "rdma") {
+            Some(REBUILD)
+        } else {
+            (config.tls.is_some() && !required)
+                .then_some("ALLRAIL_TLS is set, and RDMA is not encrypted")
+        };
+        if let Some(obstacle) = obstacle {
+            let first = std::mem::take(&mut choices).into_iter().next();
+            problems = Vec::from_iter(
+                first.map(|first| format!("the host has {}, but {obstacle}", first.port.name())),
+            );
+        } else if all.is_empty() {
+            problems.push("the host has no RDMA device".into());
+        }
+        Ok(Self { choices, problems, required })
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = String> {
+        self.choices.iter().map(|choice| format!("rdma:{}", choice.port.name()))
+    }
+
+    /// Adds the rails that can be opened.
+    #[cfg_attr(not(feature = "rdma"), expect(unused_mut, clippy::ptr_arg))]
+    pub fn open(mut self, config: &Config, rails: &mut Vec<Box<dyn Rail>>) -> Result<Outcome> {
+        let before = rails.len();
+        let mut outcome = Outcome::default();
+        let idle = if self.required { 0 } else { self.problems.len() };
+        #[cfg(feature = "rdma")]
+        verbs::open(config, self.choices, &outcome.exchange, rails, &mut self.problems);
+        let why = self.problems.join("; ");
+        if rails.len() == before && self.required {
+            let why = if why.is_empty() { "ALLRAIL_RAILS leaves it no port" } else { &why };
+            let message = format!("rank {} cannot use RDMA: {why}", config.rank);
+            return Err(Error::blaming(ErrorKind::System, &[config.rank as Member], message));
+        } else if rails.len() == before {
+            outcome.lack = why;
+        } else if self.problems.len() > idle {
+            // A port with no cable is nothing to warn of, unless RDMA was asked for.
+            outcome.left_out = self.problems[idle..].join("; ");
+        }
+        Ok(outcome)
+    }
+}
+
+impl Outcome {
+    /// Adds the service through which peers open links.
+    #[cfg_attr(not(feature = "rdma"), expect(unused_variables))]
+    pub fn serve(&self, routes: Routes, peers: Arc<Peers>) -> Routes {
+        #[cfg(feature = "rdma")]
+        let routes = routes.add_service(self.exchange.service(peers));
+        routes
+    }
+}
+
+/// The one line for a job that uses TCP where it might have used RDMA.
+pub(crate) fn warning(all: &[Placement], transport: Transport) -> Option<String> {
+    let lacking: Vec<_> = (0..).zip(all).filter(|(_, own)| !own.without_rdma.is_empty()).collect();
+    let matters = |own: &Placement| {
+        transport == Transport::Network
+            || all.iter().any(|other| !other.host.is_empty() && other.host != own.host)
+    };
+    let (first, Placement { without_rdma, .. }) =
+        lacking.first().filter(|first| matters(first.1))?;
+    let ranks: Vec<Member> = lacking.iter().map(|&(rank, _)| rank).collect();
+    Some(format!("TCP stands in for RDMA on {}; on rank {first}, {without_rdma}", Ranks(&ranks)))
+}
+
+/// Why `me` has no RDMA to the first peer to which it has `tried` that in vain. Empty if there is none.
+pub(crate) fn problem(
+    me: Member,
+    tried: &[(Candidate, Result<(), DialError>)],
+    rails: &[String],
+) -> String {
+    let rail = |candidate: &Candidate| &rails[candidate.cable.rail as usize];
+    let all = || tried.iter().filter(|(candidate, _)| Kind::of(rail(candidate)) == Kind::Rdma);
+    let in_vain = all()
+        .find(|(own, _)| all().all(|(other, outcome)| other.peer != own.peer || outcome.is_err()));
+    let Some((candidate, Err(why))) = in_vain else { return String::new() };
+    let Candidate { peer, endpoint, .. } = candidate;
+    format!(
+        "RDMA does not work between ranks {me} and {peer}: from {} to {endpoint}: {why}",
+        rail(candidate)
+    )
+}
+
+/// A rail of the user's own says for itself why it cannot register memory.
+/// With no RDMA rail, there is nothing to add to the `cause` of a failed registration.
+#[cfg(not(feature = "rdma"))]
+pub fn explain(cause: std::io::Error, _bytes: usize, _rails: &[String]) -> std::io::Error {
+    cause
+}

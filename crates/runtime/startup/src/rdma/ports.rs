@@ -1,0 +1,204 @@
+//! Turns a host's RDMA ports and the settings into its RDMA rails.
+
+use allrail_net::{Device, Gid, RdmaPort};
+use allrail_settings::{Cabling, Selector};
+use allrail_types::{Error, Result};
+
+const MAX_PORTS: usize = 16;
+
+/// A port, and the GIDs that it is to offer, each with the length of its subnet's prefix.
+pub struct Choice {
+    pub port: RdmaPort,
+    #[cfg_attr(not(any(test, feature = "rdma")), expect(dead_code))]
+    pub gids: Vec<(Gid, u8)>,
+}
+
+/// The entries of `ALLRAIL_RAILS` that name RDMA devices.
+pub struct Names {
+    pub include: Vec<Selector>,
+    exclude: Vec<Selector>,
+}
+
+impl Names {
+    pub fn take(cabling: &mut Cabling, ports: &[RdmaPort], devices: &[Device]) -> Self {
+        let is_rdma = |selector: &mut Selector| {
+            let is_netdev = devices.iter().any(|device| selector.names(&device.name, 0));
+            matches!(selector, Selector::Rdma(_))
+                || (!is_netdev
+                    && ports.iter().any(|port| selector.names(&port.device, port.number)))
+        };
+        let take = |selectors: &mut Vec<Selector>| selectors.extract_if(.., is_rdma).collect();
+        Self { include: take(&mut cabling.include), exclude: take(&mut cabling.exclude) }
+    }
+
+    pub fn exclude_all(&self) -> bool {
+        self.exclude.iter().any(|selector| selector.names("", 0))
+    }
+}
+
+/// The rails in order of preference, and what is wrong with the other ports that were wanted.
+pub fn choose(
+    names: &Names,
+    cabling: &Cabling,
+    ports: &[RdmaPort],
+    devices: &[Device],
+) -> Result<(Vec<Choice>, Vec<String>)> {
+    let is_called = |port: &RdmaPort, name: &str| {
+        [port.name(), format!("{}:{}", port.device, port.number)]
+            .iter()
+            .any(|own| own.eq_ignore_ascii_case(name))
+    };
+    let is_unknown = |(name, _): &&(String, u8)| !ports.iter().any(|port| is_called(port, name));
+    if let Some((name, _)) =
+        cabling.gids.named.iter().find(is_unknown).filter(|_| !ports.is_empty())
+    {
+        let all: Vec<_> = ports.iter().map(RdmaPort::name).collect();
+        return Err(Error::invalid(format!(
+            "ALLRAIL_RDMA_GID names {name:?}, but this host has {}",
+            all.join(", ")
+        )));
+    }
+    let mut ranked = Vec::new();
+    let mut problems = Vec::new();
+    if names
+        .include
+        .iter()
+        .any(|selector| !ports.iter().any(|port| selector.names(&port.device, port.number)))
+    {
+        let all: Vec<_> = ports.iter().map(RdmaPort::name).collect();
+        problems.push(format!("ALLRAIL_RAILS names a port that is not among [{}]", all.join(", ")));
+    }
+    for port in ports {
+        let named = |selectors: &[Selector]| {
+            selectors.iter().position(|selector| selector.names(&port.device, port.number))
+        };
+        let place = |selectors: &[Selector], gid: &Gid| {
+            selectors
+                .iter()
+                .position(|selector| selector.matches(gid.netdev.as_deref().unwrap_or(""), gid.ip))
+        };
+        // What is said of network devices holds for the RoCE on them, unless its device is named.
+        let free = !port.ethernet || cabling.include.is_empty() || !names.include.is_empty();
+        let wanted = |gid: &Gid| {
+            !port.ethernet
+                || (place(&cabling.exclude, gid).is_none()
+                    && (free || place(&cabling.include, gid).is_some()))
+        };
+        let left_out = named(&names.exclude).is_some()
+            || (!names.include.is_empty() && named(&names.include).is_none())
+            || (!port.gids.is_empty() && !port.gids.iter().any(wanted));
+        let own = cabling.gids.named.iter().find(|(name, _)| is_called(port, name));
+        let forced = own.map(|&(_, index)| index).or(cabling.gids.shared);
+        let gids = match forced {
+            Some(index) => port.gids.iter().filter(|gid| gid.index == index).cloned().collect(),
+            None => port.best_gids(wanted),
+        };
+        match (&port.problem, gids.first()) {
+            _ if left_out => {}
+            (Some(problem), _) => problems.push(format!("{} {problem}", port.name())),
+            (None, None) => problems.push(match forced {
+                Some(index) => {
+                    format!("{} has no GID {index}, which ALLRAIL_RDMA_GID asks for", port.name())
+                }
+                None => format!("{} has no RoCE v2 GID that ALLRAIL_RAILS allows", port.name()),
+            }),
+            (None, Some(first)) => {
+                let order = named(&names.include).or(place(&cabling.include, first));
+                let gids = gids
+                    .into_iter()
+                    .map(|gid| (prefix(&gid, devices), gid))
+                    .map(|(bits, gid)| (gid, bits));
+                ranked.push((order, Choice { port: port.clone(), gids: gids.collect() }));
+            }
+        }
+    }
+    ranked.sort_by(|(a, first), (b, second)| {
+        a.cmp(b).then(second.port.gbit.total_cmp(&first.port.gbit))
+    });
+    Ok((ranked.into_iter().take(MAX_PORTS).map(|(_, choice)| choice).collect(), problems))
+}
+
+fn prefix(gid: &Gid, devices: &[Device]) -> u8 {
+    let own = devices.iter().flat_map(|device| &device.addresses).find(|net| net.addr() == gid.ip);
+    own.map_or(if gid.ip.is_ipv4() { 32 } else { 64 }, |net| net.prefix_len())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use allrail_settings::{Config, Settings};
+
+    /// Each rail as `name index/prefix…`, then the problems, then how many entries are left for TCP.
+    fn chosen(settings: Settings) -> Result<String> {
+        let port = |device: &str, number, gbit, gids: &[(&str, &str)]| {
+            let gid = |(index, &(ip, netdev)): (u8, &(&str, &str))| {
+                let netdev = Some(netdev.to_owned()).filter(|name| !name.is_empty());
+                Gid { index, ip: ip.parse().unwrap(), v2: netdev.is_some(), netdev }
+            };
+            let gids: Vec<_> = (0..).zip(gids).map(gid).collect();
+            let problem = gids.is_empty().then(|| "is down".into());
+            let ethernet = device != "ib";
+            RdmaPort {
+                device: device.into(),
+                number,
+                problem,
+                ethernet,
+                gbit,
+                gids,
+                folder: "".into(),
+            }
+        };
+        let ports = [
+            port("ib", 1, 100.0, &[]),
+            port("ib", 2, 100.0, &[("fe80::9", "")]),
+            port("r0", 1, 25.0, &[("fe80::1", "eth0"), ("10.0.0.5", "eth0")]),
+            port(
+                "r1",
+                1,
+                400.0,
+                &[("fe80::2", "eth1"), ("10.1.0.5", "eth1"), ("10.2.0.5", "eth1.2")],
+            ),
+        ];
+        let devices = [("eth0", "10.0.0.5/24"), ("eth1", "10.1.0.5/16")]
+            .map(|(name, net)| Device { name: name.into(), addresses: vec![net.parse().unwrap()] });
+        let mut cabling =
+            Config::resolve(settings.rank(0).world_size(1), &Default::default())?.cabling()?;
+        let names = Names::take(&mut cabling, &ports, &devices);
+        let (choices, problems) = choose(&names, &cabling, &ports, &devices)?;
+        let show = |Choice { port, gids }| {
+            gids.iter().fold(port.name(), |all, (gid, bits)| format!("{all} {}/{bits}", gid.index))
+        };
+        let all: Vec<_> = choices.into_iter().map(show).chain(problems).collect();
+        Ok(format!("{}, {}", all.join(", "), cabling.include.len()))
+    }
+
+    #[test]
+    fn ports_are_chosen_by_their_own_names_or_by_their_network_devices() {
+        for (rails, expected) in [
+            ("", "r1 1/16, ib:2 0/64, r0 1/24, ib is down, 0"),
+            (" RDMA:r0, ib:2, eth1", "r0 1/24, ib:2 0/64, 1"),
+            (
+                "r0,rdma:r9",
+                "r0 1/24, ALLRAIL_RAILS names a port that is not among [ib, ib:2, r0, r1], 0",
+            ),
+            ("r*", "r1 1/16, r0 1/24, 0"),
+            ("^eth0,ib", "r1 1/16, 0"),
+            ("10.2.0.0/16,-rdma:ib", "r1 2/32, 1"),
+        ] {
+            assert_eq!(chosen(Settings::new().rails(rails)).unwrap(), expected, "{rails}");
+        }
+    }
+
+    #[test]
+    fn a_gid_can_be_forced_for_all_or_for_one() {
+        let forced = |gid| chosen(Settings::new().rails("r*").rdma_gid(gid));
+        assert_eq!(forced("0, R1:1 = 2").unwrap(), "r1 2/32, r0 0/64, 0");
+        assert_eq!(
+            forced("2").unwrap(),
+            "r1 2/32, r0 has no GID 2, which ALLRAIL_RDMA_GID asks for, 0"
+        );
+        assert!(
+            forced("r7=1").unwrap_err().to_string().ends_with("this host has ib, ib:2, r0, r1")
+        );
+    }
+}

@@ -1,0 +1,143 @@
+//! Finds out which cables work, and what shape they make.
+
+use crate::Startup;
+use allrail_group::stopped;
+use allrail_proto::{Cable, Reach};
+use allrail_rail::DialError;
+use allrail_scheduler::Probe;
+use allrail_topology::{Candidate, Shape, Survey, Topology};
+use allrail_types::{Error, Member, Result};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+/// How long a cable has to answer at first, before stretching. It is short because many lead nowhere.
+const FIRST_LIMIT: Duration = Duration::from_millis(1500);
+/// The same in each later round.
+const LATER_LIMIT: Duration = Duration::from_secs(10);
+/// The pause before the third round and each after it, since a cable may also fail at once.
+const PAUSE: Duration = Duration::from_millis(500);
+/// The most silent cables that a rank reports.
+const MAX_SILENT: usize = 1024;
+
+impl Startup {
+    /// Cables get a second round if one is silent that should work. While the hosts do not fit together and
+    /// a silent cable may be the cause, rounds go on for `patience`. All ranks decide alike, from the same reports.
+    pub(super) fn survey_cables(
+        &mut self,
+        survey: Survey,
+        patience: Duration,
+    ) -> Result<Arc<Topology>> {
+        let survey = Arc::new(survey);
+        let start = Instant::now();
+        if survey.hosts() == 1 {
+            return self.map(&survey, &[]).map(Arc::new);
+        }
+        let mut limit = FIRST_LIMIT;
+        loop {
+            let reach = self.report_reach(&survey, limit, start, patience)?;
+            let is_first = limit == FIRST_LIMIT;
+            match self.map(&survey, &reach) {
+                Ok(_) if is_first && survey.has_gap(&reach) => {}
+                Ok(topology) => {
+                    rdma_problem(&reach).inspect(|problem| self.reporter.remark(problem));
+                    return Ok(Arc::new(topology));
+                }
+                Err(_) if is_first => {}
+                Err(error) if patience.is_zero() => return Err(error),
+                Err(error) if reach.iter().all(|reach| reach.silent.is_empty()) => {
+                    return Err(error);
+                }
+                Err(error) if reach.iter().any(|reach| reach.is_out_of_time) => {
+                    let remark = format!("start-up waited {patience:?} (ALLRAIL_STARTUP_TIMEOUT)");
+                    return Err(with_remark(error, &remark));
+                }
+                Err(error) => {
+                    self.reporter.waiting(&format!("waiting for the network: {error}"));
+                    std::thread::sleep(PAUSE);
+                }
+            }
+            self.tried.retain(|_, outcome| outcome.is_ok());
+            limit = LATER_LIMIT;
+        }
+    }
+
+    /// Tries this rank's candidates, and returns what each rank has found.
+    fn report_reach(
+        &mut self,
+        survey: &Survey,
+        limit: Duration,
+        start: Instant,
+        patience: Duration,
+    ) -> Result<Vec<Reach>> {
+        let me = self.config.rank as Member;
+        let routed = |ip| allrail_net::source_for(ip).ok();
+        let mut silent = Vec::new();
+        let tried = self.try_cables(survey.candidates(me, routed), limit, &mut silent)?;
+        silent.truncate(MAX_SILENT);
+        let proved = tried.iter().filter(|(_, outcome)| outcome.is_ok());
+        let proved = Vec::from_iter(proved.map(|(candidate, _)| candidate.cable));
+        let own = Reach {
+            cables: Survey::choose(&proved),
+            silent,
+            rdma_problem: super::rdma::problem(me, &tried, self.node.actors.plane.names()),
+            round_trip_us: self.node.peers.round_trip().get().as_micros() as u64,
+            is_out_of_time: start.elapsed() >= patience,
+        };
+        self.exchange(&own, "tried its rails")
+    }
+
+    /// Tries only those whose outcome is not known, since one that leads nowhere takes the whole `limit`.
+    /// It adds those of them that are silent to `silent`.
+    fn try_cables(
+        &mut self,
+        candidates: Vec<Candidate>,
+        limit: Duration,
+        silent: &mut Vec<Cable>,
+    ) -> Result<Vec<(Candidate, Result<(), DialError>)>> {
+        let contacts = self.node.peers.contacts();
+        let key = |found: &Candidate| {
+            (found.cable.rail, contacts[found.peer as usize].1, found.endpoint.clone())
+        };
+        let new: Vec<_> = candidates
+            .iter()
+            .filter(|found| !self.tried.contains_key(&key(found)))
+            .cloned()
+            .collect();
+        let scheduler = self.node.actors.scheduler.clone();
+        let probe = Probe(new.clone(), limit, self.phase.clone());
+        let outcomes = self.run(async move || scheduler.send(probe).await.map_err(stopped))?;
+        for (candidate, outcome) in new.iter().zip(outcomes) {
+            silent.extend(matches!(outcome, Err(DialError::Failed(_))).then_some(candidate.cable));
+            self.tried.insert(key(candidate), outcome);
+        }
+        let all: Vec<_> = candidates
+            .into_iter()
+            .map(|found| (found.clone(), self.tried[&key(&found)].clone()))
+            .collect();
+        self.tried = all.iter().map(|(found, outcome)| (key(found), outcome.clone())).collect();
+        Ok(all)
+    }
+
+    fn map(&self, survey: &Arc<Survey>, reach: &[Reach]) -> Result<Topology> {
+        let declared = match self.config.shape {
+            allrail_settings::Shape::Mesh => Some(Shape::Mesh),
+            allrail_settings::Shape::Ring => Some(Shape::Ring),
+            allrail_settings::Shape::Chain => Some(Shape::Chain),
+            _ => None,
+        };
+        let topology = Topology::new(self.config.rank as Member, survey.clone(), reach, declared);
+        match rdma_problem(reach) {
+            Some(problem) => topology.map_err(|error| with_remark(error, problem)),
+            None => topology,
+        }
+    }
+}
+
+fn rdma_problem(reach: &[Reach]) -> Option<&str> {
+    reach.iter().map(|reach| &reach.rdma_problem[..]).find(|problem| !problem.is_empty())
+}
+
+fn with_remark(error: Error, remark: &str) -> Error {
+    let ranks: Vec<_> = error.ranks().iter().map(|&rank| rank as Member).collect();
+    Error::blaming(error.kind(), &ranks, format!("{error}; {remark}"))
+}
