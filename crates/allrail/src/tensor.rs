@@ -91,7 +91,8 @@ struct Room(Option<Tensor>);
 #[repr(C, align(64))]
 struct Line([u8; 64]);
 
-impl Allocate for Room {
+// SAFETY: the room is fresh memory of that size, which it keeps until the call has ended.
+unsafe impl Allocate for Room {
     fn allocate(&mut self, dtype: DType, shape: &[usize]) -> Result<Span> {
         let bytes =
             elements(shape).and_then(|count| count.checked_mul(dtype.size())).unwrap_or(usize::MAX);

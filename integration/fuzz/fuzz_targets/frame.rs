@@ -96,7 +96,8 @@ impl Buffers {
     }
 }
 
-impl Allocate for Buffers {
+// SAFETY: the room is part of the output, which the call has to itself.
+unsafe impl Allocate for Buffers {
     fn allocate(&mut self, dtype: DType, shape: &[usize]) -> Result<Span, Error> {
         let bytes = shape.iter().fold(dtype.size(), |bytes, &size| bytes.saturating_mul(size));
         let room = (bytes <= self.output.len()).then(|| self.output.slice(0..bytes));

@@ -2,6 +2,7 @@
 
 use allrail::{Algorithm, Complex, Element, ErrorKind, Group, Op, Reduction, Transport, bf16, f16};
 use allrail_integration::{Job, RAILS};
+use allrail_types::mix;
 
 fn reduced<T: Element>(world: &Group, inputs: [T; 3], op: Op) -> T {
     let mut values = [inputs[world.rank()]];
@@ -246,4 +247,36 @@ fn a_mean_that_fits_its_type_is_finite_in_every_algorithm() {
             }
         });
     }
+}
+
+#[test]
+fn a_default_mean_has_the_same_bits_alone_and_inside_a_long_buffer() {
+    let folder = tempfile::tempdir().unwrap();
+    for (job, hosts) in layouts(folder.path()) {
+        job.run(|world| {
+            // These bits cover every sign and exponent, so some sums overflow and some are subnormal.
+            let value = |index: u64| bf16::from_bits(mix(world.rank() as u64, index) as u16);
+            let mut short = Vec::from_iter((0..64).map(value));
+            let mut long = short.repeat(8192);
+            world.all_reduce(&mut short, Op::Mean).unwrap();
+            world.all_reduce(&mut long, Op::Mean).unwrap();
+            let same =
+                |part: &[bf16]| part.iter().zip(&short).all(|(a, b)| a.to_bits() == b.to_bits());
+            assert!(long.chunks(64).all(same), "on {hosts:?}");
+        });
+    }
+}
+
+#[test]
+fn a_16_bit_sum_is_right_in_an_output_too_long_for_the_cache() {
+    const BLOCK: usize = (8 << 20) + 3;
+    Job::new(3).over(Transport::Shm).run(|world| {
+        let pattern = [1.0, 2.0, 3.0, 4.0, 5.0]
+            .map(|value| bf16::from_f32(value * (world.rank() + 1) as f32));
+        let input = pattern.repeat(3 * BLOCK / 5 + 1);
+        let mut output = vec![bf16::ZERO; BLOCK];
+        world.reduce_scatter(&input[..3 * BLOCK], &mut output, Op::Sum).unwrap();
+        let sums = [6.0, 12.0, 18.0, 24.0, 30.0].map(bf16::from_f32).repeat(BLOCK / 5 + 2);
+        assert!(output == sums[world.rank() * BLOCK % 5..][..BLOCK]);
+    });
 }

@@ -181,8 +181,8 @@ impl Channels {
 
     /// Stops sending to one member, or to all, for good. Those links must be fenced.
     pub fn close(&mut self, only: Option<Member>) {
-        let (first, lender) = only.map_or((0, 1), |member| (member, self.members));
-        for peer in self.all().skip(first as usize).step_by(lender as usize) {
+        let (first, stride) = only.map_or((0, 1), |member| (member, self.members));
+        for peer in self.all().skip(first as usize).step_by(stride as usize) {
             let channel = &mut self.channels[peer as usize];
             channel.closed = true;
             channel.log.abandon(&mut self.memory);

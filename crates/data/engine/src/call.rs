@@ -132,6 +132,8 @@ impl<T> RunningCall<T> {
             // its result, and for the result before.
             let affordable =
                 (rules.limits.window_bytes / (3 * cost(layout.block_bytes()))) as usize;
+            // With less credit than that, pieces are asked for from the start, and the extra round
+            // trip needs all the lanes.
             if affordable >= rules.lanes {
                 most = most.min(affordable);
             }

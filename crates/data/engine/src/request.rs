@@ -17,8 +17,11 @@ pub trait Reduce: Sync {
 }
 
 /// Makes room for a tensor once its type and shape are known.
-pub trait Allocate: Send {
-    /// The room must stay good for as long as the call's other memory.
+///
+/// # Safety
+/// The room must hold that tensor, and be the call's alone for as long as its other memory is.
+pub unsafe trait Allocate: Send {
+    /// Returns the room.
     fn allocate(&mut self, dtype: DType, shape: &[usize]) -> Result<Span>;
 }
 

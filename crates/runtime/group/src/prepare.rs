@@ -4,7 +4,7 @@ use crate::{RawCall, RawGroup};
 use allrail_engine::{Details, Helper, Memory, Message, Request};
 use allrail_rail::Span;
 use allrail_reduce::Kernel;
-use allrail_types::{Call, Error, Extents, Holds, Operation, Rank, Result, Signature};
+use allrail_types::{Call, DType, Error, Extents, Holds, Operation, Rank, Result, Signature};
 
 #[cold]
 fn refusal(operation: Operation, reason: std::fmt::Arguments<'_>) -> Error {
@@ -27,12 +27,13 @@ impl RawGroup {
     // Inlined so that a typed call, whose operation is a constant, keeps only its own checks.
     #[inline(always)]
     pub fn prepare<'a>(&self, call: RawCall<'a>) -> Result<Request<'a>> {
-        let RawCall { operation, dtype, .. } = call;
+        let operation = call.operation;
         let signature = operation.signature();
         let root = self.root_of(&call, signature)?;
         let at_root = root == Some(self.rank() as Rank);
         let count = self.count_of(&call, signature, at_root)?;
 
+        let dtype = if operation == Operation::Barrier { DType::U8 } else { call.dtype };
         let mut description = Call { root, ..Call::new(operation, dtype, count as u64) };
         let mut memory = Memory { input: call.input, output: call.output, helper: call.helper };
         match signature.output {
