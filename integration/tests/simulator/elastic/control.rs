@@ -91,8 +91,8 @@ impl Control {
 
     pub fn hang_up(&mut self, engine: usize) {
         for stream in self.present(engine) {
-            stream.is_heard = Default::default();
-            stream.down = Default::default();
+            stream.is_heard = false;
+            stream.down.clear();
             stream.up.push_back(None);
         }
     }
@@ -155,8 +155,8 @@ impl World {
             match stream.down.pop_front() {
                 Some(Ok(message)) => member.membership.message(message, member.clock),
                 Some(Err(ending)) => {
-                    stream.is_heard = Default::default();
-                    stream.down = Default::default();
+                    stream.is_heard = false;
+                    stream.down.clear();
                     stream.up.push_back(None);
                     member.membership.ended(ending, member.clock);
                 }
@@ -204,9 +204,9 @@ impl World {
             stream.into_iter().for_each(|stream| stream.down.push_back(message.clone()));
         }
         if dies {
-            control.coordinator = Default::default();
-            control.is_doomed = Default::default();
-            control.probes = Default::default();
+            control.coordinator = None;
+            control.is_doomed = false;
+            control.probes.clear();
             control.restart_at = self.cluster.now() + ms(self.cluster.rng.u64(..800));
             for stream in &mut control.streams {
                 stream.up.clear();

@@ -195,9 +195,11 @@ impl World {
             self.start_member();
         }
         self.tick_control();
-        for member in self.members.iter_mut().filter(|member| self.cluster.is_awake(member.engine))
-        {
-            member.tick();
+        let engines = self.members.iter().map(|member| member.engine);
+        for engine in Vec::from_iter(engines.filter(|&engine| self.cluster.is_awake(engine))) {
+            self.members.iter_mut().filter(|member| member.engine == engine).for_each(Member::tick);
+            // At once, as the actor does. Otherwise a stream that was given up could still deliver.
+            self.obey(engine);
         }
     }
 
