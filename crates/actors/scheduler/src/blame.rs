@@ -67,10 +67,7 @@ impl Dialler {
             topology.hops_to(witness, 0).into_iter().map(move |path| (witness, path))
         });
         let probes = ways.map(async |(witness, path)| {
-            self.pending_calls
-                .probe(path.rail, witness, &path.endpoint, WITNESS_LIMIT)
-                .await
-                .is_ok()
+            self.rail_actors.probe(path.rail, witness, &path.endpoint, WITNESS_LIMIT).await.is_ok()
         });
         is_outnumbered(local, members.len())
             && !FuturesUnordered::from_iter(probes).any(std::future::ready).await

@@ -73,7 +73,7 @@ type SiteAndRail = (u32, Option<usize>);
 pub struct Dialler {
     pub me: Member,
     pub plane: Arc<DataPlane>,
-    pub pending_calls: Rc<RailActors>,
+    pub rail_actors: Rc<RailActors>,
     /// Each epoch of an elastic job has its own.
     pub topology: RefCell<Arc<Topology>>,
     /// Why each channel's latest attempt failed.
@@ -86,13 +86,13 @@ impl Dialler {
     pub fn new(
         me: Member,
         plane: Arc<DataPlane>,
-        pending_calls: Rc<RailActors>,
+        rail_actors: Rc<RailActors>,
         topology: Arc<Topology>,
     ) -> Self {
         Self {
             me,
             plane,
-            pending_calls,
+            rail_actors,
             topology: topology.into(),
             problems: Default::default(),
             generations: Default::default(),
@@ -146,7 +146,7 @@ impl Dialler {
     ) -> Result<Link, DialError> {
         let is_shared_memory = Kind::of(&self.plane.names[path.rail]) == Kind::Shm;
         label.memory_bytes = if is_shared_memory { self.topology().memory_for(next) } else { 0 };
-        self.pending_calls.dial(path.rail, next, &path.endpoint, label, limit).await
+        self.rail_actors.dial(path.rail, next, &path.endpoint, label, limit).await
     }
 
     /// Takes a relayed link one member further, or drops it.

@@ -289,7 +289,7 @@ impl Dialler {
 
     /// A firewall refuses connections too, so only the peer's gRPC port can show that it has ended.
     async fn is_gone(&self, peer: Member) -> bool {
-        let peers = &self.pending_calls.peers;
+        let peers = &self.rail_actors.peers;
         let ping = async { MembershipClient::new(peers.connection(peer)?).ping(Empty {}).await };
         matches!(peers.round_trip().within(PING_LIMIT, ping).await, Some(Err(status)) if is_gone(&status))
     }
@@ -304,7 +304,7 @@ impl Dialler {
     ) -> Result<()> {
         let rail =
             pinned.and_then(|rail| self.topology().opposite(peer, rail)).map(|rail| rail as u32);
-        let peers = &self.pending_calls.peers;
+        let peers = &self.rail_actors.peers;
         let permits = self.permits(peer, None);
         let links = || self.plane.links_of(channel).filter(|links| !is_working(links));
         let is_wanted =

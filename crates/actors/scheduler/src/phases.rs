@@ -99,7 +99,7 @@ impl Handler<Listen> for Scheduler {
             RailActor::start_in_arbiter(&thread, |_| actor)
         };
         let rails = (0..self.plane.rails.count()).map(start).collect();
-        self.pending_calls = Rc::new(RailActors { peers: self.wiring.peers.clone(), rails });
+        self.rail_actors = Rc::new(RailActors { peers: self.wiring.peers.clone(), rails });
     }
 }
 
@@ -111,14 +111,14 @@ impl Handler<Probe> for Scheduler {
         Probe(candidates, limit, span): Probe,
         _: &mut Context<Self>,
     ) -> Self::Result {
-        let pending_calls = self.pending_calls.clone();
+        let rail_actors = self.rail_actors.clone();
         let prove = move |Candidate { cable, peer, endpoint }| {
-            let pending_calls = pending_calls.clone();
+            let rail_actors = rail_actors.clone();
             async move {
                 let mut first = None;
                 let attempts = async {
                     for _ in 0..PROBE_ATTEMPTS {
-                        match pending_calls
+                        match rail_actors
                             .probe(cable.rail as usize, peer, &endpoint, Duration::MAX)
                             .await
                         {
@@ -131,7 +131,7 @@ impl Handler<Probe> for Scheduler {
                     None
                 };
                 let outcome =
-                    pending_calls.peers.round_trip().within(limit, attempts).await.flatten();
+                    rail_actors.peers.round_trip().within(limit, attempts).await.flatten();
                 let silence = || DialError::Failed("it does not answer".into());
                 outcome.unwrap_or_else(|| Err(first.unwrap_or_else(silence)))
             }
@@ -152,8 +152,8 @@ impl Handler<SetPaths> for Scheduler {
         }
         let me = self.wiring.me;
         let plane = self.plane.clone();
-        let pending_calls = self.pending_calls.clone();
-        self.dialler = Some(Rc::new(Dialler::new(me, plane, pending_calls, topology)));
+        let rail_actors = self.rail_actors.clone();
+        self.dialler = Some(Rc::new(Dialler::new(me, plane, rail_actors, topology)));
     }
 }
 

@@ -73,7 +73,7 @@ pub struct Wiring {
 pub struct Scheduler {
     pub(crate) plane: Arc<DataPlane>,
     pub(crate) wiring: Wiring,
-    pub(crate) pending_calls: Rc<RailActors>,
+    pub(crate) rail_actors: Rc<RailActors>,
     pub(crate) dialler: Option<Rc<Dialler>>,
     pub(crate) timeouts: Option<Timeouts>,
     pub(crate) credentials: Option<Arc<Credentials>>,
@@ -100,12 +100,12 @@ impl Scheduler {
     pub fn start_on(thread: &ArbiterHandle, plane: &Arc<DataPlane>, wiring: Wiring) -> Addr<Self> {
         let start = |plane| {
             Self::start_in_arbiter(thread, move |_| {
-                let pending_calls =
+                let rail_actors =
                     Rc::new(RailActors { peers: wiring.peers.clone(), rails: Vec::new() });
                 Self {
                     plane,
                     wiring,
-                    pending_calls,
+                    rail_actors,
                     dialler: None,
                     timeouts: None,
                     credentials: None,
@@ -125,7 +125,7 @@ impl Scheduler {
     }
 
     pub(crate) fn rails(&self) -> &[Addr<RailActor>] {
-        &self.pending_calls.rails
+        &self.rail_actors.rails
     }
 
     /// Acts on what is new in the engine. A caller that drives sees to it, and the timer does if that

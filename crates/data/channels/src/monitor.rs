@@ -14,6 +14,8 @@ use std::time::Duration;
 /// For how long after its last frame a channel's several links are still watched. Both ends then find a
 /// dead link at the same time, rather than each when it next sends.
 const WARMTH: Duration = Duration::from_secs(2);
+/// A relayed link has at least this many of its own timeouts to get a frame acknowledged.
+const RELAYED_TIMEOUTS: u32 = 4;
 /// How often the receiver of a relayed link says that a long frame is still coming in.
 const REPORT_PERIOD: Duration = Duration::from_millis(100);
 
@@ -186,6 +188,11 @@ impl Channels {
         let channel = &mut self.channels[monitor.channel as usize];
         let mut links = channel.links.iter().map(|&place| &self.links[place as usize]);
         let has_link = links.clone().any(|link| link.state() == LinkState::Working);
+        // No kernel vouches for a relayed link, and its acknowledgements queue behind the peer's data.
+        // So it gets several of its own timeouts, which follow those queues.
+        let relayed = links.clone().filter(|link| link.way.relay.is_some());
+        let limit =
+            relayed.map(|link| RELAYED_TIMEOUTS * link.watchdog.limit()).fold(limit, Duration::max);
         // A new link proves nothing: it may pass its handshake and no more.
         let has_moved = std::mem::replace(&mut monitor.acked, channel.log.acked)
             != channel.log.acked

@@ -49,7 +49,8 @@ pub struct Watchdog {
     limit: Duration,
     /// When the link last showed that it works.
     pub alive_at: Duration,
-    /// Whether its rail showed at the last look that data is getting through.
+    first_answer_at: Option<Duration>,
+    /// Whether the last look showed that data is getting through.
     pub is_flowing: bool,
     pub is_silent: bool,
     is_excused: bool,
@@ -75,6 +76,11 @@ impl Watchdog {
     pub fn doubt(&mut self) {
         self.heard = false;
         self.doubt.get_or_insert_default();
+    }
+
+    /// The silence after which the link counts as silent, as measurements have stretched it.
+    pub fn limit(&self) -> Duration {
+        self.limit
     }
 
     pub fn is_in_doubt(&self) -> bool {
@@ -116,6 +122,9 @@ impl Watchdog {
                 let answer_time = silence.saturating_sub(self.limit / 4);
                 self.slack = self.slack.max((3 * answer_time).min(2 * self.limit));
             }
+            // A relayed link that is still heard after a whole timeout has passed more than a handshake.
+            let first_answer_at = *self.first_answer_at.get_or_insert(now);
+            self.is_flowing = situation.is_relayed && now - first_answer_at >= self.limit;
             self.alive_at = now;
             self.rest();
         } else if self.silence.is_some() {
@@ -236,6 +245,28 @@ mod tests {
         assert_eq!(silent_after(DEFAULT, dead(600)), Some(720));
         assert_eq!(silent_after(DEFAULT, dead(5000)), Some(5020));
         assert_eq!(silent_after(Timeout::explicit(DEFAULT.time), dead(5000)), Some(720));
+    }
+
+    #[test]
+    fn a_relayed_link_shows_progress_once_it_has_been_heard_for_a_whole_timeout() {
+        let flowing_after = |is_relayed| {
+            let mut watchdog = Watchdog::default();
+            (0..100).map(|ticks| TICK * ticks).find(|&now| {
+                watchdog.heard = true;
+                watchdog.look(&Situation {
+                    now,
+                    elapsed: TICK,
+                    timeout: DEFAULT,
+                    is_watched: true,
+                    is_stuck: true,
+                    is_behind: false,
+                    is_relayed,
+                    is_alone: true,
+                });
+                watchdog.is_flowing
+            })
+        };
+        assert_eq!([true, false].map(flowing_after), [Some(DEFAULT.time), None]);
     }
 
     #[test]

@@ -65,8 +65,8 @@ impl Planner {
 
     fn schedule(&mut self, recipe: Recipe, rank: Rank, in_place: bool) -> Arc<Schedule> {
         if self.cached_steps > MAX_CACHED_STEPS {
-            self.schedules = Default::default();
-            self.cached_steps = Default::default();
+            self.schedules = FxHashMap::default();
+            self.cached_steps = 0;
         }
         let make = |(recipe, ..): &(Recipe, _, _)| {
             let schedule = recipe.schedule(rank, in_place);
