@@ -37,7 +37,8 @@ def check_steps(logs):
 
 
 def metrics(operator, pod):
-    address = operator.get("pod", pod)["status"]["podIP"]
+    # A new pod can take the lease before the kubelet has published its address.
+    address = until(lambda: operator.get("pod", pod)["status"].get("podIP"))
     with urllib.request.urlopen(f"http://{address}:8080/metrics", timeout=HANG) as page:
         return page.read().decode()
 
