@@ -1,16 +1,13 @@
 //! The state of one call.
 
 use crate::Rules;
-use crate::group::GroupIndex;
-use crate::message::MessageState;
-use crate::plan::Plan;
-use crate::request::Memory;
+use crate::group::{Group, GroupIndex};
+use crate::request::Message;
 use crate::timing::Timing;
-use crate::vote::{Stage, Vote};
-use allrail_channels::{Buffer, Lender, cost};
-use allrail_rail::Span;
-use allrail_schedule::{Pattern, Recipe, Region, Space};
-use allrail_types::{Algorithm, Call, DType, Error, GroupId, Operation, Rank};
+use allrail_channels::{ChannelId, cost};
+use allrail_executor::{Executor, Memory, Plan};
+use allrail_schedule::{Pattern, Recipe, Space};
+use allrail_types::{Algorithm, Call, Error, GroupId, Member, Operation, Rank};
 use allrail_wire::Header;
 use std::time::Duration;
 
@@ -23,60 +20,63 @@ pub(crate) const MAX_LANES: usize = 128;
 /// acknowledgements. A larger one saves the copying.
 const COPY_UP_TO_BYTES: usize = 256 << 10;
 
-/// One step of one running segment.
-#[derive(Clone, Copy, Debug)]
-pub struct StepRef {
-    pub call: CallId,
-    pub lane: u32,
-    pub step: u32,
+/// What a call's frames are about.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    Main,
+    Descriptions,
+    Details,
 }
 
-impl From<StepRef> for Lender {
+impl Stage {
     #[inline]
-    fn from(at: StepRef) -> Self {
-        Self { call: at.call, part: [at.lane, at.step] }
+    pub fn flags(self) -> u8 {
+        (self as u8) << Header::STAGE_SHIFT
+    }
+
+    #[inline]
+    pub fn of(header: &Header) -> Self {
+        [Self::Main, Self::Descriptions, Self::Details, Self::Details]
+            [usize::from(header.flags >> Header::STAGE_SHIFT & 3)]
     }
 }
 
-impl From<Lender> for StepRef {
-    #[inline]
-    fn from(Lender { call, part: [lane, step] }: Lender) -> Self {
-        Self { call, lane, step }
+pub struct Vote {
+    /// Every rank's part of this stage.
+    pub descriptions: Vec<u64>,
+    /// This rank's part of the next stage. Empty if there is none.
+    pub details: Vec<u64>,
+    /// The plan and memory of the call itself, which runs after the vote.
+    pub main: Option<(Plan, Memory)>,
+}
+
+/// The state of a send or a receive.
+#[derive(Clone, Copy)]
+pub struct MessageState {
+    pub message: Message,
+    /// Its channel, once a receive has a message.
+    pub channel: Option<ChannelId>,
+    /// The message's number on that channel. Its pieces and its receipt carry this as their digest.
+    pub number: u64,
+    /// Whether a send waits to hear that its peer holds the message.
+    pub awaits_receipt: bool,
+    /// How many of a receive's segments had started when it was last watched.
+    pub watched_segments: usize,
+    /// Whether a receive has warned of a message that is pinned differently.
+    pub warned: bool,
+}
+
+impl MessageState {
+    pub fn new(message: Message, channel: Option<ChannelId>, awaits_receipt: bool) -> Self {
+        Self { message, channel, number: 0, awaits_receipt, watched_segments: 0, warned: false }
     }
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Phase {
-    /// Waits for other steps, or only for this member's own side.
-    Local,
-    /// A receive that waits for its piece, or for the request to send it.
-    Posted,
-    /// A receive that has told its sender to go ahead.
-    Cleared,
-    /// A receive whose destination a rail is writing to.
-    Landing,
-    /// A send that waits to be told to go ahead.
-    AwaitingClearance,
-}
-
-#[derive(Clone, Copy)]
-pub struct StepState {
-    pub waits: u32,
-    pub phase: Phase,
-}
-
-/// Runs one segment after another.
-#[derive(Clone, Copy)]
-pub struct Lane {
-    pub segment: u32,
-    pub steps_left: u32,
 }
 
 /// A call that the engine has taken. These are reused in place, since moving one costs as much as the
 /// rest of a small call.
 pub struct RunningCall<T> {
     pub description: Call,
-    pub memory: Memory,
+    pub executor: Executor,
     pub timeout: Option<Duration>,
     /// `None` for the engine's own calls, which take in messages that nobody has asked for yet.
     pub ticket: Option<T>,
@@ -85,21 +85,12 @@ pub struct RunningCall<T> {
     pub epoch: u32,
     pub sequence: u64,
     pub rank: Rank,
-    pub ranks: u32,
-    pub plan: Plan,
     /// Whether the plan is what any equal call would get.
     pub plan_is_plain: bool,
     pub stage: Stage,
     /// While it votes, this has its own plan and memory.
     pub vote: Option<Box<Vote>>,
     pub transit: Option<MessageState>,
-    /// Empty until it runs.
-    pub lanes: Vec<Lane>,
-    pub busy_lanes: u32,
-    pub next_segment: usize,
-    /// Lane after lane.
-    pub steps: Vec<StepState>,
-    pub scratch: Option<Buffer>,
     /// How many frames and landings refer to its memory.
     pub loans: u32,
     /// Set when it is withdrawn. It then only waits for its loans.
@@ -110,20 +101,10 @@ pub struct RunningCall<T> {
 }
 
 impl<T> RunningCall<T> {
-    #[inline]
-    pub fn state(&mut self, at: StepRef) -> &mut StepState {
-        &mut self.steps[at.lane as usize * self.plan.schedule.steps.len() + at.step as usize]
-    }
-
-    #[inline]
-    pub fn scratch_bytes_per_lane(&self) -> usize {
-        self.plan.schedule.room_blocks() * self.plan.layout.block_bytes()
-    }
-
     /// How many segments to run at once, if the round trip is `distance` times a LAN's.
     #[inline]
     pub fn lanes_at(&self, distance: usize, rules: &Rules) -> usize {
-        let Plan { schedule, layout, algorithm, .. } = &self.plan;
+        let Plan { schedule, layout, algorithm, .. } = &self.executor.plan;
         let mut most = (rules.lanes * distance).min(MAX_LANES);
         let is_all_reduce = Pattern::from(self.description.operation) == Pattern::AllReduce;
         if *algorithm == Algorithm::Pairwise && is_all_reduce {
@@ -141,27 +122,6 @@ impl<T> RunningCall<T> {
         Recipe::lanes(schedule, layout, most)
     }
 
-    #[inline]
-    pub fn bytes(&self) -> usize {
-        self.memory.output.len().max(self.memory.input.map_or(0, Span::len))
-    }
-
-    /// The memory that `region` stands for in `lane`.
-    #[inline]
-    pub fn span(&self, lane: u32, region: Region) -> Span {
-        let range = self.plan.layout.locate(region, self.lanes[lane as usize].segment);
-        match (region.space, self.memory.input, &self.scratch) {
-            (Space::Input, Some(input), _) => input.slice(range),
-            (Space::Scratch | Space::Wide, _, Some(scratch)) => {
-                let before = if region.is_wide() { self.plan.schedule.scratch_blocks } else { 0 };
-                let base = lane as usize * self.scratch_bytes_per_lane()
-                    + before as usize * self.plan.layout.block_bytes();
-                scratch.span().slice(base + range.start..base + range.end)
-            }
-            _ => self.memory.output.slice(range),
-        }
-    }
-
     /// The digest of frames to (`Input`) or from (`Output`) `peer`. In an uneven all-to-all only
     /// those two know the size of their block, so it is added.
     #[inline]
@@ -170,8 +130,9 @@ impl<T> RunningCall<T> {
             return transit.number;
         }
         let pairwise = self.description.operation == Operation::AllToAllUneven;
-        let bytes = if pairwise { self.plan.layout.uneven_bytes(side, peer) } else { None };
-        self.plan.digest.wrapping_add(bytes.unwrap_or(0) as u64)
+        let bytes =
+            if pairwise { self.executor.plan.layout.uneven_bytes(side, peer) } else { None };
+        self.executor.plan.digest.wrapping_add(bytes.unwrap_or(0) as u64)
     }
 
     /// The header fields that name message `slot` of `lane`, to or from `peer`.
@@ -182,7 +143,7 @@ impl<T> RunningCall<T> {
             blame,
             group: if self.transit.is_some() { Header::MESSAGES } else { self.group.0 },
             sequence: self.sequence as u32,
-            segment: self.lanes[lane as usize].segment,
+            segment: self.executor.segment(lane),
             flags: self.stage.flags() | wait,
             slot,
             digest: self.digest(Space::Input, peer),
@@ -190,14 +151,13 @@ impl<T> RunningCall<T> {
         }
     }
 
-    /// A peer may send any byte for a `bool`, but only 0 and 1 are valid in the caller's memory.
-    #[inline]
-    pub fn moves_bools(&self) -> bool {
-        self.description.dtype == DType::Bool && self.stage == Stage::Main
+    /// The members that a running collective needs something from next, with repeats.
+    pub fn awaited(&self, group: &Group) -> impl Iterator<Item = Member> {
+        self.executor.awaited_ranks().map(|rank| group.members[rank as usize])
     }
 
     #[inline]
     pub fn copies_for_replay(&self) -> bool {
-        self.bytes() <= COPY_UP_TO_BYTES
+        self.executor.bytes() <= COPY_UP_TO_BYTES
     }
 }

@@ -44,7 +44,7 @@ impl<T> Engine<T> {
         self.relays.clear();
         self.withdraw_all(&error);
         if !self.keeps_arrived_data() {
-            self.mailbox = Default::default();
+            self.clear_mailbox();
         }
     }
 
@@ -203,7 +203,7 @@ impl<T> Engine<T> {
     pub(crate) fn withdraw(&mut self, id: CallId, error: Error) {
         let call = &mut self.calls[id as usize];
         call.error = Some(error);
-        if !call.lanes.is_empty() {
+        if call.executor.is_running() {
             self.ready.retain(|step| step.call != id);
         }
         if call.loans == 0 { self.settle(id) } else { self.channels.withdraw(id) }

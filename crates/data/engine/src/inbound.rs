@@ -1,10 +1,11 @@
 //! Matches what the rails deliver with the steps that wait for it.
 
-use crate::call::{CallId, Phase, StepRef};
+use crate::call::{CallId, Stage};
 use crate::stash::{Early, PieceId};
-use crate::vote::{Stage, count_mismatch};
+use crate::vote::count_mismatch;
 use crate::{Engine, Event};
 use allrail_channels::{Buffer, ChannelId, Source};
+use allrail_executor::{Phase, StepRef};
 use allrail_rail::{Span, Transfer};
 use allrail_schedule::{Action, Space};
 use allrail_types::{Error, ErrorKind, GroupId, Operation, Rank};
@@ -39,17 +40,15 @@ impl<T> Engine<T> {
             stage if stage != call.stage && call.stage != Stage::Main => return Match::Early,
             stage if stage != call.stage => return Match::Misfit(id),
             _ if asks => {
-                (call.plan.schedule.send_step(rank, header.slot), Phase::AwaitingClearance)
+                (call.executor.plan.schedule.send_step(rank, header.slot), Phase::AwaitingClearance)
             }
             _ if header.digest != call.digest(Space::Output, rank) => return Match::Misfit(id),
-            _ => (call.plan.schedule.receive_step(rank, header.slot), Phase::Posted),
+            _ => (call.executor.plan.schedule.receive_step(rank, header.slot), Phase::Posted),
         };
         let Some(step) = step else { return Match::Misfit(id) };
-        let Some(lane) = call.lanes.iter().position(|lane| lane.segment == header.segment) else {
-            return Match::Early;
-        };
-        let at = StepRef { call: id, lane: lane as u32, step };
-        match call.state(at).phase {
+        let Some(lane) = call.executor.lane_of(header.segment) else { return Match::Early };
+        let at = StepRef { call: id, lane, step };
+        match *call.executor.phase(at) {
             now if now == phase => Match::Step(at),
             Phase::Cleared if header.kind != Kind::RequestToSend as u8 => Match::Step(at),
             Phase::Cleared | Phase::Landing => Match::Repeat,
@@ -67,9 +66,9 @@ impl<T> Engine<T> {
     ) -> Result<(CallId, Rank), Match> {
         if header.group == Header::MESSAGES {
             let (calls, otherwise) = if asks {
-                (&self.mailbox.sending, Match::Unwanted)
+                (&self.sending, Match::Unwanted)
             } else {
-                (&self.mailbox.receiving, Match::Early)
+                (&self.receiving, Match::Early)
             };
             return calls.get(&(peer, header.digest)).map(|&id| (id, 0)).ok_or(otherwise);
         }
@@ -184,10 +183,11 @@ impl<T> Engine<T> {
         header: &Header,
     ) -> Option<(StepRef, Span)> {
         let at = self.waiting_step(peer, header)?;
-        let span = self.destination(at).filter(|span| span.len() == header.len as usize)?;
         let call = &mut self.calls[at.call as usize];
+        let span =
+            call.executor.destination(at).filter(|span| span.len() == header.len as usize)?;
         call.loans += 1;
-        call.state(at).phase = Phase::Landing;
+        *call.executor.phase(at) = Phase::Landing;
         Some((at, span))
     }
 
@@ -229,18 +229,16 @@ impl<T> Engine<T> {
 
     /// Tells the sender of receive `at` to go ahead.
     pub(crate) fn ask(&mut self, at: StepRef, peer: ChannelId, header: Header) {
-        self.calls[at.call as usize].state(at).phase = Phase::Cleared;
+        *self.calls[at.call as usize].executor.phase(at) = Phase::Cleared;
         self.channels.send(peer, Kind::ClearToSend, header, Source::None);
     }
 
     fn grant(&mut self, at: StepRef, peer: ChannelId) {
         let call = &mut self.calls[at.call as usize];
-        call.state(at).phase = Phase::Local;
-        if let Action::Send { peer: rank, slot, from } =
-            call.plan.schedule.steps[at.step as usize].action
-        {
+        *call.executor.phase(at) = Phase::Local;
+        if let Action::Send { peer: rank, slot, from } = *call.executor.action(at) {
             let header = call.header(at.lane, rank, slot);
-            let span = call.span(at.lane, from);
+            let span = call.executor.span(at.lane, from);
             self.lend(at, peer, Kind::Rendezvous, header, span);
         }
     }
@@ -265,12 +263,13 @@ impl<T> Engine<T> {
     pub(crate) fn misfit(&mut self, id: CallId, peer: ChannelId, digest: u64) {
         let call = &self.calls[id as usize];
         let block = |rank| {
-            call.plan
+            call.executor
+                .plan
                 .layout
                 .uneven_bytes(Space::Output, rank)
                 .filter(|_| call.description.operation == Operation::AllToAllUneven)
         };
-        let sent = digest.wrapping_sub(call.plan.digest);
+        let sent = digest.wrapping_sub(call.executor.plan.digest);
         let size = call.description.dtype.size() as u64;
         match self.groups[call.index].rank_of(peer).and_then(block) {
             // The rest of the digest is equal, so the difference is the size of the sender's block.

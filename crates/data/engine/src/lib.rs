@@ -1,5 +1,8 @@
-//! Runs schedules: queues each group's calls, matches frames to their steps, and reduces. The frames
-//! travel on [`Channels`], which see to credit, replay and striping.
+//! Queues each group's calls, and matches frames to their steps.
+//!
+//! Three parts do the rest, and none of them knows the others' business. Each call's
+//! [`Executor`](allrail_executor::Executor) runs its schedule. The [`Mailbox`] matches messages with
+//! receives. The frames travel on [`Channels`], which see to credit, replay and striping.
 //!
 //! The engine has no sockets, threads or clock of its own. Calls and what the rails report go in; transfers,
 //! finished calls and [`Event`]s come out. It does touch the callers' memory, under one rule: a
@@ -11,14 +14,13 @@ mod failure;
 mod group;
 mod inbound;
 mod links;
-mod mailbox;
 mod message;
-mod outlook;
-mod output;
 mod plan;
 mod queue;
 mod regroup;
+mod report;
 mod request;
+mod rules;
 mod run;
 mod stash;
 mod timing;
@@ -26,54 +28,29 @@ mod vote;
 mod watch;
 
 pub use allrail_channels::{ChannelId, Limits, LinkEvent, LinkState, LinkTimeouts, Reason, Way};
+pub use allrail_executor::{Allocate, Helper, Memory, Reduce};
 pub use group::{CompletedCalls, GroupIndex};
-pub use outlook::{BlockedMessage, Progress, Unfinished};
 pub use queue::MAX_QUEUED_CALLS;
-pub use request::{Allocate, Details, Finished, Helper, Memory, Message, Reduce, Request};
+pub use report::{BlockedMessage, Progress, Unfinished};
+pub use request::{Details, Finished, Message, Request};
+pub use rules::Rules;
 pub use timing::{Timing, Traffic};
 pub use vote::{MAX_DIMENSIONS, mismatch};
 pub use watch::{CallStatus, Waiting};
 
 use allrail_channels::{Channels, Relays};
-use allrail_schedule::{Networks, Position};
+use allrail_executor::StepRef;
+use allrail_mailbox::{Mailbox, MessageId};
+use allrail_schedule::Position;
 use allrail_types::{Error, GroupId, Member, Rank};
-use call::{CallId, RunningCall, StepRef};
+use call::{CallId, RunningCall};
 use group::Groups;
-use mailbox::Mailbox;
 use plan::Planner;
+use rustc_hash::FxHashMap;
 use stash::Stash;
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::Duration;
-
-/// How an engine runs its calls.
-#[derive(Clone, Copy, Debug)]
-pub struct Rules {
-    /// The view's epoch.
-    pub epoch: u32,
-    /// The model of the links.
-    pub networks: Networks,
-    /// The bounds on memory.
-    pub limits: Limits,
-    /// Whether every collective votes before it moves data.
-    pub strict: bool,
-    /// Whether reductions go in rank order.
-    pub deterministic: bool,
-    /// The most segments of one call that run at once, on a LAN. Members may differ in this.
-    pub lanes: usize,
-}
-
-impl Default for Rules {
-    fn default() -> Self {
-        Self {
-            epoch: 0,
-            networks: Networks::default(),
-            limits: Limits::default(),
-            strict: false,
-            deterministic: false,
-            lanes: 4,
-        }
-    }
-}
 
 /// Something that the engine needs its owner to act on.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -94,6 +71,14 @@ pub enum Event {
     Warning(String),
     /// The job cannot go on.
     Fault(Error),
+}
+
+/// How an elastic job stands.
+struct ElasticJobState {
+    /// By seat, the epoch in which its member came in, or zero.
+    tenants: Arc<[u32]>,
+    /// Why the last epoch ended.
+    error: Error,
 }
 
 /// One member's calls and its traffic with every other member. `T` travels with each call.
@@ -118,6 +103,11 @@ pub struct Engine<T> {
     relays: Relays,
     stash: Stash,
     mailbox: Mailbox,
+    /// The call that sends each message, and the call that takes each in.
+    sending: FxHashMap<MessageId, CallId>,
+    receiving: FxHashMap<MessageId, CallId>,
+    /// How many receives have been posted. This numbers those that never get a message.
+    receives: u64,
     /// How many submitted calls have not been handed back.
     unfinished: usize,
     /// By how much to multiply the lanes, so that they fill the most distant link.
@@ -125,7 +115,7 @@ pub struct Engine<T> {
     /// How often a rail has read part of a frame.
     partial_reads: u64,
     failure: Option<Error>,
-    elastic: Option<regroup::ElasticJobState>,
+    elastic: Option<ElasticJobState>,
     closing: bool,
     disagreed: bool,
 }
@@ -154,6 +144,9 @@ impl<T> Engine<T> {
             finished: VecDeque::new(),
             stash: Stash::default(),
             mailbox: Mailbox::default(),
+            sending: FxHashMap::default(),
+            receiving: FxHashMap::default(),
+            receives: 0,
             unfinished: 0,
             distance: 1,
             partial_reads: 0,

@@ -1,10 +1,11 @@
 //! The engine's side of links: what its owner attaches, and what the rails report of them.
 
 use crate::Engine;
-use crate::call::{MAX_LANES, Phase, StepRef};
+use crate::call::MAX_LANES;
 use allrail_channels::{
     Buffer, ChannelId, Landing, LinkEvent, LinkState, LinkTimeouts, LostLink, Reason, Way, is_leg,
 };
+use allrail_executor::{Phase, StepRef};
 use allrail_rail::{Health, LinkId, Sink, Span, Transfer};
 use allrail_types::Member;
 use allrail_wire::Header;
@@ -279,7 +280,7 @@ impl<T> Sink for Engine<T> {
         for landing in landings {
             let Landing::Direct { lender, parked, .. } = landing else { continue };
             let step = StepRef::from(lender);
-            self.calls[step.call as usize].state(step).phase = Phase::Posted;
+            *self.calls[step.call as usize].executor.phase(step) = Phase::Posted;
             if let Some((header, buffer)) = parked {
                 self.with_buffer(buffer, |this, payload, owned| {
                     this.arrive(channel, way.rail, &header, payload, owned)

@@ -4,39 +4,18 @@
 //! and the budget allows, the engine runs a receive of its own, so that the sender can go on.
 
 use crate::Engine;
-use crate::call::{CallId, Phase};
+use crate::call::{CallId, MessageState};
 use crate::group::GroupIndex;
-use crate::mailbox::{Address, Counters, Envelope, MessageId, UnmatchedMessage};
-use crate::request::{Details, Helper, Memory, Message, Request};
+use crate::request::{Details, Message, Request};
 use allrail_channels::{ChannelId, MAX_REQUESTS_TO_SEND, Source, cost};
+use allrail_executor::{Helper, Memory};
+use allrail_mailbox::{Address, Claimed, Envelope, Mailbox, MessageId};
 use allrail_rail::Span;
 use allrail_types::{Call, Error, ErrorKind, GroupId, Member, Operation, Result};
 use allrail_wire::{Header, Kind};
 
 /// In a receipt's slot: the receiver is closing, and will never take the message.
 const DECLINED: u16 = 1;
-
-/// The state of a send or a receive.
-#[derive(Clone, Copy)]
-pub struct MessageState {
-    pub message: Message,
-    /// Its channel, once a receive has a message.
-    pub channel: Option<ChannelId>,
-    /// The message's number on that channel. Its pieces and its receipt carry this as their digest.
-    pub number: u64,
-    /// Whether a send waits to hear that its peer holds the message.
-    pub awaits_receipt: bool,
-    /// How many of a receive's segments had started when it was last watched.
-    pub watched_segments: usize,
-    /// Whether a receive has warned of a message that is pinned differently.
-    pub warned: bool,
-}
-
-impl MessageState {
-    fn new(message: Message, channel: Option<ChannelId>, awaits_receipt: bool) -> Self {
-        Self { message, channel, number: 0, awaits_receipt, watched_segments: 0, warned: false }
-    }
-}
 
 impl<T> Engine<T> {
     pub(crate) fn submit_message(
@@ -63,12 +42,9 @@ impl<T> Engine<T> {
             return self.withdraw(id, Error::left(peer, self.describe_message(id)));
         }
         let channel = self.channels.id(peer, message.rail);
-        let counters = self.mailbox.counters.entry(channel).or_default();
-        let number = counters.sent;
-        counters.sent += 1;
         let Call { dtype, count, .. } = self.calls[id as usize].description;
         let envelope = Envelope {
-            id: (channel, number),
+            id: self.mailbox.next_id(channel),
             address,
             dtype,
             count,
@@ -77,18 +53,18 @@ impl<T> Engine<T> {
         let (header, payload) = envelope.frame();
         let payload = self.channels.keep(&payload);
         self.channels.send(channel, Kind::Envelope, header, payload);
-        self.mailbox.sending.insert(envelope.id, id);
+        self.sending.insert(envelope.id, id);
         self.bind(id, &envelope, message.acknowledged);
         self.start(id);
     }
 
     fn post_receive_for(&mut self, id: CallId, address: Address) {
-        self.mailbox.receives += 1;
-        self.calls[id as usize].sequence = 1 << 62 | self.mailbox.receives;
-        match self.mailbox.unclaimed.first(address, |(channel, _)| self.listens_to(id, channel)) {
-            Some(message) => self.claim(id, message),
+        self.receives += 1;
+        self.calls[id as usize].sequence = 1 << 62 | self.receives;
+        match self.mailbox.first_unclaimed(address, |channel| self.listens_to(id, channel)) {
+            Some(envelope) => self.claim(id, &envelope),
             None => {
-                self.mailbox.posted.push(address, id);
+                self.mailbox.post(address, id);
                 self.end_if_deserted(id);
             }
         }
@@ -104,10 +80,8 @@ impl<T> Engine<T> {
     pub(crate) fn pinned_otherwise(&self, receive: CallId) -> Option<String> {
         let call = &self.calls[receive as usize];
         let message = call.transit.filter(|transit| transit.channel.is_none())?.message;
-        let (channel, _) =
-            self.mailbox.unclaimed.first((call.group, message.tag), |(channel, _)| {
-                self.accepts_sender(receive, channel)
-            })?;
+        let accepts = |channel| self.accepts_sender(receive, channel);
+        let (channel, _) = self.mailbox.first_unclaimed((call.group, message.tag), accepts)?.id;
         let show = |rail: Option<usize>| {
             rail.map_or("not pinned".into(), |rail| format!("pinned to {}", self.rails[rail]))
         };
@@ -157,19 +131,12 @@ impl<T> Engine<T> {
         header: &Header,
         payload: &[u8],
     ) -> Result<(), &'static str> {
-        let counters = self.mailbox.counters.entry(channel).or_default();
-        let envelope = Envelope::read(channel, counters.expected, header, payload);
-        let envelope = envelope.ok_or("a malformed envelope")?;
-        // Each has a first piece, which takes credit or counts as a request to send.
-        if counters.unheld
-            > self.rules.limits.window_bytes / cost(0) + u64::from(MAX_REQUESTS_TO_SEND)
-        {
-            return Err("more messages than it has credit for");
-        }
-        let mut next = counters.accept(envelope);
+        // Each message has a first piece, which takes credit or counts as a request to send.
+        let limit = self.rules.limits.window_bytes / cost(0) + u64::from(MAX_REQUESTS_TO_SEND);
+        let mut next = self.mailbox.accept(channel, header, payload, limit)?;
         while let Some(envelope) = next {
             self.match_or_keep(envelope);
-            next = self.mailbox.counters.get_mut(&channel).and_then(Counters::next);
+            next = self.mailbox.next_in_order(channel);
         }
         Ok(())
     }
@@ -177,22 +144,15 @@ impl<T> Engine<T> {
     /// Gives a new message to the first receive that it suits, or else keeps it as unmatched.
     fn match_or_keep(&mut self, envelope: Envelope) {
         while let Some(receive) =
-            self.mailbox.posted.first(envelope.address, |id| self.listens_to(id, envelope.id.0))
+            self.mailbox.first_posted(envelope.address, |id| self.listens_to(id, envelope.id.0))
         {
-            self.mailbox.posted.take(envelope.address, |id| id == receive);
+            self.mailbox.unpost(envelope.address, receive);
             if self.assign(receive, &envelope) {
                 return self.take_in(receive, envelope.id);
             }
         }
-        let arrival = self.mailbox.arrivals;
-        self.mailbox.arrivals += 1;
-        let message =
-            UnmatchedMessage { envelope, arrival, held: None, whole: false, claimant: None };
-        self.mailbox.unmatched.insert(envelope.id, message);
-        self.mailbox.unclaimed.push(envelope.address, envelope.id);
-        if !self.hold(envelope.id) {
-            self.mailbox.crowded_out.insert((envelope.cost(), arrival), envelope.id);
-        }
+        self.mailbox.keep(envelope);
+        self.fill_inbox();
     }
 
     /// Gives `receive` a message. If they differ it fails instead, and this returns false.
@@ -206,7 +166,9 @@ impl<T> Engine<T> {
         call.age = None;
         call.description.root =
             self.groups[call.index].rank_of(self.channels.member(envelope.id.0));
-        if let (Helper::Source(source), Some(rank)) = (call.memory.helper, call.description.root) {
+        if let (Helper::Source(source), Some(rank)) =
+            (call.executor.memory.helper, call.description.root)
+        {
             // SAFETY: the helper is good until the call has finished.
             unsafe { source.write(rank as usize) };
         }
@@ -214,20 +176,13 @@ impl<T> Engine<T> {
     }
 
     /// Starts `receive` on an unmatched message, which stays if they differ.
-    fn claim(&mut self, receive: CallId, id: MessageId) {
-        let envelope = self.mailbox.unmatched[&id].envelope;
-        if !self.assign(receive, &envelope) {
-            return;
-        }
-        self.mailbox.unclaimed.take(envelope.address, |other| other == id);
-        let message = self.mailbox.unmatched.get_mut(&id).expect("it was just read");
-        message.claimant = Some(receive);
-        if message.held.is_none() {
-            self.mailbox.crowded_out.remove(&(envelope.cost(), message.arrival));
-            self.mailbox.unmatched.remove(&id);
-            self.take_in(receive, id);
-        } else if message.whole {
-            self.hand_over(id);
+    fn claim(&mut self, receive: CallId, envelope: &Envelope) {
+        if self.assign(receive, envelope) {
+            match self.mailbox.claim(envelope, receive) {
+                Claimed::WithSender => self.take_in(receive, envelope.id),
+                Claimed::Arriving => {}
+                Claimed::Whole => self.hand_over(envelope.id),
+            }
         }
     }
 
@@ -250,75 +205,53 @@ impl<T> Engine<T> {
     }
 
     fn take_in(&mut self, call: CallId, id: MessageId) {
-        self.mailbox.counters.entry(id.0).or_default().unheld -= 1;
-        self.mailbox.receiving.insert(id, call);
+        self.mailbox.begin_data(id.0);
+        self.receiving.insert(id, call);
         self.start(call);
     }
 
-    /// Starts to take in a message that no receive wants yet. Returns false if there is no room.
-    fn hold(&mut self, id: MessageId) -> bool {
-        let Some(message) =
-            self.mailbox.unmatched.get_mut(&id).filter(|message| message.held.is_none())
-        else {
-            return true;
-        };
-        let envelope = message.envelope;
-        if self.closing || envelope.cost() > self.rules.limits.hold_bytes - self.mailbox.held_bytes
+    /// Starts to take in as many unmatched messages as the inbox has room for.
+    fn fill_inbox(&mut self) {
+        while !self.closing
+            && let Some((envelope, room)) = self.mailbox.hold_next(self.rules.limits.hold_bytes)
         {
-            return false;
-        }
-        self.mailbox.held_bytes += envelope.cost();
-        let output = Span::of_mut(message.held.insert(vec![0; envelope.bytes()]));
-        let request = Request {
-            group: GroupIndex::WORLD,
-            call: Call::new(Operation::Receive, envelope.dtype, envelope.count),
-            memory: Memory { input: None, output, helper: Helper::None },
-            details: Details::Message(Message::default()),
-            timeout: None,
-        };
-        let call = self.call_for(&request, None).expect("a message forces no algorithm");
-        self.bind(call, &envelope, false);
-        self.take_in(call, id);
-        true
-    }
-
-    fn make_room(&mut self) {
-        // Taken out first, since holding a message may come back here.
-        while let Some((place, id)) = self.mailbox.crowded_out.pop_first() {
-            if !self.hold(id) {
-                self.mailbox.crowded_out.insert(place, id);
-                return;
-            }
+            let request = Request {
+                group: GroupIndex::WORLD,
+                call: Call::new(Operation::Receive, envelope.dtype, envelope.count),
+                memory: Memory { input: None, output: Span::of_mut(room), helper: Helper::None },
+                details: Details::Message(Message::default()),
+                timeout: None,
+            };
+            let call = self.call_for(&request, None).expect("a message forces no algorithm");
+            self.bind(call, &envelope, false);
+            self.take_in(call, envelope.id);
         }
     }
 
-    /// Tells the senders of the unmatched messages that are not held that no receive will come.
+    /// Tells the senders of the messages that wait for room that no receive will come.
     pub(crate) fn decline_unmatched(&mut self) {
-        self.mailbox.unclaimed = Default::default();
-        self.mailbox.crowded_out = Default::default();
-        for ((channel, number), _) in
-            self.mailbox.unmatched.extract_if(|_, message| message.held.is_none())
-        {
+        for (channel, number) in self.mailbox.stop_matching() {
             let header = Header { digest: number, slot: DECLINED, ..Header::default() };
             self.channels.send(channel, Kind::Receipt, header, Source::None);
         }
     }
 
-    /// Drops an unmatched message that is whole, having copied it to its claimant if it has one.
+    /// Removes a whole message from the inbox, and copies it to the receive that has claimed it, if any has.
     fn hand_over(&mut self, id: MessageId) {
-        let Some(UnmatchedMessage { envelope, held: Some(data), claimant, .. }) =
-            self.mailbox.unmatched.remove(&id)
-        else {
-            return;
-        };
-        self.mailbox.held_bytes -= envelope.cost();
-        if let Some(receive) = claimant {
+        if let Some((receive, data)) = self.mailbox.release(id) {
+            let output = self.calls[receive as usize].executor.memory.output;
             // SAFETY: the output is the engine's until the call has finished.
-            unsafe { self.calls[receive as usize].memory.output.bytes_mut() }
-                .copy_from_slice(&data);
+            unsafe { output.bytes_mut() }.copy_from_slice(&data);
             self.settle(receive);
         }
-        self.make_room();
+        self.fill_inbox();
+    }
+
+    /// Forgets every message. No call may be taking one in.
+    pub(crate) fn clear_mailbox(&mut self) {
+        self.mailbox = Mailbox::default();
+        self.sending.clear();
+        self.receiving.clear();
     }
 
     pub(crate) fn finish_message(&mut self, id: CallId) {
@@ -327,20 +260,20 @@ impl<T> Engine<T> {
             return;
         };
         let Some(key) = channel.map(|channel| (channel, number)) else {
-            self.mailbox.posted.take((call.group, message.tag), |other| other == id);
+            self.mailbox.unpost((call.group, message.tag), id);
             return;
         };
         if call.description.operation == Operation::Send {
-            self.mailbox.sending.remove(&key);
+            self.sending.remove(&key);
             return;
         }
-        let took_it_in = self.mailbox.receiving.get(&key) == Some(&id);
+        let took_it_in = self.receiving.get(&key) == Some(&id);
         let failed = call.error.is_some();
         if call.ticket.is_none() {
             call.error = None;
         }
         if took_it_in {
-            self.mailbox.receiving.remove(&key);
+            self.receiving.remove(&key);
         }
         if took_it_in && !failed && message.acknowledged {
             self.channels.send(
@@ -350,25 +283,17 @@ impl<T> Engine<T> {
                 Source::None,
             );
         }
-        match self.mailbox.unmatched.get_mut(&key) {
-            Some(message) if !took_it_in => message.claimant = None,
-            Some(message) if !failed => {
-                message.whole = true;
-                let address = message.envelope.address;
-                let orphan = self.groups.dropped(address.0).is_some();
-                if orphan {
-                    self.mailbox.unclaimed.take(address, |other| other == key);
-                }
-                if message.claimant.is_some() || orphan {
-                    self.hand_over(key);
-                }
-            }
-            _ => {}
+        if !took_it_in {
+            self.mailbox.drop_claim(key);
+        } else if !failed
+            && self.mailbox.mark_whole(key, |group| self.groups.dropped(group).is_some())
+        {
+            self.hand_over(key);
         }
     }
 
     pub(crate) fn receipt(&mut self, channel: ChannelId, header: &Header) {
-        let Some(&id) = self.mailbox.sending.get(&(channel, header.digest)) else { return };
+        let Some(&id) = self.sending.get(&(channel, header.digest)) else { return };
         let call = &mut self.calls[id as usize];
         if call.error.is_some() {
             return;
@@ -418,13 +343,9 @@ impl<T> Engine<T> {
             None => others.clone().all(gone).then(|| others.next()).flatten(),
         };
         // A leaver has sent the whole of each message, and has had each piece that was sent in time.
-        let unsent = || {
-            call.next_segment < call.plan.layout.segments()
-                || call.steps.iter().any(|step| step.phase == Phase::AwaitingClearance)
-        };
         let stuck = transit.channel.is_none()
             || (call.description.operation == Operation::Send
-                && (transit.awaits_receipt || unsent()));
+                && (transit.awaits_receipt || call.executor.has_unsent_pieces()));
         if let (Some(&leaver), true) = (leaver, stuck) {
             self.give_up(id, Error::left(leaver, self.describe_message(id)));
         }
@@ -432,16 +353,48 @@ impl<T> Engine<T> {
 
     /// Frees the messages that are held for a group that is gone.
     pub(crate) fn discard_unmatched(&mut self, group: GroupId) {
-        let of_group = self
-            .mailbox
-            .unmatched
-            .values()
-            .filter(|message| message.whole && message.envelope.address.0 == group);
-        for Envelope { id, address, .. } in
-            of_group.map(|message| message.envelope).collect::<Vec<_>>()
-        {
-            self.mailbox.unclaimed.take(address, |other| other == id);
-            self.hand_over(id);
+        self.mailbox.whole_in(group).into_iter().for_each(|id| self.hand_over(id));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::{Details, Engine, GroupIndex, Helper, Limits, Memory, Message, Request, Rules};
+    use allrail_rail::Span;
+    use allrail_schedule::Position;
+    use allrail_types::{Call, DType, Operation};
+
+    /// Sends `byte` to its own rank, or receives into it, as far as that can go.
+    fn post(engine: &mut Engine<()>, operation: Operation, tag: u64, byte: u8) -> Span {
+        let output = Span::of_mut(vec![byte].leak());
+        let request = Request {
+            group: GroupIndex::WORLD,
+            call: Call { root: Some(0), ..Call::new(operation, DType::U8, 1) },
+            memory: Memory { input: None, output, helper: Helper::None },
+            details: Details::Message(Message { tag, ..Message::default() }),
+            timeout: None,
+        };
+        // SAFETY: the memory is leaked, and nothing else uses it.
+        unsafe { engine.submit(&request, ()) }.unwrap();
+        while engine.advance() {}
+        output
+    }
+
+    #[test]
+    fn a_message_can_wait_for_its_receive_while_four_billion_others_pass() {
+        for inbox_bytes in [0, 1 << 20] {
+            let mut engine = Engine::new(0, 1, Vec::new(), Default::default);
+            let rules = Rules { limits: Limits::new(1 << 20, inbox_bytes, 1), ..Rules::default() };
+            engine.configure(rules, vec![Position { host: 0, place: 0 }]);
+            post(&mut engine, Operation::Send, 1, 11);
+            engine.mailbox.skip_to(0, 1 << 32);
+            post(&mut engine, Operation::Send, 2, 22);
+            let received = [2, 1].map(|tag| post(&mut engine, Operation::Receive, tag, 0));
+            for _ in 0..4 {
+                assert!(engine.next_finished().unwrap().error.is_none());
+            }
+            // SAFETY: the calls have finished.
+            assert_eq!(received.map(|span| unsafe { span.bytes() }[0]), [22, 11]);
         }
     }
 }

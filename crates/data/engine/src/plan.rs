@@ -2,21 +2,14 @@
 
 use crate::group::Group;
 use crate::request::Details;
-use allrail_schedule::{Counts, Layout, Networks, Pattern, Recipe, Schedule};
+use allrail_executor::Plan;
+use allrail_schedule::{Counts, Networks, Pattern, Recipe, Schedule};
 use allrail_types::{Algorithm, Call, Rank, Result};
 use rustc_hash::FxHashMap;
 use std::sync::Arc;
 
 /// The most steps in all cached schedules. Past it the cache starts anew.
 const MAX_CACHED_STEPS: usize = 32_768;
-
-/// All that follows from a call's description.
-pub struct Plan {
-    pub schedule: Arc<Schedule>,
-    pub layout: Layout,
-    pub digest: u64,
-    pub algorithm: Algorithm,
-}
 
 #[derive(Default)]
 pub struct Planner {
@@ -60,6 +53,8 @@ impl Planner {
             schedule: self.schedule(recipe, rank, in_place),
             layout,
             digest,
+            dtype: call.dtype,
+            ranks: group.members.len() as u32,
         })
     }
 

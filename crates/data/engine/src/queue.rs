@@ -1,17 +1,15 @@
 //! A call's way through the engine: submitted, started, finished and handed back.
 
-use crate::call::{CallId, Lane, Phase, RunningCall, StepState};
+use crate::call::{CallId, RunningCall, Stage};
 use crate::request::{Details, Finished, Request};
 use crate::stash::PieceId;
-use crate::vote::Stage;
 use crate::{Engine, GroupIndex};
+use allrail_executor::Executor;
 use allrail_schedule::Space;
 use allrail_types::{Error, ErrorKind, Result};
 
 /// The most unfinished calls of one communicator.
 pub const MAX_QUEUED_CALLS: usize = 8192;
-/// A finished call keeps a step table up to this size for the next one.
-const KEPT_STEPS: usize = 256;
 /// How many finished calls are searched for the plan of a new one.
 const RECENT_CALLS: usize = 4;
 
@@ -82,7 +80,7 @@ impl<T> Engine<T> {
                 && plain
                 && (call.group, call.epoch) == (group.id, group.epoch)
                 && call.description == request.call
-                && call.memory.input.is_none() == in_place
+                && call.executor.memory.input.is_none() == in_place
         };
         let mut recent = self.free.iter().enumerate().rev().take(RECENT_CALLS);
         let id = match recent.find(|&(_, &id)| fits(&self.calls[id as usize])) {
@@ -92,7 +90,7 @@ impl<T> Engine<T> {
         self.unfinished += usize::from(ticket.is_some());
         let call = &mut self.calls[id as usize];
         call.index = request.group;
-        call.memory = request.memory;
+        call.executor.memory = request.memory;
         call.timeout = request.timeout;
         call.ticket = ticket;
         call.plan_is_plain = plain;
@@ -109,20 +107,18 @@ impl<T> Engine<T> {
             request.memory.input.is_none(),
         )?;
         let rank = group.rank;
-        let ranks = group.members.len() as u32;
         if let Some(id) = self.free.pop() {
             let call = &mut self.calls[id as usize];
             call.description = request.call;
-            call.plan = plan;
+            call.executor.plan = plan;
             call.group = group.id;
             call.epoch = group.epoch;
             call.rank = rank;
-            call.ranks = ranks;
             return Ok(id);
         }
         self.calls.push(RunningCall {
             description: request.call,
-            memory: request.memory,
+            executor: Executor::new(plan, request.memory),
             timeout: None,
             ticket: None,
             index: request.group,
@@ -130,17 +126,10 @@ impl<T> Engine<T> {
             epoch: group.epoch,
             sequence: 0,
             rank,
-            ranks,
-            plan,
             plan_is_plain: false,
             stage: Stage::Main,
             vote: None,
             transit: None,
-            lanes: Vec::new(),
-            busy_lanes: 0,
-            next_segment: 0,
-            steps: Vec::new(),
-            scratch: None,
             loans: 0,
             error: None,
             age: None,
@@ -183,21 +172,15 @@ impl<T> Engine<T> {
         let call = &mut self.calls[id as usize];
         call.timing.begin(self.now);
         let lanes = call.lanes_at(self.distance, &self.rules);
-        call.lanes.resize(lanes, Lane { segment: 0, steps_left: 0 });
-        call.busy_lanes = lanes as u32;
-        call.next_segment = 0;
-        call.steps.resize(
-            lanes * call.plan.schedule.steps.len(),
-            StepState { waits: 0, phase: Phase::Local },
-        );
-        if call.plan.schedule.room_blocks() > 0 {
-            call.scratch =
-                Some(self.channels.pool().take_scratch(lanes * call.scratch_bytes_per_lane()));
-        }
+        call.executor.start(lanes, self.channels.pool());
         if !self.stash.is_empty() && call.transit.is_none() && !self.early_frames_fit(id) {
             return;
         }
-        (0..lanes as u32).for_each(|lane| self.next_segment(id, lane));
+        for lane in 0..lanes as u32 {
+            if !self.calls[id as usize].executor.next_segment(id, lane, &mut self.ready) {
+                self.settle(id);
+            }
+        }
     }
 
     /// Compares the frames that came before a call with its description.
@@ -224,16 +207,12 @@ impl<T> Engine<T> {
     #[inline]
     pub(crate) fn settle(&mut self, id: CallId) {
         let call = &mut self.calls[id as usize];
-        let waits = call.busy_lanes > 0
+        let waits = call.executor.is_running()
             || call.transit.as_ref().is_some_and(|transit| transit.awaits_receipt);
         if call.loans > 0 || (waits && call.error.is_none()) {
             return;
         }
-        if let Some(scratch) = call.scratch.take() {
-            self.channels.pool().give_scratch(scratch);
-        }
-        call.lanes.clear();
-        call.steps.clear();
+        call.executor.stop(self.channels.pool());
         if call.vote.is_some() && !self.count_vote(id) {
             return self.start(id);
         }
@@ -243,9 +222,7 @@ impl<T> Engine<T> {
     #[inline]
     fn finish(&mut self, id: CallId) {
         let call = &mut self.calls[id as usize];
-        call.steps.shrink_to(KEPT_STEPS);
         call.age = None;
-        call.busy_lanes = 0;
         let index = call.index;
         if call.ticket.is_some() {
             self.finished.push_back(id)

@@ -3,17 +3,9 @@
 //! The channels between members that stay keep their links, numbers and credit. Frames of the old
 //! epoch still travel on them, and are dropped when they come.
 
-use crate::{Engine, GroupIndex};
+use crate::{ElasticJobState, Engine, GroupIndex};
 use allrail_types::{Error, Member, Result};
 use std::sync::Arc;
-
-/// How an elastic job stands.
-pub struct ElasticJobState {
-    /// By seat, the epoch in which its member came in, or zero.
-    tenants: Arc<[u32]>,
-    /// Why the last epoch ended.
-    error: Error,
-}
 
 impl<T> Engine<T> {
     /// The present epoch.
@@ -63,8 +55,7 @@ impl<T> Engine<T> {
         for (piece, early) in std::mem::take(&mut self.stash) {
             self.channels.consume(piece.peer, &early.header);
         }
-        self.mailbox.unclaimed = Default::default();
-        self.mailbox.crowded_out = Default::default();
+        self.mailbox.stop_matching();
         self.withdraw_all(&error);
         self.elastic = Some(ElasticJobState { tenants, error });
     }
@@ -75,7 +66,7 @@ impl<T> Engine<T> {
         if self.is_busy() || self.has_failed() {
             return false;
         }
-        self.mailbox = Default::default();
+        self.clear_mailbox();
         for seat in 0..self.groups[GroupIndex::WORLD].members.len() as Member {
             if !self.is_vacant(seat) {
                 self.channels.reopen(seat);

@@ -1,16 +1,13 @@
 //! Carries out the steps of running calls.
 
-use crate::call::{CallId, Lane, Phase, StepRef, StepState};
-use crate::output::copy;
 use crate::stash::PieceId;
 use crate::{Engine, Event};
 use allrail_channels::{ChannelId, Replay, Source};
+use allrail_executor::{Phase, StepError, StepRef};
 use allrail_rail::Span;
-use allrail_reduce::Leaf;
-use allrail_schedule::{Action, Region};
+use allrail_schedule::Action;
 use allrail_types::{Error, ErrorKind};
 use allrail_wire::{Header, Kind};
-use smallvec::SmallVec;
 
 /// How much local copying and reducing one [`Engine::advance`] does before others get a turn.
 const TURN_BYTES: usize = 1 << 20;
@@ -40,28 +37,6 @@ impl<T> Engine<T> {
         }
     }
 
-    /// Gives `lane` the next segment. Every rank takes segments in order, so the earliest
-    /// unfinished one always runs everywhere, whatever the number of lanes.
-    #[inline]
-    pub(crate) fn next_segment(&mut self, id: CallId, lane: u32) {
-        let call = &mut self.calls[id as usize];
-        if call.next_segment == call.plan.layout.segments() {
-            call.busy_lanes -= 1;
-            return self.settle(id);
-        }
-        let steps = &call.plan.schedule.steps;
-        call.lanes[lane as usize] =
-            Lane { segment: call.next_segment as u32, steps_left: steps.len() as u32 };
-        call.next_segment += 1;
-        let states = &mut call.steps[lane as usize * steps.len()..];
-        for ((index, step), state) in (0..).zip(steps).zip(states) {
-            *state = StepState { waits: step.waits, phase: Phase::Local };
-            if step.waits == 0 {
-                self.ready.push_back(StepRef { call: id, lane, step: index });
-            }
-        }
-    }
-
     /// Starts a step, and returns the bytes that it moved locally.
     #[inline]
     fn run(&mut self, at: StepRef) -> usize {
@@ -70,11 +45,11 @@ impl<T> Engine<T> {
         let member =
             |rank| channel.unwrap_or_else(|| self.groups[call.index].members[rank as usize]);
         // Only the first segment sends empty pieces: they carry the digest.
-        let skipped = |span: Span| span.is_empty() && call.lanes[at.lane as usize].segment > 0;
+        let skipped = |span: Span| span.is_empty() && call.executor.segment(at.lane) > 0;
         let mut moved = 0;
-        match call.plan.schedule.steps[at.step as usize].action {
+        match *call.executor.action(at) {
             Action::Send { peer, slot, from } => {
-                let span = call.span(at.lane, from);
+                let span = call.executor.span(at.lane, from);
                 // After a failure a call may still finish, but passes nothing on.
                 if !skipped(span) && self.failure.is_none() {
                     self.send(at, member(peer), call.header(at.lane, peer, slot), span);
@@ -82,42 +57,18 @@ impl<T> Engine<T> {
                 }
             }
             Action::Receive { peer, slot, into, .. } => {
-                if !skipped(call.span(at.lane, into)) {
+                if !skipped(call.executor.span(at.lane, into)) {
                     return self.post_receive(at, member(peer), call.header(at.lane, peer, slot));
                 }
             }
-            Action::Reduce { ref sources, into, inputs } => {
-                let wide = [sources[0], sources[sources.len() - 1], into].map(Region::is_wide);
-                let operands = call.operands(inputs, sources.len(), wide);
-                let streams = call.streams(at, into);
-                let into = call.span(at.lane, into);
-                let start = |&source| call.span(at.lane, source).start().cast_const();
-                let sources: SmallVec<[_; 16]> = sources.iter().map(start).collect();
-                // SAFETY: every step that touches this memory has finished or waits for this one.
-                if !unsafe { call.reduce(into, &sources, 0, &operands, streams) } {
+            // SAFETY: the step is ready, and a call's memory is valid until the call has finished.
+            _ => match unsafe { call.executor.run_local(at) } {
+                Ok(bytes) => moved = bytes,
+                Err(_) => {
                     self.reduction_failed();
                     return 0;
                 }
-                moved = into.len() * sources.len();
-            }
-            Action::ReduceTree { ref sources, into, ref inputs } => {
-                let streams = call.streams(at, into);
-                let into = call.span(at.lane, into);
-                let leaf =
-                    |(&source, &inputs)| Leaf { start: call.span(at.lane, source).start(), inputs };
-                let leaves: SmallVec<[_; 16]> = sources.iter().zip(inputs).map(leaf).collect();
-                // SAFETY: as above.
-                unsafe { call.reduce_tree(into, &leaves, streams) };
-                moved = into.len() * leaves.len();
-            }
-            Action::Copy { from, into } => {
-                let streams = call.streams(at, into);
-                let from = call.span(at.lane, from);
-                let into = call.span(at.lane, into);
-                // SAFETY: as above.
-                unsafe { copy(into.start(), from.start(), into.len().min(from.len()), streams) };
-                moved = into.len();
-            }
+            },
         }
         self.complete(at);
         moved
@@ -130,7 +81,7 @@ impl<T> Engine<T> {
         }
         match self.channels.request_to_send(peer) {
             Ok(()) => {
-                self.calls[at.call as usize].state(at).phase = Phase::AwaitingClearance;
+                *self.calls[at.call as usize].executor.phase(at) = Phase::AwaitingClearance;
                 self.channels.send(peer, Kind::RequestToSend, header, Source::None);
             }
             Err(error) => self.events.push_back(Event::Fault(error)),
@@ -159,7 +110,7 @@ impl<T> Engine<T> {
 
     #[inline]
     fn post_receive(&mut self, at: StepRef, peer: ChannelId, header: Header) -> usize {
-        self.calls[at.call as usize].state(at).phase = Phase::Posted;
+        *self.calls[at.call as usize].executor.phase(at) = Phase::Posted;
         if self.stash.is_empty() {
             return 0;
         }
@@ -177,18 +128,6 @@ impl<T> Engine<T> {
         early.header.len as usize
     }
 
-    /// Where a rail may put the piece of receive `at` by itself: not if it is to be reduced or checked.
-    #[inline]
-    pub(crate) fn destination(&self, at: StepRef) -> Option<Span> {
-        let call = &self.calls[at.call as usize];
-        match call.plan.schedule.steps[at.step as usize].action {
-            Action::Receive { into, combine: None, .. } if !call.moves_bools() => {
-                Some(call.span(at.lane, into))
-            }
-            _ => None,
-        }
-    }
-
     /// Finishes the posted receive `at` with a whole piece.
     #[inline]
     pub(crate) fn deliver(&mut self, at: StepRef, peer: ChannelId, piece: &[u8]) {
@@ -201,41 +140,13 @@ impl<T> Engine<T> {
     #[inline]
     pub(crate) fn fill(&mut self, at: StepRef, peer: ChannelId, piece: &[u8]) -> bool {
         let call = &self.calls[at.call as usize];
-        let Action::Receive { into, combine, .. } =
-            call.plan.schedule.steps[at.step as usize].action
-        else {
-            unreachable!("only receives are posted");
-        };
-        let into_wide = into.is_wide();
-        let piece_wide = combine.map_or(into_wide, |combine| combine.incoming_wide);
-        let streams = call.streams(at, into);
-        let into = call.span(at.lane, into);
-        if into.len() << u8::from(piece_wide) != piece.len() << u8::from(into_wide) {
-            self.disagree(call.group, call.sequence, peer);
-            return false;
+        // SAFETY: the receive is posted, and a call's memory is valid until the call has finished.
+        match unsafe { call.executor.receive(at, piece) } {
+            Ok(()) => return true,
+            Err(StepError::WrongLength) => self.disagree(call.group, call.sequence, peer),
+            Err(StepError::ReductionFailed) => self.reduction_failed(),
         }
-        if let Some(combine) = combine {
-            let own = call.span(at.lane, combine.with).start().cast_const();
-            let side = usize::from(!combine.incoming_first);
-            let mut sources = [own; 2];
-            let mut wide = [combine.with.is_wide(), combine.with.is_wide(), into_wide];
-            sources[side] = piece.as_ptr();
-            wide[side] = piece_wide;
-            let operands = call.operands(combine.inputs, 2, wide);
-            // SAFETY: a posted receive has finished waiting for the steps that touch its memory.
-            if !unsafe { call.reduce(into, &sources, side, &operands, streams) } {
-                self.reduction_failed();
-                return false;
-            }
-        } else if call.moves_bools() {
-            // SAFETY: as above.
-            let bools = unsafe { into.bytes_mut() };
-            bools.iter_mut().zip(piece).for_each(|(value, byte)| *value = u8::from(*byte != 0));
-        } else {
-            // SAFETY: as above.
-            unsafe { copy(into.start(), piece.as_ptr(), piece.len(), streams) };
-        }
-        true
+        false
     }
 
     #[inline]
@@ -262,20 +173,8 @@ impl<T> Engine<T> {
 
     #[inline]
     pub(crate) fn complete(&mut self, at: StepRef) {
-        let call = &mut self.calls[at.call as usize];
-        let steps = &call.plan.schedule.steps;
-        let states = &mut call.steps[at.lane as usize * steps.len()..];
-        states[at.step as usize].phase = Phase::Local;
-        for &step in &steps[at.step as usize].unlocks {
-            states[step as usize].waits -= 1;
-            if states[step as usize].waits == 0 {
-                self.ready.push_back(StepRef { step, ..at });
-            }
-        }
-        let lane = &mut call.lanes[at.lane as usize];
-        lane.steps_left -= 1;
-        if lane.steps_left == 0 {
-            self.next_segment(at.call, at.lane);
+        if !self.calls[at.call as usize].executor.complete(at, &mut self.ready) {
+            self.settle(at.call);
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Frames that came before their receive was posted.
 
-use crate::vote::Stage;
+use crate::call::Stage;
 use allrail_channels::{Buffer, ChannelId};
 use allrail_wire::Header;
 use std::collections::BTreeMap;

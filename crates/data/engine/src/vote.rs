@@ -4,48 +4,18 @@
 //! check together. Every rank sees the same descriptions, so all go on or all refuse with the same error,
 //! and the group's order is kept either way.
 
-use crate::call::CallId;
-use crate::plan::Plan;
-use crate::request::{Details, Helper, Memory};
+use crate::call::{CallId, Stage, Vote};
+use crate::request::Details;
 use crate::{Engine, Event};
+use allrail_executor::{Helper, Memory};
 use allrail_rail::Span;
 use allrail_types::{
     Call, DType, Error, ErrorKind, GroupId, Member, Operation, Ranks, Result, differences,
 };
-use allrail_wire::Header;
 use std::mem::replace;
 
 /// The most dimensions of a tensor that is broadcast with its shape.
 pub const MAX_DIMENSIONS: usize = 64;
-
-/// What a call's frames are about.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Stage {
-    Main,
-    Descriptions,
-    Details,
-}
-
-impl Stage {
-    #[inline]
-    pub fn flags(self) -> u8 {
-        (self as u8) << Header::STAGE_SHIFT
-    }
-
-    #[inline]
-    pub fn of(header: &Header) -> Self {
-        [Self::Main, Self::Descriptions, Self::Details, Self::Details]
-            [usize::from(header.flags >> Header::STAGE_SHIFT & 3)]
-    }
-}
-
-pub struct Vote {
-    /// Every rank's part of this stage.
-    descriptions: Vec<u64>,
-    /// This rank's part of the next stage. Empty if there is none.
-    details: Vec<u64>,
-    main: Option<(Plan, Memory)>,
-}
 
 /// The first field in which the ranks' phrases for one call differ, as an error.
 pub fn mismatch(group: GroupId, sequence: u64, phrases: &[(Member, Vec<String>)]) -> Option<Error> {
@@ -110,13 +80,14 @@ impl<T> Engine<T> {
             .plan(&self.groups[call.index], &gather, Details::None, true)
             .expect("it forces no algorithm");
         let vote = call.vote.as_mut().expect("it votes");
-        vote.descriptions = own.repeat(call.ranks as usize);
+        vote.descriptions = own.repeat(call.executor.plan.ranks as usize);
         let memory = Memory {
             input: None,
             output: Span::of_mut(&mut vote.descriptions),
             helper: Helper::None,
         };
-        let before = (replace(&mut call.plan, plan), replace(&mut call.memory, memory));
+        let before =
+            (replace(&mut call.executor.plan, plan), replace(&mut call.executor.memory, memory));
         vote.main.get_or_insert(before);
         call.stage = stage;
     }
@@ -137,7 +108,7 @@ impl<T> Engine<T> {
             return false;
         }
         let Vote { descriptions, main, .. } = *call.vote.take().expect("it votes");
-        (call.plan, call.memory) = main.expect("it has sent its description");
+        (call.executor.plan, call.executor.memory) = main.expect("it has sent its description");
         if replace(&mut call.stage, Stage::Main) == Stage::Details && verdict.is_ok() {
             verdict = match call.description.operation {
                 Operation::BroadcastTensor => self.find_tensor(id, &descriptions),
@@ -173,7 +144,7 @@ impl<T> Engine<T> {
     fn compare_counts(&self, id: CallId, descriptions: &[u64]) -> Result<()> {
         let call = &self.calls[id as usize];
         let members = &self.groups[call.index].members;
-        let ranks = call.ranks as usize;
+        let ranks = call.executor.plan.ranks as usize;
         for (from, to) in (0..ranks).flat_map(|from| (0..ranks).map(move |to| (from, to))) {
             let sent = descriptions[2 * ranks * from + to];
             let expected = descriptions[2 * ranks * to + ranks + from];
@@ -215,20 +186,22 @@ impl<T> Engine<T> {
         let dtype = DType::from_code(description[0] as u32)
             .filter(|dtype| dtype.size() > 0)
             .unwrap_or(DType::U8);
-        if let (true, Helper::Allocator(mut allocator)) = (root != call.rank, call.memory.helper) {
+        if let (true, Helper::Allocator(mut allocator)) =
+            (root != call.rank, call.executor.memory.helper)
+        {
             // SAFETY: the helper is good until the call has finished, and only this uses it.
             let room = unsafe { allocator.as_mut() }.allocate(dtype, &shape);
             // The others have gone on, so this cannot be kept to one rank.
-            call.memory.output =
+            call.executor.memory.output =
                 room.inspect_err(|error| self.events.push_back(Event::Fault(error.clone())))?;
         }
         let description = Call {
             dtype,
-            count: (call.memory.output.len() / dtype.size()) as u64,
+            count: (call.executor.memory.output.len() / dtype.size()) as u64,
             root: Some(root),
             ..call.description
         };
-        call.plan = self.planner.plan(group, &description, Details::None, true)?;
+        call.executor.plan = self.planner.plan(group, &description, Details::None, true)?;
         Ok(())
     }
 }

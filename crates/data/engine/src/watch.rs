@@ -1,9 +1,8 @@
 //! Tells what calls are waiting for, so that a stall can be explained.
 
-use crate::call::{CallId, Phase, RunningCall};
-use crate::group::Group;
+use crate::call::{CallId, RunningCall};
 use crate::{Engine, Event, GroupIndex};
-use allrail_schedule::{Action, Networks};
+use allrail_schedule::Networks;
 use allrail_types::{Call, DType, Error, ErrorKind, GroupId, Member, Op, Operation};
 use std::time::Duration;
 
@@ -42,19 +41,6 @@ pub enum CallStatus {
 }
 
 impl<T> RunningCall<T> {
-    /// The members that a running collective needs something from next, with repeats.
-    pub(crate) fn awaited(&self, group: &Group) -> impl Iterator<Item = Member> {
-        let steps = self.plan.schedule.steps.iter().cycle().zip(&self.steps);
-        steps.filter(|(_, state)| state.phase != Phase::Local).filter_map(|(step, _)| {
-            match step.action {
-                Action::Send { peer, .. } | Action::Receive { peer, .. } => {
-                    Some(group.members[peer as usize])
-                }
-                _ => None,
-            }
-        })
-    }
-
     /// Returns its age, and the timeout that it has exceeded.
     fn grow(
         &mut self,
@@ -126,9 +112,9 @@ impl<T> Engine<T> {
         let receiving =
             transit.channel.filter(|_| call.description.operation == Operation::Receive);
         // The engine's own call takes in a message that is held in the inbox.
-        let taker =
-            receiving.and_then(|channel| self.mailbox.receiving.get(&(channel, transit.number)));
-        let segments = taker.map_or(0, |&taker| self.calls[taker as usize].next_segment);
+        let taker = receiving.and_then(|channel| self.receiving.get(&(channel, transit.number)));
+        let segments =
+            taker.map_or(0, |&taker| self.calls[taker as usize].executor.started_segments());
         let call = &mut self.calls[id as usize];
         if std::mem::replace(&mut transit.watched_segments, segments) != segments {
             call.age = None;

@@ -2,7 +2,6 @@
 
 use crate::Engine;
 use crate::call::RunningCall;
-use crate::mailbox::UnmatchedMessage;
 use crate::request::Finished;
 use allrail_types::{GroupId, Member};
 
@@ -47,7 +46,7 @@ impl<T> RunningCall<T> {
     #[inline]
     pub(crate) fn summary(&mut self) -> Option<Finished<'_, T>> {
         Some(Finished {
-            bytes: self.bytes(),
+            bytes: self.executor.bytes(),
             ticket: self.ticket.as_mut()?,
             error: self.error.take(),
             call: &self.description,
@@ -55,8 +54,8 @@ impl<T> RunningCall<T> {
             epoch: self.epoch,
             sequence: self.sequence,
             rank: self.rank,
-            ranks: self.ranks,
-            algorithm: self.plan.algorithm,
+            ranks: self.executor.plan.ranks,
+            algorithm: self.executor.plan.algorithm,
             timing: &self.timing,
         })
     }
@@ -98,9 +97,7 @@ impl<T> Engine<T> {
 
     /// The messages whose senders wait for want of room in the inbox, shortest first.
     pub fn crowded_out(&self) -> impl Iterator<Item = BlockedMessage> {
-        let unmatched =
-            self.mailbox.crowded_out.values().filter_map(|id| self.mailbox.unmatched.get(id));
-        unmatched.map(|UnmatchedMessage { envelope, .. }| BlockedMessage {
+        self.mailbox.waiting_for_room().map(|envelope| BlockedMessage {
             sender: self.channels.member(envelope.id.0),
             group: envelope.address.0,
             tag: envelope.address.1,

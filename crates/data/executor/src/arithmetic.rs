@@ -1,7 +1,6 @@
 //! How a step writes its result: through the cache, or around it if that could not hold the call's.
 
-use crate::call::{RunningCall, StepRef};
-use crate::request::Helper;
+use crate::{Executor, Helper, StepRef};
 use allrail_copy::{LINE_BYTES, end_streams, prefetch, stream};
 use allrail_rail::Span;
 use allrail_reduce::{Form, Leaf, Operands};
@@ -19,10 +18,10 @@ const AHEAD_BYTES: usize = 4096;
 #[repr(align(64))]
 struct Stage([MaybeUninit<u8>; STRIDE_BYTES]);
 
-impl<T> RunningCall<T> {
+impl Executor {
     /// Whether step `at` is the last to touch `into`, in an output that large.
     #[inline]
-    pub fn streams(&self, at: StepRef, into: Region) -> bool {
+    pub(crate) fn streams(&self, at: StepRef, into: Region) -> bool {
         self.memory.output.len() >= STREAM_FROM_BYTES
             && into.space == Space::Output
             && self.plan.schedule.steps[at.step as usize].unlocks.is_empty()
@@ -31,12 +30,12 @@ impl<T> RunningCall<T> {
     /// The forms in a step with this many `sources`. The arrays describe the first source, each of
     /// the others, and the result.
     #[inline]
-    pub fn operands(&self, inputs: [u32; 2], sources: usize, wide: [bool; 3]) -> Operands {
+    pub(crate) fn operands(&self, inputs: [u32; 2], sources: usize, wide: [bool; 3]) -> Operands {
         Operands {
             first: Form { inputs: inputs[0], wide: wide[0] },
             rest: Form { inputs: inputs[1], wide: wide[1] },
             result: Form { inputs: inputs[0] + (sources as u32 - 1) * inputs[1], wide: wide[2] },
-            ranks: self.ranks,
+            ranks: self.plan.ranks,
         }
     }
 
@@ -47,7 +46,7 @@ impl<T> RunningCall<T> {
     /// The schedule must allow the step to touch this memory now.
     #[inline]
     #[must_use]
-    pub unsafe fn reduce(
+    pub(crate) unsafe fn reduce(
         &self,
         into: Span,
         sources: &[*const u8],
@@ -66,7 +65,7 @@ impl<T> RunningCall<T> {
                 (Helper::Kernel(kernel), &[a, b]) if into.len() > STRIDE_BYTES => {
                     // In place, the lines are in the cache already.
                     let streams = streams && !sources.contains(&into.start().cast_const());
-                    let element_bytes = self.description.dtype.size() << u8::from(result.wide);
+                    let element_bytes = self.plan.dtype.size() << u8::from(result.wide);
                     let fetch = |at, len| {
                         let form = [first, rest][cold];
                         prefetch(sources[cold].add(in_source(form, at)), in_source(form, len));
@@ -94,7 +93,7 @@ impl<T> RunningCall<T> {
     ///
     /// # Safety
     /// The schedule must allow the step to touch this memory now.
-    pub unsafe fn reduce_tree(&self, into: Span, leaves: &[Leaf], streams: bool) {
+    pub(crate) unsafe fn reduce_tree(&self, into: Span, leaves: &[Leaf], streams: bool) {
         let Helper::Kernel(kernel) = self.memory.helper else {
             unreachable!("only built-in reductions have wide partial results");
         };
@@ -104,10 +103,10 @@ impl<T> RunningCall<T> {
         unsafe {
             in_strides(
                 into,
-                self.description.dtype.size(),
+                self.plan.dtype.size(),
                 streams,
                 |_, _| {},
-                |to, at, len| kernel.apply_tree(to, leaves, at..at + len, self.ranks),
+                |to, at, len| kernel.apply_tree(to, leaves, at..at + len, self.plan.ranks),
             );
         }
     }

@@ -1,0 +1,34 @@
+//! The settings of an engine.
+
+use allrail_channels::Limits;
+use allrail_schedule::Networks;
+
+/// How an engine runs its calls.
+#[derive(Clone, Copy, Debug)]
+pub struct Rules {
+    /// The view's epoch.
+    pub epoch: u32,
+    /// The model of the links.
+    pub networks: Networks,
+    /// The bounds on memory.
+    pub limits: Limits,
+    /// Whether every collective votes before it moves data.
+    pub strict: bool,
+    /// Whether reductions go in rank order.
+    pub deterministic: bool,
+    /// The most segments of one call that run at once, on a LAN. Members may differ in this.
+    pub lanes: usize,
+}
+
+impl Default for Rules {
+    fn default() -> Self {
+        Self {
+            epoch: 0,
+            networks: Networks::default(),
+            limits: Limits::default(),
+            strict: false,
+            deterministic: false,
+            lanes: 4,
+        }
+    }
+}

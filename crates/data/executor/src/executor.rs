@@ -1,0 +1,258 @@
+//! The lanes of a call, and the state of each of their steps.
+
+use crate::Memory;
+use allrail_channels::{Buffer, CallId, Lender, Pool};
+use allrail_rail::Span;
+use allrail_schedule::{Action, Layout, Region, Schedule, Space};
+use allrail_types::{Algorithm, DType, Rank};
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+/// An executor keeps a step table of up to this size for its next call.
+const KEPT_STEPS: usize = 256;
+
+/// All that follows from a call's description.
+pub struct Plan {
+    /// This rank's steps for one segment.
+    pub schedule: Arc<Schedule>,
+    /// Where each segment's blocks lie.
+    pub layout: Layout,
+    /// The hash of the description, which the call's frames carry.
+    pub digest: u64,
+    /// The algorithm that the schedule follows.
+    pub algorithm: Algorithm,
+    /// The type of the elements.
+    pub dtype: DType,
+    /// The size of the group.
+    pub ranks: u32,
+}
+
+/// One step of one running segment.
+#[derive(Clone, Copy, Debug)]
+pub struct StepRef {
+    /// The call.
+    pub call: CallId,
+    /// The lane that runs the segment.
+    pub lane: u32,
+    /// The index of the step in the schedule.
+    pub step: u32,
+}
+
+impl From<StepRef> for Lender {
+    #[inline]
+    fn from(at: StepRef) -> Self {
+        Self { call: at.call, part: [at.lane, at.step] }
+    }
+}
+
+impl From<Lender> for StepRef {
+    #[inline]
+    fn from(Lender { call, part: [lane, step] }: Lender) -> Self {
+        Self { call, lane, step }
+    }
+}
+
+/// What an unfinished step is waiting for.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Phase {
+    /// Waits for other steps, or only for this member's own side.
+    Local,
+    /// A receive that waits for its piece, or for the request to send it.
+    Posted,
+    /// A receive that has told its sender to go ahead.
+    Cleared,
+    /// A receive whose destination a rail is writing to.
+    Landing,
+    /// A send that waits to be told to go ahead.
+    AwaitingClearance,
+}
+
+#[derive(Clone, Copy)]
+struct StepState {
+    /// How many earlier steps must still finish before this one runs.
+    waits: u32,
+    phase: Phase,
+}
+
+/// Runs one segment after another.
+#[derive(Clone, Copy)]
+struct Lane {
+    segment: u32,
+    steps_left: u32,
+}
+
+/// Runs a plan on some memory. It can be started again once it has been stopped.
+pub struct Executor {
+    /// What it runs. This may change only while it is stopped.
+    pub plan: Plan,
+    /// What it reads and writes. This may change only while it is stopped.
+    pub memory: Memory,
+    /// Empty while it is stopped.
+    lanes: Vec<Lane>,
+    busy_lanes: u32,
+    next_segment: usize,
+    /// The steps of the first lane, then those of the second, and so on.
+    steps: Vec<StepState>,
+    scratch: Option<Buffer>,
+}
+
+impl Executor {
+    /// An executor that is stopped.
+    pub fn new(plan: Plan, memory: Memory) -> Self {
+        Self {
+            plan,
+            memory,
+            lanes: Vec::new(),
+            busy_lanes: 0,
+            next_segment: 0,
+            steps: Vec::new(),
+            scratch: None,
+        }
+    }
+
+    /// Sets up this many lanes. Each must then be given its [`next_segment`](Self::next_segment).
+    #[inline]
+    pub fn start(&mut self, lanes: usize, pool: &mut Pool) {
+        self.lanes.resize(lanes, Lane { segment: 0, steps_left: 0 });
+        self.busy_lanes = lanes as u32;
+        self.next_segment = 0;
+        let idle = StepState { waits: 0, phase: Phase::Local };
+        self.steps.resize(lanes * self.plan.schedule.steps.len(), idle);
+        if self.plan.schedule.room_blocks() > 0 {
+            self.scratch = Some(pool.take_scratch(lanes * self.scratch_bytes_per_lane()));
+        }
+    }
+
+    /// Forgets all steps, and returns the scratch memory to `pool`.
+    #[inline]
+    pub fn stop(&mut self, pool: &mut Pool) {
+        if let Some(scratch) = self.scratch.take() {
+            pool.give_scratch(scratch);
+        }
+        self.lanes.clear();
+        self.busy_lanes = 0;
+        self.steps.clear();
+        self.steps.shrink_to(KEPT_STEPS);
+    }
+
+    /// Whether any lane has steps left.
+    #[inline]
+    pub fn is_running(&self) -> bool {
+        self.busy_lanes > 0
+    }
+
+    /// Gives `lane` the next segment, and adds that segment's first steps to `ready`. Returns false
+    /// if no segment is left.
+    ///
+    /// Every rank takes segments in order. So the earliest unfinished segment always runs on all
+    /// ranks, even if they have different numbers of lanes.
+    #[inline]
+    pub fn next_segment(&mut self, call: CallId, lane: u32, ready: &mut VecDeque<StepRef>) -> bool {
+        if self.next_segment == self.plan.layout.segments() {
+            self.busy_lanes -= 1;
+            return false;
+        }
+        let steps = &self.plan.schedule.steps;
+        self.lanes[lane as usize] =
+            Lane { segment: self.next_segment as u32, steps_left: steps.len() as u32 };
+        self.next_segment += 1;
+        let states = &mut self.steps[lane as usize * steps.len()..];
+        for ((index, step), state) in (0..).zip(steps).zip(states) {
+            *state = StepState { waits: step.waits, phase: Phase::Local };
+            if step.waits == 0 {
+                ready.push_back(StepRef { call, lane, step: index });
+            }
+        }
+        true
+    }
+
+    /// Finishes a step, and adds the steps that can now run to `ready`. Returns false if its lane
+    /// has nothing more to do.
+    #[inline]
+    pub fn complete(&mut self, at: StepRef, ready: &mut VecDeque<StepRef>) -> bool {
+        let steps = &self.plan.schedule.steps;
+        let states = &mut self.steps[at.lane as usize * steps.len()..];
+        states[at.step as usize].phase = Phase::Local;
+        for &step in &steps[at.step as usize].unlocks {
+            states[step as usize].waits -= 1;
+            if states[step as usize].waits == 0 {
+                ready.push_back(StepRef { step, ..at });
+            }
+        }
+        let lane = &mut self.lanes[at.lane as usize];
+        lane.steps_left -= 1;
+        lane.steps_left > 0 || self.next_segment(at.call, at.lane, ready)
+    }
+
+    /// What a step does.
+    #[inline]
+    pub fn action(&self, at: StepRef) -> &Action {
+        &self.plan.schedule.steps[at.step as usize].action
+    }
+
+    /// What a step is waiting for.
+    #[inline]
+    pub fn phase(&mut self, at: StepRef) -> &mut Phase {
+        &mut self.steps[at.lane as usize * self.plan.schedule.steps.len() + at.step as usize].phase
+    }
+
+    /// The segment that `lane` is running.
+    #[inline]
+    pub fn segment(&self, lane: u32) -> u32 {
+        self.lanes[lane as usize].segment
+    }
+
+    /// The lane that is running `segment`, if any is.
+    #[inline]
+    pub fn lane_of(&self, segment: u32) -> Option<u32> {
+        self.lanes.iter().position(|lane| lane.segment == segment).map(|lane| lane as u32)
+    }
+
+    /// How many segments have been started.
+    pub fn started_segments(&self) -> usize {
+        self.next_segment
+    }
+
+    /// Whether a segment has yet to start, or a send waits for a clear to send.
+    pub fn has_unsent_pieces(&self) -> bool {
+        self.next_segment < self.plan.layout.segments()
+            || self.steps.iter().any(|step| step.phase == Phase::AwaitingClearance)
+    }
+
+    /// The ranks that its steps are waiting for, with repeats.
+    pub fn awaited_ranks(&self) -> impl Iterator<Item = Rank> {
+        let steps = self.plan.schedule.steps.iter().cycle().zip(&self.steps);
+        let waiting = steps.filter(|(_, state)| state.phase != Phase::Local);
+        waiting.filter_map(|(step, _)| match step.action {
+            Action::Send { peer, .. } | Action::Receive { peer, .. } => Some(peer),
+            _ => None,
+        })
+    }
+
+    /// The size of its larger buffer.
+    #[inline]
+    pub fn bytes(&self) -> usize {
+        self.memory.output.len().max(self.memory.input.map_or(0, Span::len))
+    }
+
+    /// The memory that `region` stands for in `lane`.
+    #[inline]
+    pub fn span(&self, lane: u32, region: Region) -> Span {
+        let range = self.plan.layout.locate(region, self.segment(lane));
+        match (region.space, self.memory.input, &self.scratch) {
+            (Space::Input, Some(input), _) => input.slice(range),
+            (Space::Scratch | Space::Wide, _, Some(scratch)) => {
+                let before = if region.is_wide() { self.plan.schedule.scratch_blocks } else { 0 };
+                let base = lane as usize * self.scratch_bytes_per_lane()
+                    + before as usize * self.plan.layout.block_bytes();
+                scratch.span().slice(base + range.start..base + range.end)
+            }
+            _ => self.memory.output.slice(range),
+        }
+    }
+
+    #[inline]
+    fn scratch_bytes_per_lane(&self) -> usize {
+        self.plan.schedule.room_blocks() * self.plan.layout.block_bytes()
+    }
+}

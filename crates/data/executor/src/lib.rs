@@ -1,0 +1,14 @@
+//! Runs one call's schedule on that call's memory.
+//!
+//! An [`Executor`] tracks which steps of which segments can run, and does their copying and
+//! arithmetic. It knows nothing of peers or frames: the engine sends the pieces and brings them.
+#![allow(unsafe_code)]
+
+mod arithmetic;
+mod executor;
+mod memory;
+mod steps;
+
+pub use executor::{Executor, Phase, Plan, StepRef};
+pub use memory::{Allocate, Helper, Memory, Reduce};
+pub use steps::StepError;

@@ -1,0 +1,238 @@
+//! Matches messages with receives, and holds the data of messages that come first.
+//!
+//! The [`Mailbox`] only keeps the books. The engine moves the data, and decides which senders a
+//! receive accepts.
+
+mod envelope;
+mod queues;
+
+pub use envelope::{Address, Envelope, MessageId};
+
+use allrail_channels::{CallId, ChannelId};
+use allrail_types::GroupId;
+use allrail_wire::Header;
+use queues::Queues;
+use rustc_hash::FxHashMap;
+use std::collections::BTreeMap;
+
+/// A message that came before its receive, and that no receive has finished with.
+struct UnmatchedMessage {
+    envelope: Envelope,
+    /// How many unmatched messages came before it.
+    arrival: u64,
+    /// Its data, if the inbox had room for it.
+    held: Option<Vec<u8>>,
+    /// Whether all of that data has come.
+    whole: bool,
+    /// The receive that waits for the rest of the data.
+    claimant: Option<CallId>,
+}
+
+/// The message numbers of one channel.
+#[derive(Default)]
+struct Counters {
+    sent: u64,
+    expected: u64,
+    /// Envelopes that overtook an earlier one.
+    ahead: BTreeMap<u64, Envelope>,
+    /// How many envelopes have come whose data no call is taking in yet.
+    unheld: u64,
+}
+
+/// Where the data of a message is when a receive claims it.
+pub enum Claimed {
+    /// Still with its sender, so the receive must take it in.
+    WithSender,
+    /// On its way into the inbox.
+    Arriving,
+    /// In the inbox, and ready to be [released](Mailbox::release).
+    Whole,
+}
+
+/// Messages that wait for a receive, and receives that wait for a message.
+#[derive(Default)]
+pub struct Mailbox {
+    counters: FxHashMap<ChannelId, Counters>,
+    unmatched: FxHashMap<MessageId, UnmatchedMessage>,
+    /// The messages that no receive has claimed, in the order in which they came.
+    unclaimed: Queues<MessageId>,
+    /// Receives with no message, in the order in which they were posted.
+    posted: Queues<CallId>,
+    /// The messages that wait for room, by cost and arrival: if the first does not fit, none does.
+    waiting_for_room: BTreeMap<(usize, u64), MessageId>,
+    arrivals: u64,
+    held_bytes: usize,
+}
+
+impl Mailbox {
+    /// Numbers the next message that this member sends on `channel`.
+    #[inline]
+    pub fn next_id(&mut self, channel: ChannelId) -> MessageId {
+        let counters = self.counters.entry(channel).or_default();
+        counters.sent += 1;
+        (channel, counters.sent - 1)
+    }
+
+    /// Reads an envelope, and returns it if it is the next in its sender's order. Otherwise it comes
+    /// out of [`next_in_order`](Self::next_in_order) later. Fails if over `limit` wait for their data.
+    #[inline]
+    pub fn accept(
+        &mut self,
+        channel: ChannelId,
+        header: &Header,
+        payload: &[u8],
+        limit: u64,
+    ) -> Result<Option<Envelope>, &'static str> {
+        let counters = self.counters.entry(channel).or_default();
+        let envelope = Envelope::read(channel, counters.expected, header, payload);
+        let envelope = envelope.ok_or("a malformed envelope")?;
+        if counters.unheld > limit {
+            return Err("more messages than it has credit for");
+        }
+        counters.unheld += 1;
+        if envelope.id.1 != counters.expected {
+            counters.ahead.insert(envelope.id.1, envelope);
+            return Ok(None);
+        }
+        counters.expected += 1;
+        Ok(Some(envelope))
+    }
+
+    /// An envelope that came early on `channel`, and whose turn it now is.
+    #[inline]
+    pub fn next_in_order(&mut self, channel: ChannelId) -> Option<Envelope> {
+        let counters = self.counters.get_mut(&channel)?;
+        counters.ahead.remove(&counters.expected).inspect(|_| counters.expected += 1)
+    }
+
+    /// Notes that a call has begun to take in the data of a message on `channel`.
+    #[inline]
+    pub fn begin_data(&mut self, channel: ChannelId) {
+        self.counters.entry(channel).or_default().unheld -= 1;
+    }
+
+    /// Adds a receive that has no message yet.
+    #[inline]
+    pub fn post(&mut self, address: Address, receive: CallId) {
+        self.posted.push(address, receive);
+    }
+
+    /// Removes that receive.
+    #[inline]
+    pub fn unpost(&mut self, address: Address, receive: CallId) {
+        self.posted.take(address, |other| other == receive);
+    }
+
+    /// The earliest posted receive that `suits`.
+    #[inline]
+    pub fn first_posted(&self, address: Address, suits: impl Fn(CallId) -> bool) -> Option<CallId> {
+        self.posted.first(address, suits)
+    }
+
+    /// The earliest unclaimed message whose channel `suits`.
+    #[inline]
+    pub fn first_unclaimed(
+        &self,
+        address: Address,
+        suits: impl Fn(ChannelId) -> bool,
+    ) -> Option<Envelope> {
+        let id = self.unclaimed.first(address, |(channel, _)| suits(channel))?;
+        Some(self.unmatched[&id].envelope)
+    }
+
+    /// Keeps a message that no posted receive suits. Its data waits for room in the inbox.
+    pub fn keep(&mut self, envelope: Envelope) {
+        let arrival = self.arrivals;
+        self.arrivals += 1;
+        let message =
+            UnmatchedMessage { envelope, arrival, held: None, whole: false, claimant: None };
+        self.unmatched.insert(envelope.id, message);
+        self.unclaimed.push(envelope.address, envelope.id);
+        self.waiting_for_room.insert((envelope.cost(), arrival), envelope.id);
+    }
+
+    /// Makes room for the shortest message that waits, if it fits in an inbox of `capacity` bytes.
+    /// The room stays where it is until the message is [released](Self::release).
+    pub fn hold_next(&mut self, capacity: usize) -> Option<(Envelope, &mut [u8])> {
+        let shortest = self.waiting_for_room.first_entry()?;
+        let (cost, _) = *shortest.key();
+        if cost > capacity - self.held_bytes {
+            return None;
+        }
+        let message = self.unmatched.get_mut(&shortest.remove())?;
+        self.held_bytes += cost;
+        Some((message.envelope, message.held.insert(vec![0; message.envelope.bytes()])))
+    }
+
+    /// The messages that wait for room, shortest first.
+    pub fn waiting_for_room(&self) -> impl Iterator<Item = &Envelope> {
+        self.waiting_for_room.values().map(|id| &self.unmatched[id].envelope)
+    }
+
+    /// Gives an unclaimed message to `receive`.
+    pub fn claim(&mut self, envelope: &Envelope, receive: CallId) -> Claimed {
+        self.unclaimed.take(envelope.address, |other| other == envelope.id);
+        let message = self.unmatched.get_mut(&envelope.id).expect("unclaimed messages are kept");
+        message.claimant = Some(receive);
+        if message.held.is_some() {
+            return if message.whole { Claimed::Whole } else { Claimed::Arriving };
+        }
+        self.waiting_for_room.remove(&(envelope.cost(), message.arrival));
+        self.unmatched.remove(&envelope.id);
+        Claimed::WithSender
+    }
+
+    /// The receive that claimed this message has ended without it.
+    #[inline]
+    pub fn drop_claim(&mut self, id: MessageId) {
+        if let Some(message) = self.unmatched.get_mut(&id) {
+            message.claimant = None;
+        }
+    }
+
+    /// All the data of a message has come. Returns whether to [release](Self::release) it from the
+    /// inbox, because a receive waits for it or its group `is_dropped`.
+    #[inline]
+    pub fn mark_whole(&mut self, id: MessageId, is_dropped: impl Fn(GroupId) -> bool) -> bool {
+        let Some(message) = self.unmatched.get_mut(&id) else { return false };
+        message.whole = true;
+        message.claimant.is_some() || is_dropped(message.envelope.address.0)
+    }
+
+    /// The messages of `group` that are whole in the inbox.
+    pub fn whole_in(&self, group: GroupId) -> Vec<MessageId> {
+        let whole = self.unmatched.values().filter(|message| message.whole);
+        whole
+            .filter(|message| message.envelope.address.0 == group)
+            .map(|message| message.envelope.id)
+            .collect()
+    }
+
+    /// Removes a whole message from the inbox. Returns its claimant and its data, if it has a claimant.
+    pub fn release(&mut self, id: MessageId) -> Option<(CallId, Vec<u8>)> {
+        let UnmatchedMessage { envelope, held, claimant, .. } = self.unmatched.remove(&id)?;
+        self.held_bytes -= envelope.cost();
+        if claimant.is_none() {
+            self.unclaimed.take(envelope.address, |other| other == id);
+        }
+        claimant.zip(held)
+    }
+
+    /// Lets no receive claim the messages that have come so far. Forgets those that are not in the
+    /// inbox, and returns their ids.
+    pub fn stop_matching(&mut self) -> Vec<MessageId> {
+        self.unclaimed = Queues::default();
+        std::mem::take(&mut self.waiting_for_room)
+            .into_values()
+            .inspect(|id| _ = self.unmatched.remove(id))
+            .collect()
+    }
+
+    /// Continues the numbers of `channel` from `number`, so that a test need not send billions of messages.
+    #[doc(hidden)]
+    pub fn skip_to(&mut self, channel: ChannelId, number: u64) {
+        let counters = self.counters.entry(channel).or_default();
+        counters.sent = number;
+        counters.expected = number;
+    }
+}
