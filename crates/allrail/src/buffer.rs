@@ -1,8 +1,8 @@
 //! Memory that devices can use without a copy.
 
 use crate::{Failed, Group};
+use allrail_plane::DataPlane;
 use allrail_rail::{Pages, Span};
-use allrail_scheduler::DataPlane;
 use allrail_types::{Element, Error, Result};
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
@@ -100,7 +100,8 @@ impl Group {
         let plane = self.0.plane();
         // SAFETY: the caller's promise.
         unsafe { plane.register(memory) }.map_err(|cause| {
-            let cause = allrail_startup::explain_registration(cause, memory.len(), plane.names());
+            let cause =
+                allrail_startup::explain_registration(cause, memory.len(), &plane.rail_names);
             Error::system(format_args!("register {} bytes", memory.len()), cause)
         })?;
         Ok(Registration(plane.clone(), memory))

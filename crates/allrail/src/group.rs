@@ -1,7 +1,6 @@
 //! A set of ranks, the options of a handle to it, and its sub-groups.
 
-use crate::{Agreement, Queue};
-use allrail_group::{Options, RawGroup};
+use allrail_group::{Agreement, Options, RawGroup};
 use allrail_settings::check_timeout;
 use allrail_types::{Algorithm, Error, Extents, Result};
 use std::time::Duration;
@@ -27,14 +26,9 @@ impl Group {
         self.0.size()
     }
 
-    /// Each rank's rank in the world, or its seat in an elastic job, which is how errors name it.
+    /// Each rank's rank in the world, or its seat in an elastic job. [`Error::ranks`] has the same numbers.
     pub fn world_ranks(&self) -> Vec<usize> {
         self.0.members().iter().map(|&member| member as usize).collect()
-    }
-
-    /// The queued forms of the calls, which return at once with a handle.
-    pub fn queue(&self) -> Queue<'_> {
-        Queue(&self.0)
     }
 
     /// The group of these of this group's ranks, in this order. Only they call it, and it waits for

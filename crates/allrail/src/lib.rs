@@ -21,6 +21,7 @@ mod tensor;
 #[cfg(feature = "unstable")]
 pub mod unstable;
 
+pub use allrail_elastic::Handover;
 pub use allrail_group::{Agreement, Vote};
 pub use allrail_settings::{Progress, RailThreads, Settings, Shape, Transport};
 pub use allrail_store::{Key, Offer, Shard, Shards, Store};
@@ -30,7 +31,7 @@ pub use allrail_types::{
 pub use buffer::Buffer;
 pub use calls::{Batch, Queue};
 pub use communicator::{Admitted, Communicator};
-pub use elastic::{Elastic, Handover, Step};
+pub use elastic::{Elastic, Step};
 pub use group::Group;
 pub use pending::{Failed, Pending};
 pub use reduction::Reduction;

@@ -12,7 +12,7 @@ pub use allrail_rail::{
 };
 pub use allrail_wire::{Header, Identity, Kind, Label, MAX_PAYLOAD_BYTES};
 
-pub use crate::elastic::Turn;
+pub use allrail_elastic::Turn;
 
 use crate::{Admitted, Communicator, Elastic, Failed, Group, Handover, Pending, Result, Settings};
 use allrail_startup::Startup;
@@ -58,21 +58,21 @@ pub fn interrupt(group: &Group, reason: &str) {
 }
 
 /// One turn of the loop in [`Elastic::next_step`].
-pub fn turn(job: &mut Elastic) -> Result<Turn> {
-    job.turn()
+pub fn turn(job: &mut Elastic) -> Result<Turn<crate::Step>> {
+    job.0.turn()
 }
 
 /// Must follow a [`Turn::Handover`], with the outcome of sharing the buffers.
 pub fn end_handover(job: &mut Elastic, handover: &Handover, outcome: Result<()>) -> Result<()> {
-    job.end_handover(handover, outcome)
+    job.0.end_handover(handover, outcome)
 }
 
 /// [`Elastic::retire`], for when the job itself is in use.
 pub fn retirement(job: &Elastic) -> Box<dyn Fn() + Send + Sync> {
-    Box::new(job.retirement())
+    Box::new(job.0.retirement())
 }
 
 /// The group in which a handover's calls are made.
-pub fn group_of(handover: &Handover) -> &Group {
-    handover.group()
+pub fn group_of(handover: &Handover) -> Group {
+    Group(handover.group().clone())
 }

@@ -1,6 +1,6 @@
 //! Tells the user of each rail that is lost or back.
 
-use crate::scheduler::Scheduler;
+use crate::scheduler::{Announcement, Scheduler};
 use actix::prelude::*;
 use allrail_engine::{ChannelId, LinkState, Way};
 use std::time::{Duration, Instant};
@@ -10,17 +10,6 @@ use tracing::{Span, info_span};
 /// second while that peer has no link left and the news may yet come.
 const HOLD: Duration = Duration::from_millis(150);
 const LONGEST_HOLD: Duration = Duration::from_secs(5);
-
-/// A line that is on hold.
-pub(crate) struct Announcement {
-    channel: ChannelId,
-    line: String,
-    /// The rail, if it is lost.
-    lost: Option<usize>,
-    /// Whether the peer's leaving would explain it.
-    may_have_left: bool,
-    since: Instant,
-}
 
 impl Scheduler {
     /// Says that a link's rail is lost, unless that is known. Returns the span of the failover.
@@ -33,12 +22,13 @@ impl Scheduler {
         context: &mut Context<Self>,
     ) -> Span {
         let me = self.wiring.me;
-        let (peer, _) = self.plane.engine.lock().ends_of(channel);
-        if way.relay.is_some() || !self.plane.losses.lock()[way.rail].0.insert(peer) {
+        let (peer, _) = self.plane.engine().ends_of(channel);
+        if way.relay.is_some() || !self.plane.losses.lock()[way.rail].peers.insert(peer) {
             return Span::none();
         }
-        let rail = self.plane.names[way.rail].clone();
-        let line = format!("rank {me} lost rail {rail} to rank {peer}: {cause}");
+        let rail = self.plane.rail_names[way.rail].clone();
+        let names = &self.plane.names;
+        let line = format!("{} lost rail {rail} to {}: {cause}", names.one(me), names.one(peer));
         let lost = Some(way.rail);
         let since = Instant::now();
         self.hold(Announcement { channel, line, lost, may_have_left, since }, context);
@@ -54,10 +44,11 @@ impl Scheduler {
     /// Says that a link's rail is back, if it was said to be lost.
     pub(crate) fn welcome(&mut self, channel: ChannelId, way: Way, context: &mut Context<Self>) {
         let me = self.wiring.me;
-        let (peer, _) = self.plane.engine.lock().ends_of(channel);
-        if way.relay.is_none() && self.plane.losses.lock()[way.rail].0.remove(&peer) {
-            let rail = &self.plane.names[way.rail];
-            let line = format!("rank {me} has rail {rail} to rank {peer} back");
+        let (peer, _) = self.plane.engine().ends_of(channel);
+        if way.relay.is_none() && self.plane.losses.lock()[way.rail].peers.remove(&peer) {
+            let rail = &self.plane.rail_names[way.rail];
+            let names = &self.plane.names;
+            let line = format!("{} has rail {rail} to {} back", names.one(me), names.one(peer));
             let since = Instant::now();
             self.hold(
                 Announcement { channel, line, lost: None, may_have_left: false, since },
@@ -92,7 +83,7 @@ impl Scheduler {
             if let Some(Announcement { line, lost, .. }) =
                 self.announcements.pop_front().filter(|_| links.is_some())
             {
-                lost.inspect(|&rail| self.plane.losses.lock()[rail].1 += 1);
+                lost.inspect(|&rail| self.plane.losses.lock()[rail].count += 1);
                 tracing::warn!("{line}");
                 (self.wiring.on_event)(line);
             }

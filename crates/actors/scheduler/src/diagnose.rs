@@ -1,12 +1,12 @@
 //! Explains a call that is stuck, by comparing what the ranks passed to it.
 
-use crate::plane::DataPlane;
 use allrail_actor::is_outnumbered;
 use allrail_engine::{CallStatus, Waiting};
 use allrail_grpc::Peers;
+use allrail_plane::DataPlane;
 use allrail_proto::scheduler_client::SchedulerClient;
 use allrail_proto::{CallId, Description};
-use allrail_types::{Call, Error, ErrorKind, GroupId, Member, Ranks};
+use allrail_types::{Call, Error, ErrorKind, GroupId, Member};
 use futures_util::StreamExt;
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -26,28 +26,31 @@ type Answers = BTreeMap<Member, Option<Description>>;
 
 const DROPPED: &str = "dropped the group";
 
-impl DataPlane {
-    /// What this member passed to a call, if it made it and still knows.
-    fn passed(&self, group: GroupId, sequence: u64, call_status: CallStatus) -> Option<Call> {
-        match call_status {
-            CallStatus::Pending(call) => Some(call),
-            CallStatus::Past => self.recorder.find(group, sequence).map(|record| record.call),
-            _ => None,
-        }
+/// What this member passed to a call, if it made it and still knows.
+fn passed(
+    plane: &DataPlane,
+    group: GroupId,
+    sequence: u64,
+    call_status: CallStatus,
+) -> Option<Call> {
+    match call_status {
+        CallStatus::Pending(call) => Some(call),
+        CallStatus::Past => plane.recorder().find(group, sequence).map(|record| record.call),
+        _ => None,
     }
+}
 
-    /// Where this member stands with a call, for its peers.
-    pub(crate) fn describe(&self, group: GroupId, sequence: u64) -> Description {
-        let call_status = self.engine.lock().call_status(group, sequence);
-        let made = Description { made: true, ..Description::default() };
-        match call_status {
-            CallStatus::Absent => Description::default(),
-            CallStatus::Dropped => Description { fields: vec![DROPPED.into()], ..made },
-            CallStatus::Deserted(leaver) => Description { leaver: Some(leaver), ..made },
-            _ => {
-                let call = self.passed(group, sequence, call_status);
-                Description { fields: call.map(|call| call.phrases()).unwrap_or_default(), ..made }
-            }
+/// Where this member stands with a call, for its peers.
+pub fn describe(plane: &DataPlane, group: GroupId, sequence: u64) -> Description {
+    let call_status = plane.engine().call_status(group, sequence);
+    let made = Description { made: true, ..Description::default() };
+    match call_status {
+        CallStatus::Absent => Description::default(),
+        CallStatus::Dropped => Description { fields: vec![DROPPED.into()], ..made },
+        CallStatus::Deserted(leaver) => Description { leaver: Some(leaver), ..made },
+        _ => {
+            let call = passed(plane, group, sequence, call_status);
+            Description { fields: call.map(|call| call.phrases()).unwrap_or_default(), ..made }
         }
     }
 }
@@ -88,15 +91,16 @@ impl Inquiry {
         }
         self.mismatch(&self.gather(members).await).unwrap_or_else(|| {
             let (call_status, left) = {
-                let engine = self.plane.engine.lock();
+                let engine = self.plane.engine();
                 (engine.call_status(self.group, self.sequence), engine.has_left(peer))
             };
             let what = if left { "has left, having made a call" } else { "sent data" };
-            let own = self.plane.passed(self.group, self.sequence, call_status);
+            let own = passed(&self.plane, self.group, self.sequence, call_status);
             let message = format!(
-                "{}: rank {peer} {what} that does not fit the call of rank {}{}",
+                "{}: {} {what} that does not fit the call of {}{}",
                 self.title(),
-                self.me,
+                self.plane.names.one(peer),
+                self.plane.names.one(self.me),
                 own.map(|call| format!(", which {}", call.summary())).unwrap_or_default()
             );
             Error::blaming(ErrorKind::Mismatch, &[peer], message)
@@ -131,7 +135,7 @@ impl Inquiry {
                 "{} ({}) timed out after {timeout:?}: {} {what} (ALLRAIL_TIMEOUT)",
                 self.title(),
                 waiting.call.operation,
-                Ranks(late)
+                self.plane.names.many(late)
             );
             Error::blaming(ErrorKind::Timeout, late, message)
         })
@@ -150,7 +154,7 @@ impl Inquiry {
     }
 
     fn members(&self) -> Vec<Member> {
-        self.plane.engine.lock().members(self.group).to_vec()
+        self.plane.engine().members(self.group).to_vec()
     }
 
     async fn gather(&self, members: Vec<Member>) -> Answers {
@@ -172,7 +176,7 @@ impl Inquiry {
     async fn ask(&self, members: Vec<Member>) -> Answers {
         let ask = async |member| {
             if member == self.me {
-                return (member, Some(self.plane.describe(self.group, self.sequence)));
+                return (member, Some(describe(&self.plane, self.group, self.sequence)));
             }
             let id = CallId { group: self.group.0, sequence: self.sequence };
             let call =
@@ -198,6 +202,11 @@ impl Inquiry {
         let known = answers
             .iter()
             .filter_map(|(&member, answer)| Some((member, answer.as_ref()?.fields.clone())));
-        allrail_engine::mismatch(self.group, self.sequence, &known.collect::<Vec<_>>())
+        allrail_engine::mismatch(
+            &self.plane.names,
+            self.group,
+            self.sequence,
+            &known.collect::<Vec<_>>(),
+        )
     }
 }

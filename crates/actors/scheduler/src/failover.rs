@@ -1,13 +1,14 @@
 //! What the scheduler does when links come and go.
 
-use crate::flaps::PROBATION;
-use crate::scheduler::{Input, Scheduler};
+use crate::Scheduler;
 use actix::prelude::*;
 use allrail_actor::{Report, SILENCE_WARNING};
+use allrail_dialler::PROBATION;
 use allrail_engine::{ChannelId, LinkState, Reason, Way};
+use allrail_plane::PlaneEvent;
 use allrail_proto::LinkRequest;
 use allrail_rail::{Link, LinkId};
-use allrail_types::{Error, Member};
+use allrail_types::Member;
 use std::rc::Rc;
 use std::time::Duration;
 use tokio::time::Instant;
@@ -15,35 +16,39 @@ use tracing::{Instrument, Span};
 
 impl Scheduler {
     /// Sees to it that `channel` gets its links, having lost one of generation `lost`.
-    pub(crate) fn keep(&mut self, channel: ChannelId, lost: u64, context: &mut Context<Self>) {
+    pub(crate) fn keep_linked(
+        &mut self,
+        channel: ChannelId,
+        lost: u64,
+        context: &mut Context<Self>,
+    ) {
         let Some(dialler) = self.dialler.clone() else { return };
-        let orders = self.orders.entry(channel).or_default();
-        orders.lost.update(|before| before.max(lost));
-        if Rc::strong_count(orders) > 1 {
-            return orders.changed.notify_one();
+        let history = self.histories.entry(channel).or_default();
+        history.lost.update(|before| before.max(lost));
+        if Rc::strong_count(history) > 1 {
+            return history.changed.notify_one();
         }
         // As a future of the actor it would be polled whenever any other keeper is.
-        let own = orders.clone();
+        let own = history.clone();
         let address = context.address();
-        let keep = async move {
-            if let Err(error) = dialler.keep(channel, &own).await {
-                address.do_send(Input::Report(error));
+        let keep_linked = async move {
+            if let Err(error) = dialler.keep_linked(channel, &own).await {
+                address.do_send(PlaneEvent::Fault(error));
             }
         };
-        orders.keeper.set(Some(actix::spawn(keep.in_current_span()).abort_handle()));
+        history.task.set(Some(actix::spawn(keep_linked.in_current_span()).abort_handle()));
     }
 
     /// Stops dialling the members that have gone. In an elastic job others may take their seats.
     pub(crate) fn forget_closed(&mut self) {
-        let engine = self.plane.engine.lock();
-        for (channel, orders) in self.orders.extract_if(|&channel, _| !engine.is_open(channel)) {
-            orders.keeper.take().into_iter().for_each(|keeper| keeper.abort());
-            self.dialler
-                .iter()
-                .for_each(|dialler| _ = dialler.problems.borrow_mut().remove(&channel));
+        let engine = self.plane.engine();
+        for (channel, history) in self.histories.extract_if(|&channel, _| !engine.is_open(channel))
+        {
+            history.task.take().into_iter().for_each(|task| task.abort());
+            self.dialler.iter().for_each(|dialler| dialler.forget(channel));
         }
-        for (lost, _) in self.plane.losses.lock().iter_mut() {
-            lost.retain(|&peer| engine.is_open(engine.channel(peer, None)));
+        for losses in self.plane.losses.lock().iter_mut() {
+            losses.peers.retain(|&peer| engine.is_open(engine.channel(peer, None)));
         }
     }
 
@@ -52,16 +57,16 @@ impl Scheduler {
         let Some(dialler) = &self.dialler else { return };
         let pinned = request.rail.map(|rail| rail as usize);
         if !(self.wiring.me + 1..dialler.topology().members() as Member).contains(&request.member)
-            || pinned.is_some_and(|rail| rail >= self.plane.rails.count())
+            || pinned.is_some_and(|rail| rail >= self.plane.rail_names.len())
         {
             return;
         }
-        let mut engine = self.plane.engine.lock();
+        let mut engine = self.plane.engine();
         let channel = engine.channel(request.member, pinned);
         engine.doubt_links(channel, request.lost_generation);
         drop(engine);
         self.progress(context);
-        self.keep(channel, request.lost_generation, context);
+        self.keep_linked(channel, request.lost_generation, context);
     }
 
     pub(crate) fn on_fence(&mut self, link: LinkId, reason: Reason, context: &mut Context<Self>) {
@@ -85,29 +90,29 @@ impl Scheduler {
         context: &mut Context<Self>,
     ) {
         let me = self.wiring.me;
-        let (peer, _) = self.plane.engine.lock().ends_of(channel);
+        let (peer, _) = self.plane.engine().ends_of(channel);
         let Some(links) = self.plane.links_of(channel) else { return };
         if way.lossless && in_use {
             // Nothing was kept for a replay. The peer had answered on it, so it did not give up an attempt.
-            return self.report(Error::lost(peer, format_args!("{cause} (seen by rank {me})")));
+            return self.report(self.plane.names.seen_lost(peer, cause, me));
         }
         tracing::debug!(peer, ?way, cause, "link down");
         let mut span = Span::none();
         let is_replaced =
             |(other, _): &(Way, _)| other.path == way.path && other.generation > way.generation;
         if !links.iter().any(is_replaced) {
-            let flaps = &self.orders.entry(channel).or_default().flaps;
+            let flaps = &self.histories.entry(channel).or_default().flaps;
             flaps.borrow_mut().down(way.path, has_carried_data, Instant::now());
             span = if in_use { self.lose_rail(channel, way, cause, true, context) } else { span };
         }
-        span.in_scope(|| self.keep(channel, way.generation, context));
+        span.in_scope(|| self.keep_linked(channel, way.generation, context));
     }
 
     /// A link that is silent stays, unless another does better. So its rail is said to be lost only if the
     /// silence lasts.
     pub(crate) fn on_silent(&mut self, channel: ChannelId, way: Way, context: &mut Context<Self>) {
         tracing::debug!(channel, ?way, "link silent");
-        self.keep(channel, way.generation, context);
+        self.keep_linked(channel, way.generation, context);
         let delay = match self.timeouts.is_some_and(|timeouts| timeouts.link.is_explicit) {
             true => Duration::ZERO,
             false => self.plane.round_trip.stretch(SILENCE_WARNING),
@@ -126,9 +131,9 @@ impl Scheduler {
     /// A link has begun to work, or works again.
     pub(crate) fn on_up(&mut self, channel: ChannelId, way: Way, context: &mut Context<Self>) {
         tracing::debug!(channel, ?way, "link up");
-        let orders = self.orders.entry(channel).or_default();
-        orders.changed.notify_one();
-        if orders.flaps.borrow_mut().up(way.path, Instant::now()) {
+        let history = self.histories.entry(channel).or_default();
+        history.changed.notify_one();
+        if history.flaps.borrow_mut().up(way.path, Instant::now()) {
             return self.welcome(channel, way, context);
         }
         context.run_later(PROBATION, move |this, context| {

@@ -1,14 +1,14 @@
 //! The scheduler's part in start-up and in closing.
 
-use crate::dialler::{Dialler, RailActors};
-use crate::plane::CoreSupply;
-use crate::rail_actor::RailActor;
-use crate::scheduler::{Input, Scheduler, WATCH_TICK};
+use crate::scheduler::{Scheduler, Timeouts, WATCH_TICK};
 use actix::prelude::*;
+use allrail_dialler::Dialler;
 use allrail_engine::{GroupIndex, LinkState};
+use allrail_plane::{CoreSupply, PlaneEvent};
 use allrail_rail::{Credentials, DialError};
+use allrail_rail_actor::{RailActor, RailActors};
 use allrail_topology::{Candidate, Topology};
-use allrail_types::{Error, ErrorKind, Ranks, Result, Timeout};
+use allrail_types::{Backoff, Error, ErrorKind, Result, Timeout};
 use futures_util::StreamExt;
 use std::collections::BTreeMap;
 use std::rc::Rc;
@@ -43,15 +43,6 @@ pub struct Listen {
 #[derive(Message)]
 #[rtype(result = "Vec<Result<(), DialError>>")]
 pub struct Probe(pub Vec<Candidate>, pub Duration, pub Span);
-
-/// The settings that say how long trouble with links is borne.
-#[derive(Clone, Copy)]
-pub struct Timeouts {
-    /// `ALLRAIL_LINK_TIMEOUT`.
-    pub link: Timeout,
-    /// `ALLRAIL_HEARTBEAT_TIMEOUT`.
-    pub heartbeat: Timeout,
-}
 
 /// Sets the ways to the peers, and the timeouts.
 #[derive(Message)]
@@ -98,7 +89,7 @@ impl Handler<Listen> for Scheduler {
             let thread = threads.get(index).cloned().unwrap_or_else(Arbiter::current);
             RailActor::start_in_arbiter(&thread, |_| actor)
         };
-        let rails = (0..self.plane.rails.count()).map(start).collect();
+        let rails = (0..self.plane.rail_names.len()).map(start).collect();
         self.rail_actors = Rc::new(RailActors { peers: self.wiring.peers.clone(), rails });
     }
 }
@@ -147,8 +138,8 @@ impl Handler<SetPaths> for Scheduler {
     fn handle(&mut self, SetPaths(topology, timeouts): SetPaths, _: &mut Context<Self>) {
         self.timeouts = Some(timeouts);
         if let Some(dialler) = &self.dialler {
-            dialler.topology.replace(topology);
-            return self.orders.values().for_each(|orders| orders.changed.notify_one());
+            dialler.set_topology(topology);
+            return self.histories.values().for_each(|history| history.changed.notify_one());
         }
         let me = self.wiring.me;
         let plane = self.plane.clone();
@@ -170,32 +161,34 @@ impl Handler<Connect> for Scheduler {
         if let Err(error) = plane.check_epoch(epoch) {
             return Box::pin(async { Err(error) });
         }
-        let dialler = self.dialler.clone().expect("the chart comes first");
-        let mut wanted = plane.engine.lock().default_peers(group);
+        let dialler = self.dialler.clone().expect("the paths are set first");
+        let mut wanted = plane.engine().default_peers(group);
         wanted.retain(|&peer| peer > me);
         wanted.sort_unstable();
         wanted.dedup();
-        wanted.iter().for_each(|&peer| plane.engine.lock().want_link(peer));
-        plane.tell(Input::Progressed);
-        span.in_scope(|| wanted.iter().for_each(|&peer| self.keep(peer, 0, context)));
-        let keepers: Vec<_> =
-            wanted.into_iter().map(|peer| (peer, Rc::downgrade(&self.orders[&peer]))).collect();
+        wanted.iter().for_each(|&peer| plane.engine().want_link(peer));
+        plane.tell(PlaneEvent::Progressed);
+        span.in_scope(|| wanted.iter().for_each(|&peer| self.keep_linked(peer, 0, context)));
+        let tasks: Vec<_> =
+            wanted.into_iter().map(|peer| (peer, Rc::downgrade(&self.histories[&peer]))).collect();
         Box::pin(async move {
             let mut counts = BTreeMap::new();
             let mut waited = Duration::ZERO;
-            for (peer, keeper) in keepers {
+            for (peer, channel_dialler) in tasks {
                 let links = loop {
                     plane.health()?;
                     plane.check_epoch(epoch)?;
                     let mut links = plane.links_of(peer).unwrap_or_default();
                     links.retain(|&(_, state)| state == LinkState::Working);
                     let is_late = waited >= plane.round_trip.stretch(SETTLE_LIMIT);
-                    if !links.is_empty() && (keeper.strong_count() <= 1 || is_late) {
+                    if !links.is_empty() && (channel_dialler.strong_count() <= 1 || is_late) {
                         break links;
                     }
                     if waited >= timeout {
                         let message = format!(
-                            "start-up timed out after {timeout:?}: rank {me} has no path to rank {peer}: {} (ALLRAIL_STARTUP_TIMEOUT)",
+                            "start-up timed out after {timeout:?}: {} has no path to {}: {} (ALLRAIL_STARTUP_TIMEOUT)",
+                            plane.names.one(me),
+                            plane.names.one(peer),
                             dialler.problem(peer)
                         );
                         return Err(Error::blaming(ErrorKind::Timeout, &[peer], message));
@@ -206,7 +199,8 @@ impl Handler<Connect> for Scheduler {
                     waited += pause;
                 };
                 for (way, _) in links {
-                    let name = if way.relay.is_some() { "relays" } else { &plane.names[way.rail] };
+                    let name =
+                        if way.relay.is_some() { "relays" } else { &plane.rail_names[way.rail] };
                     *counts.entry(name.to_owned()).or_default() += 1;
                 }
             }
@@ -222,14 +216,16 @@ impl Handler<Drain> for Scheduler {
         let plane = self.plane.clone();
         let me = self.wiring.me;
         Box::pin(async move {
-            let mut pause = Duration::from_millis(1);
+            // Each look asks the peers for an acknowledgement.
+            let mut backoff =
+                Backoff::new(Duration::from_millis(1), WATCH_TICK + plane.round_trip.get() / 2);
             let mut activity = plane.activity();
             let mut waited = Duration::ZERO;
             let mut idle = Duration::ZERO;
             loop {
+                plane.hand_to_actors();
                 let (owing, busy) = {
-                    let mut engine = plane.engine.lock();
-                    plane.hand_to(false, &mut engine);
+                    let mut engine = plane.engine();
                     (engine.drain(), engine.is_busy() || engine.awaits_verdict())
                 };
                 if owing.is_empty() && !busy {
@@ -247,20 +243,20 @@ impl Handler<Drain> for Scheduler {
                     let what = if busy {
                         "a call was still unfinished".into()
                     } else {
-                        format!("{} had not received all that it sent", Ranks(&owing))
+                        format!("{} had not received all that it sent", plane.names.many(&owing))
                     };
                     let message = format!(
-                        "rank {me} closed its communicator, and after {:?} {what} (ALLRAIL_CLOSE_TIMEOUT)",
+                        "{} closed its communicator, and after {:?} {what} (ALLRAIL_CLOSE_TIMEOUT)",
+                        plane.names.one(me),
                         limit.time
                     );
                     return Err(Error::blaming(ErrorKind::Aborted, &[me], message));
                 }
-                plane.tell(Input::Progressed);
+                plane.tell(PlaneEvent::Progressed);
+                let pause = backoff.pause();
                 tokio::time::sleep(pause).await;
                 waited += pause;
                 idle += pause;
-                // Each look asks the peers for an acknowledgement.
-                pause = (2 * pause).min(WATCH_TICK + plane.round_trip.get() / 2);
             }
         })
     }

@@ -1,6 +1,7 @@
 //! What peers ask of this member's scheduler.
 
-use crate::scheduler::{Describe, Input, Scheduler};
+use crate::Scheduler;
+use crate::handlers::{Describe, LinkWanted};
 use actix::Addr;
 use allrail_grpc::MAX_REQUEST_BYTES;
 use allrail_proto::scheduler_server::{self, SchedulerServer};
@@ -19,7 +20,7 @@ pub fn service(actor: Addr<Scheduler>) -> SchedulerServer<Service> {
 impl scheduler_server::Scheduler for Service {
     async fn open_link(&self, request: Request<LinkRequest>) -> Result<Response<Empty>, Status> {
         self.0
-            .send(Input::LinkWanted(request.into_inner(), tracing::Span::current()))
+            .send(LinkWanted(request.into_inner(), tracing::Span::current()))
             .await
             .map_err(|_| Status::unavailable("it is closing"))?;
         Ok(Response::new(Empty {}))

@@ -14,7 +14,14 @@ use std::sync::Arc;
 /// ends, whether it worked or not. So no buffer can be freed or reused early, whatever becomes of
 /// the handle. At most 8,192 calls of a communicator can be unfinished at once.
 #[derive(Clone, Copy, Debug)]
-pub struct Queue<'a>(pub(crate) &'a RawGroup);
+pub struct Queue<'a>(&'a RawGroup);
+
+impl crate::Group {
+    /// The queued forms of the calls, which return at once with a handle.
+    pub fn queue(&self) -> Queue<'_> {
+        Queue(&self.0)
+    }
+}
 
 type Queued<B> = Result<Pending<B>, Failed<B>>;
 

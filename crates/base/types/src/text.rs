@@ -25,22 +25,9 @@ impl fmt::Display for Ranks<'_> {
     }
 }
 
-/// Compares what ranks said, given in ascending order of rank. If they differ, returns the odd
-/// ranks and a text such as `rank 1 passed f64, ranks 0 and 2-7 passed f32`. With no largest side,
-/// all are odd.
+/// See [`MemberNames::differences`](crate::MemberNames::differences).
 pub fn differences<'a>(said: impl Iterator<Item = (Rank, &'a str)>) -> Option<(Vec<Rank>, String)> {
-    let mut sides = std::collections::BTreeMap::<_, Vec<_>>::new();
-    said.for_each(|(rank, phrase)| sides.entry(phrase).or_default().push(rank));
-    let mut sides: Vec<_> = sides.into_iter().collect();
-    sides.sort_by_key(|(_, ranks)| (ranks.len(), ranks[0]));
-    let [.., (_, second), (_, largest)] = &sides[..] else { return None };
-    let odd_sides =
-        if largest.len() > second.len() { &sides[..sides.len() - 1] } else { &sides[..] };
-    let mut odd: Vec<_> = odd_sides.iter().flat_map(|(_, ranks)| ranks).copied().collect();
-    odd.sort_unstable();
-    let parts: Vec<_> =
-        sides.iter().map(|(phrase, ranks)| format!("{} {phrase}", Ranks(ranks))).collect();
-    Some((odd, parts.join(", ")))
+    crate::MemberNames::default().differences(said)
 }
 
 /// Finds the choice that `text` names, ignoring case, spaces, hyphens and underscores.
@@ -66,14 +53,6 @@ mod tests {
         assert_eq!(Ranks(&[1, 2]).to_string(), "ranks 1 and 2");
         assert_eq!(Ranks(&[0, 2, 3, 4, 5, 6, 7]).to_string(), "ranks 0 and 2-7");
         assert_eq!(Ranks(&[0, 1, 2, 4, 9]).to_string(), "ranks 0-2, 4 and 9");
-    }
-
-    #[test]
-    fn the_smaller_sides_are_odd() {
-        let compare = |phrases: &[&'static str]| differences((0..).zip(phrases.iter().copied()));
-        assert_eq!(compare(&["a", "a"]), None);
-        assert_eq!(compare(&["a", "b", "a"]), Some((vec![1], "rank 1 b, ranks 0 and 2 a".into())));
-        assert_eq!(compare(&["b", "a"]), Some((vec![0, 1], "rank 0 b, rank 1 a".into())));
     }
 
     #[test]

@@ -1,5 +1,6 @@
-//! Timeouts that adapt unless the user has set them.
+//! Timeouts that adapt unless the user has set them, and pauses between retries.
 
+use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use std::time::Duration;
 
 /// A timeout, and whether the user chose it. One that was chosen is obeyed exactly. A default is
@@ -33,4 +34,21 @@ impl Timeout {
 /// for a new connection with TLS, a request, and a few lost packets.
 pub fn stretch(wait: Duration, round_trip: Duration) -> Duration {
     wait.saturating_add(round_trip.saturating_mul(8))
+}
+
+/// The pauses between retries. Each is twice the one before, up to a longest.
+#[derive(Debug)]
+pub struct Backoff(ExponentialBackoff);
+
+impl Backoff {
+    /// Pauses that grow from `first` to `longest`.
+    pub fn new(first: Duration, longest: Duration) -> Self {
+        let pauses = ExponentialBuilder::new().with_min_delay(first).with_max_delay(longest);
+        Self(pauses.without_max_times().build())
+    }
+
+    /// The next pause.
+    pub fn pause(&mut self) -> Duration {
+        self.0.next().expect("the pauses never end")
+    }
 }

@@ -115,7 +115,9 @@ impl Handover {
     ) -> PyResult<T> {
         let handover = self.0.get()?;
         let own = handover.clone();
-        interrupt::run(py, Interruptible::Running(unstable::group_of(handover)), move || work(&own))
+        interrupt::run(py, Interruptible::Running(&unstable::group_of(handover)), move || {
+            work(&own)
+        })
     }
 
     fn share_as<T: Element>(&self, py: Python<'_>, name: String, buffer: Buffer) -> PyResult<()> {

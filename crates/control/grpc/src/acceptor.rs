@@ -1,6 +1,6 @@
 //! Takes connections for a gRPC server, and bounds those that have yet to prove the token.
 
-use allrail_wire::{PROOF_LIMIT, max_unproven};
+use futures_util::Stream;
 use parking_lot::Mutex;
 use socket2::{SockRef, Socket};
 use std::collections::VecDeque;
@@ -35,23 +35,37 @@ impl Unproven {
 
 pub struct Acceptor {
     listener: TcpListener,
+    /// How many connections may be unproven at once, and for how long each may be.
+    max_unproven: usize,
+    proof_limit: Duration,
     /// Oldest first.
     unproven: VecDeque<(Instant, Weak<Unproven>)>,
 }
 
 impl Acceptor {
-    pub fn new(listener: std::net::TcpListener) -> io::Result<Self> {
-        Ok(Self { listener: TcpListener::from_std(listener)?, unproven: VecDeque::new() })
+    pub fn new(
+        listener: std::net::TcpListener,
+        max_unproven: usize,
+        proof_limit: Duration,
+    ) -> io::Result<Self> {
+        Ok(Self {
+            listener: TcpListener::from_std(listener)?,
+            max_unproven,
+            proof_limit,
+            unproven: VecDeque::new(),
+        })
     }
 
-    pub async fn next(&mut self) -> (TcpStream, Arc<Unproven>) {
-        loop {
-            match self.admit().await {
-                Ok(connection) => return connection,
-                // Out of descriptors, most likely: trying again at once would spin.
-                Err(_) => sleep(Duration::from_millis(50)).await,
+    pub fn incoming(self) -> impl Stream<Item = (TcpStream, Arc<Unproven>)> {
+        futures_util::stream::unfold(self, async |mut acceptor| {
+            loop {
+                match acceptor.admit().await {
+                    Ok(connection) => return Some((connection, acceptor)),
+                    // Out of descriptors, most likely: trying again at once would spin.
+                    Err(_) => sleep(Duration::from_millis(50)).await,
+                }
             }
-        }
+        })
     }
 
     async fn admit(&mut self) -> io::Result<(TcpStream, Arc<Unproven>)> {
@@ -62,15 +76,16 @@ impl Acceptor {
         let unproven = Arc::new(Unproven(Mutex::new(Some(SockRef::from(&stream).try_clone()?))));
         let watched = Arc::downgrade(&unproven);
         self.unproven.push_back((Instant::now(), watched.clone()));
+        let proof_limit = self.proof_limit;
         tokio::spawn(async move {
-            sleep(PROOF_LIMIT).await;
+            sleep(proof_limit).await;
             Unproven::end(&watched);
         });
         Ok((stream, unproven))
     }
 
     async fn make_room(&mut self) {
-        while self.unproven.len() >= max_unproven() {
+        while self.unproven.len() >= self.max_unproven {
             let before = self.unproven.len();
             self.unproven
                 .retain(|(_, other)| other.upgrade().is_some_and(|other| other.0.lock().is_some()));

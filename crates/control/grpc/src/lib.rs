@@ -3,21 +3,24 @@
 mod acceptor;
 mod access;
 mod client;
+mod directory;
 mod pages;
 mod peers;
 mod round_trip;
 mod server;
 mod tunnel;
+mod tunnel_service;
 mod watched;
 
 pub use access::{Access, private_path};
 pub use allrail_net::listen;
 pub use client::{Connection, addresses, connect, describe, is_gone, is_unwelcome};
+pub use directory::{Contacts, Map};
 pub use pages::serve_pages;
-pub use peers::{Contacts, Map, Peers};
+pub use peers::Peers;
 pub use round_trip::RoundTrip;
 pub use server::{Guard, serve};
-pub use tunnel::tunnel_service;
+pub use tunnel_service::tunnel_service;
 
 /// The most bytes in a gRPC request.
 pub const MAX_REQUEST_BYTES: usize = 256 << 10;

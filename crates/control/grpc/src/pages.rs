@@ -1,14 +1,16 @@
 //! Plain HTTP for metrics and probes, which need no token.
 
-use hyper::header::CONTENT_TYPE;
-use hyper::{Response, StatusCode};
-use hyper_util::rt::TokioIo;
-use std::collections::VecDeque;
+use crate::acceptor::Acceptor;
+use crate::server::Guarded;
+use allrail_net::Stream;
+use axum::http::header::{CONNECTION, CONTENT_TYPE};
+use axum::http::{StatusCode, Uri};
+use futures_util::StreamExt;
 use std::io;
 use std::net::TcpListener;
 use std::sync::Arc;
 use std::time::Duration;
-use tokio::task::JoinHandle;
+use tonic::transport::Server;
 
 /// The most connections at once, and how long each may take.
 const MAX_CONNECTIONS: usize = 8;
@@ -20,32 +22,49 @@ pub fn serve_pages(
     listener: TcpListener,
     page: impl Fn(&str) -> Option<String> + Send + Sync + 'static,
 ) -> io::Result<()> {
-    let listener = tokio::net::TcpListener::from_std(listener)?;
     let page = Arc::new(page);
-    let answer = hyper::service::service_fn(move |request: hyper::Request<_>| {
-        let body = page(request.uri().path());
-        let status = if body.is_some() { StatusCode::OK } else { StatusCode::NOT_FOUND };
-        let response = Response::builder().status(status).header(CONTENT_TYPE, FORMAT);
-        std::future::ready(response.body(body.unwrap_or_default()))
+    let router = axum::Router::new().fallback(async move |uri: Uri| {
+        (
+            [(CONTENT_TYPE, FORMAT), (CONNECTION, "close")],
+            page(uri.path()).ok_or(StatusCode::NOT_FOUND),
+        )
     });
-    tokio::spawn(async move {
-        let mut open = VecDeque::<JoinHandle<_>>::new();
-        loop {
-            let Ok((stream, _)) = listener.accept().await else {
-                tokio::time::sleep(Duration::from_millis(50)).await;
-                continue;
-            };
-            allrail_net::keep_from_children(&stream);
-            open.retain(|task| !task.is_finished());
-            // The oldest makes room, so that stalled ones lock nobody out.
-            if open.len() == MAX_CONNECTIONS {
-                open.pop_front().inspect(JoinHandle::abort);
-            }
-            let serve = hyper::server::conn::http1::Builder::new()
-                .keep_alive(false)
-                .serve_connection(TokioIo::new(stream), answer.clone());
-            open.push_back(tokio::spawn(tokio::time::timeout(CONNECTION_LIMIT, serve)));
-        }
+    // `axum::serve` would set no limits. These connections never prove a token, so the acceptor's limits hold.
+    let incoming = Acceptor::new(listener, MAX_CONNECTIONS, CONNECTION_LIMIT)?.incoming();
+    let incoming = incoming.map(|(stream, unproven)| {
+        io::Result::Ok(Guarded { stream: Stream::Plain(stream), unproven })
     });
+    let mut server = Server::builder().accept_http1(true);
+    tokio::spawn(server.add_routes(router.into()).serve_with_incoming(incoming));
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+    use tokio::net::TcpStream;
+
+    #[tokio::test]
+    async fn pages_are_served_though_idle_clients_hold_every_connection() {
+        let listener = crate::listen(([127, 0, 0, 1], 0).into()).unwrap();
+        let address = listener.local_addr().unwrap();
+        serve_pages(listener, |path| (path == "/metrics").then(|| "up 1".into())).unwrap();
+        let mut idle = Vec::new();
+        for _ in 0..2 * MAX_CONNECTIONS {
+            idle.push(TcpStream::connect(address).await.unwrap());
+        }
+        let get = async |path| {
+            let mut stream = TcpStream::connect(address).await.unwrap();
+            stream.write_all(format!("GET {path} HTTP/1.1\r\n\r\n").as_bytes()).await.unwrap();
+            let mut answer = String::new();
+            stream.read_to_string(&mut answer).await.unwrap();
+            answer
+        };
+        let page = get("/metrics").await;
+        assert!(page.starts_with("HTTP/1.1 200") && page.ends_with("up 1"), "{page}");
+        assert!(page.contains(FORMAT), "{page}");
+        assert!(get("/other").await.starts_with("HTTP/1.1 404"));
+        assert_eq!(idle[0].read(&mut [0]).await.unwrap(), 0, "the oldest has made room");
+    }
 }

@@ -4,6 +4,7 @@ use crate::acceptor::{Acceptor, Unproven};
 use crate::{Access, INCARNATION_KEY};
 use allrail_net::Stream;
 use allrail_telemetry::context;
+use allrail_wire::{PROOF_LIMIT, max_unproven};
 use futures_util::StreamExt;
 use std::io;
 use std::net::TcpListener;
@@ -107,10 +108,7 @@ pub fn serve(listener: TcpListener, guard: Guard, routes: Routes) -> io::Result<
                 .map_err(io::Error::other)?
                 .max_decoding_message_size(PUBLIC_BYTES),
         );
-    let acceptor = Acceptor::new(listener)?;
-    let incoming = futures_util::stream::unfold(acceptor, async |mut acceptor| {
-        Some((acceptor.next().await, acceptor))
-    });
+    let incoming = Acceptor::new(listener, max_unproven(), PROOF_LIMIT)?.incoming();
     let tls = guard.access.tls.clone();
     let secure = move |(stream, unproven)| {
         let tls = tls.clone();
@@ -134,9 +132,10 @@ pub fn serve(listener: TcpListener, guard: Guard, routes: Routes) -> io::Result<
     Ok(reporter)
 }
 
-struct Guarded {
-    stream: Stream,
-    unproven: Arc<Unproven>,
+/// A connection, and the acceptor's hold on it.
+pub(crate) struct Guarded {
+    pub stream: Stream,
+    pub unproven: Arc<Unproven>,
 }
 
 impl Connected for Guarded {

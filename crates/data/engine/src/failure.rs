@@ -161,7 +161,7 @@ impl<T> Engine<T> {
         }
         let kept = group.queue.partition_point(|&id| self.calls[id as usize].sequence < first);
         let id = group.id;
-        let error = group.refusal(first).expect("it was just set");
+        let error = group.refusal(first, &self.names).expect("it was just set");
         for call in group.queue.split_off(kept) {
             let error = self.groups.refused(index, error.clone());
             self.withdraw(call, error);

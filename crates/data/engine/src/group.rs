@@ -2,7 +2,7 @@
 
 use crate::call::CallId;
 use allrail_schedule::{Hosts, Position};
-use allrail_types::{Error, GroupId, Member, Rank, Result};
+use allrail_types::{Error, GroupId, Member, MemberNames, Rank, Result};
 use rustc_hash::FxHashMap;
 use slab::Slab;
 use std::collections::VecDeque;
@@ -79,9 +79,9 @@ impl Group {
 
     /// Why call `sequence` cannot be made, if it cannot.
     #[inline]
-    pub fn refusal(&self, sequence: u64) -> Option<Error> {
+    pub fn refusal(&self, sequence: u64, names: &MemberNames) -> Option<Error> {
         let (first, leaver) = self.ends.filter(|&(first, _)| sequence >= first)?;
-        Some(Error::left(leaver, format_args!("call {first} of group {}", self.id)))
+        Some(names.left(leaver, format_args!("call {first} of group {}", self.id)))
     }
 }
 
@@ -171,9 +171,9 @@ impl Groups {
 
     /// Checks that the group can take another call.
     #[inline]
-    pub fn admit(&mut self, index: GroupIndex) -> Result<()> {
+    pub fn admit(&mut self, index: GroupIndex, names: &MemberNames) -> Result<()> {
         self[index]
-            .refusal(self[index].submitted)
+            .refusal(self[index].submitted, names)
             .map_or(Ok(()), |error| Err(self.refused(index, error)))
     }
 

@@ -8,7 +8,7 @@ use allrail_channels::{Buffer, ChannelId, Source};
 use allrail_executor::{Phase, StepRef};
 use allrail_rail::{Span, Transfer};
 use allrail_schedule::{Action, Space};
-use allrail_types::{Error, ErrorKind, GroupId, Operation, Rank};
+use allrail_types::{GroupId, Operation, Rank};
 use allrail_wire::{Header, Kind, widen};
 
 enum Match {
@@ -275,6 +275,7 @@ impl<T> Engine<T> {
             // The rest of the digest is equal, so the difference is the size of the sender's block.
             Some(expected) if sent < 1 << 48 => {
                 self.raise(Event::Fault(count_mismatch(
+                    &self.names,
                     call.group,
                     call.sequence,
                     (peer, sent / size),
@@ -293,11 +294,7 @@ impl<T> Engine<T> {
     #[cold]
     pub(crate) fn violation(&mut self, peer: ChannelId, what: impl std::fmt::Display) {
         let peer = self.channels.member(peer);
-        self.raise(Event::Fault(Error::blaming(
-            ErrorKind::Protocol,
-            &[peer],
-            format!("rank {peer} broke the protocol: {what}"),
-        )));
+        self.raise(Event::Fault(self.names.violation(peer, what)));
     }
 
     /// The job ends either way, so only the first of these is passed on.

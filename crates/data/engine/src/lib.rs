@@ -42,7 +42,7 @@ use allrail_channels::{Channels, Relays};
 use allrail_executor::StepRef;
 use allrail_mailbox::{Mailbox, MessageId};
 use allrail_schedule::Position;
-use allrail_types::{Error, GroupId, Member, Rank};
+use allrail_types::{Error, GroupId, Member, MemberNames, Rank};
 use call::{CallId, RunningCall};
 use group::Groups;
 use plan::Planner;
@@ -86,6 +86,8 @@ pub struct Engine<T> {
     /// Nanoseconds since a moment before any call, as its driver last saw them. They only say where
     /// a call's time went, which is not worth reading the clock for.
     pub now: u64,
+    /// What its errors call the members.
+    pub names: MemberNames,
     me: Member,
     /// The rails' names.
     rails: Vec<String>,
@@ -130,6 +132,7 @@ impl<T> Engine<T> {
         groups.add(GroupId::WORLD, 0, me, (0..members).collect());
         Self {
             now: 0,
+            names: MemberNames::default(),
             me,
             channels: Channels::new(me, members, rails.len(), clock),
             events: VecDeque::new(),

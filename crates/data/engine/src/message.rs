@@ -39,7 +39,7 @@ impl<T> Engine<T> {
 
     fn post_send(&mut self, id: CallId, peer: Member, address: Address, message: Message) {
         if self.groups.leavers.contains_key(&peer) {
-            return self.withdraw(id, Error::left(peer, self.describe_message(id)));
+            return self.withdraw(id, self.names.left(peer, self.describe_message(id)));
         }
         let channel = self.channels.id(peer, message.rail);
         let Call { dtype, count, .. } = self.calls[id as usize].description;
@@ -86,8 +86,8 @@ impl<T> Engine<T> {
             rail.map_or("not pinned".into(), |rail| format!("pinned to {}", self.rails[rail]))
         };
         Some(format!(
-            "a message from rank {} with that tag is {}, but the receive is {}",
-            self.channels.member(channel),
+            "a message from {} with that tag is {}, but the receive is {}",
+            self.names.one(self.channels.member(channel)),
             show(self.channels.rail(channel)),
             show(message.rail)
         ))
@@ -193,11 +193,12 @@ impl<T> Engine<T> {
         (sent != expected).then(|| {
             let show = |(count, dtype)| format!("{count} {dtype} elements");
             let sender = self.channels.member(envelope.id.0);
-            let me = self.me;
             let (group, tag) = envelope.address;
             let text = format!(
-                "tag {tag} of group {group}: rank {sender} sent {}, but rank {me} expects {}",
+                "tag {tag} of group {group}: {} sent {}, but {} expects {}",
+                self.names.one(sender),
                 show(sent),
+                self.names.one(self.me),
                 show(expected)
             );
             Error::blaming(ErrorKind::Mismatch, &[sender], text)
@@ -301,7 +302,7 @@ impl<T> Engine<T> {
         if header.slot == DECLINED {
             self.withdraw(
                 id,
-                Error::left(self.channels.member(channel), self.describe_message(id)),
+                self.names.left(self.channels.member(channel), self.describe_message(id)),
             );
         } else if let Some(transit) = call.transit.as_mut().filter(|transit| transit.awaits_receipt)
         {
@@ -347,7 +348,7 @@ impl<T> Engine<T> {
             || (call.description.operation == Operation::Send
                 && (transit.awaits_receipt || call.executor.has_unsent_pieces()));
         if let (Some(&leaver), true) = (leaver, stuck) {
-            self.give_up(id, Error::left(leaver, self.describe_message(id)));
+            self.give_up(id, self.names.left(leaver, self.describe_message(id)));
         }
     }
 

@@ -48,7 +48,7 @@ impl<T> Engine<T> {
         if let Details::Message(message) = request.details {
             return self.submit_message(request, message, ticket);
         }
-        if let Err(error) = self.groups.admit(request.group) {
+        if let Err(error) = self.groups.admit(request.group, &self.names) {
             // A peer may have left because this very call was refused, and that is the better cause.
             let group = &self.groups[request.group];
             let in_place = request.memory.input.is_none();

@@ -166,7 +166,7 @@ impl<T> Engine<T> {
         let error = Error::blaming(
             ErrorKind::Aborted,
             &[self.me],
-            format!("rank {}'s custom reduction panicked", self.me),
+            format!("{}'s custom reduction panicked", self.names.one(self.me)),
         );
         self.events.push_back(Event::Fault(error));
     }

@@ -10,7 +10,7 @@ use crate::{Engine, Event};
 use allrail_executor::{Helper, Memory};
 use allrail_rail::Span;
 use allrail_types::{
-    Call, DType, Error, ErrorKind, GroupId, Member, Operation, Ranks, Result, differences,
+    Call, DType, Error, ErrorKind, GroupId, Member, MemberNames, Operation, Result,
 };
 use std::mem::replace;
 
@@ -18,9 +18,14 @@ use std::mem::replace;
 pub const MAX_DIMENSIONS: usize = 64;
 
 /// The first field in which the ranks' phrases for one call differ, as an error.
-pub fn mismatch(group: GroupId, sequence: u64, phrases: &[(Member, Vec<String>)]) -> Option<Error> {
+pub fn mismatch(
+    names: &MemberNames,
+    group: GroupId,
+    sequence: u64,
+    phrases: &[(Member, Vec<String>)],
+) -> Option<Error> {
     (0..phrases.iter().map(|(_, fields)| fields.len()).max()?).find_map(|field| {
-        let (odd, text) = differences(
+        let (odd, text) = names.differences(
             phrases
                 .iter()
                 .filter_map(|(member, fields)| Some((*member, fields.get(field)?.as_str()))),
@@ -35,12 +40,17 @@ fn mismatch_of(group: GroupId, sequence: u64, odd: &[Member], text: String) -> E
 
 /// The error for a pair of ranks that differ in how many elements pass between them.
 pub fn count_mismatch(
+    names: &MemberNames,
     group: GroupId,
     sequence: u64,
     (from, sent): (Member, u64),
     (to, expected): (Member, u64),
 ) -> Error {
-    let text = format!("rank {from} sends {sent} elements to rank {to}, which expects {expected}");
+    let text = format!(
+        "{} sends {sent} elements to {}, which expects {expected}",
+        names.one(from),
+        names.one(to)
+    );
     mismatch_of(group, sequence, &[from.min(to), from.max(to)], text)
 }
 
@@ -136,7 +146,7 @@ impl<T> Engine<T> {
             .zip(descriptions.iter().map(phrases))
             .collect();
         all.sort_unstable();
-        Err(mismatch(call.group, call.sequence, &all).unwrap_or_else(|| {
+        Err(mismatch(&self.names, call.group, call.sequence, &all).unwrap_or_else(|| {
             mismatch_of(call.group, call.sequence, &[], "the ranks differ".into())
         }))
     }
@@ -150,6 +160,7 @@ impl<T> Engine<T> {
             let expected = descriptions[2 * ranks * to + ranks + from];
             if sent != expected {
                 return Err(count_mismatch(
+                    &self.names,
                     call.group,
                     call.sequence,
                     (members[from], sent),
@@ -174,7 +185,7 @@ impl<T> Engine<T> {
             members.sort_unstable();
             let text = format!(
                 "{} passed a tensor to broadcast, but exactly one rank must",
-                Ranks(&members)
+                self.names.many(&members)
             );
             return Err(mismatch_of(call.group, call.sequence, &members, text));
         };

@@ -134,8 +134,11 @@ impl<T> Engine<T> {
             && let Some(hint) = self.pinned_otherwise(id)
         {
             transit.warned = true;
-            let text =
-                format!("{} still waits on rank {}: {hint}", self.describe_message(id), self.me);
+            let text = format!(
+                "{} still waits on {}: {hint}",
+                self.describe_message(id),
+                self.names.one(self.me)
+            );
             self.events.push_back(Event::Warning(text));
         }
         self.calls[id as usize].transit = Some(transit);
@@ -154,12 +157,16 @@ impl<T> Engine<T> {
             call.age = None;
             let who = peer.map_or("no rank sent it".into(), |peer| {
                 let part = if started && !sends { "all of " } else { "" };
-                format!("rank {peer} did not {} {part}it", if sends { "receive" } else { "send" })
+                format!(
+                    "{} did not {} {part}it",
+                    self.names.one(peer),
+                    if sends { "receive" } else { "send" }
+                )
             });
             let text = format!(
-                "{} timed out after {limit:?} on rank {}: {who}{setting}",
+                "{} timed out after {limit:?} on {}: {who}{setting}",
                 self.describe_message(id),
-                self.me
+                self.names.one(self.me)
             );
             let error = Error::blaming(ErrorKind::Timeout, peer.as_slice(), text);
             // Half a message cannot be taken back, but a receive that has none is free to go.

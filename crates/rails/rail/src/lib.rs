@@ -188,7 +188,7 @@ pub trait Rail: Send {
 /// # Safety
 /// As for [`Rail::post`].
 #[inline]
-pub unsafe fn submit(rail: &mut dyn Rail, transfer: Transfer, sink: &mut impl Sink) {
+pub unsafe fn submit(rail: &mut dyn Rail, transfer: Transfer, sink: &mut (impl Sink + ?Sized)) {
     // SAFETY: the caller's promise.
     if unsafe { rail.post(&transfer) } {
         sink.sent(transfer.link, &transfer.header);

@@ -1,10 +1,10 @@
 //! The ways into one rank's actors.
 
-use crate::Agreement;
 use actix::{Addr, MailboxError};
 use allrail_barrier::{Barrier, Done, Visit, Wait};
 use allrail_membership::Membership;
-use allrail_scheduler::{DataPlane, Scheduler};
+use allrail_plane::DataPlane;
+use allrail_scheduler::Scheduler;
 use allrail_settings::Progress;
 use allrail_store::Post;
 use allrail_types::{Error, Result};
@@ -30,11 +30,6 @@ pub struct Actors {
 }
 
 impl Actors {
-    /// The agreement that is made at this named barrier.
-    pub fn agree(&self, visit: Visit) -> Agreement {
-        Agreement::new(self.clone(), visit)
-    }
-
     /// Has this rank reach a named barrier.
     pub(crate) fn reach(&self, visit: Visit, done: Done) -> Result<()> {
         self.plane.check_epoch(visit.epoch)?;

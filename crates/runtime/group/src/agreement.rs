@@ -4,7 +4,7 @@ use crate::Actors;
 use allrail_actor::{Clock, Signal};
 use allrail_barrier::{Done, Visit};
 use allrail_settings::check_timeout;
-use allrail_types::{Error, ErrorKind, Member, Ranks, Result, differences};
+use allrail_types::{Error, ErrorKind, Member, Result};
 use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 use std::sync::Arc;
@@ -50,7 +50,8 @@ impl Vote {
 }
 
 impl Agreement {
-    pub(crate) fn new(actors: Actors, visit: Visit) -> Self {
+    #[doc(hidden)]
+    pub fn new(actors: Actors, visit: Visit) -> Self {
         Self { actors, visit }
     }
 
@@ -85,8 +86,11 @@ impl Agreement {
             );
             zeros.sort_unstable();
             all.iter().map(|own| own[index]).min().filter(|&least| least > 0).ok_or_else(|| {
-                let message =
-                    format!("{}: capacity {index} is zero on {}", self.title(), Ranks(&zeros));
+                let message = format!(
+                    "{}: capacity {index} is zero on {}",
+                    self.title(),
+                    self.actors.plane.names.many(&zeros)
+                );
                 Error::blaming(ErrorKind::Invalid, &zeros, message)
             })
         };
@@ -133,12 +137,13 @@ impl Agreement {
     fn compare(&self, phrases: impl Iterator<Item = String>) -> Result<()> {
         let mut said: Vec<_> = self.members(phrases).collect();
         said.sort_unstable();
-        differences(said.iter().map(|(member, phrase)| (*member, phrase.as_str()))).map_or(
-            Ok(()),
-            |(odd, text)| {
+        self.actors
+            .plane
+            .names
+            .differences(said.iter().map(|(member, phrase)| (*member, phrase.as_str())))
+            .map_or(Ok(()), |(odd, text)| {
                 Err(Error::blaming(ErrorKind::Mismatch, &odd, format!("{}: {text}", self.title())))
-            },
-        )
+            })
     }
 
     fn title(&self) -> String {

@@ -4,7 +4,7 @@ use crate::{Actors, Agreement, RawCall};
 use allrail_actor::Waiter;
 use allrail_barrier::{Done, Forget, Visit};
 use allrail_engine::GroupIndex;
-use allrail_scheduler::DataPlane;
+use allrail_plane::DataPlane;
 use allrail_topology::Topology;
 use allrail_types::{Algorithm, Error, ErrorKind, Extents, GroupId, Member, Rank, Result};
 use parking_lot::Mutex;
@@ -70,45 +70,20 @@ impl Drop for Shared {
 }
 
 impl RawGroup {
-    /// The group of all ranks of a fixed job.
-    pub fn world(actors: Actors, topology: Arc<Topology>, epoch: u32, rank: usize) -> Self {
-        let index = GroupIndex::WORLD;
-        let id = GroupId::WORLD;
-        let members = (0..topology.members() as Member).collect();
-        Self::new(Shared {
-            actors,
-            topology,
-            index,
-            id,
-            epoch,
-            rank,
-            members,
-            children: Mutex::default(),
-        })
-    }
-
-    /// Any group but the world.
-    pub fn of(
+    /// The group `id` of these `members`, in which this one has `rank`.
+    pub fn new(
         actors: Actors,
         topology: Arc<Topology>,
         (id, epoch): (GroupId, u32),
         rank: usize,
         members: Vec<Member>,
     ) -> Self {
-        let index = actors.plane.add_group(id, epoch, rank as Rank, members.clone());
-        Self::new(Shared {
-            actors,
-            topology,
-            index,
-            id,
-            epoch,
-            rank,
-            members,
-            children: Mutex::default(),
-        })
-    }
-
-    fn new(shared: Shared) -> Self {
+        let index = match id {
+            GroupId::WORLD => GroupIndex::WORLD,
+            _ => actors.plane.add_group(id, epoch, rank as Rank, members.clone()),
+        };
+        let children = Mutex::default();
+        let shared = Shared { actors, topology, index, id, epoch, rank, members, children };
         Self { shared: Arc::new(shared), options: Options::default() }
     }
 
@@ -153,7 +128,7 @@ impl RawGroup {
             .entry(id.child(&members, 0))
             .and_modify(|uses| *uses += 1)
             .or_default();
-        Ok(Self::of(
+        Ok(Self::new(
             actors.clone(),
             topology.clone(),
             (id.child(&members, uses), *epoch),
@@ -164,22 +139,19 @@ impl RawGroup {
 
     /// The next agreement called `name`.
     pub fn agree(&self, name: &str) -> Agreement {
-        self.shared.actors.agree(self.visit(name))
+        Agreement::new(self.shared.actors.clone(), self.visit(name))
     }
 
     /// Ends the job, and blames this rank.
     pub fn abort(&self, reason: &str) {
-        let rank = self.shared.members[self.rank()];
-        self.plane().abort(Error::blaming(
-            ErrorKind::Aborted,
-            &[rank],
-            format!("rank {rank} aborted: {reason}"),
-        ));
+        let me = self.shared.members[self.rank()];
+        let plane = self.plane();
+        plane.abort(plane.names.blame(ErrorKind::Aborted, me, format_args!("aborted: {reason}")));
     }
 
     /// This rank's rails, best first.
     pub fn rails(&self) -> &[String] {
-        self.plane().names()
+        &self.plane().rail_names
     }
 
     /// Each rank's rank in the world, or its seat in an elastic job.

@@ -3,7 +3,7 @@
 use crate::progress::Reporter;
 use allrail_actor::ActorThread;
 use allrail_settings::{Cabling, Config, check_exposure};
-use allrail_types::{Error, ErrorKind, Result};
+use allrail_types::{Backoff, Error, ErrorKind, Result};
 use std::collections::BTreeSet;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket};
@@ -41,7 +41,7 @@ impl Addresses {
         let cabling = config.cabling()?;
         let deadline = Instant::now() + config.startup_timeout;
         let mut round = 0;
-        let mut pause = Duration::from_millis(10);
+        let mut backoff = Backoff::new(Duration::from_millis(10), LAST_PAUSE);
         loop {
             let cause = match Self::candidates(config, &cabling) {
                 Ok(mut all) => {
@@ -75,9 +75,8 @@ impl Addresses {
             }
             reporter.waiting(&format!("waiting for {cause}"));
             allrail_actor::interrupted()?;
-            std::thread::sleep(pause);
+            std::thread::sleep(backoff.pause());
             round += 1;
-            pause = LAST_PAUSE.min(2 * pause);
         }
     }
 

@@ -5,10 +5,10 @@ use crate::progress::count;
 use allrail_actor::ActorThread;
 use allrail_engine::{Limits, Rules};
 use allrail_group::{RawGroup, stopped};
+use allrail_plane::CoreSupply;
 use allrail_proto::Readiness;
 use allrail_rail::Credentials;
-use allrail_schedule::Position;
-use allrail_scheduler::{Connect, CoreSupply, Listen, SetPaths, Timeouts};
+use allrail_scheduler::{Connect, Listen, SetPaths, Timeouts};
 use allrail_settings::{Config, RailThreads};
 use allrail_telemetry::Exporter;
 use allrail_topology::Topology;
@@ -93,7 +93,7 @@ impl Startup {
             .node
             .actors
             .plane
-            .names()
+            .rail_names
             .iter()
             .filter(|_| is_first && core_supply == CoreSupply::Spare)
         {
@@ -135,11 +135,4 @@ impl Startup {
         }
         rules
     }
-}
-
-pub(super) fn seats(topology: &Topology) -> Vec<Position> {
-    let mut seats: Vec<_> =
-        topology.sharing().into_iter().map(|host| Position { host, place: 0 }).collect();
-    (0..).zip(&topology.ring).for_each(|(place, &member)| seats[member as usize].place = place);
-    seats
 }

@@ -11,7 +11,7 @@ use allrail_proto::introduction::Holding;
 use allrail_proto::{Application, Epoch, Hello, Introduction, View};
 use allrail_settings::Config;
 use allrail_topology::Survey;
-use allrail_types::{Error, GroupId, Member, Result};
+use allrail_types::{Backoff, Error, GroupId, Member, Result};
 use allrail_wire::PROTOCOL_VERSION;
 use std::time::Duration;
 use tracing::Span;
@@ -149,11 +149,10 @@ impl Startup {
         let is_mixed = (1..members.len()).contains(&holders);
         let patience = if is_mixed { Duration::ZERO } else { self.config.startup_timeout };
         let topology = self.survey_cables(survey, patience)?;
-        let mut pause = Duration::from_micros(100);
+        let mut backoff = Backoff::new(Duration::from_micros(100), LAST_PAUSE);
         while !self.actors().plane.reseat(self.view.epoch)? {
             allrail_actor::interrupted()?;
-            std::thread::sleep(pause);
-            pause = (2 * pause).min(LAST_PAUSE);
+            std::thread::sleep(backoff.pause());
         }
         self.set_paths(&topology)?;
         self.exchange(&(), "ended the calls of the epoch before")?;
@@ -161,7 +160,7 @@ impl Startup {
         let me = self.config.rank as Member;
         let epoch = self.view.epoch;
         let rank = self.seats.iter().position(|&seat| seat == me).expect("membership checks that");
-        let group = RawGroup::of(
+        let group = RawGroup::new(
             self.actors().clone(),
             topology,
             (GroupId::of_epoch(epoch), epoch),

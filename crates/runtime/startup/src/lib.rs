@@ -8,6 +8,7 @@ mod elastic;
 mod node;
 mod placement;
 mod ports;
+mod profile;
 mod progress;
 mod rails;
 mod rdma;
@@ -29,13 +30,13 @@ use allrail_barrier::Visit;
 use allrail_group::{Actors, Agreement, RawGroup, stopped};
 use allrail_grpc::Access;
 use allrail_membership::{Exchange, Introduce, Join};
+use allrail_plane::CoreSupply;
 use allrail_profile::Profile;
 use allrail_proto::{Introduction, Placement, Terms, View};
 use allrail_rail::{DialError, Rail};
-use allrail_scheduler::CoreSupply;
 use allrail_settings::{Config, Settings};
 use allrail_topology::Survey;
-use allrail_types::{Error, ErrorKind, GroupId, Member, Result, differences};
+use allrail_types::{Error, ErrorKind, GroupId, Member, MemberNames, Result};
 use progress::{Reporter, count};
 use std::collections::{BTreeSet, HashMap};
 use tracing::{Instrument, Span};
@@ -92,12 +93,20 @@ impl Startup {
         &self.node.actors
     }
 
+    fn names(&self) -> &MemberNames {
+        &self.node.actors.plane.names
+    }
+
+    fn own_name(&self) -> String {
+        self.names().one(self.config.rank as Member)
+    }
+
     /// Returns once every rank has been admitted. `custom` has the user's own rails.
     pub fn admit(settings: Settings, custom: Vec<Box<dyn Rail>>) -> Result<Self> {
         let environment = allrail_settings::environment();
         let config = Config::resolve(settings, &environment)?;
         rdma::check(&config)?;
-        let stored = tuning::check(&config)?;
+        let stored = profile::check(&config)?;
         let access = Access::from_settings(&config.token, config.tls.as_deref(), config.insecure)?;
         let mut reporter = Reporter::new(&config);
         reporter.name_unknown_variables();
@@ -150,7 +159,7 @@ impl Startup {
         let name = name.to_owned();
         let visit =
             Visit { group: GroupId::WORLD, epoch, members, name, value: Vec::new(), timeout: None };
-        self.actors().agree(visit)
+        Agreement::new(self.actors().clone(), visit)
     }
 
     /// Returns the rank, and the group of all.
@@ -171,8 +180,13 @@ impl Startup {
         self.listen(core_supply)?;
         let topology = self.survey_cables(Survey::new(all), self.config.startup_timeout)?;
         self.set_paths(&topology)?;
-        let world =
-            RawGroup::world(self.actors().clone(), topology, self.view.epoch, self.config.rank);
+        let world = RawGroup::new(
+            self.actors().clone(),
+            topology,
+            (GroupId::WORLD, self.view.epoch),
+            self.config.rank,
+            self.seats.clone(),
+        );
         let rails = self.open_links(&world)?;
         if self.config.probe {
             self.probe(&world)?;
@@ -191,14 +205,13 @@ impl Startup {
         own.without_rdma.clone_from(&self.node.rails.rdma.lack);
         let all = self.exchange(&own, "started to connect")?;
         if let Some(&seat) = self.seats.iter().find(|&&seat| all[seat as usize].host.is_empty()) {
-            let message = format!("rank {seat} broke the protocol: it has no host");
-            return Err(Error::blaming(ErrorKind::Protocol, &[seat], message));
+            return Err(self.names().violation(seat, "it has no host"));
         }
         if !std::mem::replace(&mut self.has_discovered, true) {
             self.warn_of_rdma(&own, &all);
             if let Err(error) = self.serve_metrics(&all) {
                 self.reporter
-                    .warn(&format!("rank {} goes on without metrics: {error}", self.config.rank));
+                    .warn(&format!("{} goes on without metrics: {error}", self.own_name()));
             }
         }
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
@@ -217,8 +230,9 @@ impl Startup {
             && all.iter().position(|other| other.host == own.host) == Some(self.config.rank)
         {
             self.reporter.warn(&format!(
-                "rank {} leaves RDMA ports out: {}",
-                self.config.rank, self.node.rails.rdma.left_out
+                "{} leaves RDMA ports out: {}",
+                self.own_name(),
+                self.node.rails.rdma.left_out
             ));
         }
     }
@@ -232,7 +246,9 @@ impl Startup {
                 format!("set {}", terms.settings.get(*variable).map_or("nothing", String::as_str))
             };
             let values: Vec<_> = all.iter().map(value).collect();
-            if let Some((odd, text)) = differences((0..).zip(values.iter().map(String::as_str))) {
+            if let Some((odd, text)) =
+                self.names().differences((0..).zip(values.iter().map(String::as_str)))
+            {
                 return Err(Error::blaming(
                     ErrorKind::Mismatch,
                     &odd,
@@ -267,13 +283,8 @@ impl Startup {
         }
         let mut all = Vec::from_iter((0..self.config.world_size).map(|_| M::default()));
         for (&seat, value) in self.seats.iter().zip(values) {
-            all[seat as usize] = M::decode(&value[..]).map_err(|cause| {
-                Error::blaming(
-                    ErrorKind::Protocol,
-                    &[seat],
-                    format!("rank {seat} broke the protocol: {cause}"),
-                )
-            })?;
+            all[seat as usize] =
+                M::decode(&value[..]).map_err(|cause| self.names().violation(seat, cause))?;
         }
         Ok(all)
     }

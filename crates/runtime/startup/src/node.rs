@@ -8,14 +8,15 @@ use allrail_coordinator::Coordinator;
 use allrail_group::{Actors, stopped};
 use allrail_grpc::{Access, Guard, Peers};
 use allrail_membership::{Leave, Locate, Membership, Setup};
+use allrail_plane::DataPlane;
 use allrail_proto::{Application, Contact};
-use allrail_scheduler::{DataPlane, Drain, Scheduler};
+use allrail_scheduler::{Drain, Scheduler};
 use allrail_settings::{Config, Progress};
 use allrail_status::inspector::Inspector;
 use allrail_store::Post;
 use allrail_telemetry::{Exporter, Recorder};
 use allrail_topology::Topology;
-use allrail_types::{Error, ErrorKind, Member, Result, Timeout};
+use allrail_types::{Error, ErrorKind, Member, MemberNames, Result, Timeout};
 use allrail_wire::Token;
 use std::net::SocketAddr;
 use std::rc::Rc;
@@ -65,7 +66,12 @@ impl Node {
         let say = if config.progress == Progress::Off { drop } else { say_soon };
         let exporter = Exporter::from_env(me, size, recorder.clone(), say).map(Arc::new);
         let (rails, offers) = plan.open(config, &addresses, &access)?;
-        let mut plane = DataPlane::new(me, size, rails, recorder);
+        let is_elastic = application.is_some();
+        let names = match is_elastic {
+            true => MemberNames::elastic([(me, config.name.clone())]),
+            false => MemberNames::default(),
+        };
+        let mut plane = DataPlane::new(me, size, rails, recorder, names);
         plane.rail_spans = config.rail_spans && exporter.is_some();
         plane.set_timeout(config.timeout);
         let plane = Arc::new(plane);
@@ -96,7 +102,6 @@ impl Node {
         let others = others.map(|&ip| SocketAddr::new(ip, port).to_string()).collect();
         let incarnation = u64::from_le_bytes(allrail_wire::random()?);
         let contact = Contact { incarnation, address: address.to_string(), others, host };
-        let is_elastic = application.is_some();
         let setup = Setup {
             rank: me,
             world_size: size,
@@ -254,7 +259,7 @@ impl Node {
         if let Err(error) = if self.topology.is_some() || is_elastic {
             self.control.run(leave)
         } else {
-            Err(Error::left(self.me, "start-up"))
+            Err(plane.names.left(self.me, "start-up"))
         } {
             plane.abort(error);
         }

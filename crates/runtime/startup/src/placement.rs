@@ -1,7 +1,7 @@
 //! Where the ranks run, and what follows for waiting.
 
+use allrail_plane::CoreSupply;
 use allrail_proto::{Offer, Placement};
-use allrail_scheduler::CoreSupply;
 use rustix::thread::CpuSet;
 
 /// Where this process runs. If `/proc` does not say, it offers shared memory to all that cannot

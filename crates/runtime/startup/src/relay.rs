@@ -2,9 +2,9 @@
 
 use allrail_actor::Clock;
 use allrail_grpc::{Peers, is_gone};
+use allrail_plane::DataPlane;
 use allrail_proto::Empty;
 use allrail_proto::membership_client::MembershipClient;
-use allrail_scheduler::DataPlane;
 use allrail_types::{Member, Timeout};
 use std::collections::HashSet;
 use std::sync::Arc;

@@ -8,7 +8,7 @@ use allrail_grpc::{Access, Connection, MAX_RESPONSE_BYTES, describe, is_unwelcom
 use allrail_proto::Roll;
 use allrail_proto::coordinator_client::CoordinatorClient;
 use allrail_settings::Config;
-use allrail_types::{Error, ErrorKind, Result, Timeout};
+use allrail_types::{Backoff, Error, ErrorKind, Result, Timeout};
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 use tonic::{Code, Response, Status};
@@ -41,7 +41,7 @@ impl Drop for Host {
 /// coordinator's address runs it.
 pub fn call(config: &Config, nodes: usize, ids: &[u64]) -> Result<(Vec<u64>, Host)> {
     super::rdma::check(config)?;
-    super::tuning::open(config)?;
+    super::profile::open(config)?;
     let access = Access::from_settings(&config.token, config.tls.as_deref(), config.insecure)?;
     let mut reporter = Reporter::new(config);
     reporter.begin("admit");
@@ -105,7 +105,7 @@ impl RollRequest<'_> {
     ) -> Result<T> {
         let Config { coordinator, startup_timeout, .. } = self.config;
         let deadline = Instant::now() + *startup_timeout;
-        let mut pause = Duration::from_millis(10);
+        let mut backoff = Backoff::new(Duration::from_millis(10), Duration::from_millis(200));
         loop {
             prepare()?;
             let left = deadline.saturating_duration_since(Instant::now());
@@ -143,8 +143,7 @@ impl RollRequest<'_> {
             }
             reporter.waiting(&format!("waiting for the coordinator at {coordinator}: {problem}"));
             allrail_actor::interrupted()?;
-            std::thread::sleep(pause);
-            pause = (2 * pause).min(Duration::from_millis(200));
+            std::thread::sleep(backoff.pause());
         }
     }
 }

@@ -61,7 +61,7 @@ impl Startup {
     }
 
     pub(super) fn show_job(&self) {
-        let names = self.node.actors.plane.names();
+        let names = &self.node.actors.plane.rail_names;
         self.node.exporter.iter().for_each(|exporter| exporter.set_job(self.view.job, names));
     }
 
@@ -109,7 +109,7 @@ impl Startup {
         let inspector = self.node.inspector.clone();
         address.set_port(listener.local_addr().map_err(cannot)?.port());
         self.reporter
-            .remark(&format!("metrics of rank {} at http://{address}/metrics", self.config.rank));
+            .remark(&format!("metrics of {} at http://{address}/metrics", self.own_name()));
         self.node.control.run(async move || {
             allrail_status::inspector::serve_metrics(listener, inspector).map_err(cannot)
         })

@@ -12,7 +12,7 @@ pub use service::{provide_stacks, service};
 
 use crate::{Flight, JobFile, Posted, STALLED_SECONDS};
 use allrail_actor::PendingCalls;
-use allrail_scheduler::DataPlane;
+use allrail_plane::DataPlane;
 use allrail_types::Error;
 use parking_lot::Mutex;
 use std::collections::HashSet;
@@ -146,9 +146,19 @@ impl Inspector {
             Flight::new(if failure.is_some() { "a failure" } else { "SIGTERM" }, hosts, report);
         if let Err(cause) = flight.save(self.setup.folder.as_deref()) {
             (self.setup.say)(format!(
-                "rank {} cannot write its flight record: {cause}",
-                self.setup.rank
+                "{} cannot write its flight record: {cause}",
+                self.plane.names.one(self.setup.rank)
             ));
         }
+    }
+}
+
+impl sigterm::OnSigterm for Inspector {
+    fn retire(&self) -> bool {
+        self.retire.lock().take().map(|retire| retire()).is_some()
+    }
+
+    fn write_record(&self) {
+        self.record(None);
     }
 }

@@ -1,8 +1,11 @@
 //! Writes the flight records at SIGTERM, and otherwise lets the signal do what it would have,
 //! unless a member of an elastic job takes it as notice to leave.
+//!
+//! signal-hook cannot do this for a library. It runs an earlier handler first, which may exit before
+//! the records are written. And it would hide a handler that the program adds later through tokio or
+//! signal-hook, so that SIGTERM would end a program that means to handle it.
 #![allow(unsafe_code)]
 
-use super::Inspector;
 use libc::{SA_SIGINFO, SIG_DFL, SIG_IGN, SIGTERM, c_int, c_void, siginfo_t};
 use parking_lot::Mutex;
 use rustix::event::{EventfdFlags, eventfd};
@@ -16,7 +19,16 @@ const WRITE_LIMIT: Duration = Duration::from_secs(1);
 /// How long the interrupted thread waits for them. It may hold a lock that they need.
 const HOLD_MILLISECONDS: u32 = 100;
 
-static RANKS: Mutex<Vec<Weak<Inspector>>> = Mutex::new(Vec::new());
+/// What a rank does at SIGTERM.
+pub trait OnSigterm: Send + Sync {
+    /// Asks to leave an elastic job. Returns whether the process is to be spared for that.
+    fn retire(&self) -> bool;
+
+    /// Writes the flight record.
+    fn write_record(&self);
+}
+
+static RANKS: Mutex<Vec<Weak<dyn OnSigterm>>> = Mutex::new(Vec::new());
 /// What the signal did before.
 static BEFORE: OnceLock<libc::sigaction> = OnceLock::new();
 /// The process that has the thread, which a forked child does not, and what wakes that.
@@ -26,7 +38,8 @@ static FATAL: AtomicBool = AtomicBool::new(false);
 static WRITING: AtomicBool = AtomicBool::new(false);
 
 /// Adds a rank to those whose records are written.
-pub fn watch(rank: Weak<Inspector>) {
+pub fn watch(rank: Weak<impl OnSigterm + 'static>) {
+    let rank: Weak<dyn OnSigterm> = rank;
     let mut ranks = RANKS.lock();
     let pid = std::process::id() as i32;
     if OWNER.load(SeqCst) != pid {
@@ -111,12 +124,11 @@ fn serve(bell: &OwnedFd) {
     while rustix::io::retry_on_intr(|| rustix::io::read(bell, &mut [0; 8])).is_ok() {
         let (done, written) = mpsc::channel::<()>();
         let ranks: Vec<_> = RANKS.lock().iter().filter_map(Weak::upgrade).collect();
-        for retire in ranks.iter().filter_map(|rank| rank.retire.lock().take()) {
-            FATAL.store(false, SeqCst);
-            retire();
+        for rank in &ranks {
+            FATAL.fetch_and(!rank.retire(), SeqCst);
         }
         let write = move || {
-            ranks.iter().for_each(|rank| rank.record(None));
+            ranks.iter().for_each(|rank| rank.write_record());
             drop(done);
         };
         let _ = std::thread::Builder::new().spawn(write);

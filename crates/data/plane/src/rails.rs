@@ -14,10 +14,6 @@ impl Rails {
         Self(rails.into_iter().map(Mutex::new).collect())
     }
 
-    pub fn count(&self) -> usize {
-        self.0.len()
-    }
-
     pub fn one(&self, index: usize) -> &Mutex<Box<dyn Rail>> {
         &self.0[index]
     }

@@ -19,7 +19,7 @@ impl Outbox {
 
     /// Posts all that wait to their rail.
     #[cold]
-    pub fn post(&self, rail: &mut dyn Rail, sink: &mut impl Sink) {
+    pub fn post(&self, rail: &mut dyn Rail, sink: &mut dyn Sink) {
         let waiting = std::mem::take(&mut *self.0.lock());
         for transfer in waiting {
             // SAFETY: the engine keeps a transfer's memory until it hears back, or its link ends,

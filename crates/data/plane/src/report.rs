@@ -1,10 +1,10 @@
-//! What the plane tells of its calls and rails: records, and its part of a rank's report.
+//! The data plane's part of a rank's report: its unfinished calls, groups and rails.
 
-use crate::plane::{DataPlane, Ticket};
-use allrail_engine::{Engine, Finished, Unfinished};
+use crate::record::record;
+use crate::{DataPlane, Ticket};
+use allrail_engine::{Engine, Unfinished};
 use allrail_proto::{BlockedMessage, GroupReport, PendingCall, RailReport, RankReport};
 use allrail_telemetry::{Part, Record, Recorder, nanoseconds};
-use allrail_types::Error;
 use parking_lot::MutexGuard;
 use std::time::Duration;
 
@@ -16,58 +16,7 @@ const MAX_GROUPS: usize = 4096;
 /// A driver lets go of the engine every 100 µs, unless a reduction of the user's holds it up.
 const LOCK_LIMIT: Duration = Duration::from_millis(5);
 
-#[inline]
-fn record(finished: &Finished<'_, Ticket>, ended: u64) -> Record {
-    let Finished { call, ticket, timing, .. } = finished;
-    Record {
-        call: **call,
-        group: finished.group,
-        epoch: finished.epoch,
-        sequence: finished.sequence,
-        group_rank: finished.rank,
-        group_size: finished.ranks,
-        algorithm: finished.algorithm,
-        bytes: finished.bytes as u64,
-        queued: ticket.queued,
-        started: ticket.started,
-        began: if timing.began == 0 { ended } else { timing.began.max(ticket.started) },
-        ended,
-        waited: timing.waited,
-        longest: timing.longest,
-        late: timing.late,
-        rails: timing.traffic.iter().fold(0, |rails, traffic| rails | 1 << traffic.rail),
-        failure: finished.error.as_ref().map(Error::kind),
-        caller: ticket.caller,
-        part: Part::Whole,
-    }
-}
-
 impl DataPlane {
-    #[inline]
-    pub(crate) fn record(&self, finished: &Finished<'_, Ticket>) {
-        let record = record(finished, nanoseconds());
-        self.recorder.push(record);
-        if self.rail_spans {
-            for traffic in
-                finished.timing.traffic.iter().filter(|traffic| traffic.rail < self.names.len())
-            {
-                let [sent, received] = traffic.bytes;
-                let started = traffic.first.max(record.began);
-                let rails = 1 << traffic.rail;
-                let ended = traffic.last.max(started);
-                let part = Part::Rail(sent);
-                self.recorder.push(Record {
-                    started,
-                    ended,
-                    rails,
-                    bytes: sent + received,
-                    part,
-                    ..record
-                });
-            }
-        }
-    }
-
     /// Its flight recorder.
     pub fn recorder(&self) -> &Recorder {
         &self.recorder
@@ -142,16 +91,16 @@ impl DataPlane {
             made: progress.made,
             finished: progress.finished,
         }));
-        for ((rail, name), (lost, losses)) in
-            self.names.iter().enumerate().zip(self.losses.lock().iter())
+        for ((rail, name), losses) in
+            self.rail_names.iter().enumerate().zip(self.losses.lock().iter())
         {
             let [sent_bytes, received_bytes] = engine.totals(rail);
             let links = engine.links();
             report.rails.push(RailReport {
                 name: name.clone(),
                 links: links.filter(|link| link.1 == rail).count() as u32,
-                lost: lost.iter().copied().filter(|&peer| !engine.has_left(peer)).collect(),
-                losses: *losses,
+                lost: losses.peers.iter().copied().filter(|&peer| !engine.has_left(peer)).collect(),
+                losses: losses.count,
                 sent_bytes,
                 received_bytes,
                 ..RailReport::default()

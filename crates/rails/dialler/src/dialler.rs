@@ -1,14 +1,12 @@
 //! Opens single links: a member's own, and the next step of those that it relays.
 
-use crate::plane::DataPlane;
-use crate::rail_actor::{Dial, RailActor};
-use actix::Addr;
 use allrail_engine::{ChannelId, LinkState};
-use allrail_grpc::Peers;
+use allrail_plane::DataPlane;
 use allrail_rail::{DialError, Link};
+use allrail_rail_actor::RailActors;
 use allrail_topology::{Kind, Path, Topology};
 use allrail_types::Member;
-use allrail_wire::{Identity, Label};
+use allrail_wire::Label;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use std::cell::{Cell, RefCell};
@@ -16,7 +14,7 @@ use std::collections::HashMap;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
-use tokio::sync::{Semaphore, oneshot};
+use tokio::sync::Semaphore;
 
 /// The most attempts that run at once from one rail to one site, and the most requests for a link. A dead
 /// rail or host thus holds up no other.
@@ -27,62 +25,24 @@ pub const RELAY_LIMIT: Duration = Duration::from_secs(10);
 /// How long each of a relay's ways onward has before the next is tried beside it.
 const RELAY_HEAD_START: Duration = Duration::from_millis(90);
 
-/// The rails' actors, and who they can dial.
-pub struct RailActors {
-    pub peers: Arc<Peers>,
-    pub rails: Vec<Addr<RailActor>>,
-}
-
-impl RailActors {
-    /// Makes one attempt to open a link, for at most the stretched `limit`.
-    pub async fn dial(
-        &self,
-        rail: usize,
-        member: Member,
-        endpoint: &str,
-        label: Label,
-        limit: Duration,
-    ) -> Result<Link, DialError> {
-        let peer = Identity { member, incarnation: self.peers.contacts()[member as usize].1 };
-        let (outcome, answer) = oneshot::channel();
-        let span = tracing::Span::current();
-        self.rails[rail].do_send(Dial { peer, endpoint: endpoint.into(), label, outcome, span });
-        match self.peers.round_trip().within(limit, answer).await {
-            Some(outcome) => outcome.map_err(|cause| DialError::Failed(cause.to_string()))?,
-            None => Err(DialError::Failed("it does not answer".into())),
-        }
-    }
-
-    /// Whether the right member answers behind `endpoint`, or else why not. No link is kept.
-    pub async fn probe(
-        &self,
-        rail: usize,
-        member: Member,
-        endpoint: &str,
-        limit: Duration,
-    ) -> Result<(), DialError> {
-        let mut label = Label::default();
-        label.flags = Label::PROBE;
-        self.dial(rail, member, endpoint, label, limit).await.map(drop)
-    }
-}
-
 /// Requests have no rail.
 type SiteAndRail = (u32, Option<usize>);
 
+/// Opens one member's links.
 pub struct Dialler {
-    pub me: Member,
-    pub plane: Arc<DataPlane>,
-    pub rail_actors: Rc<RailActors>,
+    pub(crate) me: Member,
+    pub(crate) plane: Arc<DataPlane>,
+    pub(crate) rail_actors: Rc<RailActors>,
     /// Each epoch of an elastic job has its own.
-    pub topology: RefCell<Arc<Topology>>,
+    topology: RefCell<Arc<Topology>>,
     /// Why each channel's latest attempt failed.
-    pub problems: RefCell<HashMap<ChannelId, DialError>>,
+    pub(crate) problems: RefCell<HashMap<ChannelId, DialError>>,
     generations: Cell<u32>,
     permits: RefCell<HashMap<SiteAndRail, Rc<Semaphore>>>,
 }
 
 impl Dialler {
+    /// The dialler of member `me`.
     pub fn new(
         me: Member,
         plane: Arc<DataPlane>,
@@ -100,12 +60,23 @@ impl Dialler {
         }
     }
 
+    /// Changes the paths, for a new epoch.
+    pub fn set_topology(&self, topology: Arc<Topology>) {
+        self.topology.replace(topology);
+    }
+
+    /// Forgets why a closed channel's attempts failed.
+    pub fn forget(&self, channel: ChannelId) {
+        self.problems.borrow_mut().remove(&channel);
+    }
+
+    /// The present paths.
     pub fn topology(&self) -> Arc<Topology> {
         self.topology.borrow().clone()
     }
 
     /// What bounds the dials from `rail` to the site of `member`, or else the requests to it.
-    pub fn permits(&self, member: Member, rail: Option<usize>) -> Rc<Semaphore> {
+    pub(crate) fn permits(&self, member: Member, rail: Option<usize>) -> Rc<Semaphore> {
         let count = if rail.is_some() { DIALS_AT_ONCE } else { REQUESTS_AT_ONCE };
         let mut all = self.permits.borrow_mut();
         let permits = all.entry((self.topology().site(member), rail));
@@ -113,20 +84,20 @@ impl Dialler {
     }
 
     /// Tries to give `channel` a link on `path`.
-    pub async fn open(
+    pub(crate) async fn open(
         &self,
         channel: ChannelId,
         path: Path,
         mut label: Label,
         limit: Duration,
     ) -> Result<(), DialError> {
-        let (peer, _) = self.plane.engine.lock().ends_of(channel);
+        let (peer, _) = self.plane.engine().ends_of(channel);
         let next = path.route.get(1).copied().unwrap_or(peer);
         let permits = self.permits(next, Some(path.rail));
         let _permit = permits.acquire().await;
         self.generations.update(|count| count.saturating_add(1));
         label.generation =
-            u64::from(self.plane.engine.lock().epoch()) << 32 | u64::from(self.generations.get());
+            u64::from(self.plane.engine().epoch()) << 32 | u64::from(self.generations.get());
         label.set_route(&path.route);
         let link = self.dial(next, &path, label, limit).await?;
         // A link that was silent may have recovered meanwhile.
@@ -144,7 +115,7 @@ impl Dialler {
         mut label: Label,
         limit: Duration,
     ) -> Result<Link, DialError> {
-        let is_shared_memory = Kind::of(&self.plane.names[path.rail]) == Kind::Shm;
+        let is_shared_memory = Kind::of(&self.plane.rail_names[path.rail]) == Kind::Shm;
         label.memory_bytes = if is_shared_memory { self.topology().memory_for(next) } else { 0 };
         self.rail_actors.dial(path.rail, next, &path.endpoint, label, limit).await
     }

@@ -1,8 +1,8 @@
 //! The driver that runs on a caller's own thread.
 
-use crate::plane::{CoreSupply, DataPlane, Ticket, Wakeups};
 use crate::rails::AllRails;
-use crate::scheduler::Input;
+use crate::ticket::Wakeups;
+use crate::{CoreSupply, DataPlane, PlaneEvent, Ticket};
 use allrail_actor::{Signal, Waiter};
 use allrail_engine::{Engine, Request};
 use allrail_telemetry::nanoseconds;
@@ -188,14 +188,14 @@ struct Unwinding<'a>(&'a DataPlane);
 impl Drop for Unwinding<'_> {
     fn drop(&mut self) {
         let error = Error::new(ErrorKind::System, "a thread panicked while it was driving a call");
-        self.0.tell(Input::Report(error.clone()));
+        self.0.tell(PlaneEvent::Fault(error.clone()));
         self.0.fail(error);
     }
 }
 
 impl DataPlane {
     /// Reads what waits in the rails. The news that a rank has exited may overtake its last frames.
-    pub(crate) fn take_in_arrived_data(&self) {
+    pub fn take_in_arrived_data(&self) {
         let rails = self.rails.lock();
         let engine = self.engine.lock();
         let mut borrow = Borrow { plane: self, engine, rails, wakeups: Wakeups::default() };
@@ -303,7 +303,7 @@ impl DataPlane {
         if self.callers_drive() {
             self.hand_to(false, engine);
         } else {
-            self.tell(Input::Progressed);
+            self.tell(PlaneEvent::Progressed);
         }
     }
 

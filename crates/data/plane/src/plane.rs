@@ -1,19 +1,20 @@
 //! The engine and the rails, and who is driving them.
 
+use crate::cores::CoreSupply;
 use crate::outbox::Outbox;
 use crate::rails::Rails;
-use crate::scheduler::{Input, Scheduler};
-use actix::Addr;
+use crate::record::record_finished;
+use crate::ticket::{Ticket, Wakeups};
+use actix::{Message, Recipient};
 use allrail_actor::{Regroup, Signal, Waiter};
-use allrail_engine::{CompletedCalls, Engine, GroupIndex, Rules};
+use allrail_engine::{CompletedCalls, Engine, Event, GroupIndex, Rules};
 use allrail_grpc::RoundTrip;
-use allrail_rail::{Rail, Registry};
+use allrail_rail::{Link, Rail, Registry};
 use allrail_schedule::Position;
-use allrail_telemetry::{Caller, Recorder};
-use allrail_types::{Error, GroupId, Member, Rank, Result};
-use parking_lot::Mutex;
+use allrail_telemetry::Recorder;
+use allrail_types::{Error, GroupId, Member, MemberNames, Rank, Result};
+use parking_lot::{Mutex, MutexGuard};
 use std::collections::BTreeSet;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
 use std::sync::{Arc, OnceLock};
@@ -22,81 +23,40 @@ use std::time::{Duration, Instant};
 /// How long an abort waits to come back from membership.
 const ABORT_LIMIT: Duration = Duration::from_secs(2);
 
-/// What travels through the engine with a call.
-pub(crate) struct Ticket {
-    /// In the records' nanoseconds.
-    pub started: u64,
-    /// When it is next shown as stuck, and whether its stall has been logged.
-    pub stuck_after: u64,
-    pub logged: bool,
-    pub caller: Caller,
-    pub queued: bool,
-    /// Its position in its batch.
-    pub place: usize,
-    /// `None` only while the call's own thread has held the engine ever since submitting it.
-    pub waiter: Option<Arc<dyn Waiter>>,
+/// What the data plane tells the scheduler.
+#[derive(Message)]
+#[rtype(result = "()")]
+pub enum PlaneEvent {
+    /// The engine has something new: a queued call, or a rail's report.
+    Progressed,
+    /// Callers have started or stopped driving.
+    DriverChanged,
+    /// The engine needs the scheduler to act.
+    Engine(Event),
+    /// A fault has been found, which membership must hear of.
+    Fault(Error),
+    /// A rail has a new link.
+    Attached,
+    /// This rail has accepted a link that is to be relayed onward.
+    Relay(usize, Link),
 }
 
-impl Ticket {
-    #[inline]
-    pub fn new(started: u64, caller: Caller, waiter: Option<Arc<dyn Waiter>>) -> Self {
-        Self {
-            started,
-            stuck_after: 0,
-            logged: false,
-            caller,
-            queued: waiter.is_some(),
-            place: 0,
-            waiter,
-        }
-    }
-}
-
-/// How many cores the ranks of this host have.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum CoreSupply {
-    /// Fewer than ranks: a waiting rank gives way at once.
-    Crowded,
-    /// One for each rank.
-    #[default]
-    Even,
-    /// Enough for each rail's actor to have a thread.
-    Spare,
-}
-
-/// Finished calls whose waiters have yet to hear. They are told when this is dropped, which must
-/// be with no lock held: waking a task or freeing a buffer runs the user's code.
-#[derive(Default)]
-pub(crate) struct Wakeups(Vec<(Arc<dyn Waiter>, Result<()>)>);
-
-impl Wakeups {
-    #[inline]
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
-    }
-
-    pub fn has(&self, signal: &Signal) -> bool {
-        self.0.iter().any(|(waiter, _)| std::ptr::eq(waiter.signal(), signal))
-    }
-}
-
-impl Drop for Wakeups {
-    #[inline]
-    fn drop(&mut self) {
-        if !self.0.is_empty() {
-            // One that panics must not keep the others from hearing.
-            let wake = |(waiter, outcome): (Arc<dyn Waiter>, _)| {
-                catch_unwind(AssertUnwindSafe(move || waiter.signal().set(outcome)))
-            };
-            self.0.drain(..).for_each(|wakeup| drop(wake(wakeup)));
-        }
-    }
+/// The losses of one rail.
+#[derive(Clone, Default)]
+pub struct RailLosses {
+    /// The peers that it does not reach at present.
+    pub peers: BTreeSet<Member>,
+    /// How often it has been lost to a peer.
+    pub count: u64,
 }
 
 /// One member's data plane. Locks are taken in the order of the rails, and the engine's last.
 pub struct DataPlane {
     pub(crate) rails: Rails,
-    pub(crate) names: Vec<String>,
+    /// The name of each rail.
+    pub rail_names: Vec<String>,
+    /// What messages call the members.
+    pub names: MemberNames,
     pub(crate) registries: Vec<Arc<dyn Registry>>,
     /// One for each rail, and whether any may hold something. That is written under the engine's lock.
     pub(crate) outboxes: Vec<Outbox>,
@@ -105,7 +65,7 @@ pub struct DataPlane {
     pub(crate) recorder: Arc<Recorder>,
     /// The job's.
     pub round_trip: RoundTrip,
-    pub(crate) scheduler: OnceLock<Addr<Scheduler>>,
+    scheduler: OnceLock<Recipient<PlaneEvent>>,
     /// A [`CoreSupply`].
     core_supply: AtomicU8,
     /// Whether the actors are resting because callers drive. Written under the engine's lock.
@@ -116,8 +76,8 @@ pub struct DataPlane {
     pub(crate) listen_at: AtomicU64,
     /// Whether each call also gets a record for each rail.
     pub rail_spans: bool,
-    /// By rail, the peers to which it is lost at present, and how often that has happened.
-    pub(crate) losses: Mutex<Vec<(BTreeSet<Member>, u64)>>,
+    /// By rail. The scheduler keeps these for reports.
+    pub losses: Mutex<Vec<RailLosses>>,
     /// Zero for none.
     timeout_ns: AtomicU64,
 }
@@ -129,14 +89,18 @@ impl DataPlane {
         members: u32,
         rails: Vec<Box<dyn Rail>>,
         recorder: Arc<Recorder>,
+        names: MemberNames,
     ) -> Self {
-        let names: Vec<String> = rails.iter().map(|rail| rail.name().into()).collect();
+        let rail_names: Vec<String> = rails.iter().map(|rail| rail.name().into()).collect();
+        let mut engine = Engine::new(me, members, rail_names.clone(), uptime);
+        engine.names = names.clone();
         Self {
-            engine: Mutex::new(Engine::new(me, members, names.clone(), uptime)),
-            outboxes: names.iter().map(|_| Outbox::default()).collect(),
+            engine: Mutex::new(engine),
+            outboxes: rails.iter().map(|_| Outbox::default()).collect(),
             dispatched: AtomicBool::new(false),
             rail_spans: false,
-            losses: Mutex::new(vec![Default::default(); names.len()]),
+            losses: Mutex::new(vec![Default::default(); rails.len()]),
+            rail_names,
             names,
             registries: rails.iter().filter_map(|rail| rail.registry()).collect(),
             rails: Rails::new(rails),
@@ -151,9 +115,14 @@ impl DataPlane {
         }
     }
 
-    /// Each rail's name.
-    pub fn names(&self) -> &[String] {
-        &self.names
+    /// Sends all later [`PlaneEvent`]s to `scheduler`.
+    pub fn report_to(&self, scheduler: Recipient<PlaneEvent>) {
+        let _ = self.scheduler.set(scheduler);
+    }
+
+    /// Locks the engine. Do not lock a rail while holding this.
+    pub fn engine(&self) -> MutexGuard<'_, Engine<Ticket>> {
+        self.engine.lock()
     }
 
     /// Sets what the members agreed on and where each sits, while no call is unfinished. Fails if
@@ -175,7 +144,7 @@ impl DataPlane {
     }
 
     /// Fences the links to the members that are gone, then fails every call.
-    pub(crate) fn regroup(&self, Regroup { epoch, tenants, error }: Regroup) {
+    pub fn regroup(&self, Regroup { epoch, tenants, error }: Regroup) {
         let is_gone = |engine: &Engine<Ticket>, peer: Option<Member>| {
             peer.is_some_and(|peer| engine.is_replaced(peer, &tenants))
         };
@@ -235,7 +204,7 @@ impl DataPlane {
 
     /// Ends the job for `error`, and returns once the others can know.
     pub fn abort(&self, error: Error) {
-        self.tell(Input::Report(error.clone()));
+        self.tell(PlaneEvent::Fault(error.clone()));
         let deadline = Instant::now() + self.round_trip.stretch(ABORT_LIMIT);
         while !self.engine.lock().has_failed() && Instant::now() < deadline {
             std::thread::sleep(Duration::from_millis(1));
@@ -259,7 +228,7 @@ impl DataPlane {
         let mut engine = self.engine.lock();
         engine.remove_group(index);
         if engine.has_work() {
-            self.tell(Input::Progressed);
+            self.tell(PlaneEvent::Progressed);
         }
     }
 
@@ -280,7 +249,7 @@ impl DataPlane {
     }
 
     /// Fences the links to a member that has left, then fails the calls that need it.
-    pub(crate) fn departed(&self, member: Member, tally: CompletedCalls) {
+    pub fn departed(&self, member: Member, tally: CompletedCalls) {
         self.fence(
             |_, peer| peer == Some(member),
             |engine| {
@@ -302,12 +271,12 @@ impl DataPlane {
     }
 
     /// Fails a call that a peer has given up for want of `leaver`, and those after it.
-    pub(crate) fn deserted(&self, group: GroupId, sequence: u64, leaver: Member) {
+    pub fn deserted(&self, group: GroupId, sequence: u64, leaver: Member) {
         let mut wakeups = Wakeups::default();
         let mut engine = self.engine.lock();
         engine.deserted(group, sequence, leaver);
         self.settle(&mut engine, &mut wakeups);
-        self.tell(Input::Progressed);
+        self.tell(PlaneEvent::Progressed);
     }
 
     /// `leads_to` picks the links by their peers.
@@ -340,30 +309,37 @@ impl DataPlane {
         mut own: impl FnMut(usize, Result<()>),
     ) {
         while let Some(finished) = engine.next_finished() {
-            self.record(&finished);
+            record_finished(
+                &self.recorder,
+                &finished,
+                if self.rail_spans { self.rail_names.len() } else { 0 },
+            );
             let outcome = finished.error.map_or(Ok(()), Err);
             match finished.ticket.waiter.take() {
-                Some(waiter) => wakeups.0.push((waiter, outcome)),
+                Some(waiter) => wakeups.push(waiter, outcome),
                 None => own(finished.ticket.place, outcome),
             }
         }
         while let Some(event) = engine.next_event() {
-            self.tell(Input::Event(event));
+            self.tell(PlaneEvent::Engine(event));
         }
     }
 
+    /// How many cores the ranks of this host have.
     #[inline]
-    pub(crate) fn core_supply(&self) -> CoreSupply {
+    pub fn core_supply(&self) -> CoreSupply {
         [CoreSupply::Crowded, CoreSupply::Even, CoreSupply::Spare]
             [usize::from(self.core_supply.load(Relaxed)).min(2)]
     }
 
-    pub(crate) fn set_core_supply(&self, core_supply: CoreSupply) {
+    /// Changes [`core_supply`](Self::core_supply).
+    pub fn set_core_supply(&self, core_supply: CoreSupply) {
         self.core_supply.store(core_supply as u8, Relaxed);
     }
 
+    /// Whether the actors rest, because callers drive the engine.
     #[inline]
-    pub(crate) fn callers_drive(&self) -> bool {
+    pub fn callers_drive(&self) -> bool {
         self.callers_drive.load(Relaxed)
     }
 
@@ -372,14 +348,15 @@ impl DataPlane {
     pub(crate) fn hand_to(&self, callers: bool, _locked: &mut Engine<Ticket>) {
         if self.callers_drive() != callers {
             self.callers_drive.store(callers, Relaxed);
-            self.tell(Input::DriverChanged);
+            self.tell(PlaneEvent::DriverChanged);
         }
     }
 
+    /// Sends `event` to the scheduler.
     #[cold]
-    pub(crate) fn tell(&self, input: Input) {
+    pub fn tell(&self, event: PlaneEvent) {
         if let Some(scheduler) = self.scheduler.get() {
-            scheduler.do_send(input);
+            scheduler.do_send(event);
         }
     }
 }

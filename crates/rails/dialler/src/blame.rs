@@ -13,12 +13,13 @@ use std::time::Duration;
 const WITNESSES: usize = 4;
 const WITNESS_LIMIT: Duration = Duration::from_millis(1500);
 
-pub fn exhausted(peer: Member, why: &str) -> Error {
-    let doing = format_args!("open a link to rank {peer}");
-    Error::system(doing, format_args!("{why}: raise `ulimit -n`"))
-}
-
 impl Dialler {
+    /// The error for having no descriptor left for a link to `peer`.
+    pub(crate) fn exhausted(&self, peer: Member, why: &str) -> Error {
+        let doing = format!("open a link to {}", self.plane.names.one(peer));
+        Error::system(doing, format_args!("{why}: raise `ulimit -n`"))
+    }
+
     /// Why `channel` has no link that works.
     pub fn problem(&self, channel: ChannelId) -> String {
         match self.problems.borrow().get(&channel) {
@@ -30,28 +31,29 @@ impl Dialler {
     /// The error for a channel that has had no working link for `time`, and whether that rests only on
     /// silence. `None` if it has got one meanwhile.
     pub async fn no_path(&self, channel: ChannelId, time: Duration) -> Option<(Error, bool)> {
-        let me = self.me;
-        let (peer, pinned) = self.plane.engine.lock().ends_of(channel);
+        let names = &self.plane.names;
+        let (peer, pinned) = self.plane.engine().ends_of(channel);
+        let [own_name, peer_name] = [self.me, peer].map(|member| names.one(member));
         let relays = self.topology().relays(peer, 0).into_iter().next().unwrap_or_default();
         let leaver = relays.into_iter().find(|&relay| self.plane.has_left(relay));
         if let Some(relay) = leaver.filter(|_| self.topology().hops_to(peer, 0).is_empty()) {
-            let way = format_args!("the way from rank {me} to rank {peer}");
-            return Some((Error::left(relay, way), false));
+            let way = format_args!("the way from {own_name} to {peer_name}");
+            return Some((names.left(relay, way), false));
         }
         if let Some(DialError::Exhausted(why)) = self.problems.borrow().get(&channel) {
-            return Some((exhausted(peer, why), false));
+            return Some((self.exhausted(peer, why), false));
         }
         let is_cut_off =
             pinned.is_none() && !self.topology().is_local(peer) && self.is_cut_off().await;
         let why = format!("for {time:.1?} (ALLRAIL_HEARTBEAT_TIMEOUT): {}", self.problem(channel));
         let error = match is_cut_off {
-            true => Error::lost(
-                me,
-                format_args!("it has had no path to rank {peer} or to any other host {why}"),
+            true => names.lost(
+                self.me,
+                format_args!("it has had no path to {peer_name} or to any other host {why}"),
             ),
-            false => Error::lost(peer, format_args!("rank {me} has had no path to it {why}")),
+            false => names.lost(peer, format_args!("{own_name} has had no path to it {why}")),
         };
-        let engine = self.plane.engine.lock();
+        let engine = self.plane.engine();
         (engine.is_open(channel) && engine.is_stalled(channel)).then_some((error, true))
     }
 

@@ -1,8 +1,11 @@
 //! Gives the job's state to the members that lack it.
+#![allow(unsafe_code)]
 
-use crate::{Element, Group, Plain};
+use allrail_group::{RawCall, RawGroup};
 use allrail_proto::introduction::Holding;
-use allrail_types::{DType, Error, ErrorKind, MAX_NAME_BYTES, Result};
+use allrail_types::{
+    DType, Element, Error, ErrorKind, MAX_NAME_BYTES, Member, MemberNames, Operation, Plain, Result,
+};
 use bytemuck::{Pod, Zeroable};
 use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
@@ -11,7 +14,7 @@ use sha2::{Digest, Sha256};
 #[derive(Debug)]
 pub struct Handover {
     /// Its rank 0 gives.
-    group: Group,
+    group: RawGroup,
     /// Kept, so that a state with a gap does not pass for whole.
     failure: Mutex<Option<Error>>,
 }
@@ -64,9 +67,9 @@ impl Label {
             .ok_or_else(|| Error::blaming(ErrorKind::Mismatch, &[giver], message()))
     }
 
-    fn verify<T: Element>(&self, giver: u32, values: &[T]) -> Result<()> {
+    fn verify<T: Element>(&self, giver: Member, values: &[T], names: &MemberNames) -> Result<()> {
         let message =
-            || format!("{} has come from rank {giver} with another hash", self.describe());
+            || format!("{} has come from {} with another hash", self.describe(), names.one(giver));
         (hash(values) == self.hash)
             .then_some(())
             .ok_or_else(|| Error::blaming(ErrorKind::Protocol, &[giver], message()))
@@ -82,7 +85,7 @@ fn hash<T: Element>(values: &[T]) -> [u8; 32] {
 }
 
 impl Handover {
-    pub(super) fn new(group: Group) -> Self {
+    pub(super) fn new(group: RawGroup) -> Self {
         Self { group, failure: Mutex::default() }
     }
 
@@ -120,8 +123,8 @@ impl Handover {
         self.attempt(|| self.broadcast(Label::zeroed())?.check(self.giver(), &Label::zeroed()))
     }
 
-    #[cfg(feature = "unstable")]
-    pub(crate) fn group(&self) -> &Group {
+    #[doc(hidden)]
+    pub fn group(&self) -> &RawGroup {
         &self.group
     }
 
@@ -131,7 +134,7 @@ impl Handover {
     }
 
     fn giver(&self) -> u32 {
-        self.group.world_ranks()[0] as u32
+        self.group.members()[0]
     }
 
     fn announce<T: Element>(&self, own: Label, values: &[T]) -> Result<Label> {
@@ -140,12 +143,20 @@ impl Handover {
 
     fn broadcast(&self, label: Label) -> Result<Label> {
         let mut label = [Plain(label)];
-        self.group.broadcast(&mut label, 0).map(|()| label[0].0)
+        self.broadcast_values(&mut label).map(|()| label[0].0)
+    }
+
+    fn broadcast_values<T: Element>(&self, values: &mut [T]) -> Result<()> {
+        self.group.call(RawCall::new(Operation::Broadcast, None, values).root(0))
     }
 
     fn pass<T: Element>(&self, label: &Label, values: &mut [T]) -> Result<()> {
-        self.group.broadcast(values, 0)?;
-        if self.is_receiver() { label.verify(self.giver(), values) } else { Ok(()) }
+        self.broadcast_values(values)?;
+        if self.is_receiver() {
+            label.verify(self.giver(), values, &self.group.plane().names)
+        } else {
+            Ok(())
+        }
     }
 }
 
@@ -193,11 +204,12 @@ mod tests {
     #[test]
     fn a_buffer_that_differs_from_its_hash_is_refused() {
         let label = Label { hash: hash(&[1u32, 2]), ..Label::new("w", &[1u32, 2]).unwrap() };
-        assert_eq!(label.verify(3, &[1u32, 2]), Ok(()));
-        let error = label.verify(3, &[1u32, 3]).unwrap_err();
+        let names = MemberNames::elastic([(3, "worker-1".into())]);
+        assert_eq!(label.verify(3, &[1u32, 2], &names), Ok(()));
+        let error = label.verify(3, &[1u32, 3], &names).unwrap_err();
         assert_eq!(
             error.to_string(),
-            r#""w" of 2 u32 elements has come from rank 3 with another hash"#
+            r#""w" of 2 u32 elements has come from worker-1 with another hash"#
         );
     }
 }

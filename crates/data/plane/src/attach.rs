@@ -1,7 +1,7 @@
 //! Adds links to the plane, and takes them away.
 
-use crate::plane::{DataPlane, Wakeups};
-use crate::scheduler::Input;
+use crate::ticket::Wakeups;
+use crate::{DataPlane, PlaneEvent};
 use allrail_engine::{ChannelId, LinkState, Way};
 use allrail_rail::{Link, LinkId, Sink};
 use allrail_types::Member;
@@ -13,7 +13,7 @@ const MAX_RELAYED: usize = 1024;
 
 impl DataPlane {
     /// A channel's links, best first, and how each stands. `None` if it has no use for any.
-    pub(crate) fn links_of(&self, channel: ChannelId) -> Option<Vec<(Way, LinkState)>> {
+    pub fn links_of(&self, channel: ChannelId) -> Option<Vec<(Way, LinkState)>> {
         let engine = self.engine.lock();
         engine
             .is_open(channel)
@@ -21,7 +21,7 @@ impl DataPlane {
     }
 
     /// Starts to use a link whose far end is `peer`, unless its path has a newer one.
-    pub(crate) fn attach(&self, rail: usize, peer: Member, link: Link) -> io::Result<()> {
+    pub fn attach(&self, rail: usize, peer: Member, link: Link) -> io::Result<()> {
         let mut device = self.rails.one(rail).lock();
         let mut engine = self.engine.lock();
         let Label { generation, path, tier, .. } = link.label;
@@ -41,9 +41,9 @@ impl DataPlane {
             Err(cause) => engine.down(id, io::Error::other(cause.to_string())),
         }
         while let Some(event) = engine.next_event() {
-            self.tell(Input::Event(event));
+            self.tell(PlaneEvent::Engine(event));
         }
-        outcome.inspect(|()| self.tell(Input::Attached))
+        outcome.inspect(|()| self.tell(PlaneEvent::Attached))
     }
 
     /// Tells the engine what the rails know of the links that it is in doubt about.
@@ -56,7 +56,7 @@ impl DataPlane {
     }
 
     /// Starts to pass frames between two links, each given with its rail.
-    pub(crate) fn splice(&self, links: [(usize, Link); 2]) {
+    pub fn splice(&self, links: [(usize, Link); 2]) {
         let mut rails = self.rails.lock();
         let mut engine = self.engine.lock();
         if engine.has_failed()
@@ -70,11 +70,11 @@ impl DataPlane {
                 engine.down(id, cause);
             }
         }
-        self.tell(Input::Attached);
+        self.tell(PlaneEvent::Attached);
     }
 
     /// Ends a link, unless it is gone already.
-    pub(crate) fn cut(&self, link: LinkId, cause: &str) {
+    pub fn cut(&self, link: LinkId, cause: &str) {
         let mut wakeups = Wakeups::default();
         let mut rails = self.rails.lock();
         let mut engine = self.engine.lock();

@@ -17,13 +17,14 @@ const MOST_IF_USEFUL: u32 = CHANCES + 9;
 pub struct Flaps(HashMap<u16, (u32, Instant)>);
 
 impl Flaps {
-    /// Returns whether the path is still trusted.
+    /// Notes that the path has a link. Returns whether it is still trusted.
     pub fn up(&mut self, path: u16, now: Instant) -> bool {
         let (count, changed) = self.0.entry(path).or_insert((0, now));
         *changed = now;
         *count <= CHANCES
     }
 
+    /// Notes that the path has lost its link.
     pub fn down(&mut self, path: u16, has_carried_data: bool, now: Instant) {
         if let Some((count, changed)) = self.0.get_mut(&path) {
             *count = if now - *changed < PROBATION { count.saturating_add(1) } else { 0 };

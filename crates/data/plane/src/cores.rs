@@ -13,6 +13,18 @@ const SWITCHED: Duration = Duration::from_micros(30);
 const STREAK_GAP: Duration = Duration::from_millis(1);
 const STREAK_TO_MOVE: u32 = 3;
 
+/// How many cores the ranks of this host have.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum CoreSupply {
+    /// Fewer than ranks: a waiting rank gives way at once.
+    Crowded,
+    /// One for each rank.
+    #[default]
+    Even,
+    /// Enough for each rail's actor to have a thread.
+    Spare,
+}
+
 thread_local! {
     /// How many yields in a row let another thread run, and when the last did.
     static STREAK: Cell<Option<(u32, Instant)>> = const { Cell::new(None) };

@@ -1,14 +1,11 @@
 //! The actor that owns one rail: it opens links, posts transfers, and watches for traffic.
 
-use crate::plane::{CoreSupply, DataPlane, Ticket};
-use crate::scheduler::Input;
 use actix::prelude::*;
 use allrail_actor::PanicGuard;
-use allrail_engine::Engine;
-use allrail_rail::{Credentials, DialError, Link, LinkId, Rail, Sink, Span};
+use allrail_plane::{CoreSupply, DataPlane, PlaneEvent};
+use allrail_rail::{Credentials, DialError, Link};
 use allrail_types::Error;
-use allrail_wire::{Header, Identity, Label};
-use parking_lot::Mutex;
+use allrail_wire::{Identity, Label};
 use std::io;
 use std::os::fd::OwnedFd;
 use std::pin::Pin;
@@ -44,6 +41,7 @@ pub struct Dial {
     pub span: tracing::Span,
 }
 
+/// Opens one rail's links, posts its transfers, and watches it for traffic.
 pub struct RailActor {
     plane: Arc<DataPlane>,
     index: usize,
@@ -57,6 +55,7 @@ pub struct RailActor {
 }
 
 impl RailActor {
+    /// The actor of rail `index` of `plane`.
     pub fn new(
         plane: Arc<DataPlane>,
         index: usize,
@@ -74,16 +73,12 @@ impl RailActor {
         }
     }
 
-    fn rail(&self) -> &Mutex<Box<dyn Rail>> {
-        self.plane.rails.one(self.index)
-    }
-
     fn broken(&self, doing: &str, cause: &io::Error) {
         let error = Error::system(
-            format_args!("{doing} on the {} rail", self.plane.names[self.index]),
+            format_args!("{doing} on the {} rail", self.plane.rail_names[self.index]),
             cause,
         );
-        self.plane.tell(Input::Report(error));
+        self.plane.tell(PlaneEvent::Fault(error));
     }
 
     /// Moves what can move. Returns whether to come straight back.
@@ -92,18 +87,15 @@ impl RailActor {
             self.unwatched = self.watch.take().map(AsyncFd::into_inner).or(self.unwatched.take());
             return Ok(false);
         }
-        let mut rail = self.plane.rails.one(self.index).lock();
-        let mut sink = Shared { engine: &self.plane.engine, heard: false };
-        let moved = rail.flush(&mut sink) | rail.receive(&mut sink);
-        if moved {
-            self.moved_at = Instant::now();
-        }
-        let lingers =
-            self.plane.core_supply() != CoreSupply::Crowded && self.moved_at.elapsed() < LINGER;
-        let busy = moved || lingers || !rail.arm(&mut sink);
-        if sink.heard {
-            self.plane.tell(Input::Progressed);
-        }
+        let busy = self.plane.with_rail(self.index, |rail, sink| {
+            let moved = rail.flush(sink) | rail.receive(sink);
+            if moved {
+                self.moved_at = Instant::now();
+            }
+            let lingers =
+                self.plane.core_supply() != CoreSupply::Crowded && self.moved_at.elapsed() < LINGER;
+            moved || lingers || !rail.arm(sink)
+        });
         if busy {
             return Ok(true);
         }
@@ -147,13 +139,12 @@ impl Actor for RailActor {
     type Context = Context<Self>;
 
     fn started(&mut self, context: &mut Context<Self>) {
-        let start = |rail: &mut dyn Rail| {
+        let started = self.plane.with_rail(self.index, |rail, _| {
             io::Result::Ok((
                 rail.readiness().try_clone_to_owned()?,
                 rail.listen(self.credentials.clone())?,
             ))
-        };
-        let started = start(&mut **self.rail().lock());
+        });
         match started {
             Ok((readiness, links)) => {
                 self.unwatched = Some(readiness);
@@ -176,7 +167,7 @@ impl StreamHandler<Link> for RailActor {
             {
                 first
             }
-            _ => return self.plane.tell(Input::Relay(self.index, link)),
+            _ => return self.plane.tell(PlaneEvent::Relay(self.index, link)),
         };
         if let Err(cause) = self.plane.attach(self.index, peer, link) {
             self.broken("accept a link", &cause);
@@ -189,7 +180,10 @@ impl Handler<Dial> for RailActor {
 
     fn handle(&mut self, dial: Dial, _: &mut Context<Self>) {
         let Dial { peer, endpoint, label, mut outcome, span } = dial;
-        let attempt = self.rail().lock().dial(self.credentials.clone(), peer, &endpoint, label);
+        let credentials = self.credentials.clone();
+        let attempt = self
+            .plane
+            .with_rail(self.index, |rail, _| rail.dial(credentials, peer, &endpoint, label));
         actix::spawn(async move {
             tokio::select! {
                 link = tracing::Instrument::instrument(attempt, span) => drop(outcome.send(link)),
@@ -210,67 +204,6 @@ impl Handler<Transfers> for RailActor {
     type Result = ();
 
     fn handle(&mut self, _: Transfers, _: &mut Context<Self>) {
-        let mut rail = self.rail().lock();
-        let mut sink = Shared { engine: &self.plane.engine, heard: false };
-        self.plane.outboxes[self.index].post(&mut **rail, &mut sink);
-        rail.flush(&mut sink);
-        if sink.heard {
-            self.plane.tell(Input::Progressed);
-        }
-    }
-}
-
-/// The engine, locked only for each report, so that rails make their system calls side by side.
-struct Shared<'a> {
-    engine: &'a Mutex<Engine<Ticket>>,
-    heard: bool,
-}
-
-impl Shared<'_> {
-    fn lock(&mut self) -> parking_lot::MutexGuard<'_, Engine<Ticket>> {
-        self.heard = true;
-        let mut engine = self.engine.lock();
-        engine.now = allrail_telemetry::nanoseconds();
-        engine
-    }
-}
-
-impl Sink for Shared<'_> {
-    fn frame(&mut self, link: LinkId, header: &Header, payload: &[u8]) {
-        self.lock().frame(link, header, payload);
-    }
-
-    fn lent(
-        &mut self,
-        link: LinkId,
-        header: &Header,
-        payload: &[u8],
-        is_intact: &dyn Fn() -> bool,
-    ) {
-        self.lock().lent(link, header, payload, is_intact);
-    }
-
-    fn place(&mut self, link: LinkId, header: &Header) -> Span {
-        self.lock().place(link, header)
-    }
-
-    fn claim(&mut self, link: LinkId, header: &Header) -> Option<Span> {
-        self.engine.lock().claim(link, header)
-    }
-
-    fn heard(&mut self, link: LinkId) {
-        self.engine.lock().heard(link);
-    }
-
-    fn landed(&mut self, link: LinkId, header: &Header) {
-        self.lock().landed(link, header);
-    }
-
-    fn sent(&mut self, link: LinkId, header: &Header) {
-        self.lock().sent(link, header);
-    }
-
-    fn down(&mut self, link: LinkId, cause: io::Error) {
-        self.lock().down(link, cause);
+        self.plane.post_outbox(self.index);
     }
 }

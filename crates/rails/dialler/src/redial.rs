@@ -12,7 +12,7 @@ use allrail_proto::scheduler_client::SchedulerClient;
 use allrail_proto::{Empty, LinkRequest};
 use allrail_rail::DialError;
 use allrail_topology::{Kind, LAST_TIER, Path};
-use allrail_types::{Error, Member, Result};
+use allrail_types::{Backoff, Member, Result};
 use allrail_wire::Label;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
@@ -43,15 +43,17 @@ const PING_LIMIT: Duration = Duration::from_millis(250);
 /// How long a member with no link to a peer hopes for a descriptor to be freed.
 const EXHAUSTION_LIMIT: Duration = Duration::from_secs(10);
 
-/// What the scheduler tells a channel's keeper.
+/// What the scheduler has seen of one channel's links. The task that dials for the channel reads it.
 #[derive(Default)]
-pub struct Orders {
+pub struct LinkHistory {
     /// The highest generation of the links that were lost or fell silent.
     pub lost: Cell<u64>,
     /// The channel's links or the topology have changed.
     pub changed: Notify,
+    /// The paths whose links keep breaking.
     pub flaps: RefCell<Flaps>,
-    pub keeper: Cell<Option<tokio::task::AbortHandle>>,
+    /// Stops that task.
+    pub task: Cell<Option<tokio::task::AbortHandle>>,
 }
 
 /// The attempts on one path since it last had a working link.
@@ -101,9 +103,9 @@ impl NextActions {
 }
 
 /// The lower member's side of one channel.
-struct Keeper<'a> {
+struct ChannelDialler<'a> {
     dialler: &'a Dialler,
-    orders: &'a Orders,
+    history: &'a LinkHistory,
     peer: Member,
     pinned: Option<usize>,
     /// By tier, and then by path.
@@ -118,7 +120,7 @@ fn is_working(links: &[(Way, LinkState)]) -> bool {
     links.iter().any(|(_, state)| *state == LinkState::Working)
 }
 
-impl Keeper<'_> {
+impl ChannelDialler<'_> {
     fn paths(&self, tier: u8, attempt: u32) -> Vec<Path> {
         let topology = self.dialler.topology();
         match self.pinned {
@@ -183,7 +185,7 @@ impl Keeper<'_> {
                 true => (LAST_IDLE_PAUSE, LAST_REST),
                 false => (LAST_PAUSE, LAST_PAUSE),
             };
-            let due = state.due(pause).max(self.orders.flaps.borrow().due(path, rest));
+            let due = state.due(pause).max(self.history.flaps.borrow().due(path, rest));
             if due.is_none_or(|due| plan.has_come(due, now)) {
                 plan.attempts.extend(self.begin_attempt(tier, index));
             }
@@ -193,7 +195,7 @@ impl Keeper<'_> {
         if tier == Kind::Shm as u8 || (tier <= Kind::Tcp as u8 && has(LinkState::Opening)) {
             return false;
         }
-        let head_start = if self.orders.lost.get() > 0 { HURRIED_HEAD_START } else { HEAD_START };
+        let head_start = if self.history.lost.get() > 0 { HURRIED_HEAD_START } else { HEAD_START };
         let head_start = self.dialler.plane.round_trip.stretch(head_start);
         let state = &self.tiers[usize::from(tier)][index];
         state.failed || state.began.is_some_and(|began| plan.has_come(began + head_start, now))
@@ -224,29 +226,34 @@ impl Keeper<'_> {
 
 impl Dialler {
     /// Ends when `channel` has all the links that it can have, or no use for any.
-    #[tracing::instrument(name = "allrail.link.open", skip(self, orders))]
-    pub async fn keep(&self, channel: ChannelId, orders: &Orders) -> Result<()> {
-        let (peer, pinned) = self.plane.engine.lock().ends_of(channel);
+    #[tracing::instrument(name = "allrail.link.open", skip(self, history))]
+    pub async fn keep_linked(&self, channel: ChannelId, history: &LinkHistory) -> Result<()> {
+        let (peer, pinned) = self.plane.engine().ends_of(channel);
         if peer < self.me {
-            self.ask(channel, peer, pinned, orders).await?;
+            self.ask(channel, peer, pinned, history).await?;
         } else {
-            let keeper = Keeper { dialler: self, orders, peer, pinned, tiers: Vec::new() };
-            self.dial_all(channel, keeper).await?;
+            let channel_dialler =
+                ChannelDialler { dialler: self, history, peer, pinned, tiers: Vec::new() };
+            self.dial_all(channel, channel_dialler).await?;
         }
-        self.problems.borrow_mut().remove(&channel);
+        self.forget(channel);
         Ok(())
     }
 
-    async fn dial_all(&self, channel: ChannelId, mut keeper: Keeper<'_>) -> Result<()> {
-        let peer = keeper.peer;
+    async fn dial_all(
+        &self,
+        channel: ChannelId,
+        mut channel_dialler: ChannelDialler<'_>,
+    ) -> Result<()> {
+        let peer = channel_dialler.peer;
         let mut has_paths = self.topology();
         let mut running = FuturesUnordered::new();
         let mut exhausted_at = None;
         while let Some(links) = self.plane.links_of(channel) {
             if !Arc::ptr_eq(&std::mem::replace(&mut has_paths, self.topology()), &has_paths) {
-                keeper.recount_relays();
+                channel_dialler.recount_relays();
             }
-            let NextActions { attempts, wake, is_settled } = keeper.plan(&links);
+            let NextActions { attempts, wake, is_settled } = channel_dialler.plan(&links);
             if is_settled {
                 break;
             }
@@ -255,10 +262,11 @@ impl Dialler {
             }));
             let (label, outcome) = tokio::select! {
                 Some(attempt) = running.next() => attempt,
-                () = keeper.orders.changed.notified() => continue,
+                () = channel_dialler.history.changed.notified() => continue,
                 () = sleep_until(wake.unwrap_or_else(|| Instant::now() + LAST_LIMIT)) => continue,
             };
-            let state = &mut keeper.tiers[usize::from(label.tier)][usize::from(label.lane)];
+            let state =
+                &mut channel_dialler.tiers[usize::from(label.tier)][usize::from(label.lane)];
             state.running = false;
             state.ended = Some(Instant::now());
             let Err(problem) = outcome else { continue };
@@ -267,16 +275,16 @@ impl Dialler {
             exhausted_at = is_exhausted.then(|| exhausted_at.unwrap_or_else(Instant::now));
             match &problem {
                 DialError::Refused(why) => {
-                    state.given_up = label.tier == Kind::Shm as u8 && keeper.pinned.is_none();
+                    state.given_up =
+                        label.tier == Kind::Shm as u8 && channel_dialler.pinned.is_none();
                     if !is_working(&links) && self.is_gone(peer).await {
-                        let me = self.me;
-                        return Err(Error::lost(peer, format_args!("{why} (seen by rank {me})")));
+                        return Err(self.plane.names.seen_lost(peer, why, self.me));
                     }
                 }
                 DialError::Exhausted(why)
                     if exhausted_at.is_some_and(|since| since.elapsed() >= EXHAUSTION_LIMIT) =>
                 {
-                    return Err(crate::blame::exhausted(peer, why));
+                    return Err(self.exhausted(peer, why));
                 }
                 _ => {}
             }
@@ -300,7 +308,7 @@ impl Dialler {
         channel: ChannelId,
         peer: Member,
         pinned: Option<usize>,
-        orders: &Orders,
+        history: &LinkHistory,
     ) -> Result<()> {
         let rail =
             pinned.and_then(|rail| self.topology().opposite(peer, rail)).map(|rail| rail as u32);
@@ -314,13 +322,17 @@ impl Dialler {
             if !is_wanted() {
                 return Ok(());
             }
-            let request = LinkRequest { member: self.me, lost_generation: orders.lost.get(), rail };
+            let request =
+                LinkRequest { member: self.me, lost_generation: history.lost.get(), rail };
             let call =
                 async { SchedulerClient::new(peers.connection(peer)?).open_link(request).await };
             let problem = match peers.round_trip().within(FIRST_LIMIT, call).await {
                 Some(Err(status)) if is_gone(&status) => {
-                    let how = format_args!("it refuses connections (seen by rank {})", self.me);
-                    return Err(Error::lost(peer, how));
+                    return Err(self.plane.names.seen_lost(
+                        peer,
+                        "it refuses connections",
+                        self.me,
+                    ));
                 }
                 Some(Err(status)) => describe(&status),
                 Some(Ok(_)) => "it cannot connect back".into(),
@@ -330,16 +342,15 @@ impl Dialler {
             Ok(())
         };
         let requests = async {
-            let mut pause = FIRST_REQUEST_PAUSE;
+            let mut backoff = Backoff::new(FIRST_REQUEST_PAUSE, LAST_REQUEST_PAUSE);
             loop {
                 request().await?;
-                sleep(pause).await;
-                pause = LAST_REQUEST_PAUSE.min(2 * pause);
+                sleep(backoff.pause()).await;
             }
         };
         let linked = async {
             while links().is_some() {
-                orders.changed.notified().await;
+                history.changed.notified().await;
             }
         };
         tokio::select! {

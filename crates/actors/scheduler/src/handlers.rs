@@ -1,0 +1,121 @@
+//! The messages that the scheduler gets while the job runs.
+
+use crate::Scheduler;
+use crate::diagnose::describe;
+use actix::prelude::*;
+use allrail_actor::Verdict;
+use allrail_engine::{Event, LinkEvent};
+use allrail_plane::PlaneEvent;
+use allrail_proto::{Description, LinkRequest};
+use allrail_rail_actor::Watch;
+use allrail_types::{ErrorKind, GroupId};
+
+/// A peer asks what this member passed to one call of a group.
+#[derive(Message)]
+#[rtype(result = "Description")]
+pub(crate) struct Describe(pub GroupId, pub u64);
+
+/// A higher peer asks this member to dial it.
+#[derive(Message)]
+#[rtype(result = "()")]
+pub(crate) struct LinkWanted(pub LinkRequest, pub tracing::Span);
+
+impl Scheduler {
+    fn on_event(&mut self, event: Event, context: &mut Context<Self>) {
+        match event {
+            Event::Link(LinkEvent::NeedLink(channel)) => self.keep_linked(channel, 0, context),
+            Event::Link(LinkEvent::LinkUp(channel, way)) => self.on_up(channel, way, context),
+            Event::Link(LinkEvent::LinkSilent(channel, way)) => {
+                self.on_silent(channel, way, context)
+            }
+            Event::Link(LinkEvent::LinkDown { channel, way, in_use, has_carried_data, cause }) => {
+                self.on_down(channel, way, in_use, has_carried_data, &cause, context)
+            }
+            Event::Link(LinkEvent::Fence(link, reason)) => self.on_fence(link, reason, context),
+            Event::Link(LinkEvent::NoPath(channel)) => self.on_no_path(channel),
+            Event::Disagreement { group, sequence, peer } => {
+                let inquiry = self.inquiry(group, sequence);
+                self.report_from(async move { Some(inquiry.disagreed(peer).await) }, context);
+            }
+            Event::Warning(text) => (self.wiring.on_event)(text),
+            Event::Fault(error) => self.report(error),
+        }
+    }
+}
+
+impl Handler<PlaneEvent> for Scheduler {
+    type Result = ();
+
+    fn handle(&mut self, event: PlaneEvent, context: &mut Context<Self>) {
+        match event {
+            PlaneEvent::Progressed => self.progress(context),
+            PlaneEvent::Attached => {
+                self.progress(context);
+                self.rails().iter().for_each(|rail| rail.do_send(Watch));
+            }
+            PlaneEvent::Relay(rail, link) => self.on_relay(rail, link),
+            PlaneEvent::DriverChanged => {
+                self.rests = 0;
+                if !self.plane.callers_drive() {
+                    self.dispatch(context);
+                }
+                self.rails().iter().for_each(|rail| rail.do_send(Watch));
+            }
+            PlaneEvent::Engine(event) => self.on_event(event, context),
+            PlaneEvent::Fault(error) => self.report(error),
+        }
+        self.watches_links = true;
+        self.keep_ticking(context);
+    }
+}
+
+impl Handler<LinkWanted> for Scheduler {
+    type Result = ();
+
+    fn handle(&mut self, LinkWanted(request, span): LinkWanted, context: &mut Context<Self>) {
+        span.in_scope(|| self.on_request(&request, context));
+        self.watches_links = true;
+        self.keep_ticking(context);
+    }
+}
+
+impl Handler<Verdict> for Scheduler {
+    type Result = ();
+
+    fn handle(&mut self, verdict: Verdict, context: &mut Context<Self>) {
+        match verdict {
+            Verdict::Failed(error) => {
+                (self.wiring.on_failure)(&error);
+                if error.kind() == ErrorKind::RankLost {
+                    self.plane.take_in_arrived_data();
+                }
+                self.plane.fail(error);
+                self.histories.values().for_each(|history| history.changed.notify_one());
+            }
+            Verdict::Left(member, tally) => {
+                self.plane.departed(member, tally);
+                self.forget_closed();
+            }
+            Verdict::Regrouped(regroup) => {
+                self.epoch = regroup.epoch;
+                self.plane.regroup(regroup);
+                self.forget_closed();
+                // Frames of the ended calls must leave, though their callers drive no more.
+                self.plane.hand_to_actors();
+            }
+        }
+        self.dispatch(context);
+    }
+}
+
+impl Handler<Describe> for Scheduler {
+    type Result = MessageResult<Describe>;
+
+    fn handle(
+        &mut self,
+        Describe(group, sequence): Describe,
+        _: &mut Context<Self>,
+    ) -> Self::Result {
+        MessageResult(describe(&self.plane, group, sequence))
+    }
+}

@@ -1,0 +1,155 @@
+//! Finds a way to a member or the coordinator: directly, or else through other members.
+
+use crate::client::{Io, connect_by, describe, dial};
+use crate::tunnel::{CHUNK_BYTES, OPEN_LIMIT, chunks, pour};
+use crate::watched::Watched;
+use crate::{Access, RoundTrip};
+use allrail_proto::Passage;
+use allrail_proto::tunnel_client::TunnelClient;
+use allrail_types::{Backoff, Member};
+use allrail_wire::MAX_RELAYS;
+use futures_util::future::{BoxFuture, select_ok};
+use futures_util::{FutureExt, StreamExt, stream};
+use parking_lot::Mutex;
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+/// How long the direct way has before each detour is tried beside it.
+const HEAD_START: Duration = Duration::from_millis(400);
+/// The pause between rounds of detours doubles up to this.
+const LAST_PAUSE: Duration = Duration::from_secs(4);
+
+/// What start-up has found out about the cables.
+pub trait Map: Send + Sync {
+    /// The members between this one and `member` on some ways there. They differ between attempts.
+    fn detours(&self, member: Member, attempt: u64) -> Vec<Vec<Member>>;
+
+    /// Whether a handshake has shown a member behind `ip`.
+    fn is_proved(&self, ip: IpAddr) -> bool;
+}
+
+/// By member, its addresses and its incarnation. A vacant seat has no address.
+pub type Contacts = Arc<[(Vec<SocketAddr>, u64)]>;
+
+/// What attempts to connect need to know. They outlive a borrow of [`Peers`](crate::Peers).
+pub(crate) struct Directory {
+    pub access: Access,
+    pub round_trip: RoundTrip,
+    pub contacts: Mutex<Contacts>,
+    pub coordinator: Mutex<Vec<SocketAddr>>,
+    pub map: Mutex<Option<(Member, Arc<dyn Map>)>>,
+    pub attempts: AtomicU64,
+}
+
+impl Directory {
+    pub fn contact(&self, member: Member) -> io::Result<(Vec<SocketAddr>, u64)> {
+        let contact = self.contacts.lock().get(member as usize).cloned();
+        Ok(contact.filter(|contact| !contact.0.is_empty()).ok_or(io::ErrorKind::NotFound)?)
+    }
+
+    /// A stream straight to `next`, as the first step to `goal`. Each is a member, or else the coordinator.
+    pub async fn direct(
+        self: Arc<Self>,
+        next: Option<Member>,
+        goal: Option<Member>,
+    ) -> io::Result<Box<dyn Io>> {
+        let addresses = match next {
+            Some(member) => self.contact(member)?.0,
+            None => self.coordinator.lock().clone(),
+        };
+        let map = self.map.lock().clone();
+        let proved = |ip| map.as_ref().is_some_and(|(_, map)| map.is_proved(ip));
+        let stream = dial(&addresses, self.access.tls.as_ref(), &self.round_trip, proved).await?;
+        let round_trip = self.round_trip.clone();
+        let another = Arc::new(move || self.clone().is_answered(goal));
+        Ok(Box::new(Watched::new(stream, round_trip, another)))
+    }
+
+    /// Whether a new connection to `goal` is accepted or refused.
+    fn is_answered(self: Arc<Self>, goal: Option<Member>) -> BoxFuture<'static, bool> {
+        let is_refusal = |cause: io::Error| cause.kind() == io::ErrorKind::ConnectionRefused;
+        self.reach(goal).map(move |outcome| outcome.err().is_none_or(is_refusal)).boxed()
+    }
+
+    /// A stream to `goal` by any way. A refusal is final, since it shows that the direct way works.
+    pub async fn reach(self: Arc<Self>, goal: Option<Member>) -> io::Result<Box<dyn Io>> {
+        let mut direct = self.clone().direct(goal, goal).boxed();
+        let mut backoff = Backoff::new(HEAD_START, LAST_PAUSE);
+        loop {
+            let detour = async {
+                self.round_trip.sleep(backoff.pause()).await;
+                self.round_trip.within(OPEN_LIMIT, self.clone().detour(goal)).await.flatten()
+            };
+            let cause = tokio::select! {
+                outcome = &mut direct => match outcome {
+                    Err(cause) if cause.kind() != io::ErrorKind::ConnectionRefused => cause,
+                    outcome => return outcome,
+                },
+                stream = detour.boxed() => match stream {
+                    Some(stream) => return Ok(stream),
+                    None => continue,
+                },
+            };
+            if self.map.lock().is_some() {
+                // The direct way may fail at once, and many times in a row.
+                tokio::time::sleep(HEAD_START).await;
+            }
+            let detour = self.round_trip.within(OPEN_LIMIT, self.clone().detour(goal));
+            return detour.await.flatten().ok_or(cause);
+        }
+    }
+
+    async fn detour(self: Arc<Self>, goal: Option<Member>) -> Option<Box<dyn Io>> {
+        let (me, map) = self.map.lock().clone()?;
+        let attempt = self.attempts.fetch_add(1, Relaxed);
+        let members = self.contacts.lock().len().max(1) as u64;
+        // The coordinator is mostly on rank 0's host. If not, any other rank may still reach it.
+        let any = me == 0 || self.contact(0).is_err();
+        let last = goal.unwrap_or(if any { (attempt % members) as Member } else { 0 });
+        let mut routes = map.detours(last, attempt);
+        routes.extend((goal.is_none() && last != me).then(Vec::new));
+        let open = |(place, mut route): (u32, Vec<Member>)| -> BoxFuture<'static, _> {
+            route.push(last);
+            let tunnel = self.clone().tunnel(route, goal.is_none());
+            Box::pin(
+                tokio::time::sleep(self.round_trip.stretch(HEAD_START) / 2 * place)
+                    .then(|()| tunnel),
+            )
+        };
+        let attempts: Vec<_> = (0..).zip(routes).map(open).collect();
+        Some((!attempts.is_empty()).then(|| select_ok(attempts))?.await.ok()?.0)
+    }
+
+    /// A stream to the last of `route`, or through all of it to the coordinator.
+    pub async fn tunnel(
+        self: Arc<Self>,
+        route: Vec<Member>,
+        to_coordinator: bool,
+    ) -> io::Result<Box<dyn Io>> {
+        let goal = route.last().copied().filter(|_| !to_coordinator);
+        let (next, rest) = match route[..] {
+            [] if to_coordinator => return self.direct(goal, goal).await,
+            [_] if !to_coordinator => return self.direct(goal, goal).await,
+            [next, ref rest @ ..] if rest.len() <= MAX_RELAYS => (next, rest.to_vec()),
+            _ => return Err(io::ErrorKind::InvalidInput.into()),
+        };
+        let access = self.access.clone();
+        let incarnation = self.contact(next)?.1;
+        let mut client = TunnelClient::new(connect_by(
+            move || self.clone().direct(Some(next), goal),
+            &access,
+            Some(incarnation),
+        ));
+        let (near, far) = tokio::io::duplex(CHUNK_BYTES);
+        let (reader, writer) = tokio::io::split(far);
+        let first = Passage { route: rest, to_coordinator, bytes: Vec::new() };
+        let answer = client.open(stream::iter([first]).chain(chunks(reader)).boxed()).boxed().await;
+        // What a step says of the next must not be taken for the goal's own refusal.
+        let incoming = answer.map_err(|status| io::Error::other(describe(&status)))?.into_inner();
+        tokio::spawn(pour(incoming, writer).map(|()| drop(client)));
+        Ok(Box::new(near))
+    }
+}

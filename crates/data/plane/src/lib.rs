@@ -1,0 +1,22 @@
+//! One rank's engine and rails under their locks, and the driver that callers borrow.
+//!
+//! The engine has two drivers. The scheduler and the rail actors drive queued calls. A thread that
+//! waits for a call instead takes all the locks of the [`DataPlane`] and runs the same code itself,
+//! while the actors rest.
+#![allow(unsafe_code)]
+
+mod actors;
+mod attach;
+mod borrow;
+mod cores;
+mod memory;
+mod outbox;
+mod plane;
+mod rails;
+mod record;
+mod report;
+mod ticket;
+
+pub use cores::CoreSupply;
+pub use plane::{DataPlane, PlaneEvent, RailLosses};
+pub use ticket::Ticket;

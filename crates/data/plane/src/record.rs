@@ -1,0 +1,52 @@
+//! Turns calls into records for the flight recorder.
+
+use crate::ticket::Ticket;
+use allrail_engine::Finished;
+use allrail_telemetry::{Part, Record, Recorder, nanoseconds};
+use allrail_types::Error;
+
+/// The record of a call, as it stands at the time `ended`.
+#[inline]
+pub fn record(finished: &Finished<'_, Ticket>, ended: u64) -> Record {
+    let Finished { call, ticket, timing, .. } = finished;
+    Record {
+        call: **call,
+        group: finished.group,
+        epoch: finished.epoch,
+        sequence: finished.sequence,
+        group_rank: finished.rank,
+        group_size: finished.ranks,
+        algorithm: finished.algorithm,
+        bytes: finished.bytes as u64,
+        queued: ticket.queued,
+        started: ticket.started,
+        began: if timing.began == 0 { ended } else { timing.began.max(ticket.started) },
+        ended,
+        waited: timing.waited,
+        longest: timing.longest,
+        late: timing.late,
+        rails: timing.traffic.iter().fold(0, |rails, traffic| rails | 1 << traffic.rail),
+        failure: finished.error.as_ref().map(Error::kind),
+        caller: ticket.caller,
+        part: Part::Whole,
+    }
+}
+
+/// Records a finished call. Its traffic on each of the first `traced_rails` rails gets a record too.
+#[inline]
+pub fn record_finished(recorder: &Recorder, finished: &Finished<'_, Ticket>, traced_rails: usize) {
+    let record = record(finished, nanoseconds());
+    recorder.push(record);
+    for traffic in finished.timing.traffic.iter().filter(|traffic| traffic.rail < traced_rails) {
+        let [sent, received] = traffic.bytes;
+        let started = traffic.first.max(record.began);
+        recorder.push(Record {
+            started,
+            ended: traffic.last.max(started),
+            rails: 1 << traffic.rail,
+            bytes: sent + received,
+            part: Part::Rail(sent),
+            ..record
+        });
+    }
+}
