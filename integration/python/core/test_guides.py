@@ -144,7 +144,10 @@ def test_first_job(paste):
     _install, run_sum, run_mistake = blocks("first-job", "sh")
     sums, error = blocks("first-job", "text")
     assert_shows(paste(run_sum).finish(), sums)
-    assert_shows(paste(run_mistake).finish(status=1), error)
+    # On a busy host, the error may come before some rank has made the call.
+    output = paste(run_mistake).finish(status=1)
+    assert_shows(output, re.sub(r"\[0\]|world: .*", "...", error))
+    assert "rank 1 passed 500 elements" in output and "passed 1000 elements" in output
 
 
 def test_two_machines(paste, port):
