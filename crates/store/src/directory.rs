@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 const VERSION: u32 = 1;
 const MAX_MANIFEST_BYTES: u64 = 1 << 20;
 
-/// What the shards in a folder are a part of.
+/// What a folder's shards were written for. A rank with another identity cannot use them.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Identity {
     pub model: String,
@@ -35,13 +35,13 @@ struct Manifest {
 pub struct Directory {
     folder: PathBuf,
     identity: Identity,
-    /// The id of the store that it is a part of, or zero.
+    /// The id of the store that the directory belongs to, or zero.
     pub store: u64,
     _lock: FileLock,
 }
 
 impl Directory {
-    /// Locks `root`, and looks at its folder `name`, which it leaves as it is.
+    /// Locks `root`, and reads the manifest in its folder `name`. It does not change that folder.
     pub fn open(root: &Path, name: &str, identity: Identity) -> io::Result<Self> {
         let root = std::path::absolute(root)?;
         create_folders(&root)?;
@@ -77,7 +77,7 @@ impl Directory {
         }
     }
 
-    /// Makes it a part of `store`, for good.
+    /// Records in the manifest that the directory belongs to `store`, and syncs that.
     pub fn dedicate(&mut self, store: u64) -> io::Result<()> {
         create_folders(&self.shards())?;
         if std::mem::replace(&mut self.store, store) == store {
@@ -91,13 +91,13 @@ impl Directory {
         self.publish(&draft, &self.folder.join("manifest.json"))
     }
 
-    /// Gives a whole and synced file its name.
+    /// Renames a complete, synced `draft` to `path`, and syncs the folder.
     pub fn publish(&self, draft: &Path, path: &Path) -> io::Result<()> {
         fs::rename(draft, path)?;
         File::open(&self.folder)?.sync_all()
     }
 
-    /// The rank whose shards it is for.
+    /// The rank whose shards the directory holds.
     pub fn rank(&self) -> u32 {
         self.identity.rank as u32
     }
@@ -119,7 +119,7 @@ impl Directory {
         self.shards().join(name(id))
     }
 
-    /// The ids of the shards that are there, in order. Files with other names are not the store's.
+    /// The ids of the shard files, in order. Files with other names do not belong to the store.
     pub fn ids(&self) -> io::Result<Vec<u64>> {
         let mut ids = Vec::new();
         let entries = match fs::read_dir(self.shards()) {
@@ -139,7 +139,7 @@ fn name(id: u64) -> String {
     format!("{id:016x}")
 }
 
-/// Unlike `create_dir_all`, it syncs each new name.
+/// Like `create_dir_all`, but syncs each new folder's entry in its parent.
 fn create_folders(path: &Path) -> io::Result<()> {
     let Some(parent) = path.parent().filter(|_| !path.is_dir()) else { return Ok(()) };
     create_folders(parent)?;

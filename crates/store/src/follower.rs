@@ -30,7 +30,8 @@ pub fn follow(
     let mut timeout = group.timeout().filter(|_| !serving);
     loop {
         let order = inbox.next(group, timeout)?;
-        // From here on rank 0 knows better who is late.
+        // After the first order, wait twice as long: rank 0 knows better who is late, so it should
+        // time out first.
         timeout = timeout.and(group.timeout()).map(|timeout| timeout.saturating_mul(2));
         let reply = match (&order.body, activity) {
             (Some(Body::End(fault)), _) => return Err(fault.into()),
@@ -64,7 +65,7 @@ pub fn follow(
     }
 }
 
-/// What a call is to do, in words.
+/// Describes a call for an error message.
 pub fn describe(call: &StoreCall) -> String {
     let [key, shorter] = [&call.key, &call.shorter].map(|key| Key::decode(key));
     match call.kind() {

@@ -1,4 +1,4 @@
-//! What every rank, rank 0 too, does to its own shards on rank 0's orders.
+//! Carries out rank 0's orders on a rank's own shards. Rank 0 does this too.
 
 use crate::directory::Directory;
 use crate::shard::{Layout, MAX_LENGTH, Writer, confirm, is_confirmed, owner};
@@ -11,18 +11,18 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 
 /// The callbacks through which a rank [serves](crate::Store::serve) rank 0's calls. An error fails
-/// that call on every rank, and no more.
+/// that call on every rank, but leaves the store open.
 pub trait Shards {
     /// How many bytes this rank has for a record that is being put.
     fn length(&mut self, key: &Key) -> io::Result<u64>;
 
-    /// Writes exactly those.
+    /// Writes exactly the number of bytes that [`length`](Self::length) returned.
     fn supply(&mut self, key: &Key, out: &mut dyn Write) -> io::Result<()>;
 
-    /// Takes this rank's shard of a record that is being got.
+    /// Reads this rank's shard of a record for which rank 0 has called `get`.
     fn receive(&mut self, key: &Key, shard: Shard) -> io::Result<()>;
 
-    /// How many of its shard's `length` bytes to keep of a record that is to be known as `shorter`.
+    /// How many of the shard's `length` bytes to keep when the record is truncated to `shorter`.
     fn truncated_length(&mut self, key: &Key, shorter: &Key, length: u64) -> io::Result<u64> {
         let _ = (key, shorter, length);
         Err(io::Error::other("it does not truncate"))
@@ -37,7 +37,7 @@ pub trait Shards {
 pub struct Holder {
     pub directory: Directory,
     me: Member,
-    /// The shards that were there at opening, and that the audit has yet to reach.
+    /// The ids of the shards that were found at opening, and that the audit has not reached yet.
     unaudited: Vec<u64>,
     /// The key of the latest call, and the length of its shard if it is a put.
     key: Key,
@@ -49,7 +49,7 @@ enum Trouble {
     Other(&'static str, io::Error),
 }
 
-/// A shard that merely cannot be opened now, as for lack of descriptors, is not damaged.
+/// Classifies a read error. A passing one, such as a lack of file descriptors, is not damage.
 fn unreadable(cause: io::Error) -> Trouble {
     match cause.kind() {
         io::ErrorKind::NotFound => Trouble::Damage("its file is missing".into()),
@@ -68,7 +68,7 @@ impl Holder {
     }
 
     pub fn perform(&mut self, order: &StoreOrder, program: &mut dyn Shards) -> StoreReply {
-        // One that stays is a leftover, which the next opening removes.
+        // A file that cannot be removed is a leftover, which the next opening removes.
         order.remove.iter().for_each(|&id| _ = fs::remove_file(self.directory.shard(id)));
         let mut reply = StoreReply::default();
         let outcome = match &order.body {
@@ -142,7 +142,8 @@ impl Holder {
         File::open(self.directory.shards())?.sync_all()
     }
 
-    /// Has a shard's file follow the index. That can wait for the next opening if it fails.
+    /// Cuts a shard's file to the length in the index, and marks it as confirmed. If writing fails,
+    /// the next opening tries again.
     fn settle(&self, shard: &StoredShard) -> io::Result<()> {
         let path = self.directory.shard(shard.id);
         let file = File::open(&path)?;

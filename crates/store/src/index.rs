@@ -9,14 +9,15 @@ const IDS: TableDefinition<&[u8], u64> = TableDefinition::new("ids");
 /// The key, the nonce, the cost, and each rank's length.
 type Row<'a> = (&'a [u8], u64, u64, Vec<u64>);
 const RECORDS: TableDefinition<u64, Row> = TableDefinition::new("records");
-/// By id the time of its last use, and the other way round. The time is a count.
+/// `USES` maps a record's id to the time of its last use, and `AGES` the reverse. Time is a
+/// counter.
 const USES: TableDefinition<u64, u64> = TableDefinition::new("uses");
 const AGES: TableDefinition<u64, u64> = TableDefinition::new("ages");
-/// The store's id, the highest that a record has had, the time, and the sum of the costs.
+/// The store's id, the highest id that a record has had, the time, and the sum of the costs.
 const TOTALS: TableDefinition<(), [u64; 4]> = TableDefinition::new("totals");
 
 const CACHE_BYTES: usize = 32 << 20;
-/// A use is stored with the next change, or once there are this many.
+/// Uses are written to disk with the next change, or once there are this many.
 const MAX_UNSTORED_USES: usize = 4096;
 
 pub type Result<T> = std::result::Result<T, redb::Error>;
@@ -26,7 +27,7 @@ pub struct Record {
     pub id: u64,
     pub key: Vec<u8>,
     pub nonce: u64,
-    /// The most that it takes on any rank's disk.
+    /// The most bytes that the record takes on any rank's disk.
     pub cost: u64,
     pub lengths: Vec<u64>,
 }
@@ -46,7 +47,7 @@ pub struct Index {
 }
 
 impl Index {
-    /// Makes an empty one, in place of whatever is there.
+    /// Creates an empty index, replacing any file at `path`.
     pub fn create(path: &Path, store: u64) -> Result<()> {
         File::create(path)?;
         let database = Database::create(path)?;
@@ -56,12 +57,12 @@ impl Index {
 
     pub fn open(path: &Path) -> Result<Self> {
         let file = File::options().read(true).write(true).open(path)?;
-        // It would be taken for a new one.
+        // redb would take an empty file for a new database.
         if file.metadata()?.len() == 0 {
             return Err(redb::Error::Corrupted("it is empty".into()));
         }
         allrail_net::keep_from_children(&file);
-        // Nothing else verifies its checksums.
+        // Only this check verifies the database's checksums.
         let database = (Database::builder().set_check_integrity_on_open(true))
             .set_cache_size(CACHE_BYTES)
             .create_with_backend(redb::backends::FileBackend::new(file))?;
@@ -80,7 +81,7 @@ impl Index {
         Ok(self.records(id.value(), 1)?.pop())
     }
 
-    /// Up to `most` records, from this id on. They end early once their keys fill a MiB.
+    /// Up to `most` records, from the id `first` on. The list ends early once it fills a MiB.
     pub fn records(&self, first: u64, most: usize) -> Result<Vec<Record>> {
         let mut records = Vec::new();
         let mut bytes = 0;
@@ -96,7 +97,7 @@ impl Index {
         Ok(records)
     }
 
-    /// The record that was put last of those that are `served`.
+    /// The most recently put record among those that are `served`.
     pub fn newest(&self, served: impl Fn(u64) -> bool) -> Result<Option<Record>> {
         for row in self.database.begin_read()?.open_table(RECORDS)?.iter()?.rev() {
             let id = row?.0.value();
@@ -117,10 +118,11 @@ impl Index {
         Ok(keys)
     }
 
-    /// The length and id of the longest key that `query` starts with, among those that are `served`.
+    /// The length and id of the longest key that `query` starts with, among those that are
+    /// `served`.
     ///
-    /// The key that sorts last before the query is the answer, or else shows how much of the query to
-    /// drop: no longer prefix can be stored, as that would have sorted between them.
+    /// The last key that sorts at or before the query is either the answer, or shows how much of
+    /// the query to drop. No longer prefix can be stored, since it would sort between the two.
     pub fn longest_prefix(
         &self,
         mut query: &[u8],
@@ -152,7 +154,7 @@ impl Index {
         if self.uses.is_empty() { Ok(()) } else { self.change(&[], None) }
     }
 
-    /// The least recently used records but `spared`, until they cost `needed` or there are `most`.
+    /// The least recently used records except `spared`, until they cost `needed` or number `most`.
     pub fn oldest(&mut self, needed: u64, most: usize, spared: &[u64]) -> Result<Vec<u64>> {
         self.store_uses()?;
         let reading = self.database.begin_read()?;
@@ -172,7 +174,7 @@ impl Index {
         Ok(ids)
     }
 
-    /// Removes these records and then adds one, all at once and for good.
+    /// Removes these records and then adds one, in a single durable transaction.
     pub fn change(&mut self, removed: &[u64], added: Option<&Record>) -> Result<()> {
         let mut writing = self.database.begin_write()?;
         let mut totals = self.totals;

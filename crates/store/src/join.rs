@@ -1,4 +1,4 @@
-//! Forming a pool from the ranks' offers. Nothing is written until all agree.
+//! Opens a store from the ranks' offers. Nothing is written until all ranks agree.
 
 use crate::directory::{Directory, Identity};
 use crate::holder::Holder;
@@ -15,12 +15,12 @@ use std::path::PathBuf;
 use std::time::Instant;
 use twox_hash::XxHash3_64;
 
-/// The most bytes in a model's or a format's name, and that are passed on of an objection.
+/// The most bytes in the name of a model or format. A reason to decline is cut to this length.
 const MAX_TEXT_BYTES: usize = 4096;
 /// A refusal gives the reasons of this many ranks.
 const MAX_REASONS: usize = 8;
 
-/// What a rank brings to a [`Store`].
+/// One rank's arguments for opening a [`Store`].
 #[derive(Clone, Debug)]
 pub struct Offer {
     directory: PathBuf,
@@ -42,19 +42,19 @@ impl Offer {
         }
     }
 
-    /// What the records belong to. It must be the same on all ranks, and as when they were stored.
+    /// The model that the records belong to. It must be the same on all ranks and at every opening.
     #[must_use]
     pub fn model(self, model: impl Into<String>) -> Self {
         Self { model: model.into(), ..self }
     }
 
-    /// How a shard's bytes are laid out. The same holds for it.
+    /// How a shard's bytes are laid out. It must be the same on all ranks and at every opening.
     #[must_use]
     pub fn format(self, format: impl Into<String>) -> Self {
         Self { format: format.into(), ..self }
     }
 
-    /// Keeps the pool from forming, and tells every rank this reason.
+    /// Makes opening the shared store fail on every rank, with this reason.
     #[must_use]
     pub fn decline(self, reason: impl Into<String>) -> Self {
         Self { objection: Some(reason.into()), ..self }
@@ -74,7 +74,7 @@ pub fn open(group: Box<dyn StoreGroup>, offer: &Offer) -> Result<Store> {
     form(group, offer, "pool", members, rank).map_err(cannot_open)
 }
 
-/// Opens one of this rank's own. Each identity has a folder, so that none is ever in another's way.
+/// Opens a store that only this rank uses. Each model, format, rank and size has its own folder.
 pub fn open_local(group: Box<dyn StoreGroup>, offer: &Offer) -> Result<Store> {
     let Identity { model, format, rank, world_size } = offer.identity(&*group);
     let text = format!("{rank} {world_size} {} {model}{format}", model.len());
@@ -198,7 +198,7 @@ fn inspect(
     let index = has_index.then(|| Index::open(&directory.index())).transpose();
     let index = index.map_err(|cause| format!("the index cannot be opened: {cause}"))?;
     let shards = directory.ids()?;
-    // A single stray file costs only its record.
+    // Refuse only if the first and last shard agree: a single stray file costs only its record.
     let owners =
         [shards.first(), shards.last()].map(|id| owner(&File::open(directory.shard(*id?)).ok()?));
     if let [Some(first), Some(last)] = owners
@@ -210,7 +210,7 @@ fn inspect(
     Ok(Holdings { shards, directory, index })
 }
 
-/// The id of the store that these offers are the parts of.
+/// Checks that the offers belong to one store, and returns its id.
 fn judge(members: &[Member], offers: &[StoreOffer]) -> Result<u64> {
     let phrase = |offer: &StoreOffer| {
         format!("offered the model {:?} and the format {:?}", offer.model, offer.format)
@@ -223,7 +223,7 @@ fn judge(members: &[Member], offers: &[StoreOffer]) -> Result<u64> {
         return Err(Error::blaming(ErrorKind::Refused, &odd, text));
     }
     let first = &offers[0];
-    // With nothing stored there is nothing to lose, as after a kill while the pool first formed.
+    // With no shards there is nothing to lose, as after a kill during the first opening.
     if offers.iter().all(|offer| offer.highest_shard == 0) {
         let is_whole = first.store != 0 && offers.iter().all(|offer| offer.store == first.store);
         return Ok(if is_whole { first.store } else { first.fresh });

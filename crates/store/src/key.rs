@@ -1,14 +1,14 @@
-//! What a record is known by.
+//! The keys of records.
 
 use allrail_types::{Error, ErrorKind, Result};
 use std::fmt;
 
-/// The most bytes in a name, and four times the most tokens.
+/// The most bytes in a key. A token takes four.
 const MAX_BYTES: usize = 4 << 20;
 const NAME: u8 = 0;
 const TOKENS: u8 = 1;
 
-/// What a record is known by. It is only ever data, so any text will do.
+/// The key of a record. It is never used as a file name, so any text is allowed.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub enum Key {
@@ -46,7 +46,7 @@ impl Key {
     }
 }
 
-/// Short enough for an error.
+/// Shortens long keys, for error messages.
 impl fmt::Display for Key {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {

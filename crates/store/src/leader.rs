@@ -12,29 +12,29 @@ use allrail_types::{Error, ErrorKind, Member, Result};
 use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
-/// The most records in one order, and about the most bytes of keys.
+/// The most records in one order, and roughly the most bytes of keys in one.
 const MAX_RECORDS: usize = 4096;
 const PAGE_BYTES: usize = 1 << 20;
-/// A put leaves this much of rank 0's disk, so that the index can always be changed.
+/// A put leaves this much of rank 0's disk free, so that the index can always be changed.
 const HEADROOM: u64 = 512 << 10;
-/// How long the others get to hear that the store has ended.
+/// How long rank 0 tries to tell the other ranks that the store has ended.
 const END_LIMIT: Duration = Duration::from_secs(2);
 
 pub struct Leader {
     index: Index,
     capacity: u64,
-    /// The ranks that share the store, itself first. A local store has only that.
+    /// The members that share the store, by rank. A local store has only one.
     members: Vec<Member>,
     channel: u64,
     orders: u64,
     serving: HashSet<Member>,
-    /// The records that are kept but not served, with the reason.
+    /// The damaged records, which are kept but not served, with the reason.
     damaged: HashMap<u64, Error>,
-    /// Set once the ranks are out of step, or the index is in doubt.
+    /// Set once the ranks may be out of step, or the index has failed. It ends the store.
     pub failure: Option<Error>,
 }
 
-/// What a call returns, beside what it gives to the program's callbacks.
+/// What a call returns, apart from the bytes that go to the callbacks.
 #[derive(Default)]
 pub struct Answer {
     pub found: Option<u64>,
@@ -47,9 +47,9 @@ pub struct Turn<'a> {
     group: &'a dyn StoreGroup,
     holder: &'a mut Holder,
     program: &'a mut dyn Shards,
-    /// Whether the ranks that only serve can be left out.
+    /// Whether the call is a list or a lookup, which leaves out the ranks that only serve.
     is_query: bool,
-    /// What the ranks are to do to their files when the call ends.
+    /// The shards to remove, and the record whose shards to confirm, when the call ends.
     remove: Vec<u64>,
     settle: Option<Record>,
 }
@@ -96,7 +96,7 @@ impl Leader {
         self.members.len() == 1
     }
 
-    /// The records that are served, those that are not, and the bytes that they all take.
+    /// The number of served records, the number of damaged records, and the bytes that all take.
     pub fn tally(&mut self) -> Result<[u64; 3]> {
         let all = self.index(|index| index.count())?;
         let damaged = self.damaged.len() as u64;
@@ -188,8 +188,9 @@ impl Turn<'_> {
         Ok(Answer { found: id.map(|_| 0), keys: Vec::new() })
     }
 
-    /// The `old` record of that key and the newest record stay until the new one is whole, so that a put that
-    /// fails never costs the latest checkpoint.
+    /// Evicts records to make room, and writes the new one. The key's `old` record and the newest
+    /// record stay until the new one is complete, so that a failed put never loses the latest
+    /// checkpoint.
     fn put(&mut self, record: Record, old: Option<Record>) -> Result<()> {
         let newest = self.leader.index.newest(|id| !self.leader.damaged.contains_key(&id));
         let newest = self.leader.index(|_| newest)?;
@@ -230,8 +231,8 @@ impl Turn<'_> {
         self.holder.directory.free_bytes().is_ok_and(|free| free < HEADROOM + 4 * key_bytes as u64)
     }
 
-    /// Takes records out of the index. On a full disk their files must go first to make room for
-    /// that, so a kill may leave them damaged instead of gone.
+    /// Removes records from the index. On a full disk, rank 0 deletes their files first to make
+    /// room for the change. A kill may then leave those records damaged instead of gone.
     fn forget(&mut self, ids: &[u64]) -> Result<()> {
         if self.is_cramped(0) {
             self.holder
@@ -240,7 +241,7 @@ impl Turn<'_> {
         self.leader.change(ids, None)
     }
 
-    /// It takes the place of any other record that has its new key.
+    /// Stores the truncated `record`, replacing any other record that has its new key.
     fn truncate(&mut self, record: Record) -> Result<()> {
         let rival = self.leader.index(|index| index.get(&record.key))?;
         let rival = rival.map(|rival| rival.id).filter(|&id| id != record.id);
@@ -292,7 +293,7 @@ impl Turn<'_> {
         Ok(())
     }
 
-    /// What has been decided stands, even if some rank does not hear of it.
+    /// Sends the call's outcome to the ranks. The outcome stands even if some rank does not get it.
     fn finish(mut self, outcome: Result<Answer>) -> Result<Answer> {
         if self.leader.failure.is_none() {
             let remove = std::mem::take(&mut self.remove);
@@ -303,13 +304,14 @@ impl Turn<'_> {
                 let settle = settle.as_ref().map(|record| record.shard(rank));
                 Some(Body::Outcome(StoreOutcome { fault: Option::clone(&fault), found, settle }))
             });
-            // A rank may leave as soon as it has heard. If there is another call, that finds out.
+            // A rank may leave as soon as it has the outcome. Only a later call should fail for
+            // that.
             self.leader.failure.take_if(|error| error.kind() == ErrorKind::RankLeft);
         }
         outcome
     }
 
-    /// Gives each rank an order, carries out its own meanwhile, and returns the replies by rank.
+    /// Sends each rank an order, carries out rank 0's meanwhile, and returns the replies by rank.
     fn round(
         &mut self,
         remove: &[u64],

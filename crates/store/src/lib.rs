@@ -1,8 +1,8 @@
-//! Records of which every rank keeps a shard on its own disk.
+//! A store of records, each of which has one shard on every rank's own disk.
 //!
-//! Rank 0's index is the only truth. A shard is synced on every rank before its record enters the
-//! index, and is removed or cut only after the index has let go of it. So whatever a kill leaves
-//! behind is either whole, or unknown to the index and removed at the next opening.
+//! Rank 0's index alone decides which records exist. A shard is synced on every rank before its
+//! record enters the index, and is removed or cut only after the index has changed. So whatever a
+//! kill leaves behind is either complete, or unknown to the index and removed at the next opening.
 
 mod directory;
 mod follower;
@@ -31,11 +31,11 @@ pub trait StoreGroup: Send + Sync {
     fn rank(&self) -> usize;
     /// The group's members, by rank.
     fn members(&self) -> &[Member];
-    /// This member's mailboxes.
+    /// This member's service for sending and receiving orders.
     fn post(&self) -> &Post;
-    /// Gives every rank every rank's record.
+    /// An all-gather: returns every rank's `record`, by rank.
     fn exchange(&self, record: Vec<u8>) -> Result<Vec<Vec<u8>>>;
-    /// Fails if the job has, or if `member` has left it.
+    /// Fails if the job has failed, or if `member` has left it.
     fn check(&self, member: Member) -> Result<()>;
     /// How long a call may wait for a live rank.
     fn timeout(&self) -> Option<Duration>;
@@ -43,12 +43,12 @@ pub trait StoreGroup: Send + Sync {
     fn report(&self, line: &str);
 }
 
-/// Trouble with the disk or the callbacks of `member`.
+/// The error for a failure of the disk or the callbacks of `member`.
 fn storage(member: Member, cause: impl std::fmt::Display) -> Error {
     Error::blaming(ErrorKind::Storage, &[member], format!("on rank {member}, {cause}"))
 }
 
-/// The same kind and ranks with other words.
+/// A copy of `error` with another message.
 fn reworded(error: &Error, message: String) -> Error {
     Error::blaming(
         error.kind(),

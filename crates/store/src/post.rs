@@ -1,4 +1,4 @@
-//! How orders get from rank 0 to the other ranks' programs, and replies back.
+//! Carries orders from rank 0 to the other ranks' programs, and their replies back.
 
 use crate::StoreGroup;
 use allrail_actor::Clock;
@@ -22,7 +22,8 @@ use tonic::{Code, Request, Response, Status};
 /// Two keys of the greatest length, and room to spare.
 const MAX_ORDER_BYTES: usize = 9 << 20;
 
-/// One member's mailboxes, one for each store in which it is not rank 0.
+/// Sends and receives one member's orders. It has a mailbox for each store in which the member is
+/// not rank 0.
 #[derive(Clone)]
 pub struct Post {
     mailboxes: Arc<DashMap<u64, Arc<Mailbox>>>,
@@ -30,12 +31,12 @@ pub struct Post {
     runtime: Handle,
 }
 
-/// Rank 0 waits for each reply, so it holds one order.
+/// Holds a single order, since rank 0 waits for each reply before it sends the next.
 struct Mailbox {
     /// The latest order's number, and that order until it is taken.
     order: Mutex<(u64, Option<StoreOrder>)>,
     bell: Condvar,
-    /// The latest reply and its number, which is the highest there is once the store is closed.
+    /// The latest reply and its number. The number is `u64::MAX` once the store is closed.
     reply: watch::Sender<(u64, StoreReply)>,
 }
 
@@ -67,12 +68,12 @@ impl store_server::Store for Post {
 }
 
 impl Post {
-    /// Its calls to `peers` run on `runtime`.
+    /// A service whose calls to `peers` run on `runtime`.
     pub fn new(peers: Arc<Peers>, runtime: Handle) -> Self {
         Self { mailboxes: Arc::default(), peers, runtime }
     }
 
-    /// A wait that suits a LAN, made to suit this job.
+    /// Lengthens a wait that suits a LAN to suit this job's round trip.
     pub(crate) fn stretch(&self, wait: Duration) -> Duration {
         self.peers.round_trip().stretch(wait)
     }
@@ -87,7 +88,7 @@ impl Post {
         Inbox { post: self.clone(), channel, mailbox }
     }
 
-    /// Sends each of these members its order. They go on being sent until the result is dropped.
+    /// Sends each of these members its order, retrying until the result is dropped.
     pub(crate) fn dispatch(&self, orders: Vec<(Member, StoreOrder)>) -> Dispatch {
         let (done, replies) = mpsc::channel();
         let (stop, stopped) = oneshot::channel();
@@ -102,7 +103,7 @@ impl Post {
     }
 }
 
-/// Tries until the member answers. Whether it is lost is for the job to say.
+/// Retries until the member answers. Only the membership actor decides whether it is lost.
 async fn deliver(
     peers: Arc<Peers>,
     member: Member,
@@ -137,7 +138,8 @@ pub struct Dispatch {
 }
 
 impl Dispatch {
-    /// Waits until each member has replied or cannot, or until the job fails or `timeout` has passed.
+    /// Waits until each member has replied or left, the job has failed, or `timeout` has passed.
+    /// `check` fails if the job has failed or the given member has left.
     pub fn collect(
         mut self,
         group: &dyn StoreGroup,
@@ -191,6 +193,8 @@ pub struct Inbox {
 }
 
 impl Inbox {
+    /// Waits for the next order of `leader`. `check` fails if the job has failed or `leader` has
+    /// left.
     pub fn next(&self, group: &dyn StoreGroup, timeout: Option<Duration>) -> Result<StoreOrder> {
         let since = Instant::now();
         let leader = group.members()[0];
@@ -203,7 +207,7 @@ impl Inbox {
                     |latest| latest.1.is_none() && health.is_ok(),
                     Clock::TICK,
                 );
-                // Rank 0 may have left just after its last order, so that is looked for once more.
+                // Look once more after a failed check: rank 0 may have left just after this order.
                 if let Some(order) = latest.1.take() {
                     return Ok(order);
                 }

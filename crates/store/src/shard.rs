@@ -1,4 +1,5 @@
-//! One shard's file: a header, a checksum for each block, and from the next page on the bytes.
+//! One shard's file: a header, a checksum for each block, and the bytes. The bytes start on a page
+//! boundary if they fill a block.
 
 use allrail_proto::StoredShard;
 use std::fs::File;
@@ -13,7 +14,7 @@ const MAGIC: [u8; 8] = *b"allrail\0";
 /// Version 1 has no rank in its mark.
 const VERSION: u64 = 2;
 const HEADER: u64 = size_of::<Header>() as u64;
-/// A block is still in the cache when it is hashed.
+/// Small enough that a block is still in the CPU's cache when it is hashed.
 const BLOCK: u64 = 256 << 10;
 const PAGE: u64 = 4096;
 /// Far beyond any disk, and far from overflowing.
@@ -38,7 +39,8 @@ impl Layout {
         self.file_length(length).next_multiple_of(PAGE)
     }
 
-    /// Reads it from the header, having checked that the file is that shard of `rank` and long enough.
+    /// Reads the layout from the header. Fails unless `file` is this shard of `rank`, and long
+    /// enough.
     pub fn of(file: &File, shard: &StoredShard, rank: u32) -> io::Result<Self> {
         let header = read_header(file)?;
         let [_, version, nonce, written, _] = header.map(u64::from_le_bytes);
@@ -67,7 +69,8 @@ fn read_header(file: &File) -> io::Result<Header> {
     Ok(header)
 }
 
-/// The low half is 1 once its record is known to have entered the index, and the high half is its rank.
+/// The header's last word. Its high half is the rank. Its low half is 1 once the record is known to
+/// have entered the index.
 fn mark(rank: u32, is_confirmed: bool) -> [u8; 8] {
     (u64::from(rank) << 32 | u64::from(is_confirmed)).to_le_bytes()
 }
@@ -82,14 +85,14 @@ pub fn owner(file: &File) -> Option<u32> {
     owner_in(&read_header(file).ok()?)
 }
 
-/// Whether the shard in `file` is more than the leftover of an unfinished put, whatever an index says.
+/// Whether the header says that the shard entered the index, and so is not from an unfinished put.
 pub fn is_confirmed(file: &File) -> bool {
     let mut mark = [0];
     file.read_exact_at(&mut mark, HEADER - 8).is_ok() && mark == [1]
 }
 
-/// Makes it so, and brings the header to the present version. One write to one sector does both. It needs no
-/// sync, since the next opening repeats it.
+/// Marks the shard as confirmed and upgrades the header to the current version, in one write to one
+/// sector. It needs no sync, since the next opening repeats it.
 pub fn confirm(file: &File, rank: u32) -> io::Result<()> {
     let mut header = read_header(file)?;
     header[1] = VERSION.to_le_bytes();
@@ -109,11 +112,11 @@ fn checksum(nonce: u64, block: u64, bytes: &[u8]) -> [u8; 8] {
     XxHash3_64::oneshot_with_seed(nonce.wrapping_add(block), bytes).to_le_bytes()
 }
 
-/// Takes exactly the bytes that were announced.
+/// Writes a shard's file. It accepts exactly the announced number of bytes.
 pub struct Writer {
     file: File,
     shard: StoredShard,
-    /// How many are in the file, and the start of a block that came in pieces.
+    /// How many bytes are in the file, and the start of a block that is being written in parts.
     done: u64,
     partial: Vec<u8>,
     /// The first failure, which the program may have overlooked.
@@ -181,13 +184,13 @@ impl Write for Writer {
     }
 }
 
-/// This rank's part of a record. Reading it gives no byte whose checksum has not been verified.
+/// This rank's part of a record. Reading returns only bytes whose checksum has been verified.
 pub struct Shard {
     file: File,
     layout: Layout,
     shard: StoredShard,
     position: u64,
-    /// The block that `position` is within, if that is being read in pieces.
+    /// The block that contains `position`, if that block is being read in parts.
     block: Vec<u8>,
     /// The first failure, which the program may have overlooked.
     pub(crate) failure: Arc<OnceLock<String>>,
@@ -199,7 +202,7 @@ impl Shard {
         Ok(Self { file, layout, shard, position: 0, block: Vec::new(), failure: Arc::default() })
     }
 
-    /// How many bytes it has in all.
+    /// The shard's total length in bytes.
     pub fn length(&self) -> u64 {
         self.shard.length
     }

@@ -10,21 +10,22 @@ use allrail_proto::store_call::Kind;
 use allrail_types::{Error, ErrorKind, Result};
 use std::io::{self, Read, Write};
 
-/// Records of which every rank keeps a shard on its own disk.
+/// A store of records, each of which has one shard on every rank's own disk.
 ///
-/// Every rank makes each call, with the same key and its own bytes, or else [serves](Self::serve) the
-/// calls of rank 0. One call runs at a time, and has the same outcome on all ranks.
+/// Every rank makes each call, with the same key and its own bytes, or else [serves](Self::serve)
+/// the calls of rank 0. One call runs at a time, and has the same outcome on all ranks.
 ///
-/// A call that loses a rank or times out ends the store, and has then taken effect on all ranks or on
-/// none. Dropping it closes it.
+/// A call that loses a rank or times out closes the store. That call has taken effect on all ranks
+/// or on none. Dropping the store also closes it.
 pub struct Store {
-    /// `None` once it has ended. The index goes before the directory's lock does.
+    /// `None` once the store has ended. The order closes the index before the directory is
+    /// unlocked.
     role: Option<(Role, Holder)>,
     group: Box<dyn StoreGroup>,
     capacity: u64,
-    /// Set during a call, and so for good once a callback has panicked.
+    /// Set during a call. It stays set if a callback panics.
     is_busy: bool,
-    /// Why it has ended.
+    /// Why the store has ended.
     end: Error,
 }
 
@@ -35,7 +36,7 @@ pub enum Role {
 
 type Supply<'a> = Box<dyn FnOnce(&mut dyn Write) -> io::Result<()> + 'a>;
 
-/// This rank's part in one call.
+/// The callbacks for one call that this rank makes itself.
 #[derive(Default)]
 struct Part<'a> {
     length: u64,
@@ -62,7 +63,7 @@ impl Shards for Part<'_> {
 }
 
 impl Store {
-    /// Also returns rank 0's [tally](Leader::tally).
+    /// Audits the shards. On rank 0 it also returns the [counts](Leader::counts) of records.
     pub(crate) fn open(
         role: Role,
         holder: Holder,
@@ -88,8 +89,8 @@ impl Store {
         self.capacity
     }
 
-    /// Stores a record, in place of any other with that key, having evicted the least recently used
-    /// ones to make room. When it returns, the record is on every rank's disk.
+    /// Stores a record, replacing any other with that key. It first evicts the least recently used
+    /// records to make room. When it returns, the record is on every rank's disk.
     pub fn put(&mut self, key: impl Into<Key>, shard: &[u8]) -> Result<()> {
         self.put_with(key, shard.len() as u64, |out| out.write_all(shard))
     }
@@ -131,9 +132,9 @@ impl Store {
         Ok(value)
     }
 
-    /// Keeps the first `length` bytes of this rank's shard, and gives the record the key `shorter`,
-    /// which must be its key or a prefix of its tokens, and replaces any record of that key. Returns
-    /// whether there is a record to truncate.
+    /// Keeps the first `length` bytes of this rank's shard, and gives the record the key `shorter`.
+    /// `shorter` must be `key` or a prefix of its tokens. Any record that has that key is replaced.
+    /// Returns whether there was a record to truncate.
     pub fn truncate(
         &mut self,
         key: impl Into<Key>,
@@ -168,7 +169,8 @@ impl Store {
         Ok(answer.found.map(|count| tokens.len().min(count as usize)))
     }
 
-    /// On any rank but 0: takes part in rank 0's calls through `shards`, until that closes the store.
+    /// Takes part in rank 0's calls through `shards`, until rank 0 closes the store. Any rank but 0
+    /// can call this.
     pub fn serve(mut self, shards: &mut impl Shards) -> Result<()> {
         if matches!(self.role, Some((Role::Leader(_), _))) {
             return Err(Error::invalid("rank 0 makes the calls, and cannot serve them"));
@@ -182,12 +184,13 @@ impl Store {
         }
     }
 
-    /// Lets go of the directory. It waits for no other rank, whose further calls fail.
+    /// Unlocks the directory. It waits for no other rank. The other ranks' further calls fail.
     pub fn close(mut self) -> Result<()> {
         self.leave()
     }
 
-    /// Takes the place of a call that this rank cannot make, so that the others' does not pair with its next.
+    /// Stands in for a call that this rank cannot make, so that the other ranks' call fails instead
+    /// of matching this rank's next one.
     #[doc(hidden)]
     pub fn refuse(&mut self, error: Error) -> Error {
         let mut reason = error.to_string();

@@ -1,4 +1,4 @@
-//! One link's two ends, and the frames that are on their way between them.
+//! A simulated connection: its two ends, and the frames in flight between them.
 
 use allrail_rail::{Health, LinkId, Span, Transfer};
 use allrail_wire::Header;
@@ -11,29 +11,30 @@ const LEAST_RECOVERY_TIME: Duration = Duration::from_millis(600);
 pub struct Frame {
     pub header: Header,
     pub payload: Vec<u8>,
-    /// The place that was claimed for it.
+    /// The destination that the receiver has claimed for the payload.
     pub room: Option<Span>,
-    /// How many of its bytes have yet to leave the sender, and then when the last arrives.
+    /// How many bytes have yet to leave the sender, and when the last byte arrives.
     pub unsent: u32,
     pub due: Duration,
-    /// Whether the receiver's kernel has it.
+    /// Whether the receiver's kernel has the whole frame.
     pub is_acknowledged: bool,
 }
 
-/// One end of a cable.
+/// One end of a connection.
 #[derive(Default)]
 pub struct End {
     pub member: usize,
-    /// `None` once it is fenced.
+    /// `None` once this end is fenced.
     pub link: Option<LinkId>,
-    /// Posted, and read only when it leaves, as late as a real rail might.
+    /// The posted transfers. Their memory is read only when they leave, as late as a real rail
+    /// might.
     pub posted: VecDeque<Transfer>,
-    /// On its way to this end. It may still come after the other end is fenced.
+    /// The frames on their way to this end. They may still arrive after the other end is fenced.
     pub flying: VecDeque<Frame>,
-    /// Whether it claims places ahead, as RDMA does, and not one at a time.
+    /// Whether it claims destinations for several frames ahead, as RDMA does, or for one at a time.
     pub claims: bool,
     pub landing: Option<(Header, Vec<u8>, Span)>,
-    /// When each packet that is on its way to this end arrives, and after how long.
+    /// The arrival time and the delay of each packet that is on its way to this end.
     packets: VecDeque<(Duration, Duration)>,
     /// How many packets its kernel has acknowledged, when it last did, and that packet's delay.
     acknowledged: u64,
@@ -68,7 +69,8 @@ impl End {
         }
     }
 
-    /// Its kernel takes what has come, whether or not its process runs.
+    /// Has this end's kernel acknowledge the packets that have arrived, even if its process is
+    /// frozen.
     pub fn acknowledge(&mut self, now: Duration) {
         while let Some((_, delay)) = self.packets.pop_front_if(|packet| packet.0 <= now) {
             self.acknowledged += 1;
@@ -88,7 +90,7 @@ pub struct Cable {
 }
 
 impl Cable {
-    /// What the kernel at one `side` knows.
+    /// What the kernel at `side` knows, as `TCP_INFO` would report it.
     pub fn health(&self, side: usize, now: Duration) -> Health {
         let near = &self.ends[side];
         let far = &self.ends[1 - side];

@@ -9,7 +9,7 @@ use allrail_types::{Algorithm, Call, DType, Op, Operation, mix};
 use std::time::Duration;
 
 const CALLS: usize = 8;
-/// Faults stop after this many steps. All must then finish within as many more as the second says.
+/// Faults stop after `FAULTY_STEPS`. All calls must then finish within `CALM_STEPS`.
 const FAULTY_STEPS: u32 = 20_000;
 const CALM_STEPS: u32 = 2_000_000;
 
@@ -24,7 +24,7 @@ fn value(call: usize, rank: usize, index: usize) -> u32 {
     mix(mix(call as u64, rank as u64), index as u64) as u32
 }
 
-/// Submits the ticket numbered `number`. A send is followed by a receive, which shift data by a rank.
+/// Submits `call` with the ticket `number`. A send and the receive after it shift data by one rank.
 fn submit(cluster: &mut Cluster<usize>, rank: usize, number: usize, mut call: Call) -> Case {
     use Operation::*;
     let count = call.count as usize;

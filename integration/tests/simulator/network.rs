@@ -17,13 +17,13 @@ const WATCH_TICK: Duration = Duration::from_millis(20);
 
 thread_local!(static NOW: Cell<Duration> = const { Cell::new(Duration::ZERO) });
 
-/// How the process of one engine stands.
+/// The process that runs one engine.
 #[derive(Default)]
 pub struct Host {
     pub seat: u32,
-    /// By seat, the engine whose incarnation it knows.
+    /// For each seat, the engine whose incarnation this process knows.
     pub peers: Vec<Option<usize>>,
-    /// It does nothing before this time.
+    /// The process does nothing before this time.
     pub frozen_until: Duration,
     /// None of its links carries anything before this time.
     pub isolated_until: Duration,
@@ -36,10 +36,11 @@ pub struct Cluster<T> {
     pub hosts: Vec<Host>,
     /// The engines whose processes run.
     living: Vec<usize>,
-    /// What engines have reported beyond links.
+    /// The engines' events, except those that the cluster handles itself.
     pub events: Vec<(usize, Event)>,
     pub timeouts: LinkTimeouts,
-    /// How many bytes a host sends in each tick, unless that has no limit, and its longest queue.
+    /// How many bytes a host sends in each tick, if that is limited, and its longest queueing
+    /// delay.
     pub bandwidth: Option<u32>,
     pub queue: Duration,
     /// Whether a sender learns what its peer's kernel has acknowledged, as on TCP.
@@ -48,7 +49,7 @@ pub struct Cluster<T> {
     pub starvation: Duration,
     /// The time that each step takes.
     pub pace: Duration,
-    /// What all engines share.
+    /// The rules that all engines share.
     rules: Rules,
     seats: Vec<Position>,
     cables: Vec<Cable>,
@@ -65,7 +66,7 @@ pub struct Cluster<T> {
 }
 
 impl<T> Cluster<T> {
-    /// One with no engine yet, for a job of up to `sizes` members.
+    /// A cluster with no engine yet. The seed picks its number of seats from `sizes`.
     pub fn new(seed: u64, sizes: std::ops::RangeInclusive<u32>) -> Self {
         NOW.set(Duration::ZERO);
         let mut rng = Rng::with_seed(seed);
@@ -107,7 +108,7 @@ impl<T> Cluster<T> {
         }
     }
 
-    /// One in which every seat is taken, and all know each other.
+    /// A cluster in which every seat is taken, and all members know each other.
     pub fn fixed(seed: u64) -> Self {
         let mut this = Self::new(seed, 1..=6);
         for seat in 0..this.size() {
@@ -140,13 +141,13 @@ impl<T> Cluster<T> {
         self.engines[member].configure(rules, self.seats.clone());
     }
 
-    /// Its links close, and it is never served again.
+    /// Ends a member's process: its links close, and it never runs again.
     pub fn kill(&mut self, member: usize) {
         self.living.retain(|&other| other != member);
         self.cut(member, |_, _| true);
     }
 
-    /// Fences those of an engine's links that `leads_to` picks by their peers, without telling it.
+    /// Fences the links of an engine whose peer `leads_to` selects, without telling the engine.
     pub fn cut(&mut self, member: usize, leads_to: impl Fn(&Engine<T>, Option<u32>) -> bool) {
         let engine = &self.engines[member];
         for (link, ..) in engine.links().filter(|link| leads_to(engine, link.2)) {
@@ -160,7 +161,7 @@ impl<T> Cluster<T> {
         self.hosts[member].frozen_until <= NOW.get()
     }
 
-    /// Whether a packet would get from one to the other, and be answered.
+    /// Whether a packet would get from `a` to `b`, and be answered.
     pub fn reaches(&self, a: usize, b: usize) -> bool {
         let is_there = |member| {
             self.living.contains(&member)
@@ -179,7 +180,7 @@ impl<T> Cluster<T> {
         a != b && knows(a, b) && knows(b, a)
     }
 
-    /// Does one small thing somewhere.
+    /// Advances time by one step, and makes a little random progress.
     pub fn step(&mut self) {
         NOW.set(NOW.get() + self.pace);
         if NOW.get() - self.watched_at >= WATCH_TICK {
@@ -283,7 +284,7 @@ impl<T> Cluster<T> {
         }
     }
 
-    /// Silence is no reason to close a link, unless another to the same peer works.
+    /// Asserts that a link is closed for its silence only if another to the same peer works.
     fn check_fence(&self, member: usize, link: LinkId) {
         let engine = &self.engines[member];
         if let Some((.., Some(peer))) = engine.links().find(|other| other.0 == link) {
@@ -332,7 +333,8 @@ impl<T> Cluster<T> {
         }
     }
 
-    /// Opens a link that `a` lacks, or beside one that is silent: a relayed one if it has no other.
+    /// Opens a link that `a` lacks, or one beside a silent link. It uses `relay` only if `a` has no
+    /// other.
     fn connect(&mut self, a: usize, b: usize, relay: Option<usize>) {
         let [seat_a, seat_b] = [a, b].map(|member| self.hosts[member].seat);
         let paths = |engine: &Engine<T>, seat| {

@@ -1,12 +1,12 @@
-//! Time for judging others.
+//! The clock that measures how long other processes have been silent.
 
 use std::time::{Duration, Instant};
 
 /// A longer gap between readings means that this process was not running.
 const LONGEST_GAP: Duration = Duration::from_millis(150);
 
-/// Counts only the time for which this process ran, so that a job that was suspended as a whole
-/// does not wake up to find all of its members silent. It must be read every [`Clock::TICK`].
+/// Counts only the time in which this process ran. So a job that was suspended as a whole does not
+/// wake up to find all its members silent. Read it at least every [`Clock::TICK`].
 #[derive(Debug)]
 pub struct Clock {
     read_at: Instant,
@@ -16,10 +16,10 @@ pub struct Clock {
 }
 
 impl Clock {
-    /// How often its owner looks at its deadlines.
+    /// How often an actor checks its deadlines.
     pub const TICK: Duration = Duration::from_millis(50);
 
-    /// The running time since it was made.
+    /// How long this process has run since the clock was created.
     pub fn now(&mut self) -> Duration {
         let before = std::mem::replace(&mut self.read_at, Instant::now());
         let gap = self.read_at - before;

@@ -5,12 +5,12 @@ use std::sync::OnceLock;
 
 static CHECK: OnceLock<fn() -> Result<()>> = OnceLock::new();
 
-/// Has `check` called now and then by every thread that waits in start-up. An error ends the wait.
+/// Registers `check`, which threads call periodically as they wait. Its error ends the wait.
 pub fn watch_interrupts(check: fn() -> Result<()>) {
     let _ = CHECK.set(check);
 }
 
-/// Runs that check, if there is one.
+/// Runs the check given to [`watch_interrupts`], if there is one.
 pub fn interrupted() -> Result<()> {
     CHECK.get().map_or(Ok(()), |check| check())
 }

@@ -1,5 +1,4 @@
-//! What all actors share: their threads, their clock, the messages between them, and the way in
-//! which a caller waits for one.
+//! What all actors share: threads, a clock, messages, and the signal on which a caller waits.
 
 mod clock;
 mod interrupt;

@@ -1,26 +1,26 @@
-//! What passes between the actors.
+//! The messages between a rank's actors.
 
 use actix::Message;
 use allrail_types::{Error, GroupId, Member};
 use std::sync::Arc;
 
-/// To membership: this member has found a reason to end the job, or this epoch of an elastic one. It
-/// comes back as a [`Verdict`], unless another cause came first or the rank that it blames has
-/// merely left.
+/// Tells the membership actor of a fault that ends the job, or an elastic job's epoch.
+///
+/// The fault comes back as a [`Verdict`], unless another came first or the blamed rank only left.
 #[derive(Clone, Debug, Message)]
 #[rtype(result = "()")]
 pub struct Report {
-    /// The reason.
+    /// The fault.
     pub error: Error,
-    /// When it was found. A later epoch may have given the seats that it blames to others.
+    /// The epoch in which it was found. Later epochs may give the blamed seats to other members.
     pub epoch: u32,
-    /// Whether it rests only on silence, which an outage would explain too. It is reported again for as
-    /// long as that lasts.
+    /// Whether the only evidence is silence, which a network outage would also explain. Such a
+    /// fault is reported repeatedly while the silence lasts.
     pub is_silence: bool,
 }
 
 impl Report {
-    /// One that rests on evidence.
+    /// A report with firmer evidence than silence.
     pub fn new(error: Error, epoch: u32) -> Self {
         Self { error, epoch, is_silence: false }
     }
@@ -31,17 +31,17 @@ impl Report {
 pub struct Regroup {
     /// The new epoch.
     pub epoch: u32,
-    /// By seat, the epoch in which its member came in. Zero if it has none.
+    /// For each seat, the epoch in which its member joined. Zero for an empty seat.
     pub tenants: Arc<[u32]>,
     /// What the calls of earlier epochs fail with.
     pub error: Error,
 }
 
-/// From membership: what the job has settled on.
+/// A decision about the whole job, which the membership actor sends to the other actors.
 #[derive(Clone, Debug, PartialEq, Eq, Message)]
 #[rtype(result = "()")]
 pub enum Verdict {
-    /// The job has ended, for this first cause.
+    /// The job has failed. The error is the first cause.
     Failed(Error),
     /// A member has left, having completed this many calls in each group.
     Left(Member, Arc<[(GroupId, u64)]>),
@@ -49,6 +49,6 @@ pub enum Verdict {
     Regrouped(Regroup),
 }
 
-/// What an actor has its member wait for, shown to those who cannot wait for that actor. It stays as
-/// it was when the job failed.
+/// The calls that an actor is waiting on, shared so that status reports need not ask the actor. The
+/// list is not updated after the job has failed.
 pub type PendingCalls = Arc<parking_lot::Mutex<Vec<allrail_proto::PendingCall>>>;

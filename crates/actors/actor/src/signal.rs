@@ -16,7 +16,7 @@ pub struct Signal {
     awaited: AtomicBool,
 }
 
-/// Hears how an operation ends, and owns whatever must last until then.
+/// Receives an operation's outcome, and owns whatever must stay alive until then.
 pub trait Waiter: Send + Sync {
     /// Set once nothing touches the operation's buffers any more.
     fn signal(&self) -> &Signal;
@@ -29,7 +29,7 @@ impl Waiter for Signal {
 }
 
 impl Signal {
-    /// Sets the outcome, unless there is one.
+    /// Sets the outcome, unless it is already set.
     pub fn set(&self, outcome: Result<()>) {
         let _ = self.outcome.set(outcome);
         let waker = self.waker.lock().take();
@@ -60,7 +60,7 @@ impl Signal {
         self.get()
     }
 
-    /// The outcome, for a future.
+    /// Polls the outcome on behalf of a future.
     pub fn poll(&self, context: &Context<'_>) -> Poll<Result<()>> {
         self.awaited.store(true, Relaxed);
         *self.waker.lock() = Some(context.waker().clone());

@@ -11,7 +11,7 @@ use tracing::Dispatch;
 
 thread_local!(static IS_ACTOR_THREAD: Cell<bool> = const { Cell::new(false) });
 
-/// An actix system on a thread of its own, since callers may be inside another runtime. Dropping
+/// An actix system with its own thread, since callers may be inside another async runtime. Dropping
 /// it drops its actors and joins the thread.
 pub struct ActorThread {
     name: String,
@@ -50,7 +50,7 @@ impl ActorThread {
         Ok(Self { name: name.to_owned(), system, arbiter, runtime, thread: Some(thread) })
     }
 
-    /// Runs a task there, and blocks until it ends.
+    /// Runs `task` on the actor thread, and blocks until it ends.
     pub fn run<T: Send + 'static>(
         &self,
         task: impl AsyncFnOnce() -> Result<T> + Send + 'static,
@@ -58,8 +58,8 @@ impl ActorThread {
         self.run_watched(task, || Ok(()))
     }
 
-    /// The same, calling `meanwhile` on this thread at every [`Clock::TICK`]. If that fails, the
-    /// wait ends, and the task is left to run.
+    /// Like [`run`](Self::run), but calls `meanwhile` on the calling thread every [`Clock::TICK`].
+    /// If `meanwhile` fails, this returns its error and leaves the task running.
     pub fn run_watched<T: Send + 'static>(
         &self,
         task: impl AsyncFnOnce() -> Result<T> + Send + 'static,
@@ -78,17 +78,17 @@ impl ActorThread {
         }
     }
 
-    /// Whether the calling thread is one of these, and so must not wait for an actor.
+    /// Whether the calling thread is an actor thread, which must never block on an actor.
     pub fn is_current() -> bool {
         IS_ACTOR_THREAD.get()
     }
 
-    /// Starts actors on it from elsewhere.
+    /// The handle with which other threads start actors on this one.
     pub fn arbiter(&self) -> &ArbiterHandle {
         &self.arbiter
     }
 
-    /// Its tokio runtime.
+    /// The thread's tokio runtime.
     pub fn runtime(&self) -> &tokio::runtime::Handle {
         &self.runtime
     }
@@ -107,8 +107,8 @@ fn stopped(what: std::fmt::Arguments<'_>) -> Error {
     Error::new(ErrorKind::System, format!("allrail's {what} has stopped"))
 }
 
-/// Lives in an actor and poisons the communicator when that actor goes. actix only drops an actor
-/// that panics, which would otherwise strand its callers.
+/// A field of an actor that fails the communicator when the actor is dropped. actix silently drops
+/// an actor that panics, so its callers would otherwise wait for ever.
 pub struct PanicGuard {
     actor: &'static str,
     poison: Arc<dyn Fn(Error) + Send + Sync>,
@@ -120,7 +120,7 @@ impl PanicGuard {
         Self { actor, poison }
     }
 
-    /// One with the same effect for another actor.
+    /// A guard for another actor of the same communicator.
     pub fn for_actor(&self, actor: &'static str) -> Self {
         Self::new(actor, self.poison.clone())
     }

@@ -1,4 +1,4 @@
-//! The shell that gives the barriers' state its connections and its clock.
+//! The actor that connects [`BarrierState`] to gRPC and to a clock.
 
 use crate::state::{Action, RoundId, State, Visit};
 use actix::prelude::*;
@@ -16,27 +16,27 @@ use std::time::{Duration, Instant};
 use tokio::sync::Semaphore;
 use tracing::{Instrument, Span};
 
-/// After this long an arrival is sent again, so that a rank that is stopped holds up no other.
+/// An unanswered arrival is sent again after this long, so that a stopped rank delays no other.
 const ANSWER_LIMIT: Duration = Duration::from_secs(2);
 const CALLS_AT_ONCE: usize = 64;
 
-/// This member has reached a barrier.
+/// Tells the actor that this member has reached a barrier.
 #[derive(Message)]
 #[rtype(result = "()")]
 pub struct Wait {
-    /// Which, and with what.
+    /// Which barrier, and this member's value.
     pub visit: Visit,
     /// Gets the outcome.
     pub done: Done,
-    /// The span in which it was reached.
+    /// The caller's tracing context.
     pub caller: Caller,
 }
 
-/// A waiter that hears something even if its message is never handled.
+/// Where a wait's outcome goes. Dropping it fails the wait, in case the message is never handled.
 pub struct Done {
-    /// Hears how the wait has ended.
+    /// Is signalled when the wait ends.
     pub waiter: Arc<dyn Waiter>,
-    /// Before that, gets every member's value by rank.
+    /// Gets every member's value, by rank, before the waiter is signalled.
     pub values: Arc<Mutex<Vec<Vec<u8>>>>,
 }
 
@@ -46,7 +46,7 @@ impl Drop for Done {
     }
 }
 
-/// This member has dropped a group.
+/// Tells the actor that this member has dropped a group.
 #[derive(Message)]
 #[rtype(result = "()")]
 pub struct Forget(pub GroupId);
@@ -78,7 +78,8 @@ pub struct Barrier {
 }
 
 impl Barrier {
-    /// The actor of member `me`. `timeout` tells the communicator's, which may change under a wait.
+    /// The actor of member `me`. `timeout` returns the communicator's timeout, which may change
+    /// during a wait.
     pub fn new(
         me: Member,
         world_size: u32,
@@ -104,7 +105,7 @@ impl Barrier {
         }
     }
 
-    /// Gives the state an input, and carries out what it decides.
+    /// Applies `input` to the state machine, and carries out the resulting actions.
     fn step<R>(
         &mut self,
         context: &mut Context<Self>,
@@ -157,7 +158,8 @@ impl Barrier {
         });
     }
 
-    /// Tries until it works or no longer matters. Whether a peer is lost is for membership to say.
+    /// Sends this member's arrival to `member`, retrying until it is delivered or the wait has
+    /// ended. Only the membership actor decides whether a peer is lost.
     fn announce(
         &mut self,
         id: RoundId,

@@ -1,9 +1,7 @@
-//! The barrier actor: named barriers between peers, with no coordinator and outside the order of
-//! a group's calls.
+//! The barrier actor. Named barriers need no coordinator, and are not ordered with collectives.
 //!
-//! Every member tells every other that it has arrived, and with what value if the barrier is an
-//! agreement. Passing a barrier advances its generation.
-//! A timeout does not, so a member can wait again.
+//! Every member tells every other that it has arrived, with its value if the barrier is an
+//! agreement. Passing a barrier advances its generation. A timeout does not, so a member can retry.
 
 mod actor;
 mod service;

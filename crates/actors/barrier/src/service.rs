@@ -1,4 +1,4 @@
-//! Arrivals from peers.
+//! The gRPC service that receives arrivals from peers.
 
 use crate::actor::{Arrived, Barrier};
 use crate::state::RoundId;

@@ -1,61 +1,61 @@
-//! Who has reached which barrier and with what value, with no sockets or clock.
+//! The state machine for named barriers and agreements. It has no sockets or clock.
 
 use allrail_types::{Error, ErrorKind, GroupId, MAX_NAME_BYTES, Member, Ranks, Result, mix};
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet, VecDeque};
 use std::time::Duration;
 
-/// The longest value that a member may bring to a barrier, and the most that is held of all.
+/// The longest value that a member may contribute, and the most bytes that all open rounds hold.
 const MAX_VALUE_BYTES: usize = (64 << 10) + 1;
 const MAX_HELD_BYTES: usize = 256 << 20;
-/// The most barriers that somebody has reached and this member has not passed.
+/// The most barriers that some member has reached and this member has not passed.
 const MAX_OPEN_ROUNDS: usize = 4096;
 /// The most names whose generation is remembered.
 const MAX_NAMES: usize = 1 << 20;
-/// How many dropped groups are remembered, to tell them from those that are yet to be made.
+/// How many dropped groups are remembered, to tell them from groups that do not exist yet.
 const REMEMBERED_GROUPS: usize = 16_384;
 
 /// One generation of one barrier.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct RoundId {
-    /// Its group.
+    /// The barrier's group.
     pub group: GroupId,
-    /// Its name.
+    /// The barrier's name.
     pub name: String,
-    /// How often it has been passed before.
+    /// How often the barrier has been passed before.
     pub generation: u64,
 }
 
-/// What a member brings to a barrier.
+/// The arguments of one member's call to a named barrier.
 #[derive(Clone, Debug)]
 pub struct Visit {
     /// The barrier's group.
     pub group: GroupId,
-    /// That group's.
+    /// The group's epoch.
     pub epoch: u32,
-    /// The members of that group.
+    /// The group's members, by rank.
     pub members: Vec<Member>,
     /// The barrier's name.
     pub name: String,
-    /// What the others are to learn. It is empty unless the barrier is an agreement.
+    /// The value for the other members. It is empty unless the barrier is an agreement.
     pub value: Vec<u8>,
-    /// A timeout of its own.
+    /// Overrides the communicator's timeout.
     pub timeout: Option<Duration>,
 }
 
-/// What the state needs done.
+/// What the state machine asks its actor to do.
 #[derive(Debug, PartialEq)]
 pub enum Action<W> {
-    /// Tell these members of this one's arrival and value, and pass each success to
-    /// [`State::delivered`].
+    /// Send this member's arrival and value to these members. Report each success to
+    /// [`BarrierState::delivered`].
     Announce(RoundId, Vec<Member>, Vec<u8>),
     /// A wait has ended, with every member's value by rank.
     Finish(W, Result<Vec<Vec<u8>>>),
-    /// Have an elastic job go on without the members that are late in this epoch.
+    /// Report the members that are late in this epoch, so that an elastic job drops them.
     Report(Error, u32),
 }
 
 pub(crate) struct Round<W> {
-    /// A member's first value stands, since others may have passed with it.
+    /// Only a member's first value is kept, since others may already have passed with it.
     arrived: BTreeMap<Member, Vec<u8>>,
     bytes: usize,
     wait: Option<Wait<W>>,
@@ -74,13 +74,14 @@ struct Wait<W> {
     waiter: W,
     members: Vec<Member>,
     missing: BTreeSet<Member>,
-    /// Passing waits for these too, so that this member may exit straight afterwards.
+    /// The members that have not been told of this arrival. The wait ends only once all have, so
+    /// that this member may exit straight afterwards.
     uninformed: BTreeSet<Member>,
     since: Duration,
     timeout: Option<Duration>,
 }
 
-/// One member's barriers. `W` stands for whoever waits.
+/// One member's barriers. `W` identifies a waiting caller.
 pub struct State<W> {
     me: Member,
     world_size: u32,
@@ -88,14 +89,14 @@ pub struct State<W> {
     generations: HashMap<(GroupId, u64), u64>,
     pub(crate) rounds: HashMap<RoundId, Round<W>>,
     left: BTreeSet<Member>,
-    /// The latest groups that were dropped, and their order.
+    /// The most recently dropped groups, as a set and oldest first.
     dropped: (HashSet<GroupId>, VecDeque<GroupId>),
     /// The timeout of the waits that have none of their own.
     pub timeout: Option<Duration>,
     failure: Option<Error>,
-    /// The epoch of an elastic job, and why the one before has ended.
+    /// An elastic job's current epoch, and the error that ended the previous one.
     regrouped: Option<(u32, Error)>,
-    /// For its owner to carry out, in order.
+    /// For the actor to carry out, in order.
     pub actions: VecDeque<Action<W>>,
 }
 
@@ -154,7 +155,7 @@ impl<W> State<W> {
         }))
     }
 
-    /// This member reaches a barrier.
+    /// Starts this member's wait at a barrier.
     pub fn wait(&mut self, visit: Visit, waiter: W, now: Duration) {
         let Visit { group, epoch, members, name, value, timeout } = visit;
         let me = self.me;
@@ -187,7 +188,7 @@ impl<W> State<W> {
         self.settle(&id, now);
     }
 
-    /// Another member has reached a barrier. Nobody can be more than one generation ahead.
+    /// Records another member's arrival. No member can be more than one generation ahead.
     pub fn arrive(
         &mut self,
         id: &RoundId,
@@ -214,7 +215,7 @@ impl<W> State<W> {
         wait.is_some_and(|wait| wait.uninformed.contains(&member)) && !self.left.contains(&member)
     }
 
-    /// `member` has been told.
+    /// Records that `member` has received this member's arrival.
     pub fn delivered(&mut self, id: &RoundId, member: Member, now: Duration) {
         if let Some(wait) = self.rounds.get_mut(id).and_then(|round| round.wait.as_mut()) {
             wait.uninformed.remove(&member);
@@ -222,26 +223,26 @@ impl<W> State<W> {
         }
     }
 
-    /// `member` has left the job.
+    /// Records that `member` has left the job.
     pub fn left(&mut self, member: Member, now: Duration) {
         self.left.insert(member);
         self.tick(now);
     }
 
-    /// An elastic job has gone on to `epoch`, so every wait so far ends with `error`.
+    /// Moves an elastic job to `epoch`, and fails every current wait with `error`.
     pub fn regroup(&mut self, epoch: u32, error: Error) {
         let waits = self.rounds.drain().filter_map(|(_, round)| round.wait);
         self.actions.extend(waits.map(|wait| Action::Finish(wait.waiter, Err(error.clone()))));
         self.regrouped = Some((epoch, error));
     }
 
-    /// The job has failed.
+    /// Fails every current and later wait, since the job has failed.
     pub fn fail(&mut self, error: Error, now: Duration) {
         self.failure.get_or_insert(error);
         self.tick(now);
     }
 
-    /// Frees what is kept for a group that is gone.
+    /// Frees the state of a dropped group.
     pub fn forget(&mut self, group: GroupId) {
         self.generations.retain(|key, _| key.0 != group);
         self.rounds.retain(|id, round| id.group != group || round.wait.is_some());
@@ -267,7 +268,7 @@ impl<W> State<W> {
         })
     }
 
-    /// Looks at the deadlines.
+    /// Ends the waits that have an outcome, such as a timeout.
     pub fn tick(&mut self, now: Duration) {
         self.rounds.keys().cloned().collect::<Vec<_>>().iter().for_each(|id| self.settle(id, now));
     }

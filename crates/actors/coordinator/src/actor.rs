@@ -1,4 +1,4 @@
-//! The shell that gives the coordinator's state its streams and its clock.
+//! The actor that connects the fixed and elastic state machines to streams, a file and a clock.
 
 use crate::admission::Refusal;
 use crate::job::Session;
@@ -15,7 +15,7 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tonic::Status;
 
-/// How long a probe has to answer. The pause between probes doubles up to the second.
+/// How long a member has to answer a probe, and the longest pause between probes, which doubles.
 const PROBE_LIMIT: Duration = Duration::from_secs(30);
 const LAST_PROBE_PAUSE: Duration = Duration::from_millis(500);
 
@@ -36,7 +36,7 @@ pub struct Contacts(pub u64);
 #[rtype(result = "Result<Member, Refusal>")]
 pub struct Reserve(pub Hello);
 
-/// Asks how the job stands, after a change if there is one.
+/// Asks for the job's roster, after optionally resizing the job or retiring members.
 #[derive(Message)]
 #[rtype(result = "Result<Roster, Status>")]
 pub enum Describe {
@@ -49,7 +49,7 @@ pub struct CoordinatorActor {
     state: State,
     elastic: ElasticState,
     file: Option<LedgerFile>,
-    /// Gets the reason if it cannot go on.
+    /// Gets the error if the coordinator cannot continue.
     breakdown: watch::Sender<Option<Error>>,
     clock: Clock,
     options: Options,
@@ -92,7 +92,7 @@ impl CoordinatorActor {
             self.state.actions.pop_front().or_else(|| self.elastic.actions.pop_front())
         {
             match action {
-                // What it would say might be forgotten.
+                // A restart could forget what would be announced here, since saving has failed.
                 _ if self.breakdown.borrow().is_some() => {}
                 Action::Save(ledger) => self.save(&ledger, context),
                 Action::Send(session, body) => {
@@ -125,7 +125,8 @@ impl CoordinatorActor {
         self.file.as_ref().map(drop).ok_or_else(|| Refusal::Final(reason.into()))
     }
 
-    /// Pings until the member is back or gone: a dying process closes its sockets one by one.
+    /// Pings a disconnected member until it has reconnected or is gone. One ping is not enough,
+    /// since a dying process closes its sockets one by one.
     fn probe(
         &mut self,
         rank: Rank,

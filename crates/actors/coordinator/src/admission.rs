@@ -1,4 +1,4 @@
-//! Who gets a seat.
+//! The checks on a hello that fixed and elastic jobs share.
 
 use crate::job::{FixedJob, Seat};
 use allrail_proto::Hello;
@@ -9,11 +9,11 @@ use std::net::SocketAddr;
 /// Why a hello gets no seat.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Refusal {
-    /// It never will.
+    /// Trying again will not help.
     Final(String),
-    /// It may, once the job before it has gone.
+    /// A later try may succeed, for example once the previous job has gone.
     NotYet(String),
-    /// It may get another seat of an elastic job.
+    /// The seat in an elastic job is taken, but the process may reserve another.
     Displaced,
 }
 
@@ -32,7 +32,7 @@ macro_rules! refuse {
 }
 pub(crate) use refuse;
 
-/// Checks what needs no knowledge of the other members.
+/// Makes the checks that do not depend on the other members.
 pub fn check_hello(
     hello: &Hello,
     expected_size: Option<u32>,
@@ -82,14 +82,14 @@ fn check_size(hello: &Hello, expected: usize) -> Result<(), Refusal> {
     Ok(())
 }
 
-/// Checks a hello that passed [`check_hello`] against the job.
+/// Checks a hello that passed [`check_hello`] against the job's current members.
 pub fn check_seat(hello: &Hello, job: &FixedJob) -> Result<(), Refusal> {
     let rank = hello.rank as usize;
     let contact = hello.contact.clone().unwrap_or_default();
     let returning =
         job.contacts.get(rank).is_some_and(|known| known.incarnation == contact.incarnation);
     match job.seats.get(rank) {
-        // A member may be the first to know that its old stream is broken.
+        // A member may reconnect before the coordinator sees its old stream break.
         Some(Seat::Taken(occupant))
             if returning && occupant.session.is_some() && hello.stream <= occupant.stream =>
         {

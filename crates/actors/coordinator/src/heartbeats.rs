@@ -1,4 +1,4 @@
-//! What the coordinator learns from heartbeats, and answers to them.
+//! What the coordinator learns from heartbeats, and how it answers them.
 
 use allrail_actor::SILENCE_WARNING;
 use allrail_grpc::RoundTrip;
@@ -10,21 +10,21 @@ use std::time::Duration;
 /// The most silent members that an answer names.
 const MAX_SILENT: usize = 256;
 
-/// What is known of one member.
+/// What heartbeats have shown about one member.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Liveness {
-    /// When it last said anything.
+    /// When the member's latest message came.
     pub heard: Duration,
-    /// As it has measured it.
+    /// The round trip to the coordinator, as the member has measured it.
     pub round_trip: Duration,
 }
 
-/// What all members are told.
+/// What every answer to a heartbeat says: the longest round trip, and the silent members.
 #[derive(Default)]
 pub struct Summary {
     round_trip: Duration,
     pub silent: Vec<Member>,
-    /// Whether those are the members of the coordinator's own host, which hears no other.
+    /// Whether `silent` lists the members on the coordinator's host, which hears no other host.
     is_cut_off: bool,
 }
 
@@ -40,13 +40,13 @@ impl Summary {
         this
     }
 
-    /// Names the `local` members instead, since it is their host that hears nobody.
+    /// Lists the `local` members as silent instead, since their host is the one that is cut off.
     pub fn cut_off(&mut self, local: impl IntoIterator<Item = Member>) {
         self.silent = local.into_iter().take(MAX_SILENT).collect();
         self.is_cut_off = true;
     }
 
-    /// Takes a heartbeat of `member`, and returns the answer.
+    /// Records a heartbeat of `member`, and returns the answer.
     pub fn answer(
         &mut self,
         member: Member,

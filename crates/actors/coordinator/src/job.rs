@@ -1,4 +1,4 @@
-//! The job that a coordinator is serving.
+//! The seats and progress of the fixed job that a coordinator is serving.
 
 use crate::heartbeats::{Liveness, Summary};
 use allrail_actor::is_outnumbered;
@@ -10,10 +10,11 @@ use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-/// Up to this size, every member is told of every other without asking.
+/// Up to this size, the view on a stream lists all members, and each arrival is told who is
+/// missing.
 const SMALL_JOB: usize = 256;
 
-/// Names one stream.
+/// Identifies one stream between a member and the coordinator.
 pub type Session = u64;
 
 pub enum Seat {
@@ -24,15 +25,16 @@ pub enum Seat {
 }
 
 pub struct Occupant {
-    /// `None` while its stream is broken.
+    /// `None` while the member's stream is broken.
     pub session: Option<Session>,
     /// The number that the member gave to its latest stream.
     pub stream: u64,
     pub liveness: Liveness,
     pub timeout: Duration,
-    /// The address of its host, unless that is the coordinator's.
+    /// The address of the member's host. `None` for loopback or unspecified: the coordinator's
+    /// host.
     pub host: Option<IpAddr>,
-    /// Its part of the current round.
+    /// The member's part of the current round.
     pub value: Option<Vec<u8>>,
 }
 
@@ -60,17 +62,17 @@ pub struct FixedJob {
     pub round: u32,
     /// How many members the round still waits for.
     pub outstanding: usize,
-    /// Whether that changed since the members were last told.
+    /// Whether `outstanding` has changed since `told_at`, when members were told who is missing.
     pub changed: bool,
     pub told_at: Duration,
     pub last_outcome: Option<Outcome>,
-    /// What has been announced, for members whose stream was broken at the time.
+    /// Every notice so far, to repeat to a member that reconnects.
     pub notices: Vec<Notice>,
     pub failed: bool,
     pub summary: Summary,
-    /// While the coordinator suspects its own network, how long it has heard no other host.
+    /// How long no other host has been heard. Set only while the coordinator suspects its network.
     pub deafness: Option<Duration>,
-    /// When it last did. Silence before that counts against nobody.
+    /// When the coordinator last suspected its network. Earlier silence counts against no member.
     pub deaf_at: Duration,
 }
 
@@ -108,7 +110,8 @@ impl FixedJob {
         })
     }
 
-    /// The ranks on the coordinator's own host, which has these `addresses`. An `embedded` one shares it with rank 0.
+    /// The ranks on the coordinator's own host, which has these `addresses`. An `embedded`
+    /// coordinator shares its host with rank 0.
     pub fn local_ranks(
         &self,
         embedded: bool,
@@ -121,20 +124,21 @@ impl FixedJob {
         hosts.extend(rank_0.map(|(_, occupant)| occupant.host));
         hosts.push(None);
         let local = || self.occupants().filter(|(_, occupant)| hosts.contains(&occupant.host));
-        // A standalone coordinator that does not hear these either hears nobody.
+        // A standalone coordinator that does not hear even these ranks counts none as local.
         let is_heard = |occupant: &Occupant| now - occupant.liveness.heard < occupant.timeout / 2;
         let counts = embedded || local().any(|(_, occupant)| is_heard(occupant));
         local().map(|(rank, _)| rank).filter(|_| counts).collect()
     }
 
-    /// The latest to be heard of those that are not `local`, if their silence would point to its own network.
+    /// The most recently heard rank that is not `local`. `None` if the job has failed, or if the
+    /// local ranks are at least half of it, since remote silence then does not point to this host.
     pub fn last_remote(&self, local: &BTreeSet<Rank>) -> Option<&Occupant> {
         let remote = self.occupants().filter(|(rank, _)| !local.contains(rank));
         let latest = remote.map(|(_, occupant)| occupant).max_by_key(|o| o.liveness.heard);
         latest.filter(|_| !self.failed && is_outnumbered(local.len(), self.occupants().count()))
     }
 
-    /// What a stream is sent.
+    /// The view as a stream carries it.
     pub fn view(&self) -> View {
         let members = if self.is_small() { self.contacts.clone() } else { Vec::new() };
         View { job: self.id, epoch: 1, members }

@@ -1,7 +1,7 @@
 //! The coordinator: admission, the rounds of start-up, liveness, and the first cause of failure.
 //!
-//! It runs inside rank 0 or as a service of its own, and serves one job at a time. Only a
-//! service can have an elastic job, since that needs a file and must outlive any member.
+//! It runs inside rank 0 or as a standalone service, and serves one job at a time. An elastic job
+//! needs the service, because its coordinator keeps a file and must outlive any member.
 
 mod actor;
 mod admission;
@@ -33,15 +33,15 @@ use tonic::service::Routes;
 /// How a coordinator is run.
 #[derive(Clone, Debug)]
 pub struct Options {
-    /// What members must prove.
+    /// The credentials that members must present.
     pub access: Access,
-    /// The size of every job. Without it, each job's first member says.
+    /// The size of every job. If unset, each job's first member decides.
     pub world_size: Option<u32>,
-    /// If it lives in rank 0, the name of that rank's job, which is the only one that it serves.
+    /// The name of rank 0's job, if the coordinator runs in that rank. It then serves no other job.
     pub embedded: Option<String>,
-    /// Where it keeps an elastic job. Without it, those are refused.
+    /// The state file of an elastic job. Without one, elastic jobs are refused.
     pub state: Option<std::path::PathBuf>,
-    /// Gets a line for each thing that an operator would want to know.
+    /// Gets a line for each event that an operator would want to know of.
     pub log: fn(&str),
 }
 
@@ -75,21 +75,22 @@ impl Coordinator {
         Ok(Self { actor, occupied, broken })
     }
 
-    /// Tells it that the process of `rank` has ended, so that nobody waits for it to join.
+    /// Reports that the process of `rank` has ended, so that nobody waits for it to join.
     pub fn exited(&self, rank: u32) {
         self.actor.do_send(actor::Input::Exited(rank));
     }
 
-    /// Waits until it cannot go on, and says why.
+    /// Waits until the coordinator cannot continue, and returns the reason.
     pub async fn broken(&mut self) -> Error {
         let error =
             self.broken.wait_for(Option::is_some).await.ok().and_then(|error| error.clone());
         error.unwrap_or_else(|| Error::system("go on as coordinator", "its actor has stopped"))
     }
 
-    /// Waits until every member has left or is lost, for at most `limit`. The members can do without a
-    /// coordinator once they know who has left. So a default limit starts anew while one is out of touch, for
-    /// up to `longest_silence`.
+    /// Waits until every member has left or is lost, for at most `limit`.
+    ///
+    /// Members can do without a coordinator only once they know who has left. So a default `limit`
+    /// restarts while some member is not being heard, for up to `longest_silence` in all.
     pub async fn linger(&mut self, limit: Timeout, longest_silence: Duration) {
         let mut waited = Duration::ZERO;
         let mut excused = Duration::ZERO;
@@ -107,7 +108,7 @@ impl Coordinator {
     }
 }
 
-/// Where else a listener on all addresses can be reached.
+/// The host's outward addresses with the listener's port, if the listener is bound to all of them.
 fn others(listener: &TcpListener) -> Vec<String> {
     let Some(address) = listener.local_addr().ok().filter(|address| address.ip().is_unspecified())
     else {

@@ -1,4 +1,4 @@
-//! Numbers the ranks of processes that know only their own peers' ids.
+//! Assigns ranks when each process hosts several peers and knows only their ids.
 
 use crate::admission::{Refusal, check_name};
 use allrail_proto::Roll;
@@ -6,16 +6,17 @@ use allrail_types::MAX_WORLD_SIZE;
 use std::collections::HashSet;
 use tokio::sync::oneshot;
 
-/// The processes that wait for the rest, each with the way to answer it.
+/// The requests of the processes that have called so far, each with the sender for its answer.
 #[derive(Default)]
 pub struct RollCall(Vec<(Roll, oneshot::Sender<Vec<u64>>)>);
 
 impl RollCall {
-    /// The answer is every id in rank order: processes by their first id, and each one's peers as
-    /// it listed them. That does not depend on who came first.
+    /// Adds a request. Once all have come, each gets every id in rank order. Processes are sorted
+    /// by their first id and keep their own order of peers, so the order of arrival does not
+    /// matter.
     pub fn enter(&mut self, roll: Roll) -> Result<oneshot::Receiver<Vec<u64>>, Refusal> {
         let refuse = |reason| Err(Refusal::Final(reason));
-        // A process may know before the coordinator that its earlier connection is broken.
+        // A process may call again before the coordinator sees its earlier connection break.
         self.0.retain(|(other, waiter)| !waiter.is_closed() && other.caller != roll.caller);
         if roll.nodes == 0 || roll.ids.is_empty() {
             return refuse("a job needs at least one node, and a node at least one peer id".into());
@@ -48,7 +49,7 @@ impl RollCall {
         Ok(answer)
     }
 
-    /// Who has come, in words.
+    /// Says which processes have called, for the timeout error.
     pub fn present(&self) -> String {
         let mut firsts: Vec<_> = self.0.iter().map(|(roll, _)| roll.ids[0]).collect();
         firsts.sort_unstable();

@@ -1,4 +1,4 @@
-//! The gRPC side: turns each stream into messages for the actor.
+//! The gRPC service, which turns calls and streams into messages for the actor.
 
 use crate::actor::{Contacts, CoordinatorActor, Describe, Input, Reserve};
 use crate::job::Session;

@@ -1,4 +1,4 @@
-//! The coordinator's decisions for a fixed job, with no sockets or clock.
+//! The coordinator's state machine for a fixed job. It has no sockets or clock.
 
 use crate::admission::{Refusal, check_contact, check_hello, check_seat};
 use crate::heartbeats::Summary;
@@ -15,26 +15,26 @@ use std::time::Duration;
 /// The most bytes in one member's part of a round.
 pub const MAX_CONTRIBUTION_BYTES: usize = 192 << 10;
 
-/// A member that has been silent this long may have missed some news.
+/// A member that has been silent this long may have missed a notice.
 const OUT_OF_TOUCH: Duration = Duration::from_secs(2);
 
-/// How often this many members may all be told who is missing, which costs their number squared.
+/// The least time between broadcasts of who is missing, whose cost is the square of `members`.
 pub fn news_interval(members: usize) -> Duration {
     Duration::from_micros(500) * members as u32
 }
 
-/// What a state needs done.
+/// What a state machine asks the actor to do.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Action {
-    /// Send this on that stream.
+    /// Send this message on the stream.
     Send(Session, Out),
-    /// End that stream.
+    /// End the stream with this refusal.
     Refuse(Session, Refusal),
-    /// Find out whether this member still exists, and call `vanished` if not.
+    /// Find out whether this member's process still exists, and call `vanished` if not.
     Probe(Rank, Contact),
-    /// Store this for good before doing any more.
+    /// Sync this to disk before carrying out any later action.
     Save(Box<crate::Ledger>),
-    /// Tell whoever runs the coordinator.
+    /// Write this line to the coordinator's log.
     Log(String),
 }
 
@@ -43,15 +43,15 @@ pub enum Action {
 pub enum Occupancy {
     /// Every member has left or is lost.
     Deserted,
-    /// Some are seated, or have left and may still wait to hear that confirmed.
+    /// Some members have seats, or have left and may still be waiting for the confirmation.
     Occupied,
-    /// One of those that are seated has not been heard lately.
+    /// A member with a seat has not been heard recently.
     OutOfTouch,
 }
 
 pub struct State {
     world_size: Option<u32>,
-    /// The name of rank 0's job, if the coordinator lives there.
+    /// The name of rank 0's job, if the coordinator runs in that rank.
     embedded: Option<String>,
     /// Ranks whose processes are known to have ended.
     exited: BTreeSet<Rank>,
@@ -59,13 +59,13 @@ pub struct State {
     seed: u64,
     jobs_started: u64,
     job: Option<FixedJob>,
-    /// How the job before ended.
+    /// The previous job's final roster.
     former: Option<Roster>,
     ranks: HashMap<Session, Rank>,
     /// The open streams of members that have left.
     leavers: HashSet<Session>,
     is_out_of_touch: bool,
-    /// Where else members can reach it.
+    /// The coordinator's fallback addresses.
     pub addresses: Vec<String>,
     pub actions: VecDeque<Action>,
 }
@@ -122,7 +122,7 @@ impl State {
         };
         let is_known = |known: &Contact| Some(known) == hello.contact.as_ref();
         if job.failed && hello.job == job.id && job.contacts.iter().any(is_known) {
-            // It may have been given up on, and must hear why.
+            // This member may have been declared lost, and must be told why.
             let notices = job.notices.iter().cloned().map(Out::Notice);
             self.actions.extend(notices.map(|notice| Action::Send(session, notice)));
         }
@@ -177,7 +177,7 @@ impl State {
                     let gone =
                         |&rank: &Rank| matches!(job.seats.get(rank as usize), Some(Seat::Vacated));
                     let error = Error::from(&fault);
-                    // A leaver's links close, which looks like death to a peer that has yet to hear.
+                    // A leaver's links close, so a peer that has not been told may report it lost.
                     if !(error.kind() == ErrorKind::RankLost && fault.ranks.iter().all(gone)) {
                         self.fail(&error);
                     }
@@ -237,7 +237,7 @@ impl State {
         self.broadcast(&Out::Outcome(outcome));
     }
 
-    /// A stream has ended. Its member may be dead, or may come back on another.
+    /// Handles the end of a stream. The member may be dead, or may reconnect.
     pub fn disconnected(&mut self, session: Session) {
         self.leavers.remove(&session);
         let (Some(rank), Some(job)) = (self.ranks.remove(&session), &mut self.job) else { return };
@@ -250,13 +250,13 @@ impl State {
         }
     }
 
-    /// Whether this member's stream is broken, with no verdict on it yet.
+    /// Whether this member still has its seat, but no stream.
     pub fn is_in_doubt(&mut self, rank: Rank, contact: &Contact) -> bool {
         let job = self.job.as_mut().filter(|job| job.contacts.get(rank as usize) == Some(contact));
         job.and_then(|job| job.occupant(rank)).is_some_and(|occupant| occupant.session.is_none())
     }
 
-    /// A probe found that the member no longer exists.
+    /// Fails the job, since a probe found that the member's process is gone.
     pub fn vanished(&mut self, rank: Rank, contact: &Contact) {
         if self.is_in_doubt(rank, contact) {
             self.fail(&Error::lost(rank, "its process ended without closing its communicator"));
@@ -264,8 +264,8 @@ impl State {
         }
     }
 
-    /// A probe found that the member left while its stream was broken, or failed for `fault`. It has told
-    /// its peers itself.
+    /// Frees the seat of a disconnected member that a probe found to have left, or to have failed
+    /// with `fault`. That member has told its peers itself.
     pub fn has_ended(&mut self, rank: Rank, contact: &Contact, fault: Option<Fault>) {
         if self.is_in_doubt(rank, contact) {
             fault.inspect(|fault| self.fail(&Error::from(fault)));
@@ -273,7 +273,7 @@ impl State {
         }
     }
 
-    /// The process of `rank` has ended, so no job that waits for it can form.
+    /// Records that the process of `rank` has ended, which fails any job that waits for it to join.
     pub fn exited(&mut self, rank: Rank) {
         self.exited.insert(rank);
     }
@@ -301,8 +301,10 @@ impl State {
         self.watch_silence(now);
     }
 
-    /// A coordinator that hears nobody blames no member. By itself it waits, since a fixed job can do without
-    /// it. Inside rank 0 it is that rank that the others cannot reach.
+    /// Fails the job if a member has been silent for too long.
+    ///
+    /// A coordinator that hears no other host does not blame the silent members. A standalone one
+    /// waits, since a fixed job can run without it. An embedded one blames rank 0.
     fn watch_silence(&mut self, now: Duration) {
         let Some(job) = &mut self.job else { return };
         job.summary =
@@ -312,7 +314,7 @@ impl State {
         if !local.is_empty() && remote.is_some_and(|(silence, _)| silence >= SILENCE_WARNING) {
             job.summary.cut_off(local);
         } else if remote.is_some_and(|(silence, _)| silence >= SILENCE_WARNING / 2) {
-            // Hosts fall silent a heartbeat apart, and the first must not be named for this one's fault.
+            // Hosts fall silent a heartbeat apart. Do not name the first if this host is cut off.
             job.summary.silent.retain(|rank| local.contains(rank));
         }
         job.deafness =
@@ -332,7 +334,8 @@ impl State {
         }
     }
 
-    /// The error for an embedded coordinator that has been deaf for this `share` of the timeout.
+    /// The error that blames rank 0, if the coordinator runs in it and has heard no other host for
+    /// this `share` of the timeout.
     fn cut_off_rank_0(&self, share: fn(Duration) -> Duration) -> Option<Error> {
         let job = self.job.as_ref().filter(|_| self.embedded.is_some())?;
         let (_, Occupant { timeout, .. }) = job.occupants().next().filter(|first| first.0 == 0)?;
@@ -340,7 +343,8 @@ impl State {
             .then(|| lost_to_silence(0, "heard no other host", *timeout))
     }
 
-    /// Makes room for a new job, if all of the present one have been silent for their timeout.
+    /// Makes room for a new job, if all members of the current one have been silent for their
+    /// timeout.
     fn give_up_silent_job(&mut self) {
         let Some(job) = &self.job else { return };
         let is_gone =
@@ -354,13 +358,13 @@ impl State {
         }
     }
 
-    /// The whole view of the job with this id, once it has one.
+    /// The view of the job with this id, with all members. `None` until every rank has joined.
     pub fn contacts(&self, id: u64) -> Option<View> {
         let job = self.job.as_ref().filter(|job| job.id == id && job.round > 0)?;
         Some(View { members: job.contacts.clone(), ..job.view() })
     }
 
-    /// How the latest job stands, if there has been one.
+    /// The roster of the latest job, if there has been one.
     pub fn roster(&self) -> Option<Roster> {
         self.job.as_ref().map(FixedJob::roster).or_else(|| self.former.clone())
     }
@@ -383,7 +387,7 @@ impl State {
 
     fn fail(&mut self, error: &Error) {
         if self.job.as_ref().is_some_and(|job| !job.failed) {
-            // If rank 0 was cut off for that long, the others have gone because of it.
+            // If rank 0 has been cut off for this long, that is why the other ranks seem lost.
             let cut_off = self.cut_off_rank_0(|timeout| timeout * 3 / 4);
             let error =
                 cut_off.as_ref().filter(|_| error.kind() == ErrorKind::RankLost).unwrap_or(error);
@@ -399,7 +403,7 @@ impl State {
         self.broadcast(&Out::Notice(news.into()));
     }
 
-    /// Rank 0 comes last: told of a failure, it may exit and take an embedded coordinator along.
+    /// Sends to rank 0 last: told of a failure, it may exit and so stop an embedded coordinator.
     fn broadcast(&mut self, message: &Out) {
         let sessions: Vec<_> = self
             .job

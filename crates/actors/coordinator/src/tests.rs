@@ -206,7 +206,7 @@ impl Hosts {
         Self { state, now: START }
     }
 
-    /// Those in `heard` send heartbeats meanwhile. Returns the faults that rank 0 is told of.
+    /// Advances time while the `heard` ranks send heartbeats. Returns the faults sent to rank 0.
     fn pass(&mut self, seconds: u32, heard: &[u64]) -> Vec<String> {
         for _ in 0..10 * seconds {
             self.now += Duration::from_millis(100);

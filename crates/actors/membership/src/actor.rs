@@ -1,4 +1,4 @@
-//! The shell that gives a member's state its streams and its clock.
+//! The actor that connects [`MembershipState`] to gRPC and to a clock.
 
 use crate::state::{Action, Setup, State};
 use crate::stream::{self, Locate};
@@ -20,7 +20,8 @@ use tokio::sync::{mpsc, oneshot, watch};
 /// How long a peer has to answer a notice or a ping.
 const ANSWER_LIMIT: Duration = Duration::from_millis(400);
 const NOTICES_AT_ONCE: usize = 64;
-/// Messages that wait for the stream. A coordinator that far behind is given up on by its silence.
+/// The most messages queued for the stream. Later ones are dropped: a coordinator that is so far
+/// behind will be abandoned for its silence.
 const MAX_UNSENT: usize = 256;
 
 #[derive(Message)]
@@ -42,21 +43,21 @@ pub struct Wiring {
     pub locate: Locate,
     /// Filled in from the view.
     pub peers: Arc<Peers>,
-    /// Who gets the verdicts.
+    /// The actors that get each verdict.
     pub subscribers: Vec<Recipient<Verdict>>,
     /// Gets what start-up is waiting for.
     pub progress: watch::Sender<String>,
     /// Gets each warning. It must not block.
     pub warn: fn(String),
-    /// Shows for whom an elastic job's commit or new epoch waits.
+    /// Gets the members that an elastic job's commit or new epoch is waiting for.
     pub pending_calls: PendingCalls,
-    /// Pulled when the actor goes.
+    /// Fails the communicator when the actor is dropped.
     pub panic_guard: PanicGuard,
 }
 
 type Waiter<T> = Option<oneshot::Sender<Result<T>>>;
 
-/// Whoever waits for each kind of answer.
+/// The caller that waits for each kind of answer.
 #[derive(Default)]
 pub(crate) struct Waiters {
     pub joining: Waiter<View>,
@@ -74,14 +75,14 @@ pub struct Membership {
     heartbeat_timeout: Duration,
     clock: Clock,
     pub(crate) wiring: Wiring,
-    /// The open stream. Dropping the sender ends it, after what it holds.
+    /// The open stream. Dropping the sender ends the stream once the queued messages are sent.
     stream: Option<mpsc::Sender<MemberMessage>>,
     streams_opened: u64,
-    /// The peers that have a ping to answer.
+    /// The peers that have not answered their latest ping.
     pinging: HashSet<Member>,
     /// The epoch and the number of its latest round.
     pub(crate) round: (u32, u32),
-    /// Why nothing more can be waited for.
+    /// The error for every later request, once the job has failed or this member has left.
     pub(crate) failure: Option<Error>,
     pub(crate) waiters: Waiters,
     pub(crate) over: watch::Sender<bool>,
@@ -108,7 +109,7 @@ impl Membership {
         }
     }
 
-    /// Gives the state an input, and carries out what it decides.
+    /// Applies `input` to the state machine, and carries out the resulting actions.
     pub(crate) fn step(
         &mut self,
         context: &mut Context<Self>,
@@ -165,7 +166,7 @@ impl Membership {
         );
         let round_trip = self.wiring.peers.round_trip().clone();
         let run = async move {
-            // A stream that was given up on gets a moment to flush, and is then cut.
+            // An abandoned stream gets a moment to flush, and is then closed.
             let abandoned = async {
                 while closed.as_ref().is_some_and(|sender| sender.strong_count() > 0) {
                     tokio::time::sleep(Duration::from_secs(1)).await;
@@ -204,7 +205,8 @@ impl Membership {
     fn tell(&self, news: News, members: Vec<Member>, context: &mut Context<Self>) {
         let peers = self.wiring.peers.clone();
         let notice = Notice::from(news.clone());
-        // A peer that missed a fault fails anyway. One that missed a departure would fail for it.
+        // Retry a departure for longer: a peer that missed it would fail needlessly, whereas a peer
+        // that missed a fault fails anyway.
         let limit =
             if let News::Departure(_) = news { self.heartbeat_timeout } else { ANSWER_LIMIT };
         let tell = futures_util::stream::iter(members).for_each_concurrent(
@@ -254,7 +256,7 @@ impl Membership {
     }
 }
 
-/// The answer that `waiter` is going to get.
+/// Registers `waiter`, and returns the future of its answer.
 pub(crate) fn awaited<T: 'static>(
     waiter: &mut Waiter<T>,
     failure: &Option<Error>,

@@ -2,9 +2,10 @@
 //! start-up, and the first cause of failure.
 //!
 //! Faults and departures go through the coordinator, so that all members hear the same first cause.
-//! If it does not confirm one in time, the member tells its peers itself.
+//! If the coordinator does not confirm one in time, the member tells its peers itself.
 //!
-//! In an elastic job it also follows the epochs and votes on steps, and only the coordinator decides.
+//! In an elastic job the actor also follows the epochs and votes on steps. There, only the
+//! coordinator decides.
 
 mod actor;
 mod messages;

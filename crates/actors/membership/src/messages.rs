@@ -11,13 +11,13 @@ use allrail_types::{Error, ErrorKind, GroupId, Result, Timeout};
 use std::net::SocketAddr;
 use std::time::Duration;
 
-/// Asks for a seat, and waits this long for it. In a fixed job, also for every other to be taken.
+/// Asks for a seat, with this timeout. In a fixed job it also waits for all other ranks to join.
 #[derive(Message)]
 #[rtype(result = "Result<View>")]
 pub struct Join(pub Duration);
 
-/// Makes the members of a view reachable, and returns it. The coordinator is asked for them if the
-/// view has none, and has this long to answer. A vacant seat has an empty contact.
+/// Registers the addresses of a view's members, and returns the view. If the view lists no members,
+/// they are fetched from the coordinator, with this timeout. A vacant seat has an empty contact.
 #[derive(Message)]
 #[rtype(result = "Result<View>")]
 pub struct Introduce(pub View, pub Duration);
@@ -30,13 +30,13 @@ pub struct Exchange {
     pub epoch: u32,
     /// This member's part.
     pub value: Vec<u8>,
-    /// What a timeout says that the missing ranks never did.
+    /// The verb for the timeout error, which reads "rank 2 never {task}".
     pub task: &'static str,
     /// How long to wait.
     pub timeout: Duration,
 }
 
-/// Waits this long for an epoch from this one on, and returns it with the job's id.
+/// Waits, with this timeout, for this epoch or a later one. Returns the job's id and the epoch.
 #[derive(Message)]
 #[rtype(result = "Result<(u64, Epoch)>")]
 pub struct Enter(pub u32, pub Duration);
@@ -45,11 +45,11 @@ pub struct Enter(pub u32, pub Duration);
 #[derive(Message)]
 #[rtype(result = "Result<bool>")]
 pub struct StepVote {
-    /// In which the step was taken.
+    /// The epoch in which the step was taken.
     pub epoch: u32,
-    /// Whether it went well here.
+    /// Whether the step succeeded on this member.
     pub approve: bool,
-    /// Whether the job is to end with it.
+    /// Whether the job is to end with this step.
     pub last: bool,
     /// How long the others have to vote.
     pub timeout: Option<Duration>,
@@ -60,8 +60,8 @@ pub struct StepVote {
 #[rtype(result = "()")]
 pub struct Retire;
 
-/// Leaves, having completed this many calls in each group. Ends when the others can know, or at the
-/// close timeout if the user has set that.
+/// Leaves the job, having completed this many calls in each group. It returns once the coordinator
+/// or the peers have been told, or at the close timeout if the user has set one.
 #[derive(Message)]
 #[rtype(result = "()")]
 pub struct Leave(pub Vec<(GroupId, u64)>, pub Timeout);

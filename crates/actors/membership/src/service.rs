@@ -1,4 +1,4 @@
-//! What peers and the coordinator ask of this member.
+//! The gRPC service that answers pings and receives notices.
 
 use crate::actor::{Heard, Membership, Pinged};
 use actix::Addr;

@@ -16,7 +16,7 @@ use tonic::{Code, Status};
 pub type Locate = Rc<dyn Fn() -> (SocketAddr, Option<String>)>;
 
 /// Sends `outgoing`, and passes each reply to `deliver` until the stream ends. `others` are the
-/// coordinator's further addresses.
+/// coordinator's fallback addresses.
 pub async fn run(
     locate: Locate,
     peers: Arc<Peers>,

@@ -1,4 +1,4 @@
-//! From what the probe found to a profile.
+//! Derives a profile from the probe's measurements.
 
 use crate::pairs::Pairs;
 use crate::{BANDWIDTH_MBIT, CLEARLY, LATENCY_US, Measurement, Profile, Speed, groups, ring};
@@ -35,7 +35,8 @@ pub struct Sample {
 }
 
 impl Findings {
-    /// The profile. It takes only arithmetic that is exactly specified, so all ranks get the same.
+    /// Derives the profile. It uses only exactly specified arithmetic, so all ranks get the same
+    /// one.
     pub fn derive(&self) -> Profile {
         let pairs = Pairs::new(self.hosts.len(), &self.samples);
         let labels = groups::find(&pairs, &self.hosts);
@@ -63,7 +64,7 @@ impl Findings {
         }
     }
 
-    /// By mean bandwidth. A rail passes an earlier one only if it is clearly faster.
+    /// The rank's rails by mean bandwidth. A rail overtakes an earlier one only if clearly faster.
     fn rail_order(&self, rank: Rank) -> Vec<String> {
         let names = &self.rails[rank as usize];
         let mut totals = vec![(0.0, 0.0); names.len()];
@@ -83,8 +84,8 @@ impl Findings {
     }
 }
 
-/// The worst latency and the worst bandwidth. The cost model counts relays itself, so a relayed
-/// edge matters only if there is no other.
+/// The worst latency and the worst bandwidth of `edges`. The cost model accounts for relays itself,
+/// so relayed edges count only if there is no direct one.
 fn slowest(pairs: &Pairs, edges: impl Iterator<Item = [Rank; 2]>) -> Option<Speed> {
     let ways: Vec<_> = edges.map(|[a, b]| pairs.between(a, b)).collect();
     let relayed = ways.iter().all(|way| way.relayed);
@@ -95,7 +96,7 @@ fn slowest(pairs: &Pairs, edges: impl Iterator<Item = [Rank; 2]>) -> Option<Spee
     ways.iter().filter(|way| way.relayed == relayed).map(|way| way.speed).reduce(worse).map(rounded)
 }
 
-/// To three digits, and within what a file may say.
+/// Rounds to three significant digits, within the range that a profile may hold.
 fn rounded(speed: Speed) -> Speed {
     let round = |value: f64, range: RangeInclusive<f64>| {
         let value = value.max(*range.start()).min(*range.end());

@@ -10,8 +10,8 @@ const GAP_US: f64 = 50.0;
 
 /// By rank, a label for its group. Without a clear gap each host is a group.
 pub fn find(pairs: &Pairs, hosts: &[u32]) -> Vec<u32> {
-    // Noise only adds, so the least over their ranks speaks for two hosts. Relays are left out:
-    // what they add says nothing of where the hosts are.
+    // Noise only adds latency, so take the minimum over two hosts' ranks. Leave out relayed pairs,
+    // whose latency says nothing about where the hosts are.
     let mut latencies = BTreeMap::<_, f64>::new();
     for (a, b) in (0..hosts.len()).flat_map(|a| (0..hosts.len()).map(move |b| (a, b))) {
         let way = pairs.between(a as Rank, b as Rank);
@@ -32,8 +32,8 @@ pub fn find(pairs: &Pairs, hosts: &[u32]) -> Vec<u32> {
     gaps.iter().find_map(split).unwrap_or_else(|| hosts.to_vec())
 }
 
-/// Labels each rank by the first host that is near it, if that sorts all into sets whose members
-/// are near each other and nobody else.
+/// Labels each rank with the first host that is near it. `None` unless that divides the hosts into
+/// sets whose members are near each other and no other host.
 fn cliques(hosts: &[u32], near: impl Fn(u32, u32) -> bool) -> Option<Vec<u32>> {
     let first = |&own: &u32| hosts.iter().copied().find(|&other| near(own, other));
     let labels: Vec<_> = hosts.iter().map(first).collect::<Option<_>>()?;

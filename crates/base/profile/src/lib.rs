@@ -24,11 +24,11 @@ pub const MAX_BYTES: usize = 32 << 20;
 /// The most ranks that are probed, since the pairs grow with the square of that.
 pub const MAX_PROBED_RANKS: usize = 128;
 
-/// Beyond these a figure is a slip, such as one in the wrong unit.
+/// A figure outside these ranges is a mistake, such as one in the wrong unit.
 const LATENCY_US: RangeInclusive<f64> = 0.001..=1e7;
 const BANDWIDTH_MBIT: RangeInclusive<f64> = 0.001..=1e7;
 
-/// A measurement beats another only if its time is below this share of the other's. Less is noise.
+/// One time beats another only if it is below this fraction of it. A smaller difference is noise.
 const CLEARLY: f64 = 0.8;
 
 /// How a job is tuned. It displays as the text of its file.
@@ -38,15 +38,15 @@ pub struct Profile {
     pub transport: Transport,
     /// Every rank, in the order in which ring algorithms pass data on.
     pub ring: Vec<Rank>,
-    /// Every rank, by what hierarchical algorithms treat as a host.
+    /// The ranks, divided into the groups that hierarchical algorithms treat as hosts.
     pub groups: Vec<Vec<Rank>>,
     /// By rank, the names of its rails, best first.
     pub rails: Vec<Vec<String>>,
-    /// The cost model within a group, unless the built-in one is to stay.
+    /// The cost model within a group. `None` keeps the built-in model.
     pub within: Option<Speed>,
-    /// The same between groups.
+    /// The cost model between groups. `None` keeps the built-in model.
     pub across: Option<Speed>,
-    /// What the rest came from. It has no effect.
+    /// The measurements behind the other fields, for information only.
     pub measurements: Vec<Measurement>,
 }
 
@@ -103,7 +103,7 @@ impl Profile {
         order
     }
 
-    /// A digest of what has an effect, so that comments, spelling and measurements may differ.
+    /// A digest of the fields that have an effect. Comments, spelling and measurements may differ.
     pub fn digest(&self) -> u64 {
         let word = |hash, text: &str| text.bytes().fold(mix(hash, 256), |h, b| mix(h, b.into()));
         let ranks = self.ring.iter().copied().chain(self.labels());
@@ -126,7 +126,7 @@ pub fn check_probed_ranks(ranks: usize) -> Result<()> {
     Ok(())
 }
 
-/// A rail's name without what may be typed either way: `eth0` will do for `tcp:eth0`.
+/// A rail's name in lower case and without `tcp:`, since people may type `eth0` for `tcp:eth0`.
 fn plain(name: &str) -> String {
     let name = name.trim().to_ascii_lowercase();
     name.strip_prefix("tcp:").unwrap_or(&name).to_owned()

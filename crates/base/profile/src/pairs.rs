@@ -5,7 +5,7 @@ use allrail_types::Rank;
 
 #[derive(Clone, Copy)]
 pub struct Way {
-    /// The least latency of its rails, and the sum of their bandwidths.
+    /// The lowest latency of the pair's rails, and the sum of their bandwidths.
     pub speed: Speed,
     pub relayed: bool,
 }

@@ -10,12 +10,12 @@ use std::fmt::Display;
 use std::ops::RangeInclusive;
 use toml::Spanned;
 
-/// More than any rank can have. It bounds the search for a name given twice.
+/// More rails than any rank can have. It bounds the search for a name given twice.
 const MAX_RAILS: usize = 64;
 
 type List<T> = Spanned<Vec<Spanned<T>>>;
 
-/// Read first, since a newer version may have keys that this one would call mistakes.
+/// Read first, since a newer version may have keys that this version would refuse.
 #[derive(Deserialize)]
 struct Head {
     version: Spanned<i64>,

@@ -10,8 +10,8 @@ const MESSAGE_BITS: f64 = 8.0 * 256.0 * 1024.0;
 /// The cost of some edges.
 #[derive(Clone, Copy, Default)]
 struct Cost {
-    /// How many leave a group, leave a host and are relayed. Each outweighs all that follows, which
-    /// keeps groups and hosts in one piece.
+    /// How many edges leave a group, leave a host, and are relayed. Each count outweighs the later
+    /// ones and the time, which keeps groups and hosts contiguous.
     counts: [u32; 3],
     time_us: f64,
 }
@@ -34,7 +34,8 @@ pub fn edges(ring: &[Rank]) -> impl Iterator<Item = [Rank; 2]> {
     (0..ring.len()).map(|place| [ring[place], ring[(place + 1) % ring.len()]])
 }
 
-/// The ring, in which each group is one run. What is not clearly better stays as in `usual`.
+/// The ring, in which each group is contiguous. It follows `usual` unless a change is clearly
+/// better.
 pub fn find(pairs: &Pairs, groups: &[u32], hosts: &[u32], usual: &[Rank]) -> Vec<Rank> {
     let cost = |[a, b]: [Rank; 2]| {
         let Way { speed, relayed } = pairs.between(a, b);
@@ -56,7 +57,7 @@ pub fn find(pairs: &Pairs, groups: &[u32], hosts: &[u32], usual: &[Rank]) -> Vec
     let whole =
         |ring: &[Rank]| edges(ring).map(cost).fold(Cost::default(), |a, b| a.join(b, f64::max));
     let mut ring = if whole(&fresh).beats(whole(&kept)) { fresh } else { kept };
-    // The first group, or the first host, may have come to lie across the ends.
+    // The first group, or the first host, may wrap around the end of the list.
     let split = |labels: &[u32]| {
         ring.iter().rposition(|&rank| labels[rank as usize] != labels[ring[0] as usize])
     };
@@ -75,7 +76,8 @@ fn greedy(mut ring: Vec<Rank>, cost: impl Fn([Rank; 2]) -> Cost) -> Vec<Rank> {
     ring
 }
 
-/// Reverses any stretch whose two end edges get cheaper by it. Each step lowers the sum, so it ends.
+/// Reverses any stretch whose end edges then get cheaper. Each step lowers the sum, so the loop
+/// ends.
 fn untangle(ring: &mut [Rank], cost: impl Fn([Rank; 2]) -> Cost) {
     let both = |one, other| cost(one).join(cost(other), |a, b| a + b);
     let size = ring.len();

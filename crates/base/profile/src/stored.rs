@@ -5,7 +5,7 @@ use allrail_settings::Transport;
 use allrail_types::{Error, Result};
 use std::fmt::Display;
 
-/// A profile, and where its file says what a job may differ in.
+/// A profile read from a file, with the line numbers to cite if it does not fit a job.
 #[derive(Debug)]
 pub struct Stored {
     /// What the file says.
@@ -42,7 +42,7 @@ impl Stored {
         Err(mistake(&self.file, self.size_line, what))
     }
 
-    /// The profile, unless the rails that it lists for `rank` are not `names`. The size must fit.
+    /// Returns the profile if it lists exactly the rails `names` for `rank`. Check the size first.
     pub fn fit(self, rank: usize, names: &[String]) -> Result<Profile> {
         let listed = &self.profile.rails[rank];
         let own = names.join(", ");

@@ -8,8 +8,8 @@ use std::time::Duration;
 const HEARTBEAT_TIMEOUT: Timeout = Timeout::by_default(Duration::from_secs(10));
 
 impl Config {
-    /// [`resolve`](Self::resolve), with the greatest size as the world size. Also returns how many
-    /// members the launcher has started, or else that size.
+    /// [`resolve`](Self::resolve) for an elastic member, with the maximum size as the world size.
+    /// Also returns how many members the launcher has started, or else the maximum size.
     pub fn resolve_elastic(settings: Settings, environment: &Environment) -> Result<(Self, usize)> {
         let mut settings = settings.rank(0).standalone(true).read(environment)?;
         settings.heartbeat_timeout.get_or_insert(HEARTBEAT_TIMEOUT);

@@ -1,4 +1,4 @@
-//! What other launchers say about a process.
+//! Reads a process's rank, world size and coordinator from the variables of other launchers.
 
 use crate::parse::variable;
 use crate::{DEFAULT_PORT, Environment, Settings};
@@ -11,7 +11,7 @@ struct Launcher {
     size: &'static str,
     /// How many of the ranks are on this host.
     local_size: Option<&'static str>,
-    /// The parts of its name for the job.
+    /// The variables whose values together name the job.
     job: &'static [&'static str],
 }
 
@@ -23,24 +23,25 @@ const OPEN_MPI: Launcher = Launcher {
     local_size: Some("OMPI_COMM_WORLD_LOCAL_SIZE"),
     job: &["PMIX_NAMESPACE"],
 };
-/// A batch script has `SLURM_NTASKS` too though it is no rank, which is why the step's count is used.
+/// Uses the step's task count, since a batch script has `SLURM_NTASKS` too, though it is not a
+/// rank.
 const SLURM: Launcher = Launcher {
     rank: "SLURM_PROCID",
     size: "SLURM_STEP_NUM_TASKS",
     local_size: None,
     job: &["SLURM_JOB_ID", "SLURM_STEP_ID"],
 };
-/// The `mpiexec` of MPICH and Intel MPI, and `srun --mpi=pmi2` beside its own.
+/// The `mpiexec` of MPICH and Intel MPI. `srun --mpi=pmi2` sets these as well as Slurm's own.
 const PMI: Launcher =
     Launcher { rank: "PMI_RANK", size: "PMI_SIZE", local_size: Some("MPI_LOCALNRANKS"), job: &[] };
 
-/// Of those that say the same, the first counts.
+/// When launchers tie, the earlier one in this list wins.
 const LAUNCHERS: [&Launcher; 4] = [&TORCHRUN, &OPEN_MPI, &SLURM, &PMI];
 /// The most ancestors that are looked at.
 const MAX_ANCESTORS: usize = 64;
 
 impl Launcher {
-    /// Its rank and size, if it has set both.
+    /// The rank and size, if this launcher has set both.
     fn values<'a>(&self, environment: &'a Environment) -> Option<[&'a str; 2]> {
         Some([value(environment, self.rank)?, value(environment, self.size)?])
     }
@@ -65,7 +66,8 @@ fn launcher(environment: &Environment) -> Result<Option<&'static Launcher>> {
     }
 }
 
-/// The variables with which this process was started, then its parent and so on, as far as they can be read.
+/// The initial environment of this process, then of its parent and so on, as far as they can be
+/// read.
 fn ancestry() -> Vec<Environment> {
     let parent = |id: &String| {
         let status = std::fs::read_to_string(format!("/proc/{id}/status")).ok()?;
@@ -81,9 +83,11 @@ fn ancestry() -> Vec<Environment> {
     ids.map_while(variables).take(MAX_ANCESTORS).collect()
 }
 
-/// An outer launcher's variables are inherited, so the innermost is the one whose values the fewest ancestors
-/// share. Where several appear in one process, as on a host that a launcher has reached over ssh, the
-/// usual order decides, or else nothing does.
+/// Finds the launcher that started this process, when launchers are nested.
+///
+/// An outer launcher's variables are inherited, so the innermost is the one whose values the fewest
+/// ancestors share. Several may first appear in one process, as on a host that a launcher has
+/// reached over ssh. Then the usual order of nesting decides, or else this fails.
 fn innermost(
     all: &[&'static Launcher],
     environment: &Environment,
@@ -104,7 +108,7 @@ fn innermost(
         tied.retain(|&launcher| *launcher != SLURM);
     }
     let is_torchrun = *tied[0] == TORCHRUN && value(environment, "TORCHELASTIC_RUN_ID").is_some();
-    // With one size, an inherited rank would be claimed twice, which the coordinator refuses.
+    // With equal sizes a wrong guess is safe: the coordinator refuses a rank that is claimed twice.
     if is_torchrun || tied.iter().all(|launcher| values(launcher)[1] == values(tied[0])[1]) {
         return Ok(tied[0]);
     }
@@ -137,7 +141,7 @@ pub fn job(environment: &Environment) -> String {
         .unwrap_or_default()
 }
 
-/// Fills in what `settings` leave open.
+/// Fills in the rank, world size, coordinator and job name from the launcher, where they are unset.
 pub fn fill_in(settings: &mut Settings, environment: &Environment) -> Result<()> {
     let is_needed = settings.rank.is_none() || settings.world_size.is_none();
     let launcher = if is_needed { launcher(environment)? } else { None };
@@ -161,10 +165,10 @@ pub fn fill_in(settings: &mut Settings, environment: &Environment) -> Result<()>
         let master_port = variable::<usize>(environment, "MASTER_PORT")?;
         let port = master_port.map_or(DEFAULT_PORT.into(), port_beside);
         if gives_rank == Some(&TORCHRUN) && settings.job.is_none() {
-            // Two jobs whose ports meet must not mix.
+            // Keeps two jobs apart if their master ports map to the same coordinator port.
             settings.job = master_port.map(|port| format!("MASTER_PORT {port}"));
         }
-        // torchrun gives the host's name even if it has no other, and that address would need a token.
+        // torchrun gives the host's name even in a job on one host. Loopback needs no token.
         let is_local = value(environment, "TORCHELASTIC_RUN_ID").is_some()
             && value(environment, "LOCAL_WORLD_SIZE") == value(environment, TORCHRUN.size)
             && settings.standalone != Some(true);
@@ -183,8 +187,9 @@ pub fn fill_in(settings: &mut Settings, environment: &Environment) -> Result<()>
 }
 
 /// The coordinator's port in a job with this `MASTER_PORT`, which belongs to PyTorch's store. Ports
-/// near that may be other jobs', so this lies above those that people choose or Linux hands out. The
-/// number of places is prime, so that master ports a round number apart get different ones.
+/// near that one may belong to other jobs, so the result lies above those that people choose or
+/// Linux hands out. The modulus is prime, so master ports a round number apart get different
+/// results.
 fn port_beside(master_port: usize) -> usize {
     61_000 + master_port % 4507
 }

@@ -103,8 +103,9 @@ settings! {
     /// The secret that every process of the job must hold. By default one that only this user
     /// can read, on this host.
     token(&str => Token::new): Token, "ALLRAIL_TOKEN", Token::default();
-    /// A name that keeps jobs apart if they meet at one coordinator. By default Open MPI's or
-    /// Slurm's id for the job or torchrun's port, if the rank is theirs too.
+    /// A name that keeps jobs apart if they meet at one coordinator. If the rank comes from Open
+    /// MPI or Slurm, the default is their id for the job. If it comes from torchrun, it is
+    /// `MASTER_PORT`.
     job(impl Into<String> => Into::into): String, "ALLRAIL_JOB", String::new();
     /// The kinds of rail that this rank offers. By default all.
     transport(Transport => same): Transport, "ALLRAIL_TRANSPORT", Transport::Auto;
@@ -116,21 +117,22 @@ settings! {
     /// The address, `:port` or both to listen on, for all rails or such as
     /// `eth1=10.1.0.5:7001,control=:7000`. By default free ports of every rail.
     listen(impl ToString => text): String, "ALLRAIL_LISTEN", String::new();
-    /// What peers are to dial instead of that, in the same form, as behind a NAT.
+    /// The address that peers are to dial instead, as behind a NAT. It has the same form as
+    /// `listen`.
     advertise(impl ToString => text): String, "ALLRAIL_ADVERTISE", String::new();
     /// The index of the GID that RDMA uses, such as `3` or `mlx5_0=3,mlx5_1=5`. By default it is chosen
     /// by address and RoCE version.
     rdma_gid(impl ToString => text): String, "ALLRAIL_RDMA_GID", String::new();
     /// The traffic class of RDMA packets, up to 255. Zero by default.
     rdma_traffic_class(usize => same): usize, "ALLRAIL_RDMA_TRAFFIC_CLASS", 0;
-    /// Their service level, up to 15. Zero by default.
+    /// The service level of RDMA packets, up to 15. Zero by default.
     rdma_service_level(usize => same): usize, "ALLRAIL_RDMA_SERVICE_LEVEL", 0;
     /// An RDMA packet is sent again after 4.096 µs times two to this power, from 1 to 31. By default
     /// 14, which is 67 ms.
     rdma_timeout_exponent(usize => same): usize, "ALLRAIL_RDMA_TIMEOUT_EXPONENT", 14;
-    /// How often it is sent again before its link is left, up to 7. Six times by default.
+    /// How often an RDMA packet is sent again before its link fails, up to 7. Six by default.
     rdma_retries(usize => same): usize, "ALLRAIL_RDMA_RETRIES", 6;
-    /// How the hosts are cabled. Found out by default, and the same on all ranks.
+    /// How the hosts are cabled. It is detected by default, and must be the same on all ranks.
     shape(Shape => same): Shape, "ALLRAIL_SHAPE", Shape::Auto;
     /// A file that `allrail tune` wrote, with the same meaning on all ranks. None by default, or if
     /// the path is empty.
@@ -152,8 +154,8 @@ settings! {
     /// How long a rank may be silent before it counts as lost. By default 2 minutes, or 10 seconds in
     /// an elastic job. It is at least one second, and the same on all ranks.
     heartbeat_timeout(Duration => Timeout::explicit): Timeout, "ALLRAIL_HEARTBEAT_TIMEOUT", Timeout::by_default(Duration::from_secs(120));
-    /// How long closing waits for queued calls, and then rank 0 for the others. By default 10 seconds,
-    /// not counting the time in which data is on its way.
+    /// How long closing waits for queued calls, and then how long rank 0 waits for the other ranks.
+    /// By default 10 seconds, not counting the time in which data is on its way.
     close_timeout(Duration => Timeout::explicit): Timeout, "ALLRAIL_CLOSE_TIMEOUT", Timeout::by_default(Duration::from_secs(10));
     /// The bytes for data that comes early and for replay copies. 32 MiB by default, and the same on
     /// all ranks.
@@ -198,8 +200,8 @@ impl Settings {
     }
 }
 
-/// The settings that these variables give, leaving the rest to the environment. A name that is no
-/// setting's is refused.
+/// The settings that these variables give, leaving the rest to the environment. An unknown variable
+/// is an error.
 pub fn from_variables(variables: &Environment) -> Result<Settings> {
     match variables.keys().find(|name| !VARIABLES.contains(&name.as_str())) {
         Some(name) => Err(Error::invalid(format!("{name} is not a setting"))),
@@ -313,7 +315,7 @@ pub fn check_timeout(name: &str, timeout: Duration) -> Result<Duration> {
     Ok(timeout.min(LONGEST_TIMEOUT))
 }
 
-/// The token, the TLS folder and whether to do without a token, for a process that is no rank.
+/// The token, the TLS folder and the insecure flag, for a process that is not a rank.
 pub fn secrets(environment: &Environment) -> Result<(Token, Option<PathBuf>, bool)> {
     Ok((
         parse::variable(environment, "ALLRAIL_TOKEN")?.unwrap_or_default(),
@@ -339,7 +341,7 @@ pub fn environment() -> Environment {
         .collect()
 }
 
-/// The `ALLRAIL_*` variables that are no setting, and so are probably mistyped.
+/// The `ALLRAIL_*` variables that name no setting, and so are probably mistyped.
 pub fn unknown_variables(environment: &Environment) -> impl Iterator<Item = &str> {
     // Kubernetes makes such variables for every Service whose name starts with "allrail".
     let injected = |name: &str| name.contains("_SERVICE_") || name.contains("_PORT");

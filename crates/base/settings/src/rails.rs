@@ -6,24 +6,24 @@ use ipnet::IpNet;
 use std::net::{IpAddr, SocketAddr};
 use wildmatch::WildMatch;
 
-/// What stands for the gRPC port where settings name rails.
+/// The name of the gRPC port in settings that give a value for each rail.
 pub const CONTROL: &str = "control";
 /// The most connections to one peer on one rail.
 const MAX_CONNECTIONS: u32 = 16;
 
-/// Stands for some of a host's addresses.
+/// Selects some of a host's addresses or RDMA ports.
 #[derive(Clone, Debug)]
 pub enum Selector {
-    /// Those of the devices whose names match.
+    /// The addresses of the devices whose names match.
     Name(WildMatch),
-    /// Those in a subnet, which may be a single address.
+    /// The addresses in a subnet, which may be a single address.
     Subnet(IpNet),
     /// The RDMA ports whose names match, and no network device.
     Rdma(WildMatch),
 }
 
 impl Selector {
-    /// Whether it stands for `ip`, which is an address of `device`.
+    /// Whether it selects `ip`, which is an address of `device`.
     pub fn matches(&self, device: &str, ip: IpAddr) -> bool {
         match self {
             Self::Name(pattern) => pattern.matches(device),
@@ -48,19 +48,19 @@ pub struct Place {
     pub port: Option<u16>,
 }
 
-/// A value for all rails, and others for some by name.
+/// A setting with a value for all rails, and overrides by rail name.
 #[derive(Clone, Debug)]
 pub struct PerRail<T> {
     /// The variable that it came from.
     pub variable: &'static str,
-    /// For those that are not named.
+    /// The value for the rails that are not named.
     pub shared: Option<T>,
-    /// Names are in lower case.
+    /// The overrides, with names in lower case.
     pub named: Vec<(String, T)>,
 }
 
 impl<T: Copy> PerRail<T> {
-    /// The value that was given for this very name.
+    /// The override for `name`. It does not fall back to the shared value.
     pub fn of(&self, name: &str) -> Option<T> {
         self.named
             .iter()
@@ -70,7 +70,7 @@ impl<T: Copy> PerRail<T> {
 }
 
 impl PerRail<Place> {
-    /// The place of gRPC.
+    /// The address and port for gRPC.
     pub fn control(&self) -> Place {
         let own = self.of(CONTROL).unwrap_or_default();
         let shared = self.shared.unwrap_or_default();
@@ -78,25 +78,25 @@ impl PerRail<Place> {
     }
 }
 
-/// What the settings say of the network.
+/// The parsed settings about rails.
 #[derive(Clone, Debug)]
 pub struct Cabling {
     /// The rails to use, best first. Empty for all.
     pub include: Vec<Selector>,
     /// The rails not to use.
     pub exclude: Vec<Selector>,
-    /// How many connections each is to have to a peer.
+    /// How many connections each rail has to a peer.
     pub connections: PerRail<u32>,
-    /// Where each listens.
+    /// Where each rail listens.
     pub listen: PerRail<Place>,
-    /// Where peers are told that each listens.
+    /// The address that peers are given for each rail.
     pub advertise: PerRail<Place>,
     /// The GID of each RDMA rail.
     pub gids: PerRail<u8>,
 }
 
 impl crate::Config {
-    /// Where a host's first rank is to serve metrics. Port zero is any.
+    /// Where a host's first rank is to serve metrics. Port zero means any free port.
     pub fn metrics_address(&self) -> Result<Option<SocketAddr>> {
         let Some(text) = Some(self.metrics.trim()).filter(|text| !text.is_empty()) else {
             return Ok(None);
@@ -113,7 +113,7 @@ impl crate::Config {
     pub fn cabling(&self) -> Result<Cabling> {
         let mut include = Vec::new();
         let mut exclude = Vec::new();
-        // As in NCCL, a mark in front of the list stands for all of it.
+        // As in NCCL, a leading `^` excludes the whole list.
         let all_out = self.rails.trim_start().starts_with('^');
         for entry in entries(&self.rails) {
             let bare = entry.trim_start_matches(['^', '!', '-', ' ']);

@@ -82,7 +82,7 @@ choice! {
 choice! {
     /// How the hosts are cabled. Start-up fails if they do not have the cables for it.
     Shape {
-        /// However they turn out to be.
+        /// Detected at start-up.
         Auto = "auto",
         /// Each to every other.
         Mesh = "mesh",

@@ -9,24 +9,24 @@ use allrail_proto::{Contact, Hello, Roster};
 use std::collections::VecDeque;
 use std::time::Duration;
 
-/// `None` in either direction is the end.
+/// A member's stream to the coordinator. `None` in `up` or an error in `down` ends it.
 struct Stream {
     session: u64,
     engine: usize,
-    /// Whether it is the member's present stream.
+    /// Whether this is the member's current stream.
     is_heard: bool,
     up: VecDeque<Option<Up>>,
     down: VecDeque<Result<Down, Ending>>,
 }
 
 pub struct Control {
-    /// With the time at which it started.
+    /// The running coordinator, with the time at which it started.
     coordinator: Option<(ElasticState, Duration)>,
     disk: Ledger,
     seed: u64,
-    /// Whether it is to die in the middle of what it next does.
+    /// Whether the coordinator is to crash partway through its next actions.
     pub is_doomed: bool,
-    /// It hears nobody before this time.
+    /// The coordinator hears nobody before this time.
     pub cut_off_until: Duration,
     restart_at: Duration,
     pub restarts: u64,
@@ -97,7 +97,7 @@ impl Control {
         }
     }
 
-    /// What is on its way is lost.
+    /// Breaks a member's stream, losing the messages in flight.
     pub fn reset(&mut self, engine: usize) {
         for stream in self.present(engine) {
             stream.up = [None].into();
@@ -131,7 +131,7 @@ impl World {
         self.act();
     }
 
-    /// Moves one message, if its way is open.
+    /// Delivers one message of a random stream, unless either end is cut off.
     pub(super) fn pass_control(&mut self) {
         let now = self.cluster.now();
         let control = &mut self.control;
@@ -167,7 +167,7 @@ impl World {
         }
     }
 
-    /// Carries out what the coordinator has decided, or as much as it lives to.
+    /// Carries out the coordinator's actions, or only the first few if it is to crash.
     fn act(&mut self) {
         let control = &mut self.control;
         let Some((state, _)) = &mut control.coordinator else { return };

@@ -16,17 +16,17 @@ pub struct Member {
     pub engine: usize,
     pub membership: allrail_membership::State,
     pub barrier: allrail_barrier::State<()>,
-    /// It stands still while the process is frozen.
+    /// The member's clock, which stands still while the process is frozen.
     pub clock: Duration,
-    /// It cannot reach the coordinator before this time.
+    /// The member cannot reach the coordinator before this time.
     pub cut_off_until: Duration,
-    /// Its program does nothing before this time, though its actors do.
+    /// The program does nothing before this time, though the actors run.
     pub busy_until: Duration,
-    /// What the scheduler and the barrier actor have yet to handle.
+    /// The epoch changes that the scheduler and the barrier actor have yet to handle.
     pub regroups: VecDeque<Regroup>,
-    /// The epoch that they have got to.
+    /// The epoch that the scheduler and the barrier actor are in.
     pub epoch: u32,
-    /// For the program.
+    /// The membership actor's answer, until the program takes it.
     pub answer: Option<Action>,
     pub program: Program,
 }
@@ -100,7 +100,7 @@ impl World {
         self.members.push(member);
     }
 
-    /// Carries out what one member's membership has decided.
+    /// Carries out the actions of one member's membership state machine.
     pub(super) fn obey(&mut self, engine: usize) {
         let Some(place) = self.members.iter().position(|member| member.engine == engine) else {
             return;

@@ -1,7 +1,7 @@
-//! An elastic job: the real coordinator, membership, barrier and engine, under a model of the program
+//! An elastic job: the real coordinator, membership, barrier and engine, with models of the program
 //! and of the sockets.
 //!
-//! `SEEDS=n` runs that many from `FIRST`, and `DURATION=s` as many as fit.
+//! `SEEDS=n` runs n seeds, starting at `FIRST`. `DURATION=s` runs as many as fit in s seconds.
 
 mod control;
 mod member;
@@ -23,14 +23,13 @@ const fn ms(count: u64) -> Duration {
 
 const HEARTBEAT_TIMEOUT: Duration = ms(1500);
 const TICK: Duration = ms(50);
-/// Faults stop after this long. They may cost members until the second, and the job must have taken
-/// its last steps by the third.
+/// Faults stop at `FAULTY`. The job may lose its state until `SETTLED`, and must end by `DEADLINE`.
 const FAULTY: Duration = ms(5000);
 const SETTLED: Duration = ms(20_000);
 const DEADLINE: Duration = ms(120_000);
 const CALM_STEPS: u64 = 3;
 
-/// One member's word to another that it has reached a barrier.
+/// One member's message to another that it has reached a barrier.
 struct Arrival {
     from: usize,
     to: u32,
@@ -41,11 +40,11 @@ struct Arrival {
 struct World {
     cluster: Cluster<usize>,
     control: Control,
-    /// Those that run, in any order.
+    /// The running members, in any order.
     members: Vec<Member>,
     arrivals: Vec<Arrival>,
     oracle: Oracle,
-    /// Whether no member fails or is singled out, so that none may be lost.
+    /// Whether no fault singles out a member, so that none may be lost.
     is_healthy: bool,
     min_size: u32,
     /// How many steps the job is to take.
@@ -90,7 +89,7 @@ impl World {
         self.cluster.now() + ms(self.cluster.rng.u64(..2500))
     }
 
-    /// What befalls all members alike, or passes at once.
+    /// Injects a fault that hits all members alike, or that passes at once.
     fn disturb(&mut self) {
         let Some(place) = self.cluster.rng.choice(0..self.members.len()) else { return };
         let until = self.soon() + HEARTBEAT_TIMEOUT;
@@ -133,14 +132,14 @@ impl World {
         }
     }
 
-    /// The process in this place ends.
+    /// Ends the process at this position in `members`.
     fn end(&mut self, place: usize) {
         let member = self.members.swap_remove(place);
         self.cluster.kill(member.engine);
         self.control.hang_up(member.engine);
     }
 
-    /// Returns whether the job has finished, rather than lost its state.
+    /// Returns true if the job finished, and false if it lost its state.
     fn run(&mut self) -> bool {
         let mut ticked_at = Duration::ZERO;
         loop {
@@ -198,7 +197,7 @@ impl World {
         let engines = self.members.iter().map(|member| member.engine);
         for engine in Vec::from_iter(engines.filter(|&engine| self.cluster.is_awake(engine))) {
             self.members.iter_mut().filter(|member| member.engine == engine).for_each(Member::tick);
-            // At once, as the actor does. Otherwise a stream that was given up could still deliver.
+            // Act at once, as the actor does. Otherwise an abandoned stream could still deliver.
             self.obey(engine);
         }
     }
@@ -215,7 +214,7 @@ impl World {
         let Some(receiver) = callee.and_then(place) else { return };
         let Member { barrier, clock, .. } = &mut self.members[receiver];
         barrier.arrive(round, self.cluster.hosts[*from].seat, value.clone(), *clock).unwrap();
-        // An answer that is lost has it sent again.
+        // One answer in four is lost, so that the arrival is sent again.
         if self.cluster.rng.u32(..4) > 0 {
             let Member { barrier, clock, .. } = &mut self.members[sender];
             barrier.delivered(round, *to, *clock);

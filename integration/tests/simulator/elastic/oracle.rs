@@ -1,4 +1,4 @@
-//! What all members' accounts must add up to.
+//! Checks that all members agree on epochs, commits and the state.
 
 use allrail_proto::Epoch;
 use std::collections::{HashMap, HashSet};
@@ -6,9 +6,9 @@ use std::collections::{HashMap, HashSet};
 #[derive(Default)]
 pub struct Oracle {
     views: HashMap<u32, (Vec<u32>, Vec<u32>)>,
-    /// Epoch, step and seat.
+    /// The epoch, step and seat of each approving vote.
     approvals: HashSet<(u32, u64, u32)>,
-    /// By epoch and step.
+    /// Whether the step was committed, by epoch and step.
     decisions: HashMap<(u32, u64), bool>,
     /// By step: the epoch in which it was committed, and the state after it.
     history: HashMap<u64, (u32, u32)>,
@@ -33,7 +33,7 @@ impl Oracle {
         );
     }
 
-    /// A member begins `step` with this state.
+    /// Checks the state with which a member begins `step`.
     pub fn began(&self, step: u64, state: u32) {
         let before =
             step.checked_sub(1).map(|before| self.history.get(&before).map(|entry| entry.1));
@@ -47,7 +47,7 @@ impl Oracle {
         self.approvals.insert((epoch, step, seat));
     }
 
-    /// A member has heard the decision, and has this state afterwards.
+    /// Checks the decision that a member has heard, and its state afterwards.
     pub fn decided(&mut self, epoch: u32, step: u64, committed: bool, state: u32) {
         let first = *self.decisions.entry((epoch, step)).or_insert(committed);
         assert_eq!(first, committed, "members differ on step {step} in epoch {epoch}");

@@ -11,7 +11,7 @@ use allrail_rail::Span;
 use allrail_reduce::Kernel;
 use allrail_types::{Call, DType, Error, ErrorKind, GroupId, Op, Operation, mix};
 
-/// What a buffer is filled with once it is back.
+/// Fills a buffer once its call has ended, so that a late read or write shows.
 pub const POISON: u32 = 0xbad;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -26,7 +26,7 @@ pub enum Phase {
     Voting,
 }
 
-/// An unfinished call's buffer, and what that must hold in the end.
+/// An unfinished call's buffer, and the contents that it must have in the end.
 struct Loan {
     buffer: Vec<u32>,
     expected: Option<Vec<u32>>,
@@ -36,11 +36,11 @@ pub struct Program {
     pub phase: Phase,
     epoch: Epoch,
     group: Option<GroupIndex>,
-    /// The rank that gives the state in this epoch.
+    /// The rank that broadcasts the state in this epoch.
     giver: u32,
     state: u32,
     has_state: bool,
-    /// What the step's all-reduce, or else the handover, has brought.
+    /// The result of the step's all-reduce, or of the state's broadcast.
     result: u32,
     loans: Vec<Option<Loan>>,
     is_agreeing: bool,
@@ -94,14 +94,15 @@ impl Program {
         let details =
             if call.operation.is_message() { Details::Message(message) } else { Details::None };
         let request = Request { group: self.group.unwrap(), call, memory, details, timeout: None };
-        // SAFETY: the loan keeps the buffer, untouched, until the call has finished or the engine is dead.
+        // SAFETY: `self.loans` keeps the buffer untouched until the call ends or the engine is
+        // dead.
         match unsafe { engine.submit(&request, self.loans.len()) } {
             Ok(_) => self.loans.push(Some(loan)),
             Err(error) => self.fail(&error),
         }
     }
 
-    /// Returns whether all of its calls have ended.
+    /// Checks the finished calls, and returns whether all calls have ended.
     fn collect(
         &mut self,
         engine: &mut allrail_engine::Engine<usize>,
@@ -143,7 +144,7 @@ impl Member {
         );
     }
 
-    /// An all-reduce, and in some steps a message round the ring and an agreement.
+    /// Starts a step: an all-reduce, and in some steps a message round the ring and an agreement.
     fn compute(&mut self, cluster: &mut Cluster<usize>) {
         let program = &mut self.program;
         let engine = &mut cluster.engines[self.engine];
@@ -196,7 +197,7 @@ impl Member {
 }
 
 impl World {
-    /// Takes one member's program a little further. Returns false if that ends.
+    /// Takes one member's program a little further. Returns false if the program ends.
     pub(super) fn advance(&mut self, place: usize) -> bool {
         let refuses = self.cluster.now() < FAULTY && self.one_in(100);
         let dawdles = self.cluster.now() < FAULTY && self.one_in(50);

@@ -1,4 +1,4 @@
-//! Who gets a seat in an elastic job, and what one that returns is told.
+//! Admission to an elastic job, and the messages for a member that reconnects.
 
 use super::ledger::{End, Ledger};
 use super::{ElasticState, Out, Tenant};
@@ -9,11 +9,11 @@ use allrail_proto::{Application, Hello, Welcome};
 use allrail_types::{Error, ErrorKind, MAX_NAME_BYTES, Member, mix};
 use std::time::Duration;
 
-/// How long a seat is kept for one that has been told of it.
+/// How long a reserved seat is kept.
 const RESERVATION: Duration = Duration::from_secs(10);
 
 impl ElasticState {
-    /// Finds a seat for one that is about to say this hello.
+    /// Reserves a seat for a process that is about to join with this hello.
     pub fn reserve(&mut self, hello: &Hello, now: Duration) -> Result<Member, Refusal> {
         self.now = now;
         let outcome = self.find_seat(hello);
@@ -39,7 +39,7 @@ impl ElasticState {
         Ok(seat)
     }
 
-    /// Takes the hello of a new stream.
+    /// Handles the hello of a new stream.
     pub fn hello(&mut self, session: Session, hello: &Hello, now: Duration) {
         self.now = now;
         if let Err(refusal) = self.seat(session, hello) {
@@ -128,7 +128,7 @@ impl ElasticState {
         Ok(())
     }
 
-    /// One that has a seat is ready to become a member.
+    /// Queues the process in `seat` to become a member, since it has said that it is ready.
     pub(super) fn enqueue(&mut self, seat: Member) {
         let Some(tenant) = self.tenants.get_mut(&seat).filter(|tenant| tenant.since == 0) else {
             return;
@@ -139,7 +139,7 @@ impl ElasticState {
             self.round.is_news = true;
             self.start_if_enough();
         }
-        // Also if it asks again, since its last stream may have lost the news.
+        // Repeat this each time it asks, since its previous stream may have lost the message.
         if self.ledger.end.is_some() {
             self.send(seat, self.standing());
         }
@@ -153,7 +153,8 @@ impl ElasticState {
         })
     }
 
-    /// Starts a job for it if there is none that matters.
+    /// Checks a newcomer against the job. It first starts a new job if there is none, or if the old
+    /// one does not fit, has no seat taken or reserved, and has nothing to lose.
     fn check_newcomer(&mut self, hello: &Hello) -> Result<(), Refusal> {
         check_hello(hello, None, None)?;
         let Some(application) = &hello.application else { refuse!(Final, "it is not elastic") };

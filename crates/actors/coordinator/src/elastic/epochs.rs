@@ -1,4 +1,4 @@
-//! Who is in the next epoch, and how the job ends.
+//! Decides the members of the next epoch, and how the job ends.
 
 use super::ledger::{End, Entry};
 use super::rounds::Round;
@@ -9,15 +9,15 @@ use allrail_proto::{Epoch, Fault};
 use allrail_types::{Error, ErrorKind, Member};
 use std::time::Duration;
 
-/// The first epoch starts with fewer members than expected once all are ready, and none has come
-/// for this long.
+/// The first epoch starts with fewer members than expected once all are ready, and no other has
+/// become ready for this long.
 const GATHERING: Duration = Duration::from_secs(2);
 
-/// What is to change at a step boundary.
+/// The change of members at the next step boundary.
 #[derive(Default)]
 pub(super) struct EpochChange {
     leavers: Vec<Member>,
-    /// How many from the front of the queue.
+    /// How many join from the front of the queue.
     joiners: usize,
 }
 
@@ -36,7 +36,7 @@ impl ElasticState {
         leavers.extend(stayers.drain(target.min(stayers.len())..));
         let joiners = self.queue.len().min(target - stayers.len());
         let mut size = stayers.len() + joiners;
-        // The last that has the state stays for one more step, in which it hands that over.
+        // The last member that has the state stays for one more step, to hand the state over.
         if !stayers.iter().any(|member| member.holds_state)
             && let Some(heir) = leavers.iter().position(|member| member.holds_state)
             && size + 1 >= least.max(2)
@@ -48,7 +48,7 @@ impl ElasticState {
         EpochChange { leavers, joiners: if size >= least { joiners } else { 0 } }
     }
 
-    /// Begins an epoch, for `cause` or else as planned.
+    /// Begins a new epoch. `cause` is `None` for a planned change.
     pub(super) fn regroup(&mut self, cause: Option<&Error>) {
         let EpochChange { leavers, joiners } = self.plan();
         let ledger = &mut self.ledger;
@@ -73,7 +73,7 @@ impl ElasticState {
             let why = cause.map_or("they were all told to leave".into(), Error::to_string);
             let message =
                 format!("no member is left that has the state of step {}: {why}", self.ledger.step);
-            // The operator tells by this whether the program has ended the job by itself.
+            // The Kubernetes operator uses the kind to tell whether the program ended by itself.
             let has_left = cause.is_some_and(|cause| cause.kind() == ErrorKind::RankLeft);
             let kind = if has_left { ErrorKind::RankLeft } else { ErrorKind::RankLost };
             let fault = Fault::from(&Error::new(kind, message));
@@ -83,7 +83,7 @@ impl ElasticState {
         self.announce(&leavers);
     }
 
-    /// The last step has been committed.
+    /// Ends the job, since its last step has been committed.
     pub(super) fn finish(&mut self) {
         self.ledger.end = Some(End::Finished);
         self.ledger.epoch += 1;
@@ -92,7 +92,7 @@ impl ElasticState {
         self.announce(&Vec::from_iter(self.tenants.keys().copied()));
     }
 
-    /// Ends the job for a fault that another epoch would not mend.
+    /// Ends the job for a fault that a new epoch would not fix.
     pub(super) fn fail(&mut self, error: &Error) {
         if self.ledger.end.is_none() {
             self.ledger.end = Some(End::Failed);
@@ -101,7 +101,7 @@ impl ElasticState {
         }
     }
 
-    /// Saves the ledger without `leavers`, and tells everybody how things stand.
+    /// Removes `leavers`, saves the state, and sends everyone the job's status.
     fn announce(&mut self, leavers: &[Member]) {
         self.note_dismissals(leavers);
         self.save();
@@ -151,7 +151,8 @@ impl ElasticState {
         })
     }
 
-    /// What a member needs to know of the job.
+    /// The job's status as a message for members: the current epoch, or the fault that ended the
+    /// job.
     pub(super) fn standing(&self) -> Out {
         let ledger = &self.ledger;
         if let (Some(End::Failed), Some((_, fault))) = (ledger.end, &ledger.fault) {
@@ -169,7 +170,8 @@ impl ElasticState {
         })
     }
 
-    /// One that waits goes at once, and so does a member if no step boundary is coming.
+    /// Dismisses the process in `seat` at the next step boundary. It is dismissed at once if it is
+    /// still waiting to join, or if the job is not taking steps.
     pub(super) fn retire(&mut self, seat: Member) {
         let Some(tenant) = self.tenants.get_mut(&seat) else { return };
         tenant.retiring = true;
@@ -192,7 +194,7 @@ impl ElasticState {
         }
     }
 
-    /// Goes on without those that `error` blames.
+    /// Removes the members that `error` blames, and begins a new epoch without them.
     pub(super) fn drop_members(&mut self, error: &Error) {
         let seats: Vec<_> = error.ranks().iter().map(|&seat| seat as Member).collect();
         let gone: Vec<_> =
@@ -215,7 +217,7 @@ impl ElasticState {
     }
 }
 
-/// Bounds a list of former members, with room for all of a job's to go at once.
+/// Trims a list of former members. It keeps enough entries for a whole job that leaves at once.
 fn keep_latest<T>(list: &mut Vec<T>, max_size: u32) {
     list.drain(..list.len().saturating_sub(max_size.max(64) as usize));
 }

@@ -1,4 +1,4 @@
-//! All that the coordinator of an elastic job must not forget, and its file.
+//! The part of an elastic job's state that survives a coordinator's restart, and its file.
 
 use allrail_net::FileLock;
 use allrail_proto::Fault;
@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 const VERSION: u32 = 1;
 const MAX_BYTES: u64 = 32 << 20;
 
-/// An elastic job as it has been announced.
+/// The durable state of an elastic job: what the coordinator has announced to the members.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Ledger {
     version: u32,
@@ -26,14 +26,14 @@ pub struct Ledger {
     pub(crate) terms: BTreeMap<String, String>,
     pub(crate) epoch: u32,
     pub(crate) step: u64,
-    /// By rank, and so by seniority.
+    /// By rank, and so in the order in which they joined.
     pub(crate) members: Vec<Entry>,
-    /// The incarnations that were dismissed last, and the count of steps then. They may ask again.
+    /// The latest dismissed incarnations, each with the step count then, in case they reconnect.
     pub(crate) dismissed: Vec<(u64, u64)>,
     /// The latest fault, and the epoch that it began.
     pub(crate) fault: Option<(u32, Fault)>,
     pub(crate) end: Option<End>,
-    /// The names of those that took the last step.
+    /// The names of the members that took the last step.
     pub(crate) finishers: Vec<String>,
 }
 
@@ -43,9 +43,9 @@ pub(crate) struct Entry {
     pub name: String,
     pub incarnation: u64,
     pub address: String,
-    /// The epoch in which it came in.
+    /// The epoch in which the member joined.
     pub since: u32,
-    /// Whether it has taken part in a committed step, and so has the job's state.
+    /// Whether the member has taken part in a committed step, and so has the job's state.
     pub holds_state: bool,
 }
 
@@ -71,7 +71,7 @@ impl Ledger {
         self.end == Some(End::Finished) && !self.finishers.iter().any(|finisher| finisher == name)
     }
 
-    /// Reads one as it is stored, or says why it cannot.
+    /// Parses and checks the contents of a state file.
     pub fn read(bytes: &[u8]) -> Result<Self, String> {
         #[derive(Deserialize)]
         struct Head {
@@ -94,7 +94,7 @@ impl Ledger {
     }
 }
 
-/// The file of a ledger, which no other coordinator can open meanwhile.
+/// The state file, locked so that no other coordinator can open it.
 #[derive(Debug)]
 pub struct LedgerFile {
     path: PathBuf,
@@ -103,7 +103,7 @@ pub struct LedgerFile {
 }
 
 impl LedgerFile {
-    /// Also returns what it holds, which is no job if it does not exist yet.
+    /// Locks and reads the file. A missing file means that there is no job.
     pub fn open(path: &Path) -> Result<(Self, Ledger)> {
         let cannot = |cause: &dyn std::fmt::Display| {
             Error::system(format_args!("keep the coordinator's state in {}", path.display()), cause)
@@ -135,7 +135,7 @@ impl LedgerFile {
         open().map_err(|cause| cannot(&cause))
     }
 
-    /// Returns once the whole of it would survive a loss of power.
+    /// Replaces the file atomically, and returns once the contents would survive a loss of power.
     pub(crate) fn save(&self, ledger: &Ledger) -> Result<()> {
         let save = || {
             let draft = self.path.with_added_extension("draft");

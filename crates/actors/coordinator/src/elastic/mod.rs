@@ -1,7 +1,7 @@
-//! The coordinator's decisions for an elastic job, with no sockets, files or clock.
+//! The coordinator's state machine for an elastic job. It has no sockets, files or clock.
 //!
-//! An epoch or a commit is saved before it is announced, so a coordinator that is started again
-//! gives the same answers. All else, such as who waits to come in, the members tell it anew.
+//! An epoch or a commit is saved before it is announced, so a restarted coordinator gives the same
+//! answers. Members repeat everything else when they reconnect, such as their wish to join.
 
 mod admission;
 mod epochs;
@@ -28,12 +28,12 @@ use ledger::End;
 use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::time::Duration;
 
-/// Whoever has a seat: a member, or one that waits to become one.
+/// The process in a seat: a member, or one that waits to become a member.
 #[derive(Default)]
 struct Tenant {
     name: String,
     contact: Contact,
-    /// The epoch in which it came in. Zero while it waits.
+    /// The epoch in which it joined. Zero while it waits.
     since: u32,
     /// `None` while its stream is broken.
     session: Option<Session>,
@@ -41,14 +41,14 @@ struct Tenant {
     stream: u64,
     liveness: Liveness,
     has_explicit_timeout: bool,
-    /// How long it is waited for if the job cannot go on without it.
+    /// How long to wait for it, if it is silent and the job cannot continue without it.
     patience: Option<Duration>,
-    /// Whether it has asked to come in.
+    /// Whether it has asked to become a member.
     is_ready: bool,
     retiring: bool,
 }
 
-/// The coordinator's side of the protocol for elastic jobs, of which it serves one at a time.
+/// The coordinator's side of the elastic protocol. It serves one job at a time.
 #[derive(Default)]
 pub struct ElasticState {
     ledger: Ledger,
@@ -57,30 +57,30 @@ pub struct ElasticState {
     now: Duration,
     tenants: BTreeMap<Member, Tenant>,
     seats: HashMap<Session, Member>,
-    /// The tenants that wait, in the order in which they came, and when the last did.
+    /// The seats that wait to join, in order of arrival, and the time of the latest arrival.
     queue: Vec<Member>,
     queued_at: Duration,
-    /// How many the first epoch waits for.
+    /// How many members the first epoch waits for.
     expected: u32,
-    /// Seats that are kept until these times.
+    /// The reserved seats, with the time at which each reservation ends.
     reserved: BTreeMap<Member, Duration>,
     round: rounds::Round,
     unreachable_pairs: Vec<troubles::UnreachablePair>,
     summary: Summary,
-    /// When the job last had too few that it hears to go on.
+    /// When the job was last unable to continue with the members that the coordinator hears.
     stuck_at: Option<Duration>,
-    /// When each last asked who could get no seat yet, by name.
+    /// By name, the processes that could not get a seat yet, and when each last asked.
     applicants: HashMap<String, Duration>,
-    /// The names of the members that were dropped last.
+    /// The names of the most recently dropped members.
     lost: Vec<String>,
-    /// Where else members can reach it.
+    /// The coordinator's fallback addresses.
     pub addresses: Vec<String>,
-    /// For its owner to carry out, in order.
+    /// For the actor to carry out, in order.
     pub actions: VecDeque<Action>,
 }
 
 impl ElasticState {
-    /// Goes on from `ledger`, at time zero.
+    /// Resumes from the saved state, at time zero.
     pub fn new(ledger: Ledger, seed: u64) -> Self {
         let mut this = Self { seed, ..Self::default() };
         for member in &ledger.members {
@@ -95,7 +95,7 @@ impl ElasticState {
         Self { ledger, ..this }
     }
 
-    /// Takes a message from a stream, unless that is not one of its own.
+    /// Handles a member's message. It ignores streams that do not belong to this job.
     pub fn message(&mut self, session: Session, message: In, now: Duration) {
         let Some(&seat) = self.seats.get(&session) else { return };
         let Some(tenant) = self.tenants.get_mut(&seat) else { return };
@@ -123,12 +123,12 @@ impl ElasticState {
         }
     }
 
-    /// Whether this stream is one of its own.
+    /// Whether the stream belongs to this job.
     pub fn has(&self, session: Session) -> bool {
         self.seats.contains_key(&session)
     }
 
-    /// A stream has ended. Its member may be dead, or may come back on another.
+    /// Handles the end of a stream. The member may be dead, or may reconnect.
     pub fn disconnected(&mut self, session: Session) {
         let Some(seat) = self.seats.remove(&session) else { return };
         let Some(tenant) = self.tenants.get_mut(&seat) else { return };
@@ -140,21 +140,21 @@ impl ElasticState {
         self.settle_unreachable_pairs();
     }
 
-    /// Whether this member's stream is broken, with no verdict on it yet.
+    /// Whether this member still has its seat, but no stream.
     pub fn is_in_doubt(&self, seat: Member, contact: &Contact) -> bool {
         self.tenants.get(&seat).is_some_and(|tenant| {
             tenant.contact.incarnation == contact.incarnation && tenant.session.is_none()
         })
     }
 
-    /// A probe found that the member no longer exists.
+    /// Drops the member, since a probe found that its process is gone.
     pub fn vanished(&mut self, seat: Member, contact: &Contact) {
         if self.is_in_doubt(seat, contact) {
             self.drop_members(&Error::lost(seat, "its process has ended"));
         }
     }
 
-    /// Looks at the deadlines.
+    /// Checks the deadlines.
     pub fn tick(&mut self, now: Duration) {
         self.now = now;
         self.reserved.retain(|_, until| now < *until);
@@ -164,7 +164,7 @@ impl ElasticState {
         self.tell_of_waits();
     }
 
-    /// How the job stands, if there is one.
+    /// The job's roster, if there is a job.
     pub fn roster(&self) -> Option<Roster> {
         let ledger = Some(&self.ledger).filter(|ledger| ledger.job != 0)?;
         let phase = match ledger.end {
@@ -210,7 +210,7 @@ impl ElasticState {
         Ok(())
     }
 
-    /// Has those with these names leave at the next step boundary.
+    /// Dismisses the named members at the next step boundary.
     pub fn retire_by_name(&mut self, names: &[String]) {
         let names: HashSet<_> = names.iter().collect();
         let named = self.tenants.iter().filter(|(_, tenant)| names.contains(&tenant.name));
@@ -238,7 +238,7 @@ impl ElasticState {
         self.actions.extend(sessions.map(|session| Action::Send(session, message.clone())));
     }
 
-    /// Frees a seat. The ledger is the caller's business.
+    /// Frees a seat. The caller must update the durable state.
     fn vacate(&mut self, seat: Member) {
         let session = self.tenants.remove(&seat).and_then(|tenant| tenant.session);
         session.inspect(|session| _ = self.seats.remove(session));

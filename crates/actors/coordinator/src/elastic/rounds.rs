@@ -1,4 +1,4 @@
-//! What needs a word from every member: the rounds in which an epoch forms, and the vote on a step.
+//! The exchanges that need every member: the rounds that form an epoch, and the vote on a step.
 
 use super::{ElasticState, Out};
 use crate::state::{MAX_CONTRIBUTION_BYTES, news_interval};
@@ -10,18 +10,19 @@ use std::time::Duration;
 /// Members are told who is missing once they have waited this long.
 const SLOW: Duration = Duration::from_secs(1);
 
+/// The round or vote in progress.
 #[derive(Default)]
 pub(super) struct Round {
-    /// Zero if the coordinator has started since the epoch began, and so does not know.
+    /// Zero if unknown, because the coordinator has restarted since the epoch began.
     number: u32,
     parts: BTreeMap<Member, Vec<u8>>,
-    /// Whether each has said that the step is the last.
+    /// The approvals so far, and whether each says that the step is the last.
     votes: BTreeMap<Member, bool>,
-    /// Of the round before, for members whose stream was broken.
+    /// The previous round's outcome, to repeat to a member that reconnects.
     pub outcome: Option<Outcome>,
     /// When the first part or vote came.
     since: Option<Duration>,
-    /// Whether those who wait have something to be told, and when they last were.
+    /// Whether waiting processes are due an update, and when they last got one.
     pub is_news: bool,
     told_at: Duration,
 }
@@ -73,7 +74,7 @@ impl ElasticState {
             return;
         }
         if !approve {
-            // The others may be in a call that it will never make.
+            // End the epoch: the others may be waiting in a call that this member will never make.
             let message =
                 format!("rank {seat} ({}) has given step {step} up", self.tenants[&seat].name);
             return self.regroup(Some(&Error::blaming(ErrorKind::Aborted, &[seat], message)));
@@ -100,6 +101,7 @@ impl ElasticState {
         }
     }
 
+    /// Tells waiting processes who is missing from a slow round, or how many could be members.
     pub(super) fn tell_of_waits(&mut self) {
         let Round { number, parts, votes, since, is_news, told_at, .. } = &mut self.round;
         let is_slow = since.is_some_and(|since| self.now - since >= SLOW);
@@ -107,7 +109,7 @@ impl ElasticState {
         if !*is_news || !has_rested {
             return;
         }
-        // A round that is not slow yet is still news when it becomes so.
+        // A round that is not slow yet needs another update when it becomes slow.
         *is_news = since.is_some() && !is_slow;
         *told_at = self.now;
         let seats = self.ledger.members.iter().map(|member| member.seat);

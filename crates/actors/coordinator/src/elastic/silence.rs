@@ -1,4 +1,4 @@
-//! When a silent member is dropped: only if the job can go on without it. Otherwise waiting costs nothing.
+//! Drops a silent member if the job can continue without it. Otherwise waiting costs nothing.
 
 use super::{ElasticState, Tenant};
 use crate::heartbeats::Summary;
@@ -6,7 +6,7 @@ use allrail_actor::{SILENCE_WARNING, lost_to_silence, silence_limit};
 use allrail_types::{Error, Member, Ranks, Timeout};
 use std::time::Duration;
 
-/// How long a member is waited for that has not said so itself, since the coordinator was restarted.
+/// Stands in for the start-up timeout of a member that has not reconnected since a restart.
 const DEFAULT_PATIENCE: Duration = Duration::from_secs(600);
 
 impl ElasticState {
@@ -19,7 +19,8 @@ impl ElasticState {
         silence_limit(timeout.at(tenant.liveness.round_trip))
     }
 
-    /// Whether those that it hears are enough, and have the job's state, leaving out `without`.
+    /// Whether the job could continue with the processes that the coordinator hears, leaving out
+    /// `without`. They must reach the minimum size, and one must have the job's state.
     pub(super) fn can_go_on(&self, without: Option<Member>) -> bool {
         let is_there = |seat: &Member| {
             let tenant = self.tenants.get(seat).filter(|_| Some(*seat) != without);
@@ -32,13 +33,14 @@ impl ElasticState {
             && (self.ledger.step == 0 || members.any(|member| member.holds_state))
     }
 
-    /// Whether the job has been able to go on for a whole timeout. All members of a job that could not get
-    /// that long to come back, so that the first to be heard does not outvote the rest.
+    /// Whether the job has been able to continue for a whole heartbeat timeout. After an outage
+    /// this gives all members time to return, so that the first one back does not get the rest
+    /// dropped.
     pub(super) fn has_settled(&self) -> bool {
         self.stuck_at.is_none_or(|at| self.now - at >= silence_limit(self.timeout()))
     }
 
-    /// Counts one that is refused for now as a member that the job could have.
+    /// Counts a process that is refused for now as a member that the job could have.
     pub(super) fn note_applicant(&mut self, name: &str) {
         if self.applicants.len() < self.ledger.max_size as usize
             || self.applicants.contains_key(name)
@@ -83,7 +85,7 @@ impl ElasticState {
         }
     }
 
-    /// Whether silence is reason enough to go on without this member.
+    /// Whether this member may be dropped on the evidence of silence alone.
     pub(super) fn is_spare(&self, seat: Member) -> bool {
         self.has_settled() && self.can_go_on(Some(seat))
     }

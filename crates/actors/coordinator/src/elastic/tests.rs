@@ -1,4 +1,4 @@
-//! What the simulator comes upon too seldom for a short run.
+//! Cases that a short run of the simulator reaches too seldom.
 
 use super::{ElasticState, In, Ledger, Out};
 use crate::state::Action;
@@ -68,7 +68,7 @@ impl Pair {
         }
     }
 
-    /// Those in `heard` send heartbeats meanwhile. Returns how many members are left.
+    /// Advances time while the `heard` members send heartbeats. Returns how many members are left.
     fn pass(&mut self, seconds: u32, heard: &[u64]) -> usize {
         for _ in 0..10 * seconds {
             self.now += Duration::from_millis(100);

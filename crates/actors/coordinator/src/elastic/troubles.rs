@@ -1,20 +1,20 @@
-//! Whom the job goes on without when one member complains of another.
+//! Decides which member to drop when a member reports a fault.
 
 use super::ElasticState;
 use allrail_proto::Trouble;
 use allrail_types::{Error, ErrorKind, Member, stretch};
 use std::time::Duration;
 
-/// One that is heard this long after it was reported lost is alive.
+/// A member that is heard this long after it was reported lost counts as alive.
 const PROOF_OF_LIFE: Duration = Duration::from_secs(1);
 
-/// One member has lost another that the coordinator has not.
+/// A report that one member cannot reach another, which still has its seat.
 pub(super) struct UnreachablePair {
-    /// The accuser and the accused.
+    /// The seats of the reporter and of the suspect.
     pub parties: [Member; 2],
     error: Error,
     since: Duration,
-    /// Whether it rests only on silence.
+    /// Whether the only evidence is silence.
     is_silence: bool,
 }
 
@@ -48,8 +48,9 @@ impl ElasticState {
         }
     }
 
-    /// A report that rests on silence is forgotten if the job needs the one at fault. Its accuser brings it
-    /// up again for as long as it lasts.
+    /// Drops the member at fault for the first report that can be decided. A report based on
+    /// silence is discarded if the job needs that member. The reporter repeats it while the silence
+    /// lasts.
     pub(super) fn settle_unreachable_pairs(&mut self) {
         let verdicts = self.unreachable_pairs.iter().map(|pair| self.judge(pair));
         let Some((index, (culprit, error))) =
@@ -63,8 +64,11 @@ impl ElasticState {
         self.drop_members(&error);
     }
 
-    /// An accused with no stream is at fault at once. If both are alive, it is the one that is in more
-    /// unreachable peers, so that a member whose own cable is dead does not take the others out one by one.
+    /// The member at fault, or `None` if that is not known yet.
+    ///
+    /// A suspect with no stream is at fault at once. If both are alive, the one in more unreachable
+    /// pairs is at fault, so that a member with a dead cable cannot get the others dropped one by
+    /// one.
     fn judge(&self, pair: &UnreachablePair) -> Option<(Member, Error)> {
         let UnreachablePair { parties: [accuser, accused], error, since, .. } = pair;
         let count = |seat| {

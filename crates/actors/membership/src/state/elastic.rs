@@ -7,27 +7,29 @@ use allrail_proto::{Empty, Epoch, PendingCall, Trouble, VOTE_ROUND, View, Vote};
 use allrail_types::{Error, ErrorKind, GroupId, Ranks};
 use std::time::Duration;
 
-/// The most troubles that wait for the coordinator's answer.
+/// The most fault reports that are kept to be sent again on a new stream.
 const MAX_TROUBLES: usize = 64;
 
+/// What only a member of an elastic job knows.
 #[derive(Default)]
 pub(super) struct Steps {
-    /// The latest, with the latest count of steps.
+    /// The latest epoch, with the latest count of committed steps.
     pub epoch: Epoch,
-    /// Why the one before it has ended.
+    /// Why the previous epoch ended.
     cause: Option<Error>,
-    /// The lowest epoch that will do, while one is waited for.
+    /// The lowest acceptable epoch, while the member waits for one.
     wanted: Option<u32>,
     /// What that wait is for, in words.
     queue: String,
+    /// The reported faults that no new epoch has resolved yet.
     troubles: Vec<Trouble>,
     retiring: bool,
-    /// Since when it has needed a coordinator that is away.
+    /// Since when the member has needed the coordinator and had no stream to it.
     stranded: Option<Duration>,
 }
 
 impl State {
-    /// Waits for an epoch from `least` on that has enough members, or to be dismissed.
+    /// Waits for an epoch of at least `least` that has enough members, or for dismissal.
     pub fn await_epoch(&mut self, least: u32, timeout: Duration, now: Duration) {
         self.begin(Round { number: 0, part: None, task: "came", timeout, since: now });
         let Some(steps) = &mut self.steps else { return };
@@ -38,7 +40,7 @@ impl State {
         self.settle();
     }
 
-    /// Votes on the next step, which it has taken in `epoch`.
+    /// Votes on the next step, which this member has taken in `epoch`.
     pub fn vote(
         &mut self,
         epoch: u32,
@@ -66,7 +68,7 @@ impl State {
         self.steps.as_ref().filter(|steps| steps.epoch.number != epoch)?.cause.clone()
     }
 
-    /// Says on a new stream what the last may have lost.
+    /// Repeats on a new stream the messages that the previous stream may have lost.
     pub(super) fn resume(&mut self) {
         let Some(steps) = &self.steps else { return };
         let retirement = steps.retiring.then_some(Out::Retirement(Empty {}));
@@ -110,7 +112,7 @@ impl State {
                 ranks,
                 format!("epoch {before} has ended{why}"),
             );
-            // A lost link stays lost for as long as both of its ends are members.
+            // A report of a lost peer stays valid for as long as that peer is still a member.
             steps.troubles.retain(|Trouble { epoch, fault, .. }| {
                 let stays = |&seat: &u32| {
                     tenants.get(seat as usize).is_some_and(|since| (1..=*epoch).contains(since))
@@ -137,13 +139,13 @@ impl State {
         self.count(step);
     }
 
-    /// This many steps have been committed.
+    /// Records that `step` steps have been committed.
     pub(super) fn count(&mut self, step: u64) {
         self.steps.iter_mut().for_each(|steps| steps.epoch.step = steps.epoch.step.max(step));
         self.settle();
     }
 
-    /// Ends a vote or the wait for an epoch, if what it has heard does.
+    /// Ends the vote or the wait for an epoch, if the coordinator's messages have decided it.
     fn settle(&mut self) {
         let Some(Steps { epoch, wanted, .. }) = &mut self.steps else { return };
         let action = match self.round.as_ref().map(|round| &round.part) {
@@ -166,7 +168,8 @@ impl State {
         self.actions.push_back(action);
     }
 
-    /// Deals with `error`, and says so, if an elastic job can go on after it.
+    /// Handles `error` and returns true, if the job is elastic and can continue after such an
+    /// error.
     pub(super) fn survives(&mut self, error: &Error, epoch: u32) -> bool {
         use ErrorKind::{Protocol, RankLeft, RankLost, System, Timeout};
         let Some(steps) = self.steps.as_mut().filter(|_| !self.over) else { return false };
@@ -188,14 +191,15 @@ impl State {
         true
     }
 
-    /// Such a trouble is not kept for a later stream: it may end with the outage, and comes again if not.
+    /// Reports a silent peer. The report is not repeated on a later stream: the silence may end
+    /// with the outage, and is reported again if not.
     pub(super) fn report_silence(&mut self, error: &Error, epoch: u32, now: Duration) {
         if self.has_heard_steadily(now) {
             self.send(Out::Trouble(Trouble { epoch, fault: Some(error.into()), is_silence: true }));
         }
     }
 
-    /// What it tells the coordinator when it fails. An elastic job goes on without it.
+    /// The message for the coordinator when this member fails. An elastic job continues without it.
     pub(super) fn last_words(&self, error: &Error) -> Out {
         let Some(steps) = &self.steps else { return Out::Notice(News::Fault(error.into()).into()) };
         let rank = self.setup.rank;
@@ -245,7 +249,7 @@ impl State {
         self.fail(Error::new(ErrorKind::Timeout, message + " (ALLRAIL_STARTUP_TIMEOUT)"));
     }
 
-    /// The vote or the round of a new epoch in which it waits for other members, if any.
+    /// The vote or the round in which this member waits for others, for status reports.
     pub fn pending(&self, now: Duration) -> Option<PendingCall> {
         let epoch = &self.steps.as_ref()?.epoch;
         let round = self.round.as_ref()?;
@@ -263,7 +267,8 @@ impl State {
     }
 }
 
-/// By seat, the epoch in which its member came in. `None` if the epoch makes no sense to seat `me`.
+/// For each seat, the epoch in which its member joined. `None` if `epoch` is inconsistent, or if it
+/// neither includes nor dismisses seat `me`.
 fn tenants(epoch: &Epoch, me: u32, seats: u32) -> Option<Vec<u32>> {
     let mut tenants = vec![0; seats as usize];
     for (&seat, &since) in epoch.seats.iter().zip(&epoch.since) {

@@ -1,4 +1,4 @@
-//! One member's decisions, with no sockets or clock.
+//! One member's state machine. It has no sockets or clock.
 
 mod elastic;
 mod silence;
@@ -17,13 +17,13 @@ use std::time::Duration;
 
 /// How long the coordinator has to confirm news before the peers are told directly.
 const CONFIRM_LIMIT: Duration = Duration::from_millis(250);
-/// The same for a departure, and for a peer that seems lost but may have left. A busy coordinator must
-/// not turn the one into the other.
+/// The same limit for a departure, and for a peer that seems lost but may have left. It is longer,
+/// so that a busy coordinator does not make a departure look like a loss.
 const DEPARTURE_LIMIT: Duration = Duration::from_secs(3);
 const FIRST_RETRY: Duration = Duration::from_millis(10);
 const LAST_RETRY: Duration = Duration::from_millis(400);
 
-/// Who a member is.
+/// A member's identity and timeouts.
 #[derive(Clone, Debug)]
 pub struct Setup {
     /// Its rank.
@@ -32,20 +32,20 @@ pub struct Setup {
     pub world_size: u32,
     /// Its incarnation and address.
     pub contact: Contact,
-    /// What its job is called.
+    /// The name of its job.
     pub job_name: String,
-    /// The coordinator's address, for messages.
+    /// The coordinator's address, for error messages.
     pub coordinator: String,
     /// How long a member may be silent.
     pub heartbeat_timeout: Timeout,
     /// Set in an elastic job, where the rank is a seat.
     pub application: Option<Application>,
-    /// How long such a member may need its coordinator in vain.
+    /// How long an elastic member waits for a coordinator that it needs: the start-up timeout.
     pub patience: Duration,
 }
 
 impl Setup {
-    /// What its streams start with, but for what it has heard so far.
+    /// The first message of each stream, without the fields that depend on the job's progress.
     pub fn hello(&self) -> Hello {
         Hello {
             protocol_version: PROTOCOL_VERSION,
@@ -67,49 +67,50 @@ impl Setup {
 /// How a stream to the coordinator ended, or failed to start.
 #[derive(Clone, Debug)]
 pub enum Ending {
-    /// The coordinator will not have this member.
+    /// The coordinator has refused this member for good.
     Refused(String),
-    /// Nobody listens there.
+    /// Nothing listens at the coordinator's address.
     Absent(String),
-    /// Anything else.
+    /// Any other failure.
     Broken(String),
-    /// Another has taken its seat before it came into an elastic job.
+    /// Another process took this member's seat before it joined an elastic job.
     Displaced,
 }
 
-/// What a member fails with at [`Ending::Displaced`].
+/// The error of a member whose seat was taken: see [`Ending::Displaced`].
 pub fn displaced() -> Error {
     Error::new(ErrorKind::Refused, "another member has taken its seat")
 }
 
-/// What the state needs done.
+/// What the state machine asks its actor to do.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Action {
-    /// Open a stream that starts with this, in place of any other.
+    /// Open a stream that starts with this hello, replacing any other stream.
     Connect(Hello),
     /// Close the stream.
     Disconnect,
-    /// Send this on it.
+    /// Send this message on the stream.
     Send(Out),
-    /// A fixed job is whole, or an elastic one has given this member its seat.
+    /// All ranks of a fixed job have joined, or an elastic job has given this member its seat.
     Admitted(View),
-    /// A round has ended, with every member's part by rank or else with its epoch.
+    /// A round has ended, with every member's part by rank. It is an error if the epoch ended
+    /// first.
     Agreed(Result<Vec<Vec<u8>>, Error>),
-    /// The epoch that was waited for has come, in the job with this id.
+    /// The awaited epoch has begun, in the job with this id.
     Entered(u64, Epoch),
     /// Whether the step that was voted on is committed.
     Decided(bool),
     /// What start-up is waiting for.
     Progress(String),
-    /// For the user's log.
+    /// Write this warning to the user's log.
     Warn(String),
-    /// For the other actors.
+    /// Pass this verdict to the other actors.
     Verdict(Verdict),
     /// Notify these peers, then pass the news to [`State::hear`].
     Tell(News, Vec<Member>),
     /// Ping this peer, and pass the answer to [`State::pinged`].
     Ping(Member),
-    /// This member's leaving is known.
+    /// This member is out of the job: its departure has been announced, or the job has failed.
     Departed,
 }
 
@@ -119,11 +120,12 @@ enum Link {
     Up,
 }
 
+/// What the member waits for: admission (number 0), a round of start-up, or a vote.
 struct Round {
     number: u32,
-    /// Sent again on each new stream.
+    /// This member's contribution or vote, which is sent again on each new stream.
     part: Option<Out>,
-    /// What the missing ranks have not done.
+    /// The verb for the timeout error, which reads "rank 2 never {task}".
     task: &'static str,
     timeout: Duration,
     since: Duration,
@@ -136,25 +138,26 @@ pub struct State {
     retry_after: Duration,
     /// When the coordinator last spoke, or the stream was opened.
     opened_or_heard: Duration,
-    /// How many streams in a row it has given up for their silence.
+    /// How many streams in a row were abandoned because the coordinator was silent.
     silent_streams: u32,
-    /// Whether the coordinator's process has ended, or will not have this member.
+    /// Whether the coordinator's process has ended, or has refused or dismissed this member.
     is_orphaned: bool,
     hearing: silence::Hearing,
-    /// The time of its latest input.
+    /// The time of the latest input.
     now: Duration,
     welcome: Option<Welcome>,
     admitted: bool,
-    /// By rank, whether it is on this member's host. Empty unless it can reach its peers, and is to turn to
-    /// them when the coordinator is away.
+    /// For each rank, whether it is on this member's host. It is filled in only in a fixed job,
+    /// once the peers' addresses are known. While it is empty, the member never pings or notifies
+    /// peers.
     pub beside: Vec<bool>,
-    /// What a member of an elastic job knows besides.
+    /// Set in an elastic job.
     steps: Option<elastic::Steps>,
     streams: u64,
     round: Option<Round>,
     missing: Vec<Rank>,
     problem: String,
-    /// News of this member's own that is not confirmed yet, and when to tell the peers.
+    /// This member's own news that the coordinator has not confirmed, and when to tell the peers.
     unconfirmed: Vec<(News, Option<Duration>)>,
     left: BTreeSet<Member>,
     over: bool,
@@ -162,12 +165,12 @@ pub struct State {
     cause: Option<Error>,
     /// How long this process was suspended for, if it has only just woken up.
     pub just_suspended: Option<Duration>,
-    /// For its owner to carry out, in order.
+    /// For the actor to carry out, in order.
     pub actions: VecDeque<Action>,
 }
 
 impl State {
-    /// It does nothing until [`join`](Self::join).
+    /// A state machine that does nothing until [`join`](Self::join).
     pub fn new(setup: Setup) -> Self {
         Self {
             steps: setup.application.as_ref().map(|_| Default::default()),
@@ -201,7 +204,7 @@ impl State {
         self.connect(now);
     }
 
-    /// Contributes to a round of start-up. Those count from 1 in each epoch.
+    /// Contributes to a round of start-up. Rounds count from 1 in each epoch.
     pub fn contribute(
         &mut self,
         part: Contribution,
@@ -228,7 +231,7 @@ impl State {
         self.opened_or_heard = now;
         self.streams += 1;
         let mut hello = Hello { stream: self.streams, ..self.setup.hello() };
-        // Before the view there is nothing to return to, and a restarted coordinator will do.
+        // Until it is admitted the member names no job, so a restarted coordinator accepts it.
         hello.job =
             self.welcome.as_ref().filter(|_| self.admitted).map_or(0, |welcome| welcome.job);
         if let Some((application, steps)) = hello.application.as_mut().zip(self.steps.as_ref()) {
@@ -244,7 +247,7 @@ impl State {
         }
     }
 
-    /// Takes a message from the present stream.
+    /// Handles a message from the current stream.
     pub fn message(&mut self, message: In, now: Duration) {
         self.now = now;
         self.opened_or_heard = now;
@@ -284,12 +287,13 @@ impl State {
                 self.round = None;
                 self.actions.push_back(Action::Agreed(Ok(outcome.values)));
             }
-            // The coordinator missed a departure, and has given the job up for it.
+            // The coordinator missed a departure, and has failed the job by mistake.
             In::Notice(Notice { news: Some(news) }) if self.is_moot(&news) => {
                 self.go_without_coordinator()
             }
             In::Notice(Notice { news: Some(news) }) => {
-                // A coordinator elsewhere would have named this member, had it given up on it.
+                // A coordinator in another process would have blamed this member had it dropped it.
+                // So this member need not blame its own suspension.
                 self.just_suspended.take_if(|_| self.setup.rank != 0);
                 self.hear(news)
             }
@@ -297,12 +301,12 @@ impl State {
         }
     }
 
-    /// The present stream has ended.
+    /// Handles the end of the current stream.
     pub fn ended(&mut self, ending: Ending, now: Duration) {
         self.now = now;
         if matches!(ending, Ending::Absent(_) | Ending::Refused(_)) {
             self.is_orphaned = true;
-            // It will confirm nothing.
+            // The coordinator will confirm nothing, so tell the peers soon.
             let soon = now + stretch(CONFIRM_LIMIT, self.round_trip());
             let deadlines = self.unconfirmed.iter_mut().filter_map(|(_, at)| at.as_mut());
             deadlines.for_each(|at| *at = soon.min(*at));
@@ -342,18 +346,18 @@ impl State {
         self.actions.push_back(Action::Disconnect);
     }
 
-    /// Whether the coordinator lives in a rank that is still in the job.
+    /// Whether the coordinator runs in rank 0, and rank 0 has not left.
     fn needs_rank_0(&self) -> bool {
         self.welcome.as_ref().is_some_and(|welcome| welcome.embedded) && !self.left.contains(&0)
     }
 
-    /// Ends the job for `error`, unless another cause gets there first. An elastic job may only end
-    /// the `epoch` in which that was found.
+    /// Fails the job with `error`, unless another cause comes first. In an elastic job, the error
+    /// may end only the `epoch` in which it was found.
     pub fn report(&mut self, error: &Error, epoch: u32, now: Duration) {
         self.take_report(&Report::new(error.clone(), epoch), now);
     }
 
-    /// [`report`](Self::report), for one that may rest only on silence.
+    /// Like [`report`](Self::report), for a fault whose only evidence may be silence.
     pub fn take_report(&mut self, Report { error, epoch, is_silence }: &Report, now: Duration) {
         if *is_silence && self.steps.is_some() {
             return self.report_silence(error, *epoch, now);
@@ -375,7 +379,8 @@ impl State {
         }
     }
 
-    /// Leaves, having completed this many calls in each group. The coordinator gets at most half of `limit`.
+    /// Leaves the job, having completed this many calls in each group. The coordinator gets at most
+    /// half of `limit` to confirm that.
     pub fn leave(&mut self, tally: Vec<(GroupId, u64)>, limit: Duration, now: Duration) {
         let calls = tally.into_iter().map(|(group, calls)| (group.0, calls)).collect();
         // With no stream, no fault can overtake a departure, so there is nothing to wait for.
@@ -394,13 +399,13 @@ impl State {
         }
     }
 
-    /// Whether `news` only blames members that have left, whose links closed for that reason.
+    /// Whether `news` reports as lost only members that have left, which is why their links closed.
     fn is_moot(&self, news: &News) -> bool {
         matches!(news, News::Fault(fault)
             if Error::from(fault).kind() == ErrorKind::RankLost && !fault.ranks.is_empty() && fault.ranks.iter().all(|rank| self.left.contains(rank)))
     }
 
-    /// Takes settled news, from the coordinator or a peer.
+    /// Applies a confirmed fault or departure, from the coordinator or a peer.
     pub fn hear(&mut self, news: News) {
         match news {
             _ if self.over || self.is_moot(&news) => {}
@@ -433,18 +438,18 @@ impl State {
         self.actions.extend([Action::Disconnect, Action::Departed]);
     }
 
-    /// Those beside the one that the settings give.
+    /// The coordinator's fallback addresses, in addition to the one in the settings.
     pub fn coordinator_addresses(&self) -> Vec<String> {
         self.welcome.iter().flat_map(|welcome| welcome.others.clone()).collect()
     }
 
-    /// Looks at the deadlines.
+    /// Checks the deadlines.
     pub fn tick(&mut self, now: Duration) {
         if self.over {
             return;
         }
         self.now = now;
-        // A stream through other members may be dead though its first step is not.
+        // A stream that is tunnelled through other members may be dead though its first hop works.
         let patience = SILENCE_WARNING.min(self.setup.heartbeat_timeout.time);
         let patience = stretch(patience, self.round_trip()) * (1 << self.silent_streams.min(3));
         match self.link {

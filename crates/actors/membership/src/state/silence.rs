@@ -1,4 +1,4 @@
-//! Heartbeats, and what a member makes of silence: its coordinator's, its peers' or its own.
+//! Heartbeats, and whom a member blames for silence: the coordinator, a peer or itself.
 
 use super::{Action, Link, Out, State};
 use allrail_actor::{SILENCE_WARNING, is_outnumbered, lost_to_silence, silence_limit};
@@ -10,29 +10,30 @@ use std::time::Duration;
 
 /// The longest time between heartbeats.
 const BEAT_PERIOD: Duration = Duration::from_millis(500);
-/// After this long without an answer, a member turns to its peers.
+/// When the coordinator has not answered for this long, a member starts to ping its peers.
 const OVERDUE: Duration = Duration::from_secs(2);
-/// Queues and losses make some round trips this many times as long as others. A higher peak was an outage or a
-/// pause, and must not slow down the next failover.
+/// Queues and losses make some round trips this many times as long as others. A higher peak was an
+/// outage or a pause, and must not slow down the next failover.
 const MOST_PEAK_RATIO: u32 = 32;
-/// How many peers on other hosts are asked whose fault a silence is.
+/// How many peers on other hosts are pinged to find out which side is cut off.
 const WITNESSES: usize = 3;
 
+/// What a member has learnt from heartbeats and pings.
 #[derive(Default)]
 pub(super) struct Hearing {
     /// When the coordinator last spoke, and since when it has done so without a long gap.
     pub heard: Duration,
     steady_since: Duration,
     beat_at: Duration,
-    /// This member's own. It rises at once, and falls slowly.
+    /// This member's round trip to the coordinator. The estimate rises at once, and falls slowly.
     own_round_trip: Option<Duration>,
-    /// The job's longest.
+    /// The job's longest round trip.
     pub round_trip: Duration,
     /// The peer that is watched while there is no coordinator, and when it last answered.
     watched: Option<(Member, Duration)>,
     /// When each peer that was pinged last answered, and whether it heard the coordinator then.
     answers: BTreeMap<Member, (Duration, bool)>,
-    /// The ranks that it last found to be silent.
+    /// The ranks that were silent at the latest check.
     silent: BTreeSet<Member>,
 }
 
@@ -42,7 +43,7 @@ impl State {
         self.hearing.round_trip
     }
 
-    /// What it answers to a ping.
+    /// This member's answer to a ping.
     pub fn pong(&self, now: Duration) -> Pong {
         Pong {
             left: self.over,
@@ -51,7 +52,7 @@ impl State {
         }
     }
 
-    /// Takes a peer's answer to a ping. `None` if it is known to be gone.
+    /// Handles a peer's answer to a ping. `pong` is `None` if the peer's process is gone.
     pub fn pinged(&mut self, peer: Member, pong: Option<Pong>, now: Duration) {
         let Some(Pong { hears_coordinator, fault, .. }) = pong else {
             let error = Error::lost(peer, "its process ended without closing its communicator");
@@ -81,8 +82,8 @@ impl State {
         self.hearing.watched = None;
     }
 
-    /// Whether it has heard the coordinator all through the last timeout. If not, its own network may be
-    /// why a peer was silent.
+    /// Whether this member has heard the coordinator throughout the last timeout. If not, its own
+    /// network may be why a peer was silent.
     pub(super) fn has_heard_steadily(&self, now: Duration) -> bool {
         let Hearing { heard, steady_since, .. } = self.hearing;
         now - heard < self.timeout() / 2 && now - steady_since >= self.timeout()
@@ -104,11 +105,11 @@ impl State {
             .max(Duration::from_micros(echo.round_trip_us))
             .min(allrail_grpc::RoundTrip::LONGEST);
         if before.is_none() {
-            // The others need it for the rest of start-up.
+            // Report the first measurement at once: the others need it for the rest of start-up.
             self.beat(now);
         }
         let silent = BTreeSet::from_iter(echo.silent);
-        // One line is enough. An elastic job's coordinator writes its own.
+        // Only the lowest rank on this side warns. In an elastic job the coordinator does instead.
         let me = self.setup.rank;
         let is_apart = |rank| silent.contains(&rank) != silent.contains(&me);
         let is_first = (0..me).all(|rank| is_apart(rank) || self.left.contains(&rank));
@@ -149,7 +150,7 @@ impl State {
             self.announce(News::Fault((&error).into()), now);
         } else if now - self.hearing.heard >= SILENCE_WARNING {
             let is_silent = now - heard >= SILENCE_WARNING;
-            // All ranks miss rank 0, and one line on each host is enough.
+            // Every rank notices that rank 0 is silent, so only the first on each host warns.
             let is_apart = |rank| !self.beside.get(rank as usize).is_some_and(|&beside| beside);
             let is_first = !self.needs_rank_0()
                 || (1..self.setup.rank).all(|rank| is_apart(rank) || self.left.contains(&rank));
@@ -169,13 +170,14 @@ impl State {
         }
     }
 
-    /// For each peer that has lately answered, whether it hears the coordinator.
+    /// For each peer that has answered recently, whether it hears the coordinator.
     fn recent_answers(&self, now: Duration) -> impl Iterator<Item = bool> {
         let answers = self.hearing.answers.values();
         answers.filter(move |(at, _)| now - *at < self.timeout() / 4).map(|&(_, hears)| hears)
     }
 
-    /// Whether it hears neither the coordinator nor another host, and the rest of the job outnumbers it.
+    /// Whether this member hears neither the coordinator nor another host, and its own host has
+    /// fewer than half of the ranks.
     fn is_cut_off(&self, now: Duration) -> bool {
         let since =
             (now.saturating_sub(SILENCE_WARNING.min(self.timeout()) / 2)).max(self.hearing.heard);
@@ -187,8 +189,8 @@ impl State {
             && present().all(|(rank, &is_local)| is_local || !has_answered(rank))
     }
 
-    /// With no coordinator to count heartbeats, each member watches the next. If the one that it depends on
-    /// is silent, it also asks some others, to find out whose fault that is.
+    /// While no coordinator counts heartbeats, each member pings the next. If the watched rank is
+    /// silent, the member also pings a few other hosts, to find out which side is cut off.
     fn ping_peers(&mut self, now: Duration) {
         let me = self.setup.rank;
         let size = self.beside.len() as u32;
@@ -212,8 +214,8 @@ impl State {
         self.actions.extend(peers.into_iter().map(Action::Ping));
     }
 
-    /// A member that was stopped or cut off for about the timeout has been given up on. Nobody could tell it,
-    /// so all that it sees is that the others have gone.
+    /// Blames this member for a lost peer, if this member was suspended or cut off for about the
+    /// timeout. The others have then dropped it without being able to tell it, and so seem lost.
     pub(super) fn take_blame(&self, error: Error, now: Duration) -> Error {
         let me = self.setup.rank;
         let timeout = self.timeout();
@@ -224,7 +226,7 @@ impl State {
         {
             error
         } else if self.just_suspended.is_some_and(is_long) {
-            // Or else the whole job was suspended, and what it has found is the cause.
+            // Keep the original error, which is the real cause if the whole job was suspended.
             let own = lost_to_silence(me, "sent no heartbeat", timeout);
             Error::blaming(
                 own.kind(),
