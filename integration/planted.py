@@ -30,8 +30,8 @@ BUGS = [
     (
         "a vote of an earlier epoch counts",
         f"{ELASTIC}/rounds.rs",
-        "epoch == self.ledger.epoch",
-        "epoch <= self.ledger.epoch",
+        "epoch == self.durable.epoch",
+        "epoch <= self.durable.epoch",
     ),
     (
         "a restart in the middle of a regroup is overlooked",
@@ -72,8 +72,8 @@ BUGS = [
     (
         "a coordinator that hears nobody drops everybody",
         f"{ELASTIC}/silence.rs",
-        "self.has_settled() && self.can_go_on(Some(seat))",
-        "self.tenants.contains_key(&seat)",
+        "self.is_stable() && self.can_continue(Some(seat))",
+        "self.occupants.contains_key(&seat)",
     ),
     (
         "a barrier goes on waiting in a new epoch",

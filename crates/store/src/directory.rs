@@ -78,7 +78,7 @@ impl Directory {
     }
 
     /// Records in the manifest that the directory belongs to `store`, and syncs that.
-    pub fn dedicate(&mut self, store: u64) -> io::Result<()> {
+    pub fn assign_to(&mut self, store: u64) -> io::Result<()> {
         create_folders(&self.shards())?;
         if std::mem::replace(&mut self.store, store) == store {
             return Ok(());

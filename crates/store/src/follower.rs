@@ -1,8 +1,8 @@
 //! The side of each call on the ranks other than 0.
 
-use crate::holder::{Holder, Shards};
-use crate::leader::Answer;
-use crate::post::Inbox;
+use crate::leader::CallResult;
+use crate::local::{LocalShards, Shards};
+use crate::orders::OrderReceiver;
 use crate::{Key, StoreGroup};
 use allrail_proto::store_call::Kind;
 use allrail_proto::store_order::Body;
@@ -20,16 +20,17 @@ pub enum RankActivity<'a> {
 /// Carries out the orders of one call. The outer error ends the store.
 pub fn follow(
     group: &dyn StoreGroup,
-    holder: &mut Holder,
-    inbox: &Inbox,
+    local: &mut LocalShards,
+    receiver: &OrderReceiver,
     activity: RankActivity,
-    program: &mut dyn Shards,
-) -> Result<Result<Answer>> {
+    callbacks: &mut dyn Shards,
+) -> Result<Result<CallResult>> {
+    let leader = group.members()[0];
     let serving = activity == RankActivity::Serving;
     let mut keys = Vec::new();
     let mut timeout = group.timeout().filter(|_| !serving);
     loop {
-        let order = inbox.next(group, timeout)?;
+        let order = receiver.next(leader, |member| group.check(member), timeout)?;
         // After the first order, wait twice as long: rank 0 knows better who is late, so it should
         // time out first.
         timeout = timeout.and(group.timeout()).map(|timeout| timeout.saturating_mul(2));
@@ -39,7 +40,6 @@ pub fn follow(
                 if (first.kind, &first.key, &first.shorter)
                     != (own.kind, &own.key, &own.shorter) =>
             {
-                let leader = group.members()[0];
                 let me = group.members()[group.rank()];
                 let message = format!(
                     "rank {me} wants to {}, but rank {leader} to {}",
@@ -49,15 +49,15 @@ pub fn follow(
                 let fault = Some((&Error::blaming(ErrorKind::Mismatch, &[me], message)).into());
                 StoreReply { fault, ..StoreReply::default() }
             }
-            _ => holder.perform(&order, program),
+            _ => local.perform(&order, callbacks),
         };
-        inbox.answer(order.number, StoreReply { serving, ..reply });
+        receiver.answer(order.number, StoreReply { serving, ..reply });
         match order.body {
             Some(Body::Keys(page)) if !serving => {
                 keys.extend(page.keys.iter().map(|key| Key::decode(key)))
             }
             Some(Body::Outcome(outcome)) => {
-                let answer = Answer { found: outcome.found, keys };
+                let answer = CallResult { found: outcome.found, keys };
                 return Ok(outcome.fault.map_or(Ok(answer), |fault| Err((&fault).into())));
             }
             _ => {}

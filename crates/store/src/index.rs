@@ -197,13 +197,9 @@ impl Index {
             if let Some(Record { id, key, nonce, cost, lengths }) = added {
                 ids.insert(&key[..], id)?;
                 records.insert(id, (&key[..], *nonce, *cost, lengths.clone()))?;
-                let Totals { store, highest, time, cost: before } = totals;
-                totals = Totals {
-                    store,
-                    highest: highest.max(*id),
-                    time: time + 1,
-                    cost: before + cost,
-                };
+                totals.highest = totals.highest.max(*id);
+                totals.time += 1;
+                totals.cost += cost;
                 times.push((*id, Some(totals.time)));
             }
             for (id, time) in times {

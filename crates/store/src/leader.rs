@@ -1,7 +1,7 @@
 //! Rank 0's side of each call: the orders that it gives, and when it changes the index.
 
-use crate::holder::{Holder, Shards};
 use crate::index::{self, Index, Record};
+use crate::local::{LocalShards, Shards};
 use crate::{Key, StoreGroup, storage};
 use allrail_proto::store_call::Kind;
 use allrail_proto::store_order::Body;
@@ -16,7 +16,7 @@ use std::time::Duration;
 const MAX_RECORDS: usize = 4096;
 const PAGE_BYTES: usize = 1 << 20;
 /// A put leaves this much of rank 0's disk free, so that the index can always be changed.
-const HEADROOM: u64 = 512 << 10;
+const MIN_FREE_BYTES: u64 = 512 << 10;
 /// How long rank 0 tries to tell the other ranks that the store has ended.
 const END_LIMIT: Duration = Duration::from_secs(2);
 
@@ -36,17 +36,17 @@ pub struct Leader {
 
 /// What a call returns, apart from the bytes that go to the callbacks.
 #[derive(Default)]
-pub struct Answer {
+pub struct CallResult {
     pub found: Option<u64>,
     pub keys: Vec<Key>,
 }
 
 /// One call in progress.
-pub struct Turn<'a> {
+pub struct LeaderCall<'a> {
     leader: &'a mut Leader,
     group: &'a dyn StoreGroup,
-    holder: &'a mut Holder,
-    program: &'a mut dyn Shards,
+    local: &'a mut LocalShards,
+    callbacks: &'a mut dyn Shards,
     /// Whether the call is a list or a lookup, which leaves out the ranks that only serve.
     is_query: bool,
     /// The shards to remove, and the record whose shards to confirm, when the call ends.
@@ -75,17 +75,17 @@ impl Leader {
         }
     }
 
-    pub fn turn<'a>(
+    pub fn begin_call<'a>(
         &'a mut self,
         group: &'a dyn StoreGroup,
-        holder: &'a mut Holder,
-        program: &'a mut dyn Shards,
-    ) -> Turn<'a> {
-        Turn {
+        local: &'a mut LocalShards,
+        callbacks: &'a mut dyn Shards,
+    ) -> LeaderCall<'a> {
+        LeaderCall {
             leader: self,
             group,
-            holder,
-            program,
+            local,
+            callbacks,
             is_query: false,
             remove: Vec::new(),
             settle: None,
@@ -97,8 +97,8 @@ impl Leader {
     }
 
     /// The number of served records, the number of damaged records, and the bytes that all take.
-    pub fn tally(&mut self) -> Result<[u64; 3]> {
-        let all = self.index(|index| index.count())?;
+    pub fn counts(&mut self) -> Result<[u64; 3]> {
+        let all = self.with_index(|index| index.count())?;
         let damaged = self.damaged.len() as u64;
         Ok([all - damaged, damaged, self.index.totals.cost])
     }
@@ -110,44 +110,50 @@ impl Leader {
         let order = StoreOrder { channel, number: u64::MAX, body, remove: Vec::new() };
         let orders = self.members[1..].iter().map(|&member| (member, order.clone()));
         let limit = group.post().stretch(END_LIMIT);
-        let _ = group.post().dispatch(orders.collect()).collect(group, Some(limit));
-        self.index(Index::store_uses)
+        let _ = group
+            .post()
+            .dispatch(orders.collect())
+            .collect(|member| group.check(member), Some(limit));
+        self.with_index(Index::store_uses)
     }
 
-    fn index<T>(&mut self, act: impl FnOnce(&mut Index) -> index::Result<T>) -> Result<T> {
+    fn with_index<T>(&mut self, act: impl FnOnce(&mut Index) -> index::Result<T>) -> Result<T> {
         let outcome = act(&mut self.index);
         outcome.map_err(|cause| {
-            self.give_up(storage(self.members[0], format_args!("the index has failed: {cause}")))
+            self.fail(storage(self.members[0], format_args!("the index has failed: {cause}")))
         })
     }
 
-    fn give_up(&mut self, error: Error) -> Error {
+    fn fail(&mut self, error: Error) -> Error {
         self.failure.get_or_insert(error).clone()
     }
 
     fn change(&mut self, removed: &[u64], added: Option<&Record>) -> Result<()> {
-        self.index(|index| index.change(removed, added))?;
+        self.with_index(|index| index.change(removed, added))?;
         removed.iter().for_each(|id| _ = self.damaged.remove(id));
         Ok(())
     }
 }
 
-impl Turn<'_> {
+impl LeaderCall<'_> {
     /// Has every rank check its shards against the index, and remove its leftovers.
-    pub fn open(mut self) -> Result<Answer> {
+    pub fn open(mut self) -> Result<CallResult> {
         let outcome = self.audit();
-        self.finish(outcome.map(|()| Answer::default()))
+        self.finish(outcome.map(|()| CallResult::default()))
     }
 
-    pub fn call(mut self, call: &StoreCall) -> Result<Answer> {
+    pub fn call(mut self, call: &StoreCall) -> Result<CallResult> {
         self.is_query = matches!(call.kind(), Kind::List | Kind::Lookup);
         let outcome = self.carry_out(call);
         self.finish(outcome)
     }
 
-    fn carry_out(&mut self, call: &StoreCall) -> Result<Answer> {
-        let record =
-            if self.is_query { None } else { self.leader.index(|index| index.get(&call.key))? };
+    fn carry_out(&mut self, call: &StoreCall) -> Result<CallResult> {
+        let record = if self.is_query {
+            None
+        } else {
+            self.leader.with_index(|index| index.get(&call.key))?
+        };
         let kind = call.kind();
         let id = record.as_ref().map(|record| record.id);
         let is_read = matches!(kind, Kind::Get | Kind::Truncate);
@@ -175,17 +181,17 @@ impl Turn<'_> {
                 let nonce = u64::from_le_bytes(allrail_wire::random()?);
                 self.put(Record { id, key: call.key.clone(), nonce, cost, lengths }, old)?
             }
-            (Kind::Get, Some(record)) => self.leader.index(|index| index.touch(record.id))?,
+            (Kind::Get, Some(record)) => self.leader.with_index(|index| index.touch(record.id))?,
             (Kind::Truncate, Some(record)) => {
                 self.truncate(Record { key: call.shorter.clone(), cost, lengths, ..record })?
             }
             (Kind::Delete, Some(record)) => {
-                self.forget(&[record.id])?;
+                self.remove_from_index(&[record.id])?;
                 self.remove = vec![record.id];
             }
             _ => {}
         }
-        Ok(Answer { found: id.map(|_| 0), keys: Vec::new() })
+        Ok(CallResult { found: id.map(|_| 0), keys: Vec::new() })
     }
 
     /// Evicts records to make room, and writes the new one. The key's `old` record and the newest
@@ -193,7 +199,7 @@ impl Turn<'_> {
     /// checkpoint.
     fn put(&mut self, record: Record, old: Option<Record>) -> Result<()> {
         let newest = self.leader.index.newest(|id| !self.leader.damaged.contains_key(&id));
-        let newest = self.leader.index(|_| newest)?;
+        let newest = self.leader.with_index(|_| newest)?;
         let newest = newest.filter(|newest| old.as_ref().is_none_or(|old| old.id != newest.id));
         let kept = [(&old, "the one that it replaces"), (&newest, "the newest record")];
         let kept =
@@ -211,13 +217,14 @@ impl Turn<'_> {
         let spared = Vec::from_iter(kept.iter().map(|(kept, _)| kept.id));
         let old = old.map(|old| old.id);
         while let Some(needed @ 1..) = self.leader.index.totals.cost.checked_sub(capacity - cost) {
-            let evicted = self.leader.index(|index| index.oldest(needed, MAX_RECORDS, &spared))?;
-            self.forget(&evicted)?;
+            let evicted =
+                self.leader.with_index(|index| index.oldest(needed, MAX_RECORDS, &spared))?;
+            self.remove_from_index(&evicted)?;
             self.round(&evicted, |_| None)?;
         }
         self.remove = vec![record.id];
         first_fault(&self.round(&[], |rank| Some(Body::Write(record.shard(rank))))?)?;
-        if self.is_cramped(record.key.len()) {
+        if self.is_disk_nearly_full(record.key.len()) {
             return Err(storage(self.leader.members[0], "too little space is left for the index"));
         }
         self.leader.change(old.as_slice(), Some(&record))?;
@@ -227,33 +234,38 @@ impl Turn<'_> {
     }
 
     /// Whether rank 0's disk may be too full for the index to take a key of this length.
-    fn is_cramped(&self, key_bytes: usize) -> bool {
-        self.holder.directory.free_bytes().is_ok_and(|free| free < HEADROOM + 4 * key_bytes as u64)
+    fn is_disk_nearly_full(&self, key_bytes: usize) -> bool {
+        self.local
+            .directory
+            .free_bytes()
+            .is_ok_and(|free| free < MIN_FREE_BYTES + 4 * key_bytes as u64)
     }
 
     /// Removes records from the index. On a full disk, rank 0 deletes their files first to make
     /// room for the change. A kill may then leave those records damaged instead of gone.
-    fn forget(&mut self, ids: &[u64]) -> Result<()> {
-        if self.is_cramped(0) {
-            self.holder
-                .perform(&StoreOrder { remove: ids.into(), ..StoreOrder::default() }, self.program);
+    fn remove_from_index(&mut self, ids: &[u64]) -> Result<()> {
+        if self.is_disk_nearly_full(0) {
+            self.local.perform(
+                &StoreOrder { remove: ids.into(), ..StoreOrder::default() },
+                self.callbacks,
+            );
         }
         self.leader.change(ids, None)
     }
 
     /// Stores the truncated `record`, replacing any other record that has its new key.
     fn truncate(&mut self, record: Record) -> Result<()> {
-        let rival = self.leader.index(|index| index.get(&record.key))?;
-        let rival = rival.map(|rival| rival.id).filter(|&id| id != record.id);
-        self.leader.change(&[&[record.id], rival.as_slice()].concat(), Some(&record))?;
-        self.remove = Vec::from_iter(rival);
+        let replaced = self.leader.with_index(|index| index.get(&record.key))?;
+        let replaced = replaced.map(|replaced| replaced.id).filter(|&id| id != record.id);
+        self.leader.change(&[&[record.id], replaced.as_slice()].concat(), Some(&record))?;
+        self.remove = Vec::from_iter(replaced);
         self.settle = Some(record);
         Ok(())
     }
 
-    fn list(&mut self) -> Result<Answer> {
+    fn list(&mut self) -> Result<CallResult> {
         let keys = self.leader.index.keys(|id| !self.leader.damaged.contains_key(&id));
-        let keys = self.leader.index(|_| keys)?;
+        let keys = self.leader.with_index(|_| keys)?;
         let mut bytes = 0;
         for page in keys.split_inclusive(|key| {
             bytes = if bytes >= PAGE_BYTES { 0 } else { bytes } + key.len() + 4;
@@ -261,20 +273,23 @@ impl Turn<'_> {
         }) {
             self.round(&[], |_| Some(Body::Keys(StoreKeys { keys: page.to_vec() })))?;
         }
-        Ok(Answer { found: None, keys: keys.into_iter().map(|key| Key::decode(&key)).collect() })
+        Ok(CallResult {
+            found: None,
+            keys: keys.into_iter().map(|key| Key::decode(&key)).collect(),
+        })
     }
 
-    fn look_up(&mut self, query: &[u8]) -> Result<Answer> {
+    fn look_up(&mut self, query: &[u8]) -> Result<CallResult> {
         let found =
             self.leader.index.longest_prefix(query, |id| !self.leader.damaged.contains_key(&id));
-        let found = self.leader.index(|_| found)?;
-        Ok(Answer { found: found.map(|(bytes, _)| bytes as u64 / 4), keys: Vec::new() })
+        let found = self.leader.with_index(|_| found)?;
+        Ok(CallResult { found: found.map(|(bytes, _)| bytes as u64 / 4), keys: Vec::new() })
     }
 
     fn audit(&mut self) -> Result<()> {
         let mut first = Some(0);
         while let Some(from) = first {
-            let records = self.leader.index(|index| index.records(from, MAX_RECORDS))?;
+            let records = self.leader.with_index(|index| index.records(from, MAX_RECORDS))?;
             let last = records.last().map_or(u64::MAX, |record| record.id);
             let shards = |rank| records.iter().map(|record| record.shard(rank)).collect();
             let replies = self
@@ -294,7 +309,7 @@ impl Turn<'_> {
     }
 
     /// Sends the call's outcome to the ranks. The outcome stands even if some rank does not get it.
-    fn finish(mut self, outcome: Result<Answer>) -> Result<Answer> {
+    fn finish(mut self, outcome: Result<CallResult>) -> Result<CallResult> {
         if self.leader.failure.is_none() {
             let remove = std::mem::take(&mut self.remove);
             let settle = self.settle.take();
@@ -326,14 +341,12 @@ impl Turn<'_> {
         let others = leader.members.iter().enumerate().skip(1);
         let others =
             others.filter(|(_, member)| !self.is_query || !leader.serving.contains(member));
-        let dispatch = self
-            .group
-            .post()
-            .dispatch(others.map(|(rank, &member)| (member, order(rank))).collect());
-        let own = self.holder.perform(&order(0), self.program);
+        let orders = others.map(|(rank, &member)| (member, order(rank))).collect();
+        let dispatch = self.group.post().dispatch(orders);
+        let own = self.local.perform(&order(0), self.callbacks);
         let mut replies = dispatch
-            .collect(self.group, self.group.timeout())
-            .map_err(|error| leader.give_up(error))?;
+            .collect(|member| self.group.check(member), self.group.timeout())
+            .map_err(|error| leader.fail(error))?;
         leader
             .serving
             .extend(replies.iter().filter(|(_, reply)| reply.serving).map(|(&member, _)| member));

@@ -6,19 +6,19 @@
 
 mod directory;
 mod follower;
-mod holder;
 mod index;
-mod join;
 mod key;
 mod leader;
-mod post;
+mod local;
+mod open;
+mod orders;
 mod shard;
 mod store;
 
-pub use holder::Shards;
-pub use join::{Offer, open, open_local};
 pub use key::Key;
-pub use post::{Post, service};
+pub use local::Shards;
+pub use open::{Offer, open, open_local};
+pub use orders::{Post, service};
 pub use shard::Shard;
 pub use store::Store;
 
@@ -50,9 +50,6 @@ fn storage(member: Member, cause: impl std::fmt::Display) -> Error {
 
 /// A copy of `error` with another message.
 fn reworded(error: &Error, message: String) -> Error {
-    Error::blaming(
-        error.kind(),
-        &Vec::from_iter(error.ranks().iter().map(|&rank| rank as Member)),
-        message,
-    )
+    let ranks = Vec::from_iter(error.ranks().iter().map(|&rank| rank as Member));
+    Error::blaming(error.kind(), &ranks, message)
 }

@@ -207,33 +207,33 @@ impl Shard {
         self.shard.length
     }
 
-    fn load(&self, room: &mut [u8]) -> io::Result<()> {
+    fn load(&self, buffer: &mut [u8]) -> io::Result<()> {
         let block = self.position / BLOCK;
         let mut stored = [0; 8];
         let mut load = || {
             self.file.read_exact_at(&mut stored, HEADER + 8 * block).map_err(cut_short)?;
             self.file
-                .read_exact_at(room, self.layout.start() + block * BLOCK)
+                .read_exact_at(buffer, self.layout.start() + block * BLOCK)
                 .map_err(cut_short)?;
             let wrong = || damage(format!("the checksum at byte {} is wrong", block * BLOCK));
-            (checksum(self.shard.nonce, block, room) == stored).then_some(()).ok_or_else(wrong)
+            (checksum(self.shard.nonce, block, buffer) == stored).then_some(()).ok_or_else(wrong)
         };
         load().inspect_err(|cause| {
-            room.fill(0);
+            buffer.fill(0);
             self.failure.get_or_init(|| cause.to_string());
         })
     }
 }
 
 impl Read for Shard {
-    fn read(&mut self, room: &mut [u8]) -> io::Result<usize> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let offset = self.position % BLOCK;
         let size = (self.layout.0 - (self.position - offset)).min(BLOCK) as usize;
-        let count =
-            (self.shard.length - self.position).min(BLOCK - offset).min(room.len() as u64) as usize;
+        let count = (self.shard.length - self.position).min(BLOCK - offset).min(buffer.len() as u64)
+            as usize;
         match (offset, count) {
             (_, 0) => {}
-            (0, count) if count == size => self.load(&mut room[..size])?,
+            (0, count) if count == size => self.load(&mut buffer[..size])?,
             _ => {
                 if offset == 0 {
                     let mut block = std::mem::take(&mut self.block);
@@ -241,7 +241,7 @@ impl Read for Shard {
                     self.load(&mut block)?;
                     self.block = block;
                 }
-                room[..count].copy_from_slice(&self.block[offset as usize..][..count]);
+                buffer[..count].copy_from_slice(&self.block[offset as usize..][..count]);
             }
         }
         self.position += count as u64;
@@ -285,9 +285,9 @@ mod tests {
 
             let read = |all: &mut Vec<u8>| {
                 let mut shard = Shard::open(file.try_clone()?, StoredShard { length, ..shard }, 3)?;
-                let mut room = vec![0; piece];
-                while let count @ 1.. = shard.read(&mut room)? {
-                    all.extend(&room[..count]);
+                let mut buffer = vec![0; piece];
+                while let count @ 1.. = shard.read(&mut buffer)? {
+                    all.extend(&buffer[..count]);
                 }
                 io::Result::Ok(())
             };

@@ -1,9 +1,9 @@
 //! The calls of an open store.
 
 use crate::follower::{RankActivity, describe, follow};
-use crate::holder::{Holder, Shards};
-use crate::leader::{Answer, Leader};
-use crate::post::Inbox;
+use crate::leader::{CallResult, Leader};
+use crate::local::{LocalShards, Shards};
+use crate::orders::OrderReceiver;
 use crate::{Key, Shard, StoreGroup, reworded};
 use allrail_proto::StoreCall;
 use allrail_proto::store_call::Kind;
@@ -20,7 +20,7 @@ use std::io::{self, Read, Write};
 pub struct Store {
     /// `None` once the store has ended. The order closes the index before the directory is
     /// unlocked.
-    role: Option<(Role, Holder)>,
+    role: Option<(Role, LocalShards)>,
     group: Box<dyn StoreGroup>,
     capacity: u64,
     /// Set during a call. It stays set if a callback panics.
@@ -31,20 +31,20 @@ pub struct Store {
 
 pub enum Role {
     Leader(Box<Leader>),
-    Follower(Inbox),
+    Follower(OrderReceiver),
 }
 
 type Supply<'a> = Box<dyn FnOnce(&mut dyn Write) -> io::Result<()> + 'a>;
 
 /// The callbacks for one call that this rank makes itself.
 #[derive(Default)]
-struct Part<'a> {
+struct OwnCall<'a> {
     length: u64,
     supply: Option<Supply<'a>>,
     receive: Option<Box<dyn FnOnce(Shard) -> io::Result<()> + 'a>>,
 }
 
-impl Shards for Part<'_> {
+impl Shards for OwnCall<'_> {
     fn length(&mut self, _: &Key) -> io::Result<u64> {
         Ok(self.length)
     }
@@ -66,18 +66,18 @@ impl Store {
     /// Audits the shards. On rank 0 it also returns the [counts](Leader::counts) of records.
     pub(crate) fn open(
         role: Role,
-        holder: Holder,
+        local: LocalShards,
         group: Box<dyn StoreGroup>,
         capacity: u64,
     ) -> Result<(Self, Option<[u64; 3]>)> {
         let mut this =
-            Self { role: Some((role, holder)), group, capacity, is_busy: false, end: closed() };
-        this.run(RankActivity::Opening, &mut Part::default())?;
-        let tally = match &mut this.role {
-            Some((Role::Leader(leader), _)) => Some(leader.tally()?),
+            Self { role: Some((role, local)), group, capacity, is_busy: false, end: closed() };
+        this.run(RankActivity::Opening, &mut OwnCall::default())?;
+        let counts = match &mut this.role {
+            Some((Role::Leader(leader), _)) => Some(leader.counts()?),
             _ => None,
         };
-        Ok((this, tally))
+        Ok((this, counts))
     }
 
     pub(crate) fn report(&self, line: &str) {
@@ -102,7 +102,7 @@ impl Store {
         length: u64,
         supply: impl FnOnce(&mut dyn Write) -> io::Result<()>,
     ) -> Result<()> {
-        let part = Part { length, supply: Some(Box::new(supply)), receive: None };
+        let part = OwnCall { length, supply: Some(Box::new(supply)), receive: None };
         self.call(Kind::Put, Some(key.into()), None, part).map(drop)
     }
 
@@ -123,12 +123,8 @@ impl Store {
     ) -> Result<Option<T>> {
         let mut value = None;
         let receive = Box::new(|shard| receive(shard).map(|own| value = Some(own)));
-        self.call(
-            Kind::Get,
-            Some(key.into()),
-            None,
-            Part { receive: Some(receive), ..Part::default() },
-        )?;
+        let part = OwnCall { receive: Some(receive), ..OwnCall::default() };
+        self.call(Kind::Get, Some(key.into()), None, part)?;
         Ok(value)
     }
 
@@ -149,23 +145,23 @@ impl Store {
             let message = format!("cannot truncate {key}: it does not start with {shorter}");
             return Err(self.refuse(Error::invalid(message)));
         }
-        let part = Part { length, ..Part::default() };
+        let part = OwnCall { length, ..OwnCall::default() };
         Ok(self.call(Kind::Truncate, Some(key), Some(shorter), part)?.found.is_some())
     }
 
     /// Removes a record, and returns whether there was one.
     pub fn delete(&mut self, key: impl Into<Key>) -> Result<bool> {
-        Ok(self.call(Kind::Delete, Some(key.into()), None, Part::default())?.found.is_some())
+        Ok(self.call(Kind::Delete, Some(key.into()), None, OwnCall::default())?.found.is_some())
     }
 
     /// Every key in order, names first.
     pub fn list(&mut self) -> Result<Vec<Key>> {
-        Ok(self.call(Kind::List, None, None, Part::default())?.keys)
+        Ok(self.call(Kind::List, None, None, OwnCall::default())?.keys)
     }
 
     /// The greatest `n` for which `tokens[..n]` is the key of a record.
     pub fn longest_prefix(&mut self, tokens: &[u32]) -> Result<Option<usize>> {
-        let answer = self.call(Kind::Lookup, Some(tokens.into()), None, Part::default())?;
+        let answer = self.call(Kind::Lookup, Some(tokens.into()), None, OwnCall::default())?;
         Ok(answer.found.map(|count| tokens.len().min(count as usize)))
     }
 
@@ -195,7 +191,7 @@ impl Store {
     pub fn refuse(&mut self, error: Error) -> Error {
         let mut reason = error.to_string();
         reason.truncate(reason.floor_char_boundary(1024));
-        let _ = self.call(Kind::Unspecified, Some(reason.into()), None, Part::default());
+        let _ = self.call(Kind::Unspecified, Some(reason.into()), None, OwnCall::default());
         error
     }
 
@@ -215,8 +211,8 @@ impl Store {
         kind: Kind,
         key: Option<Key>,
         shorter: Option<Key>,
-        mut part: Part,
-    ) -> Result<Answer> {
+        mut part: OwnCall,
+    ) -> Result<CallResult> {
         let encode = |key: Option<Key>| key.as_ref().map_or(Ok(Vec::new()), Key::encode);
         let call = StoreCall {
             kind: kind.into(),
@@ -228,12 +224,12 @@ impl Store {
         outcome.map_err(|error| reworded(&error, format!("cannot {}: {error}", describe(&call))))
     }
 
-    fn run(&mut self, activity: RankActivity, program: &mut dyn Shards) -> Result<Answer> {
+    fn run(&mut self, activity: RankActivity, callbacks: &mut dyn Shards) -> Result<CallResult> {
         if self.is_busy {
             self.leave()?;
         }
         let Self { role, group, is_busy, end, .. } = self;
-        let (role, holder) = role.as_mut().ok_or_else(|| end.clone())?;
+        let (role, local) = role.as_mut().ok_or_else(|| end.clone())?;
         let is_alone = matches!(role, Role::Leader(leader) if leader.is_alone());
         *is_busy = true;
         let (outcome, end) = match role {
@@ -241,18 +237,20 @@ impl Store {
                 (Err(error.clone()), Some(error))
             }
             Role::Leader(leader) => {
-                let turn = leader.turn(&**group, holder, program);
+                let leader_call = leader.begin_call(&**group, local, callbacks);
                 let outcome = if let RankActivity::Calling(call) = activity {
-                    turn.call(call)
+                    leader_call.call(call)
                 } else {
-                    turn.open()
+                    leader_call.open()
                 };
                 (outcome, leader.failure.clone())
             }
-            Role::Follower(inbox) => match follow(&**group, holder, inbox, activity, program) {
-                Ok(outcome) => (outcome, None),
-                Err(error) => (Err(error.clone()), Some(error)),
-            },
+            Role::Follower(receiver) => {
+                match follow(&**group, local, receiver, activity, callbacks) {
+                    Ok(outcome) => (outcome, None),
+                    Err(error) => (Err(error.clone()), Some(error)),
+                }
+            }
         };
         *is_busy = false;
         if let Some(error) = end {
@@ -276,7 +274,7 @@ impl Drop for Store {
 impl std::fmt::Debug for Store {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match &self.role {
-            Some((_, holder)) => write!(f, "a store in {}", holder.directory.shards().display()),
+            Some((_, local)) => write!(f, "a store in {}", local.directory.shards().display()),
             None => write!(f, "a store that has ended: {}", self.end),
         }
     }

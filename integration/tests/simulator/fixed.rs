@@ -1,6 +1,6 @@
 //! The engines of a fixed job, under every kind of call.
 
-use crate::Seed;
+use crate::SeedGuard;
 use crate::network::Cluster;
 use allrail_engine::{Details, GroupIndex, Helper, Memory, Message, Request};
 use allrail_rail::Span;
@@ -105,7 +105,7 @@ fn program(cluster: &mut Cluster<usize>) -> Vec<Call> {
 
 /// Returns how many links were reset.
 fn run(seed: u64, prepare: fn(&mut Cluster<usize>)) -> u32 {
-    let _seed = Seed(seed);
+    let _seed = SeedGuard(seed);
     let mut cluster = Cluster::<usize>::fixed(seed);
     prepare(&mut cluster);
     let size = cluster.engines.len();
@@ -166,8 +166,8 @@ fn no_peer_is_lost_to_seconds_of_queue_or_to_starved_processes() {
     for seed in seeds {
         run(seed, |cluster| {
             cluster.reset_one_in = 0;
-            cluster.has_kernel = true;
-            cluster.pace = Duration::from_millis(1);
+            cluster.has_tcp_info = true;
+            cluster.step_time = Duration::from_millis(1);
             cluster.bandwidth = Some(cluster.rng.u32(200..5000));
             cluster.queue = Duration::from_millis(cluster.rng.u64(..4000));
             cluster.starvation = Duration::from_secs(cluster.rng.u64(..5));

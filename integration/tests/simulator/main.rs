@@ -1,7 +1,7 @@
 //! The state machines on virtual time, with faults that a seed decides. `SEED=n` replays one run.
 #![allow(unsafe_code)]
 
-mod cable;
+mod connection;
 mod elastic;
 mod fixed;
 mod network;
@@ -13,9 +13,9 @@ fn variable(name: &str) -> Option<u64> {
 }
 
 /// Names the seed if its run panics.
-struct Seed(u64);
+struct SeedGuard(u64);
 
-impl Drop for Seed {
+impl Drop for SeedGuard {
     fn drop(&mut self) {
         if std::thread::panicking() {
             eprintln!("replay it with SEED={}", self.0);

@@ -1,7 +1,7 @@
 //! Engines joined by links and relays that queue, delay, split and lose frames, and that break or fall
 //! silent, as a seed decides.
 
-use crate::cable::{Cable, End, Frame};
+use crate::connection::{Connection, End, Frame};
 use allrail_engine::{
     Engine, Event, Limits, LinkEvent, LinkState, LinkTimeouts, Reason, Rules, Way,
 };
@@ -44,15 +44,15 @@ pub struct Cluster<T> {
     pub bandwidth: Option<u32>,
     pub queue: Duration,
     /// Whether a sender learns what its peer's kernel has acknowledged, as on TCP.
-    pub has_kernel: bool,
+    pub has_tcp_info: bool,
     /// The longest that a process goes without a processor, which happens about once a second.
     pub starvation: Duration,
     /// The time that each step takes.
-    pub pace: Duration,
+    pub step_time: Duration,
     /// The rules that all engines share.
     rules: Rules,
     seats: Vec<Position>,
-    cables: Vec<Cable>,
+    connections: Vec<Connection>,
     /// How many links each pair is to have.
     paths: u16,
     relays: bool,
@@ -91,12 +91,12 @@ impl<T> Cluster<T> {
             },
             bandwidth: None,
             queue: Duration::ZERO,
-            has_kernel: rng.bool(),
+            has_tcp_info: rng.bool(),
             starvation: Duration::ZERO,
-            pace: Duration::from_micros(100),
+            step_time: Duration::from_micros(100),
             rules: Rules { epoch: 0, networks, limits, strict, deterministic, lanes: 1 },
             seats: (0..size).map(|_| Position { host: rng.u32(..3), place: rng.u32(..) }).collect(),
-            cables: Vec::new(),
+            connections: Vec::new(),
             paths: rng.u16(1..=3),
             relays: rng.bool(),
             generation: 0,
@@ -151,8 +151,8 @@ impl<T> Cluster<T> {
     pub fn cut(&mut self, member: usize, leads_to: impl Fn(&Engine<T>, Option<u32>) -> bool) {
         let engine = &self.engines[member];
         for (link, ..) in engine.links().filter(|link| leads_to(engine, link.2)) {
-            if let Some((cable, side)) = self.find(member, link) {
-                self.cables[cable].ends[side].close();
+            if let Some((connection, side)) = self.find(member, link) {
+                self.connections[connection].ends[side].close();
             }
         }
     }
@@ -182,15 +182,18 @@ impl<T> Cluster<T> {
 
     /// Advances time by one step, and makes a little random progress.
     pub fn step(&mut self) {
-        NOW.set(NOW.get() + self.pace);
+        NOW.set(NOW.get() + self.step_time);
         if NOW.get() - self.watched_at >= WATCH_TICK {
             self.watched_at = NOW.get();
             if let Some(bytes) = self.bandwidth {
                 (0..self.hosts.len()).for_each(|member| self.share(member, bytes));
             }
-            for cable in 0..self.cables.len() {
-                if !self.is_silent(cable) {
-                    self.cables[cable].ends.iter_mut().for_each(|end| end.acknowledge(NOW.get()));
+            for connection in 0..self.connections.len() {
+                if !self.is_silent(connection) {
+                    self.connections[connection]
+                        .ends
+                        .iter_mut()
+                        .for_each(|end| end.acknowledge(NOW.get()));
                 }
             }
             for member in self.living.clone() {
@@ -220,41 +223,43 @@ impl<T> Cluster<T> {
             };
             self.connect(member, peer, Some(relay).filter(relays));
         }
-        self.cables.retain(|cable| cable.ends.iter().any(|end| end.link.is_some()));
-        for _ in 0..self.cables.len().min(3) {
-            let cable = self.rng.usize(..self.cables.len());
+        self.connections.retain(|connection| connection.ends.iter().any(|end| end.link.is_some()));
+        for _ in 0..self.connections.len().min(3) {
+            let connection = self.rng.usize(..self.connections.len());
             let side = self.rng.usize(..2);
-            let ends = &self.cables[cable].ends;
-            let silent = self.is_silent(cable);
+            let ends = &self.connections[connection].ends;
+            let silent = self.is_silent(connection);
             match self.rng.bool() {
                 _ if !self.is_awake(ends[side].member) => {}
                 heard if self.reset_one_in > 0 && self.rng.u32(..3 * self.reset_one_in) == 0 => {
                     self.resets += 1;
-                    self.cables[cable].silent_until = NOW.get()
+                    self.connections[connection].silent_until = NOW.get()
                         + Duration::from_micros(self.rng.u64(..1_200_000)) * u32::from(!heard);
                     if heard || self.rng.bool() {
-                        self.fence(cable, side);
+                        self.fence(connection, side);
                     }
                 }
-                true => self.transmit(cable, side),
+                true => self.transmit(connection, side),
                 false if silent => {}
-                false => self.deliver(cable, side),
+                false => self.deliver(connection, side),
             }
         }
     }
 
-    fn is_silent(&self, cable: usize) -> bool {
-        let Cable { ends, silent_until } = &self.cables[cable];
+    fn is_silent(&self, connection: usize) -> bool {
+        let Connection { ends, silent_until } = &self.connections[connection];
         let isolated_until = ends.iter().map(|end| self.hosts[end.member].isolated_until);
         isolated_until.fold(*silent_until, Duration::max) > NOW.get()
     }
 
     /// Divides one tick's `bytes` among a host's links. Its queue grows for as long as they want more.
     fn share(&mut self, member: usize, bytes: u32) {
-        let far_ends = self.cables.iter_mut().filter_map(|cable| {
-            let side =
-                cable.ends.iter().position(|end| end.member == member && end.link.is_some())?;
-            Some(&mut cable.ends[1 - side]).filter(|end| end.has_unsent())
+        let far_ends = self.connections.iter_mut().filter_map(|connection| {
+            let side = connection
+                .ends
+                .iter()
+                .position(|end| end.member == member && end.link.is_some())?;
+            Some(&mut connection.ends[1 - side]).filter(|end| end.has_unsent())
         });
         let mut busy = Vec::from_iter(far_ends);
         let delay = &mut self.hosts[member].delay;
@@ -279,8 +284,9 @@ impl<T> Cluster<T> {
     }
 
     fn observe(&mut self, member: usize, link: LinkId) {
-        if let Some((cable, side)) = self.find(member, link).filter(|_| self.has_kernel) {
-            self.engines[member].observe(link, self.cables[cable].health(side, NOW.get()));
+        if let Some((connection, side)) = self.find(member, link).filter(|_| self.has_tcp_info) {
+            self.engines[member]
+                .observe(link, self.connections[connection].health(side, NOW.get()));
         }
     }
 
@@ -294,17 +300,20 @@ impl<T> Cluster<T> {
     }
 
     fn find(&self, member: usize, link: LinkId) -> Option<(usize, usize)> {
-        let side = |cable: &Cable| {
-            cable.ends.iter().position(|end| (end.member, end.link) == (member, Some(link)))
+        let side = |connection: &Connection| {
+            connection.ends.iter().position(|end| (end.member, end.link) == (member, Some(link)))
         };
-        self.cables.iter().enumerate().find_map(|(index, cable)| Some((index, side(cable)?)))
+        self.connections
+            .iter()
+            .enumerate()
+            .find_map(|(index, connection)| Some((index, side(connection)?)))
     }
 
     fn serve(&mut self, member: usize) {
         self.engines[member].advance();
         while let Some((_, transfer)) = self.engines[member].next_transfer() {
-            if let Some((cable, side)) = self.find(member, transfer.link) {
-                self.cables[cable].ends[side].posted.push_back(transfer);
+            if let Some((connection, side)) = self.find(member, transfer.link) {
+                self.connections[connection].ends[side].posted.push_back(transfer);
             }
         }
         while let Some(event) = self.engines[member].next_event() {
@@ -313,8 +322,8 @@ impl<T> Cluster<T> {
                     if reason == Reason::Silent {
                         self.check_fence(member, link);
                     }
-                    if let Some((cable, side)) = self.find(member, link) {
-                        self.fence(cable, side);
+                    if let Some((connection, side)) = self.find(member, link) {
+                        self.fence(connection, side);
                     }
                 }
                 Event::Link(LinkEvent::NeedLink(_))
@@ -326,8 +335,8 @@ impl<T> Cluster<T> {
         }
     }
 
-    fn fence(&mut self, cable: usize, side: usize) {
-        let end = &mut self.cables[cable].ends[side];
+    fn fence(&mut self, connection: usize, side: usize) {
+        let end = &mut self.connections[connection].ends[side];
         if let Some(link) = end.close() {
             self.engines[end.member].down(link, std::io::ErrorKind::ConnectionReset.into());
         }
@@ -368,7 +377,7 @@ impl<T> Cluster<T> {
         ends.push((b, self.engines[b].link_up(seat_a, way)));
         let claims = self.rng.bool();
         let end = |(member, link)| End::new(member, link, claims);
-        self.cables.extend(ends.chunks(2).map(|pair| Cable {
+        self.connections.extend(ends.chunks(2).map(|pair| Connection {
             ends: [end(pair[0]), end(pair[1])],
             silent_until: Duration::ZERO,
         }));
@@ -377,13 +386,13 @@ impl<T> Cluster<T> {
             .for_each(|(member, link)| self.observe(member, link));
     }
 
-    fn transmit(&mut self, cable: usize, side: usize) {
-        let end = &mut self.cables[cable].ends[side];
+    fn transmit(&mut self, connection: usize, side: usize) {
+        let end = &mut self.connections[connection].ends[side];
         let Some(Transfer { link, header, memory }) = end.posted.pop_front() else {
             return;
         };
         let member = end.member;
-        let other = &mut self.cables[cable].ends[1 - side];
+        let other = &mut self.connections[connection].ends[1 - side];
         // SAFETY: the engine promises this memory until `sent`.
         let payload = unsafe { memory.slice(0..header.len as usize).bytes() }.to_vec();
         let unsent = size_of::<Header>() as u32 + header.len;
@@ -396,8 +405,8 @@ impl<T> Cluster<T> {
             is_acknowledged: false,
         };
         let overtakes = header.kind() == Some(Kind::Ack) && self.rng.bool();
-        other.flying.insert(
-            if overtakes && self.bandwidth.is_none() { 0 } else { other.flying.len() },
+        other.in_flight.insert(
+            if overtakes && self.bandwidth.is_none() { 0 } else { other.in_flight.len() },
             frame,
         );
         if self.bandwidth.is_none() {
@@ -406,29 +415,29 @@ impl<T> Cluster<T> {
         self.engines[member].sent(link, &header);
     }
 
-    fn deliver(&mut self, cable: usize, side: usize) {
-        let closed = self.cables[cable].ends[1 - side].link.is_none();
-        let end = &mut self.cables[cable].ends[side];
+    fn deliver(&mut self, connection: usize, side: usize) {
+        let closed = self.connections[connection].ends[1 - side].link.is_none();
+        let end = &mut self.connections[connection].ends[side];
         let (Some(link), engine) = (end.link, &mut self.engines[end.member]) else { return };
         end.acknowledge(NOW.get());
         if let Some((header, payload, room)) = end.landing.take() {
             // SAFETY: the engine promises this memory until `landed`.
             unsafe { room.bytes_mut() }.copy_from_slice(&payload);
             engine.landed(link, &header);
-        } else if end.claims && !end.flying.is_empty() && self.rng.bool() {
+        } else if end.claims && !end.in_flight.is_empty() && self.rng.bool() {
             let first = end
-                .flying
+                .in_flight
                 .iter()
                 .rposition(|frame| frame.room.is_some())
                 .map_or(0, |last| last + 1);
             let has_come = |frame: &&mut Frame| frame.header.len > 0 && frame.is_acknowledged;
-            for Frame { header, room, .. } in end.flying.range_mut(first..).filter(has_come) {
+            for Frame { header, room, .. } in end.in_flight.range_mut(first..).filter(has_come) {
                 *room = engine.claim(link, header);
                 // SAFETY: as above.
                 room.inspect(|room| unsafe { room.bytes_mut() }.fill(0xee));
             }
         } else if let Some(Frame { header, payload, room: claimed, .. }) =
-            end.flying.pop_front_if(|frame| frame.is_acknowledged)
+            end.in_flight.pop_front_if(|frame| frame.is_acknowledged)
         {
             if let Some(room) = claimed {
                 return end.landing = Some((header, payload, room));
@@ -440,8 +449,8 @@ impl<T> Cluster<T> {
             // SAFETY: as above. A piece that never lands leaves rubbish behind.
             unsafe { room.bytes_mut() }.fill(0xee);
             end.landing = Some((header, payload, room));
-        } else if closed && end.flying.iter().all(|frame| frame.unsent > 0) {
-            self.fence(cable, side);
+        } else if closed && end.in_flight.iter().all(|frame| frame.unsent > 0) {
+            self.fence(connection, side);
         }
     }
 }

@@ -148,7 +148,7 @@ mod tests {
     }
 
     #[test]
-    fn an_actor_that_panics_pulls_its_lifeline() {
+    fn an_actor_that_panics_triggers_its_guard() {
         let (poisoned, errors) = mpsc::channel();
         let panic_guard =
             PanicGuard::new("test", Arc::new(move |error| poisoned.send(error).unwrap()));

@@ -1,6 +1,6 @@
 //! The actor that connects [`BarrierState`] to gRPC and to a clock.
 
-use crate::state::{Action, RoundId, State, Visit};
+use crate::state::{Action, BarrierState, RoundId, Visit};
 use actix::prelude::*;
 use allrail_actor::{Clock, PanicGuard, PendingCalls, Report, Verdict, Waiter};
 use allrail_grpc::Peers;
@@ -65,7 +65,7 @@ pub(crate) struct Arrived(pub RoundId, pub Member, pub Vec<u8>);
 
 /// The barrier actor.
 pub struct Barrier {
-    state: State<(Done, Span)>,
+    state: BarrierState<(Done, Span)>,
     pending_calls: Option<PendingCalls>,
     me: Member,
     peers: Arc<Peers>,
@@ -89,15 +89,13 @@ impl Barrier {
         pending_calls: PendingCalls,
         panic_guard: PanicGuard,
     ) -> Self {
-        let state = State::new(me, world_size);
-        let permits = Arc::new(Semaphore::new(CALLS_AT_ONCE));
         Self {
-            state,
+            state: BarrierState::new(me, world_size),
             pending_calls: Some(pending_calls),
             me,
             peers,
             membership,
-            permits,
+            permits: Arc::new(Semaphore::new(CALLS_AT_ONCE)),
             timeout: Box::new(timeout),
             started: Instant::now(),
             ticking: false,
@@ -109,7 +107,7 @@ impl Barrier {
     fn step<R>(
         &mut self,
         context: &mut Context<Self>,
-        input: impl FnOnce(&mut State<(Done, Span)>, Duration) -> R,
+        input: impl FnOnce(&mut BarrierState<(Done, Span)>, Duration) -> R,
     ) -> R {
         self.state.timeout = (self.timeout)();
         let answer = input(&mut self.state, self.started.elapsed());
@@ -135,7 +133,7 @@ impl Barrier {
             self.ticking = true;
             context.run_later(Clock::TICK, |this, context| {
                 this.ticking = false;
-                this.step(context, State::tick);
+                this.step(context, BarrierState::tick);
                 this.publish();
             });
         }
@@ -153,9 +151,9 @@ impl Barrier {
             awaited: true,
             ..PendingCall::default()
         };
-        self.pending_calls.iter().for_each(|pending_calls| {
-            *pending_calls.lock() = self.state.waits().take(MAX_SHOWN).map(show).collect()
-        });
+        if let Some(pending_calls) = &self.pending_calls {
+            *pending_calls.lock() = self.state.waits().take(MAX_SHOWN).map(show).collect();
+        }
     }
 
     /// Sends this member's arrival to `member`, retrying until it is delivered or the wait has

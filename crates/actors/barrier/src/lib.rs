@@ -11,4 +11,4 @@ mod tests;
 
 pub use actor::{Barrier, Done, Forget, IsWaiting, Wait};
 pub use service::service;
-pub use state::{Action, RoundId, State, Visit};
+pub use state::{Action, BarrierState, RoundId, Visit};

@@ -58,11 +58,11 @@ pub(crate) struct Round<W> {
     /// Only a member's first value is kept, since others may already have passed with it.
     arrived: BTreeMap<Member, Vec<u8>>,
     bytes: usize,
-    wait: Option<Wait<W>>,
+    wait: Option<PendingWait<W>>,
 }
 
 impl<W> Round<W> {
-    fn note(&mut self, member: Member, value: Vec<u8>) {
+    fn record_arrival(&mut self, member: Member, value: Vec<u8>) {
         self.arrived.entry(member).or_insert_with(|| {
             self.bytes += value.len();
             value
@@ -70,7 +70,7 @@ impl<W> Round<W> {
     }
 }
 
-struct Wait<W> {
+struct PendingWait<W> {
     waiter: W,
     members: Vec<Member>,
     missing: BTreeSet<Member>,
@@ -82,7 +82,7 @@ struct Wait<W> {
 }
 
 /// One member's barriers. `W` identifies a waiting caller.
-pub struct State<W> {
+pub struct BarrierState<W> {
     me: Member,
     world_size: u32,
     /// How often each barrier was passed, by group and the hash of its name.
@@ -104,7 +104,7 @@ fn key(group: GroupId, name: &str) -> (GroupId, u64) {
     (group, name.bytes().fold(0, |hash, byte| mix(hash, byte.into())))
 }
 
-impl<W> State<W> {
+impl<W> BarrierState<W> {
     /// The state of member `me`.
     pub fn new(me: Member, world_size: u32) -> Self {
         Self {
@@ -177,15 +177,16 @@ impl<W> State<W> {
             Err(error) => return self.actions.push_back(Action::Finish(waiter, Err(error))),
         };
         if !value.is_empty() {
-            round.note(me, value.clone());
+            round.record_arrival(me, value.clone());
         }
         let others: BTreeSet<_> = members.iter().copied().filter(|&member| member != me).collect();
         let missing = others.iter().copied().filter(|member| !round.arrived.contains_key(member));
         let missing = missing.collect();
         let uninformed = others.clone();
-        round.wait = Some(Wait { waiter, members, missing, uninformed, since: now, timeout });
+        round.wait =
+            Some(PendingWait { waiter, members, missing, uninformed, since: now, timeout });
         self.actions.push_back(Action::Announce(id.clone(), others.into_iter().collect(), value));
-        self.settle(&id, now);
+        self.try_finish(&id, now);
     }
 
     /// Records another member's arrival. No member can be more than one generation ahead.
@@ -200,11 +201,11 @@ impl<W> State<W> {
         let wanted = member < self.world_size && !self.dropped.0.contains(&id.group);
         if wanted && (current..=current + 1).contains(&id.generation) {
             let round = self.open(id, &value)?;
-            round.note(member, value);
+            round.record_arrival(member, value);
             if let Some(wait) = &mut round.wait {
                 wait.missing.remove(&member);
             }
-            self.settle(id, now);
+            self.try_finish(id, now);
         }
         Ok(())
     }
@@ -219,7 +220,7 @@ impl<W> State<W> {
     pub fn delivered(&mut self, id: &RoundId, member: Member, now: Duration) {
         if let Some(wait) = self.rounds.get_mut(id).and_then(|round| round.wait.as_mut()) {
             wait.uninformed.remove(&member);
-            self.settle(id, now);
+            self.try_finish(id, now);
         }
     }
 
@@ -270,11 +271,13 @@ impl<W> State<W> {
 
     /// Ends the waits that have an outcome, such as a timeout.
     pub fn tick(&mut self, now: Duration) {
-        self.rounds.keys().cloned().collect::<Vec<_>>().iter().for_each(|id| self.settle(id, now));
+        for id in Vec::from_iter(self.rounds.keys().cloned()) {
+            self.try_finish(&id, now);
+        }
     }
 
     /// Ends the wait at this round, if it has an outcome.
-    fn settle(&mut self, id: &RoundId, now: Duration) {
+    fn try_finish(&mut self, id: &RoundId, now: Duration) {
         let Some(round) = self.rounds.get_mut(id) else { return };
         let Some(wait) = &mut round.wait else { return };
         let barrier = || format!("barrier {:?} of group {}", id.name, id.group);

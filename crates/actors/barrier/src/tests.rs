@@ -1,4 +1,4 @@
-use crate::state::{Action, RoundId, State, Visit};
+use crate::state::{Action, BarrierState, RoundId, Visit};
 use allrail_types::GroupId;
 use std::time::Duration;
 
@@ -16,12 +16,12 @@ fn visit(value: Vec<u8>) -> Visit {
 }
 
 /// Member 0 waits with members 1 and 2, who both hear of it.
-fn wait(state: &mut State<()>, generation: u64) {
+fn wait(state: &mut BarrierState<()>, generation: u64) {
     state.wait(visit(Vec::new()), (), NOW);
     (1..3).for_each(|member| state.delivered(&round(generation), member, NOW));
 }
 
-fn outcome(state: &mut State<()>) -> Option<Result<(), String>> {
+fn outcome(state: &mut BarrierState<()>) -> Option<Result<(), String>> {
     state.actions.drain(..).find_map(|action| match action {
         Action::Finish((), outcome) => Some(outcome.map(drop).map_err(|error| error.to_string())),
         Action::Announce(..) | Action::Report(..) => None,
@@ -30,7 +30,7 @@ fn outcome(state: &mut State<()>) -> Option<Result<(), String>> {
 
 #[test]
 fn repeats_and_strangers_do_not_count() {
-    let mut state = State::new(0, 4);
+    let mut state = BarrierState::new(0, 4);
     wait(&mut state, 0);
     for member in [1, 1, 3, 99] {
         state.arrive(&round(0), member, Vec::new(), NOW).unwrap();
@@ -42,7 +42,7 @@ fn repeats_and_strangers_do_not_count() {
 
 #[test]
 fn early_arrivals_are_kept_past_ones_ignored_and_rounds_freed() {
-    let mut state = State::new(0, 3);
+    let mut state = BarrierState::new(0, 3);
     wait(&mut state, 0);
     for (generation, member) in [(0, 1), (1, 1), (7, 1), (0, 2), (0, 2)] {
         state.arrive(&round(generation), member, Vec::new(), NOW).unwrap();
@@ -57,7 +57,7 @@ fn early_arrivals_are_kept_past_ones_ignored_and_rounds_freed() {
 
 #[test]
 fn a_timeout_names_the_missing_and_the_wait_can_be_repeated() {
-    let mut state = State::new(0, 3);
+    let mut state = BarrierState::new(0, 3);
     state.arrive(&round(0), 1, Vec::new(), NOW).unwrap();
     wait(&mut state, 0);
     state.tick(SECOND);
@@ -70,7 +70,7 @@ fn a_timeout_names_the_missing_and_the_wait_can_be_repeated() {
 
 #[test]
 fn arrivals_for_a_dropped_group_are_not_kept() {
-    let mut state = State::<()>::new(0, 3);
+    let mut state = BarrierState::<()>::new(0, 3);
     state.arrive(&round(0), 1, Vec::new(), NOW).unwrap();
     state.forget(GroupId::WORLD);
     state.arrive(&round(0), 2, Vec::new(), NOW).unwrap();
@@ -79,7 +79,7 @@ fn arrivals_for_a_dropped_group_are_not_kept() {
 
 #[test]
 fn only_a_leaver_that_is_missing_fails_the_wait() {
-    let mut state = State::new(0, 3);
+    let mut state = BarrierState::new(0, 3);
     wait(&mut state, 0);
     state.arrive(&round(0), 1, Vec::new(), NOW).unwrap();
     state.left(1, NOW);
@@ -90,7 +90,7 @@ fn only_a_leaver_that_is_missing_fails_the_wait() {
 
 #[test]
 fn values_come_back_by_rank_and_each_members_first_stands() {
-    let mut state = State::new(0, 3);
+    let mut state = BarrierState::new(0, 3);
     state.wait(visit(vec![0]), (), NOW);
     state.tick(SECOND);
     state.actions.clear();

@@ -1,23 +1,42 @@
 //! The actor that connects the fixed and elastic state machines to streams, a file and a clock.
 
+use crate::action::{Action, Session};
 use crate::admission::Refusal;
-use crate::job::Session;
-use crate::service::Sessions;
-use crate::state::{Action, Occupancy, State};
-use crate::{ElasticState, Ledger, LedgerFile, Options};
+use crate::elastic::{ElasticState, Ledger, StateFile};
+use crate::fixed::{FixedState, Occupancy};
 use actix::prelude::*;
 use allrail_actor::Clock;
+use allrail_grpc::Access;
 use allrail_proto::membership_client::MembershipClient;
 use allrail_proto::{Contact, CoordinatorMessage, Empty, Hello, Roster, View, member_message};
 use allrail_types::{Error, Member, Rank};
+use dashmap::DashMap;
 use std::sync::Arc;
 use std::time::Duration;
-use tokio::sync::watch;
+use tokio::sync::{mpsc, watch};
 use tonic::Status;
 
 /// How long a member has to answer a probe, and the longest pause between probes, which doubles.
 const PROBE_LIMIT: Duration = Duration::from_secs(30);
 const LAST_PROBE_PAUSE: Duration = Duration::from_millis(500);
+
+/// How a coordinator is run.
+#[derive(Clone, Debug)]
+pub struct Options {
+    /// The credentials that members must present.
+    pub access: Access,
+    /// The size of every job. If unset, each job's first member decides.
+    pub world_size: Option<u32>,
+    /// The name of rank 0's job, if the coordinator runs in that rank. It then serves no other job.
+    pub embedded: Option<String>,
+    /// The state file of an elastic job. Without one, elastic jobs are refused.
+    pub state: Option<std::path::PathBuf>,
+    /// Gets a line for each event that an operator would want to know of.
+    pub log: fn(&str),
+}
+
+/// The outgoing half of every open stream.
+pub type Sessions = DashMap<Session, mpsc::Sender<Result<CoordinatorMessage, Status>>>;
 
 #[derive(Message)]
 #[rtype(result = "()")]
@@ -40,17 +59,17 @@ pub struct Reserve(pub Hello);
 #[derive(Message)]
 #[rtype(result = "Result<Roster, Status>")]
 pub enum Describe {
-    AsItIs,
+    Unchanged,
     Resized(u32),
-    Without(Vec<String>),
+    Retired(Vec<String>),
 }
 
 pub struct CoordinatorActor {
-    state: State,
+    fixed: FixedState,
     elastic: ElasticState,
-    file: Option<LedgerFile>,
+    file: Option<StateFile>,
     /// Gets the error if the coordinator cannot continue.
-    breakdown: watch::Sender<Option<Error>>,
+    fatal_error: watch::Sender<Option<Error>>,
     clock: Clock,
     options: Options,
     sessions: Arc<Sessions>,
@@ -63,23 +82,23 @@ impl CoordinatorActor {
         addresses: Vec<String>,
         sessions: Arc<Sessions>,
         occupancy: watch::Sender<Occupancy>,
-        breakdown: watch::Sender<Option<Error>>,
+        fatal_error: watch::Sender<Option<Error>>,
     ) -> allrail_types::Result<Self> {
-        let (file, ledger) = options.state.as_deref().map(LedgerFile::open).transpose()?.unzip();
+        let (file, durable) = options.state.as_deref().map(StateFile::open).transpose()?.unzip();
         let seed = u64::from_le_bytes(allrail_wire::random()?);
-        let mut elastic = ElasticState::new(ledger.unwrap_or_default(), seed);
-        let mut state = State::new(
+        let mut elastic = ElasticState::new(durable.unwrap_or_default(), seed);
+        let mut fixed = FixedState::new(
             options.world_size,
             options.embedded.clone(),
             u64::from_le_bytes(allrail_wire::random()?),
         );
-        state.addresses = addresses.clone();
+        fixed.addresses = addresses.clone();
         elastic.addresses = addresses;
         Ok(Self {
-            state,
+            fixed,
             elastic,
             file,
-            breakdown,
+            fatal_error,
             clock: Clock::default(),
             options,
             sessions,
@@ -89,12 +108,12 @@ impl CoordinatorActor {
 
     fn act(&mut self, context: &mut Context<Self>) {
         while let Some(action) =
-            self.state.actions.pop_front().or_else(|| self.elastic.actions.pop_front())
+            self.fixed.actions.pop_front().or_else(|| self.elastic.actions.pop_front())
         {
             match action {
                 // A restart could forget what would be announced here, since saving has failed.
-                _ if self.breakdown.borrow().is_some() => {}
-                Action::Save(ledger) => self.save(&ledger, context),
+                _ if self.fatal_error.borrow().is_some() => {}
+                Action::Save(durable) => self.save(&durable, context),
                 Action::Send(session, body) => {
                     let message = Ok(CoordinatorMessage { body: Some(body) });
                     self.sessions
@@ -109,12 +128,12 @@ impl CoordinatorActor {
                 Action::Log(line) => (self.options.log)(&line),
             }
         }
-        self.occupancy.send_replace(self.state.occupancy());
+        self.occupancy.send_replace(self.fixed.occupancy());
     }
 
-    fn save(&mut self, ledger: &Ledger, context: &mut Context<Self>) {
-        if let Some(Err(error)) = self.file.as_ref().map(|file| file.save(ledger)) {
-            self.breakdown.send_replace(Some(error));
+    fn save(&mut self, durable: &Ledger, context: &mut Context<Self>) {
+        if let Some(Err(error)) = self.file.as_ref().map(|file| file.save(durable)) {
+            self.fatal_error.send_replace(Some(error));
             context.stop();
         }
     }
@@ -134,9 +153,9 @@ impl CoordinatorActor {
         pause: Duration,
         context: &mut Context<Self>,
     ) {
-        let in_doubt =
-            self.state.is_in_doubt(rank, &contact) || self.elastic.is_in_doubt(rank, &contact);
-        let (true, Ok(address)) = (in_doubt, contact.address.parse()) else { return };
+        let is_disconnected = self.fixed.is_disconnected(rank, &contact)
+            || self.elastic.is_disconnected(rank, &contact);
+        let (true, Ok(address)) = (is_disconnected, contact.address.parse()) else { return };
         let mut client = MembershipClient::new(allrail_grpc::connect(
             allrail_grpc::addresses(address, &contact.others),
             &self.options.access,
@@ -146,10 +165,10 @@ impl CoordinatorActor {
         context.spawn(ping.into_actor(self).map(move |answer, this, context| {
             match answer.map(|answer| answer.map(tonic::Response::into_inner)) {
                 Ok(Err(status)) if allrail_grpc::is_gone(&status) => {
-                    this.state.vanished(rank, &contact);
+                    this.fixed.vanished(rank, &contact);
                     this.elastic.vanished(rank, &contact);
                 }
-                Ok(Ok(pong)) if pong.left => this.state.has_ended(rank, &contact, pong.fault),
+                Ok(Ok(pong)) if pong.left => this.fixed.has_ended(rank, &contact, pong.fault),
                 _ => {}
             }
             this.act(context);
@@ -166,7 +185,7 @@ impl Actor for CoordinatorActor {
     fn started(&mut self, context: &mut Context<Self>) {
         context.run_interval(Clock::TICK, |this, context| {
             let now = this.clock.now();
-            this.state.tick(now);
+            this.fixed.tick(now);
             this.elastic.tick(now);
             this.act(context);
         });
@@ -185,15 +204,15 @@ impl Handler<Input> for CoordinatorActor {
                 Ok(()) => self.elastic.hello(session, &hello, now),
                 Err(refusal) => self.elastic.actions.push_back(Action::Refuse(session, refusal)),
             },
-            Input::Hello(session, hello) => self.state.hello(session, &hello, now),
-            Input::Message(session, body) if self.elastic.has(session) => {
+            Input::Hello(session, hello) => self.fixed.hello(session, &hello, now),
+            Input::Message(session, body) if self.elastic.has_session(session) => {
                 self.elastic.message(session, body, now)
             }
-            Input::Message(session, body) => self.state.message(session, body, now),
-            Input::Exited(rank) => self.state.exited(rank),
+            Input::Message(session, body) => self.fixed.message(session, body, now),
+            Input::Exited(rank) => self.fixed.exited(rank),
             Input::Disconnected(session) => {
                 self.sessions.remove(&session);
-                self.state.disconnected(session);
+                self.fixed.disconnected(session);
                 self.elastic.disconnected(session);
             }
         }
@@ -205,7 +224,7 @@ impl Handler<Contacts> for CoordinatorActor {
     type Result = Option<View>;
 
     fn handle(&mut self, Contacts(job): Contacts, _: &mut Context<Self>) -> Option<View> {
-        self.state.contacts(job)
+        self.fixed.contacts(job)
     }
 }
 
@@ -224,16 +243,16 @@ impl Handler<Describe> for CoordinatorActor {
     fn handle(&mut self, change: Describe, context: &mut Context<Self>) -> Self::Result {
         let none = || Status::not_found("it has no elastic job");
         match (change, self.elastic.roster()) {
-            (Describe::AsItIs, None) => return self.state.roster().ok_or_else(none),
+            (Describe::Unchanged, None) => return self.fixed.roster().ok_or_else(none),
             (_, None) => return Err(none()),
-            (Describe::AsItIs, _) => {}
+            (Describe::Unchanged, _) => {}
             (Describe::Resized(size), _) => {
                 self.elastic.resize(size).map_err(Status::out_of_range)?
             }
-            (Describe::Without(names), _) => self.elastic.retire_by_name(&names),
+            (Describe::Retired(names), _) => self.elastic.retire_by_name(&names),
         }
         self.act(context);
-        if let Some(error) = &*self.breakdown.borrow() {
+        if let Some(error) = &*self.fatal_error.borrow() {
             return Err(Status::unavailable(error.to_string()));
         }
         self.elastic.roster().ok_or_else(none)

@@ -1,6 +1,5 @@
 //! The checks on a hello that fixed and elastic jobs share.
 
-use crate::job::{FixedJob, Seat};
 use allrail_proto::Hello;
 use allrail_types::MAX_WORLD_SIZE;
 use allrail_wire::PROTOCOL_VERSION;
@@ -75,47 +74,9 @@ pub fn check_name(name: &str, expected: &str) -> Result<(), Refusal> {
     Ok(())
 }
 
-fn check_size(hello: &Hello, expected: usize) -> Result<(), Refusal> {
+pub fn check_size(hello: &Hello, expected: usize) -> Result<(), Refusal> {
     if hello.world_size as usize != expected {
         refuse!(Final, "it has world size {}, but this job has {expected}", hello.world_size);
-    }
-    Ok(())
-}
-
-/// Checks a hello that passed [`check_hello`] against the job's current members.
-pub fn check_seat(hello: &Hello, job: &FixedJob) -> Result<(), Refusal> {
-    let rank = hello.rank as usize;
-    let contact = hello.contact.clone().unwrap_or_default();
-    let returning =
-        job.contacts.get(rank).is_some_and(|known| known.incarnation == contact.incarnation);
-    match job.seats.get(rank) {
-        // A member may reconnect before the coordinator sees its old stream break.
-        Some(Seat::Taken(occupant))
-            if returning && occupant.session.is_some() && hello.stream <= occupant.stream =>
-        {
-            refuse!(Final, "rank {rank} already has a stream to the coordinator")
-        }
-        Some(Seat::Taken(_)) if returning => return Ok(()),
-        _ if hello.job != 0 => {
-            refuse!(Final, "the coordinator no longer has rank {rank} of that job")
-        }
-        Some(Seat::Taken(occupant)) if occupant.session.is_none() => {
-            refuse!(NotYet, "the last rank {rank} may still be alive")
-        }
-        Some(Seat::Vacated) => refuse!(NotYet, "ranks of the job before have yet to leave"),
-        _ if job.failed => refuse!(NotYet, "ranks of a failed job have yet to leave"),
-        _ => {}
-    }
-    check_name(&hello.job_name, &job.name)?;
-    if job.round > 0 {
-        refuse!(Final, "the group is full: all of its {} ranks have joined", job.seats.len());
-    }
-    check_size(hello, job.seats.len())?;
-    if let Seat::Taken(_) = job.seats[rank] {
-        refuse!(Final, "rank {rank} was given twice: {} has it", job.contacts[rank].address);
-    }
-    if let Some(other) = job.contacts.iter().position(|known| known.address == contact.address) {
-        refuse!(Final, "the address {} was given twice: rank {other} has it", contact.address);
     }
     Ok(())
 }

@@ -3,69 +3,53 @@
 //! It runs inside rank 0 or as a standalone service, and serves one job at a time. An elastic job
 //! needs the service, because its coordinator keeps a file and must outlive any member.
 
+mod action;
 mod actor;
 mod admission;
+mod assign;
 mod elastic;
+mod fixed;
 mod heartbeats;
-mod job;
-mod roll;
 mod service;
-mod state;
-#[cfg(test)]
-mod tests;
 
+pub use action::{Action, Session};
+pub use actor::Options;
 pub use admission::Refusal;
-pub use elastic::{ElasticState, Ledger, LedgerFile};
-pub use job::Session;
-pub use state::Action;
+pub use elastic::{ElasticState, Ledger};
 
 use actix::Actor;
 use allrail_actor::Clock;
-use allrail_grpc::{Access, Guard, MAX_REQUEST_BYTES};
+use allrail_grpc::{Guard, MAX_REQUEST_BYTES};
 use allrail_proto::coordinator_server::CoordinatorServer;
 use allrail_types::{Error, Result, Timeout};
+use fixed::Occupancy;
 use std::net::TcpListener;
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::watch;
 use tonic::service::Routes;
 
-/// How a coordinator is run.
-#[derive(Clone, Debug)]
-pub struct Options {
-    /// The credentials that members must present.
-    pub access: Access,
-    /// The size of every job. If unset, each job's first member decides.
-    pub world_size: Option<u32>,
-    /// The name of rank 0's job, if the coordinator runs in that rank. It then serves no other job.
-    pub embedded: Option<String>,
-    /// The state file of an elastic job. Without one, elastic jobs are refused.
-    pub state: Option<std::path::PathBuf>,
-    /// Gets a line for each event that an operator would want to know of.
-    pub log: fn(&str),
-}
-
 /// A coordinator that runs for as long as its actix system.
 #[derive(Clone, Debug)]
 pub struct Coordinator {
     actor: actix::Addr<actor::CoordinatorActor>,
-    occupied: watch::Receiver<state::Occupancy>,
+    occupied: watch::Receiver<Occupancy>,
     broken: watch::Receiver<Option<Error>>,
 }
 
 impl Coordinator {
     /// Starts serving on `listener`, inside the current actix system.
     pub fn start(listener: TcpListener, options: Options) -> Result<Self> {
-        let sessions = Arc::new(service::Sessions::default());
-        let (occupancy, occupied) = watch::channel(state::Occupancy::Deserted);
-        let (breakdown, broken) = watch::channel(None);
+        let sessions = Arc::new(actor::Sessions::default());
+        let (occupancy, occupied) = watch::channel(Occupancy::Vacant);
+        let (fatal_error, broken) = watch::channel(None);
         let guard = Guard { access: options.access.clone(), incarnation: None };
         let actor = actor::CoordinatorActor::new(
             options,
-            others(&listener),
+            outward_addresses(&listener),
             sessions.clone(),
             occupancy,
-            breakdown,
+            fatal_error,
         )?
         .start();
         let service = CoordinatorServer::new(service::Service::new(actor.clone(), sessions));
@@ -93,23 +77,23 @@ impl Coordinator {
     /// restarts while some member is not being heard, for up to `longest_silence` in all.
     pub async fn linger(&mut self, limit: Timeout, longest_silence: Duration) {
         let mut waited = Duration::ZERO;
-        let mut excused = Duration::ZERO;
+        let mut extension = Duration::ZERO;
         while waited < limit.time {
-            let deserted = self.occupied.wait_for(|&now| now == state::Occupancy::Deserted);
-            if tokio::time::timeout(Clock::TICK, deserted).await.is_ok() {
+            let vacant = self.occupied.wait_for(|&now| now == Occupancy::Vacant);
+            if tokio::time::timeout(Clock::TICK, vacant).await.is_ok() {
                 return;
             }
             waited += Clock::TICK;
-            let is_unheard = *self.occupied.borrow() == state::Occupancy::OutOfTouch;
-            if is_unheard && !limit.is_explicit && excused < longest_silence {
-                excused += std::mem::take(&mut waited);
+            let is_unheard = *self.occupied.borrow() == Occupancy::OutOfTouch;
+            if is_unheard && !limit.is_explicit && extension < longest_silence {
+                extension += std::mem::take(&mut waited);
             }
         }
     }
 }
 
 /// The host's outward addresses with the listener's port, if the listener is bound to all of them.
-fn others(listener: &TcpListener) -> Vec<String> {
+fn outward_addresses(listener: &TcpListener) -> Vec<String> {
     let Some(address) = listener.local_addr().ok().filter(|address| address.ip().is_unspecified())
     else {
         return Vec::new();

@@ -1,8 +1,7 @@
 //! The gRPC service, which turns calls and streams into messages for the actor.
 
-use crate::actor::{Contacts, CoordinatorActor, Describe, Input, Reserve};
-use crate::job::Session;
-use crate::roll::RollCall;
+use crate::actor::{Contacts, CoordinatorActor, Describe, Input, Reserve, Sessions};
+use crate::assign::RankAssigner;
 use actix::Addr;
 use allrail_proto::member_message::Body;
 use allrail_proto::{
@@ -10,7 +9,6 @@ use allrail_proto::{
     Target, View, coordinator_server,
 };
 use allrail_types::MAX_WORLD_SIZE;
-use dashmap::DashMap;
 use parking_lot::Mutex;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -22,39 +20,34 @@ use tonic::{Request, Response, Status, Streaming};
 /// Room for every member's departure and more. A stream that falls further behind is dropped.
 const MAX_UNSENT: usize = 2 * MAX_WORLD_SIZE as usize;
 
-type Reply = Result<CoordinatorMessage, Status>;
-
-/// The outgoing half of every open stream.
-pub type Sessions = DashMap<Session, mpsc::Sender<Reply>>;
-
 pub struct Service {
     actor: Addr<CoordinatorActor>,
     sessions: Arc<Sessions>,
     opened: AtomicU64,
-    roll_call: Mutex<RollCall>,
+    assigner: Mutex<RankAssigner>,
 }
 
 impl Service {
     pub fn new(actor: Addr<CoordinatorActor>, sessions: Arc<Sessions>) -> Self {
-        Self { actor, sessions, opened: AtomicU64::new(0), roll_call: Mutex::default() }
+        Self { actor, sessions, opened: AtomicU64::new(0), assigner: Mutex::default() }
     }
 }
 
 #[tonic::async_trait]
 impl coordinator_server::Coordinator for Service {
-    type JoinStream = ReceiverStream<Reply>;
+    type JoinStream = ReceiverStream<Result<CoordinatorMessage, Status>>;
 
     #[tracing::instrument(name = "allrail.coordinator.assign", skip_all)]
     async fn assign(&self, request: Request<Roll>) -> Result<Response<Assignment>, Status> {
-        let roll = request.into_inner();
-        let nodes = roll.nodes;
-        let timeout = Duration::from_millis(roll.timeout_ms);
-        let mut answer = self.roll_call.lock().enter(roll)?;
+        let request = request.into_inner();
+        let nodes = request.nodes;
+        let timeout = Duration::from_millis(request.timeout_ms);
+        let mut answer = self.assigner.lock().add(request)?;
         match tokio::time::timeout(timeout, &mut answer).await {
             Ok(Ok(ids)) => Ok(Response::new(Assignment { ids })),
             _ => Err(Status::deadline_exceeded(format!(
                 "of {nodes} nodes, {}",
-                self.roll_call.lock().present()
+                self.assigner.lock().describe_arrivals()
             ))),
         }
     }
@@ -70,7 +63,7 @@ impl coordinator_server::Coordinator for Service {
     }
 
     async fn describe(&self, _: Request<Empty>) -> Result<Response<Roster>, Status> {
-        self.actor.send(Describe::AsItIs).await.map_err(stopped)?.map(Response::new)
+        self.actor.send(Describe::Unchanged).await.map_err(stopped)?.map(Response::new)
     }
 
     async fn resize(&self, request: Request<Target>) -> Result<Response<Roster>, Status> {
@@ -80,7 +73,7 @@ impl coordinator_server::Coordinator for Service {
 
     async fn retire(&self, request: Request<Leavers>) -> Result<Response<Roster>, Status> {
         let names = request.into_inner().names;
-        self.actor.send(Describe::Without(names)).await.map_err(stopped)?.map(Response::new)
+        self.actor.send(Describe::Retired(names)).await.map_err(stopped)?.map(Response::new)
     }
 
     #[tracing::instrument(name = "allrail.coordinator.join", skip_all)]

@@ -1,6 +1,6 @@
 //! The actor that connects [`MembershipState`] to gRPC and to a clock.
 
-use crate::state::{Action, Setup, State};
+use crate::state::{Action, MembershipState, Setup};
 use crate::stream::{self, Locate};
 use actix::prelude::*;
 use allrail_actor::{Clock, PanicGuard, PendingCalls, Verdict};
@@ -26,7 +26,7 @@ const MAX_UNSENT: usize = 256;
 
 #[derive(Message)]
 #[rtype(result = "()")]
-pub(crate) struct Heard(pub News);
+pub(crate) struct PeerNotice(pub News);
 
 #[derive(Message)]
 #[rtype(result = "Pong")]
@@ -68,7 +68,7 @@ pub(crate) struct Waiters {
 
 /// The membership actor.
 pub struct Membership {
-    pub(crate) state: State,
+    pub(crate) state: MembershipState,
     pub(crate) rank: Member,
     pub(crate) world_size: usize,
     pub(crate) is_elastic: bool,
@@ -85,7 +85,7 @@ pub struct Membership {
     /// The error for every later request, once the job has failed or this member has left.
     pub(crate) failure: Option<Error>,
     pub(crate) waiters: Waiters,
-    pub(crate) over: watch::Sender<bool>,
+    pub(crate) has_ended: watch::Sender<bool>,
 }
 
 impl Membership {
@@ -96,7 +96,7 @@ impl Membership {
             world_size: setup.world_size as usize,
             is_elastic: setup.application.is_some(),
             heartbeat_timeout: setup.heartbeat_timeout.time,
-            state: State::new(setup),
+            state: MembershipState::new(setup),
             clock: Clock::default(),
             wiring,
             stream: None,
@@ -105,7 +105,7 @@ impl Membership {
             round: (0, 0),
             failure: None,
             waiters: Waiters::default(),
-            over: watch::Sender::new(false),
+            has_ended: watch::Sender::new(false),
         }
     }
 
@@ -113,7 +113,7 @@ impl Membership {
     pub(crate) fn step(
         &mut self,
         context: &mut Context<Self>,
-        input: impl FnOnce(&mut State, Duration),
+        input: impl FnOnce(&mut MembershipState, Duration),
     ) {
         let now = self.clock.now();
         self.state.just_suspended = self.clock.just_suspended();
@@ -125,7 +125,7 @@ impl Membership {
                 Action::Disconnect => self.stream = None,
                 Action::Send(body) => self.send(body),
                 Action::Admitted(view) => answer(&mut self.waiters.joining, Ok(view)),
-                Action::Agreed(values) => answer(&mut self.waiters.exchanging, values),
+                Action::RoundEnded(values) => answer(&mut self.waiters.exchanging, values),
                 Action::Entered(job, epoch) => answer(&mut self.waiters.entering, Ok((job, epoch))),
                 Action::Decided(committed) => answer(&mut self.waiters.voting, Ok(committed)),
                 Action::Progress(line) => drop(self.wiring.progress.send_replace(line)),
@@ -134,10 +134,10 @@ impl Membership {
                     (self.wiring.warn)(line)
                 }
                 Action::Verdict(verdict) => self.publish(verdict),
-                Action::Tell(news, peers) => self.tell(news, peers, context),
+                Action::Notify(news, peers) => self.notify_peers(news, peers, context),
                 Action::Ping(peer) => self.ping(peer, context),
                 Action::Departed => {
-                    self.over.send_replace(true);
+                    self.has_ended.send_replace(true);
                     let error = self.failure.get_or_insert_with(Error::closed);
                     answer(&mut self.waiters.joining, Err(error.clone()));
                     answer(&mut self.waiters.exchanging, Err(error.clone()));
@@ -174,13 +174,13 @@ impl Membership {
                 round_trip.sleep(ANSWER_LIMIT).await;
             };
             tokio::select! {
-                ending = run => Some(ending),
+                end = run => Some(end),
                 () = abandoned => None,
             }
         };
         let address = context.address();
         actix::spawn(async move {
-            run.await.into_iter().for_each(|ending| address.do_send(Ended(number, ending)))
+            run.await.into_iter().for_each(|end| address.do_send(Ended(number, end)))
         });
     }
 
@@ -202,14 +202,14 @@ impl Membership {
         }
     }
 
-    fn tell(&self, news: News, members: Vec<Member>, context: &mut Context<Self>) {
+    fn notify_peers(&self, news: News, members: Vec<Member>, context: &mut Context<Self>) {
         let peers = self.wiring.peers.clone();
         let notice = Notice::from(news.clone());
         // Retry a departure for longer: a peer that missed it would fail needlessly, whereas a peer
         // that missed a fault fails anyway.
         let limit =
             if let News::Departure(_) = news { self.heartbeat_timeout } else { ANSWER_LIMIT };
-        let tell = futures_util::stream::iter(members).for_each_concurrent(
+        let notify_peers = futures_util::stream::iter(members).for_each_concurrent(
             NOTICES_AT_ONCE,
             move |member| {
                 let peers = peers.clone();
@@ -229,8 +229,9 @@ impl Membership {
             },
         );
         context.spawn(
-            tell.into_actor(self)
-                .map(|(), this, context| this.step(context, |state, _| state.hear(news))),
+            notify_peers
+                .into_actor(self)
+                .map(|(), this, context| this.step(context, |state, _| state.apply_news(news))),
         );
     }
 
@@ -257,7 +258,7 @@ impl Membership {
 }
 
 /// Registers `waiter`, and returns the future of its answer.
-pub(crate) fn awaited<T: 'static>(
+pub(crate) fn register_waiter<T: 'static>(
     waiter: &mut Waiter<T>,
     failure: &Option<Error>,
 ) -> ResponseFuture<Result<T>> {
@@ -272,7 +273,7 @@ pub(crate) fn awaited<T: 'static>(
 
 #[derive(Message)]
 #[rtype(result = "()")]
-struct Ended(u64, crate::state::Ending);
+struct Ended(u64, crate::state::StreamEnd);
 
 fn answer<T>(waiter: &mut Option<oneshot::Sender<T>>, value: T) {
     if let Some(waiter) = waiter.take() {
@@ -285,7 +286,7 @@ impl Actor for Membership {
 
     fn started(&mut self, context: &mut Context<Self>) {
         context.run_interval(Clock::TICK, |this, context| {
-            this.step(context, State::tick);
+            this.step(context, MembershipState::tick);
             if this.is_elastic && this.failure.is_none() {
                 *this.wiring.pending_calls.lock() =
                     Vec::from_iter(this.state.pending(this.clock.now()));
@@ -294,11 +295,11 @@ impl Actor for Membership {
     }
 }
 
-impl Handler<Heard> for Membership {
+impl Handler<PeerNotice> for Membership {
     type Result = ();
 
-    fn handle(&mut self, Heard(news): Heard, context: &mut Context<Self>) {
-        self.step(context, |state, _| state.hear(news));
+    fn handle(&mut self, PeerNotice(news): PeerNotice, context: &mut Context<Self>) {
+        self.step(context, |state, _| state.apply_news(news));
     }
 }
 
@@ -323,9 +324,9 @@ impl Handler<Reply> for Membership {
 impl Handler<Ended> for Membership {
     type Result = ();
 
-    fn handle(&mut self, Ended(stream, ending): Ended, context: &mut Context<Self>) {
+    fn handle(&mut self, Ended(stream, end): Ended, context: &mut Context<Self>) {
         if self.is_current(stream) {
-            self.step(context, |state, now| state.ended(ending, now));
+            self.step(context, |state, now| state.ended(end, now));
         }
     }
 }

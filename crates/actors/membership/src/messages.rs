@@ -1,7 +1,6 @@
 //! What start-up, closing and an elastic job's steps ask of the membership actor.
 
-use crate::actor::{Membership, awaited};
-use crate::state::State;
+use crate::actor::{Membership, register_waiter};
 use actix::prelude::*;
 use allrail_actor::{Clock, Report};
 use allrail_grpc::{MAX_RESPONSE_BYTES, describe, is_gone};
@@ -70,7 +69,7 @@ impl Handler<Join> for Membership {
     type Result = ResponseFuture<Result<View>>;
 
     fn handle(&mut self, Join(timeout): Join, context: &mut Context<Self>) -> Self::Result {
-        let outcome = awaited(&mut self.waiters.joining, &self.failure);
+        let outcome = register_waiter(&mut self.waiters.joining, &self.failure);
         self.step(context, |state, now| state.join(timeout, now));
         outcome
     }
@@ -108,21 +107,21 @@ impl Handler<Introduce> for Membership {
         Box::pin(fetch.into_actor(self).map(move |view, this, _| {
             let view = view?;
             let contacts: Option<Vec<_>> =
-                view.members.iter().map(|member| read(member, coordinator)).collect();
+                view.members.iter().map(|member| parse_contact(member, coordinator)).collect();
             let unfit =
                 || Error::new(ErrorKind::Protocol, "the ranks' addresses do not fit this job");
             this.wiring
                 .peers
                 .introduce(contacts.filter(|all| all.len() == this.world_size).ok_or_else(unfit)?);
             if !this.is_elastic {
-                this.state.beside = this.wiring.peers.beside(this.rank);
+                this.state.same_host = this.wiring.peers.beside(this.rank);
             }
             Ok(view)
         }))
     }
 }
 
-fn read(contact: &Contact, coordinator: SocketAddr) -> Option<(Vec<SocketAddr>, u64)> {
+fn parse_contact(contact: &Contact, coordinator: SocketAddr) -> Option<(Vec<SocketAddr>, u64)> {
     if contact.address.is_empty() {
         return Some(Default::default());
     }
@@ -140,7 +139,7 @@ impl Handler<Exchange> for Membership {
         let Exchange { epoch, value, task, timeout } = exchange;
         let round = if self.round.0 == epoch { self.round.1 + 1 } else { 1 };
         self.round = (epoch, round);
-        let outcome = awaited(&mut self.waiters.exchanging, &self.failure);
+        let outcome = register_waiter(&mut self.waiters.exchanging, &self.failure);
         let part = Contribution { round, value, epoch };
         self.step(context, |state, now| state.contribute(part, task, timeout, now));
         outcome
@@ -155,7 +154,7 @@ impl Handler<Enter> for Membership {
         Enter(least, timeout): Enter,
         context: &mut Context<Self>,
     ) -> Self::Result {
-        let outcome = awaited(&mut self.waiters.entering, &self.failure);
+        let outcome = register_waiter(&mut self.waiters.entering, &self.failure);
         self.step(context, |state, now| state.await_epoch(least, timeout, now));
         outcome
     }
@@ -166,7 +165,7 @@ impl Handler<StepVote> for Membership {
 
     fn handle(&mut self, vote: StepVote, context: &mut Context<Self>) -> Self::Result {
         let StepVote { epoch, approve, last, timeout } = vote;
-        let outcome = awaited(&mut self.waiters.voting, &self.failure);
+        let outcome = register_waiter(&mut self.waiters.voting, &self.failure);
         let timeout = timeout.unwrap_or(Duration::MAX);
         self.step(context, |state, now| state.vote(epoch, approve, last, timeout, now));
         outcome
@@ -177,20 +176,24 @@ impl Handler<Retire> for Membership {
     type Result = ();
 
     fn handle(&mut self, _: Retire, context: &mut Context<Self>) {
-        self.step(context, |state, _| State::retire(state));
+        self.step(context, |state, _| state.retire());
     }
 }
 
 impl Handler<Leave> for Membership {
     type Result = ResponseFuture<()>;
 
-    fn handle(&mut self, Leave(tally, limit): Leave, context: &mut Context<Self>) -> Self::Result {
+    fn handle(
+        &mut self,
+        Leave(call_counts, limit): Leave,
+        context: &mut Context<Self>,
+    ) -> Self::Result {
         let limit = if limit.is_explicit { limit.time } else { Duration::MAX };
-        self.step(context, |state, now| state.leave(tally, limit, now));
-        let mut over = self.over.subscribe();
-        Box::pin(
-            async move { drop(tokio::time::timeout(limit, over.wait_for(|over| *over)).await) },
-        )
+        self.step(context, |state, now| state.leave(call_counts, limit, now));
+        let mut has_ended = self.has_ended.subscribe();
+        Box::pin(async move {
+            drop(tokio::time::timeout(limit, has_ended.wait_for(|has_ended| *has_ended)).await)
+        })
     }
 }
 
@@ -198,6 +201,6 @@ impl Handler<Report> for Membership {
     type Result = ();
 
     fn handle(&mut self, report: Report, context: &mut Context<Self>) {
-        self.step(context, |state, now| state.take_report(&report, now));
+        self.step(context, |state, now| state.handle_report(&report, now));
     }
 }

@@ -1,6 +1,6 @@
 //! The gRPC service that answers pings and receives notices.
 
-use crate::actor::{Heard, Membership, Pinged};
+use crate::actor::{Membership, PeerNotice, Pinged};
 use actix::Addr;
 use allrail_grpc::MAX_REQUEST_BYTES;
 use allrail_proto::membership_server::{self, MembershipServer};
@@ -25,7 +25,7 @@ impl membership_server::Membership for Service {
     async fn notify(&self, request: Request<Notice>) -> Result<Response<Empty>, Status> {
         let news =
             request.into_inner().news.ok_or_else(|| Status::invalid_argument("an empty notice"))?;
-        self.0.send(Heard(news)).await.map_err(|_| Status::unavailable("it is closing"))?;
+        self.0.send(PeerNotice(news)).await.map_err(|_| Status::unavailable("it is closing"))?;
         Ok(Response::new(Empty {}))
     }
 }

@@ -1,6 +1,6 @@
 //! One stream to the coordinator.
 
-use crate::state::Ending;
+use crate::state::StreamEnd;
 use allrail_grpc::{MAX_RESPONSE_BYTES, Peers, describe, is_gone, is_unwelcome};
 use allrail_proto::coordinator_client::CoordinatorClient;
 use allrail_proto::{MemberMessage, coordinator_message};
@@ -23,7 +23,7 @@ pub async fn run(
     others: Vec<String>,
     outgoing: mpsc::Receiver<MemberMessage>,
     deliver: impl Fn(coordinator_message::Body),
-) -> Ending {
+) -> StreamEnd {
     let (address, remark) = locate();
     let connection = peers.coordinator(allrail_grpc::addresses(address, &others));
     let mut client =
@@ -40,13 +40,13 @@ pub async fn run(
         describe(&status) + &remark.map(|remark| format!(" ({remark})")).unwrap_or_default();
     match status.code() {
         Code::Unauthenticated | Code::FailedPrecondition => {
-            Ending::Refused(status.message().to_owned())
+            StreamEnd::Refused(status.message().to_owned())
         }
-        Code::Aborted => Ending::Displaced,
+        Code::Aborted => StreamEnd::Displaced,
         _ if is_unwelcome(&status) => {
-            Ending::Refused(format!("TLS failed, so check ALLRAIL_TLS on both: {problem}"))
+            StreamEnd::Refused(format!("TLS failed, so check ALLRAIL_TLS on both: {problem}"))
         }
-        _ if is_gone(&status) => Ending::Absent(problem),
-        _ => Ending::Broken(problem),
+        _ if is_gone(&status) => StreamEnd::Absent(problem),
+        _ => StreamEnd::Broken(problem),
     }
 }

@@ -1,6 +1,6 @@
-use crate::state::{Action, Ending, Setup, State};
+use crate::state::{Action, MembershipState, Setup, StreamEnd};
 use allrail_actor::Verdict;
-use allrail_proto::coordinator_message::Body as In;
+use allrail_proto::coordinator_message::Body as FromCoordinator;
 use allrail_proto::notice::News;
 use allrail_proto::{Contact, Departure, Echo, Pong, View, Waiting, Welcome};
 use allrail_types::{Error, Timeout};
@@ -11,10 +11,10 @@ const fn ms(count: u64) -> Duration {
 }
 
 /// Rank 1 of 4, with a seat and a start-up timeout of a second.
-fn seated(embedded: bool) -> State {
+fn seated(embedded: bool) -> MembershipState {
     let contact = Contact::default();
     let coordinator = "head:1".into();
-    let mut state = State::new(Setup {
+    let mut state = MembershipState::new(Setup {
         rank: 1,
         world_size: 4,
         contact,
@@ -25,19 +25,20 @@ fn seated(embedded: bool) -> State {
         patience: ms(1000),
     });
     state.join(ms(1000), ms(0));
-    state.message(In::Welcome(Welcome { job: 5, embedded, others: Vec::new() }), ms(0));
+    state
+        .message(FromCoordinator::Welcome(Welcome { job: 5, embedded, others: Vec::new() }), ms(0));
     state
 }
 
-fn admitted(embedded: bool) -> State {
+fn admitted(embedded: bool) -> MembershipState {
     let mut state = seated(embedded);
-    state.message(In::View(View::default()), ms(0));
-    state.beside = vec![true; 4];
+    state.message(FromCoordinator::View(View::default()), ms(0));
+    state.same_host = vec![true; 4];
     state.actions.clear();
     state
 }
 
-fn failures(state: &mut State) -> Vec<String> {
+fn failures(state: &mut MembershipState) -> Vec<String> {
     let failure = |action| {
         if let Action::Verdict(Verdict::Failed(error)) = action {
             Some(error.to_string())
@@ -48,9 +49,9 @@ fn failures(state: &mut State) -> Vec<String> {
     state.actions.drain(..).filter_map(failure).collect()
 }
 
-fn told(state: &mut State) -> Option<(String, Vec<u32>)> {
+fn told(state: &mut MembershipState) -> Option<(String, Vec<u32>)> {
     state.actions.drain(..).find_map(|action| match action {
-        Action::Tell(News::Fault(fault), peers) => Some((fault.message, peers)),
+        Action::Notify(News::Fault(fault), peers) => Some((fault.message, peers)),
         _ => None,
     })
 }
@@ -62,7 +63,10 @@ fn departure(member: u32) -> News {
 #[test]
 fn a_timeout_names_the_ranks_that_never_came() {
     let mut state = seated(true);
-    state.message(In::Waiting(Waiting { round: 0, missing: vec![2, 3], present: 0 }), ms(1));
+    state.message(
+        FromCoordinator::Waiting(Waiting { round: 0, missing: vec![2, 3], present: 0 }),
+        ms(1),
+    );
     state.tick(ms(1000));
     state.tick(ms(1300));
     assert_eq!(
@@ -75,8 +79,8 @@ fn a_timeout_names_the_ranks_that_never_came() {
 fn the_coordinators_cause_wins_over_a_members_own() {
     let mut state = admitted(false);
     state.report(&Error::lost(2, "its link closed"), 0, ms(1));
-    state.hear(News::Fault((&Error::lost(3, "killed")).into()));
-    state.hear(News::Fault((&Error::lost(0, "later")).into()));
+    state.apply_news(News::Fault((&Error::lost(3, "killed")).into()));
+    state.apply_news(News::Fault((&Error::lost(0, "later")).into()));
     assert_eq!(failures(&mut state), ["rank 3 is lost: killed"]);
 }
 
@@ -84,14 +88,14 @@ fn the_coordinators_cause_wins_over_a_members_own() {
 fn a_suspect_that_turns_out_to_have_left_is_cleared() {
     let mut state = admitted(false);
     state.report(&Error::lost(2, "its link closed"), 0, ms(1));
-    state.hear(departure(2));
+    state.apply_news(departure(2));
     state.tick(ms(5000));
     assert_eq!(told(&mut state), None);
 }
 
 #[test]
 fn losing_an_embedded_coordinator_is_losing_rank_0_unless_it_left() {
-    let absent = || Ending::Absent("refused".into());
+    let absent = || StreamEnd::Absent("refused".into());
     let mut state = admitted(true);
     state.ended(absent(), ms(1));
     assert!(failures(&mut state)[0].starts_with("rank 0 is lost"));
@@ -107,7 +111,7 @@ fn losing_an_embedded_coordinator_is_losing_rank_0_unless_it_left() {
     );
 
     let mut state = admitted(true);
-    state.hear(departure(0));
+    state.apply_news(departure(0));
     state.ended(absent(), ms(1));
     assert!(failures(&mut state).is_empty());
 }
@@ -115,8 +119,8 @@ fn losing_an_embedded_coordinator_is_losing_rank_0_unless_it_left() {
 #[test]
 fn without_a_coordinator_each_member_watches_the_next() {
     let mut state = admitted(false);
-    state.hear(departure(2));
-    state.ended(Ending::Absent("refused".into()), ms(0));
+    state.apply_news(departure(2));
+    state.ended(StreamEnd::Absent("refused".into()), ms(0));
     state.tick(ms(500));
     assert!(state.actions.contains(&Action::Ping(3)));
     state.pinged(3, Some(Pong::default()), ms(5000));
@@ -138,7 +142,7 @@ fn without_a_coordinator_each_member_watches_the_next() {
 fn a_member_that_misses_the_coordinator_asks_other_hosts_whose_fault_that_is() {
     let verdict = |answer: Option<Pong>| {
         let mut state = admitted(true);
-        state.beside = vec![false, true, false, false];
+        state.same_host = vec![false, true, false, false];
         state.tick(ms(9000));
         assert!(state.actions.contains(&Action::Ping(3)));
         answer.into_iter().for_each(|pong| state.pinged(3, Some(pong), ms(9500)));
@@ -154,7 +158,7 @@ fn a_member_that_misses_the_coordinator_asks_other_hosts_whose_fault_that_is() {
 #[test]
 fn a_long_round_trip_gives_the_coordinator_longer_to_clear_a_suspect() {
     let mut state = admitted(false);
-    state.message(In::Echo(Echo { round_trip_us: 500_000, ..Echo::default() }), ms(1));
+    state.message(FromCoordinator::Echo(Echo { round_trip_us: 500_000, ..Echo::default() }), ms(1));
     state.report(&Error::lost(2, "its link closed"), 0, ms(1));
     state.tick(ms(6900));
     assert_eq!(told(&mut state), None);
@@ -167,10 +171,10 @@ fn a_member_that_wakes_from_a_long_stop_believes_the_coordinator_and_otherwise_b
     let killed = || News::Fault((&Error::lost(2, "killed")).into());
     let [mut told, mut alone] = [(); 2].map(|()| admitted(false));
     told.just_suspended = Some(ms(20_000));
-    told.message(In::Notice(killed().into()), ms(1));
+    told.message(FromCoordinator::Notice(killed().into()), ms(1));
     assert_eq!(failures(&mut told), ["rank 2 is lost: killed"]);
     alone.just_suspended = Some(ms(20_000));
-    alone.hear(killed());
+    alone.apply_news(killed());
     let own = failures(&mut alone).remove(0);
     assert!(own.starts_with("rank 1 is lost") && own.ends_with("rank 2 is lost: killed"), "{own}");
 }
@@ -179,8 +183,11 @@ fn a_member_that_wakes_from_a_long_stop_believes_the_coordinator_and_otherwise_b
 fn the_round_trip_keeps_a_peak_on_a_slow_network_and_forgets_an_outage_on_a_fast_one() {
     let after_a_peak = |usual: u64| {
         let mut state = admitted(false);
-        state.message(In::Echo(Echo::default()), ms(2000));
-        state.message(In::Echo(Echo { sent_us: 2_000_000, ..Echo::default() }), ms(2000 + usual));
+        state.message(FromCoordinator::Echo(Echo::default()), ms(2000));
+        state.message(
+            FromCoordinator::Echo(Echo { sent_us: 2_000_000, ..Echo::default() }),
+            ms(2000 + usual),
+        );
         state.round_trip()
     };
     assert_eq!([after_a_peak(80), after_a_peak(1)], [ms(1760), ms(32)]);

@@ -1,7 +1,7 @@
 //! Derives a profile from the probe's measurements.
 
-use crate::pairs::Pairs;
-use crate::{BANDWIDTH_MBIT, CLEARLY, LATENCY_US, Measurement, Profile, Speed, groups, ring};
+use crate::pairs::{Pairs, Sample};
+use crate::{BANDWIDTH_MBIT, CLEAR_RATIO, LATENCY_US, Measurement, Profile, Speed, groups, ring};
 use allrail_settings::Transport;
 use allrail_types::Rank;
 use std::ops::RangeInclusive;
@@ -19,19 +19,6 @@ pub struct Findings {
     pub ring: Vec<Rank>,
     /// At least one for each pair of ranks.
     pub samples: Vec<Sample>,
-}
-
-/// The speed of one rail between two ranks.
-#[derive(Clone, Copy, Debug)]
-pub struct Sample {
-    /// The two ends.
-    pub ranks: [Rank; 2],
-    /// The number of the rail at each end. `None` if the pair is relayed.
-    pub rails: Option<[usize; 2]>,
-    /// Whether the pair has a better kind of rail, and so uses this only if that fails.
-    pub standby: bool,
-    /// What was measured.
-    pub speed: Speed,
 }
 
 impl Findings {
@@ -77,7 +64,7 @@ impl Findings {
         let mean = |rail: usize| totals[rail].0 / f64::max(totals[rail].1, 1.0);
         let mut order = Vec::new();
         for rail in 0..names.len() {
-            let place = order.iter().position(|&other| mean(other) < CLEARLY * mean(rail));
+            let place = order.iter().position(|&other| mean(other) < CLEAR_RATIO * mean(rail));
             order.insert(place.unwrap_or(order.len()), rail);
         }
         order.into_iter().map(|rail| names[rail].clone()).collect()
@@ -87,13 +74,18 @@ impl Findings {
 /// The worst latency and the worst bandwidth of `edges`. The cost model accounts for relays itself,
 /// so relayed edges count only if there is no direct one.
 fn slowest(pairs: &Pairs, edges: impl Iterator<Item = [Rank; 2]>) -> Option<Speed> {
-    let ways: Vec<_> = edges.map(|[a, b]| pairs.between(a, b)).collect();
-    let relayed = ways.iter().all(|way| way.relayed);
+    let speeds: Vec<_> = edges.map(|[a, b]| pairs.between(a, b)).collect();
+    let relayed = speeds.iter().all(|pair| pair.relayed);
     let worse = |a: Speed, b: Speed| Speed {
         latency_us: a.latency_us.max(b.latency_us),
         bandwidth_mbit: a.bandwidth_mbit.min(b.bandwidth_mbit),
     };
-    ways.iter().filter(|way| way.relayed == relayed).map(|way| way.speed).reduce(worse).map(rounded)
+    speeds
+        .iter()
+        .filter(|pair| pair.relayed == relayed)
+        .map(|pair| pair.speed)
+        .reduce(worse)
+        .map(rounded)
 }
 
 /// Rounds to three significant digits, within the range that a profile may hold.

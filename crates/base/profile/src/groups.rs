@@ -14,10 +14,10 @@ pub fn find(pairs: &Pairs, hosts: &[u32]) -> Vec<u32> {
     // whose latency says nothing about where the hosts are.
     let mut latencies = BTreeMap::<_, f64>::new();
     for (a, b) in (0..hosts.len()).flat_map(|a| (0..hosts.len()).map(move |b| (a, b))) {
-        let way = pairs.between(a as Rank, b as Rank);
-        if hosts[a] != hosts[b] && !way.relayed {
+        let pair = pairs.between(a as Rank, b as Rank);
+        if hosts[a] != hosts[b] && !pair.relayed {
             let least = latencies.entry((hosts[a], hosts[b])).or_insert(f64::INFINITY);
-            *least = least.min(way.speed.latency_us);
+            *least = least.min(pair.speed.latency_us);
         }
     }
     let mut sorted: Vec<_> = latencies.values().copied().collect();

@@ -10,7 +10,8 @@ mod stored;
 mod tests;
 mod write;
 
-pub use derive::{Findings, Sample};
+pub use derive::Findings;
+pub use pairs::Sample;
 pub use stored::Stored;
 
 use allrail_settings::Transport;
@@ -29,7 +30,7 @@ const LATENCY_US: RangeInclusive<f64> = 0.001..=1e7;
 const BANDWIDTH_MBIT: RangeInclusive<f64> = 0.001..=1e7;
 
 /// One time beats another only if it is below this fraction of it. A smaller difference is noise.
-const CLEARLY: f64 = 0.8;
+const CLEAR_RATIO: f64 = 0.8;
 
 /// How a job is tuned. It displays as the text of its file.
 #[derive(Clone, Debug, PartialEq)]
@@ -97,7 +98,7 @@ impl Profile {
     pub fn preference(&self, rank: usize, names: &[String]) -> Vec<usize> {
         let mut order: Vec<_> = (0..names.len()).collect();
         order.sort_by_key(|&rail| {
-            let place = self.rails[rank].iter().position(|typed| is_rail(typed, &names[rail]));
+            let place = self.rails[rank].iter().position(|typed| is_same_rail(typed, &names[rail]));
             place.unwrap_or(usize::MAX)
         });
         order
@@ -109,7 +110,7 @@ impl Profile {
         let ranks = self.ring.iter().copied().chain(self.labels());
         let hash = ranks.fold(word(0, &self.transport.to_string()), |h, rank| mix(h, rank.into()));
         let hash = self.rails.iter().fold(hash, |hash, rails| {
-            rails.iter().fold(mix(hash, 257), |hash, name| word(hash, &plain(name)))
+            rails.iter().fold(mix(hash, 257), |hash, name| word(hash, &canonical_name(name)))
         });
         let figures = |speed: Speed| [speed.latency_ns(), speed.transfer_ns_per_kib()];
         let models = [self.within, self.across].map(|speed| speed.map_or([0; 2], figures));
@@ -127,11 +128,11 @@ pub fn check_probed_ranks(ranks: usize) -> Result<()> {
 }
 
 /// A rail's name in lower case and without `tcp:`, since people may type `eth0` for `tcp:eth0`.
-fn plain(name: &str) -> String {
+fn canonical_name(name: &str) -> String {
     let name = name.trim().to_ascii_lowercase();
     name.strip_prefix("tcp:").unwrap_or(&name).to_owned()
 }
 
-fn is_rail(typed: &str, name: &str) -> bool {
-    plain(typed) == plain(name)
+fn is_same_rail(typed: &str, name: &str) -> bool {
+    canonical_name(typed) == canonical_name(name)
 }

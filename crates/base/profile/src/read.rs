@@ -1,8 +1,8 @@
 //! Reads a profile's text, and finds the line of any mistake.
 
-use crate::stored::mistake;
+use crate::stored::error_at;
 use crate::{BANDWIDTH_MBIT, LATENCY_US, MAX_BYTES, VERSION};
-use crate::{Measurement, Profile, Speed, Stored, is_rail};
+use crate::{Measurement, Profile, Speed, Stored, is_same_rail};
 use allrail_types::{Error, MAX_WORLD_SIZE, Rank, Ranks, Result};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -69,7 +69,7 @@ impl Stored {
         let breaks = (0..bytes.len()).filter(|&offset| bytes[offset] == b'\n').collect();
         let source = Source { file, breaks };
         let text = str::from_utf8(bytes).map_err(|cause| {
-            mistake(file, source.line(cause.valid_up_to()), "this is not UTF-8: save it as that")
+            error_at(file, source.line(cause.valid_up_to()), "this is not UTF-8: save it as that")
         })?;
         let Head { version } = source.parse(text)?;
         match *version.get_ref() {
@@ -94,14 +94,14 @@ impl Source<'_> {
     }
 
     fn at<T>(&self, value: &Spanned<T>, what: impl Display) -> Error {
-        mistake(self.file, self.line(value.span().start), what)
+        error_at(self.file, self.line(value.span().start), what)
     }
 
     fn parse<T: DeserializeOwned>(&self, text: &str) -> Result<T> {
         toml::from_str(text).map_err(|cause| {
             let line = self.line(cause.span().map_or(0, |span| span.start));
             let what = cause.message().trim().replace("expected i64", "expected a whole number");
-            mistake(self.file, line, what.replace("expected f64", "expected a number"))
+            error_at(self.file, line, what.replace("expected f64", "expected a number"))
         })
     }
 
@@ -190,7 +190,7 @@ impl Source<'_> {
             }
             for (place, name) in names.iter().enumerate() {
                 let typed = name.get_ref();
-                if names[..place].iter().any(|earlier| is_rail(typed, earlier.get_ref())) {
+                if names[..place].iter().any(|earlier| is_same_rail(typed, earlier.get_ref())) {
                     return Err(self.at(name, format!("rank {rank} has the rail {typed:?} twice")));
                 }
             }

@@ -1,7 +1,7 @@
 //! Orders the ranks in a ring: nearest neighbour first, improved by 2-opt.
 
-use crate::CLEARLY;
-use crate::pairs::{Pairs, Way};
+use crate::CLEAR_RATIO;
+use crate::pairs::{PairSpeed, Pairs};
 use allrail_types::Rank;
 
 /// An edge is judged by the time of a message of this size, which is one piece of a large call.
@@ -25,7 +25,7 @@ impl Cost {
     }
 
     fn beats(self, other: Self) -> bool {
-        (self.counts, self.time_us) < (other.counts, CLEARLY * other.time_us)
+        (self.counts, self.time_us) < (other.counts, CLEAR_RATIO * other.time_us)
     }
 }
 
@@ -38,7 +38,7 @@ pub fn edges(ring: &[Rank]) -> impl Iterator<Item = [Rank; 2]> {
 /// better.
 pub fn find(pairs: &Pairs, groups: &[u32], hosts: &[u32], usual: &[Rank]) -> Vec<Rank> {
     let cost = |[a, b]: [Rank; 2]| {
-        let Way { speed, relayed } = pairs.between(a, b);
+        let PairSpeed { speed, relayed } = pairs.between(a, b);
         let differ = |labels: &[u32]| labels[a as usize] != labels[b as usize];
         Cost {
             counts: [differ(groups), differ(hosts), relayed].map(u32::from),
@@ -51,8 +51,8 @@ pub fn find(pairs: &Pairs, groups: &[u32], hosts: &[u32], usual: &[Rank]) -> Vec
     let mut kept = usual.to_vec();
     kept.sort_by_cached_key(|&rank| (first(groups, rank), first(hosts, rank)));
     let mut fresh = greedy(kept.clone(), cost);
-    untangle(&mut kept, cost);
-    untangle(&mut fresh, cost);
+    two_opt(&mut kept, cost);
+    two_opt(&mut fresh, cost);
     // A ring runs at the pace of its slowest edge.
     let whole =
         |ring: &[Rank]| edges(ring).map(cost).fold(Cost::default(), |a, b| a.join(b, f64::max));
@@ -78,7 +78,7 @@ fn greedy(mut ring: Vec<Rank>, cost: impl Fn([Rank; 2]) -> Cost) -> Vec<Rank> {
 
 /// Reverses any stretch whose end edges then get cheaper. Each step lowers the sum, so the loop
 /// ends.
-fn untangle(ring: &mut [Rank], cost: impl Fn([Rank; 2]) -> Cost) {
+fn two_opt(ring: &mut [Rank], cost: impl Fn([Rank; 2]) -> Cost) {
     let both = |one, other| cost(one).join(cost(other), |a, b| a + b);
     let size = ring.len();
     let mut changed = true;

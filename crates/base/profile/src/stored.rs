@@ -1,6 +1,6 @@
 //! A profile that has been read, and whether it suits a job.
 
-use crate::{Profile, is_rail};
+use crate::{Profile, is_same_rail};
 use allrail_settings::Transport;
 use allrail_types::{Error, Result};
 use std::fmt::Display;
@@ -17,7 +17,7 @@ pub struct Stored {
     pub(crate) rail_lines: Vec<usize>,
 }
 
-pub(crate) fn mistake(file: &str, line: usize, what: impl Display) -> Error {
+pub(crate) fn error_at(file: &str, line: usize, what: impl Display) -> Error {
     Error::invalid(format!("profile {file}, line {line}: {what}"))
 }
 
@@ -29,7 +29,7 @@ impl Stored {
             return Ok(());
         }
         let what = format!("it is for the transport {made}, but this job's is {transport}");
-        Err(mistake(&self.file, self.transport_line, what))
+        Err(error_at(&self.file, self.transport_line, what))
     }
 
     /// Refuses a job of another size.
@@ -39,14 +39,14 @@ impl Stored {
             return Ok(());
         }
         let what = format!("it is for a world size of {made}, but this job's is {size}");
-        Err(mistake(&self.file, self.size_line, what))
+        Err(error_at(&self.file, self.size_line, what))
     }
 
     /// Returns the profile if it lists exactly the rails `names` for `rank`. Check the size first.
     pub fn fit(self, rank: usize, names: &[String]) -> Result<Profile> {
         let listed = &self.profile.rails[rank];
         let own = names.join(", ");
-        let is_unknown = |typed: &&String| !names.iter().any(|name| is_rail(typed, name));
+        let is_unknown = |typed: &&String| !names.iter().any(|name| is_same_rail(typed, name));
         let what = if listed.len() != names.len() {
             let made = listed.len();
             let now = names.len();
@@ -56,6 +56,6 @@ impl Stored {
         } else {
             return Ok(self.profile);
         };
-        Err(mistake(&self.file, self.rail_lines[rank], what))
+        Err(error_at(&self.file, self.rail_lines[rank], what))
     }
 }

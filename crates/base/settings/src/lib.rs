@@ -1,6 +1,6 @@
 //! Every setting, its variable and its default, in one table.
 
-mod elastic;
+mod config;
 mod launcher;
 mod parse;
 mod rails;
@@ -8,22 +8,16 @@ mod rails;
 mod tests;
 mod values;
 
+pub use config::{LONGEST_TIMEOUT, check_timeout};
 pub use launcher::is_launched;
-pub use parse::{parse_address, parse_size};
+pub use parse::{Bytes, DEFAULT_PORT, Environment, parse_address, parse_size};
 pub use rails::{CONTROL, Cabling, PerRail, Place, Selector};
 pub use values::{Progress, RailThreads, Shape, Transport};
 
-use allrail_types::{Error, MAX_WORLD_SIZE, Result, Timeout};
+use allrail_types::{Error, Result, Timeout};
 use allrail_wire::Token;
-use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
-
-/// The coordinator's port when nothing says otherwise.
-pub const DEFAULT_PORT: u16 = 29600;
-
-/// Variables by name.
-pub type Environment = BTreeMap<String, String>;
 
 macro_rules! settings {
     ($($(#[$doc:meta])* $name:ident($argument:ty => $convert:expr): $type:ty, $variable:literal, $default:expr;)*) => {
@@ -186,13 +180,6 @@ settings! {
     progress(Progress => same): Progress, "ALLRAIL_PROGRESS", Progress::Auto;
 }
 
-/// A number of bytes, which may be typed with a unit.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Bytes(pub usize);
-
-/// No wait is longer, so that adding one to the present time cannot overflow.
-pub const LONGEST_TIMEOUT: Duration = Duration::from_secs(10 * 365 * 86_400);
-
 impl Settings {
     /// Settings that leave everything to the environment.
     pub fn new() -> Self {
@@ -207,112 +194,6 @@ pub fn from_variables(variables: &Environment) -> Result<Settings> {
         Some(name) => Err(Error::invalid(format!("{name} is not a setting"))),
         None => Settings::new().read(variables),
     }
-}
-
-impl Config {
-    /// Completes `settings` from `environment`, and checks them.
-    pub fn resolve(settings: Settings, environment: &Environment) -> Result<Self> {
-        let mut settings = settings.read(environment)?;
-        launcher::fill_in(&mut settings, environment)?;
-        let mut config = settings.or_defaults();
-        config.coordinator = parse_address(&config.coordinator)?;
-        if config.coordinator.ends_with(":0") {
-            return Err(Error::invalid(
-                "ALLRAIL_COORDINATOR has port 0, at which no rank could find it",
-            ));
-        }
-        let Self { rank, world_size, .. } = config;
-        if !(1..=MAX_WORLD_SIZE as usize).contains(&world_size) {
-            return Err(Error::invalid(format!(
-                "the world size is {world_size}, but must be between 1 and {MAX_WORLD_SIZE}"
-            )));
-        }
-        if rank >= world_size {
-            return Err(Error::invalid(format!("a world of {world_size} has no rank {rank}")));
-        }
-        config.timeout =
-            config.timeout.map(|timeout| check_timeout("ALLRAIL_TIMEOUT", timeout)).transpose()?;
-        config.startup_timeout = check_timeout("ALLRAIL_STARTUP_TIMEOUT", config.startup_timeout)?;
-        for (variable, Timeout { time, .. }, least) in [
-            ("ALLRAIL_CLOSE_TIMEOUT", &mut config.close_timeout, Duration::ZERO),
-            ("ALLRAIL_HEARTBEAT_TIMEOUT", &mut config.heartbeat_timeout, Duration::from_secs(1)),
-            ("ALLRAIL_LINK_TIMEOUT", &mut config.link_timeout, Duration::from_millis(100)),
-        ] {
-            *time = check_timeout(variable, *time)?;
-            if *time < least {
-                return Err(Error::invalid(format!(
-                    "{variable} is {time:?}, but must be at least {least:?}"
-                )));
-            }
-        }
-        for (variable, value, range) in [
-            ("ALLRAIL_RDMA_TRAFFIC_CLASS", config.rdma_traffic_class, 0..=255),
-            ("ALLRAIL_RDMA_SERVICE_LEVEL", config.rdma_service_level, 0..=15),
-            ("ALLRAIL_RDMA_TIMEOUT_EXPONENT", config.rdma_timeout_exponent, 1..=31),
-            ("ALLRAIL_RDMA_RETRIES", config.rdma_retries, 0..=7),
-        ] {
-            if !range.contains(&value) {
-                let (least, most) = range.into_inner();
-                return Err(Error::invalid(format!(
-                    "{variable} is {value}, but must be from {least} to {most}"
-                )));
-            }
-        }
-        config.profile.take_if(|path| path.as_os_str().is_empty());
-        if config.probe && config.profile.is_some() {
-            return Err(Error::invalid(
-                "ALLRAIL_PROFILE and ALLRAIL_PROBE are both set, but only one can tune the job",
-            ));
-        }
-        config.stall_warning = config
-            .stall_warning
-            .map(|time| check_timeout("ALLRAIL_STALL_WARNING", time))
-            .transpose()?;
-        config.records.take_if(|path| path.as_os_str().is_empty());
-        config.cabling()?;
-        config.metrics_address()?;
-        Ok(config)
-    }
-
-    /// [`resolve`](Self::resolve), for a process whose ranks have yet to be assigned.
-    pub fn resolve_node(settings: Settings, environment: &Environment) -> Result<Self> {
-        let mut settings = settings.rank(0).world_size(1).read(environment)?;
-        settings.job.get_or_insert_with(|| launcher::job(environment));
-        Self::resolve(settings, environment)
-    }
-
-    /// Whether the rank writes a job file and flight records.
-    pub fn writes_files(&self) -> bool {
-        let is_off = |word: &str| {
-            word.eq_ignore_ascii_case("none") || parse::Parse::parse(word) == Ok(false)
-        };
-        !self.records.as_ref().and_then(|path| path.to_str()).is_some_and(is_off)
-    }
-
-    /// The settings that all ranks must share, as text by variable.
-    pub fn terms(&self) -> BTreeMap<String, String> {
-        [
-            ("ALLRAIL_HEARTBEAT_TIMEOUT", format!("{:?}", self.heartbeat_timeout.time)),
-            ("ALLRAIL_MEMORY", self.memory.0.to_string()),
-            ("ALLRAIL_PROBE", u8::from(self.probe).to_string()),
-            ("ALLRAIL_SHAPE", self.shape.to_string()),
-            ("ALLRAIL_STRICT", u8::from(self.strict).to_string()),
-            ("ALLRAIL_DETERMINISTIC", u8::from(self.deterministic).to_string()),
-        ]
-        .into_iter()
-        .map(|(variable, value)| (variable.to_owned(), value))
-        .collect()
-    }
-}
-
-/// Refuses zero, which some libraries read as "at once" and others as "never".
-pub fn check_timeout(name: &str, timeout: Duration) -> Result<Duration> {
-    if timeout.is_zero() {
-        return Err(Error::invalid(format!(
-            "{name} is zero, which is no timeout: give a length of time"
-        )));
-    }
-    Ok(timeout.min(LONGEST_TIMEOUT))
 }
 
 /// The token, the TLS folder and the insecure flag, for a process that is not a rank.

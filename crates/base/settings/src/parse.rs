@@ -1,10 +1,20 @@
 //! Reads values as people type them.
 
-use crate::{Bytes, DEFAULT_PORT, Environment};
 use allrail_types::{Error, Result, Timeout};
 use allrail_wire::Token;
+use std::collections::BTreeMap;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
+
+/// The coordinator's port when nothing says otherwise.
+pub const DEFAULT_PORT: u16 = 29600;
+
+/// Variables by name.
+pub type Environment = BTreeMap<String, String>;
+
+/// A number of bytes, which may be typed with a unit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Bytes(pub usize);
 
 pub trait Parse: Sized {
     /// Reads trimmed text, or says what was expected.

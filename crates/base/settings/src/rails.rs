@@ -114,11 +114,15 @@ impl crate::Config {
         let mut include = Vec::new();
         let mut exclude = Vec::new();
         // As in NCCL, a leading `^` excludes the whole list.
-        let all_out = self.rails.trim_start().starts_with('^');
+        let excludes_all = self.rails.trim_start().starts_with('^');
         for entry in entries(&self.rails) {
             let bare = entry.trim_start_matches(['^', '!', '-', ' ']);
             let selector = selector(bare).map_err(|why| refusal("ALLRAIL_RAILS", entry, &why))?;
-            if all_out || bare != entry { exclude.push(selector) } else { include.push(selector) }
+            if excludes_all || bare != entry {
+                exclude.push(selector)
+            } else {
+                include.push(selector)
+            }
         }
         Ok(Cabling {
             include,

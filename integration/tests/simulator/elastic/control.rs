@@ -1,10 +1,10 @@
 //! The coordinator, its disk, and the streams to it.
 
-use super::{World, ms};
+use super::{Simulation, ms};
 use allrail_coordinator::{Action, ElasticState, Ledger, Refusal};
-use allrail_membership::Ending;
-use allrail_proto::coordinator_message::Body as Down;
-use allrail_proto::member_message::Body as Up;
+use allrail_membership::StreamEnd;
+use allrail_proto::coordinator_message::Body as ToMember;
+use allrail_proto::member_message::Body as FromMember;
 use allrail_proto::{Contact, Hello, Roster};
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -14,18 +14,19 @@ struct Stream {
     session: u64,
     engine: usize,
     /// Whether this is the member's current stream.
-    is_heard: bool,
-    up: VecDeque<Option<Up>>,
-    down: VecDeque<Result<Down, Ending>>,
+    is_current: bool,
+    up: VecDeque<Option<FromMember>>,
+    down: VecDeque<Result<ToMember, StreamEnd>>,
 }
 
-pub struct Control {
+#[derive(Default)]
+pub struct ControlPlane {
     /// The running coordinator, with the time at which it started.
     coordinator: Option<(ElasticState, Duration)>,
     disk: Ledger,
     seed: u64,
     /// Whether the coordinator is to crash partway through its next actions.
-    pub is_doomed: bool,
+    pub crashes_next: bool,
     /// The coordinator hears nobody before this time.
     pub cut_off_until: Duration,
     restart_at: Duration,
@@ -35,21 +36,10 @@ pub struct Control {
     probes: Vec<(u32, Contact)>,
 }
 
-impl Control {
+impl ControlPlane {
     pub fn new(seed: u64) -> Self {
         let coordinator = Some((ElasticState::new(Ledger::default(), seed), Duration::ZERO));
-        Self {
-            coordinator,
-            disk: Default::default(),
-            seed,
-            is_doomed: Default::default(),
-            cut_off_until: Duration::ZERO,
-            restart_at: Default::default(),
-            restarts: Default::default(),
-            streams: Default::default(),
-            sessions: Default::default(),
-            probes: Default::default(),
-        }
+        Self { coordinator, seed, ..Self::default() }
     }
 
     pub fn roster(&self) -> Option<Roster> {
@@ -66,32 +56,32 @@ impl Control {
     }
 
     pub fn connect(&mut self, engine: usize, hello: Hello) {
-        self.hang_up(engine);
+        self.disconnect(engine);
         self.sessions += 1;
         let stream = self.streams.push_mut(Stream {
             session: self.sessions,
             engine,
-            is_heard: true,
+            is_current: true,
             up: Default::default(),
             down: Default::default(),
         });
         match self.coordinator {
-            Some(_) => stream.up.push_back(Some(Up::Hello(hello))),
-            None => stream.down.push_back(Err(Ending::Absent("refused".into()))),
+            Some(_) => stream.up.push_back(Some(FromMember::Hello(hello))),
+            None => stream.down.push_back(Err(StreamEnd::Absent("refused".into()))),
         }
     }
 
-    fn present(&mut self, engine: usize) -> impl Iterator<Item = &mut Stream> {
-        self.streams.iter_mut().filter(move |stream| stream.engine == engine && stream.is_heard)
+    fn current_streams(&mut self, engine: usize) -> impl Iterator<Item = &mut Stream> {
+        self.streams.iter_mut().filter(move |stream| stream.engine == engine && stream.is_current)
     }
 
-    pub fn send(&mut self, engine: usize, message: Up) {
-        self.present(engine).for_each(|stream| stream.up.push_back(Some(message.clone())));
+    pub fn send(&mut self, engine: usize, message: FromMember) {
+        self.current_streams(engine).for_each(|stream| stream.up.push_back(Some(message.clone())));
     }
 
-    pub fn hang_up(&mut self, engine: usize) {
-        for stream in self.present(engine) {
-            stream.is_heard = false;
+    pub fn disconnect(&mut self, engine: usize) {
+        for stream in self.current_streams(engine) {
+            stream.is_current = false;
             stream.down.clear();
             stream.up.push_back(None);
         }
@@ -99,14 +89,14 @@ impl Control {
 
     /// Breaks a member's stream, losing the messages in flight.
     pub fn reset(&mut self, engine: usize) {
-        for stream in self.present(engine) {
+        for stream in self.current_streams(engine) {
             stream.up = [None].into();
-            stream.down = [Err(Ending::Broken("reset".into()))].into();
+            stream.down = [Err(StreamEnd::Broken("reset".into()))].into();
         }
     }
 }
 
-impl World {
+impl Simulation {
     pub(super) fn tick_control(&mut self) {
         let now = self.cluster.now();
         let control = &mut self.control;
@@ -126,16 +116,16 @@ impl World {
             if !self.members.iter().any(|member| member.incarnation() == contact.incarnation) {
                 state.vanished(*seat, contact);
             }
-            state.is_in_doubt(*seat, contact)
+            state.is_disconnected(*seat, contact)
         });
-        self.act();
+        self.run_coordinator_actions();
     }
 
     /// Delivers one message of a random stream, unless either end is cut off.
-    pub(super) fn pass_control(&mut self) {
+    pub(super) fn deliver_control_message(&mut self) {
         let now = self.cluster.now();
         let control = &mut self.control;
-        control.streams.retain(|stream| stream.is_heard || !stream.up.is_empty());
+        control.streams.retain(|stream| stream.is_current || !stream.up.is_empty());
         let Some(stream) = self.cluster.rng.choice(&mut control.streams) else { return };
         let member = self.members.iter_mut().find(|member| member.engine == stream.engine);
         if control.cut_off_until > now
@@ -146,34 +136,34 @@ impl World {
         if let Some(message) = stream.up.pop_front() {
             let Some((state, since)) = &mut control.coordinator else { return };
             match message {
-                Some(Up::Hello(hello)) => state.hello(stream.session, &hello, now - *since),
+                Some(FromMember::Hello(hello)) => state.hello(stream.session, &hello, now - *since),
                 Some(message) => state.message(stream.session, message, now - *since),
                 None => state.disconnected(stream.session),
             }
-            self.act();
+            self.run_coordinator_actions();
         } else if let Some(member) = member.filter(|member| self.cluster.is_awake(member.engine)) {
             match stream.down.pop_front() {
                 Some(Ok(message)) => member.membership.message(message, member.clock),
-                Some(Err(ending)) => {
-                    stream.is_heard = false;
+                Some(Err(end)) => {
+                    stream.is_current = false;
                     stream.down.clear();
                     stream.up.push_back(None);
-                    member.membership.ended(ending, member.clock);
+                    member.membership.ended(end, member.clock);
                 }
                 None => {}
             }
             let engine = member.engine;
-            self.obey(engine);
+            self.run_member_actions(engine);
         }
     }
 
     /// Carries out the coordinator's actions, or only the first few if it is to crash.
-    fn act(&mut self) {
+    fn run_coordinator_actions(&mut self) {
         let control = &mut self.control;
         let Some((state, _)) = &mut control.coordinator else { return };
         let mut actions = std::mem::take(&mut state.actions);
-        let dies = control.is_doomed
-            && actions.iter().any(|action| !matches!(action, Action::Send(_, Down::Echo(_))));
+        let dies = control.crashes_next
+            && actions.iter().any(|action| !matches!(action, Action::Send(_, ToMember::Echo(_))));
         if dies {
             actions.truncate(self.cluster.rng.usize(..=actions.len()));
         }
@@ -181,18 +171,18 @@ impl World {
             let (session, message) = match action {
                 Action::Send(session, message) => (session, Ok(message)),
                 Action::Refuse(session, Refusal::Final(reason)) => {
-                    (session, Err(Ending::Refused(reason)))
+                    (session, Err(StreamEnd::Refused(reason)))
                 }
                 Action::Refuse(session, Refusal::NotYet(reason)) => {
-                    (session, Err(Ending::Broken(reason)))
+                    (session, Err(StreamEnd::Broken(reason)))
                 }
-                Action::Refuse(session, Refusal::Displaced) => (session, Err(Ending::Displaced)),
+                Action::Refuse(session, Refusal::Displaced) => (session, Err(StreamEnd::Displaced)),
                 Action::Probe(seat, contact) => {
                     control.probes.push((seat, contact));
                     continue;
                 }
-                Action::Save(ledger) => {
-                    control.disk = *ledger;
+                Action::Save(durable) => {
+                    control.disk = *durable;
                     continue;
                 }
                 Action::Log(_) => continue,
@@ -200,17 +190,17 @@ impl World {
             let stream = control
                 .streams
                 .iter_mut()
-                .find(|stream| stream.session == session && stream.is_heard);
+                .find(|stream| stream.session == session && stream.is_current);
             stream.into_iter().for_each(|stream| stream.down.push_back(message.clone()));
         }
         if dies {
             control.coordinator = None;
-            control.is_doomed = false;
+            control.crashes_next = false;
             control.probes.clear();
             control.restart_at = self.cluster.now() + ms(self.cluster.rng.u64(..800));
             for stream in &mut control.streams {
                 stream.up.clear();
-                stream.down.push_back(Err(Ending::Broken("reset".into())));
+                stream.down.push_back(Err(StreamEnd::Broken("reset".into())));
             }
         }
     }

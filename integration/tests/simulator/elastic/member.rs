@@ -1,21 +1,22 @@
 //! One process: its state machines, wired together as its actors are.
 
 use super::program::Program;
-use super::{Arrival, HEARTBEAT_TIMEOUT, TICK, World, ms};
+use super::{Arrival, HEARTBEAT_TIMEOUT, Simulation, TICK, ms};
 use allrail_actor::{Regroup, Report, Verdict};
+use allrail_barrier::BarrierState;
 use allrail_engine::{Engine, Event, LinkEvent};
-use allrail_membership::{Action, Setup};
+use allrail_membership::{Action, MembershipState, Setup};
 use allrail_proto::{Application, Contact};
 use allrail_types::{Error, Timeout};
 use std::collections::VecDeque;
 use std::time::Duration;
 
-pub const PATIENCE: Duration = ms(3_600_000);
+pub const LONG_TIMEOUT: Duration = ms(3_600_000);
 
 pub struct Member {
     pub engine: usize,
-    pub membership: allrail_membership::State,
-    pub barrier: allrail_barrier::State<()>,
+    pub membership: MembershipState,
+    pub barrier: BarrierState<()>,
     /// The member's clock, which stands still while the process is frozen.
     pub clock: Duration,
     /// The member cannot reach the coordinator before this time.
@@ -42,11 +43,11 @@ impl Member {
         self.barrier.tick(self.clock);
     }
 
-    pub fn hear(&mut self, event: &Event) {
+    pub fn handle_event(&mut self, event: &Event) {
         let Event::Link(LinkEvent::NoPath(peer)) = *event else { panic!("{event:?}") };
         let error = Error::lost(peer, "there is no path");
         self.membership
-            .take_report(&Report { error, epoch: self.epoch, is_silence: true }, self.clock);
+            .handle_report(&Report { error, epoch: self.epoch, is_silence: true }, self.clock);
     }
 }
 
@@ -56,7 +57,7 @@ impl std::fmt::Debug for Member {
     }
 }
 
-impl World {
+impl Simulation {
     pub(super) fn start_member(&mut self) {
         let engine = self.cluster.engines.len();
         let world_size = self.cluster.size();
@@ -79,15 +80,15 @@ impl World {
                 expected_size: min_size,
                 ..Application::default()
             }),
-            patience: PATIENCE,
+            patience: LONG_TIMEOUT,
         };
         let Some(seat) = self.control.reserve(&setup.hello(), self.cluster.now()) else { return };
         setup.rank = seat;
         let clock = Default::default();
         let mut member = Member {
             engine: self.cluster.start(seat),
-            membership: allrail_membership::State::new(setup),
-            barrier: allrail_barrier::State::new(seat, world_size),
+            membership: MembershipState::new(setup),
+            barrier: BarrierState::new(seat, world_size),
             program: Program::new(self.cluster.rng.u32(..)),
             clock,
             cut_off_until: Default::default(),
@@ -96,20 +97,20 @@ impl World {
             epoch: Default::default(),
             answer: Default::default(),
         };
-        member.membership.join(PATIENCE, clock);
+        member.membership.join(LONG_TIMEOUT, clock);
         self.members.push(member);
     }
 
     /// Carries out the actions of one member's membership state machine.
-    pub(super) fn obey(&mut self, engine: usize) {
-        let Some(place) = self.members.iter().position(|member| member.engine == engine) else {
+    pub(super) fn run_member_actions(&mut self, engine: usize) {
+        let Some(position) = self.members.iter().position(|member| member.engine == engine) else {
             return;
         };
-        let member = &mut self.members[place];
+        let member = &mut self.members[position];
         while let Some(action) = member.membership.actions.pop_front() {
             match action {
                 Action::Connect(hello) => self.control.connect(engine, hello),
-                Action::Disconnect => self.control.hang_up(engine),
+                Action::Disconnect => self.control.disconnect(engine),
                 Action::Send(message) => self.control.send(engine, message),
                 Action::Verdict(Verdict::Regrouped(regroup)) => member.regroups.push_back(regroup),
                 Action::Verdict(Verdict::Failed(error)) => {
@@ -117,7 +118,7 @@ impl World {
                         !(self.is_healthy && member.epoch > 0),
                         "a member that is alive and reachable is lost: {error}"
                     );
-                    let excuses = [
+                    let expected_errors = [
                         "gone on without it",
                         "taken its seat",
                         "no member is left",
@@ -125,14 +126,14 @@ impl World {
                         "job has failed",
                     ];
                     assert!(
-                        excuses.iter().any(|excuse| error.to_string().contains(excuse)),
+                        expected_errors.iter().any(|expected| error.to_string().contains(expected)),
                         "{error}"
                     );
                 }
-                Action::Departed => return self.end(place),
+                Action::Departed => return self.end(position),
                 Action::Progress(_) => {}
                 Action::Admitted(_)
-                | Action::Agreed(_)
+                | Action::RoundEnded(_)
                 | Action::Entered(..)
                 | Action::Decided(_) => {
                     assert_eq!(member.answer.replace(action), None);
@@ -143,8 +144,8 @@ impl World {
     }
 
     /// Lets one of a member's threads do one thing.
-    pub(super) fn serve(&mut self, place: usize) {
-        let member = &mut self.members[place];
+    pub(super) fn serve(&mut self, position: usize) {
+        let member = &mut self.members[position];
         let cluster = &mut self.cluster;
         let engine = member.engine;
         if !cluster.is_awake(engine) {
@@ -178,10 +179,10 @@ impl World {
                 allrail_barrier::Action::Report(..) => unreachable!("its barriers have no timeout"),
             }
         }
-        if self.advance(place) {
-            self.obey(engine);
+        if self.advance(position) {
+            self.run_member_actions(engine);
         } else {
-            self.end(place);
+            self.end(position);
         }
     }
 }

@@ -9,10 +9,10 @@ mod oracle;
 mod program;
 
 use crate::network::Cluster;
-use crate::{Seed, variable};
+use crate::{SeedGuard, variable};
 use allrail_barrier::RoundId;
 use allrail_proto::roster::Phase;
-use control::Control;
+use control::ControlPlane;
 use member::Member;
 use oracle::Oracle;
 use std::time::{Duration, Instant};
@@ -37,9 +37,9 @@ struct Arrival {
     value: Vec<u8>,
 }
 
-struct World {
+struct Simulation {
     cluster: Cluster<usize>,
-    control: Control,
+    control: ControlPlane,
     /// The running members, in any order.
     members: Vec<Member>,
     arrivals: Vec<Arrival>,
@@ -53,23 +53,23 @@ struct World {
     returned: Vec<Vec<u32>>,
 }
 
-impl World {
+impl Simulation {
     fn new(seed: u64) -> Self {
         let mut cluster = Cluster::new(seed, 2..=6);
-        cluster.pace = Duration::from_micros(400);
+        cluster.step_time = Duration::from_micros(400);
         cluster.reset_one_in *= 10;
         cluster.timeouts.no_path = HEARTBEAT_TIMEOUT + HEARTBEAT_TIMEOUT / 4;
         let is_healthy = seed % 4 == 3;
         if is_healthy {
             cluster.reset_one_in = 0;
-            cluster.has_kernel = true;
+            cluster.has_tcp_info = true;
             cluster.bandwidth = Some(cluster.rng.u32(2000..20_000));
             cluster.queue = HEARTBEAT_TIMEOUT / cluster.rng.u32(4..100);
             cluster.starvation = HEARTBEAT_TIMEOUT / 8;
         }
         let min_size = cluster.rng.u32(1..=cluster.size().min(3));
         Self {
-            control: Control::new(seed),
+            control: ControlPlane::new(seed),
             cluster,
             members: Default::default(),
             arrivals: Default::default(),
@@ -90,8 +90,8 @@ impl World {
     }
 
     /// Injects a fault that hits all members alike, or that passes at once.
-    fn disturb(&mut self) {
-        let Some(place) = self.cluster.rng.choice(0..self.members.len()) else { return };
+    fn inject_harmless_fault(&mut self) {
+        let Some(position) = self.cluster.rng.choice(0..self.members.len()) else { return };
         let until = self.soon() + HEARTBEAT_TIMEOUT;
         match self.cluster.rng.u32(..8) {
             // The coordinator is cut off, or else the whole switch is out.
@@ -101,42 +101,42 @@ impl World {
                     host.isolated_until = self.control.cut_off_until;
                 }
             }
-            2 => self.control.is_doomed = true,
-            _ => self.control.reset(self.members[place].engine),
+            2 => self.control.crashes_next = true,
+            _ => self.control.reset(self.members[position].engine),
         }
     }
 
-    fn inject(&mut self) {
+    fn inject_fault(&mut self) {
         if self.is_healthy || self.one_in(10) {
-            return self.disturb();
+            return self.inject_harmless_fault();
         }
-        let Some(place) = self.cluster.rng.choice(0..self.members.len()) else { return };
-        let engine = self.members[place].engine;
+        let Some(position) = self.cluster.rng.choice(0..self.members.len()) else { return };
+        let engine = self.members[position].engine;
         let until = self.soon();
         match self.cluster.rng.u32(..10) {
-            0 | 1 => self.end(place),
+            0 | 1 => self.end(position),
             2 => self.cluster.hosts[engine].frozen_until = until,
             3 => self.cluster.hosts[engine].isolated_until = until,
-            4 => self.members[place].cut_off_until = until,
+            4 => self.members[position].cut_off_until = until,
             5 => {
                 // A partition: some are cut off from the coordinator and from all others.
-                for member in &mut self.members[place..] {
+                for member in &mut self.members[position..] {
                     member.cut_off_until = until;
                     self.cluster.hosts[member.engine].isolated_until = until;
                 }
             }
             6 => self.control.reset(engine),
-            7 => self.members[place].membership.retire(),
+            7 => self.members[position].membership.retire(),
             8 => self.control.resize(self.cluster.rng.u32(self.min_size..=self.cluster.size())),
-            _ => self.control.is_doomed = true,
+            _ => self.control.crashes_next = true,
         }
     }
 
     /// Ends the process at this position in `members`.
-    fn end(&mut self, place: usize) {
-        let member = self.members.swap_remove(place);
+    fn end(&mut self, position: usize) {
+        let member = self.members.swap_remove(position);
         self.cluster.kill(member.engine);
-        self.control.hang_up(member.engine);
+        self.control.disconnect(member.engine);
     }
 
     /// Returns true if the job finished, and false if it lost its state.
@@ -168,16 +168,16 @@ impl World {
                     roster => assert!(now < DEADLINE, "no progress: {roster:?} {:?}", self.members),
                 }
             }
-            self.pass_control();
-            self.pass_arrival();
+            self.deliver_control_message();
+            self.deliver_arrival();
             for (engine, event) in std::mem::take(&mut self.cluster.events) {
                 self.members
                     .iter_mut()
                     .filter(|member| member.engine == engine)
-                    .for_each(|member| member.hear(&event));
+                    .for_each(|member| member.handle_event(&event));
             }
-            if let Some(place) = self.cluster.rng.choice(0..self.members.len()) {
-                self.serve(place);
+            if let Some(position) = self.cluster.rng.choice(0..self.members.len()) {
+                self.serve(position);
             }
         }
     }
@@ -185,7 +185,7 @@ impl World {
     fn tick(&mut self) {
         let now = self.cluster.now();
         if now < FAULTY && self.one_in(10) {
-            self.inject();
+            self.inject_fault();
         } else if now >= FAULTY && self.steps == u64::MAX {
             self.steps = self.oracle.steps() + CALM_STEPS;
             self.cluster.reset_one_in = 0;
@@ -198,20 +198,20 @@ impl World {
         for engine in Vec::from_iter(engines.filter(|&engine| self.cluster.is_awake(engine))) {
             self.members.iter_mut().filter(|member| member.engine == engine).for_each(Member::tick);
             // Act at once, as the actor does. Otherwise an abandoned stream could still deliver.
-            self.obey(engine);
+            self.run_member_actions(engine);
         }
     }
 
-    fn pass_arrival(&mut self) {
+    fn deliver_arrival(&mut self) {
         let Some(index) = self.cluster.rng.choice(0..self.arrivals.len()) else { return };
         let Arrival { from, to, round, value } = &self.arrivals[index];
-        let place = |engine| self.members.iter().position(|member| member.engine == engine);
-        let sender =
-            place(*from).filter(|&sender| self.members[sender].barrier.is_uninformed(round, *to));
+        let position = |engine| self.members.iter().position(|member| member.engine == engine);
+        let sender = position(*from)
+            .filter(|&sender| self.members[sender].barrier.is_uninformed(round, *to));
         let Some(sender) = sender else { return drop(self.arrivals.swap_remove(index)) };
         let callee = self.cluster.hosts[*from].peers[*to as usize]
             .filter(|&callee| self.cluster.reaches(*from, callee));
-        let Some(receiver) = callee.and_then(place) else { return };
+        let Some(receiver) = callee.and_then(position) else { return };
         let Member { barrier, clock, .. } = &mut self.members[receiver];
         barrier.arrive(round, self.cluster.hosts[*from].seat, value.clone(), *clock).unwrap();
         // One answer in four is lost, so that the arrival is sent again.
@@ -240,17 +240,17 @@ fn epochs_commits_and_sums_are_right_whatever_fails() {
     for seed in (first..first + count)
         .take_while(|_| seconds.is_none_or(|limit| start.elapsed().as_secs() < limit))
     {
-        let _seed = Seed(seed);
-        let mut world = World::new(seed);
-        finished += u64::from(world.run());
+        let _seed = SeedGuard(seed);
+        let mut simulation = Simulation::new(seed);
+        finished += u64::from(simulation.run());
         assert!(
-            world.returned.iter().flatten().all(|&element| element == program::POISON),
+            simulation.returned.iter().flatten().all(|&element| element == program::POISON),
             "a late write"
         );
         runs += 1;
-        epochs += world.oracle.epochs();
-        steps += world.oracle.steps();
-        restarts += world.control.restarts;
+        epochs += simulation.oracle.epochs();
+        steps += simulation.oracle.steps();
+        restarts += simulation.control.restarts;
     }
     println!(
         "{runs} seeds, of which {finished} kept their state: {epochs} epochs, {steps} steps, {restarts} restarts"

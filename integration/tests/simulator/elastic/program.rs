@@ -1,7 +1,7 @@
 //! The loop of a member's program, and what the library does for it when an epoch forms.
 
-use super::member::{Member, PATIENCE};
-use super::{FAULTY, World};
+use super::member::{LONG_TIMEOUT, Member};
+use super::{FAULTY, Simulation};
 use crate::network::Cluster;
 use allrail_barrier::Visit;
 use allrail_engine::{Details, GroupIndex, Helper, Memory, Message, Request};
@@ -14,8 +14,9 @@ use allrail_types::{Call, DType, Error, ErrorKind, GroupId, Op, Operation, mix};
 /// Fills a buffer once its call has ended, so that a late read or write shows.
 pub const POISON: u32 = 0xbad;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Phase {
+    #[default]
     Joining,
     Entering,
     Discovering,
@@ -27,22 +28,23 @@ pub enum Phase {
 }
 
 /// An unfinished call's buffer, and the contents that it must have in the end.
-struct Loan {
+struct CallBuffer {
     buffer: Vec<u32>,
     expected: Option<Vec<u32>>,
 }
 
+#[derive(Default)]
 pub struct Program {
     pub phase: Phase,
     epoch: Epoch,
     group: Option<GroupIndex>,
     /// The rank that broadcasts the state in this epoch.
-    giver: u32,
+    state_source: u32,
     state: u32,
     has_state: bool,
     /// The result of the step's all-reduce, or of the state's broadcast.
     result: u32,
-    loans: Vec<Option<Loan>>,
+    call_buffers: Vec<Option<CallBuffer>>,
     is_agreeing: bool,
     has_failed: bool,
 }
@@ -53,18 +55,7 @@ fn value(epoch: &Epoch, seat: u32, index: usize) -> u32 {
 
 impl Program {
     pub fn new(state: u32) -> Self {
-        Self {
-            phase: Phase::Joining,
-            epoch: Default::default(),
-            group: Default::default(),
-            giver: Default::default(),
-            state,
-            has_state: Default::default(),
-            result: Default::default(),
-            loans: Default::default(),
-            is_agreeing: Default::default(),
-            has_failed: Default::default(),
-        }
+        Self { state, ..Self::default() }
     }
 
     fn fail(&mut self, error: &Error) {
@@ -84,8 +75,13 @@ impl Program {
         }
     }
 
-    fn submit(&mut self, engine: &mut allrail_engine::Engine<usize>, call: Call, mut loan: Loan) {
-        let span = Span::of_mut(&mut loan.buffer);
+    fn submit(
+        &mut self,
+        engine: &mut allrail_engine::Engine<usize>,
+        call: Call,
+        mut call_buffer: CallBuffer,
+    ) {
+        let span = Span::of_mut(&mut call_buffer.buffer);
         let sends = call.operation == Operation::Send;
         let helper = Helper::Kernel(Kernel::new(DType::U32, Op::Sum).unwrap());
         let (input, output) = if sends { (span, Span::EMPTY) } else { (Span::EMPTY, span) };
@@ -94,10 +90,10 @@ impl Program {
         let details =
             if call.operation.is_message() { Details::Message(message) } else { Details::None };
         let request = Request { group: self.group.unwrap(), call, memory, details, timeout: None };
-        // SAFETY: `self.loans` keeps the buffer untouched until the call ends or the engine is
+        // SAFETY: `self.call_buffers` keeps the buffer untouched until the call ends or the engine is
         // dead.
-        match unsafe { engine.submit(&request, self.loans.len()) } {
-            Ok(_) => self.loans.push(Some(loan)),
+        match unsafe { engine.submit(&request, self.call_buffers.len()) } {
+            Ok(_) => self.call_buffers.push(Some(call_buffer)),
             Err(error) => self.fail(&error),
         }
     }
@@ -109,7 +105,8 @@ impl Program {
         returned: &mut Vec<Vec<u32>>,
     ) -> bool {
         while let Some(finished) = engine.next_finished() {
-            let Loan { mut buffer, expected } = self.loans[*finished.ticket].take().unwrap();
+            let CallBuffer { mut buffer, expected } =
+                self.call_buffers[*finished.ticket].take().unwrap();
             match finished.error {
                 Some(error) => self.fail(&error),
                 None => assert!(
@@ -122,26 +119,22 @@ impl Program {
             buffer.fill(POISON);
             returned.push(buffer);
         }
-        self.loans.iter().all(Option::is_none) && !self.is_agreeing
+        self.call_buffers.iter().all(Option::is_none) && !self.is_agreeing
     }
 }
 
 impl Member {
     fn enter(&mut self, least: u32) {
         self.program.phase = Phase::Entering;
-        self.membership.await_epoch(least, PATIENCE, self.clock);
+        self.membership.await_epoch(least, LONG_TIMEOUT, self.clock);
     }
 
     fn contribute(&mut self, round: u32, phase: Phase) {
         let value =
             [(self.engine as u32).to_le_bytes(), [self.program.has_state.into(); 4]].concat();
         self.program.phase = phase;
-        self.membership.contribute(
-            Contribution { round, value, epoch: self.program.epoch.number },
-            "",
-            PATIENCE,
-            self.clock,
-        );
+        let part = Contribution { round, value, epoch: self.program.epoch.number };
+        self.membership.contribute(part, "", LONG_TIMEOUT, self.clock);
     }
 
     /// Starts a step: an all-reduce, and in some steps a message round the ring and an agreement.
@@ -150,7 +143,7 @@ impl Member {
         let engine = &mut cluster.engines[self.engine];
         let seat = cluster.hosts[self.engine].seat;
         program.phase = Phase::Computing;
-        program.loans = Vec::new();
+        program.call_buffers = Vec::new();
         program.has_failed = false;
         let epoch = program.epoch.clone();
         let choice = value(&program.epoch, u32::MAX, 0) as usize;
@@ -165,19 +158,18 @@ impl Member {
             root,
             ..Call::new(operation, DType::U32, count as u64)
         };
-        let loan = Loan { buffer: of(seat), expected: Some((0..count).map(sum).collect()) };
-        program.submit(engine, call(Operation::AllReduce, Some(Op::Sum), None), loan);
+        let call_buffer =
+            CallBuffer { buffer: of(seat), expected: Some((0..count).map(sum).collect()) };
+        program.submit(engine, call(Operation::AllReduce, Some(Op::Sum), None), call_buffer);
         if choice >> 8 & 1 == 0 {
             let rank = epoch.seats.iter().position(|&other| other == seat).unwrap();
             let to = (rank + 1) % size;
             let from = (rank + size - 1) % size;
-            program.submit(
-                engine,
-                call(Operation::Send, None, Some(to as u32)),
-                Loan { buffer: of(seat), expected: None },
-            );
-            let loan = Loan { buffer: vec![0; count], expected: Some(of(epoch.seats[from])) };
-            program.submit(engine, call(Operation::Receive, None, None), loan);
+            let call_buffer = CallBuffer { buffer: of(seat), expected: None };
+            program.submit(engine, call(Operation::Send, None, Some(to as u32)), call_buffer);
+            let call_buffer =
+                CallBuffer { buffer: vec![0; count], expected: Some(of(epoch.seats[from])) };
+            program.submit(engine, call(Operation::Receive, None, None), call_buffer);
         }
         if choice >> 9 & 3 == 0 {
             let group = GroupId::of_epoch(epoch.number);
@@ -196,17 +188,17 @@ impl Member {
     }
 }
 
-impl World {
+impl Simulation {
     /// Takes one member's program a little further. Returns false if the program ends.
-    pub(super) fn advance(&mut self, place: usize) -> bool {
+    pub(super) fn advance(&mut self, position: usize) -> bool {
         let refuses = self.cluster.now() < FAULTY && self.one_in(100);
-        let dawdles = self.cluster.now() < FAULTY && self.one_in(50);
-        let member = &mut self.members[place];
+        let is_slow = self.cluster.now() < FAULTY && self.one_in(50);
+        let member = &mut self.members[position];
         let cluster = &mut self.cluster;
         // A program may be slow to make a step's calls, and its epoch may end meanwhile.
         if cluster.now() < member.busy_until {
             return true;
-        } else if dawdles && matches!(member.answer, Some(Action::Entered(..))) {
+        } else if is_slow && matches!(member.answer, Some(Action::Entered(..))) {
             member.busy_until = cluster.now() + super::ms(cluster.rng.u64(..600));
             return true;
         }
@@ -233,16 +225,17 @@ impl World {
                     member.contribute(1, Phase::Discovering);
                 }
             }
-            (Phase::Discovering | Phase::Reseated, Some(Action::Agreed(Err(_)))) => {
+            (Phase::Discovering | Phase::Reseated, Some(Action::RoundEnded(Err(_)))) => {
                 member.enter(number + 1)
             }
-            (Phase::Discovering, Some(Action::Agreed(Ok(values)))) => {
+            (Phase::Discovering, Some(Action::RoundEnded(Ok(values)))) => {
                 cluster.hosts[id].peers.fill(None);
                 for (&seat, value) in program.epoch.seats.iter().zip(&values) {
                     cluster.hosts[id].peers[seat as usize] =
                         Some(u32::from_le_bytes(value[..4].try_into().unwrap()) as usize);
                 }
-                program.giver = values.iter().position(|value| value[4] == 1).unwrap_or(0) as u32;
+                program.state_source =
+                    values.iter().position(|value| value[4] == 1).unwrap_or(0) as u32;
                 program.phase = Phase::Reseating;
             }
             (Phase::Reseating, None) if member.epoch > number => member.enter(number + 1),
@@ -250,21 +243,25 @@ impl World {
                 cluster.configure(id, number);
                 member.contribute(2, Phase::Reseated);
             }
-            (Phase::Reseated, Some(Action::Agreed(Ok(_)))) => {
+            (Phase::Reseated, Some(Action::RoundEnded(Ok(_)))) => {
                 let engine = &mut cluster.engines[id];
                 let seats = program.epoch.seats.clone();
                 let rank = seats.iter().position(|&other| other == seat).unwrap() as u32;
                 program.group =
                     Some(engine.add_group(GroupId::of_epoch(number), number, rank, seats));
                 program.phase = Phase::Receiving;
-                program.loans = Vec::new();
+                program.call_buffers = Vec::new();
                 program.has_failed = false;
-                program.has_state |= rank == program.giver;
+                program.has_state |= rank == program.state_source;
                 let call = Call {
-                    root: Some(program.giver),
+                    root: Some(program.state_source),
                     ..Call::new(Operation::Broadcast, DType::U32, 1)
                 };
-                program.submit(engine, call, Loan { buffer: vec![program.state], expected: None });
+                program.submit(
+                    engine,
+                    call,
+                    CallBuffer { buffer: vec![program.state], expected: None },
+                );
             }
             (Phase::Receiving, None) if is_idle && program.has_failed => member.enter(number + 1),
             (Phase::Receiving, None) if is_idle => {
@@ -279,20 +276,13 @@ impl World {
                     self.oracle.approved(number, step, seat);
                 }
                 program.phase = Phase::Voting;
-                member.membership.vote(
-                    number,
-                    approve,
-                    step + 1 >= self.steps,
-                    PATIENCE,
-                    member.clock,
-                );
+                let last = step + 1 >= self.steps;
+                member.membership.vote(number, approve, last, LONG_TIMEOUT, member.clock);
             }
             (Phase::Voting, Some(Action::Decided(committed))) => {
-                program.state = if committed {
-                    mix(program.state.into(), program.result.into()) as u32
-                } else {
-                    program.state
-                };
+                if committed {
+                    program.state = mix(program.state.into(), program.result.into()) as u32;
+                }
                 self.oracle.decided(number, program.epoch.step, committed, program.state);
                 member.enter(number);
             }

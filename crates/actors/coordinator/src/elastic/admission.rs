@@ -1,10 +1,9 @@
 //! Admission to an elastic job, and the messages for a member that reconnects.
 
-use super::ledger::{End, Ledger};
-use super::{ElasticState, Out, Tenant};
+use super::durable::{End, Ledger};
+use super::{ElasticState, Occupant, ToMember};
+use crate::action::{Action, Session};
 use crate::admission::{Refusal, check_contact, check_hello, check_name, refuse};
-use crate::job::Session;
-use crate::state::Action;
 use allrail_proto::{Application, Hello, Welcome};
 use allrail_types::{Error, ErrorKind, MAX_NAME_BYTES, Member, mix};
 use std::time::Duration;
@@ -28,12 +27,13 @@ impl ElasticState {
     fn find_seat(&mut self, hello: &Hello) -> Result<Member, Refusal> {
         self.check_newcomer(hello)?;
         let is_free =
-            |seat: &Member| !self.tenants.contains_key(seat) && !self.reserved.contains_key(seat);
+            |seat: &Member| !self.occupants.contains_key(seat) && !self.reserved.contains_key(seat);
         // Seats are mostly taken in order.
-        let taken = (self.tenants.len() + self.reserved.len()) as Member;
-        let Some(seat) = (0..taken.saturating_add(1).min(self.ledger.max_size)).rev().find(is_free)
+        let taken = (self.occupants.len() + self.reserved.len()) as Member;
+        let Some(seat) =
+            (0..taken.saturating_add(1).min(self.durable.max_size)).rev().find(is_free)
         else {
-            refuse!(NotYet, "all {} seats of the job are taken", self.ledger.max_size)
+            refuse!(NotYet, "all {} seats of the job are taken", self.durable.max_size)
         };
         self.reserved.insert(seat, self.now + RESERVATION);
         Ok(seat)
@@ -42,7 +42,7 @@ impl ElasticState {
     /// Handles the hello of a new stream.
     pub fn hello(&mut self, session: Session, hello: &Hello, now: Duration) {
         self.now = now;
-        if let Err(refusal) = self.seat(session, hello) {
+        if let Err(refusal) = self.admit(session, hello) {
             if let Refusal::Final(reason) = &refusal {
                 self.log(format!("refused rank {}: {reason}", hello.rank));
             }
@@ -50,23 +50,16 @@ impl ElasticState {
         }
     }
 
-    fn seat(&mut self, session: Session, hello: &Hello) -> Result<(), Refusal> {
+    fn admit(&mut self, session: Session, hello: &Hello) -> Result<(), Refusal> {
         check_contact(hello)?;
         let seat = hello.rank;
         let contact = hello.contact.clone().unwrap_or_default();
-        let Application {
-            name,
-            expected_size,
-            epoch,
-            step,
-            has_explicit_timeout,
-            startup_timeout_ms,
-            ..
-        } = hello.application.clone().unwrap_or_default();
-        if hello.job != 0 && hello.job != self.ledger.job {
+        let application = hello.application.clone().unwrap_or_default();
+        let Application { name, epoch, step, .. } = application;
+        if hello.job != 0 && hello.job != self.durable.job {
             refuse!(Final, "it does not know that job, so its state file is lost or is another's")
         }
-        if hello.job != 0 && (epoch > self.ledger.epoch || step > self.ledger.step) {
+        if hello.job != 0 && (epoch > self.durable.epoch || step > self.durable.step) {
             let reason = format!(
                 "its state file is out of date: rank {seat} knows of epoch {epoch} and step {step}"
             );
@@ -76,78 +69,77 @@ impl ElasticState {
             ));
             return Err(Refusal::Final(reason));
         }
-        let dismissal = self.ledger.dismissed.iter().find(|known| known.0 == contact.incarnation);
+        let dismissal = self.durable.dismissed.iter().find(|known| known.0 == contact.incarnation);
         if let Some(&(_, step)) = dismissal {
             let replies = [self.welcome(), self.dismissal(step)];
             self.actions.extend(replies.map(|reply| Action::Send(session, reply)));
             return Ok(());
         }
         match self
-            .tenants
+            .occupants
             .get(&seat)
-            .filter(|tenant| tenant.contact.incarnation == contact.incarnation)
+            .filter(|occupant| occupant.contact.incarnation == contact.incarnation)
         {
-            Some(tenant) if tenant.session.is_some() && hello.stream <= tenant.stream => {
+            Some(occupant) if occupant.session.is_some() && hello.stream <= occupant.stream => {
                 refuse!(NotYet, "rank {seat} already has a later stream")
             }
             Some(_) => {}
             None if hello.job != 0 => refuse!(Final, "the job has gone on without it"),
             None => {
                 self.check_newcomer(hello)?;
-                if self.tenants.contains_key(&seat) {
+                if self.occupants.contains_key(&seat) {
                     return Err(Refusal::Displaced);
                 }
                 self.reserved.remove(&seat);
                 self.lost.retain(|lost| *lost != name);
-                self.tenants.insert(seat, Tenant { name, ..Tenant::default() });
-                self.expected = expected_size;
+                self.occupants.insert(seat, Occupant { name, ..Occupant::default() });
+                self.expected = application.expected_size;
             }
         }
-        let tenant = self.tenants.entry(seat).or_default();
-        tenant.contact = contact;
-        tenant.stream = hello.stream;
-        tenant.liveness.heard = self.now;
-        tenant.has_explicit_timeout = has_explicit_timeout;
-        tenant.patience = Some(Duration::from_millis(startup_timeout_ms));
-        let is_member = tenant.since != 0;
-        if let Some(old) = tenant.session.replace(session) {
+        let occupant = self.occupants.entry(seat).or_default();
+        occupant.contact = contact;
+        occupant.stream = hello.stream;
+        occupant.liveness.heard = self.now;
+        occupant.has_explicit_timeout = application.has_explicit_timeout;
+        occupant.startup_timeout = Some(Duration::from_millis(application.startup_timeout_ms));
+        let is_member = occupant.since != 0;
+        if let Some(old) = occupant.session.replace(session) {
             self.seats.remove(&old);
             self.refuse(old, Refusal::NotYet("a later stream has replaced this one".into()));
         }
         self.seats.insert(session, seat);
         self.send(seat, self.welcome());
         if is_member {
-            self.send(seat, self.standing());
-            self.round
-                .outcome
-                .clone()
-                .into_iter()
-                .for_each(|outcome| self.send(seat, Out::Outcome(outcome)));
-            self.round.is_news = true;
+            self.send(seat, self.status());
+            if let Some(outcome) = self.round.outcome.clone() {
+                self.send(seat, ToMember::Outcome(outcome));
+            }
+            self.round.has_changed = true;
         }
         Ok(())
     }
 
     /// Queues the process in `seat` to become a member, since it has said that it is ready.
     pub(super) fn enqueue(&mut self, seat: Member) {
-        let Some(tenant) = self.tenants.get_mut(&seat).filter(|tenant| tenant.since == 0) else {
+        let Some(occupant) = self.occupants.get_mut(&seat).filter(|occupant| occupant.since == 0)
+        else {
             return;
         };
-        if !std::mem::replace(&mut tenant.is_ready, true) {
+        if !std::mem::replace(&mut occupant.is_ready, true) {
             self.queue.push(seat);
             self.queued_at = self.now;
-            self.round.is_news = true;
+            self.round.has_changed = true;
             self.start_if_enough();
         }
         // Repeat this each time it asks, since its previous stream may have lost the message.
-        if self.ledger.end.is_some() {
-            self.send(seat, self.standing());
+        if self.durable.end.is_some() {
+            self.send(seat, self.status());
         }
     }
 
-    fn welcome(&self) -> Out {
-        Out::Welcome(Welcome {
-            job: self.ledger.job,
+    fn welcome(&self) -> ToMember {
+        ToMember::Welcome(Welcome {
+            job: self.durable.job,
             embedded: false,
             others: self.addresses.clone(),
         })
@@ -163,31 +155,31 @@ impl ElasticState {
         {
             refuse!(Final, "its least size or its name is out of range")
         }
-        let Ledger { job, step, end, .. } = self.ledger;
-        let is_over = if end.is_some() { hello.job_name != self.ledger.name } else { step == 0 };
-        let is_deserted = self.tenants.is_empty() && self.reserved.is_empty();
-        if job == 0 || (is_over && is_deserted && self.check_terms(hello, application).is_err()) {
+        let Ledger { job, step, end, .. } = self.durable;
+        let is_over = if end.is_some() { hello.job_name != self.durable.name } else { step == 0 };
+        let is_vacant = self.occupants.is_empty() && self.reserved.is_empty();
+        if job == 0 || (is_over && is_vacant && self.check_terms(hello, application).is_err()) {
             self.seed = mix(self.seed, job);
-            let ledger = &mut self.ledger;
-            *ledger = Ledger::new(self.seed | 1);
-            ledger.name = hello.job_name.clone();
-            ledger.terms = terms.clone();
-            ledger.min_size = *min_size;
-            ledger.max_size = hello.world_size;
-            ledger.target_size = hello.world_size;
-            ledger.heartbeat_timeout_ms = hello.heartbeat_timeout_ms;
+            let durable = &mut self.durable;
+            *durable = Ledger::new(self.seed | 1);
+            durable.name = hello.job_name.clone();
+            durable.terms = terms.clone();
+            durable.min_size = *min_size;
+            durable.max_size = hello.world_size;
+            durable.target_size = hello.world_size;
+            durable.heartbeat_timeout_ms = hello.heartbeat_timeout_ms;
         }
         self.check_terms(hello, application)?;
-        if self.tenants.values().any(|tenant| tenant.name == *name) {
+        if self.occupants.values().any(|occupant| occupant.name == *name) {
             refuse!(NotYet, "a member that may still be alive has the name {name:?}")
         }
         Ok(())
     }
 
     fn check_terms(&self, hello: &Hello, application: &Application) -> Result<(), Refusal> {
-        let Ledger { name, min_size, max_size, terms, fault, .. } = &self.ledger;
+        let Ledger { name, min_size, max_size, terms, fault, .. } = &self.durable;
         let again = "a new job needs another ALLRAIL_JOB, or a coordinator with a new state file";
-        match (self.ledger.end, fault) {
+        match (self.durable.end, fault) {
             (Some(_), _) if hello.job_name != *name => {
                 refuse!(NotYet, "members of the job before have yet to leave")
             }

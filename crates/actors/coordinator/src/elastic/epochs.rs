@@ -1,8 +1,7 @@
 //! Decides the members of the next epoch, and how the job ends.
 
-use super::ledger::{End, Entry};
-use super::rounds::Round;
-use super::{ElasticState, Out};
+use super::durable::{DurableMember, End};
+use super::{ElasticState, Round, ToMember};
 use crate::admission::Refusal;
 use allrail_proto::notice::News;
 use allrail_proto::{Epoch, Fault};
@@ -11,7 +10,7 @@ use std::time::Duration;
 
 /// The first epoch starts with fewer members than expected once all are ready, and no other has
 /// become ready for this long.
-const GATHERING: Duration = Duration::from_secs(2);
+const FIRST_EPOCH_WAIT: Duration = Duration::from_secs(2);
 
 /// The change of members at the next step boundary.
 #[derive(Default)]
@@ -28,20 +27,20 @@ impl EpochChange {
 }
 
 impl ElasticState {
-    pub(super) fn plan(&self) -> EpochChange {
-        let least = self.ledger.min_size as usize;
-        let target = self.ledger.target_size as usize;
+    pub(super) fn planned_change(&self) -> EpochChange {
+        let least = self.durable.min_size as usize;
+        let target = self.durable.target_size as usize;
         let (mut leavers, mut stayers): (Vec<_>, Vec<_>) =
-            self.ledger.members.iter().partition(|member| self.tenants[&member.seat].retiring);
+            self.durable.members.iter().partition(|member| self.occupants[&member.seat].retiring);
         leavers.extend(stayers.drain(target.min(stayers.len())..));
         let joiners = self.queue.len().min(target - stayers.len());
         let mut size = stayers.len() + joiners;
         // The last member that has the state stays for one more step, to hand the state over.
         if !stayers.iter().any(|member| member.holds_state)
-            && let Some(heir) = leavers.iter().position(|member| member.holds_state)
+            && let Some(state_source) = leavers.iter().position(|member| member.holds_state)
             && size + 1 >= least.max(2)
         {
-            leavers.remove(heir);
+            leavers.remove(state_source);
             size += 1;
         }
         let leavers = leavers.iter().map(|member| member.seat).collect();
@@ -50,53 +49,55 @@ impl ElasticState {
 
     /// Begins a new epoch. `cause` is `None` for a planned change.
     pub(super) fn regroup(&mut self, cause: Option<&Error>) {
-        let EpochChange { leavers, joiners } = self.plan();
-        let ledger = &mut self.ledger;
-        let stays = |member: &Entry| member.holds_state && !leavers.contains(&member.seat);
-        let is_lost = ledger.step > 0 && !ledger.members.iter().any(stays);
-        ledger.epoch += 1;
-        ledger.fault = cause.map(|cause| (ledger.epoch, cause.into())).or(ledger.fault.take());
-        for seat in self.queue.drain(..if is_lost { 0 } else { joiners }) {
-            let tenant = self.tenants.entry(seat).or_default();
-            tenant.since = ledger.epoch;
-            ledger.members.push(Entry {
+        let EpochChange { leavers, joiners } = self.planned_change();
+        let durable = &mut self.durable;
+        let stays = |member: &DurableMember| member.holds_state && !leavers.contains(&member.seat);
+        let is_state_lost = durable.step > 0 && !durable.members.iter().any(stays);
+        durable.epoch += 1;
+        durable.fault = cause.map(|cause| (durable.epoch, cause.into())).or(durable.fault.take());
+        for seat in self.queue.drain(..if is_state_lost { 0 } else { joiners }) {
+            let occupant = self.occupants.entry(seat).or_default();
+            occupant.since = durable.epoch;
+            durable.members.push(DurableMember {
                 seat,
-                name: tenant.name.clone(),
-                incarnation: tenant.contact.incarnation,
-                address: tenant.contact.address.clone(),
-                since: ledger.epoch,
+                name: occupant.name.clone(),
+                incarnation: occupant.contact.incarnation,
+                address: occupant.contact.address.clone(),
+                since: durable.epoch,
                 holds_state: false,
             });
         }
-        self.round = Round::first();
-        if is_lost {
+        self.round = Round { number: 1, has_changed: true, ..Round::default() };
+        if is_state_lost {
             let why = cause.map_or("they were all told to leave".into(), Error::to_string);
-            let message =
-                format!("no member is left that has the state of step {}: {why}", self.ledger.step);
+            let message = format!(
+                "no member is left that has the state of step {}: {why}",
+                self.durable.step
+            );
             // The Kubernetes operator uses the kind to tell whether the program ended by itself.
             let has_left = cause.is_some_and(|cause| cause.kind() == ErrorKind::RankLeft);
             let kind = if has_left { ErrorKind::RankLeft } else { ErrorKind::RankLost };
             let fault = Fault::from(&Error::new(kind, message));
-            self.ledger.end = Some(End::Failed);
-            self.ledger.fault = Some((self.ledger.epoch, fault));
+            self.durable.end = Some(End::Failed);
+            self.durable.fault = Some((self.durable.epoch, fault));
         }
         self.announce(&leavers);
     }
 
     /// Ends the job, since its last step has been committed.
     pub(super) fn finish(&mut self) {
-        self.ledger.end = Some(End::Finished);
-        self.ledger.epoch += 1;
-        self.ledger.finishers =
-            self.ledger.members.iter().map(|member| member.name.clone()).collect();
-        self.announce(&Vec::from_iter(self.tenants.keys().copied()));
+        self.durable.end = Some(End::Finished);
+        self.durable.epoch += 1;
+        self.durable.finishers =
+            self.durable.members.iter().map(|member| member.name.clone()).collect();
+        self.announce(&Vec::from_iter(self.occupants.keys().copied()));
     }
 
     /// Ends the job for a fault that a new epoch would not fix.
     pub(super) fn fail(&mut self, error: &Error) {
-        if self.ledger.end.is_none() {
-            self.ledger.end = Some(End::Failed);
-            self.ledger.fault = Some((self.ledger.epoch, error.into()));
+        if self.durable.end.is_none() {
+            self.durable.end = Some(End::Failed);
+            self.durable.fault = Some((self.durable.epoch, error.into()));
             self.announce(&[]);
         }
     }
@@ -106,64 +107,64 @@ impl ElasticState {
         self.note_dismissals(leavers);
         self.save();
         leavers.iter().for_each(|&seat| self.dismiss(seat));
-        let standing = self.standing();
-        let ledger = &self.ledger;
-        let cause = ledger.fault.as_ref().filter(|fault| fault.0 == ledger.epoch);
+        let status = self.status();
+        let durable = &self.durable;
+        let cause = durable.fault.as_ref().filter(|fault| fault.0 == durable.epoch);
         let cause = cause.map(|(_, fault)| format!(": {}", fault.message)).unwrap_or_default();
-        let line = match ledger.end {
-            Some(End::Finished) => format!("the job has finished after {} steps", ledger.step),
+        let line = match durable.end {
+            Some(End::Finished) => format!("the job has finished after {} steps", durable.step),
             Some(End::Failed) => format!("the job failed{cause}"),
             None => format!(
                 "epoch {} has {} members at step {}{cause}",
-                ledger.epoch,
-                ledger.members.len(),
-                ledger.step
+                durable.epoch,
+                durable.members.len(),
+                durable.step
             ),
         };
         self.log(line);
-        self.tell_members(&standing);
-        if self.ledger.end.is_some() {
-            self.queue.clone().into_iter().for_each(|seat| self.send(seat, standing.clone()));
+        self.broadcast(&status);
+        if self.durable.end.is_some() {
+            self.queue.clone().into_iter().for_each(|seat| self.send(seat, status.clone()));
         }
     }
 
     fn note_dismissals(&mut self, seats: &[Member]) {
-        let ledger = &mut self.ledger;
-        ledger.members.retain(|member| !seats.contains(&member.seat));
-        ledger
-            .dismissed
-            .extend(seats.iter().map(|seat| (self.tenants[seat].contact.incarnation, ledger.step)));
-        keep_latest(&mut ledger.dismissed, ledger.max_size);
+        let durable = &mut self.durable;
+        durable.members.retain(|member| !seats.contains(&member.seat));
+        durable.dismissed.extend(
+            seats.iter().map(|seat| (self.occupants[seat].contact.incarnation, durable.step)),
+        );
+        keep_latest(&mut durable.dismissed, durable.max_size);
     }
 
     fn dismiss(&mut self, seat: Member) {
-        self.send(seat, self.dismissal(self.ledger.step));
+        self.send(seat, self.dismissal(self.durable.step));
         self.vacate(seat);
     }
 
-    pub(super) fn dismissal(&self, step: u64) -> Out {
-        Out::Epoch(Epoch {
-            number: self.ledger.epoch.max(1),
+    pub(super) fn dismissal(&self, step: u64) -> ToMember {
+        ToMember::Epoch(Epoch {
+            number: self.durable.epoch.max(1),
             step,
             dismissed: true,
-            finished: self.ledger.end == Some(End::Finished) && step == self.ledger.step,
+            finished: self.durable.end == Some(End::Finished) && step == self.durable.step,
             ..Epoch::default()
         })
     }
 
     /// The job's status as a message for members: the current epoch, or the fault that ended the
     /// job.
-    pub(super) fn standing(&self) -> Out {
-        let ledger = &self.ledger;
-        if let (Some(End::Failed), Some((_, fault))) = (ledger.end, &ledger.fault) {
-            return Out::Notice(News::Fault(fault.clone()).into());
+    pub(super) fn status(&self) -> ToMember {
+        let durable = &self.durable;
+        if let (Some(End::Failed), Some((_, fault))) = (durable.end, &durable.fault) {
+            return ToMember::Notice(News::Fault(fault.clone()).into());
         }
-        let cause = ledger.fault.clone().filter(|fault| fault.0 == ledger.epoch);
-        Out::Epoch(Epoch {
-            number: ledger.epoch,
-            step: ledger.step,
-            seats: ledger.members.iter().map(|member| member.seat).collect(),
-            since: ledger.members.iter().map(|member| member.since).collect(),
+        let cause = durable.fault.clone().filter(|fault| fault.0 == durable.epoch);
+        ToMember::Epoch(Epoch {
+            number: durable.epoch,
+            step: durable.step,
+            seats: durable.members.iter().map(|member| member.seat).collect(),
+            since: durable.members.iter().map(|member| member.since).collect(),
             running: self.is_running(),
             cause: cause.map(|(_, fault)| fault),
             ..Epoch::default()
@@ -173,23 +174,24 @@ impl ElasticState {
     /// Dismisses the process in `seat` at the next step boundary. It is dismissed at once if it is
     /// still waiting to join, or if the job is not taking steps.
     pub(super) fn retire(&mut self, seat: Member) {
-        let Some(tenant) = self.tenants.get_mut(&seat) else { return };
-        tenant.retiring = true;
-        if tenant.since == 0 {
+        let Some(occupant) = self.occupants.get_mut(&seat) else { return };
+        occupant.retiring = true;
+        if occupant.since == 0 {
             self.dismiss(seat);
-        } else if self.ledger.end.is_none() && !self.is_running() {
+        } else if self.durable.end.is_none() && !self.is_running() {
             self.regroup(None);
         }
     }
 
     pub(super) fn start_if_enough(&mut self) {
-        let ledger = &self.ledger;
+        let durable = &self.durable;
         let waiting = self.queue.len() as u32;
-        let is_gathered = ledger.epoch > 0
-            || waiting >= self.expected.min(ledger.target_size)
-            || self.now - self.queued_at >= GATHERING && self.queue.len() == self.tenants.len();
-        let is_enough = ledger.members.len() as u32 + waiting >= ledger.min_size.max(1);
-        if is_gathered && is_enough && ledger.end.is_none() && !self.is_running() {
+        let is_gathered = durable.epoch > 0
+            || waiting >= self.expected.min(durable.target_size)
+            || self.now - self.queued_at >= FIRST_EPOCH_WAIT
+                && self.queue.len() == self.occupants.len();
+        let is_enough = durable.members.len() as u32 + waiting >= durable.min_size.max(1);
+        if is_gathered && is_enough && durable.end.is_none() && !self.is_running() {
             self.regroup(None);
         }
     }
@@ -198,17 +200,17 @@ impl ElasticState {
     pub(super) fn drop_members(&mut self, error: &Error) {
         let seats: Vec<_> = error.ranks().iter().map(|&seat| seat as Member).collect();
         let gone: Vec<_> =
-            self.ledger.members.extract_if(.., |member| seats.contains(&member.seat)).collect();
+            self.durable.members.extract_if(.., |member| seats.contains(&member.seat)).collect();
         let names: Vec<_> =
             gone.iter().map(|member| format!("rank {} is {}", member.seat, member.name)).collect();
         if error.kind() != ErrorKind::RankLeft {
             self.lost.extend(gone.iter().map(|member| member.name.clone()));
-            keep_latest(&mut self.lost, self.ledger.max_size);
+            keep_latest(&mut self.lost, self.durable.max_size);
         }
         let sessions: Vec<_> =
-            seats.iter().filter_map(|seat| self.tenants.get(seat)?.session).collect();
+            seats.iter().filter_map(|seat| self.occupants.get(seat)?.session).collect();
         seats.iter().for_each(|&seat| self.vacate(seat));
-        if !gone.is_empty() && self.ledger.end.is_none() {
+        if !gone.is_empty() && self.durable.end.is_none() {
             let message = format!("{error} ({})", names.join(", "));
             self.regroup(Some(&Error::blaming(error.kind(), &seats, message)));
         }

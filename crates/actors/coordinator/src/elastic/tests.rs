@@ -1,7 +1,7 @@
 //! Cases that a short run of the simulator reaches too seldom.
 
-use super::{ElasticState, In, Ledger, Out};
-use crate::state::Action;
+use super::{ElasticState, FromMember, Ledger, ToMember};
+use crate::action::Action;
 use allrail_proto::{Application, Contact, Empty, Heartbeat, Hello};
 use allrail_types::Error;
 use std::time::Duration;
@@ -22,9 +22,10 @@ fn one_that_waits_is_told_again_of_a_failure_that_its_last_stream_may_have_lost(
     };
     for stream in [1, 2] {
         state.hello(stream, &Hello { stream, ..hello.clone() }, now);
-        state.message(stream, In::Readiness(Empty {}), now);
+        state.message(stream, FromMember::Readiness(Empty {}), now);
         state.fail(&Error::lost(1, "it is gone"));
-        let is_told = |action| matches!(action, Action::Send(to, Out::Notice(_)) if to == stream);
+        let is_told =
+            |action| matches!(action, Action::Send(to, ToMember::Notice(_)) if to == stream);
         assert!(state.actions.drain(..).any(is_told), "on stream {stream}");
     }
 }
@@ -42,7 +43,7 @@ impl Pair {
             Self { state: ElasticState::new(Ledger::default(), 7), min_size, now: Duration::ZERO };
         for rank in 0..2 {
             this.state.hello(rank.into(), &this.hello(rank), this.now);
-            this.state.message(rank.into(), In::Readiness(Empty {}), this.now);
+            this.state.message(rank.into(), FromMember::Readiness(Empty {}), this.now);
         }
         this
     }
@@ -73,7 +74,7 @@ impl Pair {
         for _ in 0..10 * seconds {
             self.now += Duration::from_millis(100);
             for &session in heard {
-                self.state.message(session, In::Heartbeat(Heartbeat::default()), self.now);
+                self.state.message(session, FromMember::Heartbeat(Heartbeat::default()), self.now);
             }
             self.state.tick(self.now);
         }

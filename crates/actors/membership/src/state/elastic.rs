@@ -1,6 +1,6 @@
 //! A member's part in an elastic job: it follows the epochs, and votes on each step.
 
-use super::{Action, Link, Out, Round, State};
+use super::{Action, ElasticProgress, MembershipState, Round, StreamState, ToCoordinator};
 use allrail_actor::{Regroup, Verdict};
 use allrail_proto::notice::News;
 use allrail_proto::{Empty, Epoch, PendingCall, Trouble, VOTE_ROUND, View, Vote};
@@ -8,36 +8,18 @@ use allrail_types::{Error, ErrorKind, GroupId, Ranks};
 use std::time::Duration;
 
 /// The most fault reports that are kept to be sent again on a new stream.
-const MAX_TROUBLES: usize = 64;
+const MAX_FAULT_REPORTS: usize = 64;
 
-/// What only a member of an elastic job knows.
-#[derive(Default)]
-pub(super) struct Steps {
-    /// The latest epoch, with the latest count of committed steps.
-    pub epoch: Epoch,
-    /// Why the previous epoch ended.
-    cause: Option<Error>,
-    /// The lowest acceptable epoch, while the member waits for one.
-    wanted: Option<u32>,
-    /// What that wait is for, in words.
-    queue: String,
-    /// The reported faults that no new epoch has resolved yet.
-    troubles: Vec<Trouble>,
-    retiring: bool,
-    /// Since when the member has needed the coordinator and had no stream to it.
-    stranded: Option<Duration>,
-}
-
-impl State {
+impl MembershipState {
     /// Waits for an epoch of at least `least` that has enough members, or for dismissal.
     pub fn await_epoch(&mut self, least: u32, timeout: Duration, now: Duration) {
         self.begin(Round { number: 0, part: None, task: "came", timeout, since: now });
-        let Some(steps) = &mut self.steps else { return };
-        steps.wanted = Some(least);
-        if steps.epoch.number == 0 {
-            self.send(Out::Readiness(Empty {}));
+        let Some(elastic) = &mut self.elastic else { return };
+        elastic.wanted = Some(least);
+        if elastic.epoch.number == 0 {
+            self.send(ToCoordinator::Readiness(Empty {}));
         }
-        self.settle();
+        self.try_finish_wait();
     }
 
     /// Votes on the next step, which this member has taken in `epoch`.
@@ -49,57 +31,61 @@ impl State {
         timeout: Duration,
         now: Duration,
     ) {
-        let Some(steps) = self.steps.as_ref().filter(|steps| steps.epoch.number == epoch) else {
+        let Some(elastic) = self.elastic.as_ref().filter(|elastic| elastic.epoch.number == epoch)
+        else {
             // No step is committed without this member's vote.
             return self.actions.push_back(Action::Decided(false));
         };
-        let part = Some(Out::Vote(Vote { epoch, step: steps.epoch.step, approve, last }));
+        let part =
+            Some(ToCoordinator::Vote(Vote { epoch, step: elastic.epoch.step, approve, last }));
         self.begin(Round { number: VOTE_ROUND, part, task: "voted", timeout, since: now });
     }
 
     /// Asks to be dismissed at the next step boundary.
     pub fn retire(&mut self) {
-        self.steps.iter_mut().for_each(|steps| steps.retiring = true);
-        self.send(Out::Retirement(Empty {}));
+        self.elastic.iter_mut().for_each(|elastic| elastic.retiring = true);
+        self.send(ToCoordinator::Retirement(Empty {}));
     }
 
     /// Why `epoch` has ended, if it has.
     pub(super) fn end_of(&self, epoch: u32) -> Option<Error> {
-        self.steps.as_ref().filter(|steps| steps.epoch.number != epoch)?.cause.clone()
+        self.elastic.as_ref().filter(|elastic| elastic.epoch.number != epoch)?.cause.clone()
     }
 
     /// Repeats on a new stream the messages that the previous stream may have lost.
-    pub(super) fn resume(&mut self) {
-        let Some(steps) = &self.steps else { return };
-        let retirement = steps.retiring.then_some(Out::Retirement(Empty {}));
-        let readiness = steps.wanted.map(|_| Out::Readiness(Empty {}));
-        let troubles = steps.troubles.iter().cloned().map(Out::Trouble);
-        let all: Vec<_> = troubles.chain(retirement).chain(readiness).collect();
-        if steps.wanted.is_none() && self.round.take_if(|round| round.number == 0).is_some() {
+    pub(super) fn resend_elastic(&mut self) {
+        let Some(elastic) = &self.elastic else { return };
+        let retirement = elastic.retiring.then_some(ToCoordinator::Retirement(Empty {}));
+        let readiness = elastic.wanted.map(|_| ToCoordinator::Readiness(Empty {}));
+        let fault_reports = elastic.fault_reports.iter().cloned().map(ToCoordinator::Trouble);
+        let all: Vec<_> = fault_reports.chain(retirement).chain(readiness).collect();
+        if elastic.wanted.is_none() && self.round.take_if(|round| round.number == 0).is_some() {
             self.actions.push_back(Action::Admitted(View::default()));
         }
         all.into_iter().for_each(|message| self.send(message));
     }
 
-    pub(super) fn show_queue(&mut self, present: u32) {
-        let (Some(steps), Some(application)) = (&mut self.steps, &self.setup.application) else {
+    pub(super) fn show_admission_wait(&mut self, present: u32) {
+        let (Some(elastic), Some(application)) = (&mut self.elastic, &self.setup.application)
+        else {
             return;
         };
-        steps.queue = match application.min_size {
+        elastic.waiting_for = match application.min_size {
             least if present < least => {
                 format!("more members: the job has {present} of at least {least}")
             }
             _ => "a step boundary at which the job has room".into(),
         };
-        self.actions.push_back(Action::Progress(format!("waiting for {}", steps.queue)));
+        self.actions.push_back(Action::Progress(format!("waiting for {}", elastic.waiting_for)));
     }
 
-    pub(super) fn enter(&mut self, epoch: Epoch) {
-        let Some(steps) = self.steps.as_mut().filter(|_| !self.over) else { return };
-        let before = steps.epoch.number;
+    pub(super) fn enter_epoch(&mut self, epoch: Epoch) {
+        let Some(elastic) = self.elastic.as_mut().filter(|_| !self.has_ended) else { return };
+        let before = elastic.epoch.number;
         let step = epoch.step;
-        if epoch.number > before && !steps.epoch.dismissed {
-            let Some(tenants) = tenants(&epoch, self.setup.rank, self.setup.world_size) else {
+        if epoch.number > before && !elastic.epoch.dismissed {
+            let Some(join_epochs) = join_epochs(&epoch, self.setup.rank, self.setup.world_size)
+            else {
                 let message = "the coordinator's epoch does not fit this job";
                 return self.fail(Error::new(ErrorKind::Protocol, message));
             };
@@ -107,15 +93,12 @@ impl State {
                 epoch.cause.as_ref().map_or((&[][..], " as planned".into()), |cause| {
                     (&cause.ranks[..], format!(": {}", cause.message))
                 });
-            let error = Error::blaming(
-                ErrorKind::Regrouped,
-                ranks,
-                format!("epoch {before} has ended{why}"),
-            );
+            let message = format!("epoch {before} has ended{why}");
+            let error = Error::blaming(ErrorKind::Regrouped, ranks, message);
             // A report of a lost peer stays valid for as long as that peer is still a member.
-            steps.troubles.retain(|Trouble { epoch, fault, .. }| {
+            elastic.fault_reports.retain(|Trouble { epoch, fault, .. }| {
                 let stays = |&seat: &u32| {
-                    tenants.get(seat as usize).is_some_and(|since| (1..=*epoch).contains(since))
+                    join_epochs.get(seat as usize).is_some_and(|since| (1..=*epoch).contains(since))
                 };
                 fault.iter().any(|fault| {
                     Error::from(fault).kind() == ErrorKind::RankLost
@@ -123,33 +106,37 @@ impl State {
                 })
             });
             let regroup =
-                Regroup { epoch: epoch.number, tenants: tenants.into(), error: error.clone() };
+                Regroup { epoch: epoch.number, tenants: join_epochs.into(), error: error.clone() };
             let dismissed = epoch.dismissed;
-            steps.epoch = epoch;
-            steps.cause = Some(error.clone());
+            elastic.epoch = epoch;
+            elastic.cause = Some(error.clone());
             self.admitted = true;
             if dismissed {
                 self.go_without_coordinator();
             }
             self.actions.push_back(Action::Verdict(Verdict::Regrouped(regroup)));
             if self.round.take_if(|round| (1..VOTE_ROUND).contains(&round.number)).is_some() {
-                self.actions.push_back(Action::Agreed(Err(error)));
+                self.actions.push_back(Action::RoundEnded(Err(error)));
             }
         }
-        self.count(step);
+        self.record_commit(step);
     }
 
     /// Records that `step` steps have been committed.
-    pub(super) fn count(&mut self, step: u64) {
-        self.steps.iter_mut().for_each(|steps| steps.epoch.step = steps.epoch.step.max(step));
-        self.settle();
+    pub(super) fn record_commit(&mut self, step: u64) {
+        self.elastic
+            .iter_mut()
+            .for_each(|elastic| elastic.epoch.step = elastic.epoch.step.max(step));
+        self.try_finish_wait();
     }
 
     /// Ends the vote or the wait for an epoch, if the coordinator's messages have decided it.
-    fn settle(&mut self) {
-        let Some(Steps { epoch, wanted, .. }) = &mut self.steps else { return };
+    fn try_finish_wait(&mut self) {
+        let Some(ElasticProgress { epoch, wanted, .. }) = &mut self.elastic else { return };
         let action = match self.round.as_ref().map(|round| &round.part) {
-            Some(Some(Out::Vote(vote))) if epoch.step > vote.step || epoch.number > vote.epoch => {
+            Some(Some(ToCoordinator::Vote(vote)))
+                if epoch.step > vote.step || epoch.number > vote.epoch =>
+            {
                 Action::Decided(epoch.step > vote.step)
             }
             Some(None)
@@ -157,10 +144,8 @@ impl State {
                     .take_if(|least| epoch.dismissed || (epoch.running && epoch.number >= *least))
                     .is_some() =>
             {
-                Action::Entered(
-                    self.welcome.as_ref().map_or(0, |welcome| welcome.job),
-                    epoch.clone(),
-                )
+                let job = self.welcome.as_ref().map_or(0, |welcome| welcome.job);
+                Action::Entered(job, epoch.clone())
             }
             _ => return,
         };
@@ -170,20 +155,23 @@ impl State {
 
     /// Handles `error` and returns true, if the job is elastic and can continue after such an
     /// error.
-    pub(super) fn survives(&mut self, error: &Error, epoch: u32) -> bool {
+    pub(super) fn handle_survivable(&mut self, error: &Error, epoch: u32) -> bool {
         use ErrorKind::{Protocol, RankLeft, RankLost, System, Timeout};
-        let Some(steps) = self.steps.as_mut().filter(|_| !self.over) else { return false };
+        let Some(elastic) = self.elastic.as_mut().filter(|_| !self.has_ended) else { return false };
         match error.kind() {
             System => self.fail(error.clone()),
             RankLost | RankLeft | Timeout | Protocol => {
-                let trouble = Trouble { epoch, fault: Some(error.into()), is_silence: false };
-                let blamed = |trouble: &Trouble| {
-                    trouble.fault.as_ref().map(|fault| (fault.kind, fault.ranks.clone()))
+                let report = Trouble { epoch, fault: Some(error.into()), is_silence: false };
+                let blamed = |report: &Trouble| {
+                    report.fault.as_ref().map(|fault| (fault.kind, fault.ranks.clone()))
                 };
-                let is_news = steps.troubles.iter().all(|known| blamed(known) != blamed(&trouble));
-                if is_news && steps.troubles.len() < MAX_TROUBLES {
-                    steps.troubles.extend((epoch == steps.epoch.number).then(|| trouble.clone()));
-                    self.send(Out::Trouble(trouble));
+                let is_new =
+                    elastic.fault_reports.iter().all(|known| blamed(known) != blamed(&report));
+                if is_new && elastic.fault_reports.len() < MAX_FAULT_REPORTS {
+                    elastic
+                        .fault_reports
+                        .extend((epoch == elastic.epoch.number).then(|| report.clone()));
+                    self.send(ToCoordinator::Trouble(report));
                 }
             }
             _ => return false,
@@ -195,41 +183,51 @@ impl State {
     /// with the outage, and is reported again if not.
     pub(super) fn report_silence(&mut self, error: &Error, epoch: u32, now: Duration) {
         if self.has_heard_steadily(now) {
-            self.send(Out::Trouble(Trouble { epoch, fault: Some(error.into()), is_silence: true }));
+            self.send(ToCoordinator::Trouble(Trouble {
+                epoch,
+                fault: Some(error.into()),
+                is_silence: true,
+            }));
         }
     }
 
     /// The message for the coordinator when this member fails. An elastic job continues without it.
-    pub(super) fn last_words(&self, error: &Error) -> Out {
-        let Some(steps) = &self.steps else { return Out::Notice(News::Fault(error.into()).into()) };
+    pub(super) fn failure_message(&self, error: &Error) -> ToCoordinator {
+        let Some(elastic) = &self.elastic else {
+            return ToCoordinator::Notice(News::Fault(error.into()).into());
+        };
         let rank = self.setup.rank;
         let own =
             Error::blaming(ErrorKind::System, &[rank], format!("rank {rank} has failed: {error}"));
         let fault = Some((&own).into());
-        Out::Trouble(Trouble { epoch: steps.epoch.number, fault, is_silence: false })
+        ToCoordinator::Trouble(Trouble { epoch: elastic.epoch.number, fault, is_silence: false })
     }
 
-    pub(super) fn watch_steps(&mut self, now: Duration) {
-        let Some(steps) = &mut self.steps else { return };
-        let is_away = !matches!(self.link, Link::Up);
-        let needs = is_away && (self.round.is_some() || !steps.troubles.is_empty());
-        steps.stranded = needs.then(|| steps.stranded.unwrap_or(now));
+    pub(super) fn check_elastic_deadlines(&mut self, now: Duration) {
+        let Some(elastic) = &mut self.elastic else { return };
+        let is_away = !matches!(self.stream, StreamState::Up);
+        let needs = is_away && (self.round.is_some() || !elastic.fault_reports.is_empty());
+        elastic.coordinator_needed_since =
+            needs.then(|| elastic.coordinator_needed_since.unwrap_or(now));
         let overdue = self.round.as_mut().filter(|round| now - round.since >= round.timeout);
         let silence = || {
             format!("no word from the coordinator at {}: {}", self.setup.coordinator, self.problem)
         };
         let message = match overdue {
-            _ if steps.stranded.is_some_and(|since| now - since >= self.setup.patience) => {
+            _ if elastic
+                .coordinator_needed_since
+                .is_some_and(|since| now - since >= self.setup.patience) =>
+            {
                 format!("timed out after {:?}: {}", self.setup.patience, silence())
             }
             Some(Round { number: 0, timeout, .. }) if is_away => {
                 format!("timed out after {timeout:?}: {}", silence())
             }
             Some(Round { number: 0, timeout, .. }) => {
-                format!("timed out after {timeout:?} of waiting for {}", steps.queue)
+                format!("timed out after {timeout:?} of waiting for {}", elastic.waiting_for)
             }
             Some(round) if !is_away && !self.missing.is_empty() => {
-                let Epoch { number, step, .. } = steps.epoch;
+                let Epoch { number, step, .. } = elastic.epoch;
                 let late = Ranks(&self.missing);
                 let Round { timeout, task, .. } = &*round;
                 let is_vote = round.number == VOTE_ROUND;
@@ -238,11 +236,8 @@ impl State {
                     "step {step} timed out after {timeout:?}: {late} never {task} ({setting})"
                 );
                 round.since = now;
-                return self.report(
-                    &Error::blaming(ErrorKind::Timeout, &self.missing, message),
-                    number,
-                    now,
-                );
+                let error = Error::blaming(ErrorKind::Timeout, &self.missing, message);
+                return self.report(&error, number, now);
             }
             _ => return,
         };
@@ -251,7 +246,7 @@ impl State {
 
     /// The vote or the round in which this member waits for others, for status reports.
     pub fn pending(&self, now: Duration) -> Option<PendingCall> {
-        let epoch = &self.steps.as_ref()?.epoch;
+        let epoch = &self.elastic.as_ref()?.epoch;
         let round = self.round.as_ref()?;
         let name = if round.number == VOTE_ROUND { "commit" } else { "regroup" };
         (!self.missing.is_empty()).then(|| PendingCall {
@@ -269,11 +264,11 @@ impl State {
 
 /// For each seat, the epoch in which its member joined. `None` if `epoch` is inconsistent, or if it
 /// neither includes nor dismisses seat `me`.
-fn tenants(epoch: &Epoch, me: u32, seats: u32) -> Option<Vec<u32>> {
-    let mut tenants = vec![0; seats as usize];
+fn join_epochs(epoch: &Epoch, me: u32, seats: u32) -> Option<Vec<u32>> {
+    let mut join_epochs = vec![0; seats as usize];
     for (&seat, &since) in epoch.seats.iter().zip(&epoch.since) {
-        *tenants.get_mut(seat as usize).filter(|known| **known == 0 && since != 0)? = since;
+        *join_epochs.get_mut(seat as usize).filter(|known| **known == 0 && since != 0)? = since;
     }
-    (epoch.seats.len() == epoch.since.len() && (tenants[me as usize] == 0) == epoch.dismissed)
-        .then_some(tenants)
+    (epoch.seats.len() == epoch.since.len() && (join_epochs[me as usize] == 0) == epoch.dismissed)
+        .then_some(join_epochs)
 }

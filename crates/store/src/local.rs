@@ -34,7 +34,7 @@ pub trait Shards {
     }
 }
 
-pub struct Holder {
+pub struct LocalShards {
     pub directory: Directory,
     me: Member,
     /// The ids of the shards that were found at opening, and that the audit has not reached yet.
@@ -44,61 +44,61 @@ pub struct Holder {
     length: u64,
 }
 
-enum Trouble {
+enum ShardError {
     Damage(String),
     Other(&'static str, io::Error),
 }
 
 /// Classifies a read error. A passing one, such as a lack of file descriptors, is not damage.
-fn unreadable(cause: io::Error) -> Trouble {
+fn unreadable(cause: io::Error) -> ShardError {
     match cause.kind() {
-        io::ErrorKind::NotFound => Trouble::Damage("its file is missing".into()),
-        io::ErrorKind::InvalidData => Trouble::Damage(cause.to_string()),
-        _ => Trouble::Other("read", cause),
+        io::ErrorKind::NotFound => ShardError::Damage("its file is missing".into()),
+        io::ErrorKind::InvalidData => ShardError::Damage(cause.to_string()),
+        _ => ShardError::Other("read", cause),
     }
 }
 
-fn cannot(verb: &'static str) -> impl Fn(io::Error) -> Trouble {
-    move |cause| Trouble::Other(verb, cause)
+fn cannot(verb: &'static str) -> impl Fn(io::Error) -> ShardError {
+    move |cause| ShardError::Other(verb, cause)
 }
 
-impl Holder {
+impl LocalShards {
     pub fn new(directory: Directory, me: Member, unaudited: Vec<u64>) -> Self {
         Self { directory, me, unaudited, key: Key::Name(String::new()), length: 0 }
     }
 
-    pub fn perform(&mut self, order: &StoreOrder, program: &mut dyn Shards) -> StoreReply {
+    pub fn perform(&mut self, order: &StoreOrder, callbacks: &mut dyn Shards) -> StoreReply {
         // A file that cannot be removed is a leftover, which the next opening removes.
         order.remove.iter().for_each(|&id| _ = fs::remove_file(self.directory.shard(id)));
         let mut reply = StoreReply::default();
         let outcome = match &order.body {
-            Some(Body::Call(call)) => self.begin(call, program, &mut reply),
-            Some(Body::Write(shard)) => self.write(*shard, program).map_err(cannot("written")),
+            Some(Body::Call(call)) => self.begin(call, callbacks, &mut reply),
+            Some(Body::Write(shard)) => self.write(*shard, callbacks).map_err(cannot("written")),
             Some(Body::Audit(audit)) => {
                 self.audit(audit, &mut reply.broken);
                 Ok(())
             }
             Some(Body::Outcome(outcome)) => {
-                outcome.settle.inspect(|shard| _ = self.settle(shard));
-                outcome.fault.iter().for_each(|fault| program.failed(&self.key, &fault.into()));
+                outcome.settle.inspect(|shard| _ = self.trim_and_confirm(shard));
+                outcome.fault.iter().for_each(|fault| callbacks.failed(&self.key, &fault.into()));
                 Ok(())
             }
             Some(Body::Keys(_) | Body::End(_)) | None => Ok(()),
         };
-        reply.damaged = matches!(outcome, Err(Trouble::Damage(_)));
-        let words = outcome.err().map(|trouble| match trouble {
-            Trouble::Damage(how) => format!("the shard is damaged: {how}"),
-            Trouble::Other(verb, cause) => format!("the shard cannot be {verb}: {cause}"),
+        reply.damaged = matches!(outcome, Err(ShardError::Damage(_)));
+        let text = outcome.err().map(|error| match error {
+            ShardError::Damage(how) => format!("the shard is damaged: {how}"),
+            ShardError::Other(verb, cause) => format!("the shard cannot be {verb}: {cause}"),
         });
-        StoreReply { fault: words.map(|words| (&storage(self.me, words)).into()), ..reply }
+        StoreReply { fault: text.map(|text| (&storage(self.me, text)).into()), ..reply }
     }
 
     fn begin(
         &mut self,
         call: &StoreCall,
-        program: &mut dyn Shards,
+        callbacks: &mut dyn Shards,
         reply: &mut StoreReply,
-    ) -> Result<(), Trouble> {
+    ) -> Result<(), ShardError> {
         self.key = Key::decode(&call.key);
         let rank = self.directory.rank();
         let open =
@@ -106,25 +106,28 @@ impl Holder {
         match (call.kind(), call.shard) {
             (Kind::Put, _) => {
                 self.length =
-                    program.length(&self.key).map_err(cannot("supplied"))?.min(MAX_LENGTH);
+                    callbacks.length(&self.key).map_err(cannot("supplied"))?.min(MAX_LENGTH);
                 reply.length = self.length;
                 reply.footprint = Layout(self.length).footprint(self.length);
             }
             (Kind::Get, Some(shard)) => {
                 let shard = Shard::open(open(shard)?, shard, rank).map_err(unreadable)?;
                 let failure = shard.failure.clone();
-                let outcome = program.receive(&self.key, shard).map_err(cannot("received"));
-                failure.get().map_or(outcome, |how| Err(Trouble::Damage(how.clone())))?;
+                let outcome = callbacks.receive(&self.key, shard).map_err(cannot("received"));
+                failure.get().map_or(outcome, |how| Err(ShardError::Damage(how.clone())))?;
             }
             (Kind::Truncate, Some(shard)) => {
                 let layout = Layout::of(&open(shard)?, &shard, rank).map_err(unreadable)?;
-                let length =
-                    program.truncated_length(&self.key, &Key::decode(&call.shorter), shard.length);
+                let length = callbacks.truncated_length(
+                    &self.key,
+                    &Key::decode(&call.shorter),
+                    shard.length,
+                );
                 let length = length.map_err(cannot("truncated"))?;
                 if length > shard.length {
                     let cause =
                         io::Error::other(format!("it has {} bytes, not {length}", shard.length));
-                    return Err(Trouble::Other("truncated", cause));
+                    return Err(ShardError::Other("truncated", cause));
                 }
                 reply.length = length;
                 reply.footprint = layout.footprint(length);
@@ -134,17 +137,17 @@ impl Holder {
         Ok(())
     }
 
-    fn write(&self, shard: StoredShard, program: &mut dyn Shards) -> io::Result<()> {
+    fn write(&self, shard: StoredShard, callbacks: &mut dyn Shards) -> io::Result<()> {
         let file = File::create(self.directory.shard(shard.id))?;
         let mut writer = Writer::new(file, StoredShard { length: self.length, ..shard });
-        program.supply(&self.key, &mut writer)?;
+        callbacks.supply(&self.key, &mut writer)?;
         writer.finish(self.directory.rank())?;
         File::open(self.directory.shards())?.sync_all()
     }
 
     /// Cuts a shard's file to the length in the index, and marks it as confirmed. If writing fails,
     /// the next opening tries again.
-    fn settle(&self, shard: &StoredShard) -> io::Result<()> {
+    fn trim_and_confirm(&self, shard: &StoredShard) -> io::Result<()> {
         let path = self.directory.shard(shard.id);
         let file = File::open(&path)?;
         let rank = self.directory.rank();
@@ -158,7 +161,11 @@ impl Holder {
 
     fn audit(&mut self, audit: &StoreAudit, broken: &mut Vec<u64>) {
         broken.extend(
-            audit.shards.iter().filter(|shard| self.settle(shard).is_err()).map(|shard| shard.id),
+            audit
+                .shards
+                .iter()
+                .filter(|shard| self.trim_and_confirm(shard).is_err())
+                .map(|shard| shard.id),
         );
         let reached = self.unaudited.partition_point(|&id| id <= audit.last);
         let is_leftover =

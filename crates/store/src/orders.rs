@@ -1,6 +1,5 @@
 //! Carries orders from rank 0 to the other ranks' programs, and their replies back.
 
-use crate::StoreGroup;
 use allrail_actor::Clock;
 use allrail_grpc::{Peers, is_gone};
 use allrail_proto::store_client::StoreClient;
@@ -32,10 +31,11 @@ pub struct Post {
 }
 
 /// Holds a single order, since rank 0 waits for each reply before it sends the next.
+#[derive(Default)]
 struct Mailbox {
     /// The latest order's number, and that order until it is taken.
     order: Mutex<(u64, Option<StoreOrder>)>,
-    bell: Condvar,
+    order_arrived: Condvar,
     /// The latest reply and its number. The number is `u64::MAX` once the store is closed.
     reply: watch::Sender<(u64, StoreReply)>,
 }
@@ -57,7 +57,7 @@ impl store_server::Store for Post {
             let mut latest = mailbox.order.lock();
             if number > latest.0 {
                 *latest = (number, Some(order));
-                mailbox.bell.notify_one();
+                mailbox.order_arrived.notify_one();
             }
         }
         let mut replies = mailbox.reply.subscribe();
@@ -78,18 +78,14 @@ impl Post {
         self.peers.round_trip().stretch(wait)
     }
 
-    pub(crate) fn inbox(&self, channel: u64) -> Inbox {
-        let mailbox = Arc::new(Mailbox {
-            order: Default::default(),
-            bell: Default::default(),
-            reply: Default::default(),
-        });
+    pub(crate) fn receiver(&self, channel: u64) -> OrderReceiver {
+        let mailbox = Arc::new(Mailbox::default());
         self.mailboxes.insert(channel, mailbox.clone());
-        Inbox { post: self.clone(), channel, mailbox }
+        OrderReceiver { post: self.clone(), channel, mailbox }
     }
 
     /// Sends each of these members its order, retrying until the result is dropped.
-    pub(crate) fn dispatch(&self, orders: Vec<(Member, StoreOrder)>) -> Dispatch {
+    pub(crate) fn dispatch(&self, orders: Vec<(Member, StoreOrder)>) -> PendingOrders {
         let (done, replies) = mpsc::channel();
         let (stop, stopped) = oneshot::channel();
         let missing: BTreeSet<_> = orders.iter().map(|order| order.0).collect();
@@ -99,7 +95,7 @@ impl Post {
         if !missing.is_empty() {
             self.runtime.spawn(all.for_each(move |reply| std::future::ready(_ = done.send(reply))));
         }
-        Dispatch { missing, replies, since: Instant::now(), _stop: stop }
+        PendingOrders { missing, replies, since: Instant::now(), _stop: stop }
     }
 }
 
@@ -130,19 +126,19 @@ async fn deliver(
 }
 
 /// Orders that are on their way.
-pub struct Dispatch {
+pub struct PendingOrders {
     missing: BTreeSet<Member>,
     replies: mpsc::Receiver<(Member, Result<StoreReply>)>,
     since: Instant,
     _stop: oneshot::Sender<()>,
 }
 
-impl Dispatch {
+impl PendingOrders {
     /// Waits until each member has replied or left, the job has failed, or `timeout` has passed.
     /// `check` fails if the job has failed or the given member has left.
     pub fn collect(
         mut self,
-        group: &dyn StoreGroup,
+        check: impl Fn(Member) -> Result<()>,
         timeout: Option<Duration>,
     ) -> Result<BTreeMap<Member, StoreReply>> {
         let mut replies = BTreeMap::new();
@@ -154,11 +150,12 @@ impl Dispatch {
                 Err(_) => self
                     .missing
                     .iter()
-                    .find_map(|&member| Some((member, Err(group.check(member).err()?)))),
+                    .find_map(|&member| Some((member, Err(check(member).err()?)))),
             };
             match news {
                 Some((member, Ok(reply))) => {
-                    _ = (self.missing.remove(&member), replies.insert(member, reply))
+                    self.missing.remove(&member);
+                    replies.insert(member, reply);
                 }
                 Some((member, Err(error))) if error.kind() == ErrorKind::RankLeft => {
                     self.missing.remove(&member);
@@ -186,23 +183,27 @@ fn check_deadline(since: Instant, timeout: Option<Duration>, late: &[Member]) ->
 }
 
 /// A rank's end of its mailbox. Dropping it tells rank 0 that this rank has closed the store.
-pub struct Inbox {
+pub struct OrderReceiver {
     post: Post,
     channel: u64,
     mailbox: Arc<Mailbox>,
 }
 
-impl Inbox {
+impl OrderReceiver {
     /// Waits for the next order of `leader`. `check` fails if the job has failed or `leader` has
     /// left.
-    pub fn next(&self, group: &dyn StoreGroup, timeout: Option<Duration>) -> Result<StoreOrder> {
+    pub fn next(
+        &self,
+        leader: Member,
+        check: impl Fn(Member) -> Result<()>,
+        timeout: Option<Duration>,
+    ) -> Result<StoreOrder> {
         let since = Instant::now();
-        let leader = group.members()[0];
         let mut health = Ok(());
         loop {
             {
                 let mut latest = self.mailbox.order.lock();
-                self.mailbox.bell.wait_while_for(
+                self.mailbox.order_arrived.wait_while_for(
                     &mut latest,
                     |latest| latest.1.is_none() && health.is_ok(),
                     Clock::TICK,
@@ -214,7 +215,7 @@ impl Inbox {
             }
             health?;
             allrail_actor::interrupted()?;
-            health = group.check(leader).and_then(|()| check_deadline(since, timeout, &[leader]));
+            health = check(leader).and_then(|()| check_deadline(since, timeout, &[leader]));
         }
     }
 
@@ -223,7 +224,7 @@ impl Inbox {
     }
 }
 
-impl Drop for Inbox {
+impl Drop for OrderReceiver {
     fn drop(&mut self) {
         self.post.mailboxes.remove(&self.channel);
         self.answer(u64::MAX, StoreReply::default());

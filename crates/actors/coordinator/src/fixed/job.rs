@@ -1,5 +1,7 @@
 //! The seats and progress of the fixed job that a coordinator is serving.
 
+use crate::action::Session;
+use crate::admission::{Refusal, check_name, check_size, refuse};
 use crate::heartbeats::{Liveness, Summary};
 use allrail_actor::is_outnumbered;
 use allrail_proto::notice::News;
@@ -14,10 +16,7 @@ use std::time::Duration;
 /// missing.
 const SMALL_JOB: usize = 256;
 
-/// Identifies one stream between a member and the coordinator.
-pub type Session = u64;
-
-pub enum Seat {
+pub enum SeatState {
     Empty,
     Taken(Occupant),
     /// Its member has left or is lost.
@@ -53,10 +52,11 @@ impl Occupant {
     }
 }
 
+#[derive(Default)]
 pub struct FixedJob {
     pub id: u64,
     pub name: String,
-    pub seats: Vec<Seat>,
+    pub seats: Vec<SeatState>,
     pub contacts: Vec<Contact>,
     /// The round in progress. Admission is round 0.
     pub round: u32,
@@ -71,9 +71,9 @@ pub struct FixedJob {
     pub failed: bool,
     pub summary: Summary,
     /// How long no other host has been heard. Set only while the coordinator suspects its network.
-    pub deafness: Option<Duration>,
+    pub remote_silence: Option<Duration>,
     /// When the coordinator last suspected its network. Earlier silence counts against no member.
-    pub deaf_at: Duration,
+    pub isolated_at: Duration,
 }
 
 impl FixedJob {
@@ -81,31 +81,23 @@ impl FixedJob {
         Self {
             id,
             name,
-            seats: (0..size).map(|_| Seat::Empty).collect(),
+            seats: (0..size).map(|_| SeatState::Empty).collect(),
             contacts: vec![Contact::default(); size],
-            round: 0,
             outstanding: size,
-            changed: false,
-            told_at: Duration::ZERO,
-            last_outcome: None,
-            notices: Vec::new(),
-            failed: false,
-            summary: Summary::default(),
-            deafness: None,
-            deaf_at: Duration::ZERO,
+            ..Self::default()
         }
     }
 
     pub fn occupant(&mut self, rank: Rank) -> Option<&mut Occupant> {
         match self.seats.get_mut(rank as usize)? {
-            Seat::Taken(occupant) => Some(occupant),
+            SeatState::Taken(occupant) => Some(occupant),
             _ => None,
         }
     }
 
     pub fn occupants(&self) -> impl Iterator<Item = (Rank, &Occupant)> {
         (0..).zip(&self.seats).filter_map(|(rank, seat)| match seat {
-            Seat::Taken(occupant) => Some((rank, occupant)),
+            SeatState::Taken(occupant) => Some((rank, occupant)),
             _ => None,
         })
     }
@@ -177,9 +169,47 @@ impl FixedJob {
     }
 
     pub fn waiting(&self) -> Waiting {
-        let done = |seat: &Seat| matches!(seat, Seat::Taken(occupant) if self.round == 0 || occupant.value.is_some());
+        let done = |seat: &SeatState| matches!(seat, SeatState::Taken(occupant) if self.round == 0 || occupant.value.is_some());
         let missing =
             (0..).zip(&self.seats).filter(|(_, seat)| !done(seat)).map(|(rank, _)| rank).collect();
         Waiting { round: self.round, missing, present: 0 }
     }
+}
+
+/// Checks a hello that passed `check_hello` against the job's current members.
+pub fn check_seat(hello: &Hello, job: &FixedJob) -> Result<(), Refusal> {
+    let rank = hello.rank as usize;
+    let contact = hello.contact.clone().unwrap_or_default();
+    let returning =
+        job.contacts.get(rank).is_some_and(|known| known.incarnation == contact.incarnation);
+    match job.seats.get(rank) {
+        // A member may reconnect before the coordinator sees its old stream break.
+        Some(SeatState::Taken(occupant))
+            if returning && occupant.session.is_some() && hello.stream <= occupant.stream =>
+        {
+            refuse!(Final, "rank {rank} already has a stream to the coordinator")
+        }
+        Some(SeatState::Taken(_)) if returning => return Ok(()),
+        _ if hello.job != 0 => {
+            refuse!(Final, "the coordinator no longer has rank {rank} of that job")
+        }
+        Some(SeatState::Taken(occupant)) if occupant.session.is_none() => {
+            refuse!(NotYet, "the last rank {rank} may still be alive")
+        }
+        Some(SeatState::Vacated) => refuse!(NotYet, "ranks of the job before have yet to leave"),
+        _ if job.failed => refuse!(NotYet, "ranks of a failed job have yet to leave"),
+        _ => {}
+    }
+    check_name(&hello.job_name, &job.name)?;
+    if job.round > 0 {
+        refuse!(Final, "the group is full: all of its {} ranks have joined", job.seats.len());
+    }
+    check_size(hello, job.seats.len())?;
+    if let SeatState::Taken(_) = job.seats[rank] {
+        refuse!(Final, "rank {rank} was given twice: {} has it", job.contacts[rank].address);
+    }
+    if let Some(other) = job.contacts.iter().position(|known| known.address == contact.address) {
+        refuse!(Final, "the address {} was given twice: rank {other} has it", contact.address);
+    }
+    Ok(())
 }

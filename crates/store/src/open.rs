@@ -1,9 +1,9 @@
 //! Opens a store from the ranks' offers. Nothing is written until all ranks agree.
 
 use crate::directory::{Directory, Identity};
-use crate::holder::Holder;
 use crate::index::Index;
 use crate::leader::Leader;
+use crate::local::LocalShards;
 use crate::shard::{is_confirmed, owner};
 use crate::store::Role;
 use crate::{Store, StoreGroup, reworded};
@@ -33,13 +33,8 @@ pub struct Offer {
 impl Offer {
     /// A `directory` that no other rank uses, and how many bytes of shards may be kept there.
     pub fn new(directory: impl Into<PathBuf>, budget: u64) -> Self {
-        Self {
-            directory: directory.into(),
-            budget,
-            model: Default::default(),
-            format: Default::default(),
-            objection: Default::default(),
-        }
+        let directory = directory.into();
+        Self { directory, budget, model: String::new(), format: String::new(), objection: None }
     }
 
     /// The model that the records belong to. It must be the same on all ranks and at every opening.
@@ -71,7 +66,7 @@ impl Offer {
 pub fn open(group: Box<dyn StoreGroup>, offer: &Offer) -> Result<Store> {
     let members = group.members().to_vec();
     let rank = group.rank();
-    form(group, offer, "pool", members, rank).map_err(cannot_open)
+    open_in(group, offer, "pool", members, rank).map_err(cannot_open)
 }
 
 /// Opens a store that only this rank uses. Each model, format, rank and size has its own folder.
@@ -81,7 +76,7 @@ pub fn open_local(group: Box<dyn StoreGroup>, offer: &Offer) -> Result<Store> {
     let name = format!("local-{:016x}", XxHash3_64::oneshot(text.as_bytes()));
     let members = vec![group.members()[rank]];
     let offer = Offer { objection: None, ..offer.clone() };
-    form(group, &offer, &name, members, 0).map_err(cannot_open)
+    open_in(group, &offer, &name, members, 0).map_err(cannot_open)
 }
 
 fn cannot_open(error: Error) -> Error {
@@ -89,13 +84,13 @@ fn cannot_open(error: Error) -> Error {
 }
 
 /// What a rank has found in its directory.
-struct Holdings {
+struct Contents {
     index: Option<Index>,
     shards: Vec<u64>,
     directory: Directory,
 }
 
-fn form(
+fn open_in(
     group: Box<dyn StoreGroup>,
     offer: &Offer,
     folder: &str,
@@ -124,9 +119,9 @@ fn form(
     let objection = |cause: String| StoreOffer { objection: Some(cause), ..StoreOffer::default() };
     let within = |cause| format!("in {}, {cause}", offer.directory.display());
 
-    let holdings = check(offer)
+    let contents = check(offer)
         .and_then(|()| inspect(offer, folder, offer.identity(&*group), rank).map_err(within));
-    let offers = exchange(holdings.as_ref().map_or_else(
+    let offers = exchange(contents.as_ref().map_or_else(
         |cause| objection(cause.clone()),
         |own| {
             StoreOffer {
@@ -148,20 +143,20 @@ fn form(
             }
         },
     ))?;
-    let id = judge(&members, &offers)?;
+    let id = choose_store_id(&members, &offers)?;
     let channel = offers[0].fresh;
     let capacity = offers.iter().map(|offer| offer.budget).min().unwrap_or_default();
 
-    let prepared = holdings.and_then(|own| prepare(own, id, rank).map_err(within));
-    let inbox = (rank > 0).then(|| group.post().inbox(channel));
+    let prepared = contents.and_then(|own| prepare(own, id, rank).map_err(within));
+    let receiver = (rank > 0).then(|| group.post().receiver(channel));
     exchange(prepared.as_ref().err().cloned().map(objection).unwrap_or_default())?;
-    let Holdings { directory, index, shards } = prepared.map_err(Error::invalid)?;
-    let holder = Holder::new(directory, members[rank], shards);
+    let Contents { directory, index, shards } = prepared.map_err(Error::invalid)?;
+    let local = LocalShards::new(directory, members[rank], shards);
     let ranks = members.len();
     let leader = |index| Role::Leader(Box::new(Leader::new(index, capacity, members, channel)));
-    let role = index.map(leader).or(inbox.map(Role::Follower)).expect("rank 0 has an index");
-    let (store, tally) = Store::open(role, holder, group, capacity)?;
-    if let Some([whole, damaged, used]) = tally {
+    let role = index.map(leader).or(receiver.map(Role::Follower)).expect("rank 0 has an index");
+    let (store, counts) = Store::open(role, local, group, capacity)?;
+    if let Some([whole, damaged, used]) = counts {
         let place =
             if folder == "pool" { format!("on each of {ranks} ranks") } else { "locally".into() };
         let damaged = if damaged > 0 { format!(" and {damaged} damaged") } else { String::new() };
@@ -192,7 +187,7 @@ fn inspect(
     folder: &str,
     identity: Identity,
     rank: usize,
-) -> Result<Holdings, Problem> {
+) -> Result<Contents, Problem> {
     let directory = Directory::open(&offer.directory, folder, identity)?;
     let has_index = rank == 0 && directory.index().try_exists()?;
     let index = has_index.then(|| Index::open(&directory.index())).transpose();
@@ -207,11 +202,11 @@ fn inspect(
     {
         return Err(format!("the folder {folder}/shards is that of rank {first}").into());
     }
-    Ok(Holdings { shards, directory, index })
+    Ok(Contents { shards, directory, index })
 }
 
 /// Checks that the offers belong to one store, and returns its id.
-fn judge(members: &[Member], offers: &[StoreOffer]) -> Result<u64> {
+fn choose_store_id(members: &[Member], offers: &[StoreOffer]) -> Result<u64> {
     let phrase = |offer: &StoreOffer| {
         format!("offered the model {:?} and the format {:?}", offer.model, offer.format)
     };
@@ -261,8 +256,8 @@ fn refuse(members: &[Member], reasons: impl Iterator<Item = Option<String>>) -> 
     if ranks.is_empty() { Ok(()) } else { Err(Error::blaming(ErrorKind::Refused, &ranks, message)) }
 }
 
-fn prepare(mut own: Holdings, id: u64, rank: usize) -> Result<Holdings, Problem> {
-    own.directory.dedicate(id)?;
+fn prepare(mut own: Contents, id: u64, rank: usize) -> Result<Contents, Problem> {
+    own.directory.assign_to(id)?;
     if rank == 0 && own.index.as_ref().is_none_or(|index| index.totals.store != id) {
         let path = own.directory.index();
         let draft = own.directory.index().with_extension("draft");

@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 /// What TCP needs for two retransmissions on a LAN.
-const LEAST_RECOVERY_TIME: Duration = Duration::from_millis(600);
+const MIN_RECOVERY_TIME: Duration = Duration::from_millis(600);
 
 pub struct Frame {
     pub header: Header,
@@ -30,7 +30,7 @@ pub struct End {
     /// might.
     pub posted: VecDeque<Transfer>,
     /// The frames on their way to this end. They may still arrive after the other end is fenced.
-    pub flying: VecDeque<Frame>,
+    pub in_flight: VecDeque<Frame>,
     /// Whether it claims destinations for several frames ahead, as RDMA does, or for one at a time.
     pub claims: bool,
     pub landing: Option<(Header, Vec<u8>, Span)>,
@@ -54,14 +54,14 @@ impl End {
     }
 
     pub fn has_unsent(&self) -> bool {
-        self.flying.iter().any(|frame| frame.unsent > 0)
+        self.in_flight.iter().any(|frame| frame.unsent > 0)
     }
 
     /// Lets up to `bytes` leave for this end, to arrive after `delay`.
     pub fn send(&mut self, mut bytes: u32, now: Duration, delay: Duration) {
         let due = self.packets.back().map_or(now, |packet| packet.0).max(now + delay);
         self.packets.push_back((due, delay));
-        for frame in self.flying.iter_mut().filter(|frame| frame.unsent > 0) {
+        for frame in self.in_flight.iter_mut().filter(|frame| frame.unsent > 0) {
             let part = bytes.min(frame.unsent);
             frame.unsent -= part;
             frame.due = due;
@@ -77,19 +77,19 @@ impl End {
             self.acknowledged_at = now;
             self.delay = delay;
         }
-        for frame in &mut self.flying {
+        for frame in &mut self.in_flight {
             frame.is_acknowledged |= frame.unsent == 0 && frame.due <= now;
         }
     }
 }
 
-pub struct Cable {
+pub struct Connection {
     pub ends: [End; 2],
     /// Nothing passes before this time.
     pub silent_until: Duration,
 }
 
-impl Cable {
+impl Connection {
     /// What the kernel at `side` knows, as `TCP_INFO` would report it.
     pub fn health(&self, side: usize, now: Duration) -> Health {
         let near = &self.ends[side];
@@ -98,9 +98,9 @@ impl Cable {
             acknowledged: far.acknowledged,
             since_acknowledgement: now - far.acknowledged_at,
             is_waiting: !near.posted.is_empty()
-                || far.flying.iter().any(|frame| !frame.is_acknowledged),
+                || far.in_flight.iter().any(|frame| !frame.is_acknowledged),
             round_trip: Duration::ZERO,
-            recovery_time: LEAST_RECOVERY_TIME + 4 * far.delay,
+            recovery_time: MIN_RECOVERY_TIME + 4 * far.delay,
         }
     }
 }

@@ -1,7 +1,6 @@
+use super::{FixedState, FromMember, Occupancy, ToMember};
+use crate::action::Action;
 use crate::admission::Refusal;
-use crate::state::{Action, State};
-use allrail_proto::coordinator_message::Body as Out;
-use allrail_proto::member_message::Body as In;
 use allrail_proto::notice::News;
 use allrail_proto::{Contact, Contribution, Departure, Heartbeat, Hello, Notice};
 use allrail_types::Error;
@@ -26,15 +25,15 @@ fn hello(rank: u32, world_size: u32, incarnation: u64) -> Hello {
 }
 
 /// A job of `size` whose first `seated` ranks have joined, each on the session of its number.
-fn job(size: u32, seated: u32) -> State {
-    let mut state = State::new(None, None, 7);
+fn job(size: u32, seated: u32) -> FixedState {
+    let mut state = FixedState::new(None, None, 7);
     (0..seated)
         .for_each(|rank| state.hello(rank.into(), &hello(rank, size, (rank + 1).into()), START));
     state.actions.clear();
     state
 }
 
-fn sent(state: &mut State, to: u64) -> Vec<Out> {
+fn sent(state: &mut FixedState, to: u64) -> Vec<ToMember> {
     let to_it = |action| {
         if let Action::Send(session, body) = action {
             (session == to).then_some(body)
@@ -45,9 +44,9 @@ fn sent(state: &mut State, to: u64) -> Vec<Out> {
     state.actions.drain(..).filter_map(to_it).collect()
 }
 
-fn faults(state: &mut State, to: u64) -> Vec<String> {
+fn faults(state: &mut FixedState, to: u64) -> Vec<String> {
     let fault = |body| {
-        if let Out::Notice(Notice { news: Some(News::Fault(fault)) }) = body {
+        if let ToMember::Notice(Notice { news: Some(News::Fault(fault)) }) = body {
             Some(fault.message)
         } else {
             None
@@ -56,17 +55,17 @@ fn faults(state: &mut State, to: u64) -> Vec<String> {
     sent(state, to).into_iter().filter_map(fault).collect()
 }
 
-fn refusal(state: &mut State, hello: &Hello) -> Option<Refusal> {
+fn refusal(state: &mut FixedState, hello: &Hello) -> Option<Refusal> {
     state.hello(99, hello, START);
     state.actions.drain(..).find_map(|action| {
         if let Action::Refuse(_, refusal) = action { Some(refusal) } else { None }
     })
 }
 
-fn leave(state: &mut State, member: u32) {
+fn leave(state: &mut FixedState, member: u32) {
     state.message(
         member.into(),
-        In::Notice(News::Departure(Departure { member, ..Default::default() }).into()),
+        FromMember::Notice(News::Departure(Departure { member, ..Default::default() }).into()),
         START,
     );
 }
@@ -107,22 +106,26 @@ fn every_refusal_gives_its_reason() {
 #[test]
 fn members_hear_who_is_missing_and_then_the_outcome() {
     let mut state = job(3, 3);
-    let contribute = |state: &mut State, session: u64| {
+    let contribute = |state: &mut FixedState, session: u64| {
         state.message(
             session,
-            In::Contribution(Contribution { round: 1, value: vec![session as u8], epoch: 1 }),
+            FromMember::Contribution(Contribution {
+                round: 1,
+                value: vec![session as u8],
+                epoch: 1,
+            }),
             START,
         );
     };
     contribute(&mut state, 1);
     contribute(&mut state, 1);
     assert!(
-        matches!(&sent(&mut state, 1)[..], [_, Out::Waiting(waiting)] if waiting.missing == [0, 2])
+        matches!(&sent(&mut state, 1)[..], [_, ToMember::Waiting(waiting)] if waiting.missing == [0, 2])
     );
     contribute(&mut state, 2);
     contribute(&mut state, 0);
     assert!(
-        matches!(&sent(&mut state, 1)[..], [Out::Outcome(outcome)] if outcome.values == [[0], [1], [2]])
+        matches!(&sent(&mut state, 1)[..], [ToMember::Outcome(outcome)] if outcome.values == [[0], [1], [2]])
     );
 }
 
@@ -130,14 +133,14 @@ fn members_hear_who_is_missing_and_then_the_outcome() {
 fn silence_is_fatal_and_only_the_first_cause_is_passed_on() {
     let mut state = job(3, 3);
     (0..2).for_each(|session| {
-        state.message(session, In::Heartbeat(Heartbeat::default()), Duration::from_secs(6))
+        state.message(session, FromMember::Heartbeat(Heartbeat::default()), Duration::from_secs(6))
     });
     state.tick(Duration::from_secs(9));
     assert!(faults(&mut state, 0).is_empty());
     state.tick(Duration::from_secs(10));
     state.message(
         1,
-        In::Notice(News::Fault((&Error::lost(0, "later")).into()).into()),
+        FromMember::Notice(News::Fault((&Error::lost(0, "later")).into()).into()),
         Duration::from_secs(10),
     );
     assert_eq!(
@@ -171,7 +174,7 @@ fn nobody_stays_for_a_member_that_left_while_its_stream_was_broken() {
     assert!(faults(&mut state, 0).is_empty());
     leave(&mut state, 0);
     state.disconnected(0);
-    assert_eq!(state.occupancy(), crate::state::Occupancy::Deserted);
+    assert_eq!(state.occupancy(), Occupancy::Vacant);
 }
 
 #[test]
@@ -180,7 +183,7 @@ fn a_leaver_is_not_lost_and_a_fresh_group_follows_the_last() {
     leave(&mut state, 1);
     state.message(
         0,
-        In::Notice(News::Fault((&Error::lost(1, "link closed")).into()).into()),
+        FromMember::Notice(News::Fault((&Error::lost(1, "link closed")).into()).into()),
         START,
     );
     assert!(faults(&mut state, 0).is_empty());
@@ -191,13 +194,13 @@ fn a_leaver_is_not_lost_and_a_fresh_group_follows_the_last() {
 
 /// Three ranks, each on a host of its own.
 struct Hosts {
-    state: State,
+    state: FixedState,
     now: Duration,
 }
 
 impl Hosts {
     fn new(embedded: bool) -> Self {
-        let mut state = State::new(None, embedded.then(String::new), 7);
+        let mut state = FixedState::new(None, embedded.then(String::new), 7);
         for rank in 0..3 {
             let mut hello = hello(rank, 3, (rank + 1).into());
             hello.contact.as_mut().unwrap().address = format!("10.0.0.{}:1", rank + 1);
@@ -211,7 +214,7 @@ impl Hosts {
         for _ in 0..10 * seconds {
             self.now += Duration::from_millis(100);
             for &session in heard {
-                self.state.message(session, In::Heartbeat(Heartbeat::default()), self.now);
+                self.state.message(session, FromMember::Heartbeat(Heartbeat::default()), self.now);
             }
             self.state.tick(self.now);
         }
@@ -241,7 +244,7 @@ fn a_job_that_is_silent_as_a_whole_makes_way_for_a_new_one() {
     assert!(refusal(&mut hosts.state, &hello(0, 2, 9)).is_some());
     hosts.pass(2, &[]);
     hosts.state.hello(99, &hello(0, 2, 9), hosts.now);
-    assert!(matches!(sent(&mut hosts.state, 99)[0], Out::Welcome(_)));
+    assert!(matches!(sent(&mut hosts.state, 99)[0], ToMember::Welcome(_)));
 }
 
 #[test]
@@ -249,6 +252,6 @@ fn a_standalone_coordinator_that_is_cut_off_with_one_rank_blames_no_other() {
     let mut hosts = Hosts::new(false);
     hosts.state.addresses = vec!["10.0.0.1:29600".into()];
     assert!(hosts.pass(100, &[0]).is_empty());
-    hosts.state.message(0, In::Heartbeat(Heartbeat::default()), hosts.now);
-    assert!(matches!(&sent(&mut hosts.state, 0)[..], [Out::Echo(echo)] if echo.silent == [0]));
+    hosts.state.message(0, FromMember::Heartbeat(Heartbeat::default()), hosts.now);
+    assert!(matches!(&sent(&mut hosts.state, 0)[..], [ToMember::Echo(echo)] if echo.silent == [0]));
 }

@@ -1,28 +1,22 @@
 //! Decides which member to drop when a member reports a fault.
 
-use super::ElasticState;
+use super::{ElasticState, UnreachablePair};
 use allrail_proto::Trouble;
 use allrail_types::{Error, ErrorKind, Member, stretch};
 use std::time::Duration;
 
 /// A member that is heard this long after it was reported lost counts as alive.
-const PROOF_OF_LIFE: Duration = Duration::from_secs(1);
-
-/// A report that one member cannot reach another, which still has its seat.
-pub(super) struct UnreachablePair {
-    /// The seats of the reporter and of the suspect.
-    pub parties: [Member; 2],
-    error: Error,
-    since: Duration,
-    /// Whether the only evidence is silence.
-    is_silence: bool,
-}
+const ALIVE_AFTER: Duration = Duration::from_secs(1);
 
 impl ElasticState {
-    pub(super) fn trouble(&mut self, seat: Member, Trouble { epoch, fault, is_silence }: Trouble) {
+    pub(super) fn handle_fault_report(
+        &mut self,
+        seat: Member,
+        Trouble { epoch, fault, is_silence }: Trouble,
+    ) {
         let error = Error::from(&fault.unwrap_or_default());
         let was_there = |seat: &Member| {
-            self.tenants.get(seat).is_some_and(|tenant| (1..=epoch).contains(&tenant.since))
+            self.occupants.get(seat).is_some_and(|occupant| (1..=epoch).contains(&occupant.since))
         };
         let blamed: Vec<_> =
             error.ranks().iter().map(|&seat| seat as Member).filter(was_there).collect();
@@ -30,19 +24,19 @@ impl ElasticState {
             (ErrorKind::System, _) => {
                 self.drop_members(&Error::blaming(ErrorKind::System, &[seat], error.to_string()))
             }
-            _ if self.ledger.end.is_some() || self.tenants[&seat].since == 0 => {}
-            (ErrorKind::RankLost, &[accused]) => {
-                if self.unreachable_pairs.iter().all(|pair| pair.parties != [seat, accused]) {
+            _ if self.durable.end.is_some() || self.occupants[&seat].since == 0 => {}
+            (ErrorKind::RankLost, &[suspect]) => {
+                if self.unreachable_pairs.iter().all(|pair| pair.seats != [seat, suspect]) {
                     self.unreachable_pairs.push(UnreachablePair {
-                        parties: [seat, accused],
+                        seats: [seat, suspect],
                         error,
                         since: self.now,
                         is_silence,
                     });
                 }
-                self.settle_unreachable_pairs();
+                self.resolve_unreachable_pairs();
             }
-            _ if epoch != self.ledger.epoch => {}
+            _ if epoch != self.durable.epoch => {}
             (_, []) => self.regroup(Some(&error)),
             (kind, _) => self.drop_members(&Error::blaming(kind, &blamed, error.to_string())),
         }
@@ -51,14 +45,14 @@ impl ElasticState {
     /// Drops the member at fault for the first report that can be decided. A report based on
     /// silence is discarded if the job needs that member. The reporter repeats it while the silence
     /// lasts.
-    pub(super) fn settle_unreachable_pairs(&mut self) {
-        let verdicts = self.unreachable_pairs.iter().map(|pair| self.judge(pair));
+    pub(super) fn resolve_unreachable_pairs(&mut self) {
+        let verdicts = self.unreachable_pairs.iter().map(|pair| self.find_culprit(pair));
         let Some((index, (culprit, error))) =
             verdicts.enumerate().find_map(|(index, verdict)| Some((index, verdict?)))
         else {
             return;
         };
-        if self.unreachable_pairs.remove(index).is_silence && !self.is_spare(culprit) {
+        if self.unreachable_pairs.remove(index).is_silence && !self.can_drop(culprit) {
             return;
         }
         self.drop_members(&error);
@@ -69,19 +63,18 @@ impl ElasticState {
     /// A suspect with no stream is at fault at once. If both are alive, the one in more unreachable
     /// pairs is at fault, so that a member with a dead cable cannot get the others dropped one by
     /// one.
-    fn judge(&self, pair: &UnreachablePair) -> Option<(Member, Error)> {
-        let UnreachablePair { parties: [accuser, accused], error, since, .. } = pair;
-        let count = |seat| {
-            self.unreachable_pairs.iter().filter(|pair| pair.parties.contains(&seat)).count()
-        };
-        let tenant = &self.tenants[accused];
+    fn find_culprit(&self, pair: &UnreachablePair) -> Option<(Member, Error)> {
+        let UnreachablePair { seats: [reporter, suspect], error, since, .. } = pair;
+        let count =
+            |seat| self.unreachable_pairs.iter().filter(|pair| pair.seats.contains(&seat)).count();
+        let occupant = &self.occupants[suspect];
         let is_alive =
-            tenant.liveness.heard >= *since + stretch(PROOF_OF_LIFE, tenant.liveness.round_trip);
-        if is_alive && tenant.session.is_some() && count(*accuser) > count(*accused) {
+            occupant.liveness.heard >= *since + stretch(ALIVE_AFTER, occupant.liveness.round_trip);
+        if is_alive && occupant.session.is_some() && count(*reporter) > count(*suspect) {
             let how = format_args!("it cannot reach several others, as in: {error}");
-            return Some((*accuser, Error::lost(*accuser, how)));
+            return Some((*reporter, Error::lost(*reporter, how)));
         }
-        (is_alive || tenant.session.is_none()).then(|| (*accused, error.clone()))
+        (is_alive || occupant.session.is_none()).then(|| (*suspect, error.clone()))
     }
 
     pub(super) fn violation(&mut self, seat: Member, what: &str) {

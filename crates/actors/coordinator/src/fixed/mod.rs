@@ -1,55 +1,38 @@
 //! The coordinator's state machine for a fixed job. It has no sockets or clock.
 
-use crate::admission::{Refusal, check_contact, check_hello, check_seat};
+mod job;
+#[cfg(test)]
+mod tests;
+
+use crate::action::{Action, MAX_CONTRIBUTION_BYTES, Session, broadcast_interval};
+use crate::admission::{Refusal, check_contact, check_hello};
 use crate::heartbeats::Summary;
-use crate::job::{FixedJob, Occupant, Seat, Session};
 use allrail_actor::{SILENCE_WARNING, lost_to_silence, silence_limit};
-use allrail_proto::coordinator_message::Body as Out;
-use allrail_proto::member_message::Body as In;
+use allrail_proto::coordinator_message::Body as ToMember;
+use allrail_proto::member_message::Body as FromMember;
 use allrail_proto::notice::News;
 use allrail_proto::{Contact, Contribution, Fault, Hello, Outcome, Roster, View, Welcome};
 use allrail_types::{Error, ErrorKind, Rank, mix};
+use job::{FixedJob, Occupant, SeatState, check_seat};
 use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
 use std::time::Duration;
 
-/// The most bytes in one member's part of a round.
-pub const MAX_CONTRIBUTION_BYTES: usize = 192 << 10;
-
 /// A member that has been silent this long may have missed a notice.
 const OUT_OF_TOUCH: Duration = Duration::from_secs(2);
-
-/// The least time between broadcasts of who is missing, whose cost is the square of `members`.
-pub fn news_interval(members: usize) -> Duration {
-    Duration::from_micros(500) * members as u32
-}
-
-/// What a state machine asks the actor to do.
-#[derive(Clone, Debug, PartialEq)]
-pub enum Action {
-    /// Send this message on the stream.
-    Send(Session, Out),
-    /// End the stream with this refusal.
-    Refuse(Session, Refusal),
-    /// Find out whether this member's process still exists, and call `vanished` if not.
-    Probe(Rank, Contact),
-    /// Sync this to disk before carrying out any later action.
-    Save(Box<crate::Ledger>),
-    /// Write this line to the coordinator's log.
-    Log(String),
-}
 
 /// Whether anybody needs the coordinator.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Occupancy {
     /// Every member has left or is lost.
-    Deserted,
+    Vacant,
     /// Some members have seats, or have left and may still be waiting for the confirmation.
     Occupied,
     /// A member with a seat has not been heard recently.
     OutOfTouch,
 }
 
-pub struct State {
+#[derive(Default)]
+pub struct FixedState {
     world_size: Option<u32>,
     /// The name of rank 0's job, if the coordinator runs in that rank.
     embedded: Option<String>,
@@ -60,7 +43,7 @@ pub struct State {
     jobs_started: u64,
     job: Option<FixedJob>,
     /// The previous job's final roster.
-    former: Option<Roster>,
+    previous_roster: Option<Roster>,
     ranks: HashMap<Session, Rank>,
     /// The open streams of members that have left.
     leavers: HashSet<Session>,
@@ -70,26 +53,13 @@ pub struct State {
     pub actions: VecDeque<Action>,
 }
 
-impl State {
+impl FixedState {
     pub fn new(world_size: Option<u32>, embedded: Option<String>, seed: u64) -> Self {
-        Self {
-            world_size,
-            embedded,
-            exited: BTreeSet::new(),
-            seed,
-            jobs_started: 0,
-            job: None,
-            former: None,
-            ranks: HashMap::new(),
-            leavers: HashSet::new(),
-            is_out_of_touch: false,
-            addresses: Vec::new(),
-            actions: VecDeque::new(),
-        }
+        Self { world_size, embedded, seed, ..Self::default() }
     }
 
     pub fn hello(&mut self, session: Session, hello: &Hello, now: Duration) {
-        if let Err(refusal) = self.seat(session, hello, now) {
+        if let Err(refusal) = self.admit(session, hello, now) {
             if let Refusal::Final(reason) = &refusal {
                 self.log(format!("refused rank {}: {reason}", hello.rank));
             }
@@ -97,11 +67,11 @@ impl State {
         }
     }
 
-    fn seat(&mut self, session: Session, hello: &Hello, now: Duration) -> Result<(), Refusal> {
+    fn admit(&mut self, session: Session, hello: &Hello, now: Duration) -> Result<(), Refusal> {
         check_hello(hello, self.world_size, self.embedded.as_deref())?;
         check_contact(hello)?;
         if hello.job == 0 && self.embedded.is_none() {
-            self.give_up_silent_job();
+            self.abandon_silent_job();
         }
         let job = match &mut self.job {
             Some(job) => job,
@@ -123,13 +93,13 @@ impl State {
         let is_known = |known: &Contact| Some(known) == hello.contact.as_ref();
         if job.failed && hello.job == job.id && job.contacts.iter().any(is_known) {
             // This member may have been declared lost, and must be told why.
-            let notices = job.notices.iter().cloned().map(Out::Notice);
+            let notices = job.notices.iter().cloned().map(ToMember::Notice);
             self.actions.extend(notices.map(|notice| Action::Send(session, notice)));
         }
         check_seat(hello, job)?;
         let rank = hello.rank;
         self.ranks.insert(session, rank);
-        let mut replies = vec![Out::Welcome(Welcome {
+        let mut replies = vec![ToMember::Welcome(Welcome {
             job: job.id,
             embedded: self.embedded.is_some(),
             others: self.addresses.clone(),
@@ -137,45 +107,45 @@ impl State {
         if let Some(occupant) = job.occupant(rank) {
             if let Some(old) = occupant.session.replace(session) {
                 self.ranks.remove(&old);
-                self.actions.push_back(Action::Refuse(
-                    old,
-                    Refusal::NotYet("a later stream has replaced this one".into()),
-                ));
+                let refusal = Refusal::NotYet("a later stream has replaced this one".into());
+                self.actions.push_back(Action::Refuse(old, refusal));
             }
             occupant.stream = hello.stream;
             occupant.liveness.heard = now;
-            replies.extend((job.round > 0).then(|| Out::View(job.view())));
-            replies.extend(job.last_outcome.clone().map(Out::Outcome));
-            replies.extend(job.notices.iter().cloned().map(Out::Notice));
+            replies.extend((job.round > 0).then(|| ToMember::View(job.view())));
+            replies.extend(job.last_outcome.clone().map(ToMember::Outcome));
+            replies.extend(job.notices.iter().cloned().map(ToMember::Notice));
         } else {
-            job.seats[rank as usize] = Seat::Taken(Occupant::new(session, hello, now));
+            job.seats[rank as usize] = SeatState::Taken(Occupant::new(session, hello, now));
             job.contacts[rank as usize] = hello.contact.clone().unwrap_or_default();
             job.outstanding -= 1;
             job.changed = true;
         }
         self.actions.extend(replies.into_iter().map(|reply| Action::Send(session, reply)));
-        self.progress(session);
+        self.advance_round(session);
         Ok(())
     }
 
-    pub fn message(&mut self, session: Session, message: In, now: Duration) {
+    pub fn message(&mut self, session: Session, message: FromMember, now: Duration) {
         let (Some(&rank), Some(job)) = (self.ranks.get(&session), &mut self.job) else { return };
-        let Some(Seat::Taken(occupant)) = job.seats.get_mut(rank as usize) else { return };
+        let Some(SeatState::Taken(occupant)) = job.seats.get_mut(rank as usize) else { return };
         occupant.liveness.heard = now;
         match message {
-            In::Hello(_) => self.violation(rank, "a second hello"),
-            In::Vote(_) | In::Trouble(_) | In::Retirement(_) | In::Readiness(_) => {
-                self.violation(rank, "a message of an elastic job")
-            }
-            In::Heartbeat(heartbeat) => {
+            FromMember::Hello(_) => self.violation(rank, "a second hello"),
+            FromMember::Vote(_)
+            | FromMember::Trouble(_)
+            | FromMember::Retirement(_)
+            | FromMember::Readiness(_) => self.violation(rank, "a message of an elastic job"),
+            FromMember::Heartbeat(heartbeat) => {
                 let echo = job.summary.answer(rank, &mut occupant.liveness, heartbeat);
                 self.actions.push_back(Action::Send(session, echo))
             }
-            In::Contribution(contribution) => self.contribute(session, rank, contribution),
-            In::Notice(notice) => match notice.news {
+            FromMember::Contribution(contribution) => self.contribute(session, rank, contribution),
+            FromMember::Notice(notice) => match notice.news {
                 Some(News::Fault(fault)) => {
-                    let gone =
-                        |&rank: &Rank| matches!(job.seats.get(rank as usize), Some(Seat::Vacated));
+                    let gone = |&rank: &Rank| {
+                        matches!(job.seats.get(rank as usize), Some(SeatState::Vacated))
+                    };
                     let error = Error::from(&fault);
                     // A leaver's links close, so a peer that has not been told may report it lost.
                     if !(error.kind() == ErrorKind::RankLost && fault.ranks.iter().all(gone)) {
@@ -209,15 +179,15 @@ impl State {
             job.outstanding -= 1;
             job.changed = true;
         }
-        self.progress(session);
+        self.advance_round(session);
     }
 
     /// Ends the round if it is complete. If not, tells `session` who is missing.
-    fn progress(&mut self, session: Session) {
+    fn advance_round(&mut self, session: Session) {
         let Some(job) = self.job.as_mut().filter(|job| !job.failed) else { return };
         if job.outstanding > 0 {
             let waiting =
-                job.is_small().then(|| Action::Send(session, Out::Waiting(job.waiting())));
+                job.is_small().then(|| Action::Send(session, ToMember::Waiting(job.waiting())));
             return self.actions.extend(waiting);
         }
         let round = job.round;
@@ -228,13 +198,13 @@ impl State {
         if round == 0 {
             let view = job.view();
             self.log(format!("formed a group of {size}"));
-            return self.broadcast(&Out::View(view));
+            return self.broadcast(&ToMember::View(view));
         }
         let values = (0..size as Rank)
             .map(|rank| job.occupant(rank).and_then(|o| o.value.take()).unwrap_or_default());
         let outcome = Outcome { round, values: values.collect() };
         job.last_outcome = Some(outcome.clone());
-        self.broadcast(&Out::Outcome(outcome));
+        self.broadcast(&ToMember::Outcome(outcome));
     }
 
     /// Handles the end of a stream. The member may be dead, or may reconnect.
@@ -251,14 +221,14 @@ impl State {
     }
 
     /// Whether this member still has its seat, but no stream.
-    pub fn is_in_doubt(&mut self, rank: Rank, contact: &Contact) -> bool {
+    pub fn is_disconnected(&mut self, rank: Rank, contact: &Contact) -> bool {
         let job = self.job.as_mut().filter(|job| job.contacts.get(rank as usize) == Some(contact));
         job.and_then(|job| job.occupant(rank)).is_some_and(|occupant| occupant.session.is_none())
     }
 
     /// Fails the job, since a probe found that the member's process is gone.
     pub fn vanished(&mut self, rank: Rank, contact: &Contact) {
-        if self.is_in_doubt(rank, contact) {
+        if self.is_disconnected(rank, contact) {
             self.fail(&Error::lost(rank, "its process ended without closing its communicator"));
             self.vacate(rank);
         }
@@ -267,7 +237,7 @@ impl State {
     /// Frees the seat of a disconnected member that a probe found to have left, or to have failed
     /// with `fault`. That member has told its peers itself.
     pub fn has_ended(&mut self, rank: Rank, contact: &Contact, fault: Option<Fault>) {
-        if self.is_in_doubt(rank, contact) {
+        if self.is_disconnected(rank, contact) {
             fault.inspect(|fault| self.fail(&Error::from(fault)));
             self.vacate(rank);
         }
@@ -279,24 +249,20 @@ impl State {
     }
 
     pub fn tick(&mut self, now: Duration) {
-        let awaited = |job: &FixedJob| {
-            self.exited
-                .iter()
-                .copied()
-                .find(|&rank| matches!(job.seats.get(rank as usize), Some(Seat::Empty)))
-        };
-        if let Some(rank) = self.job.as_ref().and_then(awaited) {
-            self.fail(&Error::blaming(
-                ErrorKind::RankLeft,
-                &[rank],
-                format!("rank {rank} exited without joining"),
-            ));
+        let Some(job) = &self.job else { return };
+        let is_awaited =
+            |&rank: &Rank| matches!(job.seats.get(rank as usize), Some(SeatState::Empty));
+        if let Some(rank) = self.exited.iter().copied().find(is_awaited) {
+            let message = format!("rank {rank} exited without joining");
+            self.fail(&Error::blaming(ErrorKind::RankLeft, &[rank], message));
         }
         let Some(job) = &mut self.job else { return };
-        if now - job.told_at >= news_interval(job.seats.len()) && std::mem::take(&mut job.changed) {
+        if now - job.told_at >= broadcast_interval(job.seats.len())
+            && std::mem::take(&mut job.changed)
+        {
             job.told_at = now;
             let waiting = job.waiting();
-            self.broadcast(&Out::Waiting(waiting));
+            self.broadcast(&ToMember::Waiting(waiting));
         }
         self.watch_silence(now);
     }
@@ -317,17 +283,17 @@ impl State {
             // Hosts fall silent a heartbeat apart. Do not name the first if this host is cut off.
             job.summary.silent.retain(|rank| local.contains(rank));
         }
-        job.deafness =
+        job.remote_silence =
             remote.filter(|&(silence, timeout)| silence >= timeout / 2).map(|pair| pair.0);
-        job.deaf_at = if job.deafness.is_some() { now } else { job.deaf_at };
+        job.isolated_at = if job.remote_silence.is_some() { now } else { job.isolated_at };
         let silence = |occupant: &Occupant| now - occupant.liveness.heard;
         self.is_out_of_touch =
             !job.failed && job.occupants().any(|(_, o)| silence(o) >= OUT_OF_TOUCH);
         let silent = job.occupants().filter(|(_, occupant)| {
-            silence(occupant).min(now - job.deaf_at) >= silence_limit(occupant.timeout)
+            silence(occupant).min(now - job.isolated_at) >= silence_limit(occupant.timeout)
         });
         let silent: Vec<_> = silent.map(|(rank, occupant)| (rank, occupant.timeout)).collect();
-        self.cut_off_rank_0(silence_limit).inspect(|error| self.fail(error));
+        self.blame_isolated_rank_0(silence_limit).inspect(|error| self.fail(error));
         for (rank, timeout) in silent {
             self.fail(&lost_to_silence(rank, "sent no heartbeat", timeout));
             self.vacate(rank);
@@ -336,19 +302,19 @@ impl State {
 
     /// The error that blames rank 0, if the coordinator runs in it and has heard no other host for
     /// this `share` of the timeout.
-    fn cut_off_rank_0(&self, share: fn(Duration) -> Duration) -> Option<Error> {
+    fn blame_isolated_rank_0(&self, share: fn(Duration) -> Duration) -> Option<Error> {
         let job = self.job.as_ref().filter(|_| self.embedded.is_some())?;
         let (_, Occupant { timeout, .. }) = job.occupants().next().filter(|first| first.0 == 0)?;
-        (job.deafness? >= share(*timeout))
+        (job.remote_silence? >= share(*timeout))
             .then(|| lost_to_silence(0, "heard no other host", *timeout))
     }
 
     /// Makes room for a new job, if all members of the current one have been silent for their
     /// timeout.
-    fn give_up_silent_job(&mut self) {
+    fn abandon_silent_job(&mut self) {
         let Some(job) = &self.job else { return };
         let is_gone =
-            |occupant: &Occupant| job.deafness.is_some_and(|time| time >= occupant.timeout);
+            |occupant: &Occupant| job.remote_silence.is_some_and(|time| time >= occupant.timeout);
         let gone = job.occupants().filter(|(_, occupant)| is_gone(occupant));
         let gone: Vec<_> = gone.map(|(rank, occupant)| (rank, occupant.session)).collect();
         for (rank, session) in gone {
@@ -366,29 +332,26 @@ impl State {
 
     /// The roster of the latest job, if there has been one.
     pub fn roster(&self) -> Option<Roster> {
-        self.job.as_ref().map(FixedJob::roster).or_else(|| self.former.clone())
+        self.job.as_ref().map(FixedJob::roster).or_else(|| self.previous_roster.clone())
     }
 
     pub fn occupancy(&self) -> Occupancy {
         match &self.job {
-            None if self.leavers.is_empty() => Occupancy::Deserted,
+            None if self.leavers.is_empty() => Occupancy::Vacant,
             Some(_) if self.is_out_of_touch => Occupancy::OutOfTouch,
             _ => Occupancy::Occupied,
         }
     }
 
     fn violation(&mut self, rank: Rank, what: &str) {
-        self.fail(&Error::blaming(
-            ErrorKind::Protocol,
-            &[rank],
-            format!("rank {rank} broke the protocol: {what}"),
-        ));
+        let message = format!("rank {rank} broke the protocol: {what}");
+        self.fail(&Error::blaming(ErrorKind::Protocol, &[rank], message));
     }
 
     fn fail(&mut self, error: &Error) {
         if self.job.as_ref().is_some_and(|job| !job.failed) {
             // If rank 0 has been cut off for this long, that is why the other ranks seem lost.
-            let cut_off = self.cut_off_rank_0(|timeout| timeout * 3 / 4);
+            let cut_off = self.blame_isolated_rank_0(|timeout| timeout * 3 / 4);
             let error =
                 cut_off.as_ref().filter(|_| error.kind() == ErrorKind::RankLost).unwrap_or(error);
             self.log(format!("the job failed: {error}"));
@@ -400,17 +363,13 @@ impl State {
         let Some(job) = self.job.as_mut().filter(|job| !job.failed) else { return };
         job.failed = matches!(news, News::Fault(_));
         job.notices.push(news.clone().into());
-        self.broadcast(&Out::Notice(news.into()));
+        self.broadcast(&ToMember::Notice(news.into()));
     }
 
     /// Sends to rank 0 last: told of a failure, it may exit and so stop an embedded coordinator.
-    fn broadcast(&mut self, message: &Out) {
-        let sessions: Vec<_> = self
-            .job
-            .iter()
-            .flat_map(FixedJob::occupants)
-            .filter_map(|(_, occupant)| occupant.session)
-            .collect();
+    fn broadcast(&mut self, message: &ToMember) {
+        let occupants = self.job.iter().flat_map(FixedJob::occupants);
+        let sessions: Vec<_> = occupants.filter_map(|(_, occupant)| occupant.session).collect();
         self.actions.extend(
             sessions.into_iter().rev().map(|session| Action::Send(session, message.clone())),
         );
@@ -421,9 +380,9 @@ impl State {
         if let Some(session) = job.occupant(rank).and_then(|occupant| occupant.session) {
             self.ranks.remove(&session);
         }
-        job.seats[rank as usize] = Seat::Vacated;
+        job.seats[rank as usize] = SeatState::Vacated;
         if job.occupants().next().is_none() {
-            self.former = self.job.take().map(|job| job.roster());
+            self.previous_roster = self.job.take().map(|job| job.roster());
             self.log("all ranks have gone".into());
         }
     }

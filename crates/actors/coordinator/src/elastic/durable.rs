@@ -27,7 +27,7 @@ pub struct Ledger {
     pub(crate) epoch: u32,
     pub(crate) step: u64,
     /// By rank, and so in the order in which they joined.
-    pub(crate) members: Vec<Entry>,
+    pub(crate) members: Vec<DurableMember>,
     /// The latest dismissed incarnations, each with the step count then, in case they reconnect.
     pub(crate) dismissed: Vec<(u64, u64)>,
     /// The latest fault, and the epoch that it began.
@@ -38,7 +38,7 @@ pub struct Ledger {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Entry {
+pub(crate) struct DurableMember {
     pub seat: Member,
     pub name: String,
     pub incarnation: u64,
@@ -86,7 +86,8 @@ impl Ledger {
         let this: Self = serde_json::from_slice(bytes).map_err(|cause| cause.to_string())?;
         let sizes = [1, this.min_size, this.target_size, this.max_size, MAX_WORLD_SIZE];
         let mut seats = std::collections::HashSet::new();
-        let fits = |member: &Entry| member.seat < this.max_size && seats.insert(member.seat);
+        let fits =
+            |member: &DurableMember| member.seat < this.max_size && seats.insert(member.seat);
         if !sizes.is_sorted() || !this.members.iter().all(fits) {
             return Err("its sizes and seats do not fit each other".into());
         }
@@ -96,18 +97,15 @@ impl Ledger {
 
 /// The state file, locked so that no other coordinator can open it.
 #[derive(Debug)]
-pub struct LedgerFile {
+pub struct StateFile {
     path: PathBuf,
     folder: File,
     _lock: FileLock,
 }
 
-impl LedgerFile {
+impl StateFile {
     /// Locks and reads the file. A missing file means that there is no job.
     pub fn open(path: &Path) -> Result<(Self, Ledger)> {
-        let cannot = |cause: &dyn std::fmt::Display| {
-            Error::system(format_args!("keep the coordinator's state in {}", path.display()), cause)
-        };
         let open = || {
             let path = std::path::absolute(path)?;
             // Opening a pipe could wait for ever.
@@ -122,7 +120,7 @@ impl LedgerFile {
                 "another coordinator is using it",
             )?;
             let mut bytes = Vec::new();
-            let ledger = match File::open(&path)
+            let durable = match File::open(&path)
                 .and_then(|file| file.take(MAX_BYTES).read_to_end(&mut bytes))
             {
                 Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ledger::default(),
@@ -130,17 +128,19 @@ impl LedgerFile {
                 Ok(0) => return Err(io::Error::other("it is empty: delete it to start a new job")),
                 Ok(_) => Ledger::read(&bytes).map_err(io::Error::other)?,
             };
-            Ok((Self { path, folder, _lock: lock }, ledger))
+            Ok((Self { path, folder, _lock: lock }, durable))
         };
-        open().map_err(|cause| cannot(&cause))
+        open().map_err(|cause| {
+            Error::system(format_args!("keep the coordinator's state in {}", path.display()), cause)
+        })
     }
 
     /// Replaces the file atomically, and returns once the contents would survive a loss of power.
-    pub(crate) fn save(&self, ledger: &Ledger) -> Result<()> {
+    pub(crate) fn save(&self, durable: &Ledger) -> Result<()> {
         let save = || {
             let draft = self.path.with_added_extension("draft");
             let mut file = File::create(&draft)?;
-            file.write_all(&serde_json::to_vec(ledger)?)?;
+            file.write_all(&serde_json::to_vec(durable)?)?;
             file.sync_data()?;
             std::fs::rename(draft, &self.path)?;
             self.folder.sync_all()
@@ -157,8 +157,8 @@ mod tests {
     fn a_missing_file_is_no_job_and_an_empty_one_is_refused() {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("state");
-        assert_eq!(LedgerFile::open(&path).unwrap().1, Ledger::default());
+        assert_eq!(StateFile::open(&path).unwrap().1, Ledger::default());
         File::create(&path).unwrap();
-        assert!(LedgerFile::open(&path).unwrap_err().to_string().contains("it is empty"));
+        assert!(StateFile::open(&path).unwrap_err().to_string().contains("it is empty"));
     }
 }
