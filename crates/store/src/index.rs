@@ -9,8 +9,7 @@ const IDS: TableDefinition<&[u8], u64> = TableDefinition::new("ids");
 /// The key, the nonce, the cost, and each rank's length.
 type Row<'a> = (&'a [u8], u64, u64, Vec<u64>);
 const RECORDS: TableDefinition<u64, Row> = TableDefinition::new("records");
-/// `USES` maps a record's id to the time of its last use, and `AGES` the reverse. Time is a
-/// counter.
+/// `USES` maps a record's id to the time of its last use, `AGES` the reverse. Time is a counter.
 const USES: TableDefinition<u64, u64> = TableDefinition::new("uses");
 const AGES: TableDefinition<u64, u64> = TableDefinition::new("ages");
 /// The store's id, the highest id that a record has had, the time, and the sum of the costs.
@@ -118,8 +117,7 @@ impl Index {
         Ok(keys)
     }
 
-    /// The length and id of the longest key that `query` starts with, among those that are
-    /// `served`.
+    /// The length and id of the longest `served` key that `query` starts with.
     ///
     /// The last key that sorts at or before the query is either the answer, or shows how much of
     /// the query to drop. No longer prefix can be stored, since it would sort between the two.

@@ -160,10 +160,8 @@ impl LeaderCall<'_> {
         let damage = id.and_then(|id| self.leader.damaged.get(&id)).filter(|_| is_read).cloned();
         let read = record.as_ref().filter(|_| is_read && damage.is_none());
         let replies = self.round(&[], |rank| {
-            Some(Body::Call(StoreCall {
-                shard: read.map(|record| record.shard(rank)),
-                ..call.clone()
-            }))
+            let shard = read.map(|record| record.shard(rank));
+            Some(Body::Call(StoreCall { shard, ..call.clone() }))
         })?;
         let found =
             replies.iter().filter(|reply| reply.damaged).find_map(|reply| reply.fault.as_ref());
@@ -195,7 +193,7 @@ impl LeaderCall<'_> {
     }
 
     /// Evicts records to make room, and writes the new one. The key's `old` record and the newest
-    /// record stay until the new one is complete, so that a failed put never loses the latest
+    /// record stay until the new one is complete, so a failed put never loses the latest
     /// checkpoint.
     fn put(&mut self, record: Record, old: Option<Record>) -> Result<()> {
         let newest = self.leader.index.newest(|id| !self.leader.damaged.contains_key(&id));
@@ -319,8 +317,7 @@ impl LeaderCall<'_> {
                 let settle = settle.as_ref().map(|record| record.shard(rank));
                 Some(Body::Outcome(StoreOutcome { fault: Option::clone(&fault), found, settle }))
             });
-            // A rank may leave as soon as it has the outcome. Only a later call should fail for
-            // that.
+            // A rank may leave as soon as it has the outcome. That fails only a later call.
             self.leader.failure.take_if(|error| error.kind() == ErrorKind::RankLeft);
         }
         outcome

@@ -247,12 +247,10 @@ fn refuse(members: &[Member], reasons: impl Iterator<Item = Option<String>>) -> 
     let given = members.iter().zip(reasons).filter_map(|(&member, reason)| Some((member, reason?)));
     let (ranks, reasons): (Vec<_>, Vec<_>) =
         given.map(|(member, reason)| (member, format!("rank {member} declined: {reason}"))).unzip();
-    let more = if ranks.len() > MAX_REASONS {
-        format!("; and {} more", ranks.len() - MAX_REASONS)
-    } else {
-        String::new()
-    };
-    let message = reasons[..ranks.len().min(MAX_REASONS)].join("; ") + &more;
+    let mut message = reasons[..ranks.len().min(MAX_REASONS)].join("; ");
+    if ranks.len() > MAX_REASONS {
+        message += &format!("; and {} more", ranks.len() - MAX_REASONS);
+    }
     if ranks.is_empty() { Ok(()) } else { Err(Error::blaming(ErrorKind::Refused, &ranks, message)) }
 }
 

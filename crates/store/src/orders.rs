@@ -190,8 +190,7 @@ pub struct OrderReceiver {
 }
 
 impl OrderReceiver {
-    /// Waits for the next order of `leader`. `check` fails if the job has failed or `leader` has
-    /// left.
+    /// Waits for the next order. `check` fails if the job has failed or `leader` has left.
     pub fn next(
         &self,
         leader: Member,

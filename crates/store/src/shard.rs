@@ -39,8 +39,7 @@ impl Layout {
         self.file_length(length).next_multiple_of(PAGE)
     }
 
-    /// Reads the layout from the header. Fails unless `file` is this shard of `rank`, and long
-    /// enough.
+    /// Reads the header's layout. Fails unless `file` is this shard of `rank`, and long enough.
     pub fn of(file: &File, shard: &StoredShard, rank: u32) -> io::Result<Self> {
         let header = read_header(file)?;
         let [_, version, nonce, written, _] = header.map(u64::from_le_bytes);

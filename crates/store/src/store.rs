@@ -18,8 +18,7 @@ use std::io::{self, Read, Write};
 /// A call that loses a rank or times out closes the store. That call has taken effect on all ranks
 /// or on none. Dropping the store also closes it.
 pub struct Store {
-    /// `None` once the store has ended. The order closes the index before the directory is
-    /// unlocked.
+    /// `None` once the store has ended. The index closes before the directory is unlocked.
     role: Option<(Role, LocalShards)>,
     group: Box<dyn StoreGroup>,
     capacity: u64,

@@ -26,8 +26,7 @@ pub struct End {
     pub member: usize,
     /// `None` once this end is fenced.
     pub link: Option<LinkId>,
-    /// The posted transfers. Their memory is read only when they leave, as late as a real rail
-    /// might.
+    /// The posted transfers. Their memory is read as they leave, as late as a real rail might.
     pub posted: VecDeque<Transfer>,
     /// The frames on their way to this end. They may still arrive after the other end is fenced.
     pub in_flight: VecDeque<Frame>,
@@ -69,8 +68,7 @@ impl End {
         }
     }
 
-    /// Has this end's kernel acknowledge the packets that have arrived, even if its process is
-    /// frozen.
+    /// Has this end's kernel acknowledge what has arrived, even if its process is frozen.
     pub fn acknowledge(&mut self, now: Duration) {
         while let Some((_, delay)) = self.packets.pop_front_if(|packet| packet.0 <= now) {
             self.acknowledged += 1;

@@ -39,8 +39,7 @@ pub struct Cluster<T> {
     /// The engines' events, except those that the cluster handles itself.
     pub events: Vec<(usize, Event)>,
     pub timeouts: LinkTimeouts,
-    /// How many bytes a host sends in each tick, if that is limited, and its longest queueing
-    /// delay.
+    /// How many bytes a host sends in each tick, if limited, and its longest queueing delay.
     pub bandwidth: Option<u32>,
     pub queue: Duration,
     /// Whether a sender learns what its peer's kernel has acknowledged, as on TCP.
@@ -342,8 +341,7 @@ impl<T> Cluster<T> {
         }
     }
 
-    /// Opens a link that `a` lacks, or one beside a silent link. It uses `relay` only if `a` has no
-    /// other.
+    /// Opens a link that `a` lacks, or beside a silent one. Uses `relay` only if `a` has no other.
     fn connect(&mut self, a: usize, b: usize, relay: Option<usize>) {
         let [seat_a, seat_b] = [a, b].map(|member| self.hosts[member].seat);
         let paths = |engine: &Engine<T>, seat| {

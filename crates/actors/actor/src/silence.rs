@@ -13,8 +13,7 @@ pub fn silence_limit(timeout: Duration) -> Duration {
 }
 
 /// Whether a host that hears no other host should blame itself, given that it has `local` of the
-/// job's `total` ranks. A host with half or more cannot know which side is cut off, and blames the
-/// other side.
+/// job's `total` ranks. A host with half or more cannot know who is cut off, and blames the rest.
 pub fn is_outnumbered(local: usize, total: usize) -> bool {
     2 * local < total
 }

@@ -78,8 +78,7 @@ pub struct Barrier {
 }
 
 impl Barrier {
-    /// The actor of member `me`. `timeout` returns the communicator's timeout, which may change
-    /// during a wait.
+    /// The actor of `me`. `timeout` returns the communicator's timeout, which can change mid-wait.
     pub fn new(
         me: Member,
         world_size: u32,

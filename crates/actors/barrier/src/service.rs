@@ -20,10 +20,8 @@ pub fn service(actor: Addr<Barrier>) -> BarrierServer<Service> {
 impl barrier_server::Barrier for Service {
     async fn arrive(&self, request: Request<Arrival>) -> Result<Response<Empty>, Status> {
         let Arrival { group, name, generation, member, value } = request.into_inner();
-        let answer = self
-            .0
-            .send(Arrived(RoundId { group: GroupId(group), name, generation }, member, value))
-            .await;
+        let id = RoundId { group: GroupId(group), name, generation };
+        let answer = self.0.send(Arrived(id, member, value)).await;
         answer
             .map_err(|_| Status::unavailable("it is closing"))?
             .map_err(|error| Status::resource_exhausted(error.to_string()))?;

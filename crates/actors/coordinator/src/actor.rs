@@ -85,25 +85,13 @@ impl CoordinatorActor {
         fatal_error: watch::Sender<Option<Error>>,
     ) -> allrail_types::Result<Self> {
         let (file, durable) = options.state.as_deref().map(StateFile::open).transpose()?.unzip();
-        let seed = u64::from_le_bytes(allrail_wire::random()?);
-        let mut elastic = ElasticState::new(durable.unwrap_or_default(), seed);
-        let mut fixed = FixedState::new(
-            options.world_size,
-            options.embedded.clone(),
-            u64::from_le_bytes(allrail_wire::random()?),
-        );
+        let seed = || allrail_wire::random().map(u64::from_le_bytes);
+        let mut elastic = ElasticState::new(durable.unwrap_or_default(), seed()?);
+        let mut fixed = FixedState::new(options.world_size, options.embedded.clone(), seed()?);
         fixed.addresses = addresses.clone();
         elastic.addresses = addresses;
-        Ok(Self {
-            fixed,
-            elastic,
-            file,
-            fatal_error,
-            clock: Clock::default(),
-            options,
-            sessions,
-            occupancy,
-        })
+        let clock = Clock::default();
+        Ok(Self { fixed, elastic, file, fatal_error, clock, options, sessions, occupancy })
     }
 
     fn act(&mut self, context: &mut Context<Self>) {

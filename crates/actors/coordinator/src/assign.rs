@@ -12,8 +12,7 @@ pub struct RankAssigner(Vec<(Roll, oneshot::Sender<Vec<u64>>)>);
 
 impl RankAssigner {
     /// Adds a request. Once all have come, each gets every id in rank order. Processes are sorted
-    /// by their first id and keep their own order of peers, so the order of arrival does not
-    /// matter.
+    /// by their first id and keep their own order of peers, so arrival order does not matter.
     pub fn add(&mut self, request: Roll) -> Result<oneshot::Receiver<Vec<u64>>, Refusal> {
         let refuse = |reason| Err(Refusal::Final(reason));
         // A process may call again before the coordinator sees its earlier connection break.

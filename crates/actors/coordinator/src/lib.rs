@@ -18,6 +18,7 @@ pub use admission::Refusal;
 pub use elastic::{ElasticState, Ledger};
 
 use actix::Actor;
+use actor::CoordinatorActor;
 use allrail_actor::Clock;
 use allrail_grpc::{Guard, MAX_REQUEST_BYTES};
 use allrail_proto::coordinator_server::CoordinatorServer;
@@ -32,7 +33,7 @@ use tonic::service::Routes;
 /// A coordinator that runs for as long as its actix system.
 #[derive(Clone, Debug)]
 pub struct Coordinator {
-    actor: actix::Addr<actor::CoordinatorActor>,
+    actor: actix::Addr<CoordinatorActor>,
     occupied: watch::Receiver<Occupancy>,
     broken: watch::Receiver<Option<Error>>,
 }
@@ -44,14 +45,10 @@ impl Coordinator {
         let (occupancy, occupied) = watch::channel(Occupancy::Vacant);
         let (fatal_error, broken) = watch::channel(None);
         let guard = Guard { access: options.access.clone(), incarnation: None };
-        let actor = actor::CoordinatorActor::new(
-            options,
-            outward_addresses(&listener),
-            sessions.clone(),
-            occupancy,
-            fatal_error,
-        )?
-        .start();
+        let addresses = outward_addresses(&listener);
+        let actor =
+            CoordinatorActor::new(options, addresses, sessions.clone(), occupancy, fatal_error)?;
+        let actor = actor.start();
         let service = CoordinatorServer::new(service::Service::new(actor.clone(), sessions));
         let routes = Routes::new(service.max_decoding_message_size(MAX_REQUEST_BYTES));
         allrail_grpc::serve(listener, guard, routes)
@@ -98,11 +95,8 @@ fn outward_addresses(listener: &TcpListener) -> Vec<String> {
     else {
         return Vec::new();
     };
-    let all = allrail_net::devices()
-        .unwrap_or_default()
-        .into_iter()
-        .flat_map(|device| device.addresses)
-        .map(|net| net.addr());
+    let devices = allrail_net::devices().unwrap_or_default();
+    let all = devices.into_iter().flat_map(|device| device.addresses).map(|net| net.addr());
     let outward = all.filter(|&ip| !ip.is_loopback() && !allrail_net::is_link_local(ip));
     outward.map(|ip| std::net::SocketAddr::new(ip, address.port()).to_string()).collect()
 }

@@ -39,12 +39,9 @@ fn admitted(embedded: bool) -> MembershipState {
 }
 
 fn failures(state: &mut MembershipState) -> Vec<String> {
-    let failure = |action| {
-        if let Action::Verdict(Verdict::Failed(error)) = action {
-            Some(error.to_string())
-        } else {
-            None
-        }
+    let failure = |action| match action {
+        Action::Verdict(Verdict::Failed(error)) => Some(error.to_string()),
+        _ => None,
     };
     state.actions.drain(..).filter_map(failure).collect()
 }
@@ -102,13 +99,8 @@ fn losing_an_embedded_coordinator_is_losing_rank_0_unless_it_left() {
 
     let mut state = admitted(true);
     state.tick(ms(10_000));
-    assert_eq!(
-        told(&mut state),
-        Some((
-            "rank 0 is lost: it has sent no heartbeat for 10s (ALLRAIL_HEARTBEAT_TIMEOUT)".into(),
-            vec![2, 3]
-        ))
-    );
+    let message = "rank 0 is lost: it has sent no heartbeat for 10s (ALLRAIL_HEARTBEAT_TIMEOUT)";
+    assert_eq!(told(&mut state), Some((message.into(), vec![2, 3])));
 
     let mut state = admitted(true);
     state.apply_news(departure(0));
@@ -129,13 +121,8 @@ fn without_a_coordinator_each_member_watches_the_next() {
     assert_eq!(told(&mut state), None);
     state.tick(ms(15_000));
     state.tick(ms(15_300));
-    assert_eq!(
-        told(&mut state),
-        Some((
-            "rank 3 is lost: it has sent no heartbeat for 10s (ALLRAIL_HEARTBEAT_TIMEOUT)".into(),
-            vec![0]
-        ))
-    );
+    let message = "rank 3 is lost: it has sent no heartbeat for 10s (ALLRAIL_HEARTBEAT_TIMEOUT)";
+    assert_eq!(told(&mut state), Some((message.into(), vec![0])));
 }
 
 #[test]

@@ -22,8 +22,7 @@ pub struct Findings {
 }
 
 impl Findings {
-    /// Derives the profile. It uses only exactly specified arithmetic, so all ranks get the same
-    /// one.
+    /// Derives the profile with exactly specified arithmetic only, so all ranks get the same one.
     pub fn derive(&self) -> Profile {
         let pairs = Pairs::new(self.hosts.len(), &self.samples);
         let labels = groups::find(&pairs, &self.hosts);

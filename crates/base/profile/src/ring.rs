@@ -34,8 +34,7 @@ pub fn edges(ring: &[Rank]) -> impl Iterator<Item = [Rank; 2]> {
     (0..ring.len()).map(|place| [ring[place], ring[(place + 1) % ring.len()]])
 }
 
-/// The ring, in which each group is contiguous. It follows `usual` unless a change is clearly
-/// better.
+/// The ring, with each group contiguous. It follows `usual` unless a change is clearly better.
 pub fn find(pairs: &Pairs, groups: &[u32], hosts: &[u32], usual: &[Rank]) -> Vec<Rank> {
     let cost = |[a, b]: [Rank; 2]| {
         let PairSpeed { speed, relayed } = pairs.between(a, b);
@@ -76,8 +75,7 @@ fn greedy(mut ring: Vec<Rank>, cost: impl Fn([Rank; 2]) -> Cost) -> Vec<Rank> {
     ring
 }
 
-/// Reverses any stretch whose end edges then get cheaper. Each step lowers the sum, so the loop
-/// ends.
+/// Reverses any stretch whose end edges then get cheaper. Each step lowers the sum, so it ends.
 fn two_opt(ring: &mut [Rank], cost: impl Fn([Rank; 2]) -> Cost) {
     let both = |one, other| cost(one).join(cost(other), |a, b| a + b);
     let size = ring.len();

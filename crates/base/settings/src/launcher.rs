@@ -23,8 +23,7 @@ const OPEN_MPI: Launcher = Launcher {
     local_size: Some("OMPI_COMM_WORLD_LOCAL_SIZE"),
     job: &["PMIX_NAMESPACE"],
 };
-/// Uses the step's task count, since a batch script has `SLURM_NTASKS` too, though it is not a
-/// rank.
+/// Uses the step's task count, since a batch script, which is not a rank, has `SLURM_NTASKS` too.
 const SLURM: Launcher = Launcher {
     rank: "SLURM_PROCID",
     size: "SLURM_STEP_NUM_TASKS",
@@ -66,8 +65,7 @@ fn launcher(environment: &Environment) -> Result<Option<&'static Launcher>> {
     }
 }
 
-/// The initial environment of this process, then of its parent and so on, as far as they can be
-/// read.
+/// The initial environment of this process and then of each ancestor, as far as they can be read.
 fn ancestry() -> Vec<Environment> {
     let parent = |id: &String| {
         let status = std::fs::read_to_string(format!("/proc/{id}/status")).ok()?;
@@ -134,11 +132,8 @@ pub fn size(environment: &Environment) -> Result<Option<usize>> {
 
 /// The launcher's name for the job. Empty if it has none, or if the launcher is not known.
 pub fn job(environment: &Environment) -> String {
-    launcher(environment)
-        .ok()
-        .flatten()
-        .map(|launcher| launcher.job(environment))
-        .unwrap_or_default()
+    let launcher = launcher(environment).ok().flatten();
+    launcher.map(|launcher| launcher.job(environment)).unwrap_or_default()
 }
 
 /// Fills in the rank, world size, coordinator and job name from the launcher, where they are unset.
@@ -188,8 +183,7 @@ pub fn fill_in(settings: &mut Settings, environment: &Environment) -> Result<()>
 
 /// The coordinator's port in a job with this `MASTER_PORT`, which belongs to PyTorch's store. Ports
 /// near that one may belong to other jobs, so the result lies above those that people choose or
-/// Linux hands out. The modulus is prime, so master ports a round number apart get different
-/// results.
+/// Linux hands out. The modulus is prime, so master ports a round number apart do not collide.
 fn port_beside(master_port: usize) -> usize {
     61_000 + master_port % 4507
 }

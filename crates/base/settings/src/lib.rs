@@ -111,8 +111,7 @@ settings! {
     /// The address, `:port` or both to listen on, for all rails or such as
     /// `eth1=10.1.0.5:7001,control=:7000`. By default free ports of every rail.
     listen(impl ToString => text): String, "ALLRAIL_LISTEN", String::new();
-    /// The address that peers are to dial instead, as behind a NAT. It has the same form as
-    /// `listen`.
+    /// The address that peers are to dial, as behind a NAT. It has the same form as `listen`.
     advertise(impl ToString => text): String, "ALLRAIL_ADVERTISE", String::new();
     /// The index of the GID that RDMA uses, such as `3` or `mlx5_0=3,mlx5_1=5`. By default it is chosen
     /// by address and RoCE version.

@@ -187,11 +187,8 @@ fn per_rail<T>(
                 all.named.push((name, value))
             }
             _ => {
-                return Err(refusal(
-                    variable,
-                    entry,
-                    "that is a second value for the same rails: write DEVICE=VALUE for each",
-                ));
+                let why = "that is a second value for the same rails: write DEVICE=VALUE for each";
+                return Err(refusal(variable, entry, why));
             }
         }
     }

@@ -79,6 +79,11 @@ impl ControlPlane {
         self.current_streams(engine).for_each(|stream| stream.up.push_back(Some(message.clone())));
     }
 
+    fn reply(&mut self, session: u64, message: Result<ToMember, StreamEnd>) {
+        let stream = self.streams.iter_mut().find(|s| s.session == session && s.is_current);
+        stream.into_iter().for_each(|stream| stream.down.push_back(message.clone()));
+    }
+
     pub fn disconnect(&mut self, engine: usize) {
         for stream in self.current_streams(engine) {
             stream.is_current = false;
@@ -93,6 +98,14 @@ impl ControlPlane {
             stream.up = [None].into();
             stream.down = [Err(StreamEnd::Broken("reset".into()))].into();
         }
+    }
+}
+
+fn end_for(refusal: Refusal) -> StreamEnd {
+    match refusal {
+        Refusal::Final(reason) => StreamEnd::Refused(reason),
+        Refusal::NotYet(reason) => StreamEnd::Broken(reason),
+        Refusal::Displaced => StreamEnd::Displaced,
     }
 }
 
@@ -168,30 +181,13 @@ impl Simulation {
             actions.truncate(self.cluster.rng.usize(..=actions.len()));
         }
         for action in actions {
-            let (session, message) = match action {
-                Action::Send(session, message) => (session, Ok(message)),
-                Action::Refuse(session, Refusal::Final(reason)) => {
-                    (session, Err(StreamEnd::Refused(reason)))
-                }
-                Action::Refuse(session, Refusal::NotYet(reason)) => {
-                    (session, Err(StreamEnd::Broken(reason)))
-                }
-                Action::Refuse(session, Refusal::Displaced) => (session, Err(StreamEnd::Displaced)),
-                Action::Probe(seat, contact) => {
-                    control.probes.push((seat, contact));
-                    continue;
-                }
-                Action::Save(durable) => {
-                    control.disk = *durable;
-                    continue;
-                }
-                Action::Log(_) => continue,
-            };
-            let stream = control
-                .streams
-                .iter_mut()
-                .find(|stream| stream.session == session && stream.is_current);
-            stream.into_iter().for_each(|stream| stream.down.push_back(message.clone()));
+            match action {
+                Action::Send(session, message) => control.reply(session, Ok(message)),
+                Action::Refuse(session, refusal) => control.reply(session, Err(end_for(refusal))),
+                Action::Probe(seat, contact) => control.probes.push((seat, contact)),
+                Action::Save(durable) => control.disk = *durable,
+                Action::Log(_) => {}
+            }
         }
         if dies {
             control.coordinator = None;

@@ -25,12 +25,8 @@ impl Oracle {
 
     pub fn entered(&mut self, epoch: &Epoch) {
         let view = (epoch.seats.clone(), epoch.since.clone());
-        assert_eq!(
-            *self.views.entry(epoch.number).or_insert(view.clone()),
-            view,
-            "two views of epoch {}",
-            epoch.number
-        );
+        let first = self.views.entry(epoch.number).or_insert(view.clone());
+        assert_eq!(*first, view, "two views of epoch {}", epoch.number);
     }
 
     /// Checks the state with which a member begins `step`.
@@ -57,11 +53,8 @@ impl Oracle {
                 self.views[&epoch].0.iter().all(approves),
                 "step {step} is committed without a vote"
             );
-            assert_eq!(
-                *self.history.entry(step).or_insert((epoch, state)),
-                (epoch, state),
-                "step {step} is committed twice"
-            );
+            let first = *self.history.entry(step).or_insert((epoch, state));
+            assert_eq!(first, (epoch, state), "step {step} is committed twice");
         }
     }
 }

@@ -90,8 +90,7 @@ impl Program {
         let details =
             if call.operation.is_message() { Details::Message(message) } else { Details::None };
         let request = Request { group: self.group.unwrap(), call, memory, details, timeout: None };
-        // SAFETY: `self.call_buffers` keeps the buffer untouched until the call ends or the engine is
-        // dead.
+        // SAFETY: `self.call_buffers` keeps it untouched until the call ends or the engine dies.
         match unsafe { engine.submit(&request, self.call_buffers.len()) } {
             Ok(_) => self.call_buffers.push(Some(call_buffer)),
             Err(error) => self.fail(&error),

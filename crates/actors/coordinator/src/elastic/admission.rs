@@ -63,10 +63,8 @@ impl ElasticState {
             let reason = format!(
                 "its state file is out of date: rank {seat} knows of epoch {epoch} and step {step}"
             );
-            self.fail(&Error::new(
-                ErrorKind::System,
-                format!("the coordinator cannot go on, since {reason}"),
-            ));
+            let message = format!("the coordinator cannot go on, since {reason}");
+            self.fail(&Error::new(ErrorKind::System, message));
             return Err(Refusal::Final(reason));
         }
         let dismissal = self.durable.dismissed.iter().find(|known| known.0 == contact.incarnation);

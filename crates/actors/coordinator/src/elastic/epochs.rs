@@ -152,8 +152,7 @@ impl ElasticState {
         })
     }
 
-    /// The job's status as a message for members: the current epoch, or the fault that ended the
-    /// job.
+    /// The job's status as a message: the current epoch, or the fault that ended the job.
     pub(super) fn status(&self) -> ToMember {
         let durable = &self.durable;
         if let (Some(End::Failed), Some((_, fault))) = (durable.end, &durable.fault) {

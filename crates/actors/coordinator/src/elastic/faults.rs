@@ -26,13 +26,10 @@ impl ElasticState {
             }
             _ if self.durable.end.is_some() || self.occupants[&seat].since == 0 => {}
             (ErrorKind::RankLost, &[suspect]) => {
-                if self.unreachable_pairs.iter().all(|pair| pair.seats != [seat, suspect]) {
-                    self.unreachable_pairs.push(UnreachablePair {
-                        seats: [seat, suspect],
-                        error,
-                        since: self.now,
-                        is_silence,
-                    });
+                let seats = [seat, suspect];
+                if self.unreachable_pairs.iter().all(|pair| pair.seats != seats) {
+                    let pair = UnreachablePair { seats, error, since: self.now, is_silence };
+                    self.unreachable_pairs.push(pair);
                 }
                 self.resolve_unreachable_pairs();
             }
@@ -43,8 +40,7 @@ impl ElasticState {
     }
 
     /// Drops the member at fault for the first report that can be decided. A report based on
-    /// silence is discarded if the job needs that member. The reporter repeats it while the silence
-    /// lasts.
+    /// silence is discarded if the job needs that member. It is repeated while the silence lasts.
     pub(super) fn resolve_unreachable_pairs(&mut self) {
         let verdicts = self.unreachable_pairs.iter().map(|pair| self.find_culprit(pair));
         let Some((index, (culprit, error))) =
@@ -61,8 +57,7 @@ impl ElasticState {
     /// The member at fault, or `None` if that is not known yet.
     ///
     /// A suspect with no stream is at fault at once. If both are alive, the one in more unreachable
-    /// pairs is at fault, so that a member with a dead cable cannot get the others dropped one by
-    /// one.
+    /// pairs is at fault, so a member with a dead cable cannot get the others dropped one by one.
     fn find_culprit(&self, pair: &UnreachablePair) -> Option<(Member, Error)> {
         let UnreachablePair { seats: [reporter, suspect], error, since, .. } = pair;
         let count =

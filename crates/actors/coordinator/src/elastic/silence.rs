@@ -36,8 +36,7 @@ impl ElasticState {
     }
 
     /// Whether the job has been able to continue for a whole heartbeat timeout. After an outage
-    /// this gives all members time to return, so that the first one back does not get the rest
-    /// dropped.
+    /// this gives all members time to return, so the first one back does not get the rest dropped.
     pub(super) fn is_stable(&self) -> bool {
         self.blocked_at.is_none_or(|at| self.now - at >= silence_limit(self.timeout()))
     }

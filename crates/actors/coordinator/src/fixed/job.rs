@@ -12,8 +12,7 @@ use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-/// Up to this size, the view on a stream lists all members, and each arrival is told who is
-/// missing.
+/// Up to this size, a stream's view lists all members, and each arrival hears who is missing.
 const SMALL_JOB: usize = 256;
 
 pub enum SeatState {
@@ -30,8 +29,7 @@ pub struct Occupant {
     pub stream: u64,
     pub liveness: Liveness,
     pub timeout: Duration,
-    /// The address of the member's host. `None` for loopback or unspecified: the coordinator's
-    /// host.
+    /// The member's IP address. `None` if loopback or unspecified, as on the coordinator's host.
     pub host: Option<IpAddr>,
     /// The member's part of the current round.
     pub value: Option<Vec<u8>>,

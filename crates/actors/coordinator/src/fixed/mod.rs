@@ -309,8 +309,7 @@ impl FixedState {
             .then(|| lost_to_silence(0, "heard no other host", *timeout))
     }
 
-    /// Makes room for a new job, if all members of the current one have been silent for their
-    /// timeout.
+    /// Makes room for a new job, if all members of the current one are past their timeout.
     fn abandon_silent_job(&mut self) {
         let Some(job) = &self.job else { return };
         let is_gone =

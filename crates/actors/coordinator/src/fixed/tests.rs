@@ -34,23 +34,17 @@ fn job(size: u32, seated: u32) -> FixedState {
 }
 
 fn sent(state: &mut FixedState, to: u64) -> Vec<ToMember> {
-    let to_it = |action| {
-        if let Action::Send(session, body) = action {
-            (session == to).then_some(body)
-        } else {
-            None
-        }
+    let to_it = |action| match action {
+        Action::Send(session, body) if session == to => Some(body),
+        _ => None,
     };
     state.actions.drain(..).filter_map(to_it).collect()
 }
 
 fn faults(state: &mut FixedState, to: u64) -> Vec<String> {
-    let fault = |body| {
-        if let ToMember::Notice(Notice { news: Some(News::Fault(fault)) }) = body {
-            Some(fault.message)
-        } else {
-            None
-        }
+    let fault = |body| match body {
+        ToMember::Notice(Notice { news: Some(News::Fault(fault)) }) => Some(fault.message),
+        _ => None,
     };
     sent(state, to).into_iter().filter_map(fault).collect()
 }
@@ -63,11 +57,12 @@ fn refusal(state: &mut FixedState, hello: &Hello) -> Option<Refusal> {
 }
 
 fn leave(state: &mut FixedState, member: u32) {
-    state.message(
-        member.into(),
-        FromMember::Notice(News::Departure(Departure { member, ..Default::default() }).into()),
-        START,
-    );
+    let news = News::Departure(Departure { member, ..Default::default() });
+    state.message(member.into(), FromMember::Notice(news.into()), START);
+}
+
+fn lost(rank: u32, how: &str) -> FromMember {
+    FromMember::Notice(News::Fault((&Error::lost(rank, how)).into()).into())
 }
 
 #[test]
@@ -107,15 +102,8 @@ fn every_refusal_gives_its_reason() {
 fn members_hear_who_is_missing_and_then_the_outcome() {
     let mut state = job(3, 3);
     let contribute = |state: &mut FixedState, session: u64| {
-        state.message(
-            session,
-            FromMember::Contribution(Contribution {
-                round: 1,
-                value: vec![session as u8],
-                epoch: 1,
-            }),
-            START,
-        );
+        let part = Contribution { round: 1, value: vec![session as u8], epoch: 1 };
+        state.message(session, FromMember::Contribution(part), START);
     };
     contribute(&mut state, 1);
     contribute(&mut state, 1);
@@ -138,11 +126,7 @@ fn silence_is_fatal_and_only_the_first_cause_is_passed_on() {
     state.tick(Duration::from_secs(9));
     assert!(faults(&mut state, 0).is_empty());
     state.tick(Duration::from_secs(10));
-    state.message(
-        1,
-        FromMember::Notice(News::Fault((&Error::lost(0, "later")).into()).into()),
-        Duration::from_secs(10),
-    );
+    state.message(1, lost(0, "later"), Duration::from_secs(10));
     assert_eq!(
         faults(&mut state, 0),
         ["rank 2 is lost: it has sent no heartbeat for 10s (ALLRAIL_HEARTBEAT_TIMEOUT)"]
@@ -181,11 +165,7 @@ fn nobody_stays_for_a_member_that_left_while_its_stream_was_broken() {
 fn a_leaver_is_not_lost_and_a_fresh_group_follows_the_last() {
     let mut state = job(2, 2);
     leave(&mut state, 1);
-    state.message(
-        0,
-        FromMember::Notice(News::Fault((&Error::lost(1, "link closed")).into()).into()),
-        START,
-    );
+    state.message(0, lost(1, "link closed"), START);
     assert!(faults(&mut state, 0).is_empty());
     assert!(matches!(refusal(&mut state, &hello(1, 2, 9)), Some(Refusal::NotYet(_))));
     leave(&mut state, 0);

@@ -124,9 +124,8 @@ impl MembershipState {
 
     /// Records that `step` steps have been committed.
     pub(super) fn record_commit(&mut self, step: u64) {
-        self.elastic
-            .iter_mut()
-            .for_each(|elastic| elastic.epoch.step = elastic.epoch.step.max(step));
+        let Some(elastic) = &mut self.elastic else { return };
+        elastic.epoch.step = elastic.epoch.step.max(step);
         self.try_finish_wait();
     }
 
@@ -153,8 +152,7 @@ impl MembershipState {
         self.actions.push_back(action);
     }
 
-    /// Handles `error` and returns true, if the job is elastic and can continue after such an
-    /// error.
+    /// Handles `error` and returns true, if the job is elastic and can survive such an error.
     pub(super) fn handle_survivable(&mut self, error: &Error, epoch: u32) -> bool {
         use ErrorKind::{Protocol, RankLeft, RankLost, System, Timeout};
         let Some(elastic) = self.elastic.as_mut().filter(|_| !self.has_ended) else { return false };
@@ -168,9 +166,8 @@ impl MembershipState {
                 let is_new =
                     elastic.fault_reports.iter().all(|known| blamed(known) != blamed(&report));
                 if is_new && elastic.fault_reports.len() < MAX_FAULT_REPORTS {
-                    elastic
-                        .fault_reports
-                        .extend((epoch == elastic.epoch.number).then(|| report.clone()));
+                    let is_current = epoch == elastic.epoch.number;
+                    elastic.fault_reports.extend(is_current.then(|| report.clone()));
                     self.send(ToCoordinator::Trouble(report));
                 }
             }
@@ -183,11 +180,8 @@ impl MembershipState {
     /// with the outage, and is reported again if not.
     pub(super) fn report_silence(&mut self, error: &Error, epoch: u32, now: Duration) {
         if self.has_heard_steadily(now) {
-            self.send(ToCoordinator::Trouble(Trouble {
-                epoch,
-                fault: Some(error.into()),
-                is_silence: true,
-            }));
+            let fault = Some(error.into());
+            self.send(ToCoordinator::Trouble(Trouble { epoch, fault, is_silence: true }));
         }
     }
 
@@ -207,17 +201,13 @@ impl MembershipState {
         let Some(elastic) = &mut self.elastic else { return };
         let is_away = !matches!(self.stream, StreamState::Up);
         let needs = is_away && (self.round.is_some() || !elastic.fault_reports.is_empty());
-        elastic.coordinator_needed_since =
-            needs.then(|| elastic.coordinator_needed_since.unwrap_or(now));
+        elastic.blocked_since = needs.then(|| elastic.blocked_since.unwrap_or(now));
         let overdue = self.round.as_mut().filter(|round| now - round.since >= round.timeout);
         let silence = || {
             format!("no word from the coordinator at {}: {}", self.setup.coordinator, self.problem)
         };
         let message = match overdue {
-            _ if elastic
-                .coordinator_needed_since
-                .is_some_and(|since| now - since >= self.setup.patience) =>
-            {
+            _ if elastic.blocked_since.is_some_and(|since| now - since >= self.setup.patience) => {
                 format!("timed out after {:?}: {}", self.setup.patience, silence())
             }
             Some(Round { number: 0, timeout, .. }) if is_away => {

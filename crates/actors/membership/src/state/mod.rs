@@ -93,8 +93,7 @@ pub enum Action {
     Send(ToCoordinator),
     /// All ranks of a fixed job have joined, or an elastic job has given this member its seat.
     Admitted(View),
-    /// A round has ended, with every member's part by rank. It is an error if the epoch ended
-    /// first.
+    /// A round has ended, with every member's part by rank. It fails if the epoch ended first.
     RoundEnded(Result<Vec<Vec<u8>>, Error>),
     /// The awaited epoch has begun, in the job with this id.
     Entered(u64, Epoch),
@@ -146,7 +145,7 @@ struct ElasticProgress {
     fault_reports: Vec<Trouble>,
     retiring: bool,
     /// Since when the member has needed the coordinator and had no stream to it.
-    coordinator_needed_since: Option<Duration>,
+    blocked_since: Option<Duration>,
 }
 
 /// What a member has learnt from heartbeats and pings.
@@ -185,8 +184,7 @@ pub struct MembershipState {
     welcome: Option<Welcome>,
     admitted: bool,
     /// For each rank, whether it is on this member's host. It is filled in only in a fixed job,
-    /// once the peers' addresses are known. While it is empty, the member never pings or notifies
-    /// peers.
+    /// once the peers' addresses are known. While it is empty, no peer is pinged or notified.
     pub same_host: Vec<bool>,
     /// Set in an elastic job.
     elastic: Option<ElasticProgress>,
