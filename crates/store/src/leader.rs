@@ -1,7 +1,7 @@
 //! Rank 0's side of each call: the orders that it gives, and when it changes the index.
 
-use crate::holder::{Holder, Shards};
 use crate::index::{self, Index, Record};
+use crate::local::{LocalShards, Shards};
 use crate::{Key, StoreGroup, storage};
 use allrail_proto::store_call::Kind;
 use allrail_proto::store_order::Body;
@@ -12,44 +12,44 @@ use allrail_types::{Error, ErrorKind, Member, Result};
 use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
-/// The most records in one order, and about the most bytes of keys.
+/// The most records in one order, and roughly the most bytes of keys in one.
 const MAX_RECORDS: usize = 4096;
 const PAGE_BYTES: usize = 1 << 20;
-/// A put leaves this much of rank 0's disk, so that the index can always be changed.
-const HEADROOM: u64 = 512 << 10;
-/// How long the others get to hear that the store has ended.
+/// A put leaves this much of rank 0's disk free, so that the index can always be changed.
+const MIN_FREE_BYTES: u64 = 512 << 10;
+/// How long rank 0 tries to tell the other ranks that the store has ended.
 const END_LIMIT: Duration = Duration::from_secs(2);
 
 pub struct Leader {
     index: Index,
     capacity: u64,
-    /// The ranks that share the store, itself first. A local store has only that.
+    /// The members that share the store, by rank. A local store has only one.
     members: Vec<Member>,
     channel: u64,
     orders: u64,
     serving: HashSet<Member>,
-    /// The records that are kept but not served, with the reason.
+    /// The damaged records, which are kept but not served, with the reason.
     damaged: HashMap<u64, Error>,
-    /// Set once the ranks are out of step, or the index is in doubt.
+    /// Set once the ranks may be out of step, or the index has failed. It ends the store.
     pub failure: Option<Error>,
 }
 
-/// What a call returns, beside what it gives to the program's callbacks.
+/// What a call returns, apart from the bytes that go to the callbacks.
 #[derive(Default)]
-pub struct Answer {
+pub struct CallResult {
     pub found: Option<u64>,
     pub keys: Vec<Key>,
 }
 
 /// One call in progress.
-pub struct Turn<'a> {
+pub struct LeaderCall<'a> {
     leader: &'a mut Leader,
     group: &'a dyn StoreGroup,
-    holder: &'a mut Holder,
-    program: &'a mut dyn Shards,
-    /// Whether the ranks that only serve can be left out.
+    local: &'a mut LocalShards,
+    callbacks: &'a mut dyn Shards,
+    /// Whether the call is a list or a lookup, which leaves out the ranks that only serve.
     is_query: bool,
-    /// What the ranks are to do to their files when the call ends.
+    /// The shards to remove, and the record whose shards to confirm, when the call ends.
     remove: Vec<u64>,
     settle: Option<Record>,
 }
@@ -75,17 +75,17 @@ impl Leader {
         }
     }
 
-    pub fn turn<'a>(
+    pub fn begin_call<'a>(
         &'a mut self,
         group: &'a dyn StoreGroup,
-        holder: &'a mut Holder,
-        program: &'a mut dyn Shards,
-    ) -> Turn<'a> {
-        Turn {
+        local: &'a mut LocalShards,
+        callbacks: &'a mut dyn Shards,
+    ) -> LeaderCall<'a> {
+        LeaderCall {
             leader: self,
             group,
-            holder,
-            program,
+            local,
+            callbacks,
             is_query: false,
             remove: Vec::new(),
             settle: None,
@@ -96,9 +96,9 @@ impl Leader {
         self.members.len() == 1
     }
 
-    /// The records that are served, those that are not, and the bytes that they all take.
-    pub fn tally(&mut self) -> Result<[u64; 3]> {
-        let all = self.index(|index| index.count())?;
+    /// The number of served records, the number of damaged records, and the bytes that all take.
+    pub fn counts(&mut self) -> Result<[u64; 3]> {
+        let all = self.with_index(|index| index.count())?;
         let damaged = self.damaged.len() as u64;
         Ok([all - damaged, damaged, self.index.totals.cost])
     }
@@ -110,54 +110,58 @@ impl Leader {
         let order = StoreOrder { channel, number: u64::MAX, body, remove: Vec::new() };
         let orders = self.members[1..].iter().map(|&member| (member, order.clone()));
         let limit = group.post().stretch(END_LIMIT);
-        let _ = group.post().dispatch(orders.collect()).collect(group, Some(limit));
-        self.index(Index::store_uses)
+        let _ = group
+            .post()
+            .dispatch(orders.collect())
+            .collect(|member| group.check(member), Some(limit));
+        self.with_index(Index::store_uses)
     }
 
-    fn index<T>(&mut self, act: impl FnOnce(&mut Index) -> index::Result<T>) -> Result<T> {
+    fn with_index<T>(&mut self, act: impl FnOnce(&mut Index) -> index::Result<T>) -> Result<T> {
         let outcome = act(&mut self.index);
         outcome.map_err(|cause| {
-            self.give_up(storage(self.members[0], format_args!("the index has failed: {cause}")))
+            self.fail(storage(self.members[0], format_args!("the index has failed: {cause}")))
         })
     }
 
-    fn give_up(&mut self, error: Error) -> Error {
+    fn fail(&mut self, error: Error) -> Error {
         self.failure.get_or_insert(error).clone()
     }
 
     fn change(&mut self, removed: &[u64], added: Option<&Record>) -> Result<()> {
-        self.index(|index| index.change(removed, added))?;
+        self.with_index(|index| index.change(removed, added))?;
         removed.iter().for_each(|id| _ = self.damaged.remove(id));
         Ok(())
     }
 }
 
-impl Turn<'_> {
+impl LeaderCall<'_> {
     /// Has every rank check its shards against the index, and remove its leftovers.
-    pub fn open(mut self) -> Result<Answer> {
+    pub fn open(mut self) -> Result<CallResult> {
         let outcome = self.audit();
-        self.finish(outcome.map(|()| Answer::default()))
+        self.finish(outcome.map(|()| CallResult::default()))
     }
 
-    pub fn call(mut self, call: &StoreCall) -> Result<Answer> {
+    pub fn call(mut self, call: &StoreCall) -> Result<CallResult> {
         self.is_query = matches!(call.kind(), Kind::List | Kind::Lookup);
         let outcome = self.carry_out(call);
         self.finish(outcome)
     }
 
-    fn carry_out(&mut self, call: &StoreCall) -> Result<Answer> {
-        let record =
-            if self.is_query { None } else { self.leader.index(|index| index.get(&call.key))? };
+    fn carry_out(&mut self, call: &StoreCall) -> Result<CallResult> {
+        let record = if self.is_query {
+            None
+        } else {
+            self.leader.with_index(|index| index.get(&call.key))?
+        };
         let kind = call.kind();
         let id = record.as_ref().map(|record| record.id);
         let is_read = matches!(kind, Kind::Get | Kind::Truncate);
         let damage = id.and_then(|id| self.leader.damaged.get(&id)).filter(|_| is_read).cloned();
         let read = record.as_ref().filter(|_| is_read && damage.is_none());
         let replies = self.round(&[], |rank| {
-            Some(Body::Call(StoreCall {
-                shard: read.map(|record| record.shard(rank)),
-                ..call.clone()
-            }))
+            let shard = read.map(|record| record.shard(rank));
+            Some(Body::Call(StoreCall { shard, ..call.clone() }))
         })?;
         let found =
             replies.iter().filter(|reply| reply.damaged).find_map(|reply| reply.fault.as_ref());
@@ -175,24 +179,25 @@ impl Turn<'_> {
                 let nonce = u64::from_le_bytes(allrail_wire::random()?);
                 self.put(Record { id, key: call.key.clone(), nonce, cost, lengths }, old)?
             }
-            (Kind::Get, Some(record)) => self.leader.index(|index| index.touch(record.id))?,
+            (Kind::Get, Some(record)) => self.leader.with_index(|index| index.touch(record.id))?,
             (Kind::Truncate, Some(record)) => {
                 self.truncate(Record { key: call.shorter.clone(), cost, lengths, ..record })?
             }
             (Kind::Delete, Some(record)) => {
-                self.forget(&[record.id])?;
+                self.remove_from_index(&[record.id])?;
                 self.remove = vec![record.id];
             }
             _ => {}
         }
-        Ok(Answer { found: id.map(|_| 0), keys: Vec::new() })
+        Ok(CallResult { found: id.map(|_| 0), keys: Vec::new() })
     }
 
-    /// The `old` record of that key and the newest record stay until the new one is whole, so that a put that
-    /// fails never costs the latest checkpoint.
+    /// Evicts records to make room, and writes the new one. The key's `old` record and the newest
+    /// record stay until the new one is complete, so a failed put never loses the latest
+    /// checkpoint.
     fn put(&mut self, record: Record, old: Option<Record>) -> Result<()> {
         let newest = self.leader.index.newest(|id| !self.leader.damaged.contains_key(&id));
-        let newest = self.leader.index(|_| newest)?;
+        let newest = self.leader.with_index(|_| newest)?;
         let newest = newest.filter(|newest| old.as_ref().is_none_or(|old| old.id != newest.id));
         let kept = [(&old, "the one that it replaces"), (&newest, "the newest record")];
         let kept =
@@ -210,13 +215,14 @@ impl Turn<'_> {
         let spared = Vec::from_iter(kept.iter().map(|(kept, _)| kept.id));
         let old = old.map(|old| old.id);
         while let Some(needed @ 1..) = self.leader.index.totals.cost.checked_sub(capacity - cost) {
-            let evicted = self.leader.index(|index| index.oldest(needed, MAX_RECORDS, &spared))?;
-            self.forget(&evicted)?;
+            let evicted =
+                self.leader.with_index(|index| index.oldest(needed, MAX_RECORDS, &spared))?;
+            self.remove_from_index(&evicted)?;
             self.round(&evicted, |_| None)?;
         }
         self.remove = vec![record.id];
         first_fault(&self.round(&[], |rank| Some(Body::Write(record.shard(rank))))?)?;
-        if self.is_cramped(record.key.len()) {
+        if self.is_disk_nearly_full(record.key.len()) {
             return Err(storage(self.leader.members[0], "too little space is left for the index"));
         }
         self.leader.change(old.as_slice(), Some(&record))?;
@@ -226,33 +232,38 @@ impl Turn<'_> {
     }
 
     /// Whether rank 0's disk may be too full for the index to take a key of this length.
-    fn is_cramped(&self, key_bytes: usize) -> bool {
-        self.holder.directory.free_bytes().is_ok_and(|free| free < HEADROOM + 4 * key_bytes as u64)
+    fn is_disk_nearly_full(&self, key_bytes: usize) -> bool {
+        self.local
+            .directory
+            .free_bytes()
+            .is_ok_and(|free| free < MIN_FREE_BYTES + 4 * key_bytes as u64)
     }
 
-    /// Takes records out of the index. On a full disk their files must go first to make room for
-    /// that, so a kill may leave them damaged instead of gone.
-    fn forget(&mut self, ids: &[u64]) -> Result<()> {
-        if self.is_cramped(0) {
-            self.holder
-                .perform(&StoreOrder { remove: ids.into(), ..StoreOrder::default() }, self.program);
+    /// Removes records from the index. On a full disk, rank 0 deletes their files first to make
+    /// room for the change. A kill may then leave those records damaged instead of gone.
+    fn remove_from_index(&mut self, ids: &[u64]) -> Result<()> {
+        if self.is_disk_nearly_full(0) {
+            self.local.perform(
+                &StoreOrder { remove: ids.into(), ..StoreOrder::default() },
+                self.callbacks,
+            );
         }
         self.leader.change(ids, None)
     }
 
-    /// It takes the place of any other record that has its new key.
+    /// Stores the truncated `record`, replacing any other record that has its new key.
     fn truncate(&mut self, record: Record) -> Result<()> {
-        let rival = self.leader.index(|index| index.get(&record.key))?;
-        let rival = rival.map(|rival| rival.id).filter(|&id| id != record.id);
-        self.leader.change(&[&[record.id], rival.as_slice()].concat(), Some(&record))?;
-        self.remove = Vec::from_iter(rival);
+        let replaced = self.leader.with_index(|index| index.get(&record.key))?;
+        let replaced = replaced.map(|replaced| replaced.id).filter(|&id| id != record.id);
+        self.leader.change(&[&[record.id], replaced.as_slice()].concat(), Some(&record))?;
+        self.remove = Vec::from_iter(replaced);
         self.settle = Some(record);
         Ok(())
     }
 
-    fn list(&mut self) -> Result<Answer> {
+    fn list(&mut self) -> Result<CallResult> {
         let keys = self.leader.index.keys(|id| !self.leader.damaged.contains_key(&id));
-        let keys = self.leader.index(|_| keys)?;
+        let keys = self.leader.with_index(|_| keys)?;
         let mut bytes = 0;
         for page in keys.split_inclusive(|key| {
             bytes = if bytes >= PAGE_BYTES { 0 } else { bytes } + key.len() + 4;
@@ -260,20 +271,23 @@ impl Turn<'_> {
         }) {
             self.round(&[], |_| Some(Body::Keys(StoreKeys { keys: page.to_vec() })))?;
         }
-        Ok(Answer { found: None, keys: keys.into_iter().map(|key| Key::decode(&key)).collect() })
+        Ok(CallResult {
+            found: None,
+            keys: keys.into_iter().map(|key| Key::decode(&key)).collect(),
+        })
     }
 
-    fn look_up(&mut self, query: &[u8]) -> Result<Answer> {
+    fn look_up(&mut self, query: &[u8]) -> Result<CallResult> {
         let found =
             self.leader.index.longest_prefix(query, |id| !self.leader.damaged.contains_key(&id));
-        let found = self.leader.index(|_| found)?;
-        Ok(Answer { found: found.map(|(bytes, _)| bytes as u64 / 4), keys: Vec::new() })
+        let found = self.leader.with_index(|_| found)?;
+        Ok(CallResult { found: found.map(|(bytes, _)| bytes as u64 / 4), keys: Vec::new() })
     }
 
     fn audit(&mut self) -> Result<()> {
         let mut first = Some(0);
         while let Some(from) = first {
-            let records = self.leader.index(|index| index.records(from, MAX_RECORDS))?;
+            let records = self.leader.with_index(|index| index.records(from, MAX_RECORDS))?;
             let last = records.last().map_or(u64::MAX, |record| record.id);
             let shards = |rank| records.iter().map(|record| record.shard(rank)).collect();
             let replies = self
@@ -292,8 +306,8 @@ impl Turn<'_> {
         Ok(())
     }
 
-    /// What has been decided stands, even if some rank does not hear of it.
-    fn finish(mut self, outcome: Result<Answer>) -> Result<Answer> {
+    /// Sends the call's outcome to the ranks. The outcome stands even if some rank does not get it.
+    fn finish(mut self, outcome: Result<CallResult>) -> Result<CallResult> {
         if self.leader.failure.is_none() {
             let remove = std::mem::take(&mut self.remove);
             let settle = self.settle.take();
@@ -303,13 +317,13 @@ impl Turn<'_> {
                 let settle = settle.as_ref().map(|record| record.shard(rank));
                 Some(Body::Outcome(StoreOutcome { fault: Option::clone(&fault), found, settle }))
             });
-            // A rank may leave as soon as it has heard. If there is another call, that finds out.
+            // A rank may leave as soon as it has the outcome. That fails only a later call.
             self.leader.failure.take_if(|error| error.kind() == ErrorKind::RankLeft);
         }
         outcome
     }
 
-    /// Gives each rank an order, carries out its own meanwhile, and returns the replies by rank.
+    /// Sends each rank an order, carries out rank 0's meanwhile, and returns the replies by rank.
     fn round(
         &mut self,
         remove: &[u64],
@@ -324,14 +338,12 @@ impl Turn<'_> {
         let others = leader.members.iter().enumerate().skip(1);
         let others =
             others.filter(|(_, member)| !self.is_query || !leader.serving.contains(member));
-        let dispatch = self
-            .group
-            .post()
-            .dispatch(others.map(|(rank, &member)| (member, order(rank))).collect());
-        let own = self.holder.perform(&order(0), self.program);
+        let orders = others.map(|(rank, &member)| (member, order(rank))).collect();
+        let dispatch = self.group.post().dispatch(orders);
+        let own = self.local.perform(&order(0), self.callbacks);
         let mut replies = dispatch
-            .collect(self.group, self.group.timeout())
-            .map_err(|error| leader.give_up(error))?;
+            .collect(|member| self.group.check(member), self.group.timeout())
+            .map_err(|error| leader.fail(error))?;
         leader
             .serving
             .extend(replies.iter().filter(|(_, reply)| reply.serving).map(|(&member, _)| member));

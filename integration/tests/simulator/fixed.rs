@@ -1,6 +1,6 @@
 //! The engines of a fixed job, under every kind of call.
 
-use crate::Seed;
+use crate::SeedGuard;
 use crate::network::Cluster;
 use allrail_engine::{Details, GroupIndex, Helper, Memory, Message, Request};
 use allrail_rail::Span;
@@ -9,7 +9,7 @@ use allrail_types::{Algorithm, Call, DType, Op, Operation, mix};
 use std::time::Duration;
 
 const CALLS: usize = 8;
-/// Faults stop after this many steps. All must then finish within as many more as the second says.
+/// Faults stop after `FAULTY_STEPS`. All calls must then finish within `CALM_STEPS`.
 const FAULTY_STEPS: u32 = 20_000;
 const CALM_STEPS: u32 = 2_000_000;
 
@@ -24,7 +24,7 @@ fn value(call: usize, rank: usize, index: usize) -> u32 {
     mix(mix(call as u64, rank as u64), index as u64) as u32
 }
 
-/// Submits the ticket numbered `number`. A send is followed by a receive, which shift data by a rank.
+/// Submits `call` with the ticket `number`. A send and the receive after it shift data by one rank.
 fn submit(cluster: &mut Cluster<usize>, rank: usize, number: usize, mut call: Call) -> Case {
     use Operation::*;
     let count = call.count as usize;
@@ -105,7 +105,7 @@ fn program(cluster: &mut Cluster<usize>) -> Vec<Call> {
 
 /// Returns how many links were reset.
 fn run(seed: u64, prepare: fn(&mut Cluster<usize>)) -> u32 {
-    let _seed = Seed(seed);
+    let _seed = SeedGuard(seed);
     let mut cluster = Cluster::<usize>::fixed(seed);
     prepare(&mut cluster);
     let size = cluster.engines.len();
@@ -166,8 +166,8 @@ fn no_peer_is_lost_to_seconds_of_queue_or_to_starved_processes() {
     for seed in seeds {
         run(seed, |cluster| {
             cluster.reset_one_in = 0;
-            cluster.has_kernel = true;
-            cluster.pace = Duration::from_millis(1);
+            cluster.has_tcp_info = true;
+            cluster.step_time = Duration::from_millis(1);
             cluster.bandwidth = Some(cluster.rng.u32(200..5000));
             cluster.queue = Duration::from_millis(cluster.rng.u64(..4000));
             cluster.starvation = Duration::from_secs(cluster.rng.u64(..5));

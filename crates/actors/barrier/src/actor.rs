@@ -1,6 +1,6 @@
-//! The shell that gives the barriers' state its connections and its clock.
+//! The actor that connects [`BarrierState`] to gRPC and to a clock.
 
-use crate::state::{Action, RoundId, State, Visit};
+use crate::state::{Action, BarrierState, RoundId, Visit};
 use actix::prelude::*;
 use allrail_actor::{Clock, PanicGuard, PendingCalls, Report, Verdict, Waiter};
 use allrail_grpc::Peers;
@@ -16,27 +16,27 @@ use std::time::{Duration, Instant};
 use tokio::sync::Semaphore;
 use tracing::{Instrument, Span};
 
-/// After this long an arrival is sent again, so that a rank that is stopped holds up no other.
+/// An unanswered arrival is sent again after this long, so that a stopped rank delays no other.
 const ANSWER_LIMIT: Duration = Duration::from_secs(2);
 const CALLS_AT_ONCE: usize = 64;
 
-/// This member has reached a barrier.
+/// Tells the actor that this member has reached a barrier.
 #[derive(Message)]
 #[rtype(result = "()")]
 pub struct Wait {
-    /// Which, and with what.
+    /// Which barrier, and this member's value.
     pub visit: Visit,
     /// Gets the outcome.
     pub done: Done,
-    /// The span in which it was reached.
+    /// The caller's tracing context.
     pub caller: Caller,
 }
 
-/// A waiter that hears something even if its message is never handled.
+/// Where a wait's outcome goes. Dropping it fails the wait, in case the message is never handled.
 pub struct Done {
-    /// Hears how the wait has ended.
+    /// Is signalled when the wait ends.
     pub waiter: Arc<dyn Waiter>,
-    /// Before that, gets every member's value by rank.
+    /// Gets every member's value, by rank, before the waiter is signalled.
     pub values: Arc<Mutex<Vec<Vec<u8>>>>,
 }
 
@@ -46,7 +46,7 @@ impl Drop for Done {
     }
 }
 
-/// This member has dropped a group.
+/// Tells the actor that this member has dropped a group.
 #[derive(Message)]
 #[rtype(result = "()")]
 pub struct Forget(pub GroupId);
@@ -65,7 +65,7 @@ pub(crate) struct Arrived(pub RoundId, pub Member, pub Vec<u8>);
 
 /// The barrier actor.
 pub struct Barrier {
-    state: State<(Done, Span)>,
+    state: BarrierState<(Done, Span)>,
     pending_calls: Option<PendingCalls>,
     me: Member,
     peers: Arc<Peers>,
@@ -78,7 +78,7 @@ pub struct Barrier {
 }
 
 impl Barrier {
-    /// The actor of member `me`. `timeout` tells the communicator's, which may change under a wait.
+    /// The actor of `me`. `timeout` returns the communicator's timeout, which can change mid-wait.
     pub fn new(
         me: Member,
         world_size: u32,
@@ -88,15 +88,13 @@ impl Barrier {
         pending_calls: PendingCalls,
         panic_guard: PanicGuard,
     ) -> Self {
-        let state = State::new(me, world_size);
-        let permits = Arc::new(Semaphore::new(CALLS_AT_ONCE));
         Self {
-            state,
+            state: BarrierState::new(me, world_size),
             pending_calls: Some(pending_calls),
             me,
             peers,
             membership,
-            permits,
+            permits: Arc::new(Semaphore::new(CALLS_AT_ONCE)),
             timeout: Box::new(timeout),
             started: Instant::now(),
             ticking: false,
@@ -104,11 +102,11 @@ impl Barrier {
         }
     }
 
-    /// Gives the state an input, and carries out what it decides.
+    /// Applies `input` to the state machine, and carries out the resulting actions.
     fn step<R>(
         &mut self,
         context: &mut Context<Self>,
-        input: impl FnOnce(&mut State<(Done, Span)>, Duration) -> R,
+        input: impl FnOnce(&mut BarrierState<(Done, Span)>, Duration) -> R,
     ) -> R {
         self.state.timeout = (self.timeout)();
         let answer = input(&mut self.state, self.started.elapsed());
@@ -134,7 +132,7 @@ impl Barrier {
             self.ticking = true;
             context.run_later(Clock::TICK, |this, context| {
                 this.ticking = false;
-                this.step(context, State::tick);
+                this.step(context, BarrierState::tick);
                 this.publish();
             });
         }
@@ -152,12 +150,13 @@ impl Barrier {
             awaited: true,
             ..PendingCall::default()
         };
-        self.pending_calls.iter().for_each(|pending_calls| {
-            *pending_calls.lock() = self.state.waits().take(MAX_SHOWN).map(show).collect()
-        });
+        if let Some(pending_calls) = &self.pending_calls {
+            *pending_calls.lock() = self.state.waits().take(MAX_SHOWN).map(show).collect();
+        }
     }
 
-    /// Tries until it works or no longer matters. Whether a peer is lost is for membership to say.
+    /// Sends this member's arrival to `member`, retrying until it is delivered or the wait has
+    /// ended. Only the membership actor decides whether a peer is lost.
     fn announce(
         &mut self,
         id: RoundId,

@@ -1,7 +1,7 @@
-//! From what the probe found to a profile.
+//! Derives a profile from the probe's measurements.
 
-use crate::pairs::Pairs;
-use crate::{BANDWIDTH_MBIT, CLEARLY, LATENCY_US, Measurement, Profile, Speed, groups, ring};
+use crate::pairs::{Pairs, Sample};
+use crate::{BANDWIDTH_MBIT, CLEAR_RATIO, LATENCY_US, Measurement, Profile, Speed, groups, ring};
 use allrail_settings::Transport;
 use allrail_types::Rank;
 use std::ops::RangeInclusive;
@@ -21,21 +21,8 @@ pub struct Findings {
     pub samples: Vec<Sample>,
 }
 
-/// The speed of one rail between two ranks.
-#[derive(Clone, Copy, Debug)]
-pub struct Sample {
-    /// The two ends.
-    pub ranks: [Rank; 2],
-    /// The number of the rail at each end. `None` if the pair is relayed.
-    pub rails: Option<[usize; 2]>,
-    /// Whether the pair has a better kind of rail, and so uses this only if that fails.
-    pub standby: bool,
-    /// What was measured.
-    pub speed: Speed,
-}
-
 impl Findings {
-    /// The profile. It takes only arithmetic that is exactly specified, so all ranks get the same.
+    /// Derives the profile with exactly specified arithmetic only, so all ranks get the same one.
     pub fn derive(&self) -> Profile {
         let pairs = Pairs::new(self.hosts.len(), &self.samples);
         let labels = groups::find(&pairs, &self.hosts);
@@ -63,7 +50,7 @@ impl Findings {
         }
     }
 
-    /// By mean bandwidth. A rail passes an earlier one only if it is clearly faster.
+    /// The rank's rails by mean bandwidth. A rail overtakes an earlier one only if clearly faster.
     fn rail_order(&self, rank: Rank) -> Vec<String> {
         let names = &self.rails[rank as usize];
         let mut totals = vec![(0.0, 0.0); names.len()];
@@ -76,26 +63,31 @@ impl Findings {
         let mean = |rail: usize| totals[rail].0 / f64::max(totals[rail].1, 1.0);
         let mut order = Vec::new();
         for rail in 0..names.len() {
-            let place = order.iter().position(|&other| mean(other) < CLEARLY * mean(rail));
+            let place = order.iter().position(|&other| mean(other) < CLEAR_RATIO * mean(rail));
             order.insert(place.unwrap_or(order.len()), rail);
         }
         order.into_iter().map(|rail| names[rail].clone()).collect()
     }
 }
 
-/// The worst latency and the worst bandwidth. The cost model counts relays itself, so a relayed
-/// edge matters only if there is no other.
+/// The worst latency and the worst bandwidth of `edges`. The cost model accounts for relays itself,
+/// so relayed edges count only if there is no direct one.
 fn slowest(pairs: &Pairs, edges: impl Iterator<Item = [Rank; 2]>) -> Option<Speed> {
-    let ways: Vec<_> = edges.map(|[a, b]| pairs.between(a, b)).collect();
-    let relayed = ways.iter().all(|way| way.relayed);
+    let speeds: Vec<_> = edges.map(|[a, b]| pairs.between(a, b)).collect();
+    let relayed = speeds.iter().all(|pair| pair.relayed);
     let worse = |a: Speed, b: Speed| Speed {
         latency_us: a.latency_us.max(b.latency_us),
         bandwidth_mbit: a.bandwidth_mbit.min(b.bandwidth_mbit),
     };
-    ways.iter().filter(|way| way.relayed == relayed).map(|way| way.speed).reduce(worse).map(rounded)
+    speeds
+        .iter()
+        .filter(|pair| pair.relayed == relayed)
+        .map(|pair| pair.speed)
+        .reduce(worse)
+        .map(rounded)
 }
 
-/// To three digits, and within what a file may say.
+/// Rounds to three significant digits, within the range that a profile may hold.
 fn rounded(speed: Speed) -> Speed {
     let round = |value: f64, range: RangeInclusive<f64>| {
         let value = value.max(*range.start()).min(*range.end());

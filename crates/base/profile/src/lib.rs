@@ -10,7 +10,8 @@ mod stored;
 mod tests;
 mod write;
 
-pub use derive::{Findings, Sample};
+pub use derive::Findings;
+pub use pairs::Sample;
 pub use stored::Stored;
 
 use allrail_settings::Transport;
@@ -24,12 +25,12 @@ pub const MAX_BYTES: usize = 32 << 20;
 /// The most ranks that are probed, since the pairs grow with the square of that.
 pub const MAX_PROBED_RANKS: usize = 128;
 
-/// Beyond these a figure is a slip, such as one in the wrong unit.
+/// A figure outside these ranges is a mistake, such as one in the wrong unit.
 const LATENCY_US: RangeInclusive<f64> = 0.001..=1e7;
 const BANDWIDTH_MBIT: RangeInclusive<f64> = 0.001..=1e7;
 
-/// A measurement beats another only if its time is below this share of the other's. Less is noise.
-const CLEARLY: f64 = 0.8;
+/// One time beats another only if it is below this fraction of it. A smaller difference is noise.
+const CLEAR_RATIO: f64 = 0.8;
 
 /// How a job is tuned. It displays as the text of its file.
 #[derive(Clone, Debug, PartialEq)]
@@ -38,15 +39,15 @@ pub struct Profile {
     pub transport: Transport,
     /// Every rank, in the order in which ring algorithms pass data on.
     pub ring: Vec<Rank>,
-    /// Every rank, by what hierarchical algorithms treat as a host.
+    /// The ranks, divided into the groups that hierarchical algorithms treat as hosts.
     pub groups: Vec<Vec<Rank>>,
     /// By rank, the names of its rails, best first.
     pub rails: Vec<Vec<String>>,
-    /// The cost model within a group, unless the built-in one is to stay.
+    /// The cost model within a group. `None` keeps the built-in model.
     pub within: Option<Speed>,
-    /// The same between groups.
+    /// The cost model between groups. `None` keeps the built-in model.
     pub across: Option<Speed>,
-    /// What the rest came from. It has no effect.
+    /// The measurements behind the other fields, for information only.
     pub measurements: Vec<Measurement>,
 }
 
@@ -97,19 +98,19 @@ impl Profile {
     pub fn preference(&self, rank: usize, names: &[String]) -> Vec<usize> {
         let mut order: Vec<_> = (0..names.len()).collect();
         order.sort_by_key(|&rail| {
-            let place = self.rails[rank].iter().position(|typed| is_rail(typed, &names[rail]));
+            let place = self.rails[rank].iter().position(|typed| is_same_rail(typed, &names[rail]));
             place.unwrap_or(usize::MAX)
         });
         order
     }
 
-    /// A digest of what has an effect, so that comments, spelling and measurements may differ.
+    /// A digest of the fields that have an effect. Comments, spelling and measurements may differ.
     pub fn digest(&self) -> u64 {
         let word = |hash, text: &str| text.bytes().fold(mix(hash, 256), |h, b| mix(h, b.into()));
         let ranks = self.ring.iter().copied().chain(self.labels());
         let hash = ranks.fold(word(0, &self.transport.to_string()), |h, rank| mix(h, rank.into()));
         let hash = self.rails.iter().fold(hash, |hash, rails| {
-            rails.iter().fold(mix(hash, 257), |hash, name| word(hash, &plain(name)))
+            rails.iter().fold(mix(hash, 257), |hash, name| word(hash, &canonical_name(name)))
         });
         let figures = |speed: Speed| [speed.latency_ns(), speed.transfer_ns_per_kib()];
         let models = [self.within, self.across].map(|speed| speed.map_or([0; 2], figures));
@@ -126,12 +127,12 @@ pub fn check_probed_ranks(ranks: usize) -> Result<()> {
     Ok(())
 }
 
-/// A rail's name without what may be typed either way: `eth0` will do for `tcp:eth0`.
-fn plain(name: &str) -> String {
+/// A rail's name in lower case and without `tcp:`, since people may type `eth0` for `tcp:eth0`.
+fn canonical_name(name: &str) -> String {
     let name = name.trim().to_ascii_lowercase();
     name.strip_prefix("tcp:").unwrap_or(&name).to_owned()
 }
 
-fn is_rail(typed: &str, name: &str) -> bool {
-    plain(typed) == plain(name)
+fn is_same_rail(typed: &str, name: &str) -> bool {
+    canonical_name(typed) == canonical_name(name)
 }

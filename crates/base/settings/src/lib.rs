@@ -1,6 +1,6 @@
 //! Every setting, its variable and its default, in one table.
 
-mod elastic;
+mod config;
 mod launcher;
 mod parse;
 mod rails;
@@ -8,22 +8,16 @@ mod rails;
 mod tests;
 mod values;
 
+pub use config::{LONGEST_TIMEOUT, check_timeout};
 pub use launcher::is_launched;
-pub use parse::{parse_address, parse_size};
+pub use parse::{Bytes, DEFAULT_PORT, Environment, parse_address, parse_size};
 pub use rails::{CONTROL, Cabling, PerRail, Place, Selector};
 pub use values::{Progress, RailThreads, Shape, Transport};
 
-use allrail_types::{Error, MAX_WORLD_SIZE, Result, Timeout};
+use allrail_types::{Error, Result, Timeout};
 use allrail_wire::Token;
-use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
-
-/// The coordinator's port when nothing says otherwise.
-pub const DEFAULT_PORT: u16 = 29600;
-
-/// Variables by name.
-pub type Environment = BTreeMap<String, String>;
 
 macro_rules! settings {
     ($($(#[$doc:meta])* $name:ident($argument:ty => $convert:expr): $type:ty, $variable:literal, $default:expr;)*) => {
@@ -103,8 +97,9 @@ settings! {
     /// The secret that every process of the job must hold. By default one that only this user
     /// can read, on this host.
     token(&str => Token::new): Token, "ALLRAIL_TOKEN", Token::default();
-    /// A name that keeps jobs apart if they meet at one coordinator. By default Open MPI's or
-    /// Slurm's id for the job or torchrun's port, if the rank is theirs too.
+    /// A name that keeps jobs apart if they meet at one coordinator. If the rank comes from Open
+    /// MPI or Slurm, the default is their id for the job. If it comes from torchrun, it is
+    /// `MASTER_PORT`.
     job(impl Into<String> => Into::into): String, "ALLRAIL_JOB", String::new();
     /// The kinds of rail that this rank offers. By default all.
     transport(Transport => same): Transport, "ALLRAIL_TRANSPORT", Transport::Auto;
@@ -116,21 +111,21 @@ settings! {
     /// The address, `:port` or both to listen on, for all rails or such as
     /// `eth1=10.1.0.5:7001,control=:7000`. By default free ports of every rail.
     listen(impl ToString => text): String, "ALLRAIL_LISTEN", String::new();
-    /// What peers are to dial instead of that, in the same form, as behind a NAT.
+    /// The address that peers are to dial, as behind a NAT. It has the same form as `listen`.
     advertise(impl ToString => text): String, "ALLRAIL_ADVERTISE", String::new();
     /// The index of the GID that RDMA uses, such as `3` or `mlx5_0=3,mlx5_1=5`. By default it is chosen
     /// by address and RoCE version.
     rdma_gid(impl ToString => text): String, "ALLRAIL_RDMA_GID", String::new();
     /// The traffic class of RDMA packets, up to 255. Zero by default.
     rdma_traffic_class(usize => same): usize, "ALLRAIL_RDMA_TRAFFIC_CLASS", 0;
-    /// Their service level, up to 15. Zero by default.
+    /// The service level of RDMA packets, up to 15. Zero by default.
     rdma_service_level(usize => same): usize, "ALLRAIL_RDMA_SERVICE_LEVEL", 0;
     /// An RDMA packet is sent again after 4.096 µs times two to this power, from 1 to 31. By default
     /// 14, which is 67 ms.
     rdma_timeout_exponent(usize => same): usize, "ALLRAIL_RDMA_TIMEOUT_EXPONENT", 14;
-    /// How often it is sent again before its link is left, up to 7. Six times by default.
+    /// How often an RDMA packet is sent again before its link fails, up to 7. Six by default.
     rdma_retries(usize => same): usize, "ALLRAIL_RDMA_RETRIES", 6;
-    /// How the hosts are cabled. Found out by default, and the same on all ranks.
+    /// How the hosts are cabled. It is detected by default, and must be the same on all ranks.
     shape(Shape => same): Shape, "ALLRAIL_SHAPE", Shape::Auto;
     /// A file that `allrail tune` wrote, with the same meaning on all ranks. None by default, or if
     /// the path is empty.
@@ -152,8 +147,8 @@ settings! {
     /// How long a rank may be silent before it counts as lost. By default 2 minutes, or 10 seconds in
     /// an elastic job. It is at least one second, and the same on all ranks.
     heartbeat_timeout(Duration => Timeout::explicit): Timeout, "ALLRAIL_HEARTBEAT_TIMEOUT", Timeout::by_default(Duration::from_secs(120));
-    /// How long closing waits for queued calls, and then rank 0 for the others. By default 10 seconds,
-    /// not counting the time in which data is on its way.
+    /// How long closing waits for queued calls, and then how long rank 0 waits for the other ranks.
+    /// By default 10 seconds, not counting the time in which data is on its way.
     close_timeout(Duration => Timeout::explicit): Timeout, "ALLRAIL_CLOSE_TIMEOUT", Timeout::by_default(Duration::from_secs(10));
     /// The bytes for data that comes early and for replay copies. 32 MiB by default, and the same on
     /// all ranks.
@@ -184,13 +179,6 @@ settings! {
     progress(Progress => same): Progress, "ALLRAIL_PROGRESS", Progress::Auto;
 }
 
-/// A number of bytes, which may be typed with a unit.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Bytes(pub usize);
-
-/// No wait is longer, so that adding one to the present time cannot overflow.
-pub const LONGEST_TIMEOUT: Duration = Duration::from_secs(10 * 365 * 86_400);
-
 impl Settings {
     /// Settings that leave everything to the environment.
     pub fn new() -> Self {
@@ -198,8 +186,8 @@ impl Settings {
     }
 }
 
-/// The settings that these variables give, leaving the rest to the environment. A name that is no
-/// setting's is refused.
+/// The settings that these variables give, leaving the rest to the environment. An unknown variable
+/// is an error.
 pub fn from_variables(variables: &Environment) -> Result<Settings> {
     match variables.keys().find(|name| !VARIABLES.contains(&name.as_str())) {
         Some(name) => Err(Error::invalid(format!("{name} is not a setting"))),
@@ -207,113 +195,7 @@ pub fn from_variables(variables: &Environment) -> Result<Settings> {
     }
 }
 
-impl Config {
-    /// Completes `settings` from `environment`, and checks them.
-    pub fn resolve(settings: Settings, environment: &Environment) -> Result<Self> {
-        let mut settings = settings.read(environment)?;
-        launcher::fill_in(&mut settings, environment)?;
-        let mut config = settings.or_defaults();
-        config.coordinator = parse_address(&config.coordinator)?;
-        if config.coordinator.ends_with(":0") {
-            return Err(Error::invalid(
-                "ALLRAIL_COORDINATOR has port 0, at which no rank could find it",
-            ));
-        }
-        let Self { rank, world_size, .. } = config;
-        if !(1..=MAX_WORLD_SIZE as usize).contains(&world_size) {
-            return Err(Error::invalid(format!(
-                "the world size is {world_size}, but must be between 1 and {MAX_WORLD_SIZE}"
-            )));
-        }
-        if rank >= world_size {
-            return Err(Error::invalid(format!("a world of {world_size} has no rank {rank}")));
-        }
-        config.timeout =
-            config.timeout.map(|timeout| check_timeout("ALLRAIL_TIMEOUT", timeout)).transpose()?;
-        config.startup_timeout = check_timeout("ALLRAIL_STARTUP_TIMEOUT", config.startup_timeout)?;
-        for (variable, Timeout { time, .. }, least) in [
-            ("ALLRAIL_CLOSE_TIMEOUT", &mut config.close_timeout, Duration::ZERO),
-            ("ALLRAIL_HEARTBEAT_TIMEOUT", &mut config.heartbeat_timeout, Duration::from_secs(1)),
-            ("ALLRAIL_LINK_TIMEOUT", &mut config.link_timeout, Duration::from_millis(100)),
-        ] {
-            *time = check_timeout(variable, *time)?;
-            if *time < least {
-                return Err(Error::invalid(format!(
-                    "{variable} is {time:?}, but must be at least {least:?}"
-                )));
-            }
-        }
-        for (variable, value, range) in [
-            ("ALLRAIL_RDMA_TRAFFIC_CLASS", config.rdma_traffic_class, 0..=255),
-            ("ALLRAIL_RDMA_SERVICE_LEVEL", config.rdma_service_level, 0..=15),
-            ("ALLRAIL_RDMA_TIMEOUT_EXPONENT", config.rdma_timeout_exponent, 1..=31),
-            ("ALLRAIL_RDMA_RETRIES", config.rdma_retries, 0..=7),
-        ] {
-            if !range.contains(&value) {
-                let (least, most) = range.into_inner();
-                return Err(Error::invalid(format!(
-                    "{variable} is {value}, but must be from {least} to {most}"
-                )));
-            }
-        }
-        config.profile.take_if(|path| path.as_os_str().is_empty());
-        if config.probe && config.profile.is_some() {
-            return Err(Error::invalid(
-                "ALLRAIL_PROFILE and ALLRAIL_PROBE are both set, but only one can tune the job",
-            ));
-        }
-        config.stall_warning = config
-            .stall_warning
-            .map(|time| check_timeout("ALLRAIL_STALL_WARNING", time))
-            .transpose()?;
-        config.records.take_if(|path| path.as_os_str().is_empty());
-        config.cabling()?;
-        config.metrics_address()?;
-        Ok(config)
-    }
-
-    /// [`resolve`](Self::resolve), for a process whose ranks have yet to be assigned.
-    pub fn resolve_node(settings: Settings, environment: &Environment) -> Result<Self> {
-        let mut settings = settings.rank(0).world_size(1).read(environment)?;
-        settings.job.get_or_insert_with(|| launcher::job(environment));
-        Self::resolve(settings, environment)
-    }
-
-    /// Whether the rank writes a job file and flight records.
-    pub fn writes_files(&self) -> bool {
-        let is_off = |word: &str| {
-            word.eq_ignore_ascii_case("none") || parse::Parse::parse(word) == Ok(false)
-        };
-        !self.records.as_ref().and_then(|path| path.to_str()).is_some_and(is_off)
-    }
-
-    /// The settings that all ranks must share, as text by variable.
-    pub fn terms(&self) -> BTreeMap<String, String> {
-        [
-            ("ALLRAIL_HEARTBEAT_TIMEOUT", format!("{:?}", self.heartbeat_timeout.time)),
-            ("ALLRAIL_MEMORY", self.memory.0.to_string()),
-            ("ALLRAIL_PROBE", u8::from(self.probe).to_string()),
-            ("ALLRAIL_SHAPE", self.shape.to_string()),
-            ("ALLRAIL_STRICT", u8::from(self.strict).to_string()),
-            ("ALLRAIL_DETERMINISTIC", u8::from(self.deterministic).to_string()),
-        ]
-        .into_iter()
-        .map(|(variable, value)| (variable.to_owned(), value))
-        .collect()
-    }
-}
-
-/// Refuses zero, which some libraries read as "at once" and others as "never".
-pub fn check_timeout(name: &str, timeout: Duration) -> Result<Duration> {
-    if timeout.is_zero() {
-        return Err(Error::invalid(format!(
-            "{name} is zero, which is no timeout: give a length of time"
-        )));
-    }
-    Ok(timeout.min(LONGEST_TIMEOUT))
-}
-
-/// The token, the TLS folder and whether to do without a token, for a process that is no rank.
+/// The token, the TLS folder and the insecure flag, for a process that is not a rank.
 pub fn secrets(environment: &Environment) -> Result<(Token, Option<PathBuf>, bool)> {
     Ok((
         parse::variable(environment, "ALLRAIL_TOKEN")?.unwrap_or_default(),
@@ -339,7 +221,7 @@ pub fn environment() -> Environment {
         .collect()
 }
 
-/// The `ALLRAIL_*` variables that are no setting, and so are probably mistyped.
+/// The `ALLRAIL_*` variables that name no setting, and so are probably mistyped.
 pub fn unknown_variables(environment: &Environment) -> impl Iterator<Item = &str> {
     // Kubernetes makes such variables for every Service whose name starts with "allrail".
     let injected = |name: &str| name.contains("_SERVICE_") || name.contains("_PORT");

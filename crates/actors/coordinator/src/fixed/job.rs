@@ -1,5 +1,7 @@
-//! The job that a coordinator is serving.
+//! The seats and progress of the fixed job that a coordinator is serving.
 
+use crate::action::Session;
+use crate::admission::{Refusal, check_name, check_size, refuse};
 use crate::heartbeats::{Liveness, Summary};
 use allrail_actor::is_outnumbered;
 use allrail_proto::notice::News;
@@ -10,13 +12,10 @@ use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-/// Up to this size, every member is told of every other without asking.
+/// Up to this size, a stream's view lists all members, and each arrival hears who is missing.
 const SMALL_JOB: usize = 256;
 
-/// Names one stream.
-pub type Session = u64;
-
-pub enum Seat {
+pub enum SeatState {
     Empty,
     Taken(Occupant),
     /// Its member has left or is lost.
@@ -24,15 +23,15 @@ pub enum Seat {
 }
 
 pub struct Occupant {
-    /// `None` while its stream is broken.
+    /// `None` while the member's stream is broken.
     pub session: Option<Session>,
     /// The number that the member gave to its latest stream.
     pub stream: u64,
     pub liveness: Liveness,
     pub timeout: Duration,
-    /// The address of its host, unless that is the coordinator's.
+    /// The member's IP address. `None` if loopback or unspecified, as on the coordinator's host.
     pub host: Option<IpAddr>,
-    /// Its part of the current round.
+    /// The member's part of the current round.
     pub value: Option<Vec<u8>>,
 }
 
@@ -51,27 +50,28 @@ impl Occupant {
     }
 }
 
+#[derive(Default)]
 pub struct FixedJob {
     pub id: u64,
     pub name: String,
-    pub seats: Vec<Seat>,
+    pub seats: Vec<SeatState>,
     pub contacts: Vec<Contact>,
     /// The round in progress. Admission is round 0.
     pub round: u32,
     /// How many members the round still waits for.
     pub outstanding: usize,
-    /// Whether that changed since the members were last told.
+    /// Whether `outstanding` has changed since `told_at`, when members were told who is missing.
     pub changed: bool,
     pub told_at: Duration,
     pub last_outcome: Option<Outcome>,
-    /// What has been announced, for members whose stream was broken at the time.
+    /// Every notice so far, to repeat to a member that reconnects.
     pub notices: Vec<Notice>,
     pub failed: bool,
     pub summary: Summary,
-    /// While the coordinator suspects its own network, how long it has heard no other host.
-    pub deafness: Option<Duration>,
-    /// When it last did. Silence before that counts against nobody.
-    pub deaf_at: Duration,
+    /// How long no other host has been heard. Set only while the coordinator suspects its network.
+    pub remote_silence: Option<Duration>,
+    /// When the coordinator last suspected its network. Earlier silence counts against no member.
+    pub isolated_at: Duration,
 }
 
 impl FixedJob {
@@ -79,36 +79,29 @@ impl FixedJob {
         Self {
             id,
             name,
-            seats: (0..size).map(|_| Seat::Empty).collect(),
+            seats: (0..size).map(|_| SeatState::Empty).collect(),
             contacts: vec![Contact::default(); size],
-            round: 0,
             outstanding: size,
-            changed: false,
-            told_at: Duration::ZERO,
-            last_outcome: None,
-            notices: Vec::new(),
-            failed: false,
-            summary: Summary::default(),
-            deafness: None,
-            deaf_at: Duration::ZERO,
+            ..Self::default()
         }
     }
 
     pub fn occupant(&mut self, rank: Rank) -> Option<&mut Occupant> {
         match self.seats.get_mut(rank as usize)? {
-            Seat::Taken(occupant) => Some(occupant),
+            SeatState::Taken(occupant) => Some(occupant),
             _ => None,
         }
     }
 
     pub fn occupants(&self) -> impl Iterator<Item = (Rank, &Occupant)> {
         (0..).zip(&self.seats).filter_map(|(rank, seat)| match seat {
-            Seat::Taken(occupant) => Some((rank, occupant)),
+            SeatState::Taken(occupant) => Some((rank, occupant)),
             _ => None,
         })
     }
 
-    /// The ranks on the coordinator's own host, which has these `addresses`. An `embedded` one shares it with rank 0.
+    /// The ranks on the coordinator's own host, which has these `addresses`. An `embedded`
+    /// coordinator shares its host with rank 0.
     pub fn local_ranks(
         &self,
         embedded: bool,
@@ -121,20 +114,21 @@ impl FixedJob {
         hosts.extend(rank_0.map(|(_, occupant)| occupant.host));
         hosts.push(None);
         let local = || self.occupants().filter(|(_, occupant)| hosts.contains(&occupant.host));
-        // A standalone coordinator that does not hear these either hears nobody.
+        // A standalone coordinator that does not hear even these ranks counts none as local.
         let is_heard = |occupant: &Occupant| now - occupant.liveness.heard < occupant.timeout / 2;
         let counts = embedded || local().any(|(_, occupant)| is_heard(occupant));
         local().map(|(rank, _)| rank).filter(|_| counts).collect()
     }
 
-    /// The latest to be heard of those that are not `local`, if their silence would point to its own network.
+    /// The most recently heard rank that is not `local`. `None` if the job has failed, or if the
+    /// local ranks are at least half of it, since remote silence then does not point to this host.
     pub fn last_remote(&self, local: &BTreeSet<Rank>) -> Option<&Occupant> {
         let remote = self.occupants().filter(|(rank, _)| !local.contains(rank));
         let latest = remote.map(|(_, occupant)| occupant).max_by_key(|o| o.liveness.heard);
         latest.filter(|_| !self.failed && is_outnumbered(local.len(), self.occupants().count()))
     }
 
-    /// What a stream is sent.
+    /// The view as a stream carries it.
     pub fn view(&self) -> View {
         let members = if self.is_small() { self.contacts.clone() } else { Vec::new() };
         View { job: self.id, epoch: 1, members }
@@ -173,9 +167,47 @@ impl FixedJob {
     }
 
     pub fn waiting(&self) -> Waiting {
-        let done = |seat: &Seat| matches!(seat, Seat::Taken(occupant) if self.round == 0 || occupant.value.is_some());
+        let done = |seat: &SeatState| matches!(seat, SeatState::Taken(occupant) if self.round == 0 || occupant.value.is_some());
         let missing =
             (0..).zip(&self.seats).filter(|(_, seat)| !done(seat)).map(|(rank, _)| rank).collect();
         Waiting { round: self.round, missing, present: 0 }
     }
+}
+
+/// Checks a hello that passed `check_hello` against the job's current members.
+pub fn check_seat(hello: &Hello, job: &FixedJob) -> Result<(), Refusal> {
+    let rank = hello.rank as usize;
+    let contact = hello.contact.clone().unwrap_or_default();
+    let returning =
+        job.contacts.get(rank).is_some_and(|known| known.incarnation == contact.incarnation);
+    match job.seats.get(rank) {
+        // A member may reconnect before the coordinator sees its old stream break.
+        Some(SeatState::Taken(occupant))
+            if returning && occupant.session.is_some() && hello.stream <= occupant.stream =>
+        {
+            refuse!(Final, "rank {rank} already has a stream to the coordinator")
+        }
+        Some(SeatState::Taken(_)) if returning => return Ok(()),
+        _ if hello.job != 0 => {
+            refuse!(Final, "the coordinator no longer has rank {rank} of that job")
+        }
+        Some(SeatState::Taken(occupant)) if occupant.session.is_none() => {
+            refuse!(NotYet, "the last rank {rank} may still be alive")
+        }
+        Some(SeatState::Vacated) => refuse!(NotYet, "ranks of the job before have yet to leave"),
+        _ if job.failed => refuse!(NotYet, "ranks of a failed job have yet to leave"),
+        _ => {}
+    }
+    check_name(&hello.job_name, &job.name)?;
+    if job.round > 0 {
+        refuse!(Final, "the group is full: all of its {} ranks have joined", job.seats.len());
+    }
+    check_size(hello, job.seats.len())?;
+    if let SeatState::Taken(_) = job.seats[rank] {
+        refuse!(Final, "rank {rank} was given twice: {} has it", job.contacts[rank].address);
+    }
+    if let Some(other) = job.contacts.iter().position(|known| known.address == contact.address) {
+        refuse!(Final, "the address {} was given twice: rank {other} has it", contact.address);
+    }
+    Ok(())
 }

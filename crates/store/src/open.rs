@@ -1,9 +1,9 @@
-//! Forming a pool from the ranks' offers. Nothing is written until all agree.
+//! Opens a store from the ranks' offers. Nothing is written until all ranks agree.
 
 use crate::directory::{Directory, Identity};
-use crate::holder::Holder;
 use crate::index::Index;
 use crate::leader::Leader;
+use crate::local::LocalShards;
 use crate::shard::{is_confirmed, owner};
 use crate::store::Role;
 use crate::{Store, StoreGroup, reworded};
@@ -15,12 +15,12 @@ use std::path::PathBuf;
 use std::time::Instant;
 use twox_hash::XxHash3_64;
 
-/// The most bytes in a model's or a format's name, and that are passed on of an objection.
+/// The most bytes in the name of a model or format. A reason to decline is cut to this length.
 const MAX_TEXT_BYTES: usize = 4096;
 /// A refusal gives the reasons of this many ranks.
 const MAX_REASONS: usize = 8;
 
-/// What a rank brings to a [`Store`].
+/// One rank's arguments for opening a [`Store`].
 #[derive(Clone, Debug)]
 pub struct Offer {
     directory: PathBuf,
@@ -33,28 +33,23 @@ pub struct Offer {
 impl Offer {
     /// A `directory` that no other rank uses, and how many bytes of shards may be kept there.
     pub fn new(directory: impl Into<PathBuf>, budget: u64) -> Self {
-        Self {
-            directory: directory.into(),
-            budget,
-            model: Default::default(),
-            format: Default::default(),
-            objection: Default::default(),
-        }
+        let directory = directory.into();
+        Self { directory, budget, model: String::new(), format: String::new(), objection: None }
     }
 
-    /// What the records belong to. It must be the same on all ranks, and as when they were stored.
+    /// The model that the records belong to. It must be the same on all ranks and at every opening.
     #[must_use]
     pub fn model(self, model: impl Into<String>) -> Self {
         Self { model: model.into(), ..self }
     }
 
-    /// How a shard's bytes are laid out. The same holds for it.
+    /// How a shard's bytes are laid out. It must be the same on all ranks and at every opening.
     #[must_use]
     pub fn format(self, format: impl Into<String>) -> Self {
         Self { format: format.into(), ..self }
     }
 
-    /// Keeps the pool from forming, and tells every rank this reason.
+    /// Makes opening the shared store fail on every rank, with this reason.
     #[must_use]
     pub fn decline(self, reason: impl Into<String>) -> Self {
         Self { objection: Some(reason.into()), ..self }
@@ -71,17 +66,17 @@ impl Offer {
 pub fn open(group: Box<dyn StoreGroup>, offer: &Offer) -> Result<Store> {
     let members = group.members().to_vec();
     let rank = group.rank();
-    form(group, offer, "pool", members, rank).map_err(cannot_open)
+    open_in(group, offer, "pool", members, rank).map_err(cannot_open)
 }
 
-/// Opens one of this rank's own. Each identity has a folder, so that none is ever in another's way.
+/// Opens a store that only this rank uses. Each model, format, rank and size has its own folder.
 pub fn open_local(group: Box<dyn StoreGroup>, offer: &Offer) -> Result<Store> {
     let Identity { model, format, rank, world_size } = offer.identity(&*group);
     let text = format!("{rank} {world_size} {} {model}{format}", model.len());
     let name = format!("local-{:016x}", XxHash3_64::oneshot(text.as_bytes()));
     let members = vec![group.members()[rank]];
     let offer = Offer { objection: None, ..offer.clone() };
-    form(group, &offer, &name, members, 0).map_err(cannot_open)
+    open_in(group, &offer, &name, members, 0).map_err(cannot_open)
 }
 
 fn cannot_open(error: Error) -> Error {
@@ -89,13 +84,13 @@ fn cannot_open(error: Error) -> Error {
 }
 
 /// What a rank has found in its directory.
-struct Holdings {
+struct Contents {
     index: Option<Index>,
     shards: Vec<u64>,
     directory: Directory,
 }
 
-fn form(
+fn open_in(
     group: Box<dyn StoreGroup>,
     offer: &Offer,
     folder: &str,
@@ -124,9 +119,9 @@ fn form(
     let objection = |cause: String| StoreOffer { objection: Some(cause), ..StoreOffer::default() };
     let within = |cause| format!("in {}, {cause}", offer.directory.display());
 
-    let holdings = check(offer)
+    let contents = check(offer)
         .and_then(|()| inspect(offer, folder, offer.identity(&*group), rank).map_err(within));
-    let offers = exchange(holdings.as_ref().map_or_else(
+    let offers = exchange(contents.as_ref().map_or_else(
         |cause| objection(cause.clone()),
         |own| {
             StoreOffer {
@@ -148,20 +143,20 @@ fn form(
             }
         },
     ))?;
-    let id = judge(&members, &offers)?;
+    let id = choose_store_id(&members, &offers)?;
     let channel = offers[0].fresh;
     let capacity = offers.iter().map(|offer| offer.budget).min().unwrap_or_default();
 
-    let prepared = holdings.and_then(|own| prepare(own, id, rank).map_err(within));
-    let inbox = (rank > 0).then(|| group.post().inbox(channel));
+    let prepared = contents.and_then(|own| prepare(own, id, rank).map_err(within));
+    let receiver = (rank > 0).then(|| group.post().receiver(channel));
     exchange(prepared.as_ref().err().cloned().map(objection).unwrap_or_default())?;
-    let Holdings { directory, index, shards } = prepared.map_err(Error::invalid)?;
-    let holder = Holder::new(directory, members[rank], shards);
+    let Contents { directory, index, shards } = prepared.map_err(Error::invalid)?;
+    let local = LocalShards::new(directory, members[rank], shards);
     let ranks = members.len();
     let leader = |index| Role::Leader(Box::new(Leader::new(index, capacity, members, channel)));
-    let role = index.map(leader).or(inbox.map(Role::Follower)).expect("rank 0 has an index");
-    let (store, tally) = Store::open(role, holder, group, capacity)?;
-    if let Some([whole, damaged, used]) = tally {
+    let role = index.map(leader).or(receiver.map(Role::Follower)).expect("rank 0 has an index");
+    let (store, counts) = Store::open(role, local, group, capacity)?;
+    if let Some([whole, damaged, used]) = counts {
         let place =
             if folder == "pool" { format!("on each of {ranks} ranks") } else { "locally".into() };
         let damaged = if damaged > 0 { format!(" and {damaged} damaged") } else { String::new() };
@@ -192,13 +187,13 @@ fn inspect(
     folder: &str,
     identity: Identity,
     rank: usize,
-) -> Result<Holdings, Problem> {
+) -> Result<Contents, Problem> {
     let directory = Directory::open(&offer.directory, folder, identity)?;
     let has_index = rank == 0 && directory.index().try_exists()?;
     let index = has_index.then(|| Index::open(&directory.index())).transpose();
     let index = index.map_err(|cause| format!("the index cannot be opened: {cause}"))?;
     let shards = directory.ids()?;
-    // A single stray file costs only its record.
+    // Refuse only if the first and last shard agree: a single stray file costs only its record.
     let owners =
         [shards.first(), shards.last()].map(|id| owner(&File::open(directory.shard(*id?)).ok()?));
     if let [Some(first), Some(last)] = owners
@@ -207,11 +202,11 @@ fn inspect(
     {
         return Err(format!("the folder {folder}/shards is that of rank {first}").into());
     }
-    Ok(Holdings { shards, directory, index })
+    Ok(Contents { shards, directory, index })
 }
 
-/// The id of the store that these offers are the parts of.
-fn judge(members: &[Member], offers: &[StoreOffer]) -> Result<u64> {
+/// Checks that the offers belong to one store, and returns its id.
+fn choose_store_id(members: &[Member], offers: &[StoreOffer]) -> Result<u64> {
     let phrase = |offer: &StoreOffer| {
         format!("offered the model {:?} and the format {:?}", offer.model, offer.format)
     };
@@ -223,7 +218,7 @@ fn judge(members: &[Member], offers: &[StoreOffer]) -> Result<u64> {
         return Err(Error::blaming(ErrorKind::Refused, &odd, text));
     }
     let first = &offers[0];
-    // With nothing stored there is nothing to lose, as after a kill while the pool first formed.
+    // With no shards there is nothing to lose, as after a kill during the first opening.
     if offers.iter().all(|offer| offer.highest_shard == 0) {
         let is_whole = first.store != 0 && offers.iter().all(|offer| offer.store == first.store);
         return Ok(if is_whole { first.store } else { first.fresh });
@@ -252,17 +247,15 @@ fn refuse(members: &[Member], reasons: impl Iterator<Item = Option<String>>) -> 
     let given = members.iter().zip(reasons).filter_map(|(&member, reason)| Some((member, reason?)));
     let (ranks, reasons): (Vec<_>, Vec<_>) =
         given.map(|(member, reason)| (member, format!("rank {member} declined: {reason}"))).unzip();
-    let more = if ranks.len() > MAX_REASONS {
-        format!("; and {} more", ranks.len() - MAX_REASONS)
-    } else {
-        String::new()
-    };
-    let message = reasons[..ranks.len().min(MAX_REASONS)].join("; ") + &more;
+    let mut message = reasons[..ranks.len().min(MAX_REASONS)].join("; ");
+    if ranks.len() > MAX_REASONS {
+        message += &format!("; and {} more", ranks.len() - MAX_REASONS);
+    }
     if ranks.is_empty() { Ok(()) } else { Err(Error::blaming(ErrorKind::Refused, &ranks, message)) }
 }
 
-fn prepare(mut own: Holdings, id: u64, rank: usize) -> Result<Holdings, Problem> {
-    own.directory.dedicate(id)?;
+fn prepare(mut own: Contents, id: u64, rank: usize) -> Result<Contents, Problem> {
+    own.directory.assign_to(id)?;
     if rank == 0 && own.index.as_ref().is_none_or(|index| index.totals.store != id) {
         let path = own.directory.index();
         let draft = own.directory.index().with_extension("draft");
