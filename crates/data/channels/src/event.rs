@@ -1,4 +1,4 @@
-//! What the channels need their owner to do about links.
+//! Events about links, which the engine must act on.
 
 use crate::{ChannelId, Way};
 use allrail_rail::LinkId;
@@ -8,24 +8,24 @@ use allrail_rail::LinkId;
 pub enum LinkEvent {
     /// Frames wait for this channel to get a link.
     NeedLink(ChannelId),
-    /// A link of this channel works, for the first time or after a silence.
+    /// A link of this channel works, for the first time or after it was silent.
     LinkUp(ChannelId, Way),
-    /// A link of this channel is silent. Another should be dialled beside it.
+    /// A link of this channel is silent. Another link should be dialled while this one stays open.
     LinkSilent(ChannelId, Way),
-    /// A link is gone. Its frames go on another.
+    /// A link is gone. Its frames are replayed on another link.
     LinkDown {
         /// Its channel.
         channel: ChannelId,
-        /// How it ran.
+        /// The link's rail and path.
         way: Way,
-        /// Whether it was carrying frames.
+        /// Whether the link was carrying frames.
         in_use: bool,
-        /// Whether it has been seen to carry long frames.
+        /// Whether the link has been seen to deliver long frames.
         has_carried_data: bool,
-        /// What the rail or the owner said.
+        /// The reason that the rail or the engine gave.
         cause: String,
     },
-    /// If this link is still there, it is to be fenced and then reported down.
+    /// Fence this link, if it still exists, and then report it down.
     Fence(LinkId, Reason),
     /// Frames have waited too long for this channel to get a link that works.
     NoPath(ChannelId),
@@ -34,12 +34,12 @@ pub enum LinkEvent {
 /// Why a link is to be fenced.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reason {
-    /// It is silent, and another is not.
+    /// The link is silent, and another link to that peer works.
     Silent,
-    /// The peer has given it up.
+    /// The peer has stopped using the link.
     Left,
-    /// A newer one has its path.
+    /// A newer link has taken the same path.
     Replaced,
-    /// There is a better one, or nothing left for it to relay.
+    /// A link of a better tier works, or this is a relay's leg whose other leg is gone.
     Needless,
 }

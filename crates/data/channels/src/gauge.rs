@@ -1,25 +1,25 @@
-//! What is on its way over one link, and how fast that link has been.
+//! Tracks the frames in flight on one link, and estimates that link's speed.
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
 /// A shorter frame shows more of the link's latency than of its speed, so it is not timed.
 pub const TIMED_BYTES: usize = 16 << 10;
-/// How much of the past counts after each timed frame.
+/// The weight that earlier measurements keep after each timed frame.
 const MEMORY: f32 = 31.0 / 32.0;
-/// A link that is too slow to get traffic is measured anew after this long. Each further time it rests
-/// twice as long, up to [`REST_FACTOR`] times as long as the measurement takes. So one bad
-/// measurement, as just after an outage, is soon corrected.
+/// A link that is too slow to get traffic is measured again after this long, so that one bad
+/// measurement is soon corrected. The pause doubles each time, up to [`REST_FACTOR`] times as long
+/// as the measurement takes.
 const REST: Duration = Duration::from_millis(200);
 const REST_FACTOR: f32 = 10.0;
-/// A shaped link lets a burst through after a rest, so this many fillers in a row may be fast by that alone.
+/// A rate-limited link lets a burst through after a pause, so this many fast fillers in a row are ignored.
 const BURST_FILLERS: u8 = 2;
-/// What a new link may have on its way. Each frame that arrives adds its size, since a burst can
-/// pass a shaped link much faster than a stream.
+/// The bytes that a new link may have in flight. The window grows only by what is delivered, since
+/// a burst can pass a rate-limited link much faster than a steady stream.
 const FIRST_WINDOW: u64 = 128 << 10;
 
 struct Flight {
-    /// `None` for a filler.
+    /// The frame's number, or `None` for a filler.
     number: Option<u64>,
     bytes: u32,
     timed: bool,
@@ -28,27 +28,27 @@ struct Flight {
 #[derive(Default)]
 pub struct Gauge {
     flights: VecDeque<Flight>,
-    /// How many flights have ended. Wraps.
+    /// How many frames have been delivered. Wraps.
     ended: u32,
     ended_when_asked: u32,
-    /// How many fillers in a row have measured it.
+    /// How many of the latest measurements in a row came from fillers.
     fillers: u8,
-    /// How many fillers in a row were too fast to be believed.
+    /// How many fillers in a row were ignored for being too fast.
     unconfirmed: u8,
-    /// The bytes of the flights.
+    /// The bytes in flight.
     pub backlog: u64,
     delivered: u64,
-    /// How many flights are timed, and since when the first has had the link to itself. With none,
-    /// when the last arrived.
+    /// How many frames in flight are timed.
     timed: u32,
+    /// When the timing of the oldest of them began. If none is in flight, when the last one arrived.
     since: Duration,
-    /// Lately: the bytes of timed flights, and the seconds that they took.
+    /// Decaying sums of the bytes of timed frames, and of the seconds that they took.
     bytes: f32,
     seconds: f32,
 }
 
 impl Gauge {
-    /// `now` is given for a flight that is to be timed.
+    /// Records a frame as in flight. It is timed if `now` is given.
     #[inline]
     pub fn depart(&mut self, number: Option<u64>, bytes: u64, now: Option<Duration>) {
         if let Some(now) = now {
@@ -59,19 +59,19 @@ impl Gauge {
         self.flights.push_back(Flight { number, bytes: bytes as u32, timed: now.is_some() });
     }
 
-    /// Whether the first flight is a frame numbered below `acked`.
+    /// Whether the oldest frame in flight is numbered below `acked`.
     #[inline]
     pub fn is_behind(&self, acked: u64) -> bool {
         self.flights.front().and_then(|flight| flight.number).is_some_and(|number| number < acked)
     }
 
-    /// Whether a flight is left of the first `seen` that the link ever had.
+    /// Whether the oldest frame in flight is among the first `seen` that were sent on this link.
     #[inline]
     pub fn is_short_of(&self, seen: u32) -> bool {
         seen.wrapping_sub(self.ended) as i32 > 0 && !self.flights.is_empty()
     }
 
-    /// Ends the first flight, and returns its frame's number.
+    /// Records the oldest frame in flight as delivered, and returns its number.
     #[inline]
     pub fn arrive(&mut self, clock: fn() -> Duration) -> Option<u64> {
         let Flight { number, bytes, timed } = self.flights.pop_front()?;
@@ -87,7 +87,7 @@ impl Gauge {
                 self.unconfirmed += 1;
             } else {
                 self.unconfirmed = 0;
-                // A filler follows a rest, after which the past says little.
+                // A filler follows a pause, so earlier measurements are out of date.
                 let memory = if is_filler { 0.0 } else { MEMORY };
                 self.fillers = if is_filler { self.fillers.saturating_add(1) } else { 0 };
                 self.bytes = self.bytes * memory + bytes as f32;
@@ -99,15 +99,15 @@ impl Gauge {
         number
     }
 
-    /// In how many seconds `bytes` more would have arrived, if the link has been measured. Time
-    /// without an answer counts against it, so a link that falls silent soon gets nothing more.
+    /// How long `bytes` more would take to arrive, or `None` if the link has not been measured. Time
+    /// without an answer raises the estimate, so a link that falls silent soon gets no more frames.
     pub fn forecast(&self, bytes: u64, now: Duration) -> Option<f32> {
         let waited = if self.timed > 0 { (now - self.since).as_secs_f32() } else { 0.0 };
         (self.bytes > 0.0)
             .then(|| (self.backlog + bytes) as f32 * (self.seconds + waited) / self.bytes)
     }
 
-    /// How much the link has lately carried in `time`.
+    /// How many bytes the link carries in `time`, at its recent speed.
     pub fn bytes_in(&self, time: Duration) -> u64 {
         (self.bytes / self.seconds * time.as_secs_f32()) as u64
     }
@@ -122,17 +122,17 @@ impl Gauge {
         self.timed == 0 && (self.unconfirmed > 0 || self.forecast(bytes, now).is_none_or(rested))
     }
 
-    /// Whether a flight has ended since this was last asked.
+    /// Whether a frame has been delivered since the last call of this method.
     pub fn has_delivered_since_asked(&mut self) -> bool {
         std::mem::replace(&mut self.ended_when_asked, self.ended) != self.ended
     }
 
-    /// Whether a timed frame has got through, and so long packets do.
+    /// Whether a timed frame has been delivered, which shows that long packets get through.
     pub fn has_carried_data(&self) -> bool {
         self.bytes > 0.0
     }
 
-    /// How much the link has shown that it can be trusted with.
+    /// How many bytes the link may have in flight, going by what it has delivered.
     pub fn window(&self) -> u64 {
         FIRST_WINDOW + self.delivered
     }

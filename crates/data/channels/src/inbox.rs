@@ -1,4 +1,4 @@
-//! What has come from one peer, and what it is owed in return.
+//! A channel's receiving side: which frames have arrived, and the acknowledgements and credit to send back.
 
 use crate::limits::MAX_REQUESTS_TO_SEND;
 use allrail_wire::{Header, widen};
@@ -6,17 +6,17 @@ use std::collections::BTreeSet;
 
 /// How far a frame may overtake one that is missing.
 pub const MAX_REORDER: u64 = 1 << 17;
-/// With no traffic to ride on, this many frames are acknowledged together.
+/// If no outgoing frame carries an acknowledgement, one is sent after this many frames.
 const ACK_EVERY: u64 = 1024;
 
 #[derive(Default)]
 pub struct Inbox {
-    /// Every frame below this number has come.
+    /// Every frame below this number has arrived.
     expected: u64,
-    /// Later frames that have come too.
+    /// The frames that have arrived out of order.
     ahead: BTreeSet<u64>,
     acked: u64,
-    /// Credit: taken by frames that came, freed since, and reported as free.
+    /// Totals of credit: used by arriving frames, freed here, and returned to the peer.
     charged: u64,
     freed: u64,
     refunded: u64,
@@ -25,7 +25,7 @@ pub struct Inbox {
 }
 
 impl Inbox {
-    /// Whether the frame has not come before.
+    /// Whether the frame has not arrived before.
     #[inline]
     pub fn is_new(&self, header: &Header) -> bool {
         let number = widen(header.number, self.expected);
@@ -55,7 +55,7 @@ impl Inbox {
         !self.ahead.is_empty()
     }
 
-    /// How many frames have come in an unbroken row.
+    /// How many frames have arrived without a gap.
     pub fn count(&self) -> u64 {
         self.expected
     }
@@ -88,7 +88,7 @@ impl Inbox {
         self.requests_to_send -= 1;
     }
 
-    /// Whether the peer needs news now, even if that takes a frame of its own.
+    /// Whether the peer needs an acknowledgement or credit now, even if that takes a frame of its own.
     #[inline]
     pub fn owes_ack(&self, window: u64) -> bool {
         self.freed - self.refunded > window / 4 || self.expected - self.acked >= ACK_EVERY
@@ -98,7 +98,7 @@ impl Inbox {
         self.acked < self.expected || self.refunded < self.freed
     }
 
-    /// Puts the news into an outgoing header.
+    /// Writes the acknowledgement and the returned credit into an outgoing header.
     #[inline]
     pub fn stamp(&mut self, header: &mut Header) {
         self.acked = self.expected;

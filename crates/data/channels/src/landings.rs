@@ -1,21 +1,21 @@
-//! Long payloads that a rail is still reading into place.
+//! Long payloads that a rail is still receiving.
 
 use crate::{Buffer, ChannelId, Channels, Lender, LinkEvent, Reason};
 use allrail_rail::LinkId;
 use allrail_wire::{Header, Kind};
 
-/// Where a rail is putting a payload.
+/// Where a rail is writing a payload that has not fully arrived.
 pub enum Landing {
     /// Straight into a call's buffer.
     Direct {
-        /// Whose buffer it is.
+        /// The call that owns the buffer.
         lender: Lender,
         /// The frame's number.
         number: u32,
-        /// A replay of that frame. It must wait until this link is fenced.
+        /// A replayed copy of the frame that came on another link. It waits until this link is fenced.
         parked: Option<(Header, Buffer)>,
     },
-    /// Into a buffer of the channels' own.
+    /// Into a buffer from the pool.
     Buffer(Buffer),
 }
 
@@ -26,14 +26,14 @@ impl Channels {
         self.link(link).landings.push_back(landing);
     }
 
-    /// The oldest payload on `link` is whole.
+    /// Removes and returns the oldest unfinished payload of `link`, which has now fully arrived.
     #[inline]
     pub fn end_landing(&mut self, link: LinkId) -> Option<Landing> {
         self.link(link).landings.pop_front()
     }
 
-    /// The link on which the frame with this header is landing straight in its destination, and
-    /// which of its landings that is.
+    /// Finds a link that is already receiving this frame straight into a call's buffer. Also
+    /// returns the frame's index among that link's unfinished payloads.
     #[inline]
     pub fn rival(&self, peer: ChannelId, header: &Header) -> Option<(LinkId, usize)> {
         let piece = header.kind == Kind::Eager as u8 || header.kind == Kind::Rendezvous as u8;
@@ -41,8 +41,8 @@ impl Channels {
         links.find_map(|link| Some((link.id, link.landing_of(header.number).filter(|_| piece)?)))
     }
 
-    /// Keeps the replay of a frame until its [`rival`](Self::rival) is fenced. The sender has left that
-    /// link, but its rail may yet write to the destination.
+    /// Holds a replayed frame until the link that [`rival`](Self::rival) found is fenced. The
+    /// sender has stopped using that link, but its rail may still write to the call's buffer.
     pub fn park(&mut self, (rival, index): (LinkId, usize), header: Header, payload: Buffer) {
         if let Landing::Direct { parked, .. } = &mut self.link(rival).landings[index] {
             *parked = Some((header, payload));

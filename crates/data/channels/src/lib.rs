@@ -1,7 +1,7 @@
 //! A reliable, flow-controlled stream of frames to each peer, whatever links carry it.
 //!
-//! Channels see to credit, acknowledgements, replay, striping and the watching of links. They know
-//! nothing of what the frames mean, and have no sockets, threads or clock of their own.
+//! Channels handle credit, acknowledgements, replay and striping, and detect silent links. They do not
+//! interpret frames, and have no sockets, threads or clock of their own. The engine drives them.
 #![allow(unsafe_code)]
 
 mod event;
@@ -40,40 +40,42 @@ use smallvec::SmallVec;
 use std::collections::VecDeque;
 use std::time::Duration;
 
-/// Names a stream of frames to one member. A member's own number is its main channel. It also has
-/// one for each rail, for messages that are pinned to it.
+/// Identifies a stream of frames to one peer. The main channel's id is the peer's member number.
+/// There is also one channel for each rail, for the messages that are pinned to that rail.
 pub type ChannelId = u32;
 
-/// The number that the channels' owner gives to a call.
+/// The number that the engine gives to a call.
 pub type CallId = u32;
 
-/// Says whose memory a frame refers to, so that it can be given back.
+/// Identifies the call whose buffer a zero-copy frame refers to, so that the buffer can be given back.
 #[derive(Clone, Copy, Debug)]
 pub struct Lender {
     /// The call.
     pub call: CallId,
-    /// Which part of it. Only the owner reads this.
+    /// Which part of the call. Only the engine interprets this.
     pub part: [u32; 2],
 }
 
 #[derive(Default)]
 struct Channel {
-    /// Places in the table of links, best first.
+    /// Indices into the table of links, best first.
     links: SmallVec<[u32; 4]>,
-    /// How many of those carry frames: the proven ones of the lowest tier.
+    /// How many of those links carry frames: the confirmed ones of the lowest tier.
     usable: usize,
-    /// Whether it has lost a link or has none that works, and nothing has got through since.
+    /// Whether the channel has lost a link or has none that works, and nothing has got through since.
     troubled: bool,
-    /// Whether it is to have a link though no frame waits for one.
+    /// Whether the channel should get a link even though no frame waits for one.
     wanted: bool,
-    /// Whether it has had or wanted a link.
+    /// Whether the channel has ever had or wanted a link.
     opened: bool,
-    /// Whether the peer has left, so that nothing is kept for it.
+    /// Whether the peer has left. No frames are kept for such a peer.
     closed: bool,
-    /// Whether it is in a list of channels to look at.
+    /// Whether the channel is in `Channels::listed`.
     listed: bool,
+    /// Whether the channel leads to this member itself.
     own: bool,
     log: Log,
+    /// Totals of credit: spent on eager frames, and returned by the peer.
     spent: u64,
     refunded: u64,
     requests_to_send: u32,
@@ -85,13 +87,13 @@ pub struct Channels {
     channels: Vec<Channel>,
     links: Slab<Link>,
     ids: Ids,
-    /// The channels that may have something to send: to others, and to this member itself.
+    /// The channels that may have something to send: first those to peers, then the loopback ones.
     listed: [VecDeque<ChannelId>; 2],
-    /// Every channel to another member that has been opened.
+    /// Every channel to a peer that has been opened.
     opened: Vec<monitor::Monitor>,
-    /// The time for which the links have been watched.
+    /// The total time that [`watch`](Self::watch) has counted.
     watched: Duration,
-    /// By rail, its place in this member's order of preference.
+    /// By rail, its position in this member's order of preference.
     preference: Vec<usize>,
     members: u32,
     epoch: u16,
@@ -105,7 +107,8 @@ pub struct Channels {
 }
 
 impl Channels {
-    /// The member's channels to itself have a link from the start, on one more rail than there is.
+    /// Creates the channels of member `me`. Its loopback channels get a link at once, on an extra
+    /// rail numbered `rails`.
     pub fn new(me: Member, members: u32, rails: usize, clock: fn() -> Duration) -> Self {
         let mut this = Self {
             channels: (0..members * (1 + rails as u32)).map(|_| Channel::default()).collect(),
@@ -141,13 +144,13 @@ impl Channels {
         self.memory.pool.limit_bytes = limits.pool_bytes;
     }
 
-    /// From now on the frames of any other epoch are dropped, requests to send among them.
+    /// Enters `epoch`. Frames of any other epoch are then dropped, including requests to send.
     pub fn enter(&mut self, epoch: u32) {
         self.epoch = epoch as u16;
         self.channels.iter_mut().for_each(|channel| channel.requests_to_send = 0);
     }
 
-    /// Starts the channels to a seat anew, if they were closed.
+    /// Resets the closed channels to a seat, for the seat's next member.
     pub fn reopen(&mut self, seat: Member) {
         for id in self.all().skip(seat as usize).step_by(self.members as usize) {
             let channel = &mut self.channels[id as usize];
@@ -191,14 +194,14 @@ impl Channels {
         &mut self.memory.pool
     }
 
-    /// A copy of `bytes` to send.
+    /// Copies `bytes` into a buffer from the pool, to be sent as a payload.
     #[inline]
     pub fn keep(&mut self, bytes: &[u8]) -> Source {
         self.memory.keep(bytes)
     }
 
-    /// The next lender whose memory no frame refers to any more, and whether its transfer was
-    /// completed. It was not if its link went down while the payload was landing.
+    /// The next call buffer that no frame refers to any more, and whether its transfer completed. A
+    /// transfer is incomplete if its link went down while the payload was being received.
     #[inline]
     pub fn next_returned(&mut self) -> Option<(Lender, bool)> {
         self.memory.returned.pop_front()
@@ -210,7 +213,7 @@ impl Channels {
         self.events.pop_front()
     }
 
-    /// Adds an event after those that wait.
+    /// Queues an event.
     pub fn raise(&mut self, event: LinkEvent) {
         self.events.push_back(event);
     }
@@ -231,7 +234,7 @@ impl Channels {
         self.totals[rail][1] += u64::from(bytes);
     }
 
-    /// Takes the credit for sending `len` bytes unasked, if there is enough.
+    /// Spends the credit for an eager frame of `len` bytes. Returns false if there is too little.
     #[inline]
     pub fn spend(&mut self, peer: ChannelId, len: usize) -> bool {
         let channel = &mut self.channels[peer as usize];
@@ -274,7 +277,8 @@ impl Channels {
         }
     }
 
-    /// Does what concerns only the link of a whole frame, and returns its channel and rail.
+    /// Updates a link's state for a frame that has fully arrived on it. Returns the link's channel
+    /// and rail.
     #[inline]
     pub fn hear(&mut self, id: LinkId, header: &Header) -> (ChannelId, usize) {
         let rail = self.link(id).way.rail;
@@ -308,14 +312,14 @@ impl Channels {
         (peer, rail)
     }
 
-    /// Whether a frame that is on its way is one that the engine has yet to see.
+    /// Whether an arriving frame is of this epoch, and is not a duplicate.
     #[inline]
     pub fn is_new(&self, peer: ChannelId, header: &Header) -> bool {
         header.epoch == self.epoch && self.channels[peer as usize].inbox.is_new(header)
     }
 
-    /// Does a whole frame's accounting. Returns its kind if it is still to be acted on. The engine
-    /// must [`consume`](Self::consume) such a frame in the end.
+    /// Does the channel's accounting for a frame that has fully arrived. Returns its kind if the
+    /// engine must act on it, and the engine must then [`consume`](Self::consume) it eventually.
     #[inline]
     pub fn admit(
         &mut self,
@@ -358,7 +362,7 @@ impl Channels {
         Ok(new.then_some(kind))
     }
 
-    /// An admitted frame no longer takes any room.
+    /// Frees the credit, or the place in the quota of requests to send, that an admitted frame held.
     #[inline]
     pub fn consume(&mut self, peer: ChannelId, header: &Header) {
         let inbox = &mut self.channels[peer as usize].inbox;
@@ -372,12 +376,12 @@ impl Channels {
         }
     }
 
-    /// Gives the memory of `call` back as early as possible.
+    /// Gives the buffers of `call` back as early as possible, by copying the frames that refer to them.
     pub fn withdraw(&mut self, call: CallId) {
         self.channels.iter_mut().for_each(|channel| channel.log.withdraw(call, &mut self.memory));
     }
 
-    /// Sends the acknowledgements that were waiting for other traffic to ride on.
+    /// Sends the acknowledgements that were waiting to be piggybacked on other frames.
     pub fn acknowledge_all(&mut self) {
         for index in 0..self.opened.len() {
             let peer = self.opened[index].channel;
@@ -390,7 +394,7 @@ impl Channels {
         }
     }
 
-    /// Owes the peer something on each link.
+    /// Schedules an acknowledgement on each of the channel's links.
     fn owe(&mut self, peer: ChannelId, due: Due) {
         self.channels[peer as usize]
             .links
@@ -411,7 +415,7 @@ impl Channels {
         members.into_iter().collect()
     }
 
-    /// The members to which frames are on their way, or wait to go.
+    /// The members for which frames are queued or in flight.
     pub fn sending_to(&self) -> std::collections::BTreeSet<Member> {
         let channels = self.opened.iter().map(|monitor| monitor.channel);
         let busy = channels.filter(|&peer| !self.channels[peer as usize].log.is_empty());

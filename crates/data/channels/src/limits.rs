@@ -3,25 +3,26 @@
 /// The most requests to send that one member may have made to another and not yet had cleared.
 pub const MAX_REQUESTS_TO_SEND: u32 = 65_536;
 
-/// The most that may be on its way over one of several links.
+/// The most bytes in flight on one of several striped links.
 pub(crate) const LINK_WINDOW_BYTES: u64 = 16 << 20;
 
-/// The most that may be on its way over a relayed link, and so wait in a relay.
+/// The most bytes in flight on a relayed link. This also bounds what waits in a relay.
 pub(crate) const RELAY_WINDOW_BYTES: u64 = 1 << 20;
 
-/// A relay closes a link of which it holds more. A frame may start just inside the window.
+/// A relay closes a link for which it holds more than this. It exceeds the window, since a frame
+/// may start just inside that.
 pub(crate) const RELAY_LIMIT_BYTES: u64 = 4 * RELAY_WINDOW_BYTES;
 
-/// How one rank's memory is spent. Every rank derives the same window.
+/// How one rank's memory budget is divided. Every rank derives the same window.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Limits {
-    /// How much each peer may send unasked.
+    /// Each peer's credit for eager frames.
     pub window_bytes: u64,
     /// How much may be held as copies for replay.
     pub replay_bytes: usize,
     /// How much freed memory is kept for reuse.
     pub pool_bytes: usize,
-    /// How much may be held of messages that no receive has asked for.
+    /// The size of the inbox, which holds messages for which no receive has been posted.
     pub hold_bytes: usize,
 }
 

@@ -9,49 +9,49 @@ use allrail_rail::LinkId;
 use std::collections::VecDeque;
 use std::time::Duration;
 
-/// A striped link's rail gets only this much ahead. What it has cannot move to another link that
-/// turns out to be free sooner.
+/// A striped link's rail is given only this much sending time's worth of frames. Frames that a rail
+/// has cannot move to another link that becomes free sooner.
 const UNSENT_TIME: Duration = Duration::from_millis(2);
 const LEAST_UNSENT_BYTES: u64 = 128 << 10;
 
-/// How a link runs.
+/// A link's rail, path and other fixed properties.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Way {
     /// The number of its rail.
     pub rail: usize,
-    /// Which of its channel's paths it takes. A newer link on that path replaces it.
+    /// Which of its channel's paths the link takes. A newer link on that path replaces it.
     pub path: u16,
-    /// Only the links of the lowest tier that has any are used.
+    /// A channel uses only the links of its lowest tier that has any.
     pub tier: u8,
     /// Higher for each later link of its channel.
     pub generation: u64,
-    /// Whether what is sent on it arrives unless the peer dies.
+    /// Whether a sent frame arrives unless the peer dies.
     pub lossless: bool,
-    /// The member that it goes to first, if that only passes it on.
+    /// The first relay, if the link is relayed.
     pub relay: Option<u32>,
 }
 
-/// How a link stands.
+/// Whether a link can be used.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LinkState {
-    /// Its far end has yet to answer, and may still give it up.
+    /// The peer has not answered on the link yet, and may still abandon it.
     Opening,
-    /// It can carry frames.
+    /// The link can carry frames.
     Working,
-    /// It has shown no sign of life for too long. It keeps its frames until another link takes over.
+    /// The link has shown no sign of life for too long. It keeps its frames until another link takes over.
     Silent,
 }
 
-/// What the peer is owed on one link.
+/// The acknowledgement that must be sent on one link. Each variant includes those before it.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Due {
     #[default]
     Nothing,
-    /// The channel's news, which any frame carries.
+    /// The `ack` and `credit` fields, which any frame can carry.
     News,
     /// An acknowledgement frame.
     Ack,
-    /// One that asks for an answer.
+    /// An acknowledgement frame that asks the peer to answer.
     Question,
 }
 
@@ -59,14 +59,15 @@ pub struct Link {
     pub id: LinkId,
     pub channel: ChannelId,
     pub way: Way,
-    /// Whether its far end has answered. It carries no frame before that.
+    /// Whether the peer has answered on this link. It carries no data before that.
     pub proven: bool,
-    /// Oldest first.
+    /// The payloads that the rail is still receiving, oldest first.
     pub landings: VecDeque<Landing>,
-    /// How many frames other than acknowledgements have come. Wraps.
+    /// How many frames other than acknowledgements have arrived. Wraps.
     pub seen: u32,
     pub due: Due,
-    /// One at a time, so that they cannot pile up behind a full socket.
+    /// Whether the rail has an acknowledgement. It gets one at a time, so none pile up behind a
+    /// full socket.
     pub ack_in_rail: bool,
     pub wants_filler: bool,
     pub gauge: Gauge,
@@ -104,14 +105,14 @@ impl Link {
         }
     }
 
-    /// How much may be on its way, if it shares its channel's traffic or goes through relays.
+    /// The most bytes in flight, if the link is striped or relayed.
     #[inline]
     pub fn window(&self) -> u64 {
         let most = if self.way.relay.is_some() { RELAY_WINDOW_BYTES } else { LINK_WINDOW_BYTES };
         self.gauge.window().min(most)
     }
 
-    /// Whether it could run dry unless it gets another frame.
+    /// Whether the link could go idle unless it gets another frame.
     pub fn wants_frames(&self) -> bool {
         self.unsent < LEAST_UNSENT_BYTES.max(self.gauge.bytes_in(UNSENT_TIME))
     }
@@ -121,7 +122,7 @@ impl Link {
         self.due = self.due.max(due);
     }
 
-    /// Where among the landings the frame with this number is, if it goes straight to its destination.
+    /// The index of frame number `frame` in `landings`, if it goes straight into a call's buffer.
     #[inline]
     pub fn landing_of(&self, frame: u32) -> Option<usize> {
         let is_it =
@@ -130,7 +131,7 @@ impl Link {
     }
 }
 
-/// Makes ids that tell a link's place in its table, and that are never used twice.
+/// Makes link ids. Each contains the link's index in its table, and none is used twice.
 #[derive(Default)]
 pub struct Ids(u64);
 

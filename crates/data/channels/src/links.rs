@@ -1,4 +1,4 @@
-//! How a channel's links come and go.
+//! Adds, ranks and removes a channel's links.
 
 use crate::link::{Due, Ids, Link, Way};
 use crate::monitor::Monitor;
@@ -7,20 +7,20 @@ use crate::{Landing, LinkEvent, LinkState, Reason};
 use allrail_rail::LinkId;
 use allrail_types::Member;
 
-/// The most links on one path whose far end has yet to answer.
+/// The most links on one path that the peer has not answered on yet.
 const MAX_OPENING: usize = 4;
 
 /// What is left of a link that is down.
 pub struct LostLink {
     /// Its channel.
     pub channel: ChannelId,
-    /// How it ran.
+    /// The link's rail and path.
     pub way: Way,
-    /// Whether it was carrying frames.
+    /// Whether the link was carrying frames.
     pub in_use: bool,
-    /// Whether it has been seen to carry long frames.
+    /// Whether the link has been seen to deliver long frames.
     pub has_carried_data: bool,
-    /// The payloads that it had not finished reading.
+    /// The payloads that had not fully arrived.
     pub landings: Vec<Landing>,
 }
 
@@ -36,7 +36,7 @@ impl Channels {
         self.links().map(|link| (link.id, link.channel, link.way.rail))
     }
 
-    /// A channel's links, best first, and how each stands.
+    /// A channel's links and their states, best first.
     pub fn links_of(&self, peer: ChannelId) -> impl Iterator<Item = (LinkId, Way, LinkState)> {
         self.links_in(peer).map(|link| (link.id, link.way, link.state()))
     }
@@ -52,7 +52,7 @@ impl Channels {
         self.has_link(id).then(|| self.link(id).way.rail)
     }
 
-    /// Part of a frame has come on a link, which shows that it lives.
+    /// Notes that part of a frame has arrived on a link, which shows that the link works.
     #[inline]
     pub fn hear_part(&mut self, id: LinkId) {
         self.link(id).watchdog.heard = true;
@@ -67,13 +67,13 @@ impl Channels {
         self.opened.iter().flat_map(|monitor| self.links_in(monitor.channel))
     }
 
-    /// Best first.
+    /// A channel's links, best first.
     #[inline]
     pub(crate) fn links_in(&self, peer: ChannelId) -> impl Iterator<Item = &Link> + Clone {
         self.channels[peer as usize].links.iter().map(|&place| &self.links[place as usize])
     }
 
-    /// Whether the peer has left, so that nothing is kept for it.
+    /// Whether the peer has left. No frames are kept for such a peer.
     pub fn is_closed(&self, peer: ChannelId) -> bool {
         self.channels[peer as usize].closed
     }
@@ -84,7 +84,7 @@ impl Channels {
         }
     }
 
-    /// Counts the channel as waiting for a link until it has one, though no frame does.
+    /// Marks the channel as needing a link until it has one, even though no frame waits.
     pub fn want(&mut self, peer: ChannelId) {
         self.open(peer);
         self.channels[peer as usize].wanted = true;
@@ -102,7 +102,8 @@ impl Channels {
         if !link.proven {
             link.owe(Due::Question);
         }
-        // The far end may be using one that has yet to answer here, so only a surplus is closed.
+        // The peer may already use a link that is unconfirmed here, so close one only if there are
+        // too many.
         let opening =
             self.links_in(peer).filter(|other| other.way.path == way.path && !other.proven);
         let oldest = opening.clone().min_by_key(|other| other.way.generation);
@@ -114,7 +115,7 @@ impl Channels {
         id
     }
 
-    /// Has the links closed that were on the path of `way` before it.
+    /// Asks to fence the older links on the same path as `way`.
     pub(super) fn replace_older(&mut self, peer: ChannelId, way: Way) {
         for &place in &self.channels[peer as usize].links {
             let link = &self.links[place as usize];
@@ -124,7 +125,7 @@ impl Channels {
         }
     }
 
-    /// Takes back all that a link had. It must be fenced.
+    /// Removes a fenced link, and queues its unacknowledged frames for replay.
     pub fn link_down(&mut self, id: LinkId) -> LostLink {
         let link = self.links.remove(Ids::place(id));
         let channel = &mut self.channels[link.channel as usize];
@@ -156,7 +157,7 @@ impl Channels {
         (0..self.opened.len()).for_each(|index| self.rank_links(self.opened[index].channel));
     }
 
-    /// Works out which links are to be used.
+    /// Sorts a channel's links, and decides which of them carry frames.
     pub(super) fn rank_links(&mut self, peer: ChannelId) {
         let channel = &mut self.channels[peer as usize];
         let links = &mut self.links;
@@ -179,7 +180,7 @@ impl Channels {
         }
     }
 
-    /// Stops sending to one member, or to all, for good. Those links must be fenced.
+    /// Stops sending to one member, or to all, for good. Their links must already be fenced.
     pub fn close(&mut self, only: Option<Member>) {
         let (first, stride) = only.map_or((0, 1), |member| (member, self.members));
         for peer in self.all().skip(first as usize).step_by(stride as usize) {

@@ -1,4 +1,4 @@
-//! The frames for one peer that may still have to be sent, or sent again.
+//! A channel's sending side: the frames that are still to be sent, or may have to be replayed.
 
 use crate::inbox::MAX_REORDER;
 use crate::pool::{Buffer, Pool, capacity};
@@ -9,33 +9,33 @@ use std::collections::VecDeque;
 
 /// The memory that a frame refers to.
 pub enum Source {
-    /// It has no payload.
+    /// The frame has no payload.
     None,
-    /// A call's piece.
+    /// A piece in a call's own buffer, sent zero-copy.
     Piece {
-        /// Where it lies.
+        /// The piece's bytes.
         span: Span,
-        /// Whose it is.
+        /// The call that owns the buffer.
         lender: Lender,
-        /// What it would be replayed from.
+        /// What a replay would read.
         replay: Replay,
     },
-    /// Memory of the channels' own.
+    /// A copy in a buffer from the pool.
     Copy(Buffer),
 }
 
-/// What all logs share.
+/// The memory that the logs of all channels share.
 #[derive(Default)]
 pub struct Memory {
     pub pool: Pool,
     /// The bytes that replay copies may still take.
     pub replay_bytes: isize,
-    /// Those whose memory no frame refers to any more, and whether their transfer was completed.
+    /// The call buffers that no frame refers to any more, and whether their transfers completed.
     pub returned: VecDeque<(Lender, bool)>,
 }
 
 impl Memory {
-    /// A payload of the channels' own.
+    /// Copies `bytes` into a buffer from the pool, and counts it against `replay_bytes`.
     #[inline]
     pub fn keep(&mut self, bytes: &[u8]) -> Source {
         self.replay_bytes -= capacity(bytes.len()) as isize;
@@ -48,9 +48,9 @@ impl Memory {
 pub enum Replay {
     /// The call's buffer, which the call gets back when the piece is acknowledged.
     Loan,
-    /// A copy, so that the call gets it back once it is sent.
+    /// A copy, so that the call gets its buffer back as soon as the piece is sent.
     Copy,
-    /// The same, if there is room for a copy by then.
+    /// A copy if there is room for one once the piece is sent, and otherwise the call's buffer.
     CopyIfRoom,
 }
 
@@ -59,9 +59,9 @@ struct Entry {
     source: Source,
     /// The link that it was last given to.
     link: Option<LinkId>,
-    /// Whether it needs no replay: it is acknowledged, or went on a lossless link.
+    /// Whether the frame needs no replay, because it is acknowledged or went on a lossless link.
     safe: bool,
-    /// Whether a rail has it, or a message to one.
+    /// Whether a rail has the frame, or the frame is on its way to a rail.
     in_rail: bool,
 }
 
@@ -78,13 +78,13 @@ impl Entry {
         }
     }
 
-    /// Gives back whatever a replay does not need. The rail must not have the entry.
+    /// Replaces the call's buffer with a copy, if `replay` allows that. No rail may have the entry.
     #[inline]
     fn detach(&mut self, memory: &mut Memory) {
         if let Source::Piece { span, replay, .. } = self.source
             && (replay == Replay::Copy || (replay == Replay::CopyIfRoom && memory.replay_bytes > 0))
         {
-            // SAFETY: the piece is on loan until `release`.
+            // SAFETY: the call keeps the piece valid and unchanged until `release`.
             let copy = memory.keep(unsafe { span.bytes() });
             self.release(memory);
             self.source = copy;
@@ -99,7 +99,7 @@ pub struct Log {
     first: u64,
     /// The number of the first entry that no link has had.
     cursor: u64,
-    /// Entries whose links were lost.
+    /// The entries to replay, because their links were lost.
     again: VecDeque<u64>,
     /// The peer has every frame below this number.
     pub acked: u64,
@@ -116,7 +116,7 @@ impl Log {
         self.acked == self.end()
     }
 
-    /// Whether nothing waits to be sent, or to be known to have arrived.
+    /// Whether no frame waits to be sent or acknowledged.
     pub fn is_empty(&self) -> bool {
         self.entries.is_empty()
     }
@@ -150,7 +150,7 @@ impl Log {
         self.entry(number).map(|entry| (number, entry.header.len as usize))
     }
 
-    /// Hands the frame that [`peek`](Self::peek) showed to `link`, and says whose piece it is.
+    /// Hands the frame that [`peek`](Self::peek) showed to `link`. Also returns the call whose piece it is.
     #[inline]
     pub fn take(
         &mut self,
@@ -182,7 +182,8 @@ impl Log {
         (transfer, call)
     }
 
-    /// The rail has finished with a frame. Copying only now keeps it off the peer's critical path.
+    /// The rail has finished with a frame. The replay copy is made only here, so it does not delay
+    /// the peer.
     #[inline]
     pub fn sent(&mut self, number: u32, lossless: bool, memory: &mut Memory) {
         let Some(entry) = self.entry(widen(number, self.first)) else { return };
@@ -219,7 +220,7 @@ impl Log {
         Ok(())
     }
 
-    /// `link` is fenced: whatever it may have lost will go again on another.
+    /// Queues for replay the frames that `link` may have lost. The link must be fenced.
     pub fn rewind(&mut self, link: LinkId, memory: &mut Memory) {
         for (number, entry) in (self.first..).zip(&mut self.entries) {
             if entry.link.take_if(|had| *had == link).is_some() {
@@ -235,7 +236,7 @@ impl Log {
         self.retire();
     }
 
-    /// Nothing more will be sent. Every link must be fenced.
+    /// Drops every frame. All of the channel's links must be fenced.
     pub fn abandon(&mut self, memory: &mut Memory) {
         let end = self.end();
         self.first = end;
@@ -244,8 +245,8 @@ impl Log {
         self.entries.drain(..).for_each(|mut entry| entry.release(memory));
     }
 
-    /// Ends the loans of `call` as early as possible. Its frames still go, from copies, so that
-    /// numbers and credit stay in step.
+    /// Gives the buffers of `call` back as early as possible. Its frames are still sent, from
+    /// copies, so that both ends agree on frame numbers and credit.
     pub fn withdraw(&mut self, call: CallId, memory: &mut Memory) {
         for entry in &mut self.entries {
             match &mut entry.source {

@@ -1,7 +1,7 @@
-//! Watches each channel's links: which to ask, which to leave, and whether any path is left.
+//! Watches each channel's links: which to ping, which to close, and whether any path is left.
 //!
-//! A silent link is left only for another that is doing better. Without one it stays, since TCP is
-//! still retrying on it, and the owner is asked to dial beside it.
+//! A silent link is closed only if another link to that peer works. Otherwise it stays open, since TCP is
+//! still retrying on it, and a [`LinkEvent::LinkSilent`] asks for another link to be dialled.
 
 use crate::link::{Due, Ids, Link, LinkState};
 use crate::watchdog::Situation;
@@ -11,8 +11,8 @@ use allrail_rail::{Health, LinkId};
 use allrail_types::Timeout;
 use std::time::Duration;
 
-/// For how long after its last frame a channel's several links are still watched. Both ends then find a
-/// dead link at the same time, rather than each when it next sends.
+/// A channel with several links is watched for this long after its last frame. Both ends then find
+/// a dead link at the same time, rather than each when it next sends.
 const WARMTH: Duration = Duration::from_secs(2);
 /// A relayed link has at least this many of its own timeouts to get a frame acknowledged.
 const RELAYED_TIMEOUTS: u32 = 4;
@@ -22,21 +22,21 @@ const REPORT_PERIOD: Duration = Duration::from_millis(100);
 /// How long links may be silent.
 #[derive(Clone, Copy, Debug)]
 pub struct LinkTimeouts {
-    /// The silence after which a link is under suspicion. It is asked for an answer after a quarter of
-    /// that.
+    /// How long a link may show no sign of life before it counts as silent. It is pinged after a
+    /// quarter of that.
     pub silence: Timeout,
     /// How long frames may wait with no link that works.
     pub no_path: Duration,
 }
 
-/// What is remembered of one channel between looks.
+/// What the monitor remembers of one channel between ticks.
 #[derive(Default)]
 pub struct Monitor {
     pub channel: ChannelId,
     frames: u64,
     acked: u64,
     warmth: Duration,
-    /// How long nothing has got through, since its links began to give trouble.
+    /// How long the channel has been stalled.
     stalled: Duration,
 }
 
@@ -47,20 +47,20 @@ impl Monitor {
 }
 
 impl Channels {
-    /// The links that their rails should be asked about before the next look, each with its rail.
+    /// The links whose health should be fetched from their rails before the next tick, each with its rail.
     pub fn links_to_check(&self) -> Vec<(usize, LinkId)> {
         let wanted = self.links.iter().filter(|(_, link)| link.watchdog.wants_health());
         wanted.map(|(_, link)| (link.way.rail, link.id)).collect()
     }
 
-    /// Takes what a link's rail knows of it.
+    /// Records a link's health, as its rail reports it.
     pub fn observe(&mut self, id: LinkId, health: Health) {
         if self.has_link(id) {
             self.link(id).watchdog.observe(health);
         }
     }
 
-    /// Asks for an answer at once on the proven links that `picks` picks, and suspects them if none comes.
+    /// Pings the confirmed links that `picks` selects. They count as silent unless an answer comes soon.
     pub(crate) fn doubt(&mut self, peer: ChannelId, picks: impl Fn(&Link) -> bool) {
         for &place in &self.channels[peer as usize].links {
             let link = &mut self.links[place as usize];
@@ -72,18 +72,18 @@ impl Channels {
         self.list(peer);
     }
 
-    /// The peer cannot get through on its links up to this `generation`. They count as silent unless
-    /// something comes on them soon.
+    /// Handles the peer's report that it cannot get through on its links up to this `generation`.
+    /// Those links count as silent unless something arrives on them soon.
     pub fn doubt_up_to(&mut self, peer: ChannelId, generation: u64) {
         self.doubt(peer, |link| link.way.generation <= generation);
     }
 
-    /// Whether nothing has got through to the peer since its links began to give trouble.
+    /// Whether the channel has lost a link or has none that works, and nothing has got through since.
     pub fn is_stalled(&self, peer: ChannelId) -> bool {
         self.channels[peer as usize].troubled
     }
 
-    /// Lets `elapsed` pass. Returns whether there is still anything to watch.
+    /// Advances the watchdogs by `elapsed`: one tick. Returns whether there is still anything to watch.
     pub fn watch(&mut self, elapsed: Duration, timeouts: LinkTimeouts) -> bool {
         self.watched += elapsed;
         let mut watching = false;
@@ -159,7 +159,7 @@ impl Channels {
         watching
     }
 
-    /// Returns whether there are links that may yet have to be left.
+    /// Asks to fence the links that another link outdoes. Returns whether some links carry no frames.
     fn leave_worse_links(&mut self, peer: ChannelId) -> bool {
         let channel = &self.channels[peer as usize];
         let links = || channel.links.iter().map(|&place| &self.links[place as usize]);
@@ -182,18 +182,18 @@ impl Channels {
         channel.usable < channel.links.len()
     }
 
-    /// Returns whether the channel is in trouble.
+    /// Reports a channel that has had no working link for too long. Returns whether the channel is stalled.
     fn look_for_a_path(&mut self, index: usize, elapsed: Duration, limit: Duration) -> bool {
         let monitor = &mut self.opened[index];
         let channel = &mut self.channels[monitor.channel as usize];
         let mut links = channel.links.iter().map(|&place| &self.links[place as usize]);
         let has_link = links.clone().any(|link| link.state() == LinkState::Working);
-        // No kernel vouches for a relayed link, and its acknowledgements queue behind the peer's data.
-        // So it gets several of its own timeouts, which follow those queues.
+        // TCP's acknowledgements reach only the first relay, and the peer's own queue behind its
+        // data. So a relayed link gets several of its own timeouts, which grow with those queues.
         let relayed = links.clone().filter(|link| link.way.relay.is_some());
         let limit =
             relayed.map(|link| RELAYED_TIMEOUTS * link.watchdog.limit()).fold(limit, Duration::max);
-        // A new link proves nothing: it may pass its handshake and no more.
+        // A new link is no progress: it may pass its handshake and nothing more.
         let has_moved = std::mem::replace(&mut monitor.acked, channel.log.acked)
             != channel.log.acked
             || links.any(|link| link.proven && link.watchdog.is_flowing);
@@ -208,7 +208,7 @@ impl Channels {
         channel.troubled
     }
 
-    /// The far end of a new link has answered, so the link may carry frames.
+    /// The peer has answered on a new link, so the link may carry frames.
     #[cold]
     pub(super) fn prove(&mut self, id: LinkId) {
         let link = &mut self.links[Ids::place(id)];

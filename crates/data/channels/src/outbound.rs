@@ -9,7 +9,7 @@ use allrail_rail::{LinkId, Span, Transfer};
 use allrail_wire::{Header, Kind};
 use std::time::Duration;
 
-/// What measures a link that has no traffic of its own.
+/// The payload of a filler frame, which measures a link that has no traffic of its own.
 static FILLER: [u8; 64 << 10] = [0; _];
 /// A shorter frame takes the preferred link, unless that would take twice as long as the best.
 const SMALL_BYTES: usize = 4 << 10;
@@ -79,7 +79,8 @@ impl Channels {
         Some((link.way.rail, transfer, call))
     }
 
-    /// A link gets no frame before it has been measured, so a slow one never holds up a call.
+    /// Picks the link for a frame. An unmeasured link gets no long frame, so a slow one never holds
+    /// up a call.
     fn fastest(&mut self, peer: ChannelId, len: usize, now: Duration) -> Option<u32> {
         let channel = &self.channels[peer as usize];
         let usable = &channel.links[..channel.usable];
@@ -93,7 +94,8 @@ impl Channels {
                 usable.iter().filter_map(forecast).find(will_do).map_or(usable[0], |link| link.0),
             );
         }
-        // A slower link takes the frame if it would be done before the best had sent all that wait.
+        // A slower link takes the frame if it would deliver it before the best link had sent all
+        // waiting frames.
         let limit =
             self.links[best?.0 as usize].gauge.forecast(channel.log.waiting() * cost(len), now)?;
         let will_do =

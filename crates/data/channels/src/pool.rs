@@ -4,7 +4,7 @@ use allrail_rail::Span;
 use std::alloc::Layout;
 use std::ptr::NonNull;
 
-/// Aligned memory of a fixed address. Spans point into it while it moves, which a `Box` forbids.
+/// Aligned memory at a fixed address. It is no `Box`, since spans point into it while the owner moves.
 pub struct Buffer {
     start: NonNull<u8>,
     len: usize,
@@ -44,8 +44,8 @@ pub struct Pool {
     classes: [Vec<Buffer>; 32],
     held_bytes: usize,
     pub(crate) limit_bytes: usize,
-    /// The longest scratch space that a call has used. It would seldom fit in beside the others,
-    /// and fresh pages take longer to map than the call takes.
+    /// The longest scratch buffer that a call has used. It is kept outside `limit_bytes`, where it
+    /// would seldom fit, because mapping fresh pages takes longer than the call.
     scratch: Option<Buffer>,
 }
 

@@ -1,7 +1,7 @@
 //! Passes frames on between two members that have no link to each other.
 //!
-//! Each such link has two links of its own here, called legs. A relay reads no header and keeps
-//! nothing for a replay: when one leg breaks it closes the other, and the two ends take it from there.
+//! For each relayed link, a relay has two ordinary links, called legs. It reads no header and keeps nothing
+//! for a replay. When one leg breaks the relay closes the other, and the two ends fail over.
 
 use crate::limits::{RELAY_LIMIT_BYTES, cost};
 use crate::link::Ids;
@@ -14,7 +14,7 @@ use std::collections::VecDeque;
 /// Set in the ids of legs.
 const LEG: u64 = 1 << 63;
 
-/// Whether a link is one side of a relayed one.
+/// Whether a link is a relay's leg.
 #[inline]
 pub fn is_leg(id: LinkId) -> bool {
     id.0 & LEG != 0
@@ -25,12 +25,13 @@ struct Leg {
     rail: usize,
     other: Option<LinkId>,
     landing: Option<Buffer>,
-    /// The payloads that it has yet to send, and the cost of all its unsent frames.
+    /// The payloads that wait to be sent on this leg.
     unsent: VecDeque<Buffer>,
+    /// The cost in credit of all its unsent frames.
     held_bytes: u64,
 }
 
-/// The links that this member passes on for others.
+/// The links that this member relays for others.
 #[derive(Default)]
 pub struct Relays {
     legs: Slab<Leg>,
@@ -39,7 +40,7 @@ pub struct Relays {
 }
 
 impl Relays {
-    /// Adds two legs on these rails, each of which gets what comes on the other.
+    /// Adds two legs on these rails. Frames that arrive on either are sent on the other.
     pub fn splice(&mut self, rails: [usize; 2]) -> [LinkId; 2] {
         let ids = rails.map(|rail| {
             let id = LinkId(self.ids.next(self.legs.vacant_key()).0 | LEG);
@@ -84,17 +85,17 @@ impl Relays {
         self.legs.get(Ids::place(id)).filter(|leg| leg.id == id).map(|leg| leg.rail)
     }
 
-    /// Room for a payload of `len` bytes that is coming on a leg.
+    /// A buffer for a payload of `len` bytes that is arriving on a leg.
     pub fn place(&mut self, id: LinkId, len: usize, pool: &mut Pool) -> Span {
         self.leg(id).landing.insert(pool.take(len)).span()
     }
 
-    /// That payload, which is whole.
+    /// Takes the buffer from [`place`](Self::place), once the payload has fully arrived.
     pub fn landed(&mut self, id: LinkId) -> Option<Buffer> {
         self.leg(id).landing.take()
     }
 
-    /// Passes on a frame that came on leg `from`. Returns false if its sender is past its window.
+    /// Forwards a frame that came on leg `from`. Returns false if its sender has exceeded its window.
     pub fn pass(&mut self, from: LinkId, header: &Header, payload: Option<Buffer>) -> bool {
         let Some(link) = self.leg(from).other else { return true };
         let leg = self.leg(link);
@@ -105,13 +106,13 @@ impl Relays {
         let memory = payload.as_ref().map_or(Span::EMPTY, Buffer::span);
         leg.held_bytes += cost(memory.len());
         leg.unsent.extend(payload.filter(|_| !memory.is_empty()));
-        // A rail may drop an acknowledgement's payload, and the next must not look for it.
+        // A rail may drop an acknowledgement's payload, so the next rail must get the actual length.
         let header = Header { len: memory.len() as u32, ..*header };
         self.outgoing.push_back((rail, Transfer { link, header, memory }));
         true
     }
 
-    /// Frames with a payload leave in order.
+    /// Frees a frame that a leg has sent. Frames with a payload are sent in order.
     pub fn sent(&mut self, id: LinkId, header: &Header, pool: &mut Pool) {
         let leg = self.leg(id);
         leg.held_bytes -= cost(header.len as usize);
@@ -121,14 +122,14 @@ impl Relays {
             .for_each(|buffer| pool.give(buffer));
     }
 
-    /// Stops passing frames between a leg and the other, which it returns if that is still there.
+    /// Stops forwarding between a leg and its partner. Returns the partner, if it still exists.
     pub fn part(&mut self, id: LinkId) -> Option<LinkId> {
         let other = self.leg(id).other.take()?;
         self.leg(other).other = None;
         Some(other)
     }
 
-    /// The same, forgetting the leg, which must be fenced.
+    /// Does the same as [`part`](Self::part), and removes the leg, which must be fenced.
     pub fn down(&mut self, id: LinkId) -> Option<LinkId> {
         let other = self.part(id);
         self.legs.remove(Ids::place(id));

@@ -1,48 +1,49 @@
-//! Decides whether one link is silent. That is only a suspicion: what follows is the channel's business.
+//! Decides whether one link is silent. The channel's monitor decides what to do about that.
 
 use allrail_rail::Health;
 use allrail_types::Timeout;
 use std::time::Duration;
 
-/// No measurement stretches a link's timeout further.
+/// The most that measurements can stretch a link's timeout to.
 const LONGEST_LIMIT: Duration = Duration::from_secs(30);
-/// A channel's only link is asked for an answer less and less often, but at least this often.
+/// A channel's only link is pinged less and less often, but at least this often.
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 /// Slack that is not renewed shrinks to about a third in this time.
 const SLACK_MEMORY: Duration = Duration::from_secs(30);
 
-/// What the watchdog needs to know of its link at one look.
+/// What the watchdog needs to know of its link at one tick.
 pub struct Situation {
-    /// The time that all looks have seen pass, and how much of it since the last.
+    /// The time that all ticks have counted, and the time since the last tick.
     pub now: Duration,
     pub elapsed: Duration,
     pub timeout: Timeout,
     /// Whether there is any reason to expect an answer.
     pub is_watched: bool,
-    /// Whether frames are on their way over it, and none has arrived since the last look.
+    /// Whether frames are in flight, and none has been delivered since the last tick.
     pub is_stuck: bool,
-    /// Whether this member has yet to give a question to the rail.
+    /// Whether a ping is due, but has not been given to the rail yet.
     pub is_behind: bool,
     pub is_relayed: bool,
-    /// Whether it is its channel's only link.
+    /// Whether the link is its channel's only one.
     pub is_alone: bool,
 }
 
 #[derive(Default)]
 pub struct Watchdog {
-    /// Whether bytes have come since the last look.
+    /// Whether bytes have arrived since the last tick.
     pub heard: bool,
-    /// How long the peer has not answered, and at what length of that to ask it next.
+    /// How long the peer has not answered, and the value of that at which to ping next.
     unanswered: Duration,
     ask_at: Duration,
-    /// While a question is open, how long there has been no sign of life.
+    /// While a ping is unanswered, how long there has been no sign of life.
     silence: Option<Duration>,
-    /// While the peer doubts the link, how long nothing has come since it said so.
+    /// If the peer has reported that it cannot get through, how long nothing has arrived since.
     doubt: Option<Duration>,
-    /// What the rail said last, what it has said since the last look, and whether the former is from
-    /// this silence.
+    /// The rail's report that later ones are compared with.
     health: Option<Health>,
+    /// The rail's report since the last tick.
     fresh: Option<Health>,
+    /// Whether `health` was taken during the present silence.
     is_recent: bool,
     /// What slow answers and false alarms have added to the timeout.
     slack: Duration,
@@ -50,19 +51,20 @@ pub struct Watchdog {
     /// When the link last showed that it works.
     pub alive_at: Duration,
     first_answer_at: Option<Duration>,
-    /// Whether the last look showed that data is getting through.
+    /// Whether the last tick showed that data is getting through.
     pub is_flowing: bool,
     pub is_silent: bool,
     is_excused: bool,
 }
 
 impl Watchdog {
-    /// For a link that replaces this one. Its path works after all, so the alarm may have been false.
+    /// The watchdog for a link that replaces this one. The path works after all, so a silence may
+    /// have been a false alarm, and the new link gets a longer timeout.
     pub fn successor(&self) -> Self {
         Self { slack: if self.is_silent { 2 * self.limit } else { self.slack }, ..Self::default() }
     }
 
-    /// Whether the rail should be asked about the link before the next look.
+    /// Whether the link's health should be fetched from the rail before the next tick.
     pub fn wants_health(&self) -> bool {
         self.health.is_some() && self.silence.is_some()
     }
@@ -87,12 +89,12 @@ impl Watchdog {
         self.is_silent || self.doubt.is_some()
     }
 
-    /// Whether it waits for something to happen.
+    /// Whether the watchdog is waiting for a sign of life.
     pub fn is_waiting(&self) -> bool {
         self.silence.is_some() || self.doubt.is_some()
     }
 
-    /// Counts any silence from now, since it was not this link's own.
+    /// Counts any silence from zero again, because this link was not its cause.
     pub fn excuse(&mut self) {
         self.silence = self.silence.map(|_| Duration::ZERO);
         self.is_excused = true;
@@ -103,12 +105,12 @@ impl Watchdog {
         self.is_overdue() && !other.is_in_doubt() && now - other.alive_at <= self.limit / 2
     }
 
-    /// Lets time pass. Returns whether to ask the peer for an answer.
+    /// Lets time pass. Returns whether to ping the peer.
     pub fn look(&mut self, situation: &Situation) -> bool {
         let Situation { now, elapsed, .. } = *situation;
         let heard = std::mem::take(&mut self.heard);
         let fresh = self.fresh.take();
-        // What comes in shows nothing of the way out, so where the rail knows better, it decides.
+        // Incoming bytes do not show that outgoing ones arrive, so prefer the rail's acknowledgements.
         let has_acknowledgements = self.health.is_some() && !situation.is_relayed;
         let is_answered = heard && !(has_acknowledgements && situation.is_stuck);
         self.slack =
@@ -172,13 +174,13 @@ impl Watchdog {
         let Some((before, health)) = self.health.zip(fresh) else { return };
         let has_moved = health.acknowledged != before.acknowledged;
         let was_recent = std::mem::replace(&mut self.is_recent, true);
-        // Retransmissions into a silence must not pass for a lossy link.
+        // Retransmissions during a silence must not stretch the timeout, as those on a lossy link do.
         if has_moved || !was_recent {
             self.health = Some(health);
             self.set_limit(situation.timeout);
         }
         if is_direct && !health.is_waiting {
-            // All has arrived, and it is the peer's program that is slow.
+            // The peer's kernel has acknowledged everything, so it is the peer's program that is slow.
             self.silence = None;
             self.is_flowing = true;
         } else if has_moved && health.is_waiting {

@@ -1,14 +1,15 @@
-//! Long copies: through the cache, or around it, so that the lines they overwrite need not first be read.
+//! Long copies, with ordinary or streaming stores. Streaming stores bypass the cache, so the lines
+//! that they overwrite need not be read first.
 
 use crate::LINE_BYTES;
 
 /// Below this, the C library copies with vectors on every CPU.
 const LONG_BYTES: usize = 2048;
 
-/// Copies `from` through the cache.
+/// Copies `from` with ordinary stores.
 ///
 /// # Safety
-/// `to` must be writable for `from.len()` bytes, and apart from `from`.
+/// `to` must be writable for `from.len()` bytes, and must not overlap `from`.
 #[inline]
 pub unsafe fn copy(to: *mut u8, from: &[u8]) {
     // SAFETY: the caller's promise.
@@ -21,18 +22,18 @@ pub unsafe fn copy(to: *mut u8, from: &[u8]) {
     }
 }
 
-/// Copies `from` around the cache, on CPUs for which there is a way.
+/// Copies `from` with streaming stores, on CPUs that have them.
 ///
 /// # Safety
-/// `to` must be writable for `from.len()` bytes, and apart from `from`. Nothing may touch those before
-/// this thread has called [`end_streams`].
+/// `to` must be writable for `from.len()` bytes, and must not overlap `from`. Nothing may touch the
+/// written bytes before this thread has called [`end_streams`].
 #[inline]
 pub unsafe fn stream(to: *mut u8, from: &[u8]) {
     // SAFETY: the caller's promise.
     unsafe { by_lines::<true>(to, from) }
 }
 
-/// Orders all that this thread has streamed before what it does next.
+/// A fence that orders this thread's streaming stores before whatever it does next.
 #[inline]
 pub fn end_streams() {
     #[cfg(target_arch = "x86_64")]
@@ -44,7 +45,7 @@ pub fn end_streams() {
 
 /// glibc may copy with `rep movsb`, which AMD's CPUs run several times slower at some pairs of addresses.
 fn memcpy_may_be_slow() -> bool {
-    // Only they have this feature, and the answer is cached.
+    // Only AMD's CPUs have this feature, and std caches the answer.
     #[cfg(target_arch = "x86_64")]
     return is_x86_feature_detected!("sse4a");
     #[cfg(not(target_arch = "x86_64"))]
@@ -67,7 +68,7 @@ unsafe fn by_lines<const STREAMS: bool>(to: *mut u8, from: &[u8]) {
     }
 }
 
-/// Copies a first part of `from` to the aligned `to`, and returns its length.
+/// Copies whole cache lines of `from` to the aligned `to`. Returns how many bytes it copied.
 #[cfg(target_arch = "x86_64")]
 #[inline]
 unsafe fn lines<const STREAMS: bool>(to: *mut u8, from: &[u8]) -> usize {

@@ -1,14 +1,14 @@
-//! Tells the CPU what to keep in its cache, and what not to.
+//! Prefetches, and copies that can bypass the cache.
 #![allow(unsafe_code)]
 
 mod copy;
 
 pub use copy::{copy, end_streams, stream};
 
-/// The unit in which caches hold memory.
+/// The size of a cache line.
 pub const LINE_BYTES: usize = 64;
 
-/// Starts to fetch the lines of `len` bytes at `start`, on CPUs for which there is a way. Any address will do.
+/// Prefetches `len` bytes at `start` on x86-64, and does nothing elsewhere. Any address is safe.
 #[inline]
 pub fn prefetch<T>(start: *const T, len: usize) {
     for at in (0..len).step_by(LINE_BYTES) {

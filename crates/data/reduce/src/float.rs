@@ -5,7 +5,7 @@ use crate::isa::Isa;
 use crate::op::combine;
 use allrail_types::Complex;
 
-/// A float whose NaNs can be made to agree.
+/// A float that has one canonical NaN.
 pub(crate) trait Canonical {
     /// Replaces any NaN with the positive quiet one: CPUs differ in which they produce.
     fn canonical(self) -> Self;
@@ -16,7 +16,7 @@ macro_rules! float {
         impl Canonical for $type {
             #[inline(always)]
             fn canonical(self) -> Self {
-                // Chosen among integers, because the compiler may take one NaN for another.
+                // Select between integers, because the compiler may replace one NaN with another.
                 Self::from_bits(if self.is_nan() { $nan } else { self.to_bits() })
             }
         }
@@ -31,13 +31,13 @@ macro_rules! float {
         combine!($type, |a, b| {
             Sum => a + b,
             Product => a * b,
-            // The two choices differ only for zeros and NaN. Their or is then -0, or a NaN.
+            // `one` and `other` differ only for zeros and NaN. Their bitwise or is then -0, or a NaN.
             Min => {
                 let one = if a < b { a } else { b };
                 let other = if b < a { b } else { a };
                 <$type>::from_bits(one.to_bits() | other.to_bits())
             },
-            // Likewise, but the sign is their and.
+            // As for `Min`, but the sign bit is their bitwise and.
             Max => {
                 let one = if a > b { a } else { b };
                 let other = if b > a { b } else { a };

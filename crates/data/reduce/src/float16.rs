@@ -15,7 +15,7 @@ impl Stored for bf16 {
         map(block, |x| f32::from_bits(u32::from(x.to_bits()) << 16))
     }
 
-    /// In integers, since the instruction of AVX-512 flushes subnormals.
+    /// Uses integer arithmetic, since AVX-512's conversion instruction flushes subnormals.
     #[inline(always)]
     fn narrow<const N: usize>(_: impl Isa, block: [f32; N]) -> [Self; N] {
         map(block, |x| Self::from_bits(shift_to_nearest_even(x.canonical().to_bits(), 16) as u16))
@@ -42,7 +42,7 @@ const EXTRA_BITS: u32 = 13;
 /// The difference between their exponents' biases, in the place of an `f32`'s exponent.
 const REBIAS: u32 = (127 - 15) << 23;
 const SMALLEST_NORMAL: f32 = 1.0 / 16384.0;
-/// Floats just above this lie as far apart as the subnormals of `f16`.
+/// The `f32` values just above this are spaced like the subnormals of `f16`.
 const SUBNORMAL_BASE: f32 = 0.5;
 
 #[inline(always)]

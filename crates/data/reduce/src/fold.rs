@@ -1,4 +1,4 @@
-//! The one loop, which every instruction set compiles for every type and op.
+//! The reduction loop. It is compiled for every instruction set, element type and op.
 //!
 //! It works on fixed-size arrays, which the compiler keeps in vector registers. A plain loop over
 //! pointers would get an overlap check, and fall back to scalar code when reducing in place.
@@ -11,9 +11,9 @@ use std::sync::atomic::{Ordering, compiler_fence};
 /// A compiled [`fold`]: destination, first source, other sources, bytes and forms.
 pub(crate) type Entry = unsafe fn(*mut u8, *const u8, &[*const u8], usize, &Operands);
 
-/// How an element lies in memory. Every bit pattern must be a valid value.
+/// An element type as it is stored in memory. Every bit pattern must be a valid value.
 pub(crate) trait Stored: Copy {
-    /// The form in which it is accumulated.
+    /// The type in which it is accumulated.
     type Wide: Copy;
     /// The largest finite value of a float that is narrower than `Wide`.
     const LARGEST: f64 = f64::MAX;
@@ -74,8 +74,8 @@ pub(crate) struct Task<'a, I> {
 }
 
 impl<I: Isa> Task<'_, I> {
-    /// Long blocks, then short ones, then single elements. A last block that overlapped the one
-    /// before it would, in place, reduce some elements twice.
+    /// Reduces long blocks, then short ones, then single elements. The tail is not done as a block
+    /// that overlaps the one before, since in place that would reduce some elements twice.
     #[inline(always)]
     unsafe fn run<T: Stored, O: Combine<T::Wide>, const LONG: usize, const SHORT: usize>(self) {
         // SAFETY: the caller's promise, and each sweep starts where the last one ended.

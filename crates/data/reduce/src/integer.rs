@@ -53,8 +53,8 @@ macro_rules! integers {
 }
 integers!(u8, i8, u16, i16, u32, i32, u64, i64);
 
-/// Vectors have no integer division. That of a float with more digits than the dividend never
-/// rounds up to the next integer, so it truncates to the exact quotient.
+/// Vector units have no integer division, so this divides floats. A float with more digits than the
+/// dividend never rounds the quotient up to the next integer, so truncating gives the exact result.
 macro_rules! divide_as_float {
     ($float:ty: $($type:ty),*) => {$(
         impl Divide for $type {
@@ -75,8 +75,8 @@ impl Divide for u64 {
     /// are rounded: remainders are integers below 2⁵³, so the result is exact.
     #[inline(always)]
     fn divide(self, divisor: u32) -> Self {
-        // Floats near these lie 1 apart, so adding one rounds to an integer, which the low bits
-        // then hold. AVX2 has no other conversion for 64-bit integers.
+        // Floats near these constants lie 1 apart. So adding one of them rounds to an integer,
+        // which the low bits then hold. AVX2 has no other conversion for 64-bit integers.
         const UNSIGNED: f64 = (1u64 << 52) as f64;
         const SIGNED: f64 = (3u64 << 51) as f64;
         let float = |digit: u64| f64::from_bits(UNSIGNED.to_bits() | digit) - UNSIGNED;

@@ -1,8 +1,8 @@
 //! Means.
 //!
-//! An integer mean is the wrapped sum, divided once. A sum of floats may overflow where their mean
-//! fits. So a partial mean of floats is stored as its sum divided by a power of two: the least that
-//! is not below its number of inputs. That division is exact, unless the quotient is subnormal.
+//! An integer mean is the wrapped sum, divided once. A sum of floats may overflow even though their
+//! mean fits. So a partial mean of floats is stored as its sum divided by its number of inputs,
+//! rounded up to a power of two. That division is exact, unless the quotient is subnormal.
 
 use crate::Form;
 use crate::fold::{Stored, Task, map};

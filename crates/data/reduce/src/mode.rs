@@ -27,7 +27,7 @@ impl Drop for Restore {
     }
 }
 
-/// All of MXCSR but the flags that record exceptions. By default it only masks them.
+/// All bits of MXCSR except the flags that record exceptions. By default only the exception masks are set.
 #[cfg(target_arch = "x86_64")]
 const MODE_BITS: u64 = 0xffc0;
 #[cfg(target_arch = "x86_64")]

@@ -1,6 +1,6 @@
 //! What the buffers of one step of a reduction hold.
 
-/// What one buffer holds: an input, or the partial result of several.
+/// What one buffer holds: one rank's input, or the partial result of several inputs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Form {
     /// How many ranks' inputs are in it.

@@ -1,16 +1,16 @@
-//! Reduces many buffers of 16-bit floats along the balanced tree, in one pass over each.
+//! Reduces many buffers of 16-bit floats along the balanced tree, reading each buffer once.
 //!
-//! Partial results take twice the room of the buffers. Made a little at a time, they never leave the
-//! first-level cache.
+//! Partial results are `f32`, and so twice as long as the buffers. They are computed a part at a
+//! time, so they never leave the first-level cache.
 
 use crate::{Form, Kernel, Operands};
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
-/// So much of each source is reduced at a time.
+/// How much of each source is reduced at a time. This sizes the stack buffers for partial results.
 const PART_BYTES: usize = 1024;
 
-/// A buffer of the kernel's own type.
+/// One source of the tree, with elements of the kernel's type.
 #[derive(Clone, Copy, Debug)]
 pub struct Leaf {
     /// Its first byte.
@@ -32,9 +32,12 @@ struct Part<'a> {
 }
 
 impl Kernel {
-    /// Reduces these `bytes` of the `leaves` into `dst`, for a group of `ranks`. Leaves in even places
-    /// are combined with those in odd places, and each of these sets in the same way. The bits are
-    /// those that [`apply`](Self::apply) gives for the same steps with wide partial results.
+    /// Reduces this range of `bytes` of the `leaves` into `dst`, for a group of `ranks`. The range
+    /// may have any length.
+    ///
+    /// The leaves at even indices are combined with those at odd indices, and each of these sets is
+    /// reduced in the same way. The result has the same bits as [`apply`](Self::apply) gives for
+    /// the same steps with wide partial results.
     ///
     /// # Safety
     ///
@@ -66,7 +69,7 @@ impl Part<'_> {
             let first = first + half * stride;
             if first + 2 * stride < self.leaves.len() {
                 let room = rooms[half].0.as_mut_ptr().cast::<u8>();
-                // SAFETY: the caller's promise, and a room holds a wide part.
+                // SAFETY: the caller's promise, and a `Partial` holds one wide part.
                 (room.cast_const(), unsafe { self.reduce(first, 2 * stride, room) })
             } else {
                 let Leaf { start, inputs } = self.leaves[first];
@@ -75,7 +78,7 @@ impl Part<'_> {
         });
         let result = Form { inputs: first.inputs + rest.inputs, wide: stride > 1 };
         let operands = Operands { first, rest, result, ranks: self.ranks };
-        // SAFETY: the caller's promise, and each room that is read was filled above.
+        // SAFETY: the caller's promise, and each partial result that is read was computed above.
         unsafe { self.kernel.apply(into, &[left, right], self.len, &operands) };
         result
     }

@@ -4,8 +4,8 @@ use crate::{Action, Combine, Region, Schedule, Space, Step};
 use allrail_types::Rank;
 use rustc_hash::FxHashMap;
 
-/// Collects one rank's actions in program order. Only memory orders them: a step waits for the
-/// earlier ones that write what it touches or read what it writes, and all else may overlap.
+/// Collects one rank's actions in program order. Only memory orders the steps: a step waits for the earlier
+/// steps that write what it touches, or that read what it writes. All other steps may overlap.
 #[derive(Default)]
 pub(crate) struct Builder {
     schedule: Schedule,
@@ -30,7 +30,7 @@ pub(crate) struct Incoming {
     pub peer: Rank,
     /// How many ranks' inputs are in it.
     pub inputs: u32,
-    /// Whether it is the result of earlier steps at this level, within hosts or across them.
+    /// Whether it is the result of earlier steps at the same level: within hosts, or across them.
     pub is_partial: bool,
     /// Whether it is the left operand.
     pub first: bool,
@@ -47,7 +47,7 @@ impl Builder {
         Self { widens, ..Self::default() }
     }
 
-    /// Room for a partial result: `spare` if that is of the right width, and else fresh.
+    /// Space for a partial result: `spare` if that has the right width, and otherwise new blocks.
     pub fn partial(&mut self, like: Region, spare: Option<Region>) -> Region {
         match spare {
             Some(spare) if spare.is_wide() == self.widens => spare,
@@ -130,7 +130,8 @@ impl Builder {
         self.schedule
     }
 
-    /// The part of the input that `region` is a copy of. Whatever reads that need not wait for the copy.
+    /// The part of the input that `region` is a copy of, if any. A send from there need not wait
+    /// for the copy.
     fn original(&self, region: Region) -> Option<Region> {
         let writer = |cell| self.cells.get(&cell)?.writer;
         let step = writer((region.space, region.at))?;

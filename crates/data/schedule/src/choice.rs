@@ -10,14 +10,14 @@ use std::sync::Arc;
 /// each host to every other.
 const MOST_BALANCED_HOSTS: u32 = 64;
 
-/// The links of a job, as agreed at start-up.
+/// The kinds of link in a job, as agreed at start-up.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Networks {
     /// Between ranks that share memory.
     pub within: Network,
     /// Between all others.
     pub across: Network,
-    /// How many cores all ranks take turns on, if they are on one host.
+    /// How many cores the ranks share, if all are on one host.
     pub cores: Option<u32>,
 }
 
@@ -51,7 +51,7 @@ impl Networks {
         if hosts.count() == 1 { &self.within } else { &self.across }
     }
 
-    /// The recipe for `call`, which depends on nothing that ranks may differ in.
+    /// The recipe for `call`. It depends only on what all ranks agree on.
     pub fn choose(&self, call: &Call, hosts: &Arc<Hosts>, deterministic: bool) -> Result<Recipe> {
         let pattern = Pattern::from(call.operation);
         let ranks = hosts.size();
@@ -59,7 +59,7 @@ impl Networks {
         check(call, pattern, order == Order::ByRank)?;
         let widens = match order {
             Order::Balanced => !call.custom && matches!(call.dtype, DType::F16 | DType::BF16),
-            // Partial means are scaled down, and small ones would underflow in so narrow a range.
+            // Partial means are scaled down, and small ones would underflow in `f16`.
             Order::Any => (call.dtype, call.op) == (DType::F16, Some(Op::Mean)),
             Order::ByRank => false,
         };
@@ -147,8 +147,8 @@ impl Networks {
         ([within.0, across.0], passes * within.1 + across.1)
     }
 
-    /// The cheapest hierarchy that keeps to the balanced tree. Either one rank leads each host,
-    /// which gathers along a binomial tree, or all ranks share that work, pairwise at both levels.
+    /// The cheaper of two hierarchies that keep to the balanced tree. In the first, each host reduces to
+    /// one leader along a binomial tree. In the second, all ranks share that work, pairwise at both levels.
     fn balanced_levels(&self, load: Load, hosts: &Hosts, is_one_piece: bool) -> [Algorithm; 2] {
         let level = |ranks| Load { ranks, sharing: 1, cores: None, ..load };
         let shared_cost = self.within.cost(level(hosts.widest()), Pairwise)

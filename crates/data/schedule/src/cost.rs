@@ -3,7 +3,7 @@
 use crate::{Order, Pattern};
 use allrail_types::Algorithm::{self, *};
 
-/// What the model knows of one kind of link. It uses only integers, so every rank chooses alike.
+/// The model of one kind of link. It uses only integers, so that every rank makes the same choice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Network {
     /// The time that a message takes, whatever its size. Half of it is the sender's own work.
@@ -14,7 +14,7 @@ pub struct Network {
     pub reduce_ns_per_kib: u64,
     /// The longest message.
     pub piece_bytes: usize,
-    /// The most links between two ranks. Only neighbours in the ring are sure to have just one.
+    /// The most links on the path between two ranks. Only neighbours in the ring are sure to need just one.
     pub hops: u32,
     /// Whether a ring is to send in only one direction.
     pub one_way: bool,
@@ -28,11 +28,11 @@ pub(crate) struct Load {
     /// Whether partial results take twice the bytes.
     pub widens: bool,
     pub ranks: u32,
-    /// In the whole of the larger buffer.
+    /// The size of the larger of the call's buffers.
     pub bytes: u64,
     /// How many ranks share one host's link.
     pub sharing: u32,
-    /// How many cores they have, if that is fewer than ranks.
+    /// How many cores the ranks share, if there are fewer cores than ranks.
     pub cores: Option<u32>,
 }
 
@@ -51,9 +51,10 @@ impl Load {
     }
 }
 
-/// What it takes to give a core to another rank.
+/// The cost of a context switch between ranks that share a core.
 const SWITCH_NS: u128 = 2000;
-/// A root has a link to every rank, and each takes memory.
+/// The most ranks for which shared cores make `centralized` a candidate. Its root needs memory for
+/// a link to each.
 const MOST_AROUND_A_ROOT: u32 = 16;
 
 impl Network {
@@ -83,19 +84,20 @@ impl Network {
         } else {
             1
         };
-        // Only neighbours keep out of each other's way: in a ring one rank of a host talks to the next.
+        // Only a ring avoids contention for a host's link, since one rank of each host talks to the
+        // next host.
         let crowding = if algorithm == Ring || n == 2 { 8 } else { 9 * u128::from(load.sharing) };
         let reduces =
             matches!(load.pattern, Pattern::AllReduce | Pattern::Reduce | Pattern::ReduceScatter);
-        // Those between pass on the traffic of all others, beside their own.
+        // Relays forward the traffic of other ranks as well as their own.
         let hops = if algorithm == Ring { 1 } else { u128::from(self.hops) };
         passes * (steps * hops + messages) * 512 * u128::from(self.latency_ns)
             + passes * moved * u128::from(self.transfer_ns_per_kib) * crowding * hops / 8
             + moved * u128::from(self.reduce_ns_per_kib) * u128::from(reduces)
     }
 
-    /// The cost of an all-reduce whose ranks take turns on `cores`: what counts is the work of all of
-    /// them, and that every step waits for its turn.
+    /// The cost of an all-reduce whose ranks share `cores`. It counts the work of all ranks
+    /// together, and the time that each step waits for a core.
     fn crowded_cost(&self, load: Load, algorithm: Algorithm, cores: u128) -> u128 {
         let n = u128::from(load.ranks);
         let log = u128::from(load.ranks.next_power_of_two().ilog2());
@@ -113,21 +115,22 @@ impl Network {
         steps * 1024 * SWITCH_NS * n / cores + 8 * work / eighths
     }
 
-    /// Whether a broadcast is so short and its group so small that the root sends to all itself. That
-    /// costs about as much as a tree, and no rank waits for one that is late or has exited.
+    /// Whether a broadcast is so short, and its group so small, that the root should send to every
+    /// rank itself. That costs about as much as a tree, and no rank waits for another that is late
+    /// or has exited.
     fn is_direct(&self, load: Load) -> bool {
         load.bytes <= 1024 && (3..=8).contains(&load.ranks) && self.hops == 1
     }
 
-    /// `asked`, or the cheapest if that is automatic, and its cost.
+    /// The `asked` algorithm, or the cheapest if `asked` is `Auto`, and its cost.
     pub(crate) fn best(&self, load: Load, asked: Algorithm) -> (Algorithm, u128) {
         let cores = load.cores.filter(|_| load.pattern == Pattern::AllReduce);
         let by_rank = load.order == Order::ByRank;
-        // Two operands give the same bits in any order. With more, a ring leaves the balanced tree.
+        // Two operands give the same bits in any order. With more, a ring departs from the balanced tree.
         let long = if load.order == Order::Balanced && load.ranks > 2 { Pairwise } else { Ring };
         let candidates: &[_] = match load.pattern {
             _ if asked != Auto => &[asked],
-            // Two ranks that swap their inputs can each fold both, which saves a step.
+            // Two ranks that exchange their inputs can each reduce both, which saves a step.
             Pattern::AllReduce if by_rank && load.ranks == 2 => &[RecursiveDoubling, Pairwise],
             Pattern::AllReduce | Pattern::Reduce if by_rank => &[Centralized, Pairwise],
             Pattern::ReduceScatter if by_rank => &[Pairwise],
@@ -138,7 +141,7 @@ impl Network {
             Pattern::Broadcast if self.is_direct(load) => &[Centralized],
             Pattern::Reduce | Pattern::Broadcast | Pattern::AllGather => &[RecursiveDoubling, long],
             Pattern::ReduceScatter => &[RecursiveHalving, long],
-            // The root handles every block whatever the tree, so relays would only add steps.
+            // The root handles every block in any tree, so intermediate ranks would only add steps.
             Pattern::Gather | Pattern::Scatter => &[Centralized],
             Pattern::AllToAll | Pattern::Send | Pattern::Receive => &[Pairwise],
         };

@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 pub struct Position {
     /// Any label that is the same for the members of one host.
     pub host: u32,
-    /// Its place in the job's ring.
+    /// The member's position in the job's ring.
     pub place: u32,
 }
 
@@ -16,11 +16,11 @@ pub struct Position {
 /// groups.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Hosts {
-    /// Each host's ranks. Both are in the order of the ring.
+    /// Each host's ranks. The hosts and their ranks are both in ring order.
     pub(crate) ranks: Vec<Vec<Rank>>,
-    /// Each rank's host, and its position there.
+    /// Each rank's host, and its local rank: its index among that host's ranks.
     pub(crate) seats: Vec<(u32, u32)>,
-    /// The ranks in the order of the ring, and each rank's position in that.
+    /// The ranks in ring order, and each rank's position in that order.
     pub(crate) ring: Vec<Rank>,
     pub(crate) places: Vec<u32>,
 }
@@ -31,7 +31,7 @@ impl Hosts {
         Self::positioned((0..).zip(labels).map(|(place, host)| Position { host, place }))
     }
 
-    /// Takes the seat of each rank in turn.
+    /// Takes the position of each rank in turn.
     pub fn positioned(seats: impl IntoIterator<Item = Position>) -> Self {
         let given: Vec<_> = seats.into_iter().collect();
         let mut ring: Vec<Rank> = (0..given.len() as Rank).collect();
@@ -62,7 +62,7 @@ impl Hosts {
         Self::new(self.seats.iter().map(|&(host, _)| host))
     }
 
-    /// The rank in `seat` on each host. A host with fewer ranks counts round again.
+    /// Each host's rank with this local rank. On a host with fewer ranks, the index wraps round.
     pub(crate) fn leaders(&self, seat: u32) -> Vec<Rank> {
         self.ranks.iter().map(|ranks| ranks[seat as usize % ranks.len()]).collect()
     }

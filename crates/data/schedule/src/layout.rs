@@ -9,9 +9,9 @@ const ALIGN_ELEMENTS: usize = 64;
 /// How many elements a call has.
 #[derive(Clone, Copy, Debug)]
 pub enum Counts<'a> {
-    /// In each rank's block if it has such blocks, and else in all.
+    /// The count of each rank's block, or the total if the operation has no block for each rank.
     Even(usize),
-    /// In each block of the input, and of the output. They differ only in an all-to-all.
+    /// The count of each block of the input, and of the output. The two differ only in an all-to-all.
     Uneven(&'a [usize], &'a [usize]),
 }
 
@@ -21,12 +21,13 @@ enum Cut {
     Split { total_bytes: usize, segment_bytes: usize },
     /// The caller's blocks, of this many bytes. A segment is a slice of each.
     Even(usize),
-    /// The same, with where each block of the input and the output starts, and the last ends.
+    /// The caller's uneven blocks. For the input and the output: the start of each block, and the
+    /// end of the last.
     Uneven([Vec<usize>; 2]),
 }
 
-/// Maps a segment's blocks to bytes. There is always a segment, so that even an empty call is
-/// compared between ranks.
+/// Maps a segment's blocks to bytes. There is at least one segment, so that ranks compare their
+/// descriptions even for an empty call.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Layout {
     cut: Cut,

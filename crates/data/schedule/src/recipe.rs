@@ -1,4 +1,4 @@
-//! What names a group's schedules.
+//! The parameters from which a group's schedules are built.
 
 use crate::{Counts, Hosts, Layout, Schedule};
 use allrail_types::{Algorithm, Operation, Rank};
@@ -36,7 +36,7 @@ impl From<Operation> for Pattern {
             O::AllToAll | O::AllToAllUneven => Self::AllToAll,
             O::Send => Self::Send,
             O::Receive => Self::Receive,
-            // A barrier is an all-reduce of nothing: even that needs a message from every rank.
+            // A barrier is an all-reduce of no elements, which still needs a message from every rank.
             _ => Self::AllReduce,
         }
     }
@@ -58,8 +58,8 @@ pub enum Order {
     /// Whichever suits the algorithm.
     Any,
     /// Along the *balanced tree* within each host, and then across hosts. That tree combines the
-    /// members in even places with those in odd places, and each of these sets in the same way.
-    /// Members are in rank order, and hosts in that of their lowest ranks.
+    /// members at even indices with those at odd indices, and reduces each of these sets in the
+    /// same way. Members are in rank order. Hosts are in the order of their lowest ranks.
     Balanced,
     /// From rank 0 up, in one step on the block's owner.
     ByRank,
@@ -70,14 +70,14 @@ pub enum Order {
 pub struct Recipe {
     /// How data moves.
     pub pattern: Pattern,
-    /// The algorithm within and across hosts, neither automatic nor hierarchical. Without `hosts`,
-    /// both are the same.
+    /// The algorithms within hosts and across hosts. Neither is `Auto` or `Hierarchical`. Without
+    /// `hosts`, both are the same.
     pub levels: [Algorithm; 2],
-    /// The layout that a hierarchical algorithm follows. It has at least two hosts.
+    /// The hosts of a hierarchical algorithm. There are at least two.
     pub hosts: Option<Arc<Hosts>>,
     /// The order of a ring that is neither hierarchical nor in rank order.
     pub ring: Option<Arc<Hosts>>,
-    /// Whether a ring all-reduce spreads each result on in the direction in which it was reduced.
+    /// Whether a ring all-reduce sends each result onward in the direction in which it was reduced.
     pub one_way: bool,
     /// The size of the group.
     pub ranks: u32,
@@ -85,7 +85,7 @@ pub struct Recipe {
     pub root: Rank,
     /// The order of a reduction.
     pub order: Order,
-    /// Whether partial results of 16-bit floats are held and sent as `f32`. A host's total is not.
+    /// Whether partial results of 16-bit floats are held and sent as `f32`. A host's total stays 16-bit.
     pub widens: bool,
     /// Whether neighbouring blocks are neighbours in memory, and short enough to go as one message.
     pub contiguous: bool,
@@ -108,18 +108,16 @@ impl Recipe {
         }
     }
 
-    /// The algorithm that it stands for.
+    /// The algorithm that this recipe runs.
     pub fn algorithm(&self) -> Algorithm {
         if self.hosts.is_some() { Algorithm::Hierarchical } else { self.levels[0] }
     }
 
-    /// The schedule of `rank`. Its messages do not depend on `in_place`, so ranks may differ in it.
-    /// A message's one peer is rank 0.
     pub fn schedule(&self, rank: Rank, in_place: bool) -> Schedule {
         crate::algorithms::build(self, rank, self.is_in_place(rank, in_place))
     }
 
-    /// Only a reduce's root has an output to be in place in.
+    /// Whether `rank` runs in place. In a reduce only the root can, since no other rank has an output.
     pub(crate) fn is_in_place(&self, rank: Rank, asked: bool) -> bool {
         asked && (self.pattern != Pattern::Reduce || rank == self.root)
     }
@@ -165,8 +163,9 @@ impl Recipe {
             _ => (0..self.ranks).collect(),
         };
         if self.pattern == Pattern::Reduce {
-            // The results fill the link to the root's host, so no inputs go there. Of two hosts
-            // one has to send all its data either way, and then that is the only traffic.
+            // The results fill the link to the root's host, so no block is completed there. With
+            // two hosts, one must send all its data anyway. Completing the blocks on the root's
+            // host makes that the only traffic.
             let at_root = self.leaders() <= 2;
             owners.retain(|&owner| (host(owner) == host(self.root)) == at_root);
         }
@@ -186,7 +185,7 @@ impl Recipe {
         }
     }
 
-    /// In blocks.
+    /// The length of the longest message, in ordinary blocks.
     pub(crate) fn widest_message(&self) -> usize {
         // The centre of a centralized reduce-scatter leaves the last step to each block's owner.
         let sends_partials = match self.pattern {
@@ -205,15 +204,15 @@ impl Recipe {
         width * blocks as usize
     }
 
-    /// At least the room that any rank needs for scratch and wide blocks, in ordinary blocks.
+    /// An upper bound on any rank's scratch and wide blocks, in ordinary blocks.
     pub(crate) fn most_scratch(&self) -> usize {
         let ranks = self.ranks as usize;
         let blocks = self.blocks() as usize;
         let rounds = ranks.ilog2() as usize + 2;
         let hosts = self.leaders() as usize;
         let is_flat_star = self.hosts.is_none() && is_star(self.levels[0]);
-        // In a balanced order, the centre of a star keeps half of its operands until others come, and
-        // all of them if they are 16-bit floats.
+        // In balanced order, the centre of a star holds half of its operands until the others
+        // arrive. It holds all of them if they are 16-bit floats.
         let waiting = match &self.hosts {
             _ if self.order != Order::Balanced => 0,
             Some(layout) if is_star(self.levels[0]) => hosts * (layout.widest() as usize + 1),
@@ -234,7 +233,7 @@ impl Recipe {
             Pattern::Reduce => blocks,
             _ => return 1,
         };
-        // Each may need a wide block beside its own, and a hierarchy one for each level.
+        // Each partial result may also need a wide block. A hierarchy needs one for each level.
         let width = if self.widens { 3 + 2 * usize::from(self.hosts.is_some()) } else { 1 };
         partials * width + waiting
     }

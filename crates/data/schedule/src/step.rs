@@ -1,4 +1,4 @@
-//! The instruction set.
+//! The instructions that schedules are made of.
 
 use allrail_types::Rank;
 use smallvec::SmallVec;
@@ -10,9 +10,9 @@ pub enum Space {
     Input,
     /// Where the result goes.
     Output,
-    /// Room for elements of the call's type, private to one segment.
+    /// Working space for elements of the call's type, private to one segment.
     Scratch,
-    /// The same for partial results of 16-bit floats, as `f32`. Its blocks are twice as long.
+    /// Working space for partial results of 16-bit floats, held as `f32`. Its blocks are twice as long.
     Wide,
 }
 
@@ -25,12 +25,12 @@ pub struct Region {
     pub at: u32,
     /// How many blocks.
     pub blocks: u32,
-    /// The first of the call's blocks that it holds, which decides its length.
+    /// Which of the call's blocks the first block holds. That decides the region's length in bytes.
     pub holds: u32,
 }
 
 impl Region {
-    /// `blocks` of its blocks, after the first `skip`.
+    /// The `blocks` blocks that follow the first `skip`.
     pub fn part(self, skip: u32, blocks: u32) -> Self {
         debug_assert!(skip + blocks <= self.blocks);
         Self { at: self.at + skip, holds: self.holds + skip, blocks, ..self }
@@ -69,11 +69,11 @@ pub enum Action {
     Send { peer: Rank, slot: u16, from: Region },
     /// Receives message `slot` of those that come from `peer`.
     Receive { peer: Rank, slot: u16, into: Region, combine: Option<Combine> },
-    /// Reduces `sources` from left to right. `inputs` counts those in the first source, and in each
-    /// of the others.
+    /// Reduces `sources` from left to right. `inputs` is how many ranks' inputs are in the first
+    /// source, and in each of the others.
     Reduce { sources: Vec<Region>, into: Region, inputs: [u32; 2] },
     /// Reduces 16-bit floats along the balanced tree, with partial results as `f32`. No region is
-    /// wide. `inputs` counts those in each source.
+    /// wide. `inputs` is how many ranks' inputs are in each source.
     ReduceTree { sources: Vec<Region>, into: Region, inputs: Vec<u32> },
     /// Copies within this rank.
     Copy { from: Region, into: Region },
@@ -100,7 +100,7 @@ impl Action {
     }
 }
 
-/// An action and its place among the others.
+/// An action and its dependencies.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Step {
     /// What to do.
@@ -116,18 +116,18 @@ pub struct Step {
 pub struct Schedule {
     /// The steps, each after all that it waits for.
     pub steps: Vec<Step>,
-    /// How many blocks of scratch space they use.
+    /// How many blocks of scratch space the steps use.
     pub scratch_blocks: u32,
-    /// How many wide blocks they use, which lie after those.
+    /// How many wide blocks the steps use. These lie after the scratch blocks.
     pub wide_blocks: u32,
     /// Every receive's peer, slot and step, sorted.
     pub(crate) receives: Vec<(Rank, u16, u32)>,
-    /// The same for sends.
+    /// Every send's peer, slot and step, sorted.
     pub(crate) sends: Vec<(Rank, u16, u32)>,
 }
 
 impl Schedule {
-    /// The room that its scratch and wide blocks take, in ordinary blocks.
+    /// The space that the scratch and wide blocks take, in ordinary blocks.
     #[inline]
     pub fn room_blocks(&self) -> usize {
         (self.scratch_blocks + 2 * self.wide_blocks) as usize

@@ -11,23 +11,23 @@ use subtle::ConstantTimeEq;
 
 const MAGIC: [u8; 8] = *b"allrail\0";
 
-/// How long any connection has to prove the token. It is ample for the slowest network, since
-/// [`max_unproven`] is what keeps strangers from locking the job out.
+/// How long a connection has to prove that it holds the token. This is ample for the slowest
+/// network. It need not be short, since [`max_unproven`] keeps strangers from locking the job out.
 pub const PROOF_LIMIT: std::time::Duration = std::time::Duration::from_secs(30);
 
-/// How many connections to one port may be unproven at once. The oldest makes room, so stalled ones
-/// lock nobody out, and all ports together cannot use up the process's descriptors.
+/// How many connections to one port may be in their handshake at once. Beyond that the oldest is dropped.
+/// So stalled connections lock nobody out, and all ports together cannot use up the process's descriptors.
 pub fn max_unproven() -> usize {
     let descriptors = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
     descriptors.map_or(128, |limit| (limit / 16).clamp(4, 128) as usize)
 }
 
-/// One run of one member.
+/// Identifies one process of a job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Identity {
-    /// The stable id.
+    /// The member's seat.
     pub member: Member,
-    /// Drawn at random when the member starts, so that a successor is told from it.
+    /// Drawn at random when the process starts, to tell it from a later one in the same seat.
     pub incarnation: u64,
 }
 
@@ -61,7 +61,7 @@ impl Intro {
         })
     }
 
-    /// Reads an introduction, or says why it is none.
+    /// Parses an introduction, or says why the bytes are not a valid one.
     pub fn read(bytes: &[u8; Self::BYTES]) -> Result<Self, String> {
         match bytemuck::pod_read_unaligned(bytes) {
             intro @ Self { magic: MAGIC, version: PROTOCOL_VERSION, .. } => Ok(intro),
@@ -83,7 +83,7 @@ impl Intro {
     }
 }
 
-/// Which end a proof comes from, so that it cannot be reflected.
+/// Which end a proof comes from, so that an attacker cannot send a proof back to its author.
 #[derive(Clone, Copy, Debug)]
 pub enum Role {
     /// The end that connected.
@@ -97,7 +97,7 @@ pub enum Role {
 pub struct Proof(pub [u8; 32]);
 
 impl Proof {
-    /// The proof that `role` owes after these introductions.
+    /// The proof that `role` must send after these introductions.
     pub fn new(token: &Token, job: u64, role: Role, acceptor: &Intro, dialler: &Intro) -> Self {
         Self(token.sign(&[
             &[role as u8],

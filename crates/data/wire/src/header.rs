@@ -8,23 +8,23 @@ pub const MAX_PAYLOAD_BYTES: usize = 1 << 20;
 /// What a frame is for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
-    /// Carries `ack` and `credit`, and in `sequence` how many frames of other kinds have come on
-    /// its link. It has no number, and may overtake other frames.
+    /// Carries `ack` and `credit`. Its `sequence` is the number of frames of other kinds that have
+    /// arrived on its link. It has no `number`, and may overtake other frames.
     Ack = 1,
-    /// A piece that is sent unasked and paid for with credit.
+    /// A piece that is sent at once, and paid for with credit.
     Eager = 2,
     /// Announces a piece that waits for [`Kind::ClearToSend`].
     RequestToSend = 3,
-    /// Tells the sender that the announced piece has a place to go.
+    /// Tells the sender that the receiver has a buffer for the announced piece.
     ClearToSend = 4,
-    /// A piece that is sent once it is cleared, and takes no credit.
+    /// A piece that is sent after its [`Kind::ClearToSend`], and takes no credit.
     Rendezvous = 5,
     /// Announces a message between two ranks. `digest` holds its tag, `segment` its type, `slot`
     /// whether it wants a receipt, and the payload its count.
     Envelope = 6,
     /// The whole of the message numbered `sequence` has come.
     Receipt = 7,
-    /// A payload that only shows how fast its link is. It has no number.
+    /// A payload that only measures its link's speed. It has no `number`.
     Filler = 8,
 }
 
@@ -34,22 +34,22 @@ pub enum Kind {
 pub struct Header {
     /// A [`Kind`].
     pub kind: u8,
-    /// [`Header::ACK_NOW`], the stage, and how long the sender was held up.
+    /// [`Header::ACK_NOW`], the stage, and the sender's longest wait.
     pub flags: u8,
     /// Which of a segment's messages between these two ranks this is.
     pub slot: u16,
     /// Payload bytes.
     pub len: u32,
-    /// Counts the frames from this member to that one, on whatever link. Wraps.
+    /// The frame's number on its channel, whichever link carries it. Wraps.
     pub number: u32,
     /// The sender has received every frame numbered below this. Wraps.
     pub ack: u32,
     /// All the credit, in bytes, that the sender has ever handed back. Wraps. Being a total, it
     /// needs no replay: any later frame makes up for a lost one.
     pub credit: u32,
-    /// The view that the sender is in. Frames of another view are acknowledged and dropped. Wraps.
+    /// The sender's epoch. Frames of another epoch are acknowledged and dropped. Wraps.
     pub epoch: u16,
-    /// The rank of the call's group that has held the sender up, if one has.
+    /// The rank in the call's group that caused the sender's longest wait, if there was one.
     pub blame: u16,
     /// The call's group.
     pub group: u64,
@@ -68,14 +68,14 @@ impl Header {
     /// The sender is waiting for an answer on this frame's link.
     pub const ACK_NOW: u8 = 1;
 
-    /// Where the flags' two bits for the stage start: 0 for a call's data, 1 and 2 for its vote.
+    /// The position in `flags` of the stage's two bits: 0 for a call's data, 1 and 2 for its vote.
     pub const STAGE_SHIFT: u8 = 1;
 
-    /// Where the flags' five bits start that have the bit length of the sender's longest wait in this
-    /// call, in microseconds.
+    /// The position in `flags` of the five bits for the sender's longest wait in this call. They
+    /// hold the bit length of that wait in microseconds.
     pub const WAIT_SHIFT: u8 = 3;
 
-    /// Stands for the group in the pieces of messages, whose `sequence` counts per pair of members.
+    /// The `group` of the pieces of messages. Their `sequence` is counted for each pair of members.
     pub const MESSAGES: u64 = u64::MAX;
 
     /// The frame's kind, unless it is unknown.

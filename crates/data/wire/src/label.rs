@@ -1,4 +1,4 @@
-//! What a dialler says that a link is for.
+//! What a link is for, as its dialler describes it.
 
 use allrail_types::Member;
 use bytemuck::{Pod, Zeroable};
@@ -10,14 +10,14 @@ pub const MAX_RELAYS: usize = 30;
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
 pub struct Label {
-    /// Counts the dialler's attempts, so that a late link cannot replace a newer one. The upper half
-    /// is its epoch, so that a link is never taken for one of a seat's later member.
+    /// Counts the dialler's attempts, so that a late link cannot replace a newer one. The upper half is the
+    /// dialler's epoch, so that the link is never mistaken for one of a later member in the same seat.
     pub generation: u64,
-    /// The most shared memory that the link may use, or zero for as much as it likes.
+    /// The most shared memory that the link may use, or zero for no limit.
     pub memory_bytes: u64,
-    /// Which of the ways between its two ends it takes. A newer link on that way replaces it.
+    /// Which of the paths between its two ends the link takes. A newer link on that path replaces it.
     pub path: u16,
-    /// Only the links of the lowest tier that has any are used.
+    /// A channel uses only the links of its lowest tier that has any.
     pub tier: u8,
     /// [`Label::PINNED`], [`Label::PROBE`] and [`Label::STRIPED`].
     pub flags: u8,
@@ -28,14 +28,14 @@ pub struct Label {
 }
 
 impl Label {
-    /// It carries only the messages that are pinned to its rail.
+    /// The link carries only the messages that are pinned to its rail.
     pub const PINNED: u8 = 1;
-    /// It only shows that the way works, and is closed at once.
+    /// The link only tests its path, and is closed at once.
     pub const PROBE: u8 = 2;
-    /// It shares its traffic with others.
+    /// The link shares its channel's traffic with other links.
     pub const STRIPED: u8 = 4;
 
-    /// Whether it has this flag.
+    /// Whether the label has this flag.
     pub fn has(&self, flag: u8) -> bool {
         self.flags & flag != 0
     }

@@ -11,12 +11,12 @@ use subtle::ConstantTimeEq;
 pub struct Token(String);
 
 impl Token {
-    /// Takes a token as the user gave it, less the white space around it.
+    /// Takes a token as the user gave it, and trims the white space around it.
     pub fn new(text: &str) -> Self {
         Self(text.trim().to_owned())
     }
 
-    /// Makes up a token.
+    /// Generates a random token.
     pub fn generate() -> Result<Self> {
         Ok(Self(hex(&random::<16>()?)))
     }

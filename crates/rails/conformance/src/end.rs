@@ -1,4 +1,4 @@
-//! One rail, with a record of all that it reports.
+//! A rail under test, and a record of all that it reports.
 
 use allrail_rail::{LinkId, Rail, Sink, Span, Transfer};
 use allrail_wire::{Header, Kind};
@@ -12,7 +12,7 @@ pub struct Record {
     pub frames: Vec<(LinkId, Header, Vec<u8>)>,
     pub sent: Vec<(LinkId, Header)>,
     pub down: Vec<LinkId>,
-    /// The places that each link has been given, oldest first.
+    /// The destinations that each link has been given, oldest first.
     pub rooms: BTreeMap<LinkId, VecDeque<Span>>,
     /// Memory that is registered with the rail. No part is given out twice.
     pub arena: Vec<u8>,
@@ -21,7 +21,7 @@ pub struct Record {
 }
 
 impl Record {
-    /// Two places in three are registered, while the arena lasts.
+    /// A destination for a payload. Two in three are in registered memory, while the arena lasts.
     fn room(&mut self, link: LinkId, header: &Header) -> Span {
         let range = self.used..self.used + header.len as usize;
         let room = if !header.number.is_multiple_of(3) && range.end <= self.arena.len() {
@@ -34,7 +34,7 @@ impl Record {
         room
     }
 
-    /// The places that have not been reported full.
+    /// The destinations that have not been reported full.
     pub fn open_rooms(&mut self) -> impl Iterator<Item = &mut [u8]> {
         // SAFETY: this owns their memory, and no two overlap.
         self.rooms.values().flatten().map(|room| unsafe { room.bytes_mut() })

@@ -88,7 +88,7 @@ impl Pair {
         LinkId(id)
     }
 
-    /// Drives both as their actors would, so that a rail that fails to wake a sleeper hangs.
+    /// Drives both rails as their actors would, so a rail that fails to become readable hangs the test.
     fn drive_until(&mut self, done: impl Fn(&[End; 2]) -> bool) {
         while !done(&self.ends) {
             let busy = self.ends.each_mut().map(|end| end.turn() || !end.rail.arm(&mut end.record));

@@ -14,20 +14,20 @@ use std::task::Poll;
 use std::time::Duration;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-/// A proven connection that no rail uses yet.
+/// A connection that has passed the handshake, and is not attached to a rail yet.
 pub struct Link {
-    /// Who is at the other end.
+    /// The member at the other end.
     pub peer: Member,
-    /// What the dialler said that it is for.
+    /// What the link is for, according to the dialler.
     pub label: Label,
-    /// Whatever the rail that made it needs.
+    /// The rail's own state for this connection.
     pub state: Box<dyn Any + Send>,
 }
 
 /// Why an attempt to open a link failed.
 #[derive(Clone, Debug)]
 pub enum DialError {
-    /// Nobody listens at the endpoint, or somebody else does.
+    /// Nothing listens at the endpoint, or a process other than the peer does.
     Refused(String),
     /// This process is out of descriptors, which is no fault of the peer's.
     Exhausted(String),
@@ -57,7 +57,7 @@ impl From<io::Error> for DialError {
     }
 }
 
-/// What a member needs to prove itself, and to know its peers.
+/// What a member needs to authenticate itself and its peers.
 pub struct Credentials {
     /// The job's secret.
     pub token: Token,
@@ -94,7 +94,7 @@ impl Credentials {
         Ok(())
     }
 
-    /// The acceptor's half. Returns the dialler and its label.
+    /// The acceptor's half of the handshake. Returns the dialler and its label.
     pub async fn challenge<S>(&self, stream: &mut S) -> io::Result<(Member, Label)>
     where
         S: AsyncRead + AsyncWrite + Unpin,
@@ -122,7 +122,7 @@ async fn read<const N: usize>(stream: &mut (impl AsyncRead + Unpin)) -> io::Resu
     Ok(bytes)
 }
 
-/// Runs `handshake` on every incoming connection, side by side, and yields those that pass.
+/// Runs `handshake` on all incoming connections concurrently, and yields those that pass.
 pub fn accept_all<S, F>(
     incoming: impl Stream<Item = io::Result<S>> + 'static,
     handshake: impl Fn(S) -> F + 'static,
@@ -154,7 +154,7 @@ where
             };
             let (attempt, handle) =
                 abortable(tokio::time::timeout(PROOF_LIMIT, handshake(connection)));
-            // One that has ended is marked as aborted, so that it takes up no room.
+            // A finished handshake is marked as aborted, so that it does not count towards the limit.
             let ended = handle.clone();
             running.push(attempt.inspect(move |_| ended.abort()));
             handles.retain(|handle| !handle.is_aborted());

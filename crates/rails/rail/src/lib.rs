@@ -1,7 +1,7 @@
 //! The [`Rail`] trait, and what its implementations share.
 //!
 //! A rail is one local device, and a link is one of its connections to a peer. A rail moves frames and
-//! knows nothing of calls: numbering, credit and replay belong to the engine.
+//! knows nothing of calls: numbering, credit and replay belong to the channels.
 #![allow(unsafe_code)]
 
 mod connect;
@@ -22,14 +22,14 @@ use std::io;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
-/// Names a link. No two links of a member ever have the same.
+/// Identifies a link. A member never uses an id twice.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct LinkId(pub u64);
 
 /// One frame on its way out.
 #[derive(Clone, Copy, Debug)]
 pub struct Transfer {
-    /// The link that it is meant for. Once that link is gone, the transfer is dropped unread.
+    /// The link to send it on. If that link is gone, the transfer is dropped unread.
     pub link: LinkId,
     /// The header.
     pub header: Header,
@@ -37,22 +37,22 @@ pub struct Transfer {
     pub memory: Span,
 }
 
-/// What a rail has spent so far, if it counts that.
+/// A rail's counters, if it keeps any.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Usage {
-    /// The requests that it has given to its device.
+    /// The work requests that the rail has posted to its device.
     pub work_requests: u64,
-    /// The payload bytes that have passed through buffers of its own, in either direction.
+    /// The payload bytes that the rail has copied through its own buffers, in either direction.
     pub copied_bytes: u64,
 }
 
 /// Where a rail reports what happened.
 pub trait Sink {
-    /// A whole frame has come. `payload` is a view of the rail's own memory.
+    /// A whole frame has arrived. `payload` is a view of the rail's own memory.
     fn frame(&mut self, link: LinkId, header: &Header, payload: &[u8]);
 
-    /// The same, where `payload` is the sender's own memory, which it may take back at any time. What
-    /// has been read of it counts only if `is_intact` holds afterwards.
+    /// A whole zero-copy frame has arrived. `payload` is the sender's own memory, which the sender may
+    /// change at any time. What was read from it is valid only if `is_intact` returns true afterwards.
     fn lent(
         &mut self,
         link: LinkId,
@@ -66,15 +66,15 @@ pub trait Sink {
         }
     }
 
-    /// Asks where to put a payload that is still on its way. The span has `header.len` bytes, and
+    /// Asks where to write a payload that is still arriving. The span has `header.len` bytes, and
     /// belongs to the rail until it reports [`landed`](Self::landed) or the link ends.
     fn place(&mut self, link: LinkId, header: &Header) -> Span;
 
-    /// The same for a frame that the peer has only announced, but only if a caller's own memory
-    /// waits for it. A link may claim several places, and must fill them in that order.
+    /// Like [`place`](Self::place), for a frame that the peer has only announced. Returns `None` unless a
+    /// caller's buffer waits for the frame. A link may claim several spans, and must fill them in order.
     fn claim(&mut self, link: LinkId, header: &Header) -> Option<Span>;
 
-    /// Something short of a frame has come, which shows that a slow link is alive.
+    /// Part of a frame has arrived, which shows that a slow link is alive.
     fn heard(&mut self, link: LinkId);
 
     /// The payload is complete in the oldest span that the link was given.
@@ -87,16 +87,16 @@ pub trait Sink {
     fn down(&mut self, link: LinkId, cause: io::Error);
 }
 
-/// The callers' memory that one rail may use. It is apart from the rail, since registering can take
-/// seconds, and frames must move meanwhile.
+/// Registers callers' memory with one rail. It is a separate object, since registering can take
+/// seconds, and the rail must move frames meanwhile.
 pub trait Registry: Send + Sync {
-    /// Lays memory of its own over `pages`, which nothing has used yet, if only that is of use to it.
+    /// Lets a rail that can use only its own memory map that over `pages`, which must be unused so far.
     fn adopt(self: Arc<Self>, pages: &mut Pages) -> io::Result<()> {
         let _ = pages;
         Ok(())
     }
 
-    /// Adds `memory`, which is not empty.
+    /// Registers `memory`, which is not empty.
     ///
     /// # Safety
     /// It must stay mapped and writable until [`deregister`](Self::deregister), or the rail's end.
@@ -108,19 +108,19 @@ pub trait Registry: Send + Sync {
 
 /// A device that carries frames. No method blocks.
 ///
-/// A link delivers its frames in order, but that a [`Kind::Ack`](allrail_wire::Kind::Ack) may
-/// overtake others. The rail is driven while its links are being opened too.
+/// A link delivers its frames in order, except that a [`Kind::Ack`](allrail_wire::Kind::Ack) may
+/// overtake others. The rail is also driven while its links are being opened.
 pub trait Rail: Send {
-    /// The name that users know it by.
+    /// The rail's name, as users see it.
     fn name(&self) -> &str;
 
     /// Whether a sent frame arrives unless the peer dies. Such a rail's frames are never replayed.
     fn lossless(&self) -> bool;
 
-    /// What a peer can dial this rail by. Any one of them will do.
+    /// The addresses at which a peer can dial this rail. Any one of them will do.
     fn endpoints(&self) -> Vec<String>;
 
-    /// The links that peers open, once they have proved themselves. Called once, inside tokio.
+    /// The links that peers open, once they have passed the handshake. Called once, inside tokio.
     fn listen(
         &mut self,
         credentials: Arc<Credentials>,
@@ -138,39 +138,39 @@ pub trait Rail: Send {
     /// Starts to use a link from [`listen`](Self::listen) or [`dial`](Self::dial).
     fn attach(&mut self, id: LinkId, link: Link) -> io::Result<()>;
 
-    /// Ends a link, even in mid-frame. Afterwards the device touches no memory that
-    /// it was given for that link.
+    /// Ends a link, even in mid-frame. Afterwards the device touches no memory that it was given
+    /// for that link.
     fn fence(&mut self, link: LinkId);
 
-    /// What callers' memory is registered with, on devices that need that to do without a copy.
+    /// Where to register callers' memory, if the device needs that for zero-copy transfers.
     fn registry(&self) -> Option<Arc<dyn Registry>> {
         None
     }
 
-    /// What the device knows of a link, if it is acknowledged below the peer's program. Without that,
-    /// only the peer's answers show that a link lives.
+    /// The link's health, if the transport has acknowledgements of its own, as TCP does. Without
+    /// those, only the answers of the peer's program show that a link is alive.
     fn health(&mut self, link: LinkId) -> Option<Health> {
         let _ = link;
         None
     }
 
-    /// What it has spent so far.
+    /// The rail's counters so far.
     fn usage(&self) -> Usage {
         Usage::default()
     }
 
-    /// Takes a frame. Returns true if it has already finished with the memory. If not, it will
-    /// say so through [`Sink::sent`], unless the link ends first.
+    /// Queues a frame. Returns true if the rail has already finished with the memory. Otherwise it
+    /// reports that later through [`Sink::sent`], unless the link ends first.
     ///
     /// # Safety
     /// While its link lasts, the transfer's memory must be readable and unchanged until the rail
     /// has finished with it.
     unsafe fn post(&mut self, transfer: &Transfer) -> bool;
 
-    /// Moves posted frames on. Returns whether anything happened.
+    /// Sends as many of the posted frames as it can. Returns whether anything happened.
     fn flush(&mut self, sink: &mut dyn Sink) -> bool;
 
-    /// Delivers what has come. Returns whether anything happened.
+    /// Delivers what has arrived. Returns whether anything happened.
     fn receive(&mut self, sink: &mut dyn Sink) -> bool;
 
     /// Whether posted frames wait for room, or for a [`flush`](Self::flush).

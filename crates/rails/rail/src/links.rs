@@ -9,8 +9,8 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 /// Links by id, with their descriptors in one epoll set.
 ///
-/// The set is the rail's own. Only a sleeping actor shows it to tokio's reactor, since otherwise
-/// every packet for a calling thread would wake a second one.
+/// The set is the rail's own. The rail's actor adds it to tokio's reactor only while it sleeps.
+/// Otherwise every packet for a calling thread would also wake a second thread.
 pub struct Links<L> {
     epoll: OwnedFd,
     /// Sorted by id.
@@ -34,7 +34,7 @@ impl<L: AsFd> Links<L> {
     /// Closes a link, if it is there.
     pub fn remove(&mut self, id: LinkId) {
         if let Some(index) = self.index(id) {
-            // A forked child may share the descriptor, so closing it would not leave the set.
+            // A forked child may share the descriptor, so closing it would not remove it from the set.
             let _ = epoll::delete(&self.epoll, self.entries.remove(index).1);
         }
     }
@@ -79,7 +79,7 @@ impl<L: AsFd> Links<L> {
         progress
     }
 
-    /// Sets whether room to write to a link counts as being ready.
+    /// Sets whether a link also counts as ready when it is writable.
     pub fn watch_writes(&self, id: LinkId, watch: bool) -> io::Result<()> {
         let Some(index) = self.index(id) else { return Ok(()) };
         let writes = if watch { epoll::EventFlags::OUT } else { epoll::EventFlags::empty() };

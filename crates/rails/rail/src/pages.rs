@@ -1,4 +1,4 @@
-//! Memory straight from the kernel.
+//! Memory that is mapped straight from the kernel.
 
 use crate::Span;
 use rustix::mm::{Advice, MapFlags, ProtFlags};
@@ -8,14 +8,14 @@ use std::ptr::{NonNull, null_mut};
 /// Zeroed pages that share nothing with the heap, so that a device can lock them.
 pub struct Pages(Span, Option<Box<dyn FnOnce() + Send>>);
 
-// SAFETY: it hands out only an address.
+// SAFETY: a shared reference gives access only to the address.
 unsafe impl Sync for Pages {}
 
 impl Pages {
     /// The size of a huge page.
     pub const HUGE: usize = 2 << 20;
 
-    /// At least `len` bytes.
+    /// Maps at least `len` bytes.
     pub fn new(len: usize) -> io::Result<Self> {
         let too_long = || io::Error::from(io::ErrorKind::OutOfMemory);
         let unit = Self::unit(len);
@@ -23,8 +23,8 @@ impl Pages {
         let slack = unit - rustix::param::page_size();
         let all = len.checked_add(slack).ok_or_else(too_long)?;
         let access = ProtFlags::READ | ProtFlags::WRITE;
-        // SAFETY: a mapping at an address of the kernel's choice replaces nothing, and what is given
-        // back of it lies outside the span.
+        // SAFETY: a mapping at an address of the kernel's choice replaces nothing, and the parts
+        // that are unmapped lie outside the span.
         let start = unsafe {
             let first = rustix::mm::mmap_anonymous(null_mut(), all, access, MapFlags::PRIVATE)?;
             let before = first.addr().next_multiple_of(unit) - first.addr();
@@ -35,17 +35,17 @@ impl Pages {
         Ok(Self(Span::from_raw(NonNull::new(start.cast()).ok_or_else(too_long)?, len), None))
     }
 
-    /// What the start and the length of pages for `len` bytes are multiples of.
+    /// The alignment of a mapping for `len` bytes. Its length is a multiple of this too.
     pub fn unit(len: usize) -> usize {
         if len >= 2 * Self::HUGE { Self::HUGE } else { rustix::param::page_size() }
     }
 
-    /// Has `release` called just before these are unmapped, and so before another can have their address.
+    /// Calls `release` just before the pages are unmapped, and so before their address can be reused.
     pub fn on_drop(&mut self, release: impl FnOnce() + Send + 'static) {
         self.1 = Some(Box::new(release));
     }
 
-    /// The same, which a forked child does not get.
+    /// Like [`new`](Self::new), but a forked child does not inherit the pages.
     pub fn private(len: usize) -> io::Result<Self> {
         let this = Self::new(len)?;
         // SAFETY: the range is this mapping.
@@ -53,7 +53,7 @@ impl Pages {
         Ok(this)
     }
 
-    /// All of it, for as long as this lives.
+    /// All the pages. The span is valid for as long as `self` lives.
     pub fn span(&self) -> Span {
         self.0
     }
@@ -62,7 +62,7 @@ impl Pages {
 impl Drop for Pages {
     fn drop(&mut self) {
         self.1.take().into_iter().for_each(|release| release());
-        // SAFETY: the range is this mapping, and spans of it are good no longer.
+        // SAFETY: the range is this mapping, and its spans are valid only until this drop.
         let _ = unsafe { rustix::mm::munmap(self.0.start().cast(), self.0.len()) };
     }
 }

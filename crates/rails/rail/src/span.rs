@@ -1,9 +1,9 @@
-//! Memory that is lent without a lifetime.
+//! A reference to memory, without a lifetime.
 
 use std::ops::Range;
 use std::ptr::NonNull;
 
-/// Bytes that somebody else owns. Whoever hands out a span says how long it is good for.
+/// Bytes that somebody else owns. Whoever hands out a span says how long it stays valid.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Span {
     start: *mut u8,

@@ -10,7 +10,7 @@ use std::sync::Arc;
 /// By start and length. Memory that was registered twice has two regions.
 type Regions = BTreeMap<(usize, usize), Vec<Arc<Region>>>;
 
-/// The lock is never held across a verb.
+/// The registered buffers. The lock is never held across a verbs call.
 pub struct Buffers(Arc<Device>, Mutex<Regions>);
 
 impl Buffers {
@@ -22,7 +22,7 @@ impl Buffers {
         self.1.lock().is_empty()
     }
 
-    /// The buffer that holds all of `span`.
+    /// The registered buffer that contains all of `span`.
     pub fn around(&self, span: Span) -> Option<Arc<Region>> {
         let start = span.start().addr();
         let all = self.1.lock();
@@ -33,7 +33,8 @@ impl Buffers {
 
 impl Registry for Buffers {
     unsafe fn register(&self, memory: Span) -> io::Result<()> {
-        // SAFETY: the caller's promise. After that a request's memory is kept by its call.
+        // SAFETY: the caller's promise. After deregistration, the call that made a request keeps
+        // its memory.
         let region = Arc::new(unsafe { Region::new(&self.0, memory, false) }?);
         self.1.lock().entry((memory.start().addr(), memory.len())).or_default().push(region);
         Ok(())

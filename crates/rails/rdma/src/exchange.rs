@@ -1,4 +1,4 @@
-//! Carries the records of new queue pairs between members, over gRPC.
+//! Exchanges the parameters (records) of new queue pairs between members, over gRPC.
 
 use allrail_grpc::{MAX_REQUEST_BYTES, Peers, describe, is_gone};
 use allrail_proto::rdma_client::RdmaClient;
@@ -21,7 +21,7 @@ pub type Call = (QueuePairRequest, oneshot::Sender<io::Result<QueuePairRecord>>)
 #[derive(Clone, Default)]
 pub struct Exchange {
     peers: Arc<OnceLock<Arc<Peers>>>,
-    /// By endpoint.
+    /// Each rail's queue of requests, by endpoint.
     rails: Arc<DashMap<String, mpsc::Sender<Call>>>,
 }
 

@@ -1,4 +1,4 @@
-//! A wire that is no link yet, as a stream of bytes for the handshake.
+//! A connection that is not a link yet, as a byte stream for the handshake.
 
 use crate::station::CompletionShare;
 use crate::wire::{Kind, SHORT_BYTES, Wire, broken};
@@ -16,10 +16,10 @@ const MAX_UNREAD_BYTES: usize = SHORT_BYTES;
 pub struct Greeting {
     pub wire: Wire,
     pub share: CompletionShare,
-    /// The rail passes them on. The wire's queues bound their number.
+    /// This connection's completions, which the rail forwards. The queue pair's depth bounds their number.
     completions: UnboundedReceiver<ibv_wc>,
     unread: VecDeque<u8>,
-    /// What a peer that has finished its handshake has sent since.
+    /// Messages from a peer that has already finished its handshake.
     early: Vec<ibv_wc>,
     written: u64,
 }
@@ -79,7 +79,7 @@ impl AsyncWrite for Greeting {
         Poll::Ready(self.wire.commit().map(|_| count))
     }
 
-    // What has not arrived is lost when the wire is dropped.
+    // Waits for delivery, since bytes that have not arrived are lost when the connection is dropped.
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
         while !self.wire.is_done(self.written) {
             ready!(self.poll_completion(context))?;

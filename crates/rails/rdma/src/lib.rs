@@ -1,8 +1,8 @@
 //! The RDMA rail: one port of a device, and reliable queue pairs through it.
 //!
-//! A short frame is sent into one of the peer's posted receives. A long one is announced, the peer
-//! grants a place for it, and it is written there: straight into the caller's buffer if that is
-//! registered, and else into a slot of the rail's pool.
+//! A short frame is sent into one of the peer's posted receives. A long frame is first announced,
+//! and the peer grants a destination, to which an RDMA write takes it. The destination is the
+//! caller's buffer if that is registered, and otherwise a slot of the rail's pool.
 #![cfg(feature = "verbs")]
 #![allow(unsafe_code)]
 

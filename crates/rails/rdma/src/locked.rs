@@ -1,20 +1,20 @@
-//! How much memory RDMA locks, and what to say when it may not.
+//! How much memory RDMA locks, and the error for when the limit on that is too low.
 
 use crate::{pool, station, wire};
 use rustix::process::{Resource, getrlimit};
 use std::io::{self, ErrorKind};
 
-/// What a link locks, with room for a real device's queues.
+/// The bytes that a link locks, including room for a real device's queues.
 pub const LINK_BYTES: usize = wire::BYTES + (32 << 10);
-/// Of one entry in a real device's completion queue.
+/// The size of one entry in a real device's completion queue.
 const COMPLETION_BYTES: usize = 64;
 
-/// What a rail that has room for `links` locks before it has any.
+/// The bytes that a rail with room for `links` locks before it has any link.
 pub fn rail_bytes(links: usize) -> usize {
     pool::BYTES + station::completions(links).next_power_of_two() * COMPLETION_BYTES
 }
 
-/// What this process has locked for devices.
+/// The bytes that this process has locked for devices.
 pub fn locked_now() -> usize {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
     let field = status.split("VmPin:").nth(1).and_then(|rest| rest.split_whitespace().next());

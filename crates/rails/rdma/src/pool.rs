@@ -11,26 +11,26 @@ use std::sync::Arc;
 pub const SLOT_BYTES: usize = 256 << 10;
 const OUT_SLOTS: usize = 8;
 const IN_SLOTS: usize = 12;
-/// What a pool locks.
+/// The bytes that a pool locks.
 pub const BYTES: usize = (OUT_SLOTS + IN_SLOTS) * SLOT_BYTES;
 
-/// Slots that are registered one by one, so that a key opens only one.
+/// A list of free slots. Each slot is registered separately, so that a key gives access to only one.
 #[derive(Default)]
 pub struct Shelf(Arc<Mutex<Vec<Arc<Region>>>>);
 
-/// Goes back to its shelf when it is dropped.
+/// A slot in use. It goes back to its free list when it is dropped.
 pub struct Slot {
     pub region: Arc<Region>,
     shelf: Shelf,
 }
 
 impl Shelf {
-    /// The one that was used last, which is likeliest in cache.
+    /// Takes the slot that was used last, which is the likeliest to be in cache.
     pub fn take(&self) -> Option<Slot> {
         Some(Slot { region: self.0.lock().pop()?, shelf: Self(self.0.clone()) })
     }
 
-    /// Whether a link that has `held` slots may have another. One that is stuck keeps at most half.
+    /// Whether a link that has `held` slots may take another. A stuck link thus holds at most half of them.
     pub fn can_spare(&self, held: usize) -> bool {
         self.0.lock().len() > held
     }
@@ -42,9 +42,9 @@ impl Drop for Slot {
     }
 }
 
-/// It must outlast the rail's links.
+/// The pool must outlive the rail's links.
 pub struct Pool {
-    /// For frames from memory that is not registered, and for frames to such memory.
+    /// The slots for frames from unregistered memory, and for frames to such memory.
     pub outgoing: Shelf,
     pub incoming: Shelf,
     pub buffers: Arc<Buffers>,

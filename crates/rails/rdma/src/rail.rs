@@ -1,4 +1,4 @@
-//! The rail itself: its links, its completion queue and its alarms.
+//! The rail itself: its links, its completion queue and its device's asynchronous events.
 
 use crate::exchange::{Call, Exchange};
 use crate::greeting::Greeting;
@@ -26,9 +26,9 @@ use tokio::sync::mpsc;
 use tokio::time::timeout;
 use tokio_stream::wrappers::ReceiverStream;
 
-/// How often quiet links are looked at.
+/// How often quiet links are checked.
 const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 500_000_000 };
-/// Alarms take a system call to read, so a rail that never sleeps looks for them only this often.
+/// Reading asynchronous events takes a system call, so a rail that never sleeps does it only this often.
 const ALARM_PERIOD: Duration = Duration::from_millis(20);
 const POLLS_PER_CLOCK: u32 = 64;
 const COMPLETIONS_AT_ONCE: usize = 32;
@@ -39,12 +39,12 @@ pub struct RdmaRail {
     /// Dropped before the pool.
     links: FxHashMap<LinkId, (RdmaLink, CompletionShare)>,
     serials: FxHashMap<u32, LinkId>,
-    /// The links that may have work, in turn, so that they share the pool.
+    /// The links that may have work. They take turns, so that they share the pool.
     busy: VecDeque<LinkId>,
     pool: Pool,
     station: Arc<Station>,
     calls: Option<mpsc::Receiver<Call>>,
-    /// Those that are to be handled next.
+    /// The completions to handle next.
     completions: Vec<ibv_wc>,
     epoll: OwnedFd,
     timer: OwnedFd,
@@ -81,7 +81,7 @@ impl RdmaRail {
         })
     }
 
-    /// Runs `work` on a link, if it is there, and sees that the link is advanced or else ended.
+    /// Runs `work` on a link, if it exists. Then lists the link as busy, or ends it if `work` failed.
     #[inline]
     fn with(
         &mut self,
@@ -115,7 +115,7 @@ impl RdmaRail {
         self.end_all("its device has failed", sink);
     }
 
-    /// Reads the alarms and the timer. Returns whether a link has ended.
+    /// Reads the asynchronous events and the timer. Returns whether a link has ended.
     #[cold]
     fn look_around(&mut self, sink: &mut dyn Sink) -> bool {
         let before = self.links.len();
@@ -142,7 +142,7 @@ impl RdmaRail {
         self.links.len() < before
     }
 
-    /// Hands each completion to its link, or to the attempt that it belongs to.
+    /// Hands each completion to its link, or to the handshake that it belongs to.
     #[inline]
     fn poll(&mut self, sink: &mut dyn Sink) -> bool {
         let mut completions = std::mem::take(&mut self.completions);
@@ -278,7 +278,7 @@ impl Rail for RdmaRail {
         if self.station.device.notify().is_err() {
             self.die(sink);
         }
-        // A completion that came before the request for a notice gives none.
+        // A completion that came before the request for a notification causes none, so poll once more.
         !(self.poll(sink) | self.look_around(sink) | self.flush(sink))
     }
 

@@ -1,8 +1,8 @@
 //! Opens links on one port.
 //!
-//! The dialler sends its record over gRPC, and the acceptor answers once its own queue pair is ready.
-//! The dialler then readies its own and speaks first, so nothing is sent before both are. The job's
-//! handshake runs over the pair itself, which proves the cable.
+//! The dialler sends its queue pair's record over gRPC. The acceptor answers once its own queue pair is
+//! ready. The dialler then connects its queue pair and sends first, so nothing is sent before both are
+//! ready. The job's handshake runs over the queue pair itself, which proves that the cable works.
 
 use crate::exchange::{Call, Exchange};
 use crate::greeting::Greeting;
@@ -23,7 +23,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::mpsc;
 
-/// The completions that one wire can have waiting, and half as many for one that it has replaced.
+/// The completions that one connection can have waiting, plus half as many for one that it has replaced.
 const COMPLETIONS_PER_WIRE: usize = 3 * wire::DEPTH;
 /// Beside its links, a rail has room for this many that are being opened.
 pub const MAX_OPENING: usize = 64;
@@ -33,7 +33,7 @@ pub fn completions(links: usize) -> usize {
     (links + 2 * MAX_OPENING) * COMPLETIONS_PER_WIRE
 }
 
-/// A flag of a port.
+/// The port flag that says that packets need a global route header.
 const GRH_REQUIRED: u8 = 1;
 
 /// A GID that a rail offers.
@@ -45,34 +45,34 @@ pub struct Address {
     pub prefix: u8,
 }
 
-/// What a rail is made from.
+/// The settings of one rail.
 #[derive(Clone, Debug)]
 pub struct Options {
-    /// Its port.
+    /// The port to use.
     pub port: RdmaPort,
-    /// At least one.
+    /// The GIDs to offer. There must be at least one.
     pub addresses: Vec<Address>,
-    /// How its packets are treated.
+    /// The quality of service and the retransmission settings.
     pub quality: Quality,
-    /// How many links it is to have room for, if the device allows.
+    /// How many links the rail should have room for, if the device allows.
     pub links: usize,
-    /// The longest write, if that is to be less than the device allows.
+    /// The longest RDMA write. The device's own limit applies if it is lower.
     pub message_bytes: u32,
 }
 
-/// What a rail shares with its attempts to open links.
+/// The state that a rail shares with its attempts to open links.
 pub struct Station {
     pub device: Arc<Device>,
     pub options: Options,
     exchange: Exchange,
-    /// Where the completions of wires that are no links yet go, by serial number.
+    /// Where to forward the completions of connections that are still in their handshake, by serial number.
     pub lobby: DashMap<u32, mpsc::UnboundedSender<ibv_wc>>,
     serials: AtomicU32,
     pub wires: AtomicUsize,
     pub dead: AtomicBool,
 }
 
-/// One wire's share of the completion queue, which must never overflow.
+/// One connection's share of the completion queue, which must never overflow.
 pub struct CompletionShare(Arc<Station>, u32);
 
 impl Drop for CompletionShare {
@@ -82,7 +82,7 @@ impl Drop for CompletionShare {
     }
 }
 
-/// A new wire, its record, and the index of its GID.
+/// A new connection, its record, and the index of its GID.
 type Prepared = (Greeting, QueuePairRecord, u8);
 
 impl Station {
@@ -153,7 +153,7 @@ impl Station {
             lid: state.lid.into(),
             global: port.ethernet || state.flags & GRH_REQUIRED != 0,
             number: wire.queue.number(),
-            // At random, so that a late packet for an earlier pair of this number does not fit.
+            // Random, so that a late packet for an earlier queue pair with this number is rejected.
             first_packet: u32::from_le_bytes(allrail_wire::random().map_err(io::Error::other)?)
                 >> 8,
             mtu: 128 << state.active_mtu,
@@ -231,7 +231,7 @@ impl Station {
     }
 }
 
-/// These verbs can take a second, for which the rail's other links must not wait.
+/// Runs verbs on another thread. Some take a second, and the rail's other links must not wait for that.
 async fn aside<T: Send + 'static>(
     work: impl FnOnce() -> io::Result<T> + Send + 'static,
 ) -> io::Result<T> {

@@ -1,7 +1,7 @@
-//! Short messages over one queue pair, on credit.
+//! Short messages over one queue pair, with credit-based flow control.
 //!
-//! Each message uses up one of the receives that the peer has posted. Its immediate data has its
-//! kind, and how many receives the sender has posted since it last said.
+//! Each message uses up one of the receives that the peer has posted. Its immediate data holds its
+//! kind, and how many receives the sender has posted since its previous message.
 
 use crate::verbs::{Action, Device, QueuePair, Region, Work};
 use allrail_rail::{Pages, Span};
@@ -17,9 +17,10 @@ const SLOT_BYTES: usize = (Header::BYTES + SHORT_BYTES).next_multiple_of(64);
 /// How many requests each queue holds, if the device allows.
 pub const DEPTH: usize = 32;
 pub const LEAST_DEPTH: usize = 8;
-/// What a wire locks.
+/// The bytes that a connection locks.
 pub const BYTES: usize = (2 * DEPTH * SLOT_BYTES).next_multiple_of(4096);
-/// In a request's id, below the wire's serial number. The rest of a receive's is its slot.
+/// Set in the id of a receive. The bits above hold the connection's serial number, and those below
+/// the slot.
 const RECEIVE: u64 = 1 << 31;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -32,14 +33,14 @@ pub enum Kind {
     Frame,
     /// The headers of long frames.
     Announce,
-    /// Where each of those is to be written.
+    /// Where each announced frame is to be written.
     Grant,
-    /// The oldest of those has been.
+    /// The oldest granted frame has been written.
     Written,
 }
 
 impl Kind {
-    /// The kind of the message that has come, unless this is another completion.
+    /// The kind of the received message, or `None` if the completion is not for a receive.
     pub fn of(completion: &ibv_wc) -> Option<Self> {
         let number = completion.imm_data().filter(|_| completion.wr_id() & RECEIVE != 0)? >> 16;
         let all =
@@ -48,14 +49,14 @@ impl Kind {
     }
 }
 
-/// A message that has come. Its slot is in use until it is released.
+/// A received message. Its slot is in use until it is released.
 pub struct Message {
     pub kind: Kind,
     slot: usize,
     len: usize,
 }
 
-/// The serial number of the wire that a completion belongs to.
+/// The serial number of the connection that a completion belongs to.
 pub fn serial_of(completion: &ibv_wc) -> u32 {
     (completion.wr_id() >> 32) as u32
 }
@@ -64,19 +65,21 @@ pub fn broken(what: &str) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, what)
 }
 
-/// The queue pair is dropped before its memory.
+/// A queue pair with its message slots and credit. The field order drops the pair before its memory.
 pub struct Wire {
     pub queue: QueuePair,
     pub serial: u32,
-    /// A slot for each receive, and then one for each place in the send queue.
+    /// A slot for each receive, and then one for each entry of the send queue.
     slots: Region,
     _pages: Pages,
     pub depth: usize,
     work: Work,
-    /// Counts of requests on the send queue: made, known to be done, and up to each that will say so.
+    /// How many requests have been added to the send queue, and how many are known to have completed.
     made: u64,
     done: u64,
+    /// The value of `made` after each request whose completion is awaited.
     signalled: VecDeque<u64>,
+    /// The receives that the peer has free, and those posted here that it has not been told of.
     credit: u32,
     owed: u32,
     /// The longest write.
@@ -84,7 +87,7 @@ pub struct Wire {
 }
 
 impl Wire {
-    /// Its receives are posted.
+    /// Creates a connection, and posts its receives.
     pub fn new(device: &Arc<Device>, port: u8, serial: u32) -> io::Result<Self> {
         let pages = Pages::private(BYTES)?;
         let depth = DEPTH.min(device.depth);
@@ -109,7 +112,7 @@ impl Wire {
         Ok(this)
     }
 
-    /// The peer is ready, with this many receives.
+    /// Records that the peer is ready, with this many receives.
     pub fn begin(&mut self, receives: u32, message_bytes: u32) {
         self.credit = receives;
         self.message_bytes = message_bytes as usize;
@@ -125,20 +128,20 @@ impl Wire {
         self.depth - (self.made - self.done) as usize
     }
 
-    /// Whether a message can go. The last credit is kept for handing credit back.
+    /// Whether a message can be sent. The last credit is reserved for returning credit.
     #[inline]
     pub fn can_send(&self) -> bool {
         self.credit > 1 && self.room() > 0
     }
 
-    /// The immediate data of a message, which must then be sent.
+    /// Spends a credit, and returns the immediate data for a message. That message must then be sent.
     #[inline]
     pub fn stamp(&mut self, kind: Kind) -> u32 {
         self.credit -= 1;
         (kind as u32) << 16 | std::mem::take(&mut self.owed)
     }
 
-    /// Adds a message of `parts`, which together fit a slot. Both are copied at once.
+    /// Adds a message of `head` and then `tail`, which together must fit a slot. Both are copied at once.
     #[inline]
     pub fn send(&mut self, kind: Kind, [head, tail]: [&[u8]; 2]) {
         let slot = self.slot(self.depth + self.made as usize % self.depth, head.len() + tail.len());
@@ -147,15 +150,15 @@ impl Wire {
         first.copy_from_slice(head);
         second.copy_from_slice(tail);
         let action = Action::Send(self.slots.part(slot), self.stamp(kind));
-        // SAFETY: the slots are the wire's own.
+        // SAFETY: the slots are the connection's own.
         unsafe { self.request(action) };
     }
 
     /// Adds a request to the send queue, which must have room.
     ///
     /// # Safety
-    /// What it refers to must last until it is done or the queue pair is halted, and the wire must
-    /// not be committed after that.
+    /// What the request refers to must last until it is done or the queue pair is halted. After a
+    /// halt, the connection must not be committed.
     #[inline]
     pub unsafe fn request(&mut self, action: Action<'_>) {
         self.work.push(u64::from(self.serial) << 32, action);
@@ -166,7 +169,7 @@ impl Wire {
         }
     }
 
-    /// Asks for a completion of the request that was just added. Returns what to give to
+    /// Asks for a completion of the request that was just added. Returns a *mark* to pass to
     /// [`is_done`](Self::is_done).
     #[inline]
     pub fn mark(&mut self) -> u64 {
@@ -182,7 +185,7 @@ impl Wire {
         self.done >= mark
     }
 
-    /// Makes the peer's device answer, which takes neither credit nor a key.
+    /// Sends an empty write, which the peer's device must acknowledge. That needs neither credit nor a key.
     pub fn probe(&mut self) {
         if self.room() > 0 {
             // SAFETY: it refers to nothing.
@@ -202,7 +205,7 @@ impl Wire {
         unsafe { self.queue.post(&mut self.work) }.map(|()| count)
     }
 
-    /// Takes one of its completions.
+    /// Handles one of the connection's completions. Returns the message, if it is for a receive.
     #[inline]
     pub fn complete(&mut self, completion: &ibv_wc) -> io::Result<Option<Message>> {
         self.queue.device.check(completion)?;

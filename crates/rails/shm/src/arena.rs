@@ -1,6 +1,6 @@
-//! The memory of one rank's allocated buffers, which its peers read where it lies.
+//! The memory of one rank's allocated buffers, which its peers read zero-copy.
 //!
-//! It is one file however many buffers there are, so it costs a peer one descriptor and one mapping.
+//! All buffers share one file, so the arena costs a peer one descriptor and one mapping.
 
 use allrail_rail::{Pages, Registry, Span};
 use parking_lot::Mutex;
@@ -25,13 +25,13 @@ pub struct Arena {
 struct Extents {
     /// Each buffer's offset in the file and its length, by its address.
     by_address: BTreeMap<usize, (u64, usize)>,
-    /// Its end, by its offset.
+    /// Each buffer's end in the file, by its offset.
     by_offset: BTreeMap<u64, u64>,
     file_bytes: u64,
 }
 
 impl Arena {
-    /// Where `memory` is in the file, and its buffer's length, if it is all within one buffer.
+    /// The offset of `memory` in the file and the length of its buffer, if it lies within one buffer.
     #[inline]
     pub fn locate(&self, memory: Span) -> Option<(u64, usize)> {
         self.file.get()?;
@@ -41,7 +41,7 @@ impl Arena {
         (address + memory.len() <= start + len).then(|| (offset + (address - start) as u64, len))
     }
 
-    /// Takes the first gap that is long enough.
+    /// Reserves the first gap in the file that is long enough for `span`.
     fn reserve(&self, span: Span) -> io::Result<(&OwnedFd, u64)> {
         let mut extents = self.extents.lock();
         let file = match self.file.get() {
@@ -75,7 +75,7 @@ impl Arena {
         let Some(file) = self.file.get() else { return };
         let Some((offset, len)) = self.extents.lock().by_address.remove(&address) else { return };
         let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-        // The next buffer there must be zeros.
+        // The range is reused only if it was cleared, since a new buffer must hold zeros.
         if rustix::fs::fallocate(file, hole, offset, len as u64).is_ok() {
             self.extents.lock().by_offset.remove(&offset);
         }
@@ -94,8 +94,8 @@ impl Registry for Arena {
         // SAFETY: the range is `pages`, which nothing uses yet.
         unsafe { rustix::mm::mmap(span.start().cast(), span.len(), access, flags, file, offset) }?;
         if Pages::unit(span.len()) == Pages::HUGE {
-            // Shared memory mostly gets huge pages only by this request, which passes over a range that
-            // has no page yet. A kernel that refuses it leaves small ones, which work too.
+            // Shared memory usually gets huge pages only through `MADV_COLLAPSE`. That skips ranges
+            // with no page yet, so touch each first. If the kernel refuses, small pages work too.
             // SAFETY: as above, and the pages hold zeros already.
             unsafe {
                 (0..span.len())
@@ -129,14 +129,14 @@ impl Window {
         Self { file, start: null_mut(), len: 0 }
     }
 
-    /// These bytes of it. The mapping follows the file as that grows.
+    /// Returns `len` bytes at `offset`. The mapping grows with the file.
     #[inline]
     pub fn view(&mut self, offset: u64, len: usize) -> io::Result<&[u8]> {
         let end = offset.saturating_add(len.max(1) as u64);
         if end > self.len as u64 {
             self.grow(end)?;
         }
-        // SAFETY: they are within the mapping, and the seal keeps them within the file.
+        // SAFETY: the bytes are within the mapping, and the seal keeps the file from shrinking.
         Ok(unsafe { std::slice::from_raw_parts(self.start.add(offset as usize), len) })
     }
 

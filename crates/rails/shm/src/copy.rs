@@ -1,8 +1,8 @@
-//! Copies payloads into a ring, through the cache or around it, whichever is faster just now.
+//! Copies payloads into a ring with ordinary or streaming stores, whichever is faster at the moment.
 //!
-//! Between cores that share a cache, ordinary stores win. Between chiplets or sockets every line
-//! has to be taken from the reader and then fetched back, and streaming through memory is some four
-//! times as fast. Threads move, and a virtual machine hides its layout, so the link measures.
+//! Between cores that share a cache, ordinary stores win. Between chiplets or sockets every cache
+//! line must be taken from the reader and then fetched back, and streaming stores are about four
+//! times as fast. Threads move, and a virtual machine hides its layout, so each link measures both.
 
 use allrail_copy::{end_streams, stream};
 use std::sync::atomic::{Ordering, fence};
@@ -12,10 +12,10 @@ use std::time::Instant;
 const LEAST_BYTES: usize = 2048;
 /// One copy in this many is timed.
 const TIME_EVERY: u32 = 8;
-/// One in this many uses the way that was slower, in case it no longer is.
+/// One copy in this many uses the slower kind of store, in case that has become the faster.
 const PROBE_EVERY: u32 = 64;
 
-/// What is known of payloads within a factor of two in length.
+/// The measurements for one size class: payloads within a factor of two in length.
 #[derive(Clone, Copy, Default)]
 struct Class {
     copies: u32,
@@ -28,7 +28,7 @@ impl Class {
     fn record(&mut self, streamed: bool, cost: u32) {
         let costs = &mut self.costs[usize::from(streamed)];
         *costs = [costs[1], cost];
-        // The lesser of two, since an interruption only ever adds time.
+        // Take the lower of the two costs, since an interruption only ever adds time.
         let [cached, streaming] = self.costs.map(|[older, newer]| u64::from(older.min(newer)));
         // Streaming must win clearly, because it also makes the reader go to memory.
         self.streams = streaming > 0 && cached > streaming * 3 / 2;
@@ -69,7 +69,7 @@ impl Copier {
 /// As for [`Copier::copy`].
 #[inline]
 unsafe fn copy(to: *mut u8, from: &[u8], streams: bool) {
-    // SAFETY: the caller's promise, and the streams end at once.
+    // SAFETY: the caller's promise, and `end_streams` follows at once.
     unsafe {
         if streams {
             stream(to, from);

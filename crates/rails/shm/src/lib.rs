@@ -1,8 +1,8 @@
 //! The shared-memory rail: a pair of rings in anonymous memory for each peer.
 //!
-//! Peers meet on an abstract Unix socket, which passes the memory's descriptor, wakes a sleeper
-//! and shows when the other end has gone. Neither has a name in any file system, so nothing
-//! outlives a killed process, and the size of `/dev/shm` does not matter.
+//! Peers meet on an abstract Unix socket. It passes the memory's descriptor, wakes a sleeping peer,
+//! and shows when the peer has gone. Neither the socket nor the memory has a name in a file system,
+//! so nothing outlives a killed process, and the size of `/dev/shm` does not matter.
 #![allow(unsafe_code)]
 
 mod arena;
@@ -103,7 +103,7 @@ impl Rail for ShmRail {
         self.links.insert(id, *state)
     }
 
-    // The peer never writes to a caller's buffer, and discards what it reads of one after this.
+    // The peer never writes to a caller's buffer, and discards whatever it reads from one after this.
     fn fence(&mut self, id: LinkId) {
         self.links.remove(id);
     }

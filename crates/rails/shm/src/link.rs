@@ -1,4 +1,4 @@
-//! Two rings and a doorbell.
+//! One link: two rings, and a socket that serves as their doorbell.
 
 use crate::arena::{Arena, Window};
 use crate::memory::Mapping;
@@ -12,10 +12,10 @@ use std::io::{self, ErrorKind};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 
-/// Copying a shorter payload costs less than waiting to hear that it has been read.
+/// A shorter payload is always copied: that costs less than waiting until the peer has read it.
 const LEAST_LENT_BYTES: usize = 96 << 10;
-/// A buffer of up to this would stay in its reader's cache. The owner's next write then takes every
-/// line back, which costs more than the copy that lending saves.
+/// A buffer of up to this size is always copied. Sent zero-copy, it would stay in the reader's cache. The
+/// owner's next write would then take every cache line back, which costs more than the copy.
 const CACHED_BYTES: usize = 32 << 20;
 
 pub struct ShmLink {
@@ -25,17 +25,17 @@ pub struct ShmLink {
     side: usize,
     writer: Writer,
     reader: Reader,
-    /// A frame that comes in parts, and the room for what is still missing.
+    /// A frame that arrives in parts, and the destination of its remaining bytes.
     landing: Option<(Header, Span)>,
     backlog: VecDeque<(Header, Span)>,
-    /// The frames that the peer has yet to read from this rank's arena, by their count in the ring.
+    /// The zero-copy frames that the peer has yet to read, each with the writer's count after it.
     lent: VecDeque<(u64, Header)>,
     has_shown_arena: bool,
-    /// Whether it has written since it last made sure that the peer is awake.
+    /// Whether this end has written to the ring since it last made sure that the peer is awake.
     has_news: bool,
 }
 
-/// It also brings the peer's arena, ahead of the first frame that needs it.
+/// The socket that wakes this end. The peer's arena also arrives on it, before the first zero-copy frame.
 struct Doorbell {
     socket: UnixStream,
     window: Option<Window>,
@@ -43,7 +43,7 @@ struct Doorbell {
 }
 
 impl Doorbell {
-    /// Returns whether it had rung.
+    /// Reads the socket. Returns whether the peer had written to it.
     fn answer(&mut self) -> bool {
         match socket::receive(&self.socket, &mut [0; 64]) {
             Ok((1.., file)) => {
@@ -108,14 +108,14 @@ impl ShmLink {
             }
         }
         if std::mem::take(&mut self.has_news) {
-            // Waking waits for those writes to get through, and the answer can come meanwhile.
+            // Waking waits for this end's writes to become visible. Fetch the peer's answer meanwhile.
             allrail_copy::prefetch(self.reader.next(self.memory.ring(1 - self.side)), 1);
             self.wake_peer();
         }
         self.reclaim(id, sink) || self.writer.count() > before
     }
 
-    /// Gives back what the peer has read.
+    /// Reports as sent the zero-copy frames that the peer has read. Returns whether there were any.
     fn reclaim(&mut self, id: LinkId, sink: &mut dyn Sink) -> bool {
         let before = self.lent.len();
         let finished =
@@ -130,8 +130,8 @@ impl ShmLink {
         !self.backlog.is_empty() || !self.lent.is_empty()
     }
 
-    /// Delivers one frame at most: the next may belong to a call that has not been made yet, and
-    /// is better left in the ring than copied out.
+    /// Delivers at most one frame. The next may belong to a call that has not been made yet, and is
+    /// better left in the ring than copied out.
     #[inline]
     pub fn receive(&mut self, id: LinkId, sink: &mut dyn Sink) -> io::Result<bool> {
         let ring = self.memory.ring(1 - self.side);
@@ -147,7 +147,7 @@ impl ShmLink {
                     let bytes = self.doorbell.window()?.view(offset, header.len as usize)?;
                     sink.lent(id, header, bytes, &|| ring.is_intact());
                 }
-                // Its sender knows that it has not arrived.
+                // The sender has revoked the payload, and knows that it has not arrived.
                 Payload::Lent(_) => {}
             }
             Ok(())
@@ -166,7 +166,7 @@ impl ShmLink {
         Ok(true)
     }
 
-    /// Asks for the doorbell, then looks once more. Returns whether there was work after all.
+    /// Asks the peer for a wake-up, then polls once more. Returns whether there was work after all.
     pub fn arm(&mut self, id: LinkId, sink: &mut dyn Sink, arena: &Arena) -> io::Result<bool> {
         self.memory.ring(1 - self.side).doze();
         Ok(self.flush(id, sink, arena) | self.receive(id, sink)?)
@@ -195,6 +195,7 @@ impl ShmLink {
         is_whole.then_some(offset.is_none())
     }
 
+    /// The offset of `memory` in the arena, if it should go zero-copy. Sends the arena to the peer once.
     fn lend(&mut self, memory: Span, arena: &Arena) -> Option<u64> {
         let (offset, _) = arena.locate(memory).filter(|&(_, whole)| whole > CACHED_BYTES)?;
         if !self.has_shown_arena {
@@ -207,7 +208,7 @@ impl ShmLink {
     #[inline]
     fn wake_peer(&self) {
         if self.memory.ring(self.side).rouse() {
-            // A full socket has rung already, and a closed one shows when it is read.
+            // Errors do not matter: a full socket already holds a wake-up, and reading finds a closed one.
             let _ = rustix::net::send(&self.doorbell.socket, &[0], SendFlags::NOSIGNAL);
         }
     }

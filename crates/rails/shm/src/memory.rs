@@ -9,8 +9,8 @@ use std::ptr::NonNull;
 
 type Rings = [Ring; 2];
 
-/// Makes zeroed memory for two rings. The seal keeps the other process from shrinking it, which
-/// would end this one with SIGBUS.
+/// Creates zeroed memory for two rings. It is sealed, since this process would get SIGBUS if the
+/// peer shrank it.
 pub fn create() -> io::Result<OwnedFd> {
     let file =
         rustix::fs::memfd_create("allrail", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?;
@@ -44,7 +44,7 @@ impl Mapping {
     #[inline]
     pub fn ring(&self, index: usize) -> &Ring {
         // SAFETY: the mapping is page-aligned, large enough and lives as long as `self`. Any bytes
-        // make a `Ring`, and all of it is in cells.
+        // make a `Ring`, and all of its fields have interior mutability.
         unsafe { &self.0.as_ref()[index] }
     }
 }

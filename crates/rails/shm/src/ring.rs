@@ -1,12 +1,12 @@
 //! A queue of frames with one writer and one reader.
 //!
-//! A frame takes one slot, which holds its stamp, its header and a short payload, so that a small
-//! message costs one cache line. Longer payloads go into a second ring of bytes. Stamps never
-//! share a place with payload, so old data cannot pass for a new frame. A payload may also be lent:
-//! the slot then says only where it lies in the writer's own memory.
+//! A frame takes one slot. The slot holds a sequence stamp, the header and a short payload, so a
+//! small message costs one cache line. Longer payloads go into a second ring of bytes. Stamps never
+//! share memory with payloads, so old data cannot be mistaken for a new frame. For a zero-copy
+//! payload, the slot holds only its offset in the writer's arena.
 //!
 //! A link may use only the start of both rings, so that the rest never becomes resident. A payload
-//! that is too long for what it uses passes in parts, each with a slot of its own.
+//! that is too long for that capacity passes in parts, each with a slot of its own.
 
 use crate::copy::Copier;
 use crate::sync::{AtomicU32, AtomicU64, DATA_BYTES, SLOTS, fence};
@@ -16,10 +16,10 @@ use std::io;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 pub const INLINE_BYTES: usize = 72;
-/// In a stamp: the payload is lent.
+/// Set in a stamp if the payload is zero-copy.
 const LENT: u64 = 1 << 63;
 
-/// The longest payload. A whole ring takes it in one part.
+/// The longest payload. A ring at full capacity takes it in one part.
 pub const MAX_FRAME_BYTES: usize = DATA_BYTES as usize / 4;
 
 /// How many slots and bytes of a ring are used. Both are powers of two.
@@ -36,7 +36,7 @@ impl Default for Capacity {
 }
 
 impl Capacity {
-    /// The largest with which a ring makes at most `budget` bytes resident, or else the smallest.
+    /// The largest capacity that keeps at most `budget` bytes resident, or the smallest if none does.
     pub fn within(budget: u64) -> Self {
         const PAGE: u64 = 4096;
         let mut capacity = Self::default();
@@ -50,8 +50,8 @@ impl Capacity {
         capacity
     }
 
-    /// The longest part of a payload. With the gap that it may skip at the end of the ring, and what
-    /// the reader has not yet reported as free, it must still fit.
+    /// The longest part of a payload. A part must fit even after skipping a gap at the end of the
+    /// ring, and beside what the reader has not yet reported as free.
     #[inline]
     fn part_bytes(self) -> usize {
         self.bytes as usize / 4
@@ -77,16 +77,16 @@ pub struct Ring {
     slots: [Slot; SLOTS as usize],
     /// The frames and bytes that the reader has finished with.
     freed: Apart<[AtomicU64; 2]>,
-    /// Set while the reader wants its doorbell rung.
+    /// Set while the reader wants to be woken.
     asleep: Apart<AtomicU32>,
-    /// Set for good once the writer has taken back all that it lent.
+    /// Set for good once the writer has revoked its zero-copy payloads.
     revoked: Apart<AtomicU32>,
 }
 
 /// Where a frame's bytes are.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Payload<'a> {
-    /// The next part of them, which is mostly all.
+    /// In the ring. This is the payload's next part, which is usually all of it.
     Copied(&'a [u8]),
     /// At this offset in the writer's arena.
     Lent(u64),
@@ -123,7 +123,7 @@ impl Position {
 }
 
 impl Ring {
-    /// An empty one on the heap.
+    /// An empty ring on the heap.
     #[cfg(test)]
     #[allow(dead_code, reason = "only the model check has no mapping")]
     pub fn boxed() -> Box<Self> {
@@ -141,27 +141,27 @@ impl Ring {
         })
     }
 
-    /// Asks for the doorbell. Either the peer sees this, or the caller then sees the peer's work.
+    /// Asks to be woken. Either the peer sees this request, or the caller then sees the peer's work.
     pub fn doze(&self) {
         self.asleep.0.store(1, Relaxed);
         fence(SeqCst);
     }
 
-    /// Whether the reader must be woken for the work that the caller has just done. It writes only
-    /// then, to keep the line shared.
+    /// Whether the reader must be woken for the work that the caller has just done. The flag is
+    /// written only if it is set, so that its cache line otherwise stays shared.
     #[inline]
     pub fn rouse(&self) -> bool {
         fence(SeqCst);
         self.asleep.0.load(Relaxed) != 0 && self.asleep.0.swap(0, Relaxed) != 0
     }
 
-    /// Takes back all that was lent. A reader that sees a later change to it also sees this.
+    /// Revokes all zero-copy payloads. A reader that sees a later change to one also sees the revocation.
     pub fn revoke(&self) {
         self.revoked.0.store(1, Relaxed);
         fence(Release);
     }
 
-    /// Whether all that has been read of lent payloads so far is as it was sent.
+    /// Whether everything read from zero-copy payloads so far is as it was sent.
     #[inline]
     pub fn is_intact(&self) -> bool {
         fence(Acquire);
@@ -187,7 +187,7 @@ pub struct Writer {
     /// How much of the present payload is in the ring.
     written: usize,
     at: Position,
-    /// The reader's position when last looked at.
+    /// The reader's position, as last loaded.
     freed: Position,
     copier: Copier,
 }
@@ -197,14 +197,14 @@ impl Writer {
         Self { capacity, ..Self::default() }
     }
 
-    /// How many slots it has written.
+    /// How many slots have been written.
     #[inline]
     pub fn count(&self) -> u64 {
         self.at.frames
     }
 
-    /// Appends as much of a frame as there is room for, and returns whether that was the rest of it.
-    /// If not, the next call must pass the same frame.
+    /// Appends as much of a frame as there is room for, and returns whether the frame is complete.
+    /// If it is not, the next call must pass the same frame.
     #[inline]
     pub fn write(&mut self, ring: &Ring, header: &Header, payload: Payload<'_>) -> bool {
         let bytes = match payload {
@@ -224,7 +224,7 @@ impl Writer {
         }
     }
 
-    /// Whether it has written only a part of a frame.
+    /// Whether only a part of a frame has been written.
     #[inline]
     pub fn is_in_mid_frame(&self) -> bool {
         self.written > 0
@@ -253,7 +253,7 @@ impl Writer {
         true
     }
 
-    /// How many frames the reader has said that it has finished with.
+    /// How many slots the reader has reported as free.
     #[inline]
     pub fn finished(&mut self, ring: &Ring) -> u64 {
         let [frames, bytes] = &ring.freed.0;
@@ -269,7 +269,7 @@ pub struct Reader {
     missing: usize,
     at: Position,
     reported: Position,
-    /// Whether the writer waits to hear of a lent frame.
+    /// Whether the writer is waiting to hear that a zero-copy frame has been read.
     owes: bool,
 }
 
@@ -324,7 +324,7 @@ impl Reader {
         Ok(true)
     }
 
-    /// Frees what was read, once that is worth a cache miss at the writer. Returns whether it did.
+    /// Frees what was read, if that is worth a cache miss at the writer. Returns whether it did.
     #[inline]
     pub fn report(&mut self, ring: &Ring) -> bool {
         let due = std::mem::take(&mut self.owes)

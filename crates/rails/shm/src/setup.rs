@@ -29,7 +29,7 @@ pub async fn dial(
     let file = memory::create()?;
     let memory = Mapping::new(&file).map_err(|cause| refused(&cause))?;
     stream.async_io(Interest::WRITABLE, || send_file(&stream, &file)).await?;
-    // Only an answer is a refusal. A peer that hangs up has merely given this attempt up.
+    // Only an explicit answer is a refusal. A peer that hangs up has merely abandoned this attempt.
     if stream.read_u8().await? != MAPPED {
         return Err(refused(&"it cannot map the memory"));
     }
@@ -47,7 +47,7 @@ pub async fn accept(mut stream: UnixStream, credentials: Arc<Credentials>) -> io
     Ok(Link { peer, label, state: Box::new(link) })
 }
 
-/// Of each of the link's two rings.
+/// The capacity of each of the link's two rings.
 fn capacity(label: &Label) -> Capacity {
     match label.memory_bytes {
         0 => Capacity::default(),

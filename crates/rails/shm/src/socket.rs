@@ -1,4 +1,4 @@
-//! Bytes on a link's socket, which may bring a descriptor along.
+//! Sends and receives file descriptors on a link's socket.
 
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,

@@ -1,4 +1,4 @@
-//! What a ring is made of. The model check has its own, with loom's atomics and far less room.
+//! A ring's atomics and sizes. `tests/ordering.rs` replaces them with loom's atomics and smaller sizes.
 
 pub use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 

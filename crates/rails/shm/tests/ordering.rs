@@ -12,7 +12,7 @@ mod sync {
     pub const DATA_BYTES: u64 = 1024;
 }
 
-/// loom watches only its own cells, so each 128 bytes of a ring have one that is touched with them.
+/// loom tracks only its own cells. So each 128 bytes of a ring have a cell that is accessed with them.
 mod copy {
     use loom::cell::UnsafeCell;
     use std::cell::RefCell;

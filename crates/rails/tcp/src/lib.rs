@@ -21,7 +21,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use tokio_stream::wrappers::TcpListenerStream;
 
-/// Up to this many links are simply read in turn, which saves asking epoll first.
+/// Up to this many links are read in turn, which saves a call to epoll.
 const READ_ALL_UP_TO: usize = 2;
 
 /// Carries frames over TCP. Its endpoints read `address:port/prefix`.
@@ -33,7 +33,7 @@ pub struct TcpRail {
     links: Links<TcpLink>,
     /// The links that have frames to write.
     writing: Vec<LinkId>,
-    /// New links whose first frames TLS has read along with the handshake.
+    /// New links whose first frames TLS has already read, along with the handshake.
     unread: Vec<LinkId>,
 }
 
@@ -132,7 +132,7 @@ impl Rail for TcpRail {
         self.links.insert(id, *state)
     }
 
-    // The kernel copies within each system call, so closing is all that it takes.
+    // The kernel copies within each system call, so closing the socket is enough.
     fn fence(&mut self, id: LinkId) {
         self.links.remove(id);
         self.writing.retain(|&other| other != id);

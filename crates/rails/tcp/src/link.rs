@@ -8,8 +8,8 @@ use std::collections::VecDeque;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::os::fd::{AsFd, BorrowedFd};
 
-/// Short frames are read in bulk into this much room. The rest of a long one goes straight to
-/// where the engine wants it.
+/// Short frames are read in bulk into a buffer of this size. The rest of a long frame goes straight
+/// to its destination.
 const STAGING_BYTES: usize = 17 << 10;
 /// The most frames in one system call.
 const BATCH_FRAMES: usize = 16;
@@ -23,7 +23,7 @@ pub struct TcpLink {
     staging: Box<[u8]>,
     /// How much of `staging` holds the start of a header.
     staged: usize,
-    /// A frame whose payload is on its way, and the room for what is still missing.
+    /// A frame whose payload is still arriving, and the destination of its remaining bytes.
     landing: Option<(Header, Span)>,
 }
 
@@ -53,7 +53,7 @@ impl TcpLink {
     /// `payload` must be readable and unchanged until it is reported sent or the link is dropped.
     pub unsafe fn queue(&mut self, header: Header, payload: Span) {
         if header.kind == Kind::Ack as u8 && self.outgoing.len() > 1 {
-            // Behind the frame that may be half written.
+            // An acknowledgement overtakes all but the first frame, which may be half written.
             self.outgoing.insert(1, (header, payload));
         } else {
             self.outgoing.push_back((header, payload));
@@ -86,7 +86,7 @@ impl TcpLink {
 
     pub fn read(&mut self, id: LinkId, sink: &mut dyn Sink) -> io::Result<bool> {
         let progress = self.read_once(id, sink)?;
-        // What TLS has decrypted makes no descriptor ready, so none of it may be left.
+        // Data that TLS has already decrypted does not make the socket readable, so read all of it now.
         while self.has_unread() && self.read_once(id, sink)? {}
         Ok(progress)
     }
@@ -98,7 +98,7 @@ impl TcpLink {
             Some((_, missing)) => {
                 // SAFETY: the sink gave this span to the link until `landed`.
                 let missing = IoSliceMut::new(unsafe { missing.bytes_mut() });
-                // Only the next header, since a long frame is mostly followed by another.
+                // Read no further than the next header, since a long frame is usually followed by another.
                 self.stream.receive(&mut [missing, IoSliceMut::new(&mut room[..Header::BYTES])])
             }
         };

@@ -1,4 +1,4 @@
-//! Where a TCP rail listens, and how its connections are kept to its device.
+//! Where a TCP rail listens, and how its connections are bound to its device.
 
 use allrail_net::{Origin, Pipe, Stream, Tls};
 use allrail_wire::Label;
@@ -9,13 +9,13 @@ use std::net::{IpAddr, SocketAddr, TcpListener};
 use std::time::Duration;
 use tokio::net::TcpStream;
 
-/// Keeps an idle connection known to a NAT, and ends one that has been dead for minutes. Whether a
-/// silent link is left is for the engine to decide, since it may be the only one.
+/// TCP keep-alive keeps an idle connection known to a NAT, and ends one that has been dead for minutes. It
+/// is slow on purpose: the channel decides whether to close a silent link, which may be its only one.
 const KEEP_ALIVE: Duration = Duration::from_secs(30);
 /// A peer with a longer round trip is not on this LAN, whatever its subnet.
 const LAN_ROUND_TRIP: Duration = Duration::from_micros(500);
-/// How much of a striped link's queue the kernel may hold. An acknowledgement can overtake only
-/// the rest, and one that is late makes the other direction look slow.
+/// How much of a striped link's queue the kernel may hold. An acknowledgement cannot overtake those
+/// bytes, and a late acknowledgement makes the other direction look slow.
 const STRIPED_UNSENT_BYTES: u32 = 32 << 10;
 
 /// One network device, as a TCP rail uses it.
@@ -29,15 +29,15 @@ pub struct Port {
     pub addresses: Vec<IpNet>,
     /// The port to listen on. Zero takes a free one.
     pub number: u16,
-    /// Whether another device is in one of its subnets, so that routing cannot tell them apart.
+    /// Whether another device is in one of this device's subnets, so that routing cannot tell them apart.
     pub has_twin: bool,
     /// What to encrypt with.
     pub tls: Option<Tls>,
 }
 
 impl Port {
-    /// A listener for each address, less any that cannot be bound yet, as an IPv6 address cannot
-    /// while the kernel checks that it is unique.
+    /// Opens a listener for each address. Addresses that cannot be bound yet are dropped, such as
+    /// an IPv6 address during duplicate address detection.
     pub(crate) fn listen(&mut self) -> io::Result<Vec<TcpListener>> {
         let mut listeners = Vec::new();
         let mut failure = None;
@@ -58,7 +58,8 @@ impl Port {
         failure.filter(|_| listeners.is_empty()).map_or(Ok(listeners), Err)
     }
 
-    /// A peer behind a router may answer by another device, so only others are tied to this one.
+    /// The address and device to reach `peer` from. Only a peer in one of this device's subnets is
+    /// bound to the device, since a peer behind a router may answer through another.
     fn origin(&self, peer: IpAddr) -> Origin<'_> {
         let near = self.addresses.iter().find(|net| net.contains(&peer));
         let alike = |net: &&IpNet| {
@@ -78,15 +79,16 @@ impl Port {
 
     pub(crate) async fn accept(&self, stream: TcpStream) -> io::Result<Stream> {
         if let Some(device) = self.origin(stream.peer_addr()?.ip()).device {
-            // It fails if the listener has passed its device on, or on a kernel before 5.7.
+            // This fails if the socket has inherited the listener's device, or on a kernel before 5.7.
             let _ = SockRef::from(&stream).bind_device(Some(device.as_bytes()));
         }
         self.avoid_bbr(&stream, stream.peer_addr()?.ip());
         Stream::accept(stream, self.tls.as_ref()).await
     }
 
-    /// BBR paces a connection at the share that it last had. A collective's connections take turns
-    /// on one device, so that leaves it idle. Beyond a router or far away, BBR may be there for a reason.
+    /// Replaces BBR on a LAN. BBR paces a connection at the share that it last had. A collective's
+    /// connections take turns on one device, so pacing leaves the device idle. Behind a router or
+    /// far away, BBR may be there for a reason, so it stays.
     fn avoid_bbr(&self, stream: &TcpStream, peer: IpAddr) {
         let socket = SockRef::from(stream);
         let near = peer.is_loopback() || self.addresses.iter().any(|net| net.contains(&peer));
@@ -100,7 +102,7 @@ impl Port {
     }
 }
 
-/// Readies a proven connection for frames.
+/// Prepares a connection for frames, once it has passed the handshake.
 pub fn into_pipe(stream: Stream, label: &Label) -> io::Result<Pipe> {
     allrail_net::keep_alive(stream.socket(), KEEP_ALIVE, KEEP_ALIVE)?;
     if label.has(Label::STRIPED) {

@@ -1,4 +1,4 @@
-//! Walks over a graph of sites or of hosts.
+//! Searches in a graph of sites or of hosts.
 
 use allrail_types::mix;
 use std::cmp::Reverse;
@@ -7,11 +7,11 @@ use std::collections::VecDeque;
 /// How many steps a search for a tour may take. It is far more than any real cabling needs.
 const TOUR_STEPS: usize = 200_000;
 
-/// For each node its neighbours, ascending, each with the number of links to it.
+/// For each node, its neighbours in ascending order, each with the edge's width: its number of links.
 pub struct Graph(pub Vec<Vec<(u32, u32)>>);
 
 impl Graph {
-    /// Takes each edge once or more, in either direction, and keeps its widest.
+    /// Takes each edge once or more, in either direction, and keeps its greatest width.
     pub fn new(nodes: usize, edges: impl Iterator<Item = (u32, u32, u32)>) -> Self {
         let mut all = vec![Vec::new(); nodes];
         for (a, b, width) in edges.filter(|&(a, b, width)| a != b && width > 0) {
@@ -33,13 +33,13 @@ impl Graph {
         (0..).zip(&self.0).flat_map(|(a, all)| all.iter().map(move |&(b, width)| (a, b, width)))
     }
 
-    /// Zero if they are no neighbours.
+    /// The number of links between two nodes, which is zero unless they are neighbours.
     pub fn width(&self, a: u32, b: u32) -> u32 {
         let all = &self.0[a as usize];
         all.binary_search_by_key(&b, |&(node, _)| node).map_or(0, |index| all[index].1)
     }
 
-    /// Two nodes that are no neighbours.
+    /// The pairs of nodes that are not neighbours.
     pub fn strangers(&self) -> impl Iterator<Item = (u32, u32)> {
         let lacks = |&a: &u32| self.0[a as usize].len() + 1 < self.0.len();
         let pairs =
@@ -47,8 +47,8 @@ impl Graph {
         pairs.filter(|&(a, b)| self.width(a, b) == 0)
     }
 
-    /// For each node that can be reached from `start` over `open` edges, the node before it and its
-    /// distance. `salt` decides between ways of one length. The search ends at `goal`.
+    /// A breadth-first search from `start` over `open` edges, which ends at `goal`. Returns the predecessor
+    /// and the distance of each node that it reaches. `salt` decides between paths of equal length.
     pub fn search(
         &self,
         start: u32,
@@ -74,7 +74,7 @@ impl Graph {
         found
     }
 
-    /// A shortest way over `open` edges, both ends included.
+    /// A shortest path over `open` edges, both ends included.
     pub fn way(
         &self,
         from: u32,
@@ -88,8 +88,8 @@ impl Graph {
         Some(std::iter::successors(Some(from), next).collect())
     }
 
-    /// An order of all nodes in which each is a neighbour of the next, and if `closed` the last of
-    /// the first. It takes the widest edges where it can, and else counts upwards.
+    /// A Hamiltonian path, or a Hamiltonian cycle if `closed`. The search prefers wider edges, and
+    /// then lower node numbers.
     pub fn tour(&self, closed: bool) -> Option<Vec<u32>> {
         let choices = |node: u32| {
             let mut all = self.0[node as usize].clone();

@@ -1,7 +1,11 @@
 //! Who can reach whom, by which rails and through which relays.
 //!
-//! Nothing here does I/O. Every member makes the same [`Survey`] of what all offer, some try the
-//! cables that it suggests, and from what they report every member makes the same [`Topology`].
+//! A *site* is the members of one host that offer the same rails and addresses. A *cable* is a pair
+//! of rails, on two sites, that can reach each other directly.
+//!
+//! Nothing here does I/O. Every member builds the same [`Survey`] from the rails that all members
+//! offer. Each site's first member tries the cables that the survey suggests. From their reports,
+//! every member builds the same [`Topology`].
 
 mod graph;
 mod offer;

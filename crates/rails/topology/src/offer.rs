@@ -1,4 +1,4 @@
-//! What can be read from a rail's offer.
+//! Reads a rail's kind and addresses from the offer that its member publishes.
 
 use allrail_proto::Offer;
 use ipnet::IpNet;

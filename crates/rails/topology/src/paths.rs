@@ -1,4 +1,4 @@
-//! The ways from one member to the others.
+//! The paths from one member to the others.
 
 use crate::graph::Graph;
 use crate::offer::{Kind, is_loopback, subnets};
@@ -12,20 +12,20 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-/// The tiers after the kinds of rail: the shortest detour, the shortest that shares no cable with
-/// it, and then any, drawn anew for each attempt.
+/// The relayed tiers, which follow the kinds of rail: the shortest route, the shortest that shares
+/// no cable with that, and any route, drawn anew for each attempt.
 const SHORTEST: u8 = Kind::Tcp as u8 + 1;
 const SECOND: u8 = SHORTEST + 1;
 /// The worst tier of paths.
 pub const LAST_TIER: u8 = SECOND + 1;
-/// The most links side by side through relays, and on one cable.
+/// The most parallel links through relays, and on one cable.
 const MAX_RELAYED_LANES: u32 = 4;
 const MAX_CONNECTIONS: u32 = 16;
-/// The shared memory that all links of one member may use, and that of a link with whole rings.
+/// The shared memory that all links of one member may use, and what a link with full-size rings uses.
 const SHARED_BYTES: u64 = 16 << 20;
 const NEIGHBOUR_BYTES: u64 = 2200 << 10;
 
-/// One way to a peer.
+/// One path to a peer.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Path {
     /// The rail to dial from.
@@ -41,24 +41,25 @@ pub struct Topology {
     me: Member,
     survey: Arc<Survey>,
     sites: Graph,
-    /// This member's own, by site.
+    /// This member's cables, by the site that they lead to.
     cables: BTreeMap<u32, Vec<Cable>>,
     /// How the hosts are cabled, or were declared to be.
     pub shape: Shape,
-    /// Every member, in an order in which neighbours have links where that can be.
+    /// Every member, ordered so that neighbours have a direct link where possible.
     pub ring: Vec<Member>,
     /// The most links between two hosts.
     pub hops: u32,
-    /// Whether any two members have several links side by side.
+    /// Whether any two members have several parallel links.
     pub striped: bool,
     /// Whether each host reaches all others through the same devices, as it does behind a switch.
     pub switched: bool,
-    /// The longest that any member had measured at start-up.
+    /// The longest round trip that any member measured at start-up.
     pub round_trip: Duration,
 }
 
 impl Topology {
-    /// Takes every member's `reach`, or none if there is one host. Fails alike on all members.
+    /// Takes every member's `reach`, or none if there is one host. On failure all members get the
+    /// same error.
     pub fn new(
         me: Member,
         survey: Arc<Survey>,
@@ -189,8 +190,8 @@ impl Topology {
         (0..SHORTEST).flat_map(tier).collect()
     }
 
-    /// The paths of one tier, which are used side by side. For each later `attempt` the same number
-    /// of relayed ones come in another order, or go another way.
+    /// The paths of one tier, which are used in parallel. A later `attempt` gets the same number of
+    /// relayed paths, but in another order or by another route.
     pub fn paths(&self, peer: Member, tier: u8, attempt: u64) -> Vec<Path> {
         let own = self.site(self.me);
         if tier < SHORTEST {
@@ -262,7 +263,8 @@ impl Topology {
         self.cables.values().flatten().any(leads)
     }
 
-    /// The sites on a way that leaves out any direct cable. Both ends find the same.
+    /// The sites on a route that does not use the direct cable between its ends. Both ends find the
+    /// same route.
     fn detour(&self, from: u32, to: u32, tier: u8, attempt: u64) -> Option<Vec<u32>> {
         let (low, high) =
             Some((from.min(to), from.max(to))).filter(|_| from != to && to != VACANT)?;
@@ -289,7 +291,8 @@ impl Topology {
         Some(way)
     }
 
-    /// The pairs of sites that have no link, and whose shortest way passes this member's site.
+    /// The members of each pair of sites that have no cable, and whose shortest route passes this
+    /// member's site.
     pub fn dependents(&self) -> Vec<[Vec<Member>; 2]> {
         let own = self.site(self.me);
         let passes = |&(a, b): &(u32, u32)| {
@@ -325,7 +328,7 @@ fn connections(survey: &Survey, site: u32, cable: &Cable) -> u32 {
     survey.offers(site)[cable.rail as usize].connections.max(theirs).clamp(1, MAX_CONNECTIONS)
 }
 
-/// How many links these cables give side by side.
+/// How many parallel links these cables give.
 fn width(survey: &Survey, site: u32, cables: &[Cable]) -> u32 {
     let best = cables.iter().map(|cable| kind(survey, site, cable)).min();
     let used = cables.iter().filter(|cable| Some(kind(survey, site, cable)) == best);
@@ -343,7 +346,7 @@ fn reversed(cable: &Cable, their_site: u32) -> Cable {
     }
 }
 
-/// What the first member of `site` has proved, by the other site.
+/// The working cables that the first member of `site` has reported, by the site that they lead to.
 fn reported(survey: &Survey, site: u32, reach: &[Reach]) -> Result<BTreeMap<u32, Vec<Cable>>> {
     let leader = survey.leader(site);
     let mut found = BTreeMap::<_, Vec<_>>::new();

@@ -27,7 +27,7 @@ impl std::fmt::Display for Shape {
     }
 }
 
-/// Of a connected graph.
+/// The shape of a connected graph.
 fn detect(hosts: &Graph) -> Shape {
     let degrees = || hosts.0.iter().map(Vec::len);
     match (degrees().min(), degrees().max()) {
@@ -38,7 +38,7 @@ fn detect(hosts: &Graph) -> Shape {
     }
 }
 
-/// The shape of connected `hosts`, and their order in a ring. `firsts` has each one's first rank.
+/// The shape of connected `hosts`, and their order in a ring. `firsts` has each host's first rank.
 pub(crate) fn settle(
     hosts: &Graph,
     declared: Option<Shape>,

@@ -20,18 +20,18 @@ pub(crate) const VACANT: u32 = u32::MAX;
 pub struct Survey {
     pub(crate) placements: Vec<Placement>,
     pub(crate) sites: Vec<Site>,
-    /// By member.
+    /// Each member's site.
     pub(crate) site_of: Vec<u32>,
     /// Each host's first member.
     pub(crate) hosts: Vec<Member>,
 }
 
-/// A cable that a handshake has yet to prove.
+/// A possible cable, which has yet to be tested with a handshake.
 #[derive(Clone, Debug)]
 pub struct Candidate {
-    /// What it would be. Its `rail` is the one to dial from.
+    /// The cable. Its `rail` is the one to dial from.
     pub cable: Cable,
-    /// Who must answer.
+    /// The member that must answer.
     pub peer: Member,
     /// What to dial.
     pub endpoint: String,
@@ -86,8 +86,8 @@ impl Survey {
         &self.placements[self.leader(site) as usize].rails
     }
 
-    /// The cables that `me` is to try, best first for each site. `routed` gives the address from
-    /// which its host would send to another.
+    /// The cables that `me` should try, best first for each site. `routed` gives the source address
+    /// that this host would use to reach an address.
     pub fn candidates(
         &self,
         me: Member,
@@ -112,8 +112,8 @@ impl Survey {
             .collect()
     }
 
-    /// Of the candidates that worked, in their order, those to use: first as many as share no rail,
-    /// then one for each rail that is left over.
+    /// Chooses which of the working cables to use, in their order. It first takes cables that share
+    /// no rail, and then one for each rail that is left over.
     pub fn choose(proved: &[Cable]) -> Vec<Cable> {
         let mut chosen = Vec::new();
         let mut own = BTreeSet::new();
@@ -132,8 +132,9 @@ impl Survey {
         chosen
     }
 
-    /// Whether a silent cable should work, going by the others: each of its rails reaches some site, but
-    /// neither reaches the site at its other end. A link-local address says nothing of what it is plugged into.
+    /// Whether a cable that did not answer probably should have. That is so if both of its rails
+    /// reach some site, but neither reaches the site at the cable's other end. Cables to link-local
+    /// addresses do not count, since such an address does not show which network it is on.
     pub fn has_gap(&self, reach: &[Reach]) -> bool {
         let reports = || self.site_of.iter().copied().zip(reach);
         // By site and rail, the sites that it reaches.
@@ -160,7 +161,7 @@ impl Survey {
         })
     }
 
-    /// The cables between two sites of one host, which need no proof.
+    /// The cables between two sites of one host, which need no test.
     pub(crate) fn within_host(&self, own: u32, their_site: u32) -> Vec<Cable> {
         let rails =
             |site| (0..).zip(self.offers(site)).filter(|(_, offer)| !offer.endpoints.is_empty());
@@ -177,7 +178,7 @@ impl Survey {
         };
         let mut cables: Vec<_> =
             namesakes.chain(loopbacks(own).zip(loopbacks(their_site))).map(cable).collect();
-        // Ranks that have an RDMA port each to themselves meet on the wire.
+        // Ranks that each have an RDMA port of their own reach each other through the network.
         let mut others = guesses(self.offers(own), self.offers(their_site), their_site, |_| None);
         others.retain(|other| {
             Kind::of(&self.offers(own)[other.rail as usize].name) == Kind::Rdma
@@ -190,7 +191,8 @@ impl Survey {
     }
 }
 
-/// Rails in one subnet first. Only those that have no such partner are tried through routers.
+/// The cables that may join two sites. Rails in one subnet come first. Only rails that have no such
+/// partner are tried through routers.
 fn guesses(
     own: &[Offer],
     theirs: &[Offer],
@@ -202,8 +204,8 @@ fn guesses(
             .zip(offers)
             .filter(|(_, offer): &(u32, &Offer)| !is_loopback(offer) && !offer.endpoints.is_empty())
     };
-    // Such as docker0's, which is the same on every host.
-    // A published address is different: containers on one machine share it, on different ports.
+    // Whether this site has the peer's address too, as with docker0's, which is the same on every host.
+    // Published addresses do not count: containers on one machine share one, on different ports.
     let is_own = |net: &IpNet| {
         let unpublished = own.iter().filter(|offer| offer.private_address.is_empty());
         unpublished.flat_map(subnets).any(|(_, own)| own.addr() == net.addr())
@@ -220,7 +222,8 @@ fn guesses(
             .flat_map(|a| subnets(b).map(move |b| (a, b)))
             .filter(|((_, a), (_, b))| a.contains(&b.addr()) && b.contains(&a.addr()) && !is_own(b))
             .collect();
-        // All link-local addresses are in one subnet, so they are a hint only if there is no other.
+        // All link-local addresses are in one subnet, so they pair two rails only if one has no
+        // other address.
         let bare = |offer| subnets(offer).all(|(_, net)| is_link_local(&net));
         if bare(a) || bare(b) || near.iter().any(|((_, net), _)| !is_link_local(net)) {
             // With two devices in one IPv4 subnet, either may answer ARP for the other. IPv6 is exact.
@@ -244,7 +247,8 @@ fn guesses(
                 let unpaired = |rail| near.iter().all(|cable| cable.rail != rail);
                 outward(own).filter(move |&(rail, a)| alike(a, b) && unpaired(rail))
             };
-            // Routed RDMA fabrics join namesakes, by rules that an unbound socket does not show.
+            // Routed RDMA fabrics join ports of the same name, by rules that an unbound socket does
+            // not show.
             let namesake =
                 free().find(|(_, a)| Kind::of(&a.name) == Kind::Rdma && a.name == b.name);
             let source = routed(net.addr());

@@ -57,7 +57,7 @@ macro_rules! entry {
 }
 use entry;
 
-/// Whatever every CPU of the target has.
+/// The instructions that every CPU of the target has.
 #[derive(Clone, Copy)]
 struct Portable(());
 
@@ -65,14 +65,14 @@ impl Isa for Portable {
     entry!();
 }
 
-/// An [`Isa`] as a value.
+/// The run-time description of an [`Isa`].
 pub(crate) struct Set {
     pub name: &'static str,
     pub detect: fn() -> bool,
     pub select: fn(DType, Op) -> Option<Entry>,
 }
 
-/// The sets of this architecture, best first.
+/// The instruction sets of this architecture, best first.
 pub(crate) static SETS: &[Set] = &[
     #[cfg(target_arch = "x86_64")]
     x86::AVX512,

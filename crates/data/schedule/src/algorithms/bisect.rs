@@ -1,10 +1,10 @@
-//! Recursive halving and its mirror image, for any number of ranks.
+//! Reduce-scatter by recursive halving, and all-gather by recursive doubling, for any number of ranks.
 //!
-//! Halving follows the balanced tree, as if the team were filled up to a power of two. The part of
-//! a missing member is played by its partner in the first round.
+//! Halving follows the balanced tree, as if the subgroup were padded to a power of two. For a
+//! missing member, its partner in the first round stands in.
 //!
-//! The all-gather splits the members in two, and each half again. At each split a member deals with
-//! the one in the same place in the other half. Where that half is shorter, the last wraps round.
+//! The all-gather splits the members in two, and each half again. At each split a member receives from the
+//! member at the same index in the other half. If that half is shorter, the index wraps round.
 
 use super::Team;
 use crate::Region;
@@ -14,13 +14,13 @@ use std::ops::Range;
 struct Split {
     own: Range<u32>,
     other: Range<u32>,
-    /// The member of the other half that this one turns to.
+    /// The member of the other half that this member receives from.
     partner: u32,
-    /// Those that turn to this one: none, one or two.
+    /// The members that receive from this one: none, one or two.
     callers: Vec<u32>,
 }
 
-/// From the whole team down to this member alone.
+/// The splits from the whole subgroup down to this member alone.
 fn splits(team: Team<'_>) -> Vec<Split> {
     let mut range = 0..team.len();
     let mut splits = Vec::new();
@@ -42,13 +42,14 @@ fn splits(team: Team<'_>) -> Vec<Split> {
     splits
 }
 
-/// The messages that carry these blocks: all in one, or one each.
+/// The first block and the length of each message for `blocks`: one for all, or one for each block.
 fn messages(blocks: &Range<u32>, contiguous: bool) -> impl Iterator<Item = (u32, u32)> + use<> {
     let len = if contiguous { blocks.len().max(1) } else { 1 };
     blocks.clone().step_by(len).map(move |first| (first, len as u32))
 }
 
-/// Leaves the reduction of each member's block in `result`. `spare` may be room for all blocks.
+/// Leaves the reduction of each member's block in `result`. `spare` is optional working space for
+/// all blocks.
 pub fn reduce_scatter(
     builder: &mut Builder,
     team: Team<'_>,
@@ -86,7 +87,7 @@ pub fn reduce_scatter(
     }
 }
 
-/// Completes `buffer`, of which each member has its own block.
+/// Fills all of `buffer`, in which each member starts with only its own block.
 pub fn all_gather(builder: &mut Builder, team: Team<'_>, buffer: Region, contiguous: bool) {
     for Split { own, other, partner, callers } in splits(team).into_iter().rev() {
         for caller in callers {

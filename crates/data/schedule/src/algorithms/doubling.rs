@@ -4,8 +4,8 @@ use super::Team;
 use crate::Region;
 use crate::builder::{Builder, Operand};
 
-/// Partners swap what they have and reduce it, along the balanced tree. Members beyond the largest
-/// power of two hand their input to a partner first, and get the result from it.
+/// Partners exchange their partial results and reduce them, along the balanced tree. Members beyond
+/// the largest power of two send their input to a partner first, and get the result from it.
 pub fn all_reduce(builder: &mut Builder, team: Team<'_>, input: Operand, output: Region) {
     let power = 1 << team.len().ilog2();
     if team.me >= power {
@@ -16,7 +16,7 @@ pub fn all_reduce(builder: &mut Builder, team: Team<'_>, input: Operand, output:
     for stride in team.strides().filter(|stride| team.me ^ stride < team.len()) {
         let partner = team.me ^ stride;
         let next = match stride {
-            // A receive into what is being sent would wait for that send, on both sides at once.
+            // A receive into the buffer being sent would wait for that send. On both sides, that deadlocks.
             1 if total.region == output => builder.scratch(output),
             1 => output,
             _ => builder.partial(output, None),

@@ -1,4 +1,4 @@
-//! How a rank passes one block along one tree.
+//! Moves one block along a tree, without reducing it.
 
 use super::trees::Node;
 use crate::Region;
@@ -13,7 +13,7 @@ pub fn spread(builder: &mut Builder, node: &Node, block: Region) {
     node.children.iter().rev().for_each(|&child| builder.send(child, block));
 }
 
-/// One side of a rank on a block's path.
+/// Where a block comes from, or goes to, on one rank of its path.
 #[derive(Clone, Copy)]
 pub enum Side {
     /// The path goes on to this rank.
@@ -22,7 +22,7 @@ pub enum Side {
     End(Region),
 }
 
-/// Passes a block one step along its path.
+/// Passes a block one step along its path. Any scratch space for it has the extent of `like`.
 pub fn pass(builder: &mut Builder, from: Side, to: Side, like: Region) {
     match (from, to) {
         (Side::End(from), Side::End(into)) => builder.copy(from, into),

@@ -1,4 +1,4 @@
-//! How a rank reduces one block towards the root of one tree.
+//! Reduces one block towards the root of a tree.
 
 use super::Team;
 use crate::builder::{Builder, Incoming, Operand};
@@ -9,9 +9,9 @@ use allrail_types::{Algorithm, Rank};
 /// One rank's part in reducing a block.
 pub struct Fold<'a> {
     pub builder: &'a mut Builder,
-    /// What it contributes.
+    /// This rank's contribution.
     pub own: Operand,
-    /// Where the root's result goes. Others may use it as room. With none, scratch space is used.
+    /// Where the root's result goes. Other ranks may use it as working space. `None` means scratch space.
     pub into: Option<Region>,
 }
 
@@ -47,7 +47,8 @@ impl Fold<'_> {
         Some(self.at_centre(team, order))
     }
 
-    /// Adds one child after another. The result goes to `parent`, or else is returned.
+    /// Reduces `own` with one child after another. Sends the result to `parent`, or returns it if
+    /// there is none.
     pub fn along(mut self, children: &[Incoming], parent: Option<Rank>) -> Option<Operand> {
         let mut total = self.own;
         let mut spare = self.into;
@@ -64,7 +65,8 @@ impl Fold<'_> {
         None
     }
 
-    /// Where the root's result goes, if `spare` is free to take it.
+    /// Where the root's result goes: `into`, or else `spare` unless that is wide, or else new
+    /// scratch space.
     fn result(&mut self, spare: Option<Region>) -> Region {
         let spare = spare.filter(|spare| !spare.is_wide());
         self.into.or(spare).unwrap_or_else(|| self.builder.scratch(self.own.region))
@@ -76,7 +78,7 @@ impl Fold<'_> {
         Operand { region, inputs: incoming.inputs }
     }
 
-    /// The centre of a star does the whole reduction.
+    /// The steps of a star's centre, which does the whole reduction.
     fn at_centre(mut self, team: Team<'_>, order: Order) -> Operand {
         // Whole blocks of wide partial results would cost more than keeping every operand.
         let has_wide_partials = self.builder.widens && team.len() > 2;
@@ -106,7 +108,7 @@ impl Fold<'_> {
         }
     }
 
-    /// The same, for a subtree that has two halves.
+    /// Like [`subtree`](Self::subtree), for a subtree that has two halves.
     fn merge(&mut self, team: Team<'_>, first: u32, stride: u32) -> Operand {
         let halves = [first, first + stride].map(|first| self.subtree(team, first, 2 * stride));
         let (left, right) = match halves {
@@ -116,7 +118,8 @@ impl Fold<'_> {
             }
             [Subtree::Remote(left), right] => (self.land(left), right),
         };
-        // `into` may be where this rank's own contribution still lies, so only that may overwrite it.
+        // `into` may still hold this rank's contribution, so only a step that includes that may
+        // overwrite it.
         let own_path = self.into.filter(|_| team.me % stride == first);
         let spare = Some(left.region).filter(|region| region.space == Space::Scratch).or(own_path);
         let into = match stride {

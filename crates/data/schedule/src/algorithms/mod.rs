@@ -19,11 +19,13 @@ struct Writer<'a> {
     builder: Builder,
     recipe: &'a Recipe,
     all: Team<'a>,
-    /// The buffers, as if they had every block.
+    /// The input and output buffers, as if each had every block.
     input: Region,
     output: Region,
 }
 
+/// The schedule of `rank`. Its messages do not depend on `in_place`, so ranks may differ in that.
+/// In a send or a receive, the one peer is rank 0.
 pub fn build(recipe: &Recipe, rank: Rank, in_place: bool) -> Schedule {
     let ranks: Vec<_> = (0..recipe.ranks).collect();
     let output = Region { space: Space::Output, at: 0, blocks: recipe.blocks(), holds: 0 };
@@ -54,7 +56,7 @@ pub fn build(recipe: &Recipe, rank: Rank, in_place: bool) -> Schedule {
 }
 
 impl Writer<'_> {
-    /// A buffer that has only this rank's block.
+    /// The region for a `buffer` that holds only this rank's block.
     fn narrow(&self, buffer: Region) -> Region {
         Region { at: 0, ..buffer.part(self.all.me, 1) }
     }

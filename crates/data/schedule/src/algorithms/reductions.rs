@@ -11,7 +11,7 @@ fn input(region: Region) -> Operand {
 }
 
 impl<'a> Writer<'a> {
-    /// The team of a flat algorithm, and the position of `rank` in it.
+    /// The subgroup of a flat algorithm, and the index of `rank` in it.
     fn flat_team(&self, rank: Rank) -> (Team<'a>, u32) {
         match self.recipe.ring.as_deref() {
             Some(Hosts { ring, places, .. }) => {
@@ -21,7 +21,7 @@ impl<'a> Writer<'a> {
         }
     }
 
-    /// Reduces `own` over this rank's host, towards the rank in `seat`.
+    /// Reduces `own` over this rank's host, towards the rank whose index on that host is `seat`.
     fn reduce_within(
         &mut self,
         hosts: &Hosts,

@@ -3,17 +3,17 @@
 use crate::builder::Incoming;
 use allrail_types::Rank;
 
-/// Some of a group's ranks, and the position among them of the one whose schedule is written.
+/// Some of a group's ranks. `me` is the index among them of the rank whose schedule is being written.
 #[derive(Clone, Copy)]
 pub struct Team<'a> {
     pub ranks: &'a [Rank],
     pub me: u32,
-    /// If the members stand for hosts, the ranks of each.
+    /// If each member represents a host, the ranks of each host.
     pub hosts: Option<&'a [Vec<Rank>]>,
 }
 
 impl<'a> Team<'a> {
-    /// Members that stand only for themselves.
+    /// A subgroup whose members represent only themselves.
     pub fn new(ranks: &'a [Rank], me: u32) -> Self {
         Self { ranks, me, hosts: None }
     }
@@ -31,7 +31,7 @@ impl<'a> Team<'a> {
         (member % stride..self.len()).step_by(stride as usize)
     }
 
-    /// The reduction over `members`, as member `sender` sends it.
+    /// Describes the partial result over `members` that member `sender` sends.
     pub fn incoming(
         self,
         sender: u32,
@@ -47,7 +47,7 @@ impl<'a> Team<'a> {
         Incoming { peer: self.rank(sender), inputs, is_partial: count > 1, first }
     }
 
-    /// The other half of this member's subtree of the balanced tree, as member `sender` sends it.
+    /// Describes the other half of this member's subtree of the balanced tree, which member `sender` sends.
     pub fn sibling(self, sender: u32, stride: u32) -> Incoming {
         self.incoming(sender, self.class(self.me ^ stride, 2 * stride), self.me & stride != 0)
     }

@@ -1,7 +1,7 @@
 //! The trees along which blocks travel.
 //!
-//! Most algorithms differ only in these. A ring, for one, reduces each block along a chain that
-//! ends at the block's owner, and spreads it back along the same chain, or on round the ring.
+//! Most algorithms differ only in their tree. A ring, for example, reduces each block along a chain that
+//! ends at the block's owner. The result then goes back along that chain, or onward round the ring.
 
 use super::Team;
 use crate::builder::Incoming;
@@ -18,7 +18,7 @@ pub struct Node {
 }
 
 impl Node {
-    /// The same neighbours when the root is moved to somewhere past `toward`, or to this rank.
+    /// The same neighbours with the root moved: to beyond `toward`, or to this rank if that is `None`.
     pub fn rerooted(&self, toward: Option<Rank>) -> Self {
         let neighbours = self.children.iter().copied().chain(self.parent);
         Self { parent: toward, children: neighbours.filter(|&rank| Some(rank) != toward).collect() }
@@ -26,12 +26,12 @@ impl Node {
 }
 
 impl Team<'_> {
-    /// This member's place in the tree of `algorithm` that is rooted at member `root`.
+    /// This member's neighbours in the tree of `algorithm` that is rooted at member `root`.
     pub fn node(self, algorithm: Algorithm, root: u32) -> Node {
         node(algorithm, self.len(), root, self.me, |index| self.rank(index))
     }
 
-    /// What its children in that tree send it in a reduction, and its parent.
+    /// For a reduction along that tree: what this member's children send it, and its parent.
     pub fn branches(self, algorithm: Algorithm, root: u32) -> (Vec<Incoming>, Option<Rank>) {
         let size = self.len();
         let node = node(algorithm, size, root, self.me, |index| index);
@@ -42,8 +42,8 @@ impl Team<'_> {
         (node.children.into_iter().map(incoming).collect(), node.parent.map(|at| self.rank(at)))
     }
 
-    /// The same for a binomial tree that follows the balanced tree. Each subtree is reduced on its
-    /// first member, or on `root` if that is in it.
+    /// Like [`branches`](Self::branches), for a binomial tree that follows the balanced tree. Each
+    /// subtree is reduced on its first member, or on `root` if it contains that.
     pub fn balanced_branches(self, root: u32) -> (Vec<Incoming>, Option<Rank>) {
         let holder = |member: u32, stride: u32| match member % stride {
             first if first == root % stride => root,
@@ -61,7 +61,7 @@ impl Team<'_> {
         (children, None)
     }
 
-    /// Its place in the chain from `root` that runs round the ring the other way.
+    /// This member's neighbours in the chain from `root` that runs round the ring the other way.
     pub fn backward_chain(self, root: u32) -> Node {
         let mirror = |index| (self.len() - index) % self.len();
         node(Algorithm::Ring, self.len(), mirror(root), mirror(self.me), |index| {
@@ -70,7 +70,7 @@ impl Team<'_> {
     }
 }
 
-/// How many children a member has. A binomial tree has no such number.
+/// The most children that a member has, or `None` for a binomial tree.
 fn arity(algorithm: Algorithm, size: u32) -> Option<u32> {
     match algorithm {
         Algorithm::Ring => Some(1),
@@ -80,7 +80,7 @@ fn arity(algorithm: Algorithm, size: u32) -> Option<u32> {
     }
 }
 
-/// The places at and below `place`, which is not the root's. Places are counted from the root.
+/// The positions in the subtree at `place`, which is not the root. Positions are counted from the root.
 fn subtree(algorithm: Algorithm, size: u32, place: u32) -> Vec<Range<u32>> {
     let end = match arity(algorithm, size) {
         None => size.min(place + (1 << place.trailing_zeros())),
@@ -113,7 +113,7 @@ fn node(algorithm: Algorithm, size: u32, root: u32, me: u32, rank: impl Fn(u32) 
 }
 
 impl Recipe {
-    /// The place of `rank` in the tree that is rooted at `root`.
+    /// The neighbours of `rank` in the tree that is rooted at `root`.
     pub(crate) fn node(&self, rank: Rank, root: Rank) -> Node {
         if let Some(Hosts { ring, places, .. }) = self.ring.as_deref() {
             return Team::new(ring, places[rank as usize])
@@ -124,7 +124,7 @@ impl Recipe {
         };
         let (host, seat) = seats[rank as usize];
         let (root_host, root_seat) = seats[root as usize];
-        // The rank in the root's seat leads each host, so different roots use different leaders.
+        // Each host's leader has the root's local rank, so different roots use different leaders.
         let leader_seat = |host: u32| root_seat % ranks[host as usize].len() as u32;
         let mut within =
             Team::new(&ranks[host as usize], seat).node(self.levels[0], leader_seat(host));

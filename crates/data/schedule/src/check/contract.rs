@@ -43,7 +43,7 @@ pub fn outputs(recipe: &Recipe, rank: Rank) -> Vec<Promise> {
     }
 }
 
-/// The reduction of `block`, if the recipe promises its order.
+/// The expected reduction of `block`, if the recipe fixes its order.
 pub fn ordered_reduction(recipe: &Recipe, block: u32) -> Option<Value> {
     let inputs = |ranks: &Vec<Rank>| ranks.iter().map(|&rank| Value::input(rank, block)).collect();
     let all: Vec<_> = inputs(&(0..recipe.ranks).collect());

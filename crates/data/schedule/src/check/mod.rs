@@ -1,8 +1,8 @@
-//! Proves a group's schedules right by running them on symbols.
+//! Proves that a group's schedules are correct, by running them on symbols.
 //!
-//! A send here finishes only together with its receive, as it does without credit. That is the
-//! worst case for deadlock, and since no two unordered steps of a rank conflict, the one order
-//! that is run stands for all.
+//! Here a send finishes only together with its receive, as in a rendezvous. That is the worst case
+//! for deadlock. The checker also proves that unordered steps of a rank never conflict, so the one
+//! order that it runs represents all orders.
 
 mod contract;
 mod order;
@@ -94,7 +94,7 @@ struct Run<'a> {
     memory: Vec<FxHashMap<(Space, u32), Value>>,
     waits: Vec<Vec<u32>>,
     ready: Vec<(Rank, u32)>,
-    /// The half of each message, by sender, receiver and slot, that waits for its other half.
+    /// By sender, receiver and slot: the send or receive step that is waiting for its counterpart.
     unmatched: FxHashMap<(Rank, Rank, u16), u32>,
     left: usize,
     /// Whether a block is numbered by its receiver in the input, and by its sender in the output.

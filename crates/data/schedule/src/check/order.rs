@@ -4,8 +4,8 @@ use super::Flaw;
 use crate::{Region, Schedule, Space};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-/// A send reads its source until it finishes, so this also shows that no source changes while a
-/// send may need it.
+/// Checks that conflicting steps are ordered. A send reads its source until it finishes, so this
+/// also shows that no source changes while a send may need it.
 pub fn check(rank: usize, schedule: &Schedule) -> Result<(), Flaw> {
     let mut unlocked = vec![0; schedule.steps.len()];
     schedule

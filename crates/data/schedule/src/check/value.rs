@@ -47,7 +47,7 @@ impl Value {
             .try_fold(Self { block, contributors: SmallVec::new(), expression, wide }, Self::absorb)
     }
 
-    /// The steps of the balanced tree. `wide` is for the result, and `widens` for the steps before it.
+    /// Reduces along the balanced tree. `wide` applies to the result, and `widens` to the partial results.
     pub fn reduce_tree(operands: &[Self], wide: bool, widens: bool) -> Result<Self, Flaw> {
         if let [only] = operands {
             return Ok(only.clone());
@@ -59,8 +59,8 @@ impl Value {
         Self::reduce(&[half(0)?, half(1)?], wide)
     }
 
-    /// Reduces regions from left to right. `inputs` is what the step takes the first to hold, and
-    /// each of the others.
+    /// Reduces regions from left to right. `inputs` is how many inputs the step expects in the
+    /// first operand, and in each of the others.
     pub fn reduce_all(
         operands: &[Vec<Self>],
         inputs: [u32; 2],
@@ -69,7 +69,7 @@ impl Value {
         Self::by_block(operands, |at| inputs[at.min(1)], |values| Self::reduce(values, wide))
     }
 
-    /// Reduces regions block by block. `inputs` is what the step takes each operand to hold.
+    /// Reduces regions block by block. `inputs` gives how many inputs the step expects in each operand.
     pub fn by_block(
         operands: &[Vec<Self>],
         inputs: impl Fn(usize) -> u32,

@@ -1,4 +1,4 @@
-//! Frames on one wire.
+//! Frames on one connection.
 
 mod receiver;
 mod sender;
@@ -14,7 +14,7 @@ use std::io;
 
 /// The most long frames that are announced and not yet written.
 const MAX_ANNOUNCED: usize = 16;
-/// A link is given up after this many ticks without a completion, though it was probed. Devices do
+/// A link is closed after this many ticks without a completion, though it was probed. Devices do
 /// not always report a request that cannot be delivered.
 const SILENT_TICKS: u32 = 20;
 
@@ -27,13 +27,13 @@ struct Target {
     len: u32,
 }
 
-/// Dropping it is a fence. The windows must go before the queue pair.
+/// Dropping a link fences it. The field order matters: windows must be freed before the queue pair.
 pub struct RdmaLink {
     sender: Sender,
     receiver: Receiver,
     pub wire: Wire,
     silent_ticks: u32,
-    /// Whether it is among the rail's links that have work.
+    /// Whether the link is in the rail's list of busy links.
     pub listed: bool,
 }
 
@@ -55,7 +55,7 @@ impl RdmaLink {
         unsafe { self.sender.queue(transfer.header, transfer.memory) };
     }
 
-    /// Takes one of its completions. [`advance`](Self::advance) must follow.
+    /// Handles one of the link's completions. [`advance`](Self::advance) must follow.
     pub fn complete(
         &mut self,
         completion: &ibv_wc,
@@ -77,7 +77,7 @@ impl RdmaLink {
         Ok(())
     }
 
-    /// Does all that can be done now, and returns whether there was anything.
+    /// Delivers and sends all that it can. Returns whether anything happened.
     pub fn advance(
         &mut self,
         pool: &mut Pool,

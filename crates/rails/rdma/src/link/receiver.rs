@@ -10,15 +10,16 @@ use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
 
-/// The most places that the peer has at once.
+/// The most destinations that are granted to the peer at once.
 const MAX_GRANTED: usize = 8;
 
 /// Where a long frame is written.
 enum Place {
-    /// A slot of the pool, from which it is lent out or else copied to this span.
+    /// A slot of the pool. The sink reads the frame from there, or it is copied to the span if
+    /// there is one.
     Slot(Slot, Option<Span>),
-    /// A caller's buffer, through a window that opens nothing else. The frame counts as landed only
-    /// after the mark at which that is shut again.
+    /// A caller's buffer, through a memory window that covers only this frame. The frame counts as
+    /// received only once the window is invalidated. `shut` is the mark of that request.
     Window { window: Window, _region: Arc<Region>, shut: Option<u64> },
 }
 
@@ -31,9 +32,9 @@ enum Arrival {
 pub struct Receiver {
     announced: VecDeque<Header>,
     granted: VecDeque<(Header, Place)>,
-    /// What has come and is not delivered yet.
+    /// The frames that have arrived and are not delivered yet.
     arrivals: VecDeque<Arrival>,
-    /// Those that are shut.
+    /// Invalidated windows, for reuse.
     windows: Vec<Window>,
 }
 
@@ -81,7 +82,7 @@ impl Receiver {
         Ok(())
     }
 
-    /// Delivers frames, and gives out the places that this frees. Returns whether it delivered any.
+    /// Delivers frames, and grants destinations for announced ones. Returns whether it delivered any.
     pub fn advance(
         &mut self,
         wire: &mut Wire,
@@ -93,7 +94,7 @@ impl Receiver {
             if let Arrival::Long(_, Place::Window { window, shut: shut @ None, .. }) = arrival
                 && wire.room() > 0
             {
-                // SAFETY: the window is kept until this is done, or dropped after the halt.
+                // SAFETY: the window is kept until the request is done, or until the queue pair is halted.
                 unsafe { wire.request(Action::Invalidate(window)) };
                 *shut = Some(wire.mark());
             }
@@ -146,7 +147,7 @@ impl Receiver {
         {
             let held =
                 self.granted.iter().filter(|(_, place)| matches!(place, Place::Slot(..))).count();
-            // A claim cannot be given back, so a slot must be at hand in case it needs one.
+            // A claim cannot be undone, so take a slot first, in case no window can be bound.
             let Some(slot) = pool.incoming.can_spare(held).then(|| pool.incoming.take()).flatten()
             else {
                 break;
@@ -168,11 +169,12 @@ impl Receiver {
         }
     }
 
-    /// Opens a window on `span`, if that is registered and the device has one to spare.
+    /// Binds a window to `span`, if that is registered and the device has a window to spare.
     fn open(&mut self, span: Span, wire: &mut Wire, pool: &Pool) -> Option<(Place, Span, u32)> {
         let region = pool.buffers.around(span)?;
         let mut window = self.windows.pop().or_else(|| Window::new(&wire.queue.device).ok())?;
-        // SAFETY: the place keeps both, and the span is the link's until it has landed or is fenced.
+        // SAFETY: the result keeps the window and the region. The link has the span until `landed`
+        // or a fence.
         unsafe { wire.request(Action::Bind(&mut window, &region, span)) };
         let key = window.key;
         Some((Place::Window { window, _region: region, shut: None }, span, key))

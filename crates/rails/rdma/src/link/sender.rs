@@ -22,17 +22,18 @@ struct Write {
 
 #[derive(Default)]
 pub struct Sender {
-    /// These overtake the others.
+    /// Acknowledgements overtake the other frames.
     acknowledgements: VecDeque<Header>,
     /// A short frame waits for the long ones before it, which keeps the order.
     frames: VecDeque<(Header, Span)>,
-    /// How many of those have been announced or need not be, and how many have been.
+    /// How many frames at the front of `frames` are announced or are too short to need that.
     passed: usize,
+    /// How many of those are announced.
     announced: usize,
     targets: VecDeque<Target>,
-    /// Of the first frame, if it takes several requests.
+    /// The first frame's write, if it takes several requests and only some are made.
     begun: Option<Write>,
-    /// Each with the mark after which the device has finished with it.
+    /// The writes in flight, each with the mark after which the device has finished with it.
     writes: VecDeque<(u64, Write)>,
     unreported: VecDeque<(u64, Header)>,
 }
@@ -62,12 +63,13 @@ impl Sender {
         Ok(())
     }
 
-    /// Lets go of the sources that the device has finished with.
+    /// Releases the regions and slots of the writes that have completed.
     pub fn free(&mut self, wire: &Wire) {
         while self.writes.pop_front_if(|(mark, _)| wire.is_done(*mark)).is_some() {}
     }
 
-    /// Returns whether any frame's memory was free to go back.
+    /// Reports as sent the frames whose memory the device has finished with. Returns whether there
+    /// were any.
     pub fn report(&mut self, wire: &Wire, id: LinkId, sink: &mut dyn Sink) -> bool {
         let before = self.unreported.len();
         while let Some((_, header)) = self.unreported.pop_front_if(|(mark, _)| wire.is_done(*mark))
@@ -77,7 +79,7 @@ impl Sender {
         self.unreported.len() < before
     }
 
-    /// Adds to `wire` all that there is room, credit and a target for.
+    /// Adds to `wire` every frame for which there is queue space, credit and a target.
     pub fn send(
         &mut self,
         wire: &mut Wire,
@@ -107,8 +109,8 @@ impl Sender {
         self.announce(wire)
     }
 
-    /// Goes on with the first frame. Once all of it is requested, returns the mark after which
-    /// `payload` is free.
+    /// Continues writing the first frame. Once all its requests are made, returns the mark after
+    /// which `payload` is free.
     fn write(
         &mut self,
         payload: Span,
@@ -133,7 +135,7 @@ impl Sender {
             let source = write.region.part(write.rest.slice(0..len));
             let Target { address, key, .. } = write.target;
             let number = (len == all).then(|| wire.stamp(Kind::Written));
-            // SAFETY: `write` keeps the region and any slot, and the payload is not reported before.
+            // SAFETY: `write` keeps the region and any slot. The payload is not reported sent while in use.
             unsafe { wire.request(Action::Write(source, address, key, number)) };
             write.rest = write.rest.slice(len..all);
             write.target.address = address.wrapping_add(len as u64);
@@ -146,7 +148,8 @@ impl Sender {
         Ok(Some(if copied { 0 } else { mark }))
     }
 
-    /// A payload is copied only once it has a target, so that no slot waits for a peer's program.
+    /// Finds registered memory to write `payload` from, copying it to a slot if necessary. That happens
+    /// only once it has a target, so that no slot is held while waiting for the peer's program.
     fn source(&self, payload: Span, target: Target, pool: &mut Pool) -> Option<Write> {
         if let Some(region) = pool.buffers.around(payload) {
             return Some(Write { region, slot: None, rest: payload, target });
@@ -161,7 +164,7 @@ impl Sender {
     }
 
     fn announce(&mut self, wire: &mut Wire) -> io::Result<()> {
-        // While enough wait their turn, more are gathered for one message.
+        // While enough frames are announced already, collect more for a single message.
         if self.passed == self.frames.len()
             || self.announced > MAX_ANNOUNCED / 2
             || !wire.can_send()

@@ -20,7 +20,7 @@ pub struct Device {
     pub(super) domain: *mut ibv_pd,
     channel: *mut ibv_comp_channel,
     pub(super) completions: *mut ibv_cq,
-    /// The most requests in one queue, and the most completions that may wait.
+    /// The most requests in one queue, and the most completions that the completion queue holds.
     pub depth: usize,
     pub capacity: usize,
     pub(super) windows: AtomicBool,
@@ -79,7 +79,7 @@ impl Device {
         Ok(this)
     }
 
-    /// Whether it claims to have type 2 windows, and has not refused a request for one since.
+    /// Whether the device claims to have type 2 memory windows, and has never refused a request for one.
     pub fn has_windows(&self) -> bool {
         self.windows.load(Relaxed)
     }
@@ -90,7 +90,7 @@ impl Device {
         unsafe { &(*self.context).ops }
     }
 
-    /// What becomes readable for completions, and for alarms.
+    /// The descriptors that become readable for completions, and for asynchronous events.
     pub fn descriptors(&self) -> [BorrowedFd<'_>; 2] {
         // SAFETY: both stay open until `drop`.
         unsafe {
@@ -120,7 +120,7 @@ impl Device {
         Ok(())
     }
 
-    /// Forgets earlier notices, and asks for one at the next completion.
+    /// Acknowledges an earlier notification, and asks for one at the next completion.
     pub fn notify(&self) -> io::Result<()> {
         let mut queue = null_mut();
         let mut context = null_mut();
@@ -154,7 +154,7 @@ impl Device {
         }
     }
 
-    /// Fails with the device's own words if the request did.
+    /// Returns the library's error text if the completion reports a failure.
     #[inline]
     pub fn check(&self, completion: &ibv_wc) -> io::Result<()> {
         let Some((status, _)) = completion.error() else { return Ok(()) };
@@ -184,7 +184,7 @@ fn open_context(verbs: &Verbs, name: &str) -> io::Result<*mut ibv_context> {
 
 impl Drop for Device {
     fn drop(&mut self) {
-        // SAFETY: everything that was made on the device holds it, and so has gone.
+        // SAFETY: every object that was made on the device holds an `Arc` of it, so all have been freed.
         unsafe {
             if !self.completions.is_null() {
                 (self.verbs.ibv_destroy_cq)(self.completions);

@@ -62,8 +62,8 @@ pub fn load() -> io::Result<&'static Verbs> {
     })
 }
 
-/// Before Linux 5.12 a fork could leave a device writing to the child's copy of a page. The library
-/// then keeps registered pages from children.
+/// Before Linux 5.12 a fork could leave a device writing to the child's copy of a page. On such
+/// kernels, this makes the library keep registered pages from children.
 fn guard_forks(verbs: &Verbs) {
     const UNNEEDED: c_int = 2;
     // SAFETY: neither takes an argument. The second fails, harmlessly, once memory is registered.

@@ -21,7 +21,8 @@ unsafe impl Send for Region {}
 unsafe impl Sync for Region {}
 
 impl Region {
-    /// Peers can write to all of an `open` region, and to another only through a [`Window`].
+    /// Registers `span`. Peers can write to all of an `open` region, and to any other only through
+    /// a [`Window`].
     ///
     /// # Safety
     /// `span` must stay mapped for as long as requests refer to it.
@@ -39,13 +40,13 @@ impl Region {
         Ok(Self { raw: made(raw)?, device: device.clone(), span })
     }
 
-    /// What a peer names it by.
+    /// The key with which a peer writes to the region.
     pub fn remote_key(&self) -> u32 {
         // SAFETY: it is registered.
         unsafe { self.raw.as_ref() }.rkey
     }
 
-    /// What a request names `part` of it by.
+    /// The scatter/gather entry for `part` of the region.
     #[inline]
     pub fn part(&self, part: Span) -> ibv_sge {
         // SAFETY: it is registered.
@@ -61,7 +62,7 @@ impl Drop for Region {
     }
 }
 
-/// Opens part of a region to one queue pair, from a bind until an invalidation.
+/// A memory window. It opens part of a region to one queue pair, from a bind until an invalidation.
 pub struct Window {
     device: Arc<Device>,
     pub(super) raw: NonNull<ibv_mw>,

@@ -15,12 +15,12 @@ pub use queue::{Action, Quality, QueuePair, Work};
 use std::io;
 use std::ptr::NonNull;
 
-/// For a verb that returns null and sets `errno`.
+/// Checks the result of a verb that returns null and sets `errno` on failure.
 fn made<T>(pointer: *mut T) -> io::Result<NonNull<T>> {
     NonNull::new(pointer).ok_or_else(io::Error::last_os_error)
 }
 
-/// For a verb that returns the error's number.
+/// Checks the result of a verb that returns an error number.
 fn done(code: i32) -> io::Result<()> {
     match code {
         0 => Ok(()),

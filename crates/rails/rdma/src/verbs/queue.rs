@@ -11,27 +11,27 @@ use std::io;
 use std::ptr::{NonNull, null_mut};
 use std::sync::Arc;
 
-/// A device does not tell how much it can take inline, so these are tried in turn.
+/// A device does not report how much it can send inline, so these sizes are tried in turn.
 const INLINE_BYTES: [u32; 3] = [220, 64, 0];
 
-/// How a rail's packets are treated.
+/// A rail's quality of service and retransmission settings.
 #[derive(Clone, Copy, Debug)]
 pub struct Quality {
-    /// In the IP or global route header.
+    /// The traffic class in the IP or global route header.
     pub traffic_class: u8,
-    /// From 0 to 15.
+    /// The service level, from 0 to 15.
     pub service_level: u8,
     /// A packet is sent again after 4.096 µs times two to this power.
     pub timeout: u8,
-    /// How often, up to 7.
+    /// How often a packet is sent again, up to 7.
     pub retries: u8,
 }
 
 /// What a request on the send queue does.
 pub enum Action<'a> {
-    /// Sends these bytes and a number into the peer's next receive.
+    /// Sends these bytes, with immediate data, into the peer's next receive.
     Send(ibv_sge, u32),
-    /// Writes them to this address and key. With a number, it uses up a receive too.
+    /// Writes these bytes to this address and key. With immediate data, the write also uses up a receive.
     Write(ibv_sge, u64, u32, Option<u32>),
     /// Lets the peer write to this part of a region, under a new key.
     Bind(&'a mut Window, &'a Region, Span),
@@ -110,7 +110,7 @@ impl Work {
     }
 }
 
-/// Once it is dropped, the device touches no memory for it.
+/// A queue pair. Once it is dropped, the device touches no memory for it.
 pub struct QueuePair {
     pub device: Arc<Device>,
     raw: NonNull<ibv_qp>,
@@ -121,7 +121,7 @@ pub struct QueuePair {
 unsafe impl Send for QueuePair {}
 
 impl QueuePair {
-    /// A pair on `port` whose queues each hold `depth` requests. Alarms name it by `serial`.
+    /// Creates a pair on `port` whose queues each hold `depth` requests. Its events carry `serial`.
     pub fn new(device: &Arc<Device>, port: u8, depth: u32, serial: u32) -> io::Result<Self> {
         let attempt = |max_inline_data| {
             let mut wish = ibv_qp_init_attr {
@@ -174,7 +174,7 @@ impl QueuePair {
         unsafe { self.raw.as_ref() }.qp_num
     }
 
-    /// Makes it ready to receive and send. On RoCE this waits for the peer's Ethernet address.
+    /// Makes the pair ready to receive and send. On RoCE this waits for the peer's Ethernet address.
     pub fn connect(
         &self,
         (port, gid_index): (u8, u8),
@@ -208,7 +208,8 @@ impl QueuePair {
             max_rd_atomic: 1,
             timeout: quality.timeout,
             retry_cnt: quality.retries,
-            // Credit keeps the receiver ready, so finding it unready is an error and is not retried.
+            // Credit ensures that a receive is posted, so "receiver not ready" is an error and is
+            // not retried.
             rnr_retry: 0,
             min_rnr_timer: 12,
             ..Default::default()
@@ -224,7 +225,7 @@ impl QueuePair {
         self.modify(attributes, retries | Mask::IBV_QP_SQ_PSN | Mask::IBV_QP_MAX_QP_RD_ATOMIC)
     }
 
-    /// Stops it, so that its windows can be freed.
+    /// Moves the pair to the error state, so that its windows can be freed.
     pub fn halt(&self) {
         let _ = self.modify(ibv_qp_attr { qp_state: IBV_QPS_ERR, ..Default::default() }, Mask(0));
     }
@@ -273,7 +274,8 @@ impl QueuePair {
                     }
                 })?;
             }
-            // A driver reads the key before a bind from the window, and leaves it to its user.
+            // The driver reads a window's previous key from this field, but does not update it
+            // after a bind.
             for (request, _) in
                 work.sends.iter().filter(|(request, _)| request.opcode == IBV_WR_BIND_MW)
             {
