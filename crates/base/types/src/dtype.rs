@@ -17,8 +17,25 @@ pub trait Element: sealed::Sealed + Copy + Send + Sync + 'static {
     const DTYPE: DType;
 }
 
+/// The kind of number that a [`DType`] is. The values are DLPack's type codes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum NumberKind {
+    /// A two's-complement integer.
+    Signed = 0,
+    /// An unsigned integer.
+    Unsigned = 1,
+    /// An IEEE 754 float.
+    Float = 2,
+    /// A bfloat16, which has the exponent range of `f32`.
+    BFloat = 4,
+    /// A pair of IEEE 754 floats.
+    Complex = 5,
+    /// A truth value in one byte.
+    Bool = 6,
+}
+
 macro_rules! dtypes {
-    ($($variant:ident = $code:literal, $name:literal, $type:ty;)*) => {
+    ($($variant:ident = $code:literal, $name:literal, $kind:ident, $type:ty;)*) => {
         /// The type of a buffer's elements.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[non_exhaustive]
@@ -38,6 +55,16 @@ macro_rules! dtypes {
                 match self {
                     $(Self::$variant => size_of::<$type>(),)*
                     Self::Opaque(bytes) => bytes as usize,
+                }
+            }
+
+            /// The kind of number, or `None` for plain data.
+            #[doc(hidden)]
+            #[inline]
+            pub const fn kind(self) -> Option<NumberKind> {
+                match self {
+                    $(Self::$variant => Some(NumberKind::$kind),)*
+                    Self::Opaque(_) => None,
                 }
             }
 
@@ -78,22 +105,32 @@ macro_rules! dtypes {
     };
 }
 
+// Each row: variant = code on the wire, name, kind, Rust type.
 dtypes! {
-    Bool = 1, "bool", bool;
-    U8 = 2, "u8", u8;
-    I8 = 3, "i8", i8;
-    U16 = 4, "u16", u16;
-    I16 = 5, "i16", i16;
-    U32 = 6, "u32", u32;
-    I32 = 7, "i32", i32;
-    U64 = 8, "u64", u64;
-    I64 = 9, "i64", i64;
-    F16 = 10, "f16", f16;
-    BF16 = 11, "bf16", bf16;
-    F32 = 12, "f32", f32;
-    F64 = 13, "f64", f64;
-    Complex64 = 14, "complex64", Complex<f32>;
-    Complex128 = 15, "complex128", Complex<f64>;
+    Bool = 1, "bool", Bool, bool;
+    U8 = 2, "u8", Unsigned, u8;
+    I8 = 3, "i8", Signed, i8;
+    U16 = 4, "u16", Unsigned, u16;
+    I16 = 5, "i16", Signed, i16;
+    U32 = 6, "u32", Unsigned, u32;
+    I32 = 7, "i32", Signed, i32;
+    U64 = 8, "u64", Unsigned, u64;
+    I64 = 9, "i64", Signed, i64;
+    F16 = 10, "f16", Float, f16;
+    BF16 = 11, "bf16", BFloat, bf16;
+    F32 = 12, "f32", Float, f32;
+    F64 = 13, "f64", Float, f64;
+    Complex64 = 14, "complex64", Complex, Complex<f32>;
+    Complex128 = 15, "complex128", Complex, Complex<f64>;
+}
+
+impl DType {
+    /// Whether this is a real or complex float, whose sums round and so depend on their order.
+    #[doc(hidden)]
+    #[inline]
+    pub const fn is_floating(self) -> bool {
+        matches!(self.kind(), Some(NumberKind::Float | NumberKind::BFloat | NumberKind::Complex))
+    }
 }
 
 /// Makes an [`Element`] of any plain type of 1 to 4,096 bytes, such as an FP8 number or a struct.
@@ -132,5 +169,12 @@ mod tests {
             assert_eq!(DType::from_code(dtype.code()), Some(dtype));
         }
         assert_eq!(DType::from_code(200), None);
+    }
+
+    #[test]
+    fn kind_and_size_identify_a_type() {
+        let key = |dtype: &DType| (dtype.kind().unwrap() as u8, dtype.size());
+        let keys = std::collections::BTreeSet::from_iter(DType::ALL.iter().map(key));
+        assert_eq!(keys.len(), DType::ALL.len());
     }
 }
