@@ -1,6 +1,7 @@
 //! Events about links, which the engine must act on.
 
-use crate::{ChannelId, Way};
+use crate::ids::ChannelId;
+use crate::link::Way;
 use allrail_rail::LinkId;
 
 /// A change in a link, or a need for one.

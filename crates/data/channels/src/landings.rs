@@ -1,23 +1,8 @@
 //! Long payloads that a rail is still receiving.
 
-use crate::{Buffer, ChannelId, Channels, Lender, LinkEvent, Reason};
+use crate::{Buffer, ChannelId, Channels, Landing, LinkEvent, Reason};
 use allrail_rail::LinkId;
 use allrail_wire::{Header, Kind};
-
-/// Where a rail is writing a payload that has not fully arrived.
-pub enum Landing {
-    /// Straight into a call's buffer.
-    Direct {
-        /// The call that owns the buffer.
-        lender: Lender,
-        /// The frame's number.
-        number: u32,
-        /// A replayed copy of the frame that came on another link. It waits until this link is fenced.
-        parked: Option<(Header, Buffer)>,
-    },
-    /// Into a buffer from the pool.
-    Buffer(Buffer),
-}
 
 impl Channels {
     /// The rail has begun to read a payload on `link`.

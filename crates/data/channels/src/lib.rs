@@ -4,9 +4,10 @@
 //! interpret frames, and have no sockets, threads or clock of their own. The engine drives them.
 #![allow(unsafe_code)]
 
+mod arrivals;
+mod estimator;
 mod event;
-mod gauge;
-mod inbox;
+mod ids;
 mod landings;
 mod limits;
 mod link;
@@ -19,9 +20,9 @@ mod relay;
 mod watchdog;
 
 pub use event::{LinkEvent, Reason};
-pub use landings::Landing;
+pub use ids::{CallId, ChannelId, Lender};
 pub use limits::{Limits, MAX_REQUESTS_TO_SEND, cost};
-pub use link::{LinkState, Way};
+pub use link::{Landing, LinkState, Way};
 pub use links::LostLink;
 pub use log::{Replay, Source};
 pub use monitor::LinkTimeouts;
@@ -32,38 +33,23 @@ pub use relay::{Relays, is_leg};
 use allrail_rail::LinkId;
 use allrail_types::{Error, ErrorKind, Member};
 use allrail_wire::{Header, Kind, widen};
-use inbox::Inbox;
-use link::{Due, Ids, Link};
-use log::{Log, Memory};
+use arrivals::Arrivals;
+use ids::LinkIds;
+use link::{AckDue, Link};
+use log::{SendLog, SendMemory};
 use slab::Slab;
 use smallvec::SmallVec;
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
-
-/// Identifies a stream of frames to one peer. The main channel's id is the peer's member number.
-/// There is also one channel for each rail, for the messages that are pinned to that rail.
-pub type ChannelId = u32;
-
-/// The number that the engine gives to a call.
-pub type CallId = u32;
-
-/// Identifies the call whose buffer a zero-copy frame refers to, so that the buffer can be given back.
-#[derive(Clone, Copy, Debug)]
-pub struct Lender {
-    /// The call.
-    pub call: CallId,
-    /// Which part of the call. Only the engine interprets this.
-    pub part: [u32; 2],
-}
 
 #[derive(Default)]
 struct Channel {
-    /// Indices into the table of links, best first.
+    /// Keys in the table of links, best first.
     links: SmallVec<[u32; 4]>,
     /// How many of those links carry frames: the confirmed ones of the lowest tier.
     usable: usize,
     /// Whether the channel has lost a link or has none that works, and nothing has got through since.
-    troubled: bool,
+    is_stalled: bool,
     /// Whether the channel should get a link even though no frame waits for one.
     wanted: bool,
     /// Whether the channel has ever had or wanted a link.
@@ -73,24 +59,35 @@ struct Channel {
     /// Whether the channel is in `Channels::listed`.
     listed: bool,
     /// Whether the channel leads to this member itself.
-    own: bool,
-    log: Log,
+    is_loopback: bool,
+    log: SendLog,
     /// Totals of credit: spent on eager frames, and returned by the peer.
     spent: u64,
     refunded: u64,
     requests_to_send: u32,
-    inbox: Inbox,
+    arrivals: Arrivals,
+}
+
+/// What [`Channels::watch`] remembers of one channel between ticks.
+#[derive(Default)]
+struct WatchState {
+    channel: ChannelId,
+    frames: u64,
+    acked: u64,
+    watch_for: Duration,
+    /// How long the channel has been stalled.
+    stalled: Duration,
 }
 
 /// One member's channels, and the links that carry them.
 pub struct Channels {
     channels: Vec<Channel>,
     links: Slab<Link>,
-    ids: Ids,
+    ids: LinkIds,
     /// The channels that may have something to send: first those to peers, then the loopback ones.
     listed: [VecDeque<ChannelId>; 2],
     /// Every channel to a peer that has been opened.
-    opened: Vec<monitor::Monitor>,
+    opened: Vec<WatchState>,
     /// The total time that [`watch`](Self::watch) has counted.
     watched: Duration,
     /// By rail, its position in this member's order of preference.
@@ -102,7 +99,7 @@ pub struct Channels {
     window: u64,
     replay_limit: isize,
     clock: fn() -> Duration,
-    memory: Memory,
+    memory: SendMemory,
     events: VecDeque<LinkEvent>,
 }
 
@@ -113,7 +110,7 @@ impl Channels {
         let mut this = Self {
             channels: (0..members * (1 + rails as u32)).map(|_| Channel::default()).collect(),
             links: Slab::new(),
-            ids: Ids::default(),
+            ids: LinkIds::default(),
             listed: Default::default(),
             opened: Vec::new(),
             watched: Duration::ZERO,
@@ -124,11 +121,12 @@ impl Channels {
             window: 0,
             replay_limit: 0,
             clock,
-            memory: Memory::default(),
+            memory: SendMemory::default(),
             events: VecDeque::new(),
         };
         for id in this.all().skip(me as usize).step_by(members as usize) {
-            this.channels[id as usize] = Channel { own: true, opened: true, ..Channel::default() };
+            this.channels[id as usize] =
+                Channel { is_loopback: true, opened: true, ..Channel::default() };
             this.link_up(id, Way { rail: rails, lossless: true, ..Way::default() });
         }
         this
@@ -273,7 +271,7 @@ impl Channels {
     fn list(&mut self, peer: ChannelId) {
         let channel = &mut self.channels[peer as usize];
         if !std::mem::replace(&mut channel.listed, true) {
-            self.listed[usize::from(channel.own)].push_back(peer);
+            self.listed[usize::from(channel.is_loopback)].push_back(peer);
         }
     }
 
@@ -288,22 +286,22 @@ impl Channels {
         let asks = header.flags & Header::ACK_NOW != 0;
         link.watchdog.heard = true;
         if asks {
-            link.owe(if header.kind == Kind::Filler as u8 { Due::Ack } else { Due::News });
+            let is_filler = header.kind == Kind::Filler as u8;
+            link.schedule_ack(if is_filler { AckDue::Standalone } else { AckDue::Piggyback });
         }
         if header.kind != Kind::Ack as u8 {
             link.seen = link.seen.wrapping_add(1);
         } else {
-            let link = &mut self.links[Ids::place(id)];
+            let link = &mut self.links[LinkIds::key(id)];
             let log = &mut self.channels[peer as usize].log;
-            while link.gauge.is_short_of(header.sequence) {
-                link.gauge
-                    .arrive(self.clock)
-                    .into_iter()
-                    .for_each(|number| log.delivered(number, &mut self.memory));
+            while link.estimator.oldest_is_among(header.sequence) {
+                if let Some(number) = link.estimator.on_delivery(self.clock) {
+                    log.delivered(number, &mut self.memory);
+                }
             }
         }
-        if !self.link(id).proven {
-            self.prove(id);
+        if !self.link(id).confirmed {
+            self.confirm(id);
         }
         // Frames may have waited for room on a link.
         if asks || self.channels[peer as usize].log.peek().is_some() {
@@ -315,7 +313,7 @@ impl Channels {
     /// Whether an arriving frame is of this epoch, and is not a duplicate.
     #[inline]
     pub fn is_new(&self, peer: ChannelId, header: &Header) -> bool {
-        header.epoch == self.epoch && self.channels[peer as usize].inbox.is_new(header)
+        header.epoch == self.epoch && self.channels[peer as usize].arrivals.is_new(header)
     }
 
     /// Does the channel's accounting for a frame that has fully arrived. Returns its kind if the
@@ -329,10 +327,10 @@ impl Channels {
         let channel = &mut self.channels[peer as usize];
         let kind = header.kind().ok_or("a frame of an unknown kind")?;
         channel.log.acknowledge(header.ack, &mut self.memory)?;
-        for &place in &channel.links {
-            let gauge = &mut self.links[place as usize].gauge;
-            while gauge.is_behind(channel.log.acked) {
-                gauge.arrive(self.clock);
+        for &key in &channel.links {
+            let estimator = &mut self.links[key as usize].estimator;
+            while estimator.oldest_is_below(channel.log.acked) {
+                estimator.on_delivery(self.clock);
             }
         }
         channel.refunded = channel.refunded.max(widen(header.credit, channel.refunded));
@@ -340,19 +338,19 @@ impl Channels {
             channel.refunded = channel.spent;
             return Err("credit that it was never owed");
         }
-        let new = !matches!(kind, Kind::Ack | Kind::Filler) && channel.inbox.is_new(header);
+        let new = !matches!(kind, Kind::Ack | Kind::Filler) && channel.arrivals.is_new(header);
         if new {
-            channel.inbox.accept(header)?;
+            channel.arrivals.accept(header)?;
             match kind {
-                Kind::Eager => channel.inbox.charge(cost(header.len as usize), self.window)?,
-                Kind::RequestToSend => channel.inbox.count_request_to_send()?,
+                Kind::Eager => channel.arrivals.charge(cost(header.len as usize), self.window)?,
+                Kind::RequestToSend => channel.arrivals.count_request_to_send()?,
                 Kind::ClearToSend => {
                     channel.requests_to_send = channel.requests_to_send.saturating_sub(1)
                 }
                 _ => {}
             }
         }
-        if channel.inbox.owes_ack(self.window) {
+        if channel.arrivals.needs_ack(self.window) {
             self.list(peer);
         }
         if new && header.epoch != self.epoch {
@@ -365,13 +363,13 @@ impl Channels {
     /// Frees the credit, or the place in the quota of requests to send, that an admitted frame held.
     #[inline]
     pub fn consume(&mut self, peer: ChannelId, header: &Header) {
-        let inbox = &mut self.channels[peer as usize].inbox;
+        let arrivals = &mut self.channels[peer as usize].arrivals;
         match header.kind() {
-            Some(Kind::Eager) => inbox.free(cost(header.len as usize)),
-            Some(Kind::RequestToSend) => inbox.settle_request_to_send(),
+            Some(Kind::Eager) => arrivals.free(cost(header.len as usize)),
+            Some(Kind::RequestToSend) => arrivals.settle_request_to_send(),
             _ => {}
         }
-        if inbox.owes_ack(self.window) {
+        if arrivals.needs_ack(self.window) {
             self.list(peer);
         }
     }
@@ -387,19 +385,18 @@ impl Channels {
             let peer = self.opened[index].channel;
             let channel = &self.channels[peer as usize];
             // A lossless link keeps no copies that an acknowledgement could free.
-            let lossy = |&place: &u32| !self.links[place as usize].way.lossless;
-            if channel.inbox.has_news() && channel.links.iter().any(lossy) {
-                self.owe(peer, Due::News);
+            let lossy = |&key: &u32| !self.links[key as usize].way.lossless;
+            if channel.arrivals.has_unreported() && channel.links.iter().any(lossy) {
+                self.schedule_ack(peer, AckDue::Piggyback);
             }
         }
     }
 
     /// Schedules an acknowledgement on each of the channel's links.
-    fn owe(&mut self, peer: ChannelId, due: Due) {
-        self.channels[peer as usize]
-            .links
-            .iter()
-            .for_each(|&place| self.links[place as usize].owe(due));
+    fn schedule_ack(&mut self, peer: ChannelId, ack_due: AckDue) {
+        for &key in &self.channels[peer as usize].links {
+            self.links[key as usize].schedule_ack(ack_due);
+        }
         self.list(peer);
     }
 
@@ -409,14 +406,13 @@ impl Channels {
             .all()
             .filter(|&peer| !self.channels[peer as usize].log.is_acknowledged())
             .collect();
-        owing.iter().for_each(|&peer| self.owe(peer, Due::Question));
-        let members: std::collections::BTreeSet<_> =
-            owing.into_iter().map(|peer| self.member(peer)).collect();
+        owing.iter().for_each(|&peer| self.schedule_ack(peer, AckDue::Ping));
+        let members: BTreeSet<_> = owing.into_iter().map(|peer| self.member(peer)).collect();
         members.into_iter().collect()
     }
 
     /// The members for which frames are queued or in flight.
-    pub fn sending_to(&self) -> std::collections::BTreeSet<Member> {
+    pub fn sending_to(&self) -> BTreeSet<Member> {
         let channels = self.opened.iter().map(|monitor| monitor.channel);
         let busy = channels.filter(|&peer| !self.channels[peer as usize].log.is_empty());
         busy.map(|peer| self.member(peer)).collect()

@@ -1,11 +1,12 @@
 //! One of a channel's links.
 
-use crate::ChannelId;
-use crate::Landing;
-use crate::gauge::Gauge;
+use crate::estimator::RateEstimator;
+use crate::ids::{ChannelId, Lender};
 use crate::limits::{LINK_WINDOW_BYTES, RELAY_WINDOW_BYTES};
+use crate::pool::Buffer;
 use crate::watchdog::Watchdog;
 use allrail_rail::LinkId;
+use allrail_wire::Header;
 use std::collections::VecDeque;
 use std::time::Duration;
 
@@ -44,15 +45,30 @@ pub enum LinkState {
 
 /// The acknowledgement that must be sent on one link. Each variant includes those before it.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Due {
+pub enum AckDue {
     #[default]
     Nothing,
     /// The `ack` and `credit` fields, which any frame can carry.
-    News,
+    Piggyback,
     /// An acknowledgement frame.
-    Ack,
+    Standalone,
     /// An acknowledgement frame that asks the peer to answer.
-    Question,
+    Ping,
+}
+
+/// Where a rail is writing a payload that has not fully arrived.
+pub enum Landing {
+    /// Straight into a call's buffer.
+    Direct {
+        /// The call that owns the buffer.
+        lender: Lender,
+        /// The frame's number.
+        number: u32,
+        /// A replayed copy of the frame that came on another link. It waits until this link is fenced.
+        parked: Option<(Header, Buffer)>,
+    },
+    /// Into a buffer from the pool.
+    Buffer(Buffer),
 }
 
 pub struct Link {
@@ -60,17 +76,17 @@ pub struct Link {
     pub channel: ChannelId,
     pub way: Way,
     /// Whether the peer has answered on this link. It carries no data before that.
-    pub proven: bool,
+    pub confirmed: bool,
     /// The payloads that the rail is still receiving, oldest first.
     pub landings: VecDeque<Landing>,
     /// How many frames other than acknowledgements have arrived. Wraps.
     pub seen: u32,
-    pub due: Due,
+    pub ack_due: AckDue,
     /// Whether the rail has an acknowledgement. It gets one at a time, so none pile up behind a
     /// full socket.
     pub ack_in_rail: bool,
     pub wants_filler: bool,
-    pub gauge: Gauge,
+    pub estimator: RateEstimator,
     /// The payload bytes that its rail has yet to finish with.
     pub unsent: u64,
     pub watchdog: Watchdog,
@@ -84,13 +100,13 @@ impl Link {
             id,
             channel,
             way,
-            proven: false,
+            confirmed: false,
             landings: VecDeque::new(),
             seen: 0,
-            due: Due::Nothing,
+            ack_due: AckDue::Nothing,
             ack_in_rail: false,
             wants_filler: false,
-            gauge: Gauge::default(),
+            estimator: RateEstimator::default(),
             unsent: 0,
             watchdog: Watchdog::default(),
             report_at: Duration::ZERO,
@@ -98,7 +114,7 @@ impl Link {
     }
 
     pub fn state(&self) -> LinkState {
-        match (self.watchdog.is_silent, self.proven) {
+        match (self.watchdog.is_silent, self.confirmed) {
             (true, _) => LinkState::Silent,
             (false, true) => LinkState::Working,
             (false, false) => LinkState::Opening,
@@ -109,17 +125,17 @@ impl Link {
     #[inline]
     pub fn window(&self) -> u64 {
         let most = if self.way.relay.is_some() { RELAY_WINDOW_BYTES } else { LINK_WINDOW_BYTES };
-        self.gauge.window().min(most)
+        self.estimator.window().min(most)
     }
 
     /// Whether the link could go idle unless it gets another frame.
     pub fn wants_frames(&self) -> bool {
-        self.unsent < LEAST_UNSENT_BYTES.max(self.gauge.bytes_in(UNSENT_TIME))
+        self.unsent < LEAST_UNSENT_BYTES.max(self.estimator.bytes_in(UNSENT_TIME))
     }
 
     #[inline]
-    pub fn owe(&mut self, due: Due) {
-        self.due = self.due.max(due);
+    pub fn schedule_ack(&mut self, ack_due: AckDue) {
+        self.ack_due = self.ack_due.max(ack_due);
     }
 
     /// The index of frame number `frame` in `landings`, if it goes straight into a call's buffer.
@@ -128,23 +144,5 @@ impl Link {
         let is_it =
             |landing: &_| matches!(landing, Landing::Direct { number, .. } if *number == frame);
         self.landings.iter().position(is_it)
-    }
-}
-
-/// Makes link ids. Each contains the link's index in its table, and none is used twice.
-#[derive(Default)]
-pub struct Ids(u64);
-
-impl Ids {
-    const PLACE_BITS: u32 = 24;
-
-    pub fn next(&mut self, place: usize) -> LinkId {
-        self.0 += 1;
-        LinkId(self.0 << Self::PLACE_BITS | place as u64)
-    }
-
-    #[inline]
-    pub fn place(id: LinkId) -> usize {
-        (id.0 & ((1 << Self::PLACE_BITS) - 1)) as usize
     }
 }

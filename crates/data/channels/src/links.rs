@@ -1,9 +1,7 @@
 //! Adds, ranks and removes a channel's links.
 
-use crate::link::{Due, Ids, Link, Way};
-use crate::monitor::Monitor;
-use crate::{ChannelId, Channels};
-use crate::{Landing, LinkEvent, LinkState, Reason};
+use crate::link::{AckDue, Link, Way};
+use crate::{ChannelId, Channels, Landing, LinkEvent, LinkIds, LinkState, Reason, WatchState};
 use allrail_rail::LinkId;
 use allrail_types::Member;
 
@@ -28,7 +26,7 @@ impl Channels {
     /// A link that has not been taken down.
     #[inline]
     pub(crate) fn link(&mut self, id: LinkId) -> &mut Link {
-        &mut self.links[Ids::place(id)]
+        &mut self.links[LinkIds::key(id)]
     }
 
     /// Every link to another member, with its channel and its rail.
@@ -59,7 +57,7 @@ impl Channels {
     }
 
     pub(crate) fn has_link(&self, id: LinkId) -> bool {
-        self.links.get(Ids::place(id)).is_some_and(|link| link.id == id)
+        self.links.get(LinkIds::key(id)).is_some_and(|link| link.id == id)
     }
 
     /// The links to other members.
@@ -70,7 +68,7 @@ impl Channels {
     /// A channel's links, best first.
     #[inline]
     pub(crate) fn links_in(&self, peer: ChannelId) -> impl Iterator<Item = &Link> + Clone {
-        self.channels[peer as usize].links.iter().map(|&place| &self.links[place as usize])
+        self.channels[peer as usize].links.iter().map(|&key| &self.links[key as usize])
     }
 
     /// Whether the peer has left. No frames are kept for such a peer.
@@ -80,7 +78,7 @@ impl Channels {
 
     pub(super) fn open(&mut self, peer: ChannelId) {
         if !std::mem::replace(&mut self.channels[peer as usize].opened, true) {
-            self.opened.push(Monitor::new(peer));
+            self.opened.push(WatchState { channel: peer, ..WatchState::default() });
         }
     }
 
@@ -98,27 +96,27 @@ impl Channels {
         if let Some(older) = self.links_in(peer).filter(|other| other.way.path == way.path).last() {
             link.watchdog = older.watchdog.successor();
         }
-        link.proven = self.channels[peer as usize].own;
-        if !link.proven {
-            link.owe(Due::Question);
+        link.confirmed = self.channels[peer as usize].is_loopback;
+        if !link.confirmed {
+            link.schedule_ack(AckDue::Ping);
         }
         // The peer may already use a link that is unconfirmed here, so close one only if there are
         // too many.
         let opening =
-            self.links_in(peer).filter(|other| other.way.path == way.path && !other.proven);
+            self.links_in(peer).filter(|other| other.way.path == way.path && !other.confirmed);
         let oldest = opening.clone().min_by_key(|other| other.way.generation);
         let surplus = oldest.filter(|_| opening.count() >= MAX_OPENING).map(|oldest| oldest.id);
         self.events.extend(surplus.map(|id| LinkEvent::Fence(id, Reason::Replaced)));
-        let place = self.links.insert(link);
-        self.channels[peer as usize].links.push(place as u32);
-        self.rank_links(peer);
+        let key = self.links.insert(link);
+        self.channels[peer as usize].links.push(key as u32);
+        self.sort_links(peer);
         id
     }
 
     /// Asks to fence the older links on the same path as `way`.
     pub(super) fn replace_older(&mut self, peer: ChannelId, way: Way) {
-        for &place in &self.channels[peer as usize].links {
-            let link = &self.links[place as usize];
+        for &key in &self.channels[peer as usize].links {
+            let link = &self.links[key as usize];
             if link.way.path == way.path && link.way.generation < way.generation {
                 self.events.push_back(LinkEvent::Fence(link.id, Reason::Replaced));
             }
@@ -127,55 +125,54 @@ impl Channels {
 
     /// Removes a fenced link, and queues its unacknowledged frames for replay.
     pub fn link_down(&mut self, id: LinkId) -> LostLink {
-        let link = self.links.remove(Ids::place(id));
+        let link = self.links.remove(LinkIds::key(id));
         let channel = &mut self.channels[link.channel as usize];
-        let index = channel.links.iter().position(|&place| place as usize == Ids::place(id));
-        let index = index.expect("a link is in its channel");
-        let in_use = index < channel.usable;
-        channel.links.remove(index);
-        channel.troubled |= in_use;
-        channel.log.rewind(id, &mut self.memory);
+        let position = channel.links.iter().position(|&key| key as usize == LinkIds::key(id));
+        let position = position.expect("a link is in its channel");
+        let in_use = position < channel.usable;
+        channel.links.remove(position);
+        channel.is_stalled |= in_use;
+        channel.log.requeue(id, &mut self.memory);
         for landing in &link.landings {
             if let Landing::Direct { lender, .. } = landing {
                 self.memory.returned.push_back((*lender, false));
             }
         }
-        self.rank_links(link.channel);
-        self.owe(link.channel, Due::News);
+        self.sort_links(link.channel);
+        self.schedule_ack(link.channel, AckDue::Piggyback);
         LostLink {
             channel: link.channel,
             way: link.way,
             in_use,
-            has_carried_data: link.gauge.has_carried_data(),
+            has_carried_data: link.estimator.has_carried_data(),
             landings: link.landings.into(),
         }
     }
 
     /// Sets this member's order of rails, best first.
     pub fn prefer(&mut self, rails: &[usize]) {
-        rails.iter().enumerate().for_each(|(place, &rail)| self.preference[rail] = place);
-        (0..self.opened.len()).for_each(|index| self.rank_links(self.opened[index].channel));
+        rails.iter().enumerate().for_each(|(order, &rail)| self.preference[rail] = order);
+        (0..self.opened.len()).for_each(|index| self.sort_links(self.opened[index].channel));
     }
 
     /// Sorts a channel's links, and decides which of them carry frames.
-    pub(super) fn rank_links(&mut self, peer: ChannelId) {
+    pub(super) fn sort_links(&mut self, peer: ChannelId) {
         let channel = &mut self.channels[peer as usize];
         let links = &mut self.links;
-        channel.links.sort_by_key(|&place| {
-            let Link { proven, way, .. } = links[place as usize];
-            (!proven, way.tier, self.preference[way.rail], way.path)
+        channel.links.sort_by_key(|&key| {
+            let Link { confirmed, way, .. } = links[key as usize];
+            (!confirmed, way.tier, self.preference[way.rail], way.path)
         });
-        let best = channel.links.first().map(|&place| &links[place as usize]);
-        let tier = best.filter(|link| link.proven).map(|link| link.way.tier);
-        let in_use = |link: &Link| link.proven && Some(link.way.tier) == tier;
-        channel.usable =
-            channel.links.iter().filter(|&&place| in_use(&links[place as usize])).count();
-        for &place in &channel.links {
-            let link = &mut links[place as usize];
+        let best = channel.links.first().map(|&key| &links[key as usize]);
+        let tier = best.filter(|link| link.confirmed).map(|link| link.way.tier);
+        let in_use = |link: &Link| link.confirmed && Some(link.way.tier) == tier;
+        channel.usable = channel.links.iter().filter(|&&key| in_use(&links[key as usize])).count();
+        for &key in &channel.links {
+            let link = &mut links[key as usize];
             link.wants_filler =
-                channel.usable > 1 && in_use(link) && link.gauge.is_stale(0, (self.clock)());
+                channel.usable > 1 && in_use(link) && link.estimator.is_stale(0, (self.clock)());
         }
-        if !channel.own {
+        if !channel.is_loopback {
             self.list(peer);
         }
     }

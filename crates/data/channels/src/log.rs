@@ -1,8 +1,8 @@
 //! A channel's sending side: the frames that are still to be sent, or may have to be replayed.
 
-use crate::inbox::MAX_REORDER;
+use crate::arrivals::MAX_REORDER;
+use crate::ids::{CallId, Lender};
 use crate::pool::{Buffer, Pool, capacity};
-use crate::{CallId, Lender};
 use allrail_rail::{LinkId, Span, Transfer};
 use allrail_wire::{Header, widen};
 use std::collections::VecDeque;
@@ -26,7 +26,7 @@ pub enum Source {
 
 /// The memory that the logs of all channels share.
 #[derive(Default)]
-pub struct Memory {
+pub struct SendMemory {
     pub pool: Pool,
     /// The bytes that replay copies may still take.
     pub replay_bytes: isize,
@@ -34,7 +34,7 @@ pub struct Memory {
     pub returned: VecDeque<(Lender, bool)>,
 }
 
-impl Memory {
+impl SendMemory {
     /// Copies `bytes` into a buffer from the pool, and counts it against `replay_bytes`.
     #[inline]
     pub fn keep(&mut self, bytes: &[u8]) -> Source {
@@ -67,7 +67,7 @@ struct Entry {
 
 impl Entry {
     #[inline]
-    fn release(&mut self, memory: &mut Memory) {
+    fn release(&mut self, memory: &mut SendMemory) {
         match std::mem::replace(&mut self.source, Source::None) {
             Source::None => {}
             Source::Piece { lender, .. } => memory.returned.push_back((lender, true)),
@@ -80,7 +80,7 @@ impl Entry {
 
     /// Replaces the call's buffer with a copy, if `replay` allows that. No rail may have the entry.
     #[inline]
-    fn detach(&mut self, memory: &mut Memory) {
+    fn detach(&mut self, memory: &mut SendMemory) {
         if let Source::Piece { span, replay, .. } = self.source
             && (replay == Replay::Copy || (replay == Replay::CopyIfRoom && memory.replay_bytes > 0))
         {
@@ -93,19 +93,19 @@ impl Entry {
 }
 
 #[derive(Default)]
-pub struct Log {
+pub struct SendLog {
     entries: VecDeque<Entry>,
     /// The number of the first entry.
     first: u64,
     /// The number of the first entry that no link has had.
     cursor: u64,
     /// The entries to replay, because their links were lost.
-    again: VecDeque<u64>,
+    to_replay: VecDeque<u64>,
     /// The peer has every frame below this number.
     pub acked: u64,
 }
 
-impl Log {
+impl SendLog {
     /// The number that the next frame will get.
     #[inline]
     pub fn end(&self) -> u64 {
@@ -123,7 +123,7 @@ impl Log {
 
     /// How many frames wait for a link.
     pub fn waiting(&self) -> u64 {
-        self.end() - self.cursor + self.again.len() as u64
+        self.end() - self.cursor + self.to_replay.len() as u64
     }
 
     #[inline]
@@ -140,10 +140,10 @@ impl Log {
     /// The number and length of the next frame to send.
     #[inline]
     pub fn peek(&mut self) -> Option<(u64, usize)> {
-        while let Some(&number) = self.again.front() {
+        while let Some(&number) = self.to_replay.front() {
             match self.entry(number) {
                 Some(entry) if !entry.safe => return Some((number, entry.header.len as usize)),
-                _ => _ = self.again.pop_front(),
+                _ => _ = self.to_replay.pop_front(),
             }
         }
         let number = Some(self.cursor).filter(|number| number - self.acked < MAX_REORDER)?;
@@ -156,9 +156,9 @@ impl Log {
         &mut self,
         link: LinkId,
         lossless: bool,
-        memory: &Memory,
+        memory: &SendMemory,
     ) -> (Transfer, Option<CallId>) {
-        let number = self.again.pop_front().unwrap_or(self.cursor);
+        let number = self.to_replay.pop_front().unwrap_or(self.cursor);
         self.cursor = self.cursor.max(number + 1);
         let entry = &mut self.entries[(number - self.first) as usize];
         entry.link = Some(link);
@@ -185,7 +185,7 @@ impl Log {
     /// The rail has finished with a frame. The replay copy is made only here, so it does not delay
     /// the peer.
     #[inline]
-    pub fn sent(&mut self, number: u32, lossless: bool, memory: &mut Memory) {
+    pub fn sent(&mut self, number: u32, lossless: bool, memory: &mut SendMemory) {
         let Some(entry) = self.entry(widen(number, self.first)) else { return };
         entry.in_rail = false;
         entry.safe |= lossless;
@@ -199,7 +199,7 @@ impl Log {
 
     /// The peer has this frame, though perhaps not all before it.
     #[inline]
-    pub fn delivered(&mut self, number: u64, memory: &mut Memory) {
+    pub fn delivered(&mut self, number: u64, memory: &mut SendMemory) {
         if let Some(entry) = self.entry(number) {
             entry.safe = true;
             if !entry.in_rail {
@@ -210,7 +210,7 @@ impl Log {
     }
 
     #[inline]
-    pub fn acknowledge(&mut self, ack: u32, memory: &mut Memory) -> Result<(), &'static str> {
+    pub fn acknowledge(&mut self, ack: u32, memory: &mut SendMemory) -> Result<(), &'static str> {
         let ack = widen(ack, self.acked);
         if ack > self.cursor {
             return Err("an acknowledgement of a frame that was never sent");
@@ -221,7 +221,7 @@ impl Log {
     }
 
     /// Queues for replay the frames that `link` may have lost. The link must be fenced.
-    pub fn rewind(&mut self, link: LinkId, memory: &mut Memory) {
+    pub fn requeue(&mut self, link: LinkId, memory: &mut SendMemory) {
         for (number, entry) in (self.first..).zip(&mut self.entries) {
             if entry.link.take_if(|had| *had == link).is_some() {
                 entry.in_rail = false;
@@ -229,7 +229,7 @@ impl Log {
                     entry.release(memory);
                 } else {
                     entry.detach(memory);
-                    self.again.push_back(number);
+                    self.to_replay.push_back(number);
                 }
             }
         }
@@ -237,7 +237,7 @@ impl Log {
     }
 
     /// Drops every frame. All of the channel's links must be fenced.
-    pub fn abandon(&mut self, memory: &mut Memory) {
+    pub fn abandon(&mut self, memory: &mut SendMemory) {
         let end = self.end();
         self.first = end;
         self.cursor = end;
@@ -247,7 +247,7 @@ impl Log {
 
     /// Gives the buffers of `call` back as early as possible. Its frames are still sent, from
     /// copies, so that both ends agree on frame numbers and credit.
-    pub fn withdraw(&mut self, call: CallId, memory: &mut Memory) {
+    pub fn withdraw(&mut self, call: CallId, memory: &mut SendMemory) {
         for entry in &mut self.entries {
             match &mut entry.source {
                 Source::Piece { lender, replay, .. } if lender.call == call => {

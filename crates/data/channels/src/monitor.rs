@@ -3,17 +3,16 @@
 //! A silent link is closed only if another link to that peer works. Otherwise it stays open, since TCP is
 //! still retrying on it, and a [`LinkEvent::LinkSilent`] asks for another link to be dialled.
 
-use crate::link::{Due, Ids, Link, LinkState};
-use crate::watchdog::Situation;
-use crate::{ChannelId, Channels};
-use crate::{LinkEvent, Reason};
+use crate::link::{AckDue, Link, LinkState};
+use crate::watchdog::Observation;
+use crate::{ChannelId, Channels, LinkEvent, LinkIds, Reason};
 use allrail_rail::{Health, LinkId};
 use allrail_types::Timeout;
 use std::time::Duration;
 
 /// A channel with several links is watched for this long after its last frame. Both ends then find
 /// a dead link at the same time, rather than each when it next sends.
-const WARMTH: Duration = Duration::from_secs(2);
+const WATCH_AFTER_TRAFFIC: Duration = Duration::from_secs(2);
 /// A relayed link has at least this many of its own timeouts to get a frame acknowledged.
 const RELAYED_TIMEOUTS: u32 = 4;
 /// How often the receiver of a relayed link says that a long frame is still coming in.
@@ -27,23 +26,6 @@ pub struct LinkTimeouts {
     pub silence: Timeout,
     /// How long frames may wait with no link that works.
     pub no_path: Duration,
-}
-
-/// What the monitor remembers of one channel between ticks.
-#[derive(Default)]
-pub struct Monitor {
-    pub channel: ChannelId,
-    frames: u64,
-    acked: u64,
-    warmth: Duration,
-    /// How long the channel has been stalled.
-    stalled: Duration,
-}
-
-impl Monitor {
-    pub fn new(channel: ChannelId) -> Self {
-        Self { channel, ..Self::default() }
-    }
 }
 
 impl Channels {
@@ -62,11 +44,11 @@ impl Channels {
 
     /// Pings the confirmed links that `picks` selects. They count as silent unless an answer comes soon.
     pub(crate) fn doubt(&mut self, peer: ChannelId, picks: impl Fn(&Link) -> bool) {
-        for &place in &self.channels[peer as usize].links {
-            let link = &mut self.links[place as usize];
-            if link.proven && !link.way.lossless && picks(link) {
+        for &key in &self.channels[peer as usize].links {
+            let link = &mut self.links[key as usize];
+            if link.confirmed && !link.way.lossless && picks(link) {
                 link.watchdog.doubt();
-                link.owe(Due::Question);
+                link.schedule_ack(AckDue::Ping);
             }
         }
         self.list(peer);
@@ -80,7 +62,7 @@ impl Channels {
 
     /// Whether the channel has lost a link or has none that works, and nothing has got through since.
     pub fn is_stalled(&self, peer: ChannelId) -> bool {
-        self.channels[peer as usize].troubled
+        self.channels[peer as usize].is_stalled
     }
 
     /// Advances the watchdogs by `elapsed`: one tick. Returns whether there is still anything to watch.
@@ -89,69 +71,70 @@ impl Channels {
         let mut watching = false;
         for index in 0..self.opened.len() {
             let peer = self.opened[index].channel;
-            watching |= self.look_at_links(index, elapsed, timeouts.silence);
-            watching |= self.leave_worse_links(peer);
-            watching |= self.look_for_a_path(index, elapsed, timeouts.no_path);
+            watching |= self.tick_watchdogs(index, elapsed, timeouts.silence);
+            watching |= self.fence_worse_links(peer);
+            watching |= self.check_for_stall(index, elapsed, timeouts.no_path);
         }
         watching
     }
 
-    fn look_at_links(&mut self, index: usize, elapsed: Duration, timeout: Timeout) -> bool {
+    fn tick_watchdogs(&mut self, index: usize, elapsed: Duration, timeout: Timeout) -> bool {
         let monitor = &mut self.opened[index];
         let peer = monitor.channel;
         let channel = &mut self.channels[monitor.channel as usize];
-        let frames = channel.log.end() + channel.inbox.count();
+        let frames = channel.log.end() + channel.arrivals.count();
         let moved = std::mem::replace(&mut monitor.frames, frames) != frames;
-        let is_needed = moved || channel.troubled || !channel.log.is_empty();
-        monitor.warmth = if is_needed { WARMTH } else { monitor.warmth.saturating_sub(elapsed) };
+        let is_needed = moved || channel.is_stalled || !channel.log.is_empty();
+        monitor.watch_for =
+            if is_needed { WATCH_AFTER_TRAFFIC } else { monitor.watch_for.saturating_sub(elapsed) };
         let is_alone = channel.links.len() == 1;
         let has_silent = channel.links.iter().any(|&at| self.links[at as usize].watchdog.is_silent);
-        let is_warm = !is_alone && (has_silent || !monitor.warmth.is_zero());
+        let watches_all = !is_alone && (has_silent || !monitor.watch_for.is_zero());
         let mut watching = false;
         let mut owes = false;
         let mut has_recovered = false;
-        for &place in &channel.links {
-            let link = &mut self.links[place as usize];
+        for &key in &channel.links {
+            let link = &mut self.links[key as usize];
             if link.way.lossless {
                 continue;
             }
-            let has_delivered = link.gauge.has_delivered_since_asked();
-            let situation = Situation {
+            let has_delivered = link.estimator.has_delivered_since_asked();
+            let observation = Observation {
                 now: self.watched,
                 elapsed,
                 timeout,
-                is_watched: is_warm || !link.proven || link.gauge.backlog > 0,
-                is_stuck: link.gauge.backlog > 0 && !has_delivered,
-                is_behind: link.due == Due::Question && !link.ack_in_rail,
+                is_watched: watches_all || !link.confirmed || link.estimator.backlog > 0,
+                is_stuck: link.estimator.backlog > 0 && !has_delivered,
+                is_ping_unsent: link.ack_due == AckDue::Ping && !link.ack_in_rail,
                 is_relayed: link.way.relay.is_some(),
                 is_alone,
             };
             // A relay passes on only whole frames, so the sender cannot see this progress.
             let is_landing = link.watchdog.heard && !link.landings.is_empty();
-            if situation.is_relayed && is_landing && self.watched >= link.report_at {
+            if observation.is_relayed && is_landing && self.watched >= link.report_at {
                 link.report_at = self.watched + REPORT_PERIOD;
-                link.owe(Due::Ack);
+                link.schedule_ack(AckDue::Standalone);
             }
             let was_silent = link.watchdog.is_silent;
-            if link.watchdog.look(&situation) {
-                link.owe(Due::Question);
+            if link.watchdog.tick(&observation) {
+                link.schedule_ack(AckDue::Ping);
             }
             match (was_silent, link.watchdog.is_silent) {
                 (false, true) => self.events.push_back(LinkEvent::LinkSilent(peer, link.way)),
-                (true, false) if link.proven => {
+                (true, false) if link.confirmed => {
                     has_recovered = true;
                     // The peer may have been told of the silence.
-                    link.owe(Due::News);
+                    link.schedule_ack(AckDue::Piggyback);
                     self.events.push_back(LinkEvent::LinkUp(peer, link.way));
                 }
                 _ => {}
             }
-            owes |= link.due != Due::Nothing;
-            watching |= situation.is_watched || link.watchdog.is_waiting();
+            owes |= link.ack_due != AckDue::Nothing;
+            watching |= observation.is_watched || link.watchdog.is_waiting();
         }
         if has_recovered {
             // All may have been silent for one reason, such as a peer that was stopped.
-            channel.links.iter().for_each(|&place| self.links[place as usize].watchdog.excuse());
+            channel.links.iter().for_each(|&key| self.links[key as usize].watchdog.restart());
         }
         if owes {
             self.list(peer);
@@ -160,17 +143,18 @@ impl Channels {
     }
 
     /// Asks to fence the links that another link outdoes. Returns whether some links carry no frames.
-    fn leave_worse_links(&mut self, peer: ChannelId) -> bool {
+    fn fence_worse_links(&mut self, peer: ChannelId) -> bool {
         let channel = &self.channels[peer as usize];
-        let links = || channel.links.iter().map(|&place| &self.links[place as usize]);
+        let links = || channel.links.iter().map(|&key| &self.links[key as usize]);
         if channel.links.len() < 2 {
             return false;
         }
         for link in links() {
-            let mut others = links().filter(|other| other.proven && !other.watchdog.is_in_doubt());
+            let mut others =
+                links().filter(|other| other.confirmed && !other.watchdog.is_in_doubt());
             // The far end may have heard a new link already, and has then closed the one that it replaces.
             let may_replace =
-                !link.proven && others.clone().any(|old| old.way.path == link.way.path);
+                !link.confirmed && others.clone().any(|old| old.way.path == link.way.path);
             if others.clone().any(|other| other.way.tier < link.way.tier) {
                 self.events.push_back(LinkEvent::Fence(link.id, Reason::Needless));
             } else if !may_replace
@@ -183,10 +167,10 @@ impl Channels {
     }
 
     /// Reports a channel that has had no working link for too long. Returns whether the channel is stalled.
-    fn look_for_a_path(&mut self, index: usize, elapsed: Duration, limit: Duration) -> bool {
+    fn check_for_stall(&mut self, index: usize, elapsed: Duration, limit: Duration) -> bool {
         let monitor = &mut self.opened[index];
         let channel = &mut self.channels[monitor.channel as usize];
-        let mut links = channel.links.iter().map(|&place| &self.links[place as usize]);
+        let mut links = channel.links.iter().map(|&key| &self.links[key as usize]);
         let has_link = links.clone().any(|link| link.state() == LinkState::Working);
         // TCP's acknowledgements reach only the first relay, and the peer's own queue behind its
         // data. So a relayed link gets several of its own timeouts, which grow with those queues.
@@ -196,23 +180,24 @@ impl Channels {
         // A new link is no progress: it may pass its handshake and nothing more.
         let has_moved = std::mem::replace(&mut monitor.acked, channel.log.acked)
             != channel.log.acked
-            || links.any(|link| link.proven && link.watchdog.is_flowing);
+            || links.any(|link| link.confirmed && link.watchdog.is_flowing);
         channel.wanted &= !has_link && !channel.closed;
         let is_needed = channel.wanted || !channel.log.is_empty();
-        channel.troubled = is_needed && (!has_link || (channel.troubled && !has_moved));
-        monitor.stalled = if channel.troubled { monitor.stalled + elapsed } else { Duration::ZERO };
+        channel.is_stalled = is_needed && (!has_link || (channel.is_stalled && !has_moved));
+        monitor.stalled =
+            if channel.is_stalled { monitor.stalled + elapsed } else { Duration::ZERO };
         if monitor.stalled >= limit && !has_link {
             monitor.stalled = Duration::ZERO;
             self.events.push_back(LinkEvent::NoPath(monitor.channel));
         }
-        channel.troubled
+        channel.is_stalled
     }
 
     /// The peer has answered on a new link, so the link may carry frames.
     #[cold]
-    pub(super) fn prove(&mut self, id: LinkId) {
-        let link = &mut self.links[Ids::place(id)];
-        link.proven = true;
+    pub(super) fn confirm(&mut self, id: LinkId) {
+        let link = &mut self.links[LinkIds::key(id)];
+        link.confirmed = true;
         let peer = link.channel;
         let way = link.way;
         self.events.push_back(LinkEvent::LinkUp(peer, way));
@@ -221,6 +206,6 @@ impl Channels {
         self.doubt(peer, |other| {
             other.way.tier < way.tier && other.way.generation < way.generation
         });
-        self.rank_links(peer);
+        self.sort_links(peer);
     }
 }

@@ -1,10 +1,9 @@
 //! Gives each frame to the link on which it would arrive first.
 
-use crate::CallId;
-use crate::gauge::TIMED_BYTES;
+use crate::estimator::TIMED_BYTES;
 use crate::limits::cost;
-use crate::link::{Due, Ids, Link};
-use crate::{ChannelId, Channels};
+use crate::link::{AckDue, Link};
+use crate::{CallId, ChannelId, Channels, LinkIds};
 use allrail_rail::{LinkId, Span, Transfer};
 use allrail_wire::{Header, Kind};
 use std::time::Duration;
@@ -37,7 +36,7 @@ impl Channels {
             if let Some((rail, mut transfer, call)) =
                 self.next_frame(peer).or_else(|| self.next_ack_or_filler(peer))
             {
-                self.channels[peer as usize].inbox.stamp(&mut transfer.header);
+                self.channels[peer as usize].arrivals.write_ack(&mut transfer.header);
                 return Some((rail, transfer, call));
             }
             self.channels[peer as usize].listed = false;
@@ -50,7 +49,7 @@ impl Channels {
     fn next_frame(&mut self, peer: ChannelId) -> Option<Outgoing> {
         let channel = &mut self.channels[peer as usize];
         let (number, len) = channel.log.peek()?;
-        let (place, now) = match channel.usable {
+        let (key, now) = match channel.usable {
             0 => return None,
             1 => (channel.links[0], None),
             _ => {
@@ -59,22 +58,22 @@ impl Channels {
             }
         };
         let channel = &mut self.channels[peer as usize];
-        let link = &mut self.links[place as usize];
+        let link = &mut self.links[key as usize];
         let paced = now.is_some() || link.way.relay.is_some();
-        if paced && link.gauge.backlog >= link.window() {
+        if paced && link.estimator.backlog >= link.window() {
             return None;
         }
         let (mut transfer, call) = channel.log.take(link.id, link.way.lossless, &self.memory);
         link.unsent += len as u64;
         if !link.way.lossless {
             let now = now.filter(|_| len >= TIMED_BYTES);
-            link.gauge.depart(Some(number), cost(len), now);
-            if now.is_some() || (paced && link.gauge.backlog >= link.window() / 2) {
+            link.estimator.on_send(Some(number), cost(len), now);
+            if now.is_some() || (paced && link.estimator.backlog >= link.window() / 2) {
                 transfer.header.flags |= Header::ACK_NOW;
             }
         }
-        if link.due == Due::News && !channel.inbox.has_gaps() {
-            link.due = Due::Nothing;
+        if link.ack_due == AckDue::Piggyback && !channel.arrivals.has_gaps() {
+            link.ack_due = AckDue::Nothing;
         }
         Some((link.way.rail, transfer, call))
     }
@@ -84,31 +83,30 @@ impl Channels {
     fn fastest(&mut self, peer: ChannelId, len: usize, now: Duration) -> Option<u32> {
         let channel = &self.channels[peer as usize];
         let usable = &channel.links[..channel.usable];
-        let forecast = |&place: &u32| {
-            Some((place, self.links[place as usize].gauge.forecast(cost(len), now)?))
-        };
-        let best = usable.iter().filter_map(forecast).min_by(|a, b| a.1.total_cmp(&b.1));
+        let estimate =
+            |&key: &u32| Some((key, self.links[key as usize].estimator.estimate(cost(len), now)?));
+        let best = usable.iter().filter_map(estimate).min_by(|a, b| a.1.total_cmp(&b.1));
         if len < SMALL_BYTES {
             let will_do = |&(_, takes): &_| best.is_some_and(|best| takes <= 2.0 * best.1);
             return Some(
-                usable.iter().filter_map(forecast).find(will_do).map_or(usable[0], |link| link.0),
+                usable.iter().filter_map(estimate).find(will_do).map_or(usable[0], |link| link.0),
             );
         }
         // A slower link takes the frame if it would deliver it before the best link had sent all
         // waiting frames.
-        let limit =
-            self.links[best?.0 as usize].gauge.forecast(channel.log.waiting() * cost(len), now)?;
-        let will_do =
-            |&(place, takes): &_| takes <= limit && self.links[place as usize].wants_frames();
+        let limit = self.links[best?.0 as usize]
+            .estimator
+            .estimate(channel.log.waiting() * cost(len), now)?;
+        let will_do = |&(key, takes): &_| takes <= limit && self.links[key as usize].wants_frames();
         let best = usable
             .iter()
-            .filter_map(forecast)
+            .filter_map(estimate)
             .filter(will_do)
             .min_by(|a, b| a.1.total_cmp(&b.1))?
             .0;
-        for &place in usable.iter().filter(|&&place| place != best || len < TIMED_BYTES) {
-            let link = &mut self.links[place as usize];
-            link.wants_filler |= link.gauge.is_stale(FILLER.len() as u64, now);
+        for &key in usable.iter().filter(|&&key| key != best || len < TIMED_BYTES) {
+            let link = &mut self.links[key as usize];
+            link.wants_filler |= link.estimator.is_stale(FILLER.len() as u64, now);
         }
         Some(best)
     }
@@ -117,16 +115,18 @@ impl Channels {
     #[inline]
     fn next_ack_or_filler(&mut self, peer: ChannelId) -> Option<Outgoing> {
         let channel = &self.channels[peer as usize];
-        let mut news = channel.inbox.owes_ack(self.window);
-        for &place in &channel.links {
-            let link = &mut self.links[place as usize];
-            if (std::mem::take(&mut news) || link.due != Due::Nothing) && !link.ack_in_rail {
+        let mut needs_ack = channel.arrivals.needs_ack(self.window);
+        for &key in &channel.links {
+            let link = &mut self.links[key as usize];
+            if (std::mem::take(&mut needs_ack) || link.ack_due != AckDue::Nothing)
+                && !link.ack_in_rail
+            {
                 link.ack_in_rail = true;
-                let asks = std::mem::take(&mut link.due) == Due::Question;
+                let asks = std::mem::take(&mut link.ack_due) == AckDue::Ping;
                 return Some(unnumbered_frame(link, Kind::Ack, asks, &[]));
             }
             if std::mem::take(&mut link.wants_filler) {
-                link.gauge.depart(None, cost(FILLER.len()), Some((self.clock)()));
+                link.estimator.on_send(None, cost(FILLER.len()), Some((self.clock)()));
                 return Some(unnumbered_frame(link, Kind::Filler, true, &FILLER));
             }
         }
@@ -136,7 +136,7 @@ impl Channels {
     /// A rail has finished with a frame.
     #[inline]
     pub fn sent(&mut self, id: LinkId, header: &Header) {
-        let link = &mut self.links[Ids::place(id)];
+        let link = &mut self.links[LinkIds::key(id)];
         let peer = link.channel;
         if header.kind == Kind::Ack as u8 {
             link.ack_in_rail = false;

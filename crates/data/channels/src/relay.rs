@@ -3,8 +3,8 @@
 //! For each relayed link, a relay has two ordinary links, called legs. It reads no header and keeps nothing
 //! for a replay. When one leg breaks the relay closes the other, and the two ends fail over.
 
+use crate::ids::LinkIds;
 use crate::limits::{RELAY_LIMIT_BYTES, cost};
-use crate::link::Ids;
 use crate::pool::{Buffer, Pool};
 use allrail_rail::{LinkId, Span, Transfer};
 use allrail_wire::Header;
@@ -35,7 +35,7 @@ struct Leg {
 #[derive(Default)]
 pub struct Relays {
     legs: Slab<Leg>,
-    ids: Ids,
+    ids: LinkIds,
     outgoing: VecDeque<(usize, Transfer)>,
 }
 
@@ -60,7 +60,7 @@ impl Relays {
     }
 
     fn leg(&mut self, id: LinkId) -> &mut Leg {
-        &mut self.legs[Ids::place(id)]
+        &mut self.legs[LinkIds::key(id)]
     }
 
     /// Whether a frame waits to be passed on.
@@ -82,7 +82,7 @@ impl Relays {
 
     /// The rail of a leg, unless that leg is gone.
     pub fn rail_of(&self, id: LinkId) -> Option<usize> {
-        self.legs.get(Ids::place(id)).filter(|leg| leg.id == id).map(|leg| leg.rail)
+        self.legs.get(LinkIds::key(id)).filter(|leg| leg.id == id).map(|leg| leg.rail)
     }
 
     /// A buffer for a payload of `len` bytes that is arriving on a leg.
@@ -116,10 +116,9 @@ impl Relays {
     pub fn sent(&mut self, id: LinkId, header: &Header, pool: &mut Pool) {
         let leg = self.leg(id);
         leg.held_bytes -= cost(header.len as usize);
-        leg.unsent
-            .pop_front_if(|_| header.len > 0)
-            .into_iter()
-            .for_each(|buffer| pool.give(buffer));
+        if let Some(buffer) = leg.unsent.pop_front_if(|_| header.len > 0) {
+            pool.give(buffer);
+        }
     }
 
     /// Stops forwarding between a leg and its partner. Returns the partner, if it still exists.
@@ -132,7 +131,7 @@ impl Relays {
     /// Does the same as [`part`](Self::part), and removes the leg, which must be fenced.
     pub fn down(&mut self, id: LinkId) -> Option<LinkId> {
         let other = self.part(id);
-        self.legs.remove(Ids::place(id));
+        self.legs.remove(LinkIds::key(id));
         other
     }
 

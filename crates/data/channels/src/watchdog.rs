@@ -12,7 +12,7 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(2);
 const SLACK_MEMORY: Duration = Duration::from_secs(30);
 
 /// What the watchdog needs to know of its link at one tick.
-pub struct Situation {
+pub struct Observation {
     /// The time that all ticks have counted, and the time since the last tick.
     pub now: Duration,
     pub elapsed: Duration,
@@ -22,7 +22,7 @@ pub struct Situation {
     /// Whether frames are in flight, and none has been delivered since the last tick.
     pub is_stuck: bool,
     /// Whether a ping is due, but has not been given to the rail yet.
-    pub is_behind: bool,
+    pub is_ping_unsent: bool,
     pub is_relayed: bool,
     /// Whether the link is its channel's only one.
     pub is_alone: bool,
@@ -34,7 +34,7 @@ pub struct Watchdog {
     pub heard: bool,
     /// How long the peer has not answered, and the value of that at which to ping next.
     unanswered: Duration,
-    ask_at: Duration,
+    ping_at: Duration,
     /// While a ping is unanswered, how long there has been no sign of life.
     silence: Option<Duration>,
     /// If the peer has reported that it cannot get through, how long nothing has arrived since.
@@ -54,7 +54,7 @@ pub struct Watchdog {
     /// Whether the last tick showed that data is getting through.
     pub is_flowing: bool,
     pub is_silent: bool,
-    is_excused: bool,
+    is_restarted: bool,
 }
 
 impl Watchdog {
@@ -95,9 +95,9 @@ impl Watchdog {
     }
 
     /// Counts any silence from zero again, because this link was not its cause.
-    pub fn excuse(&mut self) {
+    pub fn restart(&mut self) {
         self.silence = self.silence.map(|_| Duration::ZERO);
-        self.is_excused = true;
+        self.is_restarted = true;
     }
 
     /// Whether `other` has worked while this link has been silent.
@@ -106,19 +106,19 @@ impl Watchdog {
     }
 
     /// Lets time pass. Returns whether to ping the peer.
-    pub fn look(&mut self, situation: &Situation) -> bool {
-        let Situation { now, elapsed, .. } = *situation;
+    pub fn tick(&mut self, observation: &Observation) -> bool {
+        let Observation { now, elapsed, .. } = *observation;
         let heard = std::mem::take(&mut self.heard);
         let fresh = self.fresh.take();
         // Incoming bytes do not show that outgoing ones arrive, so prefer the rail's acknowledgements.
-        let has_acknowledgements = self.health.is_some() && !situation.is_relayed;
-        let is_answered = heard && !(has_acknowledgements && situation.is_stuck);
+        let has_acknowledgements = self.health.is_some() && !observation.is_relayed;
+        let is_answered = heard && !(has_acknowledgements && observation.is_stuck);
         self.slack =
             self.slack.saturating_sub(self.slack.mul_f32(elapsed.div_duration_f32(SLACK_MEMORY)));
         self.doubt = self.doubt.filter(|_| !heard).map(|doubt| doubt + elapsed);
         self.is_flowing = false;
-        self.set_limit(situation.timeout);
-        let mut asks = false;
+        self.set_limit(observation.timeout);
+        let mut pings = false;
         if is_answered {
             if let Some(silence) = self.silence.filter(|_| !has_acknowledgements) {
                 let answer_time = silence.saturating_sub(self.limit / 4);
@@ -126,36 +126,36 @@ impl Watchdog {
             }
             // A relayed link that is still heard after a whole timeout has passed more than a handshake.
             let first_answer_at = *self.first_answer_at.get_or_insert(now);
-            self.is_flowing = situation.is_relayed && now - first_answer_at >= self.limit;
+            self.is_flowing = observation.is_relayed && now - first_answer_at >= self.limit;
             self.alive_at = now;
-            self.rest();
+            self.reset();
         } else if self.silence.is_some() {
             self.unanswered += elapsed;
-            if !situation.is_behind {
-                self.count_silence(situation, fresh, has_acknowledgements);
+            if !observation.is_ping_unsent {
+                self.count_silence(observation, fresh, has_acknowledgements);
             }
-        } else if situation.is_watched {
+        } else if observation.is_watched {
             self.unanswered += elapsed;
-            asks = self.unanswered >= self.ask_at.max(self.limit / 4);
+            pings = self.unanswered >= self.ping_at.max(self.limit / 4);
         } else {
-            self.rest();
+            self.reset();
         }
-        if asks {
-            let is_first = self.ask_at.is_zero();
+        if pings {
+            let is_first = self.ping_at.is_zero();
             self.silence = Some(if is_first { self.limit / 4 } else { Duration::ZERO });
             self.is_recent = false;
-            let pause = if situation.is_alone {
+            let pause = if observation.is_alone {
                 self.unanswered.min(LONGEST_PAUSE)
             } else {
                 self.limit / 4
             };
-            self.ask_at = self.unanswered + pause;
+            self.ping_at = self.unanswered + pause;
         }
         // Only a sign of life ends a silence, and not a limit that has grown.
         let has_lived =
-            std::mem::take(&mut self.is_excused) || self.alive_at == now || !self.is_waiting();
+            std::mem::take(&mut self.is_restarted) || self.alive_at == now || !self.is_waiting();
         self.is_silent = (self.is_silent && !has_lived) || self.is_overdue();
-        asks
+        pings
     }
 
     fn is_overdue(&self) -> bool {
@@ -163,21 +163,21 @@ impl Watchdog {
             || self.doubt.is_some_and(|doubt| doubt >= self.limit / 4)
     }
 
-    fn rest(&mut self) {
+    fn reset(&mut self) {
         self.unanswered = Duration::ZERO;
-        self.ask_at = Duration::ZERO;
+        self.ping_at = Duration::ZERO;
         self.silence = None;
     }
 
-    fn count_silence(&mut self, situation: &Situation, fresh: Option<Health>, is_direct: bool) {
-        self.silence = self.silence.map(|silence| silence + situation.elapsed);
+    fn count_silence(&mut self, observation: &Observation, fresh: Option<Health>, is_direct: bool) {
+        self.silence = self.silence.map(|silence| silence + observation.elapsed);
         let Some((before, health)) = self.health.zip(fresh) else { return };
         let has_moved = health.acknowledged != before.acknowledged;
         let was_recent = std::mem::replace(&mut self.is_recent, true);
         // Retransmissions during a silence must not stretch the timeout, as those on a lossy link do.
         if has_moved || !was_recent {
             self.health = Some(health);
-            self.set_limit(situation.timeout);
+            self.set_limit(observation.timeout);
         }
         if is_direct && !health.is_waiting {
             // The peer's kernel has acknowledged everything, so it is the peer's program that is slow.
@@ -188,7 +188,7 @@ impl Watchdog {
             self.is_flowing = was_recent;
         }
         if self.is_flowing {
-            self.alive_at = situation.now;
+            self.alive_at = observation.now;
         }
     }
 
@@ -208,22 +208,27 @@ mod tests {
     const TICK: Duration = Duration::from_millis(20);
     const DEFAULT: Timeout = Timeout::by_default(Duration::from_millis(700));
 
+    /// A channel's only link, whose frames are not being delivered.
+    fn stuck(now: Duration, timeout: Timeout, is_relayed: bool) -> Observation {
+        Observation {
+            now,
+            elapsed: TICK,
+            timeout,
+            is_watched: true,
+            is_stuck: true,
+            is_ping_unsent: false,
+            is_relayed,
+            is_alone: true,
+        }
+    }
+
     /// After how many milliseconds a link with a backlog is silent, if that is within a minute. Its peer's
     /// program never answers, and `health` is what its rail says at each time.
     fn silent_after(timeout: Timeout, health: impl Fn(Duration) -> Option<Health>) -> Option<u128> {
         let mut watchdog = Watchdog::default();
         let is_silent = |&now: &Duration| {
             health(now).into_iter().for_each(|health| watchdog.observe(health));
-            watchdog.look(&Situation {
-                now,
-                elapsed: TICK,
-                timeout,
-                is_watched: true,
-                is_stuck: true,
-                is_behind: false,
-                is_relayed: false,
-                is_alone: true,
-            });
+            watchdog.tick(&stuck(now, timeout, false));
             watchdog.is_silent
         };
         (1..3000).map(|ticks| TICK * ticks).find(is_silent).map(|time| time.as_millis())
@@ -255,16 +260,7 @@ mod tests {
             let mut watchdog = Watchdog::default();
             (0..100).map(|ticks| TICK * ticks).find(|&now| {
                 watchdog.heard = true;
-                watchdog.look(&Situation {
-                    now,
-                    elapsed: TICK,
-                    timeout: DEFAULT,
-                    is_watched: true,
-                    is_stuck: true,
-                    is_behind: false,
-                    is_relayed,
-                    is_alone: true,
-                });
+                watchdog.tick(&stuck(now, DEFAULT, is_relayed));
                 watchdog.is_flowing
             })
         };

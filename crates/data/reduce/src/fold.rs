@@ -9,7 +9,7 @@ use crate::{Form, Operands};
 use std::sync::atomic::{Ordering, compiler_fence};
 
 /// A compiled [`fold`]: destination, first source, other sources, bytes and forms.
-pub(crate) type Entry = unsafe fn(*mut u8, *const u8, &[*const u8], usize, &Operands);
+pub(crate) type KernelFn = unsafe fn(*mut u8, *const u8, &[*const u8], usize, &Operands);
 
 /// An element type as it is stored in memory. Every bit pattern must be a valid value.
 pub(crate) trait Stored: Copy {
@@ -51,20 +51,21 @@ pub(crate) unsafe fn fold<T: Stored, O: Combine<T::Wide>>(
     bytes: usize,
     operands: &Operands,
 ) {
-    let task = Task { isa, dst, first, rest, count: bytes / size_of::<T>(), operands: *operands };
+    let args =
+        FoldArgs { isa, dst, first, rest, count: bytes / size_of::<T>(), operands: *operands };
     // SAFETY: the caller's promise.
     unsafe {
         match const { size_of::<T>() } {
-            1 => task.run::<T, O, 64, 8>(),
-            2 | 4 => task.run::<T, O, 32, 8>(),
-            _ => task.run::<T, O, 16, 4>(),
+            1 => args.run::<T, O, 64, 8>(),
+            2 | 4 => args.run::<T, O, 32, 8>(),
+            _ => args.run::<T, O, 16, 4>(),
         }
     }
 }
 
 /// The arguments of [`fold`], whose safety contract holds for every method.
 #[derive(Clone, Copy)]
-pub(crate) struct Task<'a, I> {
+pub(crate) struct FoldArgs<'a, I> {
     isa: I,
     dst: *mut u8,
     first: *const u8,
@@ -73,7 +74,7 @@ pub(crate) struct Task<'a, I> {
     pub operands: Operands,
 }
 
-impl<I: Isa> Task<'_, I> {
+impl<I: Isa> FoldArgs<'_, I> {
     /// Reduces long blocks, then short ones, then single elements. The tail is not done as a block
     /// that overlaps the one before, since in place that would reduce some elements twice.
     #[inline(always)]
@@ -82,7 +83,7 @@ impl<I: Isa> Task<'_, I> {
         unsafe {
             let done = match *self.rest {
                 // With a known length, the loop over the sources disappears.
-                [second] => Task { rest: &[second], ..self }.sweep::<T, O, LONG>(0),
+                [second] => FoldArgs { rest: &[second], ..self }.sweep::<T, O, LONG>(0),
                 _ => self.sweep::<T, O, LONG>(0),
             };
             let done = self.sweep::<T, O, SHORT>(done);

@@ -8,9 +8,9 @@ use crate::op::combine;
 /// A `bool` as it may arrive from another rank: any byte.
 #[derive(Clone, Copy, Default)]
 #[repr(transparent)]
-pub(crate) struct Flag(u8);
+pub(crate) struct BoolByte(u8);
 
-impl Stored for Flag {
+impl Stored for BoolByte {
     type Wide = u8;
 
     #[inline(always)]

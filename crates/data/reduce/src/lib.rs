@@ -53,7 +53,7 @@ use allrail_types::{DType, Error, Op};
 /// # Ok::<(), allrail_types::Error>(())
 /// ```
 #[derive(Clone, Copy, Debug)]
-pub struct Kernel(fold::Entry);
+pub struct Kernel(fold::KernelFn);
 
 impl Kernel {
     /// Finds the kernel, without allocating.

@@ -5,7 +5,7 @@
 //! rounded up to a power of two. That division is exact, unless the quotient is subnormal.
 
 use crate::Form;
-use crate::fold::{Stored, Task, map};
+use crate::fold::{FoldArgs, Stored, map};
 use crate::isa::Isa;
 use crate::op::{Combine, Mean, Sum};
 
@@ -26,13 +26,13 @@ where
 
     #[inline(always)]
     unsafe fn block<T: Stored<Wide = W>, const N: usize>(
-        task: Task<'_, impl Isa>,
+        args: FoldArgs<'_, impl Isa>,
         at: usize,
     ) -> [W; N] {
         // SAFETY: the caller's promise.
-        let sums = unsafe { task.fold::<T, Sum, N>(at, |value, _| value) };
-        let ranks = task.operands.ranks;
-        if task.operands.is_complete() && ranks > 1 {
+        let sums = unsafe { args.fold::<T, Sum, N>(at, |value, _| value) };
+        let ranks = args.operands.ranks;
+        if args.operands.is_complete() && ranks > 1 {
             map(sums, |sum| sum.divide(ranks))
         } else {
             sums
@@ -56,19 +56,19 @@ macro_rules! float_mean {
 
             #[inline(always)]
             unsafe fn block<T: Stored<Wide = $type>, const N: usize>(
-                task: Task<'_, impl Isa>,
+                args: FoldArgs<'_, impl Isa>,
                 at: usize,
             ) -> [$type; N] {
                 /// No sum overflows if its inputs were divided by this.
                 const HEADROOM: $type = (1u64 << 33) as $type;
-                let operands = task.operands;
+                let operands = args.operands;
                 let divisor =
                     if operands.is_complete() { operands.ranks } else { scale(operands.result) };
                 let largest = (T::LARGEST as $type).min(<$type>::MAX);
 
                 let unscaled = |value, form| value * scale(form) as $type;
                 // SAFETY: the caller's promise.
-                let sums = unsafe { task.fold::<T, Sum, N>(at, unscaled) };
+                let sums = unsafe { args.fold::<T, Sum, N>(at, unscaled) };
                 let mut means = if divisor.is_power_of_two() {
                     // The same bits as a division, several times as fast.
                     map(sums, |sum| sum * (divisor as $type).recip())
@@ -85,7 +85,7 @@ macro_rules! float_mean {
 
                 let small = |value, form| value * (scale(form) as $type / HEADROOM);
                 // SAFETY: the caller's promise.
-                let sums = unsafe { task.fold::<T, Sum, N>(at, small) };
+                let sums = unsafe { args.fold::<T, Sum, N>(at, small) };
                 for i in 0..N {
                     // If all inputs are finite, only rounding can take their mean out of range.
                     let limit = if sums[i].is_finite() { largest } else { <$type>::INFINITY };

@@ -1,6 +1,6 @@
 //! The ops, as types, so that each gets a loop of its own.
 
-use crate::fold::{Stored, Task};
+use crate::fold::{FoldArgs, Stored};
 use crate::isa::Isa;
 
 /// An op on accumulators of type `W`.
@@ -11,14 +11,14 @@ pub(crate) trait Combine<W: Copy>: Sized {
     ///
     /// # Safety
     ///
-    /// As for [`Task::fold`].
+    /// As for [`FoldArgs::fold`].
     #[inline(always)]
     unsafe fn block<T: Stored<Wide = W>, const N: usize>(
-        task: Task<'_, impl Isa>,
+        args: FoldArgs<'_, impl Isa>,
         at: usize,
     ) -> [W; N] {
         // SAFETY: the caller's promise.
-        unsafe { task.fold::<T, Self, N>(at, |value, _| value) }
+        unsafe { args.fold::<T, Self, N>(at, |value, _| value) }
     }
 }
 

@@ -1,13 +1,13 @@
 //! Which types have which ops.
 
-use crate::fold::Entry;
-use crate::integer::Flag;
+use crate::fold::KernelFn;
+use crate::integer::BoolByte;
 use crate::isa::Isa;
 use crate::op::{And, Max, Mean, Min, Or, Product, Sum, Xor};
 use allrail_types::{Complex, DType, Op, bf16, f16};
 
 /// The kernel of instruction set `I`, if the type has the op.
-pub(crate) fn select<I: Isa>(dtype: DType, op: Op) -> Option<Entry> {
+pub(crate) fn select<I: Isa>(dtype: DType, op: Op) -> Option<KernelFn> {
     macro_rules! ops {
         ($($type:ty: $($op:ident)*);*) => {
             match op {
@@ -24,9 +24,9 @@ pub(crate) fn select<I: Isa>(dtype: DType, op: Op) -> Option<Entry> {
     }
     match dtype {
         DType::Bool => match op {
-            Op::Sum | Op::Max | Op::Or => Some(I::entry::<Flag, Or>),
-            Op::Product | Op::Min | Op::And => Some(I::entry::<Flag, And>),
-            Op::Xor => Some(I::entry::<Flag, Xor>),
+            Op::Sum | Op::Max | Op::Or => Some(I::entry::<BoolByte, Or>),
+            Op::Product | Op::Min | Op::And => Some(I::entry::<BoolByte, And>),
+            Op::Xor => Some(I::entry::<BoolByte, Xor>),
             _ => None,
         },
         DType::U8 => integer!(u8, u8),

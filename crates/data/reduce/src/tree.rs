@@ -64,13 +64,13 @@ impl Part<'_> {
     ///
     /// The leaves must hold this part, and `into` must have room for its result.
     unsafe fn reduce(&self, first: usize, stride: usize, into: *mut u8) -> Form {
-        let mut rooms = [const { Partial([MaybeUninit::uninit(); _]) }; 2];
+        let mut partials = [const { Partial([MaybeUninit::uninit(); _]) }; 2];
         let [(left, first), (right, rest)] = [0, 1].map(|half| {
             let first = first + half * stride;
             if first + 2 * stride < self.leaves.len() {
-                let room = rooms[half].0.as_mut_ptr().cast::<u8>();
+                let partial = partials[half].0.as_mut_ptr().cast::<u8>();
                 // SAFETY: the caller's promise, and a `Partial` holds one wide part.
-                (room.cast_const(), unsafe { self.reduce(first, 2 * stride, room) })
+                (partial.cast_const(), unsafe { self.reduce(first, 2 * stride, partial) })
             } else {
                 let Leaf { start, inputs } = self.leaves[first];
                 (start.wrapping_add(self.at), Form { inputs, wide: false })

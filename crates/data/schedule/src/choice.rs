@@ -1,6 +1,6 @@
 //! Chooses the recipe for a call: the order of its reduction, its levels and their algorithms.
 
-use crate::cost::Load;
+use crate::cost::Workload;
 use crate::{Hosts, Network, Order, Pattern, Recipe};
 use allrail_types::Algorithm::{self, *};
 use allrail_types::{Call, DType, Error, Op, Result};
@@ -58,14 +58,14 @@ impl Networks {
         let order = self.order(call, hosts, deterministic);
         check(call, pattern, order == Order::ByRank)?;
         let widens = match order {
-            Order::Balanced => !call.custom && matches!(call.dtype, DType::F16 | DType::BF16),
+            Order::Balanced => !call.custom && call.dtype.is_floating() && call.dtype.size() == 2,
             // Partial means are scaled down, and small ones would underflow in `f16`.
             Order::Any => (call.dtype, call.op) == (DType::F16, Some(Op::Mean)),
             Order::ByRank => false,
         };
         let even = pattern.has_blocks() && !call.operation.is_uneven();
         let blocks = if even { ranks.into() } else { 1 };
-        let load = Load {
+        let load = Workload {
             pattern,
             order,
             widens,
@@ -111,9 +111,8 @@ impl Networks {
     }
 
     fn order(&self, call: &Call, hosts: &Hosts, deterministic: bool) -> Order {
-        use DType::*;
-        let is_float = matches!(call.dtype, F16 | BF16 | F32 | F64 | Complex64 | Complex128);
-        let rounds = is_float && matches!(call.op, Some(Op::Sum | Op::Mean | Op::Product));
+        let rounds =
+            call.dtype.is_floating() && matches!(call.op, Some(Op::Sum | Op::Mean | Op::Product));
         let all_reach_each_other = self.among(hosts).hops == 1;
         if deterministic && call.reduces() {
             Order::ByRank
@@ -132,29 +131,30 @@ impl Networks {
     /// The `asked` algorithms within and across hosts, or else the cheapest, and their cost.
     fn best_levels(
         &self,
-        load: Load,
+        load: Workload,
         hosts: &Hosts,
         asked: [Algorithm; 2],
     ) -> ([Algorithm; 2], u128) {
-        let load = Load { sharing: 1, cores: None, ..load };
+        let load = Workload { sharing: 1, cores: None, ..load };
         // Within a host an all-reduce is a reduce and then a broadcast.
         let (pattern, passes) = match load.pattern {
             Pattern::AllReduce => (Pattern::Reduce, 2),
             pattern => (pattern, 1),
         };
-        let within = self.within.best(Load { pattern, ranks: hosts.widest(), ..load }, asked[0]);
-        let across = self.across.best(Load { ranks: hosts.count(), ..load }, asked[1]);
+        let within =
+            self.within.best(Workload { pattern, ranks: hosts.widest(), ..load }, asked[0]);
+        let across = self.across.best(Workload { ranks: hosts.count(), ..load }, asked[1]);
         ([within.0, across.0], passes * within.1 + across.1)
     }
 
     /// The cheaper of two hierarchies that keep to the balanced tree. In the first, each host reduces to
     /// one leader along a binomial tree. In the second, all ranks share that work, pairwise at both levels.
-    fn balanced_levels(&self, load: Load, hosts: &Hosts, is_one_piece: bool) -> [Algorithm; 2] {
-        let level = |ranks| Load { ranks, sharing: 1, cores: None, ..load };
+    fn balanced_levels(&self, load: Workload, hosts: &Hosts, is_one_piece: bool) -> [Algorithm; 2] {
+        let level = |ranks| Workload { ranks, sharing: 1, cores: None, ..load };
         let shared_cost = self.within.cost(level(hosts.widest()), Pairwise)
             + self.across.cost(level(hosts.count()), Pairwise);
         let ((led, led_cost), can_share) = if load.pattern == Pattern::ReduceScatter {
-            let all_reduce = Load { pattern: Pattern::AllReduce, ..load };
+            let all_reduce = Workload { pattern: Pattern::AllReduce, ..load };
             let (levels, cost) = self.best_levels(all_reduce, hosts, [RecursiveDoubling; 2]);
             ((levels, if is_one_piece { cost } else { u128::MAX }), true)
         } else {

@@ -22,7 +22,7 @@ pub struct Network {
 
 /// A call as the model sees it.
 #[derive(Clone, Copy)]
-pub(crate) struct Load {
+pub(crate) struct Workload {
     pub pattern: Pattern,
     pub order: Order,
     /// Whether partial results take twice the bytes.
@@ -36,7 +36,7 @@ pub(crate) struct Load {
     pub cores: Option<u32>,
 }
 
-impl Load {
+impl Workload {
     /// The average size of the buffer in the messages of `algorithm`.
     fn bytes_in(self, algorithm: Algorithm) -> u128 {
         let bytes = u128::from(self.bytes);
@@ -55,10 +55,10 @@ impl Load {
 const SWITCH_NS: u128 = 2000;
 /// The most ranks for which shared cores make `centralized` a candidate. Its root needs memory for
 /// a link to each.
-const MOST_AROUND_A_ROOT: u32 = 16;
+const MOST_CENTRALIZED_RANKS: u32 = 16;
 
 impl Network {
-    pub(crate) fn cost(&self, load: Load, algorithm: Algorithm) -> u128 {
+    pub(crate) fn cost(&self, load: Workload, algorithm: Algorithm) -> u128 {
         let n = u128::from(load.ranks);
         let bytes = load.bytes_in(algorithm);
         let log = u128::from(load.ranks.next_power_of_two().ilog2());
@@ -86,19 +86,19 @@ impl Network {
         };
         // Only a ring avoids contention for a host's link, since one rank of each host talks to the
         // next host.
-        let crowding = if algorithm == Ring || n == 2 { 8 } else { 9 * u128::from(load.sharing) };
+        let contention = if algorithm == Ring || n == 2 { 8 } else { 9 * u128::from(load.sharing) };
         let reduces =
             matches!(load.pattern, Pattern::AllReduce | Pattern::Reduce | Pattern::ReduceScatter);
         // Relays forward the traffic of other ranks as well as their own.
         let hops = if algorithm == Ring { 1 } else { u128::from(self.hops) };
         passes * (steps * hops + messages) * 512 * u128::from(self.latency_ns)
-            + passes * moved * u128::from(self.transfer_ns_per_kib) * crowding * hops / 8
+            + passes * moved * u128::from(self.transfer_ns_per_kib) * contention * hops / 8
             + moved * u128::from(self.reduce_ns_per_kib) * u128::from(reduces)
     }
 
     /// The cost of an all-reduce whose ranks share `cores`. It counts the work of all ranks
     /// together, and the time that each step waits for a core.
-    fn crowded_cost(&self, load: Load, algorithm: Algorithm, cores: u128) -> u128 {
+    fn shared_core_cost(&self, load: Workload, algorithm: Algorithm, cores: u128) -> u128 {
         let n = u128::from(load.ranks);
         let log = u128::from(load.ranks.next_power_of_two().ilog2());
         // Steps in a row, all messages, all bytes in buffers, and how many eighths of a core they use.
@@ -118,12 +118,12 @@ impl Network {
     /// Whether a broadcast is so short, and its group so small, that the root should send to every
     /// rank itself. That costs about as much as a tree, and no rank waits for another that is late
     /// or has exited.
-    fn is_direct(&self, load: Load) -> bool {
+    fn is_direct(&self, load: Workload) -> bool {
         load.bytes <= 1024 && (3..=8).contains(&load.ranks) && self.hops == 1
     }
 
     /// The `asked` algorithm, or the cheapest if `asked` is `Auto`, and its cost.
-    pub(crate) fn best(&self, load: Load, asked: Algorithm) -> (Algorithm, u128) {
+    pub(crate) fn best(&self, load: Workload, asked: Algorithm) -> (Algorithm, u128) {
         let cores = load.cores.filter(|_| load.pattern == Pattern::AllReduce);
         let by_rank = load.order == Order::ByRank;
         // Two operands give the same bits in any order. With more, a ring departs from the balanced tree.
@@ -134,7 +134,7 @@ impl Network {
             Pattern::AllReduce if by_rank && load.ranks == 2 => &[RecursiveDoubling, Pairwise],
             Pattern::AllReduce | Pattern::Reduce if by_rank => &[Centralized, Pairwise],
             Pattern::ReduceScatter if by_rank => &[Pairwise],
-            Pattern::AllReduce if cores.is_some() && load.ranks <= MOST_AROUND_A_ROOT => {
+            Pattern::AllReduce if cores.is_some() && load.ranks <= MOST_CENTRALIZED_RANKS => {
                 &[RecursiveDoubling, long, RecursiveHalving, Centralized]
             }
             Pattern::AllReduce => &[RecursiveDoubling, long, RecursiveHalving],
@@ -146,7 +146,7 @@ impl Network {
             Pattern::AllToAll | Pattern::Send | Pattern::Receive => &[Pairwise],
         };
         let cost = |algorithm| match cores {
-            Some(cores) => self.crowded_cost(load, algorithm, cores.into()),
+            Some(cores) => self.shared_core_cost(load, algorithm, cores.into()),
             None => self.cost(load, algorithm),
         };
         let costs = candidates.iter().map(|&algorithm| (algorithm, cost(algorithm)));

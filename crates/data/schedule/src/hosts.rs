@@ -19,10 +19,10 @@ pub struct Hosts {
     /// Each host's ranks. The hosts and their ranks are both in ring order.
     pub(crate) ranks: Vec<Vec<Rank>>,
     /// Each rank's host, and its local rank: its index among that host's ranks.
-    pub(crate) seats: Vec<(u32, u32)>,
+    pub(crate) locations: Vec<(u32, u32)>,
     /// The ranks in ring order, and each rank's position in that order.
     pub(crate) ring: Vec<Rank>,
-    pub(crate) places: Vec<u32>,
+    pub(crate) positions: Vec<u32>,
 }
 
 impl Hosts {
@@ -32,24 +32,24 @@ impl Hosts {
     }
 
     /// Takes the position of each rank in turn.
-    pub fn positioned(seats: impl IntoIterator<Item = Position>) -> Self {
-        let given: Vec<_> = seats.into_iter().collect();
+    pub fn positioned(given: impl IntoIterator<Item = Position>) -> Self {
+        let given: Vec<_> = given.into_iter().collect();
         let mut ring: Vec<Rank> = (0..given.len() as Rank).collect();
         ring.sort_by_key(|&rank| given[rank as usize].place);
         let mut numbers = FxHashMap::default();
         let mut ranks = Vec::<Vec<Rank>>::new();
-        let mut seats = vec![(0, 0); ring.len()];
-        let mut places = vec![0; ring.len()];
+        let mut locations = vec![(0, 0); ring.len()];
+        let mut positions = vec![0; ring.len()];
         for (place, &rank) in (0..).zip(&ring) {
             let host = *numbers.entry(given[rank as usize].host).or_insert_with(|| {
                 ranks.push(Vec::new());
                 ranks.len() - 1
             });
-            seats[rank as usize] = (host as u32, ranks[host].len() as u32);
-            places[rank as usize] = place;
+            locations[rank as usize] = (host as u32, ranks[host].len() as u32);
+            positions[rank as usize] = place;
             ranks[host].push(rank);
         }
-        Self { ranks, seats, ring, places }
+        Self { ranks, locations, ring, positions }
     }
 
     /// How many hosts there are.
@@ -59,12 +59,12 @@ impl Hosts {
 
     /// The same hosts, with a ring in rank order.
     pub(crate) fn in_rank_order(&self) -> Self {
-        Self::new(self.seats.iter().map(|&(host, _)| host))
+        Self::new(self.locations.iter().map(|&(host, _)| host))
     }
 
     /// Each host's rank with this local rank. On a host with fewer ranks, the index wraps round.
-    pub(crate) fn leaders(&self, seat: u32) -> Vec<Rank> {
-        self.ranks.iter().map(|ranks| ranks[seat as usize % ranks.len()]).collect()
+    pub(crate) fn leaders(&self, local_rank: u32) -> Vec<Rank> {
+        self.ranks.iter().map(|ranks| ranks[local_rank as usize % ranks.len()]).collect()
     }
 
     /// Whether all hosts have the same number of ranks.
@@ -73,7 +73,7 @@ impl Hosts {
     }
 
     pub(crate) fn size(&self) -> u32 {
-        self.seats.len() as u32
+        self.locations.len() as u32
     }
 
     /// The most ranks on one host.

@@ -16,7 +16,7 @@ pub enum Counts<'a> {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-enum Cut {
+enum Partition {
     /// One tensor in consecutive segments, each of a fixed number of blocks.
     Split { total_bytes: usize, segment_bytes: usize },
     /// The caller's blocks, of this many bytes. A segment is a slice of each.
@@ -30,7 +30,7 @@ enum Cut {
 /// descriptions even for an empty call.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Layout {
-    cut: Cut,
+    partition: Partition,
     block_bytes: usize,
     segments: usize,
 }
@@ -49,7 +49,7 @@ impl Layout {
         let even = count.div_ceil(blocks * count.div_ceil(blocks * widest).max(1));
         let width = even.next_multiple_of(ALIGN_ELEMENTS).clamp(1, widest);
         Self {
-            cut: Cut::Split {
+            partition: Partition::Split {
                 total_bytes: count * element_bytes,
                 segment_bytes: blocks * width * element_bytes,
             },
@@ -68,15 +68,19 @@ impl Layout {
             });
             std::iter::once(0).chain(ends).collect()
         };
-        let (cut, longest) = match counts {
-            Counts::Even(count) => (Cut::Even(count * element_bytes), count),
+        let (partition, longest) = match counts {
+            Counts::Even(count) => (Partition::Even(count * element_bytes), count),
             Counts::Uneven(input, output) => (
-                Cut::Uneven([starts(input), starts(output)]),
+                Partition::Uneven([starts(input), starts(output)]),
                 input.iter().chain(output).copied().max().unwrap_or(0),
             ),
         };
         let width = (limit_bytes / element_bytes).min(longest).max(1);
-        Self { cut, block_bytes: width * element_bytes, segments: longest.div_ceil(width).max(1) }
+        Self {
+            partition,
+            block_bytes: width * element_bytes,
+            segments: longest.div_ceil(width).max(1),
+        }
     }
 
     /// How many segments there are.
@@ -93,7 +97,7 @@ impl Layout {
 
     /// The bytes in the whole of `block`, over all segments, if the blocks are uneven.
     pub fn uneven_bytes(&self, space: Space, block: u32) -> Option<usize> {
-        let Cut::Uneven(starts) = &self.cut else { return None };
+        let Partition::Uneven(starts) = &self.partition else { return None };
         let starts = &starts[usize::from(space != Space::Input)];
         Some(starts[block as usize + 1] - starts[block as usize])
     }
@@ -108,14 +112,14 @@ impl Layout {
             let done = (segment * self.block_bytes).min(whole);
             (start + done, blocks * self.block_bytes.min(whole - done))
         };
-        let (start, len) = match &self.cut {
-            &Cut::Split { total_bytes, segment_bytes } => {
+        let (start, len) = match &self.partition {
+            &Partition::Split { total_bytes, segment_bytes } => {
                 let start = (segment * segment_bytes + region.holds as usize * self.block_bytes)
                     .min(total_bytes);
                 (start, (blocks * self.block_bytes).min(total_bytes - start))
             }
-            &Cut::Even(whole) => slice(at * whole, whole),
-            Cut::Uneven(starts) => {
+            &Partition::Even(whole) => slice(at * whole, whole),
+            Partition::Uneven(starts) => {
                 let start = starts[usize::from(region.space != Space::Input)].get(at);
                 slice(
                     start.copied().unwrap_or(0),

@@ -15,7 +15,7 @@ mod layout;
 mod recipe;
 mod step;
 
-pub use check::{Flaw, check};
+pub use check::{Defect, check};
 pub use choice::Networks;
 pub use cost::Network;
 pub use hosts::{Hosts, Position};

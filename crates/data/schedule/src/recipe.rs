@@ -113,10 +113,6 @@ impl Recipe {
         if self.hosts.is_some() { Algorithm::Hierarchical } else { self.levels[0] }
     }
 
-    pub fn schedule(&self, rank: Rank, in_place: bool) -> Schedule {
-        crate::algorithms::build(self, rank, self.is_in_place(rank, in_place))
-    }
-
     /// Whether `rank` runs in place. In a reduce only the root can, since no other rank has an output.
     pub(crate) fn is_in_place(&self, rank: Rank, asked: bool) -> bool {
         asked && (self.pattern != Pattern::Reduce || rank == self.root)
@@ -155,7 +151,8 @@ impl Recipe {
 
     /// The rank that completes each block of a pairwise all-reduce or reduce.
     pub(crate) fn owners(&self) -> Vec<Rank> {
-        let host = |rank| self.hosts.as_ref().map_or(rank, |hosts| hosts.seats[rank as usize].0);
+        let host =
+            |rank| self.hosts.as_ref().map_or(rank, |hosts| hosts.locations[rank as usize].0);
         let mut owners: Vec<_> = match &self.hosts {
             Some(hosts) if self.levels[0] != Algorithm::Pairwise => {
                 hosts.ranks.iter().map(|ranks| ranks[0]).collect()

@@ -2,7 +2,7 @@
 
 use allrail_schedule::Pattern::{self, *};
 use allrail_schedule::{
-    Action, Combine, Flaw, Hosts, Networks, Order, Position, Recipe, Schedule, check,
+    Action, Combine, Defect, Hosts, Networks, Order, Position, Recipe, Schedule, check,
 };
 use allrail_types::Algorithm::{self, *};
 use allrail_types::{Call, DType, Op, Operation};
@@ -61,10 +61,10 @@ fn every_algorithm_is_right_for_1_to_33_ranks() {
 }
 
 /// Proves every recipe that a sum of floats gets by default, at any size.
-fn prove_defaults(seats: impl IntoIterator<Item = Position>) {
-    let seats = Vec::from_iter(seats);
-    let ranks = seats.len() as u32;
-    let hosts = Arc::new(Hosts::positioned(seats));
+fn prove_defaults(positions: impl IntoIterator<Item = Position>) {
+    let positions = Vec::from_iter(positions);
+    let ranks = positions.len() as u32;
+    let hosts = Arc::new(Hosts::positioned(positions));
     let mut recipes = std::collections::HashSet::new();
     for operation in [Operation::AllReduce, Operation::Reduce, Operation::ReduceScatter] {
         for (dtype, cores) in [(DType::F32, None), (DType::BF16, None), (DType::F16, Some(2))] {
@@ -136,8 +136,8 @@ fn every_pair_of_levels_is_right_on_uneven_and_interleaved_hosts() {
 fn a_ring_in_any_order_is_right_and_keeps_to_neighbours() {
     for ranks in [3, 4, 7, 12] {
         let place = |rank: u32| rank * 5 % ranks;
-        let seats = (0..ranks).map(|rank| Position { host: rank, place: place(rank) });
-        let ring = Some(Arc::new(Hosts::positioned(seats)));
+        let positions = (0..ranks).map(|rank| Position { host: rank, place: place(rank) });
+        let ring = Some(Arc::new(Hosts::positioned(positions)));
         for pattern in PATTERNS {
             let recipe = Recipe { ring: ring.clone(), ..Recipe::flat(pattern, Ring, ranks) };
             for (rank, schedule) in (0..).zip(schedules(&recipe, false)) {
@@ -190,8 +190,11 @@ fn large_groups_are_right() {
 fn a_ring_is_in_no_promised_order_and_a_gather_to_another_root_is_no_gather() {
     let ring = Recipe::flat(AllReduce, Ring, 4);
     for order in [Order::ByRank, Order::Balanced] {
-        let flaw = check(&Recipe { order, ..ring.clone() }, &schedules(&ring, false), false);
-        assert!(matches!(&flaw, Err(Flaw::WrongResult(how)) if how.contains("order")), "{flaw:?}");
+        let defect = check(&Recipe { order, ..ring.clone() }, &schedules(&ring, false), false);
+        assert!(
+            matches!(&defect, Err(Defect::WrongResult(how)) if how.contains("order")),
+            "{defect:?}"
+        );
     }
     let gather = Recipe::flat(Gather, Tree(2), 4);
     assert!(
@@ -204,7 +207,7 @@ fn broken(
     ranks: u32,
     in_place: bool,
     damage: impl FnOnce(&mut [Schedule]),
-) -> Flaw {
+) -> Defect {
     let recipe = Recipe::flat(AllReduce, algorithm, ranks);
     let mut schedules = schedules(&recipe, in_place);
     damage(&mut schedules);
@@ -220,13 +223,16 @@ fn combines(schedule: &mut Schedule) -> impl Iterator<Item = &mut Option<Combine
 
 #[test]
 fn a_lost_contribution_is_found() {
-    let flaw = broken(Ring, 2, false, |all| *combines(&mut all[0]).next().unwrap() = None);
-    assert!(matches!(&flaw, Flaw::WrongResult(how) if how.contains("whole reduction")), "{flaw:?}");
+    let defect = broken(Ring, 2, false, |all| *combines(&mut all[0]).next().unwrap() = None);
+    assert!(
+        matches!(&defect, Defect::WrongResult(how) if how.contains("whole reduction")),
+        "{defect:?}"
+    );
 }
 
 #[test]
 fn a_double_contribution_is_found() {
-    let flaw = broken(RecursiveDoubling, 3, false, |all| {
+    let defect = broken(RecursiveDoubling, 3, false, |all| {
         let Action::Send { from, .. } = all[2].steps[0].action else { panic!() };
         *combines(&mut all[2]).next().unwrap() = Some(Combine {
             with: from,
@@ -235,51 +241,51 @@ fn a_double_contribution_is_found() {
             inputs: [3, 1],
         });
     });
-    assert!(matches!(&flaw, Flaw::WrongResult(how) if how.contains("twice")), "{flaw:?}");
+    assert!(matches!(&defect, Defect::WrongResult(how) if how.contains("twice")), "{defect:?}");
 }
 
 #[test]
 fn a_miscounted_mean_is_found() {
-    let flaw = broken(Ring, 4, false, |all| {
+    let defect = broken(Ring, 4, false, |all| {
         combines(&mut all[0]).flatten().for_each(|c| c.inputs = [2, 2])
     });
-    assert!(matches!(&flaw, Flaw::WrongResult(how) if how.contains("mean")), "{flaw:?}");
+    assert!(matches!(&defect, Defect::WrongResult(how) if how.contains("mean")), "{defect:?}");
 }
 
 #[test]
 fn a_different_order_of_operands_is_found() {
-    let flaw = broken(RecursiveDoubling, 2, false, |all| {
+    let defect = broken(RecursiveDoubling, 2, false, |all| {
         combines(&mut all[1]).flatten().for_each(|combine| combine.incoming_first ^= true);
     });
-    assert!(matches!(&flaw, Flaw::WrongResult(how) if how.contains("order")), "{flaw:?}");
+    assert!(matches!(&defect, Defect::WrongResult(how) if how.contains("order")), "{defect:?}");
 }
 
 #[test]
 fn receives_that_wait_for_each_other_are_found() {
-    let flaw = broken(RecursiveDoubling, 2, false, |all| {
+    let defect = broken(RecursiveDoubling, 2, false, |all| {
         for schedule in all {
             schedule.steps[0].unlocks.push(1);
             schedule.steps[1].waits += 1;
         }
     });
-    assert!(matches!(flaw, Flaw::Deadlock(_)), "{flaw:?}");
+    assert!(matches!(defect, Defect::Deadlock(_)), "{defect:?}");
 }
 
 #[test]
 fn overwriting_a_source_that_is_being_sent_is_found() {
-    let flaw = broken(RecursiveDoubling, 2, true, |all| {
+    let defect = broken(RecursiveDoubling, 2, true, |all| {
         let copy = all[0].steps[0].unlocks.pop().unwrap();
         all[0].steps[copy as usize].waits -= 1;
     });
-    assert!(matches!(flaw, Flaw::Race(_)), "{flaw:?}");
+    assert!(matches!(defect, Defect::Race(_)), "{defect:?}");
 }
 
 #[test]
 fn a_block_in_the_wrong_place_is_found() {
-    let flaw = broken(Ring, 3, false, |all| {
+    let defect = broken(Ring, 3, false, |all| {
         let Action::Send { from, .. } = &mut all[2].steps[0].action else { panic!() };
         from.at = 1;
         from.holds = 1;
     });
-    assert!(matches!(flaw, Flaw::Misuse(_)), "{flaw:?}");
+    assert!(matches!(defect, Defect::Misuse(_)), "{defect:?}");
 }

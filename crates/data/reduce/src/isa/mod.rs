@@ -5,7 +5,7 @@ mod neon;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
-use crate::fold::{Entry, Stored, map};
+use crate::fold::{KernelFn, Stored, map};
 use crate::op::Combine;
 use crate::select::select;
 use crate::{Operands, float16};
@@ -66,26 +66,26 @@ impl Isa for Portable {
 }
 
 /// The run-time description of an [`Isa`].
-pub(crate) struct Set {
+pub(crate) struct InstructionSet {
     pub name: &'static str,
     pub detect: fn() -> bool,
-    pub select: fn(DType, Op) -> Option<Entry>,
+    pub select: fn(DType, Op) -> Option<KernelFn>,
 }
 
 /// The instruction sets of this architecture, best first.
-pub(crate) static SETS: &[Set] = &[
+pub(crate) static SETS: &[InstructionSet] = &[
     #[cfg(target_arch = "x86_64")]
     x86::AVX512,
     #[cfg(target_arch = "x86_64")]
     x86::AVX2,
     #[cfg(target_arch = "aarch64")]
     neon::NEON,
-    Set { name: "portable", detect: || true, select: select::<Portable> },
+    InstructionSet { name: "portable", detect: || true, select: select::<Portable> },
 ];
 
 #[inline]
-pub(crate) fn best() -> &'static Set {
-    static BEST: LazyLock<&Set> = LazyLock::new(|| {
+pub(crate) fn best() -> &'static InstructionSet {
+    static BEST: LazyLock<&InstructionSet> = LazyLock::new(|| {
         SETS.iter().find(|set| (set.detect)()).expect("the portable set runs anywhere")
     });
     &BEST

@@ -1,12 +1,13 @@
 //! NEON.
 
-use super::{Isa, Set, entry, in_lanes};
+use super::{InstructionSet, Isa, entry, in_lanes};
 use crate::select::select;
 use bytemuck::cast;
 use std::arch::aarch64::{vcvt_f16_f32, vcvt_f32_f16, vreinterpret_f16_u16, vreinterpret_u16_f16};
 use std::arch::is_aarch64_feature_detected as has;
 
-pub(super) const NEON: Set = Set { name: "neon", detect: || has!("neon"), select: select::<Neon> };
+pub(super) const NEON: InstructionSet =
+    InstructionSet { name: "neon", detect: || has!("neon"), select: select::<Neon> };
 
 #[derive(Clone, Copy)]
 struct Neon(());

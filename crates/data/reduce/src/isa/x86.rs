@@ -1,6 +1,6 @@
 //! AVX-512, and AVX2 with F16C.
 
-use super::{Isa, Set, entry, in_lanes};
+use super::{InstructionSet, Isa, entry, in_lanes};
 use crate::select::select;
 use bytemuck::cast;
 use std::arch::is_x86_feature_detected as has;
@@ -9,10 +9,13 @@ use std::arch::x86_64::{
     _mm512_cvtps_ph,
 };
 
-pub(super) const AVX2: Set =
-    Set { name: "avx2", detect: || has!("avx2") && has!("f16c"), select: select::<Avx2> };
+pub(super) const AVX2: InstructionSet = InstructionSet {
+    name: "avx2",
+    detect: || has!("avx2") && has!("f16c"),
+    select: select::<Avx2>,
+};
 
-pub(super) const AVX512: Set = Set {
+pub(super) const AVX512: InstructionSet = InstructionSet {
     name: "avx512",
     detect: || {
         (AVX2.detect)()

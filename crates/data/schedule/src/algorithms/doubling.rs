@@ -1,20 +1,20 @@
 //! Recursive doubling: the fewest steps, each with all the data.
 
-use super::Team;
+use super::Subgroup;
 use crate::Region;
 use crate::builder::{Builder, Operand};
 
 /// Partners exchange their partial results and reduce them, along the balanced tree. Members beyond
 /// the largest power of two send their input to a partner first, and get the result from it.
-pub fn all_reduce(builder: &mut Builder, team: Team<'_>, input: Operand, output: Region) {
-    let power = 1 << team.len().ilog2();
-    if team.me >= power {
-        builder.send(team.rank(team.me - power), input.region);
-        return builder.receive(team.rank(team.me - power), output);
+pub fn all_reduce(builder: &mut Builder, group: Subgroup<'_>, input: Operand, output: Region) {
+    let power = 1 << group.len().ilog2();
+    if group.me >= power {
+        builder.send(group.rank(group.me - power), input.region);
+        return builder.receive(group.rank(group.me - power), output);
     }
     let mut total = input;
-    for stride in team.strides().filter(|stride| team.me ^ stride < team.len()) {
-        let partner = team.me ^ stride;
+    for stride in group.strides().filter(|stride| group.me ^ stride < group.len()) {
+        let partner = group.me ^ stride;
         let next = match stride {
             // A receive into the buffer being sent would wait for that send. On both sides, that deadlocks.
             1 if total.region == output => builder.scratch(output),
@@ -22,12 +22,12 @@ pub fn all_reduce(builder: &mut Builder, team: Team<'_>, input: Operand, output:
             _ => builder.partial(output, None),
         };
         if partner < power {
-            builder.send(team.rank(partner), total.region);
+            builder.send(group.rank(partner), total.region);
         }
-        total = builder.combine(total, team.sibling(partner, stride), next);
+        total = builder.combine(total, group.sibling(partner, stride), next);
     }
     builder.copy(total.region, output);
-    if team.me + power < team.len() {
-        builder.send(team.rank(team.me + power), output);
+    if group.me + power < group.len() {
+        builder.send(group.rank(group.me + power), output);
     }
 }

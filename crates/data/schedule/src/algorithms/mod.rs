@@ -1,67 +1,70 @@
 //! Writes one rank's schedule for any recipe.
 
-mod bisect;
 mod doubling;
-mod flows;
-mod folds;
+mod forward;
+mod halving;
 mod reductions;
-mod team;
+mod subgroup;
+mod tree_reduction;
 mod trees;
 
 use crate::builder::{Builder, Operand};
 use crate::{Pattern, Recipe, Region, Schedule, Space};
 use allrail_types::{Algorithm, Rank};
-use flows::Side;
-use team::Team;
+use forward::Side;
+use subgroup::Subgroup;
 use trees::Node;
 
 struct Writer<'a> {
     builder: Builder,
     recipe: &'a Recipe,
-    all: Team<'a>,
+    all: Subgroup<'a>,
     /// The input and output buffers, as if each had every block.
     input: Region,
     output: Region,
 }
 
-/// The schedule of `rank`. Its messages do not depend on `in_place`, so ranks may differ in that.
-/// In a send or a receive, the one peer is rank 0.
-pub fn build(recipe: &Recipe, rank: Rank, in_place: bool) -> Schedule {
-    let ranks: Vec<_> = (0..recipe.ranks).collect();
-    let output = Region { space: Space::Output, at: 0, blocks: recipe.blocks(), holds: 0 };
-    let input = if in_place { output } else { Region { space: Space::Input, ..output } };
-    let mut writer = Writer {
-        builder: Builder::new(recipe.widens),
-        recipe,
-        all: Team::new(&ranks, rank),
-        input,
-        output,
-    };
-    match recipe.pattern {
-        Pattern::AllReduce | Pattern::Reduce | Pattern::ReduceScatter if recipe.ranks == 1 => {
-            // Not a copy, since a reduction also makes NaNs and truth values canonical.
-            writer.builder.reduce(&[Operand { region: input, inputs: 1 }], output);
+impl Recipe {
+    /// The schedule of `rank`. Its messages do not depend on `in_place`, so ranks may differ in that.
+    /// In a send or a receive, the one peer is rank 0.
+    pub fn schedule(&self, rank: Rank, in_place: bool) -> Schedule {
+        let ranks: Vec<_> = (0..self.ranks).collect();
+        let output = Region { space: Space::Output, at: 0, blocks: self.blocks(), holds: 0 };
+        let space = if self.is_in_place(rank, in_place) { Space::Output } else { Space::Input };
+        let input = Region { space, ..output };
+        let mut writer = Writer {
+            builder: Builder::new(self.widens),
+            recipe: self,
+            all: Subgroup::new(&ranks, rank),
+            input,
+            output,
+        };
+        match self.pattern {
+            Pattern::AllReduce | Pattern::Reduce | Pattern::ReduceScatter if self.ranks == 1 => {
+                // Not a copy, since a reduction also makes NaNs and truth values canonical.
+                writer.builder.reduce(&[Operand { region: input, inputs: 1 }], output);
+            }
+            Pattern::AllReduce => writer.all_reduce(output),
+            Pattern::Reduce => writer.reduce(),
+            Pattern::Broadcast => writer.broadcast(),
+            Pattern::AllGather => writer.all_gather(),
+            Pattern::ReduceScatter => writer.reduce_scatter(),
+            Pattern::Gather | Pattern::Scatter => writer.gather_or_scatter(),
+            Pattern::AllToAll => writer.all_to_all(),
+            Pattern::Send => writer.builder.send(0, input),
+            Pattern::Receive => writer.builder.receive(0, output),
         }
-        Pattern::AllReduce => writer.all_reduce(output),
-        Pattern::Reduce => writer.reduce(),
-        Pattern::Broadcast => writer.broadcast(),
-        Pattern::AllGather => writer.all_gather(),
-        Pattern::ReduceScatter => writer.reduce_scatter(),
-        Pattern::Gather | Pattern::Scatter => writer.gather_or_scatter(),
-        Pattern::AllToAll => writer.all_to_all(),
-        Pattern::Send => writer.builder.send(0, input),
-        Pattern::Receive => writer.builder.receive(0, output),
+        writer.builder.finish()
     }
-    writer.builder.finish()
 }
 
 impl Writer<'_> {
     /// The region for a `buffer` that holds only this rank's block.
-    fn narrow(&self, buffer: Region) -> Region {
+    fn own_block(&self, buffer: Region) -> Region {
         Region { at: 0, ..buffer.part(self.all.me, 1) }
     }
 
-    fn bisects(&self) -> bool {
+    fn uses_halving(&self) -> bool {
         matches!(
             self.recipe.algorithm(),
             Algorithm::RecursiveDoubling | Algorithm::RecursiveHalving
@@ -95,16 +98,16 @@ impl Writer<'_> {
             } else if owner != root && me == root {
                 node = node.rerooted(None);
             }
-            flows::spread(&mut self.builder, &node, self.output.part(block, 1));
+            forward::spread(&mut self.builder, &node, self.output.part(block, 1));
         }
     }
 
     fn all_gather(&mut self) {
         if self.input != self.output {
-            self.builder.copy(self.narrow(self.input), self.output.part(self.all.me, 1));
+            self.builder.copy(self.own_block(self.input), self.output.part(self.all.me, 1));
         }
-        if self.bisects() {
-            return bisect::all_gather(
+        if self.uses_halving() {
+            return halving::all_gather(
                 &mut self.builder,
                 self.all,
                 self.output,
@@ -112,23 +115,23 @@ impl Writer<'_> {
             );
         }
         for (block, node) in (0..).zip(self.owners_trees()) {
-            flows::spread(&mut self.builder, &node, self.output.part(block, 1));
+            forward::spread(&mut self.builder, &node, self.output.part(block, 1));
         }
     }
 
     /// Each block follows the tree's path between its owner and the root.
     fn gather_or_scatter(&mut self) {
         let gathers = self.recipe.pattern == Pattern::Gather;
-        let (wide, narrow) =
+        let (all_blocks, one_block) =
             if gathers { (self.output, self.input) } else { (self.input, self.output) };
         let parent = self.recipe.node(self.all.me, self.recipe.root).parent;
         for (block, toward) in (0..).zip(self.recipe.directions(self.all.me, self.recipe.root)) {
             if toward.is_none() || toward != parent {
-                let whole = wide.part(block, 1);
-                let below = toward.map_or(Side::End(self.narrow(narrow)), Side::Peer);
+                let whole = all_blocks.part(block, 1);
+                let below = toward.map_or(Side::End(self.own_block(one_block)), Side::Peer);
                 let above = parent.map_or(Side::End(whole), Side::Peer);
                 let (from, to) = if gathers { (below, above) } else { (above, below) };
-                flows::pass(&mut self.builder, from, to, whole);
+                forward::pass(&mut self.builder, from, to, whole);
             }
         }
     }

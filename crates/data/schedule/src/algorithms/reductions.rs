@@ -1,7 +1,7 @@
 //! All-reduce, reduce and reduce-scatter.
 
-use super::folds::Fold;
-use super::{Team, Writer, bisect, doubling, flows};
+use super::tree_reduction::TreeReduction;
+use super::{Subgroup, Writer, doubling, forward, halving};
 use crate::builder::{Incoming, Operand};
 use crate::{Hosts, Region, Space};
 use allrail_types::{Algorithm, Rank};
@@ -12,27 +12,27 @@ fn input(region: Region) -> Operand {
 
 impl<'a> Writer<'a> {
     /// The subgroup of a flat algorithm, and the index of `rank` in it.
-    fn flat_team(&self, rank: Rank) -> (Team<'a>, u32) {
+    fn flat_subgroup(&self, rank: Rank) -> (Subgroup<'a>, u32) {
         match self.recipe.ring.as_deref() {
-            Some(Hosts { ring, places, .. }) => {
-                (Team::new(ring, places[self.all.me as usize]), places[rank as usize])
+            Some(Hosts { ring, positions, .. }) => {
+                (Subgroup::new(ring, positions[self.all.me as usize]), positions[rank as usize])
             }
             None => (self.all, rank),
         }
     }
 
-    /// Reduces `own` over this rank's host, towards the rank whose index on that host is `seat`.
+    /// Reduces `own` over this rank's host, towards the rank at index `local_rank` on that host.
     fn reduce_within(
         &mut self,
         hosts: &Hosts,
-        seat: u32,
+        local_rank: u32,
         own: Region,
         into: Option<Region>,
     ) -> Option<Operand> {
-        let (host, own_seat) = hosts.seats[self.all.me as usize];
-        let team = Team::new(&hosts.ranks[host as usize], own_seat);
-        let fold = Fold { builder: &mut self.builder, own: input(own), into };
-        fold.run(team, self.recipe.levels[0], seat % team.len(), self.recipe.order)
+        let (host, me) = hosts.locations[self.all.me as usize];
+        let group = Subgroup::new(&hosts.ranks[host as usize], me);
+        let reduction = TreeReduction { builder: &mut self.builder, own: input(own), into };
+        reduction.run(group, self.recipe.levels[0], local_rank % group.len(), self.recipe.order)
     }
 
     /// Reduces `own` over the group, towards `owner`, which gets the result. The leaders are those
@@ -40,25 +40,29 @@ impl<'a> Writer<'a> {
     fn reduce_to(&mut self, owner: Rank, own: Region, into: Option<Region>) -> Option<Operand> {
         let recipe = self.recipe;
         let Some(hosts) = &recipe.hosts else {
-            let (team, root) = self.flat_team(owner);
-            let fold = Fold { builder: &mut self.builder, own: input(own), into };
-            return fold.run(team, recipe.levels[0], root, recipe.order);
+            let (group, root) = self.flat_subgroup(owner);
+            let reduction = TreeReduction { builder: &mut self.builder, own: input(own), into };
+            return reduction.run(group, recipe.levels[0], root, recipe.order);
         };
-        let (root, seat) = hosts.seats[owner as usize];
-        let own = self.reduce_within(hosts, seat, own, into)?;
-        let leaders = hosts.leaders(seat);
+        let (root, local_rank) = hosts.locations[owner as usize];
+        let own = self.reduce_within(hosts, local_rank, own, into)?;
+        let leaders = hosts.leaders(local_rank);
         let into = into.or(Some(own.region).filter(|region| region.space == Space::Scratch));
-        let team = self.across(hosts, &leaders);
-        Fold { builder: &mut self.builder, own, into }.run(
-            team,
+        let group = self.across(hosts, &leaders);
+        TreeReduction { builder: &mut self.builder, own, into }.run(
+            group,
             recipe.levels[1],
             root,
             recipe.order,
         )
     }
 
-    fn across<'b>(&self, hosts: &'b Hosts, leaders: &'b [Rank]) -> Team<'b> {
-        Team { ranks: leaders, me: hosts.seats[self.all.me as usize].0, hosts: Some(&hosts.ranks) }
+    fn across<'b>(&self, hosts: &'b Hosts, leaders: &'b [Rank]) -> Subgroup<'b> {
+        Subgroup {
+            ranks: leaders,
+            me: hosts.locations[self.all.me as usize].0,
+            hosts: Some(&hosts.ranks),
+        }
     }
 
     pub(super) fn all_reduce(&mut self, output: Region) {
@@ -67,12 +71,12 @@ impl<'a> Writer<'a> {
             for (block, owner) in (0..).zip(recipe.owners()) {
                 let result = output.part(block, 1);
                 self.reduce_to(owner, self.input.part(block, 1), Some(result));
-                flows::spread(&mut self.builder, &recipe.node(self.all.me, owner), result);
+                forward::spread(&mut self.builder, &recipe.node(self.all.me, owner), result);
             }
             return;
         }
         let Some(hosts) = &recipe.hosts else {
-            return self.all_reduce_among(self.flat_team(0).0, input(self.input), output);
+            return self.all_reduce_among(self.flat_subgroup(0).0, input(self.input), output);
         };
         let len = if recipe.levels[1] == Algorithm::RecursiveDoubling { output.blocks } else { 1 };
         let parts = (0..output.blocks).step_by(len as usize);
@@ -87,38 +91,46 @@ impl<'a> Writer<'a> {
             let leaders = hosts.leaders(0);
             self.all_reduce_among(self.across(hosts, &leaders), Operand { region, inputs }, output);
         }
-        let (host, seat) = hosts.seats[self.all.me as usize];
-        let within = Team::new(&hosts.ranks[host as usize], seat).node(recipe.levels[0], 0);
+        let (host, local_rank) = hosts.locations[self.all.me as usize];
+        let within =
+            Subgroup::new(&hosts.ranks[host as usize], local_rank).node(recipe.levels[0], 0);
         for first in parts {
-            flows::spread(&mut self.builder, &within, output.part(first, len));
+            forward::spread(&mut self.builder, &within, output.part(first, len));
         }
     }
 
-    fn all_reduce_among(&mut self, team: Team<'_>, own: Operand, output: Region) {
+    fn all_reduce_among(&mut self, group: Subgroup<'_>, own: Operand, output: Region) {
         let recipe = self.recipe;
         let builder = &mut self.builder;
         match recipe.levels[1] {
-            Algorithm::RecursiveDoubling => doubling::all_reduce(builder, team, own, output),
+            Algorithm::RecursiveDoubling => doubling::all_reduce(builder, group, own, output),
             Algorithm::RecursiveHalving => {
-                let result = output.part(team.me, 1);
-                bisect::reduce_scatter(builder, team, own, Some(output), result, recipe.contiguous);
-                bisect::all_gather(builder, team, output, recipe.contiguous);
+                let result = output.part(group.me, 1);
+                halving::reduce_scatter(
+                    builder,
+                    group,
+                    own,
+                    Some(output),
+                    result,
+                    recipe.contiguous,
+                );
+                halving::all_gather(builder, group, output, recipe.contiguous);
             }
             algorithm => {
                 for block in 0..output.blocks {
                     let own = Operand { region: own.region.part(block, 1), ..own };
                     let result = output.part(block, 1);
-                    Fold { builder, own, into: Some(result) }.run(
-                        team,
+                    TreeReduction { builder, own, into: Some(result) }.run(
+                        group,
                         algorithm,
                         block,
                         recipe.order,
                     );
                     let node = match algorithm {
-                        Algorithm::Ring if recipe.one_way => team.backward_chain(block),
-                        _ => team.node(algorithm, block),
+                        Algorithm::Ring if recipe.one_way => group.backward_chain(block),
+                        _ => group.node(algorithm, block),
                     };
-                    flows::spread(builder, &node, result);
+                    forward::spread(builder, &node, result);
                 }
             }
         }
@@ -144,17 +156,24 @@ impl<'a> Writer<'a> {
     pub(super) fn reduce_scatter(&mut self) {
         let recipe = self.recipe;
         let me = self.all.me;
-        let result = self.narrow(self.output);
+        let result = self.own_block(self.output);
         if recipe.hosts.is_some() && recipe.contiguous {
             // A short call needs far fewer messages as an all-reduce.
             let whole = self.builder.scratch(self.input);
             self.all_reduce(whole);
             return self.builder.copy(whole.part(me, 1), result);
         }
-        if self.bisects() {
+        if self.uses_halving() {
             let own = input(self.input);
             let builder = &mut self.builder;
-            return bisect::reduce_scatter(builder, self.all, own, None, result, recipe.contiguous);
+            return halving::reduce_scatter(
+                builder,
+                self.all,
+                own,
+                None,
+                result,
+                recipe.contiguous,
+            );
         }
         if let Algorithm::Centralized | Algorithm::Tree(_) = recipe.algorithm() {
             return self.reduce_scatter_on_one_tree(result);
@@ -176,7 +195,8 @@ impl<'a> Writer<'a> {
             let children: Vec<_> = node.children.iter().map(incoming).collect();
             let own = input(self.input.part(block, 1));
             let into = node.parent.is_none().then_some(result);
-            Fold { builder: &mut self.builder, own, into }.along(&children, node.parent);
+            TreeReduction { builder: &mut self.builder, own, into }
+                .reduce_from(&children, node.parent);
         }
     }
 }

@@ -3,7 +3,7 @@
 //! Most algorithms differ only in their tree. A ring, for example, reduces each block along a chain that
 //! ends at the block's owner. The result then goes back along that chain, or onward round the ring.
 
-use super::Team;
+use super::Subgroup;
 use crate::builder::Incoming;
 use crate::{Hosts, Recipe};
 use allrail_types::{Algorithm, Rank};
@@ -25,7 +25,7 @@ impl Node {
     }
 }
 
-impl Team<'_> {
+impl Subgroup<'_> {
     /// This member's neighbours in the tree of `algorithm` that is rooted at member `root`.
     pub fn node(self, algorithm: Algorithm, root: u32) -> Node {
         node(algorithm, self.len(), root, self.me, |index| self.rank(index))
@@ -36,8 +36,12 @@ impl Team<'_> {
         let size = self.len();
         let node = node(algorithm, size, root, self.me, |index| index);
         let incoming = |child: u32| {
-            let places = subtree(algorithm, size, (child + size - root) % size);
-            self.incoming(child, places.into_iter().flatten().map(|at| (at + root) % size), false)
+            let positions = subtree(algorithm, size, (child + size - root) % size);
+            self.incoming(
+                child,
+                positions.into_iter().flatten().map(|at| (at + root) % size),
+                false,
+            )
         };
         (node.children.into_iter().map(incoming).collect(), node.parent.map(|at| self.rank(at)))
     }
@@ -115,21 +119,21 @@ fn node(algorithm: Algorithm, size: u32, root: u32, me: u32, rank: impl Fn(u32) 
 impl Recipe {
     /// The neighbours of `rank` in the tree that is rooted at `root`.
     pub(crate) fn node(&self, rank: Rank, root: Rank) -> Node {
-        if let Some(Hosts { ring, places, .. }) = self.ring.as_deref() {
-            return Team::new(ring, places[rank as usize])
-                .node(Algorithm::Ring, places[root as usize]);
+        if let Some(Hosts { ring, positions, .. }) = self.ring.as_deref() {
+            return Subgroup::new(ring, positions[rank as usize])
+                .node(Algorithm::Ring, positions[root as usize]);
         }
-        let Some(Hosts { ranks, seats, .. }) = self.hosts.as_deref() else {
+        let Some(Hosts { ranks, locations, .. }) = self.hosts.as_deref() else {
             return node(self.levels[0], self.ranks, root, rank, |rank| rank);
         };
-        let (host, seat) = seats[rank as usize];
-        let (root_host, root_seat) = seats[root as usize];
+        let (host, local_rank) = locations[rank as usize];
+        let (root_host, root_index) = locations[root as usize];
         // Each host's leader has the root's local rank, so different roots use different leaders.
-        let leader_seat = |host: u32| root_seat % ranks[host as usize].len() as u32;
-        let mut within =
-            Team::new(&ranks[host as usize], seat).node(self.levels[0], leader_seat(host));
+        let leader_index = |host: u32| root_index % ranks[host as usize].len() as u32;
+        let mut within = Subgroup::new(&ranks[host as usize], local_rank)
+            .node(self.levels[0], leader_index(host));
         if within.parent.is_none() {
-            let leader = |host: u32| ranks[host as usize][leader_seat(host) as usize];
+            let leader = |host: u32| ranks[host as usize][leader_index(host) as usize];
             let across = node(self.levels[1], ranks.len() as u32, root_host, host, leader);
             within.parent = across.parent;
             within.children.extend(across.children);

@@ -5,7 +5,7 @@ use crate::{Order, Pattern, Recipe, Space};
 use allrail_types::Rank;
 
 /// What a block of the output must hold.
-pub enum Promise {
+pub enum Expected {
     /// One rank's input.
     Exactly(Value),
     /// The reduction of this block of every input.
@@ -28,13 +28,13 @@ pub fn inputs(recipe: &Recipe, rank: Rank, in_place: bool) -> Vec<((Space, u32),
 }
 
 /// What `rank` must find in each block of its output.
-pub fn outputs(recipe: &Recipe, rank: Rank) -> Vec<Promise> {
-    let each = |promise: &dyn Fn(u32) -> Promise| (0..recipe.blocks()).map(promise).collect();
-    let input = |rank, block| Promise::Exactly(Value::input(rank, block));
+pub fn outputs(recipe: &Recipe, rank: Rank) -> Vec<Expected> {
+    let each = |at: &dyn Fn(u32) -> Expected| (0..recipe.blocks()).map(at).collect();
+    let input = |rank, block| Expected::Exactly(Value::input(rank, block));
     match recipe.pattern {
         Pattern::Reduce | Pattern::Gather if rank != recipe.root => Vec::new(),
-        Pattern::AllReduce | Pattern::Reduce => each(&Promise::Reduction),
-        Pattern::ReduceScatter => vec![Promise::Reduction(rank)],
+        Pattern::AllReduce | Pattern::Reduce => each(&Expected::Reduction),
+        Pattern::ReduceScatter => vec![Expected::Reduction(rank)],
         Pattern::Broadcast => each(&|block| input(recipe.root, block)),
         Pattern::AllGather | Pattern::Gather => each(&|block| input(block, block)),
         Pattern::Scatter => vec![input(recipe.root, rank)],

@@ -5,30 +5,20 @@
 //! order that it runs represents all orders.
 
 mod contract;
+mod defect;
 mod order;
 mod value;
 
+pub use defect::Defect;
+
 use crate::{Action, Pattern, Recipe, Region, Schedule, Space, Step};
 use allrail_types::Rank;
-use contract::Promise;
+use contract::Expected;
 use rustc_hash::FxHashMap;
 use value::Value;
 
-/// Why a set of schedules is wrong.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Flaw {
-    /// Two steps of a rank touch one block, one writes it, and neither waits for the other.
-    Race(String),
-    /// Steps wait for each other, or for a message that nobody sends or receives.
-    Deadlock(String),
-    /// A step reads what was never written, writes the input, or mixes up blocks.
-    Misuse(String),
-    /// A contribution is missing or counted twice, or ranks would get different bits.
-    WrongResult(String),
-}
-
 /// Checks the schedules of all ranks, in rank order, against what `recipe` promises.
-pub fn check(recipe: &Recipe, schedules: &[Schedule], in_place: bool) -> Result<(), Flaw> {
+pub fn check(recipe: &Recipe, schedules: &[Schedule], in_place: bool) -> Result<(), Defect> {
     let widest_message = recipe.widest_message();
     for (rank, schedule) in schedules.iter().enumerate() {
         order::check(rank, schedule)?;
@@ -39,10 +29,10 @@ pub fn check(recipe: &Recipe, schedules: &[Schedule], in_place: bool) -> Result<
             _ => false,
         };
         if schedule.steps.iter().any(is_too_long) {
-            return Err(Flaw::Misuse(format!("rank {rank} sends more than a piece at once")));
+            return Err(Defect::Misuse(format!("rank {rank} sends more than a piece at once")));
         }
     }
-    let mut run = Run::new(schedules, recipe.pattern == Pattern::AllToAll);
+    let mut run = Interpreter::new(schedules, recipe.pattern == Pattern::AllToAll);
     for (rank, memory) in (0..).zip(&mut run.memory) {
         memory.extend(contract::inputs(recipe, rank, recipe.is_in_place(rank, in_place)));
     }
@@ -50,29 +40,29 @@ pub fn check(recipe: &Recipe, schedules: &[Schedule], in_place: bool) -> Result<
     let ordered: Vec<_> =
         (0..recipe.blocks()).map(|block| contract::ordered_reduction(recipe, block)).collect();
     for ((rank, memory), schedule) in (0..).zip(&run.memory).zip(schedules) {
-        let promises = contract::outputs(recipe, rank);
+        let outputs = contract::outputs(recipe, rank);
         let beyond =
-            |&(space, at): &(Space, u32)| space == Space::Output && at as usize >= promises.len();
+            |&(space, at): &(Space, u32)| space == Space::Output && at as usize >= outputs.len();
         if memory.keys().any(beyond) || schedule.room_blocks() > recipe.most_scratch() {
-            return Err(Flaw::Misuse(format!(
+            return Err(Defect::Misuse(format!(
                 "rank {rank} uses more output or scratch space than it has"
             )));
         }
-        for (at, promise) in (0..).zip(promises) {
-            let wrong = |how| Err(Flaw::WrongResult(format!("block {at} of rank {rank} {how}")));
+        for (at, expected) in (0..).zip(outputs) {
+            let wrong = |how| Err(Defect::WrongResult(format!("block {at} of rank {rank} {how}")));
             let Some(value) = memory.get(&(Space::Output, at)) else {
                 return wrong("is never written");
             };
-            match promise {
-                Promise::Exactly(expected) if *value != expected => {
+            match expected {
+                Expected::Exactly(input) if *value != input => {
                     return wrong("is not the input that belongs there");
                 }
-                Promise::Reduction(block)
+                Expected::Reduction(block)
                     if value.block() != block || value.inputs() != recipe.ranks =>
                 {
                     return wrong("is not the whole reduction");
                 }
-                Promise::Reduction(_)
+                Expected::Reduction(_)
                     if ordered[value.block() as usize].as_ref().is_some_and(|own| own != value) =>
                 {
                     return wrong("is not reduced and rounded in the promised order");
@@ -89,7 +79,7 @@ pub fn check(recipe: &Recipe, schedules: &[Schedule], in_place: bool) -> Result<
     Ok(())
 }
 
-struct Run<'a> {
+struct Interpreter<'a> {
     schedules: &'a [Schedule],
     memory: Vec<FxHashMap<(Space, u32), Value>>,
     waits: Vec<Vec<u32>>,
@@ -101,7 +91,7 @@ struct Run<'a> {
     transposes: bool,
 }
 
-impl<'a> Run<'a> {
+impl<'a> Interpreter<'a> {
     fn new(schedules: &'a [Schedule], transposes: bool) -> Self {
         let waits: Vec<Vec<u32>> =
             schedules.iter().map(|s| s.steps.iter().map(|step| step.waits).collect()).collect();
@@ -123,11 +113,13 @@ impl<'a> Run<'a> {
         }
     }
 
-    fn finish(&mut self) -> Result<(), Flaw> {
+    fn finish(&mut self) -> Result<(), Defect> {
         while let Some((rank, step)) = self.ready.pop() {
             match *self.action(rank, step) {
-                Action::Send { peer, slot, .. } => self.meet((rank, peer, slot), step, true)?,
-                Action::Receive { peer, slot, .. } => self.meet((peer, rank, slot), step, false)?,
+                Action::Send { peer, slot, .. } => self.pair_up((rank, peer, slot), step, true)?,
+                Action::Receive { peer, slot, .. } => {
+                    self.pair_up((peer, rank, slot), step, false)?
+                }
                 Action::Copy { from, into } => {
                     self.write(rank, into, self.read(rank, from)?)?;
                     self.done(rank, step);
@@ -139,7 +131,9 @@ impl<'a> Run<'a> {
                 }
                 Action::ReduceTree { ref sources, into, ref inputs } => {
                     if sources.iter().any(|source| source.is_wide()) {
-                        return Err(Flaw::Misuse(format!("a tree on rank {rank} has a wide leaf")));
+                        return Err(Defect::Misuse(format!(
+                            "a tree on rank {rank} has a wide leaf"
+                        )));
                     }
                     let tree = |leaves: &[_]| Value::reduce_tree(leaves, false, true);
                     let sources = self.read_all(rank, sources)?;
@@ -150,14 +144,19 @@ impl<'a> Run<'a> {
         }
         match self.unmatched.keys().min() {
             _ if self.left == 0 => Ok(()),
-            Some((from, to, slot)) => Err(Flaw::Deadlock(format!(
+            Some((from, to, slot)) => Err(Defect::Deadlock(format!(
                 "message {slot} from rank {from} to rank {to} never moves"
             ))),
-            None => Err(Flaw::Deadlock("a step waits for one that does not unlock it".into())),
+            None => Err(Defect::Deadlock("a step waits for one that does not unlock it".into())),
         }
     }
 
-    fn meet(&mut self, message: (Rank, Rank, u16), step: u32, sending: bool) -> Result<(), Flaw> {
+    fn pair_up(
+        &mut self,
+        message: (Rank, Rank, u16),
+        step: u32,
+        sending: bool,
+    ) -> Result<(), Defect> {
         let Some(other) = self.unmatched.remove(&message) else {
             self.unmatched.insert(message, step);
             return Ok(());
@@ -167,14 +166,14 @@ impl<'a> Run<'a> {
         let (&Action::Send { from, .. }, &Action::Receive { into, combine, .. }) =
             (self.action(sender, send), self.action(receiver, receive))
         else {
-            return Err(Flaw::Misuse(format!(
+            return Err(Defect::Misuse(format!(
                 "slot {slot} from rank {sender} to rank {receiver} is used twice"
             )));
         };
         let mut values = self.read(sender, from)?;
         if let Some(combine) = combine {
             if combine.incoming_wide != from.is_wide() {
-                return Err(Flaw::Misuse(format!(
+                return Err(Defect::Misuse(format!(
                     "ranks {sender} and {receiver} differ on the width of slot {slot}"
                 )));
             }
@@ -203,21 +202,21 @@ impl<'a> Run<'a> {
         }
     }
 
-    fn read(&self, rank: Rank, region: Region) -> Result<Vec<Value>, Flaw> {
+    fn read(&self, rank: Rank, region: Region) -> Result<Vec<Value>, Defect> {
         let read = |(cell, block)| match self.memory[rank as usize].get(&cell) {
             Some(value) if value.block() == block => Ok(value.clone()),
-            _ => Err(Flaw::Misuse(format!(
+            _ => Err(Defect::Misuse(format!(
                 "rank {rank} reads block {block} from {cell:?}, where it is not"
             ))),
         };
         region.cells().zip(region.holds..).map(read).collect()
     }
 
-    fn read_all(&self, rank: Rank, regions: &[Region]) -> Result<Vec<Vec<Value>>, Flaw> {
+    fn read_all(&self, rank: Rank, regions: &[Region]) -> Result<Vec<Vec<Value>>, Defect> {
         regions.iter().map(|&region| self.read(rank, region)).collect()
     }
 
-    fn write(&mut self, rank: Rank, region: Region, values: Vec<Value>) -> Result<(), Flaw> {
+    fn write(&mut self, rank: Rank, region: Region, values: Vec<Value>) -> Result<(), Defect> {
         let allowed = match region.space {
             Space::Input => false,
             Space::Output => true,
@@ -231,7 +230,7 @@ impl<'a> Run<'a> {
             || !(self.transposes
                 || values.iter().map(Value::block).eq(region.holds..region.holds + region.blocks))
         {
-            return Err(Flaw::Misuse(format!(
+            return Err(Defect::Misuse(format!(
                 "rank {rank} writes to {region:?} what does not belong there"
             )));
         }

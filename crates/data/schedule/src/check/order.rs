@@ -1,12 +1,12 @@
 //! Proves that the steps of one rank cannot race.
 
-use super::Flaw;
+use super::defect::Defect;
 use crate::{Region, Schedule, Space};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 /// Checks that conflicting steps are ordered. A send reads its source until it finishes, so this
 /// also shows that no source changes while a send may need it.
-pub fn check(rank: usize, schedule: &Schedule) -> Result<(), Flaw> {
+pub fn check(rank: usize, schedule: &Schedule) -> Result<(), Defect> {
     let mut unlocked = vec![0; schedule.steps.len()];
     schedule
         .steps
@@ -16,7 +16,7 @@ pub fn check(rank: usize, schedule: &Schedule) -> Result<(), Flaw> {
     if let Some(step) =
         schedule.steps.iter().zip(unlocked).position(|(step, count)| step.waits < count)
     {
-        return Err(Flaw::Race(format!(
+        return Err(Defect::Race(format!(
             "step {step} of rank {rank} starts before all that unlock it finish"
         )));
     }
@@ -33,7 +33,7 @@ pub fn check(rank: usize, schedule: &Schedule) -> Result<(), Flaw> {
             if let Some((earlier, _)) =
                 conflicts.find(|&&(earlier, _)| !precedes(schedule, earlier, later))
             {
-                return Err(Flaw::Race(format!(
+                return Err(Defect::Race(format!(
                     "steps {earlier} and {later} of rank {rank} race for {cell:?}"
                 )));
             }

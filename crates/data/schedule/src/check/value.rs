@@ -1,6 +1,6 @@
 //! Symbolic contents of a block.
 
-use super::Flaw;
+use super::defect::Defect;
 use allrail_types::{Rank, mix};
 use smallvec::{SmallVec, smallvec};
 
@@ -39,7 +39,7 @@ impl Value {
     pub fn reduce<'a>(
         operands: impl IntoIterator<Item = &'a Self>,
         wide: bool,
-    ) -> Result<Self, Flaw> {
+    ) -> Result<Self, Defect> {
         let mut operands = operands.into_iter().peekable();
         let block = operands.peek().map_or(0, |first| first.block);
         let expression = 1 + u64::from(wide);
@@ -48,7 +48,7 @@ impl Value {
     }
 
     /// Reduces along the balanced tree. `wide` applies to the result, and `widens` to the partial results.
-    pub fn reduce_tree(operands: &[Self], wide: bool, widens: bool) -> Result<Self, Flaw> {
+    pub fn reduce_tree(operands: &[Self], wide: bool, widens: bool) -> Result<Self, Defect> {
         if let [only] = operands {
             return Ok(only.clone());
         }
@@ -65,7 +65,7 @@ impl Value {
         operands: &[Vec<Self>],
         inputs: [u32; 2],
         wide: bool,
-    ) -> Result<Vec<Self>, Flaw> {
+    ) -> Result<Vec<Self>, Defect> {
         Self::by_block(operands, |at| inputs[at.min(1)], |values| Self::reduce(values, wide))
     }
 
@@ -73,28 +73,28 @@ impl Value {
     pub fn by_block(
         operands: &[Vec<Self>],
         inputs: impl Fn(usize) -> u32,
-        reduce: impl Fn(&[Self]) -> Result<Self, Flaw>,
-    ) -> Result<Vec<Self>, Flaw> {
+        reduce: impl Fn(&[Self]) -> Result<Self, Defect>,
+    ) -> Result<Vec<Self>, Defect> {
         let blocks = operands[0].len();
         if operands.iter().any(|operand| operand.len() != blocks) {
-            return Err(Flaw::Misuse("a reduction's operands differ in length".into()));
+            return Err(Defect::Misuse("a reduction's operands differ in length".into()));
         }
         let block = |index: usize| {
             let values: Vec<_> = operands.iter().map(|operand| operand[index].clone()).collect();
             let total = reduce(&values)?;
             if values.iter().enumerate().any(|(at, value)| value.inputs() != inputs(at)) {
                 let how = format!("a mean of block {} miscounts its inputs", total.block);
-                return Err(Flaw::WrongResult(how));
+                return Err(Defect::WrongResult(how));
             }
             Ok(total)
         };
         (0..blocks).map(block).collect()
     }
 
-    fn absorb(mut self, operand: &Self) -> Result<Self, Flaw> {
+    fn absorb(mut self, operand: &Self) -> Result<Self, Defect> {
         let block = self.block;
         if operand.block != block {
-            return Err(Flaw::Misuse(format!(
+            return Err(Defect::Misuse(format!(
                 "block {block} is reduced with block {}",
                 operand.block
             )));
@@ -102,7 +102,7 @@ impl Value {
         self.contributors.resize(self.contributors.len().max(operand.contributors.len()), 0);
         for (own, other) in self.contributors.iter_mut().zip(&operand.contributors) {
             if *own & other != 0 {
-                return Err(Flaw::WrongResult(format!(
+                return Err(Defect::WrongResult(format!(
                     "block {block} counts a contribution twice"
                 )));
             }

@@ -10,7 +10,7 @@ pub const MAX_REORDER: u64 = 1 << 17;
 const ACK_EVERY: u64 = 1024;
 
 #[derive(Default)]
-pub struct Inbox {
+pub struct Arrivals {
     /// Every frame below this number has arrived.
     expected: u64,
     /// The frames that have arrived out of order.
@@ -24,7 +24,7 @@ pub struct Inbox {
     requests_to_send: u32,
 }
 
-impl Inbox {
+impl Arrivals {
     /// Whether the frame has not arrived before.
     #[inline]
     pub fn is_new(&self, header: &Header) -> bool {
@@ -90,17 +90,17 @@ impl Inbox {
 
     /// Whether the peer needs an acknowledgement or credit now, even if that takes a frame of its own.
     #[inline]
-    pub fn owes_ack(&self, window: u64) -> bool {
+    pub fn needs_ack(&self, window: u64) -> bool {
         self.freed - self.refunded > window / 4 || self.expected - self.acked >= ACK_EVERY
     }
 
-    pub fn has_news(&self) -> bool {
+    pub fn has_unreported(&self) -> bool {
         self.acked < self.expected || self.refunded < self.freed
     }
 
     /// Writes the acknowledgement and the returned credit into an outgoing header.
     #[inline]
-    pub fn stamp(&mut self, header: &mut Header) {
+    pub fn write_ack(&mut self, header: &mut Header) {
         self.acked = self.expected;
         self.refunded = self.freed;
         header.ack = self.acked as u32;

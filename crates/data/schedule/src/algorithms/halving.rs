@@ -6,7 +6,7 @@
 //! The all-gather splits the members in two, and each half again. At each split a member receives from the
 //! member at the same index in the other half. If that half is shorter, the index wraps round.
 
-use super::Team;
+use super::Subgroup;
 use crate::Region;
 use crate::builder::{Builder, Operand};
 use std::ops::Range;
@@ -17,26 +17,26 @@ struct Split {
     /// The member of the other half that this member receives from.
     partner: u32,
     /// The members that receive from this one: none, one or two.
-    callers: Vec<u32>,
+    receivers: Vec<u32>,
 }
 
 /// The splits from the whole subgroup down to this member alone.
-fn splits(team: Team<'_>) -> Vec<Split> {
-    let mut range = 0..team.len();
+fn splits(group: Subgroup<'_>) -> Vec<Split> {
+    let mut range = 0..group.len();
     let mut splits = Vec::new();
     while range.len() > 1 {
         let middle = (range.start + range.end).div_ceil(2);
         let halves = [range.start..middle, middle..range.end];
         let [own, other] =
-            if team.me < middle { halves } else { [halves[1].clone(), halves[0].clone()] };
-        let place = team.me - own.start;
-        let callers = other.clone().skip(place as usize).step_by(own.len()).collect();
+            if group.me < middle { halves } else { [halves[1].clone(), halves[0].clone()] };
+        let place = group.me - own.start;
+        let receivers = other.clone().skip(place as usize).step_by(own.len()).collect();
         range = own.clone();
         splits.push(Split {
             partner: other.start + place % other.len() as u32,
             own,
             other,
-            callers,
+            receivers,
         });
     }
     splits
@@ -52,30 +52,31 @@ fn messages(blocks: &Range<u32>, contiguous: bool) -> impl Iterator<Item = (u32,
 /// all blocks.
 pub fn reduce_scatter(
     builder: &mut Builder,
-    team: Team<'_>,
+    group: Subgroup<'_>,
     input: Operand,
     spare: Option<Region>,
     result: Region,
     contiguous: bool,
 ) {
-    let size = team.len();
-    let half = team.len().next_power_of_two() / 2;
-    let player = |part: u32| if part < size { part } else { part - half };
-    let parts = [team.me, team.me + half].into_iter();
-    let parts: Vec<_> = parts.filter(|&part| part < 2 * half && player(part) == team.me).collect();
+    let size = group.len();
+    let half = group.len().next_power_of_two() / 2;
+    let stand_in = |part: u32| if part < size { part } else { part - half };
+    let parts = [group.me, group.me + half].into_iter();
+    let parts: Vec<_> =
+        parts.filter(|&part| part < 2 * half && stand_in(part) == group.me).collect();
     let work = if size > 2 { builder.partial(input.region, spare) } else { result };
     let mut total = input;
-    for stride in team.strides().filter(|&stride| player(team.me ^ stride) != team.me) {
+    for stride in group.strides().filter(|&stride| stand_in(group.me ^ stride) != group.me) {
         let kept_by = |part: u32| {
             let first = part - part % stride;
             messages(&(first..size.min(first + stride)), contiguous)
         };
         for &part in &parts {
             for (first, len) in kept_by(part ^ stride) {
-                builder.send(team.rank(player(part ^ stride)), total.region.part(first, len));
+                builder.send(group.rank(stand_in(part ^ stride)), total.region.part(first, len));
             }
         }
-        let sibling = |part: u32| team.sibling(player(part ^ stride), stride);
+        let sibling = |part: u32| group.sibling(stand_in(part ^ stride), stride);
         for &part in &parts {
             for (first, len) in kept_by(part) {
                 let own = Operand { region: total.region.part(first, len), ..total };
@@ -83,18 +84,19 @@ pub fn reduce_scatter(
                 builder.combine(own, sibling(part), into);
             }
         }
-        total = Operand { region: work, inputs: total.inputs + sibling(team.me).inputs };
+        total = Operand { region: work, inputs: total.inputs + sibling(group.me).inputs };
     }
 }
 
 /// Fills all of `buffer`, in which each member starts with only its own block.
-pub fn all_gather(builder: &mut Builder, team: Team<'_>, buffer: Region, contiguous: bool) {
-    for Split { own, other, partner, callers } in splits(team).into_iter().rev() {
-        for caller in callers {
-            messages(&own, contiguous)
-                .for_each(|(first, len)| builder.send(team.rank(caller), buffer.part(first, len)));
+pub fn all_gather(builder: &mut Builder, group: Subgroup<'_>, buffer: Region, contiguous: bool) {
+    for Split { own, other, partner, receivers } in splits(group).into_iter().rev() {
+        for receiver in receivers {
+            messages(&own, contiguous).for_each(|(first, len)| {
+                builder.send(group.rank(receiver), buffer.part(first, len))
+            });
         }
         messages(&other, contiguous)
-            .for_each(|(first, len)| builder.receive(team.rank(partner), buffer.part(first, len)));
+            .for_each(|(first, len)| builder.receive(group.rank(partner), buffer.part(first, len)));
     }
 }

@@ -1,13 +1,13 @@
 //! Reduces one block towards the root of a tree.
 
-use super::Team;
+use super::Subgroup;
 use crate::builder::{Builder, Incoming, Operand};
 use crate::recipe::is_star;
 use crate::{Order, Region, Space};
 use allrail_types::{Algorithm, Rank};
 
 /// One rank's part in reducing a block.
-pub struct Fold<'a> {
+pub struct TreeReduction<'a> {
     pub builder: &'a mut Builder,
     /// This rank's contribution.
     pub own: Operand,
@@ -22,34 +22,34 @@ enum Subtree {
     Remote(Incoming),
 }
 
-impl Fold<'_> {
-    /// Reduces within `team` towards member `root`, which gets the result.
+impl TreeReduction<'_> {
+    /// Reduces within `group` towards member `root`, which gets the result.
     pub fn run(
         self,
-        team: Team<'_>,
+        group: Subgroup<'_>,
         algorithm: Algorithm,
         root: u32,
         order: Order,
     ) -> Option<Operand> {
-        if team.len() == 1 {
+        if group.len() == 1 {
             return Some(self.own);
         }
         if order == Order::Any || !is_star(algorithm) {
             let (children, parent) = match order {
-                Order::Balanced => team.balanced_branches(root),
-                _ => team.branches(algorithm, root),
+                Order::Balanced => group.balanced_branches(root),
+                _ => group.branches(algorithm, root),
             };
-            return self.along(&children, parent);
+            return self.reduce_from(&children, parent);
         }
-        if team.me != root {
-            return self.along(&[], Some(team.rank(root)));
+        if group.me != root {
+            return self.reduce_from(&[], Some(group.rank(root)));
         }
-        Some(self.at_centre(team, order))
+        Some(self.at_centre(group, order))
     }
 
     /// Reduces `own` with one child after another. Sends the result to `parent`, or returns it if
     /// there is none.
-    pub fn along(mut self, children: &[Incoming], parent: Option<Rank>) -> Option<Operand> {
+    pub fn reduce_from(mut self, children: &[Incoming], parent: Option<Rank>) -> Option<Operand> {
         let mut total = self.own;
         let mut spare = self.into;
         for (count, &child) in (1..).zip(children) {
@@ -72,24 +72,24 @@ impl Fold<'_> {
         self.into.or(spare).unwrap_or_else(|| self.builder.scratch(self.own.region))
     }
 
-    fn land(&mut self, incoming: Incoming) -> Operand {
+    fn receive_operand(&mut self, incoming: Incoming) -> Operand {
         let region = self.builder.scratch(self.own.region);
         self.builder.receive(incoming.peer, region);
         Operand { region, inputs: incoming.inputs }
     }
 
     /// The steps of a star's centre, which does the whole reduction.
-    fn at_centre(mut self, team: Team<'_>, order: Order) -> Operand {
+    fn at_centre(mut self, group: Subgroup<'_>, order: Order) -> Operand {
         // Whole blocks of wide partial results would cost more than keeping every operand.
-        let has_wide_partials = self.builder.widens && team.len() > 2;
+        let has_wide_partials = self.builder.widens && group.len() > 2;
         if order == Order::Balanced && !has_wide_partials {
-            return self.merge(team, 0, 1);
+            return self.merge(group, 0, 1);
         }
-        let source = |member| match member == team.me {
+        let source = |member| match member == group.me {
             true => self.own,
-            false => self.land(team.incoming(member, [member], false)),
+            false => self.receive_operand(group.incoming(member, [member], false)),
         };
-        let sources: Vec<_> = (0..team.len()).map(source).collect();
+        let sources: Vec<_> = (0..group.len()).map(source).collect();
         let into = self.result(None);
         match order {
             Order::Balanced => self.builder.reduce_tree(&sources, into),
@@ -98,29 +98,29 @@ impl Fold<'_> {
     }
 
     /// The subtree of the members that are a multiple of `stride` after `first`.
-    fn subtree(&mut self, team: Team<'_>, first: u32, stride: u32) -> Subtree {
-        if first + stride < team.len() {
-            Subtree::Here(self.merge(team, first, stride))
-        } else if first == team.me {
+    fn subtree(&mut self, group: Subgroup<'_>, first: u32, stride: u32) -> Subtree {
+        if first + stride < group.len() {
+            Subtree::Here(self.merge(group, first, stride))
+        } else if first == group.me {
             Subtree::Here(self.own)
         } else {
-            Subtree::Remote(team.incoming(first, [first], false))
+            Subtree::Remote(group.incoming(first, [first], false))
         }
     }
 
     /// Like [`subtree`](Self::subtree), for a subtree that has two halves.
-    fn merge(&mut self, team: Team<'_>, first: u32, stride: u32) -> Operand {
-        let halves = [first, first + stride].map(|first| self.subtree(team, first, 2 * stride));
+    fn merge(&mut self, group: Subgroup<'_>, first: u32, stride: u32) -> Operand {
+        let halves = [first, first + stride].map(|first| self.subtree(group, first, 2 * stride));
         let (left, right) = match halves {
             [Subtree::Here(left), right] => (left, right),
             [Subtree::Remote(left), Subtree::Here(right)] => {
                 (right, Subtree::Remote(Incoming { first: true, ..left }))
             }
-            [Subtree::Remote(left), right] => (self.land(left), right),
+            [Subtree::Remote(left), right] => (self.receive_operand(left), right),
         };
         // `into` may still hold this rank's contribution, so only a step that includes that may
         // overwrite it.
-        let own_path = self.into.filter(|_| team.me % stride == first);
+        let own_path = self.into.filter(|_| group.me % stride == first);
         let spare = Some(left.region).filter(|region| region.space == Space::Scratch).or(own_path);
         let into = match stride {
             1 => self.result(spare),

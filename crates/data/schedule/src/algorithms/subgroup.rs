@@ -5,14 +5,14 @@ use allrail_types::Rank;
 
 /// Some of a group's ranks. `me` is the index among them of the rank whose schedule is being written.
 #[derive(Clone, Copy)]
-pub struct Team<'a> {
+pub struct Subgroup<'a> {
     pub ranks: &'a [Rank],
     pub me: u32,
     /// If each member represents a host, the ranks of each host.
     pub hosts: Option<&'a [Vec<Rank>]>,
 }
 
-impl<'a> Team<'a> {
+impl<'a> Subgroup<'a> {
     /// A subgroup whose members represent only themselves.
     pub fn new(ranks: &'a [Rank], me: u32) -> Self {
         Self { ranks, me, hosts: None }
@@ -27,7 +27,7 @@ impl<'a> Team<'a> {
     }
 
     /// The members in a subtree of the balanced tree: `member`, and those a multiple of `stride` away.
-    pub fn class(self, member: u32, stride: u32) -> impl Iterator<Item = u32> {
+    pub fn leaves(self, member: u32, stride: u32) -> impl Iterator<Item = u32> {
         (member % stride..self.len()).step_by(stride as usize)
     }
 
@@ -49,7 +49,7 @@ impl<'a> Team<'a> {
 
     /// Describes the other half of this member's subtree of the balanced tree, which member `sender` sends.
     pub fn sibling(self, sender: u32, stride: u32) -> Incoming {
-        self.incoming(sender, self.class(self.me ^ stride, 2 * stride), self.me & stride != 0)
+        self.incoming(sender, self.leaves(self.me ^ stride, 2 * stride), self.me & stride != 0)
     }
 
     /// The distances between partners in the balanced tree, from its leaves to its root.
