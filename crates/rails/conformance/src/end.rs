@@ -8,40 +8,40 @@ use std::io;
 const ARENA_BYTES: usize = 8 << 20;
 
 #[derive(Default)]
-pub struct Record {
+pub struct RecordingSink {
     pub frames: Vec<(LinkId, Header, Vec<u8>)>,
     pub sent: Vec<(LinkId, Header)>,
     pub down: Vec<LinkId>,
     /// The destinations that each link has been given, oldest first.
-    pub rooms: BTreeMap<LinkId, VecDeque<Span>>,
+    pub destinations: BTreeMap<LinkId, VecDeque<Span>>,
     /// Memory that is registered with the rail. No part is given out twice.
     pub arena: Vec<u8>,
     used: usize,
     others: Vec<Vec<u8>>,
 }
 
-impl Record {
+impl RecordingSink {
     /// A destination for a payload. Two in three are in registered memory, while the arena lasts.
-    fn room(&mut self, link: LinkId, header: &Header) -> Span {
+    fn destination(&mut self, link: LinkId, header: &Header) -> Span {
         let range = self.used..self.used + header.len as usize;
-        let room = if !header.number.is_multiple_of(3) && range.end <= self.arena.len() {
+        let span = if !header.number.is_multiple_of(3) && range.end <= self.arena.len() {
             self.used = range.end;
             Span::of_mut(&mut self.arena[range])
         } else {
             Span::of_mut(self.others.push_mut(vec![0; range.len()]))
         };
-        self.rooms.entry(link).or_default().push_back(room);
-        room
+        self.destinations.entry(link).or_default().push_back(span);
+        span
     }
 
     /// The destinations that have not been reported full.
-    pub fn open_rooms(&mut self) -> impl Iterator<Item = &mut [u8]> {
+    pub fn open_destinations(&mut self) -> impl Iterator<Item = &mut [u8]> {
         // SAFETY: this owns their memory, and no two overlap.
-        self.rooms.values().flatten().map(|room| unsafe { room.bytes_mut() })
+        self.destinations.values().flatten().map(|span| unsafe { span.bytes_mut() })
     }
 }
 
-impl Sink for Record {
+impl Sink for RecordingSink {
     fn frame(&mut self, link: LinkId, header: &Header, payload: &[u8]) {
         assert!(!self.down.contains(&link), "a frame came on a link that was reported down");
         self.frames.push((link, *header, payload.to_vec()));
@@ -49,23 +49,23 @@ impl Sink for Record {
 
     fn place(&mut self, link: LinkId, header: &Header) -> Span {
         assert!(
-            self.rooms.get(&link).is_none_or(VecDeque::is_empty),
+            self.destinations.get(&link).is_none_or(VecDeque::is_empty),
             "a link asked for two places at once"
         );
-        self.room(link, header)
+        self.destination(link, header)
     }
 
     fn claim(&mut self, link: LinkId, header: &Header) -> Option<Span> {
-        (!header.number.is_multiple_of(5)).then(|| self.room(link, header))
+        (!header.number.is_multiple_of(5)).then(|| self.destination(link, header))
     }
 
     fn heard(&mut self, _: LinkId) {}
 
     fn landed(&mut self, link: LinkId, header: &Header) {
-        let room = self.rooms.get_mut(&link).and_then(VecDeque::pop_front);
+        let span = self.destinations.get_mut(&link).and_then(VecDeque::pop_front);
         // SAFETY: this owns the memory, and the rail has finished with it.
         self.frame(link, header, unsafe {
-            room.expect("a frame landed that had no place").bytes()
+            span.expect("a frame landed that had no place").bytes()
         });
     }
 
@@ -81,14 +81,14 @@ impl Sink for Record {
 /// The rail is dropped before the memory that it may refer to.
 pub struct End {
     pub rail: Box<dyn Rail>,
-    pub record: Record,
+    pub record: RecordingSink,
     /// What was posted, with its payload.
     pub posted: Vec<(LinkId, Header, Vec<u8>)>,
 }
 
 impl End {
     pub fn new(rail: Box<dyn Rail>) -> Self {
-        let mut record = Record { arena: vec![0; ARENA_BYTES], ..Record::default() };
+        let mut record = RecordingSink { arena: vec![0; ARENA_BYTES], ..RecordingSink::default() };
         // SAFETY: the rail is dropped first.
         unsafe { register(&*rail, Span::of_mut(&mut record.arena)) };
         Self { rail, record, posted: Vec::new() }
@@ -125,7 +125,7 @@ impl End {
         unsafe { allrail_rail::submit(&mut *self.rail, transfer, &mut self.record) };
     }
 
-    pub fn turn(&mut self) -> bool {
+    pub fn progress(&mut self) -> bool {
         self.rail.flush(&mut self.record) | self.rail.receive(&mut self.record)
     }
 }

@@ -15,7 +15,7 @@ use std::time::Duration;
 /// The longest frame that the engine gives to a rail.
 const LONGEST: usize = 256 << 10;
 /// How long a rail may be silent before that counts as a hang.
-const PATIENCE: Timespec = Timespec { tv_sec: 60, tv_nsec: 0 };
+const HANG_TIMEOUT: Timespec = Timespec { tv_sec: 60, tv_nsec: 0 };
 
 /// Runs every check on rails from `make`, which is called twice for each check: for
 /// member 0, which dials, and then for member 1. Their incarnations are 100 and 101.
@@ -69,7 +69,7 @@ impl Pair {
         let accept = async { Ok(self.incoming.next().await.expect("it has stopped listening")) };
         let drive = async {
             loop {
-                self.ends.iter_mut().for_each(|end| _ = end.turn());
+                self.ends.iter_mut().for_each(|end| _ = end.progress());
                 tokio::time::sleep(Duration::from_millis(1)).await;
             }
         };
@@ -91,14 +91,15 @@ impl Pair {
     /// Drives both rails as their actors would, so a rail that fails to become readable hangs the test.
     fn drive_until(&mut self, done: impl Fn(&[End; 2]) -> bool) {
         while !done(&self.ends) {
-            let busy = self.ends.each_mut().map(|end| end.turn() || !end.rail.arm(&mut end.record));
+            let busy =
+                self.ends.each_mut().map(|end| end.progress() || !end.rail.arm(&mut end.record));
             if busy == [false; 2] && !done(&self.ends) {
                 let mut ready = self
                     .ends
                     .each_ref()
                     .map(|end| PollFd::from_borrowed_fd(end.rail.readiness(), PollFlags::IN));
                 assert_ne!(
-                    poll(&mut ready, Some(&PATIENCE)),
+                    poll(&mut ready, Some(&HANG_TIMEOUT)),
                     Ok(0),
                     "it has work, but does not become ready"
                 );
@@ -163,7 +164,7 @@ async fn a_fence_frees_memory_and_ends_only_its_link(mut pair: Pair) {
     let frames = first.record.frames.len();
     let sent = first.record.sent.len();
     first.posted.iter_mut().for_each(|frame| frame.2.fill(0xee));
-    first.record.open_rooms().for_each(|room| room.fill(0xee));
+    first.record.open_destinations().for_each(|span| span.fill(0xee));
     first.post(doomed, 8);
     first.post(other, 8);
     pair.drive_until(|[_, second]| {
@@ -176,7 +177,7 @@ async fn a_fence_frees_memory_and_ends_only_its_link(mut pair: Pair) {
         "a fenced link was reported on"
     );
     assert!(
-        first.record.open_rooms().flatten().all(|byte| *byte == 0xee),
+        first.record.open_destinations().flatten().all(|byte| *byte == 0xee),
         "a fenced link wrote to its place"
     );
     let intact = |(link, header, payload): &(_, Header, _)| {

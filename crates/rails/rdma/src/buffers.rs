@@ -23,7 +23,7 @@ impl Buffers {
     }
 
     /// The registered buffer that contains all of `span`.
-    pub fn around(&self, span: Span) -> Option<Arc<Region>> {
+    pub fn containing(&self, span: Span) -> Option<Arc<Region>> {
         let start = span.start().addr();
         let all = self.1.lock();
         let (&(first, len), regions) = all.range(..=(start, usize::MAX)).next_back()?;

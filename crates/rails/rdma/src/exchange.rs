@@ -15,14 +15,14 @@ use tonic::{Request, Response, Status};
 const MAX_WAITING: usize = 1024;
 
 /// A peer's request for a queue pair, and where the answer goes.
-pub type Call = (QueuePairRequest, oneshot::Sender<io::Result<QueuePairRecord>>);
+pub type PairRequest = (QueuePairRequest, oneshot::Sender<io::Result<QueuePairRecord>>);
 
 /// What all RDMA rails of one member share.
 #[derive(Clone, Default)]
 pub struct Exchange {
     peers: Arc<OnceLock<Arc<Peers>>>,
     /// Each rail's queue of requests, by endpoint.
-    rails: Arc<DashMap<String, mpsc::Sender<Call>>>,
+    rails: Arc<DashMap<String, mpsc::Sender<PairRequest>>>,
 }
 
 impl Exchange {
@@ -33,10 +33,10 @@ impl Exchange {
     }
 
     /// The requests for any of `endpoints`.
-    pub(crate) fn calls(&self, endpoints: Vec<String>) -> mpsc::Receiver<Call> {
-        let (sender, calls) = mpsc::channel(MAX_WAITING);
+    pub(crate) fn requests(&self, endpoints: Vec<String>) -> mpsc::Receiver<PairRequest> {
+        let (sender, requests) = mpsc::channel(MAX_WAITING);
         endpoints.into_iter().for_each(|endpoint| _ = self.rails.insert(endpoint, sender.clone()));
-        calls
+        requests
     }
 
     pub(crate) async fn ask(

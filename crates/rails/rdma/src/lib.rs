@@ -7,18 +7,19 @@
 #![allow(unsafe_code)]
 
 mod buffers;
+mod completions;
+mod connection;
+mod connector;
 mod exchange;
-mod greeting;
+mod handshake;
 mod link;
 mod locked;
 mod pool;
 mod rail;
-mod station;
 mod verbs;
-mod wire;
 
+pub use connector::{Address, Options};
 pub use exchange::Exchange;
 pub use locked::{LINK_BYTES, explain, locked_now, rail_bytes};
 pub use rail::RdmaRail;
-pub use station::{Address, Options};
 pub use verbs::Quality;

@@ -1,17 +1,17 @@
 //! How much memory RDMA locks, and the error for when the limit on that is too low.
 
-use crate::{pool, station, wire};
+use crate::{completions, connection, pool};
 use rustix::process::{Resource, getrlimit};
 use std::io::{self, ErrorKind};
 
 /// The bytes that a link locks, including room for a real device's queues.
-pub const LINK_BYTES: usize = wire::BYTES + (32 << 10);
+pub const LINK_BYTES: usize = connection::BYTES + (32 << 10);
 /// The size of one entry in a real device's completion queue.
 const COMPLETION_BYTES: usize = 64;
 
 /// The bytes that a rail with room for `links` locks before it has any link.
 pub fn rail_bytes(links: usize) -> usize {
-    pool::BYTES + station::completions(links).next_power_of_two() * COMPLETION_BYTES
+    pool::BYTES + completions::queue_size(links).next_power_of_two() * COMPLETION_BYTES
 }
 
 /// The bytes that this process has locked for devices.

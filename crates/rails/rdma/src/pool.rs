@@ -16,18 +16,18 @@ pub const BYTES: usize = (OUT_SLOTS + IN_SLOTS) * SLOT_BYTES;
 
 /// A list of free slots. Each slot is registered separately, so that a key gives access to only one.
 #[derive(Default)]
-pub struct Shelf(Arc<Mutex<Vec<Arc<Region>>>>);
+pub struct FreeSlots(Arc<Mutex<Vec<Arc<Region>>>>);
 
 /// A slot in use. It goes back to its free list when it is dropped.
 pub struct Slot {
     pub region: Arc<Region>,
-    shelf: Shelf,
+    free_list: FreeSlots,
 }
 
-impl Shelf {
+impl FreeSlots {
     /// Takes the slot that was used last, which is the likeliest to be in cache.
     pub fn take(&self) -> Option<Slot> {
-        Some(Slot { region: self.0.lock().pop()?, shelf: Self(self.0.clone()) })
+        Some(Slot { region: self.0.lock().pop()?, free_list: Self(self.0.clone()) })
     }
 
     /// Whether a link that has `held` slots may take another. A stuck link thus holds at most half of them.
@@ -38,15 +38,15 @@ impl Shelf {
 
 impl Drop for Slot {
     fn drop(&mut self) {
-        self.shelf.0.lock().push(self.region.clone());
+        self.free_list.0.lock().push(self.region.clone());
     }
 }
 
 /// The pool must outlive the rail's links.
 pub struct Pool {
     /// The slots for frames from unregistered memory, and for frames to such memory.
-    pub outgoing: Shelf,
-    pub incoming: Shelf,
+    pub outgoing: FreeSlots,
+    pub incoming: FreeSlots,
     pub buffers: Arc<Buffers>,
     pub usage: Usage,
     _pages: Pages,
@@ -55,8 +55,8 @@ pub struct Pool {
 impl Pool {
     pub fn new(device: &Arc<Device>) -> io::Result<Self> {
         let pages = Pages::private(BYTES)?;
-        let outgoing = Shelf::default();
-        let incoming = Shelf::default();
+        let outgoing = FreeSlots::default();
+        let incoming = FreeSlots::default();
         for index in 0..OUT_SLOTS + IN_SLOTS {
             let span = pages.span().slice(index * SLOT_BYTES..(index + 1) * SLOT_BYTES);
             let open = index < IN_SLOTS;

@@ -1,12 +1,13 @@
 //! The rail itself: its links, its completion queue and its device's asynchronous events.
 
-use crate::exchange::{Call, Exchange};
-use crate::greeting::Greeting;
+use crate::completions::{CompletionShare, MAX_OPENING};
+use crate::connection::serial_of;
+use crate::connector::{Connector, Options};
+use crate::exchange::{Exchange, PairRequest};
+use crate::handshake::HandshakeStream;
 use crate::link::RdmaLink;
 use crate::pool::Pool;
-use crate::station::{CompletionShare, MAX_OPENING, Options, Station};
-use crate::verbs::Alarm;
-use crate::wire::serial_of;
+use crate::verbs::AsyncEvent;
 use allrail_rail::{Credentials, DialError, Link, LinkId, Rail, Registry, Sink, Transfer, Usage};
 use allrail_wire::{Identity, Label, PROOF_LIMIT};
 use futures_util::StreamExt;
@@ -29,7 +30,7 @@ use tokio_stream::wrappers::ReceiverStream;
 /// How often quiet links are checked.
 const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 500_000_000 };
 /// Reading asynchronous events takes a system call, so a rail that never sleeps does it only this often.
-const ALARM_PERIOD: Duration = Duration::from_millis(20);
+const EVENT_PERIOD: Duration = Duration::from_millis(20);
 const POLLS_PER_CLOCK: u32 = 64;
 const COMPLETIONS_AT_ONCE: usize = 32;
 
@@ -42,27 +43,27 @@ pub struct RdmaRail {
     /// The links that may have work. They take turns, so that they share the pool.
     busy: VecDeque<LinkId>,
     pool: Pool,
-    station: Arc<Station>,
-    calls: Option<mpsc::Receiver<Call>>,
+    connector: Arc<Connector>,
+    requests: Option<mpsc::Receiver<PairRequest>>,
     /// The completions to handle next.
     completions: Vec<ibv_wc>,
     epoll: OwnedFd,
     timer: OwnedFd,
     polls: u32,
-    alarms_read: Instant,
+    events_read: Instant,
 }
 
 impl RdmaRail {
     /// Opens a port. Peers reach it through `exchange`.
     pub fn open(options: Options, exchange: &Exchange) -> io::Result<Self> {
         let name = format!("rdma:{}", options.port.name());
-        let station = Arc::new(Station::open(options, exchange.clone())?);
+        let connector = Arc::new(Connector::open(options, exchange.clone())?);
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
         let timer = rustix::time::timerfd_create(TimerfdClockId::Monotonic, flags)?;
         let period = Itimerspec { it_interval: TICK, it_value: TICK };
         rustix::time::timerfd_settime(&timer, TimerfdTimerFlags::empty(), &period)?;
-        for source in station.device.descriptors().into_iter().chain([timer.as_fd()]) {
+        for source in connector.device.descriptors().into_iter().chain([timer.as_fd()]) {
             epoll::add(&epoll, source, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?;
         }
         Ok(Self {
@@ -70,14 +71,14 @@ impl RdmaRail {
             links: FxHashMap::default(),
             serials: FxHashMap::default(),
             busy: VecDeque::new(),
-            pool: Pool::new(&station.device)?,
-            calls: Some(exchange.calls(station.endpoints())),
-            station,
+            pool: Pool::new(&connector.device)?,
+            requests: Some(exchange.requests(connector.endpoints())),
+            connector,
             completions: Vec::with_capacity(COMPLETIONS_AT_ONCE),
             epoll,
             timer,
             polls: 0,
-            alarms_read: Instant::now(),
+            events_read: Instant::now(),
         })
     }
 
@@ -110,28 +111,28 @@ impl RdmaRail {
     }
 
     #[cold]
-    fn die(&mut self, sink: &mut dyn Sink) {
-        self.station.dead.store(true, Relaxed);
+    fn fail_device(&mut self, sink: &mut dyn Sink) {
+        self.connector.dead.store(true, Relaxed);
         self.end_all("its device has failed", sink);
     }
 
     /// Reads the asynchronous events and the timer. Returns whether a link has ended.
     #[cold]
-    fn look_around(&mut self, sink: &mut dyn Sink) -> bool {
+    fn poll_events(&mut self, sink: &mut dyn Sink) -> bool {
         let before = self.links.len();
-        self.alarms_read = Instant::now();
-        while let Some(alarm) = self.station.device.alarm() {
-            match alarm {
-                Alarm::Port(port) if port == self.station.options.port.number => {
+        self.events_read = Instant::now();
+        while let Some(event) = self.connector.device.next_event() {
+            match event {
+                AsyncEvent::Port(port) if port == self.connector.options.port.number => {
                     self.end_all("its port is down", sink)
                 }
-                Alarm::Queue(serial) => {
+                AsyncEvent::Queue(serial) => {
                     if let Some(&id) = self.serials.get(&serial) {
                         self.end(id, io::Error::other("its queue pair has failed"), sink);
                     }
                 }
-                Alarm::Fatal => self.die(sink),
-                Alarm::Port(_) | Alarm::Harmless => {}
+                AsyncEvent::Fatal => self.fail_device(sink),
+                AsyncEvent::Port(_) | AsyncEvent::Other => {}
             }
         }
         if rustix::io::read(&self.timer, &mut [0; 8]).is_ok() {
@@ -146,15 +147,15 @@ impl RdmaRail {
     #[inline]
     fn poll(&mut self, sink: &mut dyn Sink) -> bool {
         let mut completions = std::mem::take(&mut self.completions);
-        if self.station.device.poll(&mut completions).is_err() {
-            self.die(sink);
+        if self.connector.device.poll(&mut completions).is_err() {
+            self.fail_device(sink);
         }
         let any = !completions.is_empty();
         for completion in completions.drain(..) {
             let serial = serial_of(&completion);
             if let Some(&id) = self.serials.get(&serial) {
                 self.with(id, sink, |link, sink| link.complete(&completion, id, sink));
-            } else if let Some(attempt) = self.station.lobby.get(&serial) {
+            } else if let Some(attempt) = self.connector.users.in_handshake.get(&serial) {
                 let _ = attempt.send(completion);
             }
         }
@@ -173,18 +174,18 @@ impl Rail for RdmaRail {
     }
 
     fn endpoints(&self) -> Vec<String> {
-        self.station.endpoints()
+        self.connector.endpoints()
     }
 
     fn listen(
         &mut self,
         credentials: Arc<Credentials>,
     ) -> io::Result<LocalBoxStream<'static, Link>> {
-        let calls = self.calls.take().ok_or(io::ErrorKind::AddrInUse)?;
-        let station = self.station.clone();
+        let requests = self.requests.take().ok_or(io::ErrorKind::AddrInUse)?;
+        let connector = self.connector.clone();
         let accept =
-            move |call| timeout(PROOF_LIMIT, station.clone().accept(credentials.clone(), call));
-        let attempts = ReceiverStream::new(calls).map(accept).buffer_unordered(MAX_OPENING);
+            move |call| timeout(PROOF_LIMIT, connector.clone().accept(credentials.clone(), call));
+        let attempts = ReceiverStream::new(requests).map(accept).buffer_unordered(MAX_OPENING);
         let note = |cause: &io::Error| tracing::debug!(%cause, "dropped a queue pair");
         Ok(attempts
             .filter_map(move |outcome| async move { outcome.ok()?.inspect_err(note).ok() })
@@ -198,23 +199,23 @@ impl Rail for RdmaRail {
         endpoint: &str,
         label: Label,
     ) -> LocalBoxFuture<'static, Result<Link, DialError>> {
-        let dial = self.station.clone().dial(credentials, peer, endpoint.to_owned(), label);
+        let dial = self.connector.clone().dial(credentials, peer, endpoint.to_owned(), label);
         let silent = |_| Err(DialError::Failed("it does not answer".into()));
         Box::pin(async move { timeout(PROOF_LIMIT, dial).await.unwrap_or_else(silent) })
     }
 
     fn attach(&mut self, id: LinkId, link: Link) -> io::Result<()> {
-        let mut greeting =
-            link.state.downcast::<Greeting>().map_err(|_| io::ErrorKind::InvalidInput)?;
-        self.completions.extend(greeting.leftovers());
-        self.serials.insert(greeting.wire.serial, id);
-        self.links.insert(id, (RdmaLink::new(greeting.wire), greeting.share));
+        let mut handshake =
+            link.state.downcast::<HandshakeStream>().map_err(|_| io::ErrorKind::InvalidInput)?;
+        self.completions.extend(handshake.leftovers());
+        self.serials.insert(handshake.connection.serial, id);
+        self.links.insert(id, (RdmaLink::new(handshake.connection), handshake.share));
         Ok(())
     }
 
     fn fence(&mut self, id: LinkId) {
-        if let Some((link, _seat)) = self.links.remove(&id) {
-            self.serials.remove(&link.wire.serial);
+        if let Some((link, _share)) = self.links.remove(&id) {
+            self.serials.remove(&link.connection.serial);
             self.busy.retain(|&other| other != id);
         }
     }
@@ -260,13 +261,13 @@ impl Rail for RdmaRail {
     }
 
     fn receive(&mut self, sink: &mut dyn Sink) -> bool {
-        if self.station.wires.load(Relaxed) == 0 {
+        if self.connector.users.count.load(Relaxed) == 0 {
             return false;
         }
         self.polls = self.polls.wrapping_add(1);
         let due = self.polls.is_multiple_of(POLLS_PER_CLOCK)
-            && self.alarms_read.elapsed() >= ALARM_PERIOD;
-        let news = self.poll(sink) | (due && self.look_around(sink));
+            && self.events_read.elapsed() >= EVENT_PERIOD;
+        let news = self.poll(sink) | (due && self.poll_events(sink));
         news | ((news || due) && self.flush(sink))
     }
 
@@ -275,11 +276,11 @@ impl Rail for RdmaRail {
     }
 
     fn arm(&mut self, sink: &mut dyn Sink) -> bool {
-        if self.station.device.notify().is_err() {
-            self.die(sink);
+        if self.connector.device.notify().is_err() {
+            self.fail_device(sink);
         }
         // A completion that came before the request for a notification causes none, so poll once more.
-        !(self.poll(sink) | self.look_around(sink) | self.flush(sink))
+        !(self.poll(sink) | self.poll_events(sink) | self.flush(sink))
     }
 
     fn readiness(&self) -> BorrowedFd<'_> {

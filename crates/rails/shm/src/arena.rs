@@ -115,16 +115,16 @@ impl Registry for Arena {
 }
 
 /// A peer's arena, mapped for reading.
-pub struct Window {
+pub struct PeerArena {
     file: OwnedFd,
     start: *mut u8,
     len: usize,
 }
 
 // SAFETY: the mapping is valid on every thread.
-unsafe impl Send for Window {}
+unsafe impl Send for PeerArena {}
 
-impl Window {
+impl PeerArena {
     pub fn new(file: OwnedFd) -> Self {
         Self { file, start: null_mut(), len: 0 }
     }
@@ -167,7 +167,7 @@ impl Window {
     }
 }
 
-impl Drop for Window {
+impl Drop for PeerArena {
     fn drop(&mut self) {
         // SAFETY: this is its mapping, or nothing, and no view of it is left.
         let _ = unsafe { rustix::mm::munmap(self.start.cast(), self.len) };

@@ -17,14 +17,14 @@ const PROBE_EVERY: u32 = 64;
 
 /// The measurements for one size class: payloads within a factor of two in length.
 #[derive(Clone, Copy, Default)]
-struct Class {
+struct SizeClass {
     copies: u32,
     streams: bool,
     /// The last two costs, in picoseconds a byte, of cached and of streaming copies.
     costs: [[u32; 2]; 2],
 }
 
-impl Class {
+impl SizeClass {
     fn record(&mut self, streamed: bool, cost: u32) {
         let costs = &mut self.costs[usize::from(streamed)];
         *costs = [costs[1], cost];
@@ -36,7 +36,7 @@ impl Class {
 }
 
 #[derive(Default)]
-pub struct Copier([Class; 8]);
+pub struct Copier([SizeClass; 8]);
 
 impl Copier {
     /// # Safety
@@ -86,7 +86,7 @@ mod tests {
 
     #[test]
     fn it_streams_only_while_that_is_clearly_faster() {
-        let mut class = Class::default();
+        let mut class = SizeClass::default();
         let mut after = |streamed, costs: &[u32]| {
             costs.iter().for_each(|&cost| class.record(streamed, cost));
             class.streams

@@ -1,6 +1,6 @@
 //! One link: two rings, and a socket that serves as their doorbell.
 
-use crate::arena::{Arena, Window};
+use crate::arena::{Arena, PeerArena};
 use crate::memory::Mapping;
 use crate::ring::{Capacity, Payload, Reader, Writer};
 use crate::socket;
@@ -13,7 +13,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
 
 /// A shorter payload is always copied: that costs less than waiting until the peer has read it.
-const LEAST_LENT_BYTES: usize = 96 << 10;
+const LEAST_ZERO_COPY_BYTES: usize = 96 << 10;
 /// A buffer of up to this size is always copied. Sent zero-copy, it would stay in the reader's cache. The
 /// owner's next write would then take every cache line back, which costs more than the copy.
 const CACHED_BYTES: usize = 32 << 20;
@@ -26,19 +26,19 @@ pub struct ShmLink {
     writer: Writer,
     reader: Reader,
     /// A frame that arrives in parts, and the destination of its remaining bytes.
-    landing: Option<(Header, Span)>,
+    partial: Option<(Header, Span)>,
     backlog: VecDeque<(Header, Span)>,
     /// The zero-copy frames that the peer has yet to read, each with the writer's count after it.
-    lent: VecDeque<(u64, Header)>,
-    has_shown_arena: bool,
+    zero_copy: VecDeque<(u64, Header)>,
+    has_sent_arena: bool,
     /// Whether this end has written to the ring since it last made sure that the peer is awake.
-    has_news: bool,
+    has_written: bool,
 }
 
 /// The socket that wakes this end. The peer's arena also arrives on it, before the first zero-copy frame.
 struct Doorbell {
     socket: UnixStream,
-    window: Option<Window>,
+    peer_arena: Option<PeerArena>,
     hung_up: bool,
 }
 
@@ -47,7 +47,7 @@ impl Doorbell {
     fn answer(&mut self) -> bool {
         match socket::receive(&self.socket, &mut [0; 64]) {
             Ok((1.., file)) => {
-                self.window = self.window.take().or(file.map(Window::new));
+                self.peer_arena = self.peer_arena.take().or(file.map(PeerArena::new));
                 return true;
             }
             Err(cause)
@@ -58,27 +58,27 @@ impl Doorbell {
     }
 
     #[inline]
-    fn window(&mut self) -> io::Result<&mut Window> {
-        while self.window.is_none() && self.answer() {}
+    fn peer_arena(&mut self) -> io::Result<&mut PeerArena> {
+        while self.peer_arena.is_none() && self.answer() {}
         let missing = || io::Error::other("its buffers did not come: is `ulimit -n` too low?");
-        self.window.as_mut().ok_or_else(missing)
+        self.peer_arena.as_mut().ok_or_else(missing)
     }
 }
 
 impl ShmLink {
     pub fn new(socket: UnixStream, memory: Mapping, side: usize, capacity: Capacity) -> Self {
-        let doorbell = Doorbell { socket, window: None, hung_up: false };
+        let doorbell = Doorbell { socket, peer_arena: None, hung_up: false };
         Self {
             doorbell,
             memory,
             side,
             writer: Writer::new(capacity),
             reader: Reader::new(capacity),
-            landing: None,
+            partial: None,
             backlog: VecDeque::new(),
-            lent: VecDeque::new(),
-            has_shown_arena: false,
-            has_news: false,
+            zero_copy: VecDeque::new(),
+            has_sent_arena: false,
+            has_written: false,
         }
     }
 
@@ -107,7 +107,7 @@ impl ShmLink {
                 sink.sent(id, &header);
             }
         }
-        if std::mem::take(&mut self.has_news) {
+        if std::mem::take(&mut self.has_written) {
             // Waking waits for this end's writes to become visible. Fetch the peer's answer meanwhile.
             allrail_copy::prefetch(self.reader.next(self.memory.ring(1 - self.side)), 1);
             self.wake_peer();
@@ -117,17 +117,17 @@ impl ShmLink {
 
     /// Reports as sent the zero-copy frames that the peer has read. Returns whether there were any.
     fn reclaim(&mut self, id: LinkId, sink: &mut dyn Sink) -> bool {
-        let before = self.lent.len();
+        let before = self.zero_copy.len();
         let finished =
             if before == 0 { 0 } else { self.writer.finished(self.memory.ring(self.side)) };
-        while let Some((_, header)) = self.lent.pop_front_if(|(count, _)| *count <= finished) {
+        while let Some((_, header)) = self.zero_copy.pop_front_if(|(count, _)| *count <= finished) {
             sink.sent(id, &header);
         }
-        self.lent.len() < before
+        self.zero_copy.len() < before
     }
 
     pub fn backlogged(&self) -> bool {
-        !self.backlog.is_empty() || !self.lent.is_empty()
+        !self.backlog.is_empty() || !self.zero_copy.is_empty()
     }
 
     /// Delivers at most one frame. The next may belong to a call that has not been made yet, and is
@@ -138,17 +138,17 @@ impl ShmLink {
         let deliver = |header: &Header, payload: Payload<'_>| {
             match payload {
                 Payload::Copied(bytes)
-                    if bytes.len() == header.len as usize && self.landing.is_none() =>
+                    if bytes.len() == header.len as usize && self.partial.is_none() =>
                 {
                     sink.frame(id, header, bytes)
                 }
-                Payload::Copied(part) => land(&mut self.landing, id, header, part, sink)?,
-                Payload::Lent(offset) if ring.is_intact() => {
-                    let bytes = self.doorbell.window()?.view(offset, header.len as usize)?;
+                Payload::Copied(part) => copy_part(&mut self.partial, id, header, part, sink)?,
+                Payload::ZeroCopy(offset) if ring.is_intact() => {
+                    let bytes = self.doorbell.peer_arena()?.view(offset, header.len as usize)?;
                     sink.lent(id, header, bytes, &|| ring.is_intact());
                 }
                 // The sender has revoked the payload, and knows that it has not arrived.
-                Payload::Lent(_) => {}
+                Payload::ZeroCopy(_) => {}
             }
             Ok(())
         };
@@ -168,7 +168,7 @@ impl ShmLink {
 
     /// Asks the peer for a wake-up, then polls once more. Returns whether there was work after all.
     pub fn arm(&mut self, id: LinkId, sink: &mut dyn Sink, arena: &Arena) -> io::Result<bool> {
-        self.memory.ring(1 - self.side).doze();
+        self.memory.ring(1 - self.side).request_wakeup();
         Ok(self.flush(id, sink, arena) | self.receive(id, sink)?)
     }
 
@@ -182,32 +182,32 @@ impl ShmLink {
     /// As for [`post`](Self::post).
     #[inline]
     unsafe fn write(&mut self, header: &Header, memory: Span, arena: &Arena) -> Option<bool> {
-        let copies = memory.len() < LEAST_LENT_BYTES || self.writer.is_in_mid_frame();
-        let offset = if copies { None } else { self.lend(memory, arena) };
+        let copies = memory.len() < LEAST_ZERO_COPY_BYTES || self.writer.is_in_mid_frame();
+        let offset = if copies { None } else { self.zero_copy_offset(memory, arena) };
         // SAFETY: the caller's promise.
-        let payload = offset.map_or(Payload::Copied(unsafe { memory.bytes() }), Payload::Lent);
+        let payload = offset.map_or(Payload::Copied(unsafe { memory.bytes() }), Payload::ZeroCopy);
         let before = self.writer.count();
         let is_whole = self.writer.write(self.memory.ring(self.side), header, payload);
-        self.has_news |= self.writer.count() > before;
+        self.has_written |= self.writer.count() > before;
         if is_whole && offset.is_some() {
-            self.lent.push_back((self.writer.count(), *header));
+            self.zero_copy.push_back((self.writer.count(), *header));
         }
         is_whole.then_some(offset.is_none())
     }
 
     /// The offset of `memory` in the arena, if it should go zero-copy. Sends the arena to the peer once.
-    fn lend(&mut self, memory: Span, arena: &Arena) -> Option<u64> {
+    fn zero_copy_offset(&mut self, memory: Span, arena: &Arena) -> Option<u64> {
         let (offset, _) = arena.locate(memory).filter(|&(_, whole)| whole > CACHED_BYTES)?;
-        if !self.has_shown_arena {
+        if !self.has_sent_arena {
             socket::send_file(&self.doorbell.socket, arena.file.get()?).ok()?;
-            self.has_shown_arena = true;
+            self.has_sent_arena = true;
         }
         Some(offset)
     }
 
     #[inline]
     fn wake_peer(&self) {
-        if self.memory.ring(self.side).rouse() {
+        if self.memory.ring(self.side).take_wakeup_request() {
             // Errors do not matter: a full socket already holds a wake-up, and reading finds a closed one.
             let _ = rustix::net::send(&self.doorbell.socket, &[0], SendFlags::NOSIGNAL);
         }
@@ -216,14 +216,14 @@ impl ShmLink {
 
 /// Copies one part of a payload to where the sink wants it.
 #[cold]
-fn land(
-    landing: &mut Option<(Header, Span)>,
+fn copy_part(
+    partial: &mut Option<(Header, Span)>,
     id: LinkId,
     header: &Header,
     part: &[u8],
     sink: &mut dyn Sink,
 ) -> io::Result<()> {
-    let (header, room) = landing.take().unwrap_or_else(|| (*header, sink.place(id, header)));
+    let (header, room) = partial.take().unwrap_or_else(|| (*header, sink.place(id, header)));
     if part.len() > room.len() {
         return Err(io::Error::new(ErrorKind::InvalidData, "a frame inside another"));
     }
@@ -232,14 +232,14 @@ fn land(
     if part.len() == room.len() {
         sink.landed(id, &header);
     } else {
-        *landing = Some((header, room.slice(part.len()..room.len())));
+        *partial = Some((header, room.slice(part.len()..room.len())));
     }
     Ok(())
 }
 
 impl Drop for ShmLink {
     fn drop(&mut self) {
-        if !self.lent.is_empty() {
+        if !self.zero_copy.is_empty() {
             self.memory.ring(self.side).revoke();
         }
     }

@@ -17,7 +17,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 pub const INLINE_BYTES: usize = 72;
 /// Set in a stamp if the payload is zero-copy.
-const LENT: u64 = 1 << 63;
+const ZERO_COPY: u64 = 1 << 63;
 
 /// The longest payload. A ring at full capacity takes it in one part.
 pub const MAX_FRAME_BYTES: usize = DATA_BYTES as usize / 4;
@@ -69,18 +69,18 @@ struct Slot {
 /// Keeps a field off its neighbours' cache lines.
 #[derive(Default)]
 #[repr(C, align(128))]
-struct Apart<T>(T);
+struct CachePadded<T>(T);
 
 #[repr(C, align(4096))]
 pub struct Ring {
     data: UnsafeCell<[u8; DATA_BYTES as usize]>,
     slots: [Slot; SLOTS as usize],
     /// The frames and bytes that the reader has finished with.
-    freed: Apart<[AtomicU64; 2]>,
+    freed: CachePadded<[AtomicU64; 2]>,
     /// Set while the reader wants to be woken.
-    asleep: Apart<AtomicU32>,
+    asleep: CachePadded<AtomicU32>,
     /// Set for good once the writer has revoked its zero-copy payloads.
-    revoked: Apart<AtomicU32>,
+    revoked: CachePadded<AtomicU32>,
 }
 
 /// Where a frame's bytes are.
@@ -89,7 +89,7 @@ pub enum Payload<'a> {
     /// In the ring. This is the payload's next part, which is usually all of it.
     Copied(&'a [u8]),
     /// At this offset in the writer's arena.
-    Lent(u64),
+    ZeroCopy(u64),
 }
 
 /// How many frames and bytes have passed.
@@ -142,7 +142,7 @@ impl Ring {
     }
 
     /// Asks to be woken. Either the peer sees this request, or the caller then sees the peer's work.
-    pub fn doze(&self) {
+    pub fn request_wakeup(&self) {
         self.asleep.0.store(1, Relaxed);
         fence(SeqCst);
     }
@@ -150,7 +150,7 @@ impl Ring {
     /// Whether the reader must be woken for the work that the caller has just done. The flag is
     /// written only if it is set, so that its cache line otherwise stays shared.
     #[inline]
-    pub fn rouse(&self) -> bool {
+    pub fn take_wakeup_request(&self) -> bool {
         fence(SeqCst);
         self.asleep.0.load(Relaxed) != 0 && self.asleep.0.swap(0, Relaxed) != 0
     }
@@ -209,7 +209,9 @@ impl Writer {
     pub fn write(&mut self, ring: &Ring, header: &Header, payload: Payload<'_>) -> bool {
         let bytes = match payload {
             Payload::Copied(bytes) => bytes,
-            Payload::Lent(offset) => return self.append(ring, header, &offset.to_ne_bytes(), LENT),
+            Payload::ZeroCopy(offset) => {
+                return self.append(ring, header, &offset.to_ne_bytes(), ZERO_COPY);
+            }
         };
         assert!(bytes.len() <= MAX_FRAME_BYTES && bytes.len() == header.len as usize);
         loop {
@@ -270,7 +272,7 @@ pub struct Reader {
     at: Position,
     reported: Position,
     /// Whether the writer is waiting to hear that a zero-copy frame has been read.
-    owes: bool,
+    must_report: bool,
 }
 
 impl Reader {
@@ -293,7 +295,7 @@ impl Reader {
     ) -> io::Result<bool> {
         let slot = ring.slot(self.at, self.capacity);
         let stamp = slot.stamp.load(Acquire);
-        if stamp & !LENT != self.at.frames + 1 {
+        if stamp & !ZERO_COPY != self.at.frames + 1 {
             return Ok(false);
         }
         // SAFETY: the stamp says that the slot is written. The volatile read makes one copy, so
@@ -304,22 +306,22 @@ impl Reader {
             let message = format!("a frame of {len} bytes exceeds the limit of {MAX_FRAME_BYTES}");
             return Err(io::Error::new(io::ErrorKind::InvalidData, message));
         }
-        let is_lent = stamp & LENT != 0;
+        let is_zero_copy = stamp & ZERO_COPY != 0;
         let rest = if self.missing > 0 { self.missing } else { len };
         let part = rest.min(self.capacity.part_bytes());
-        let (offset, next) = self.at.step(if is_lent { 0 } else { part }, self.capacity);
+        let (offset, next) = self.at.step(if is_zero_copy { 0 } else { part }, self.capacity);
         let start = ring.payload(slot, offset);
         // SAFETY: `step` keeps the payload within the slot or the data ring, and the writer leaves
         // it alone until `report` frees it.
         let payload = unsafe {
-            match is_lent {
-                true => Payload::Lent(start.cast::<u64>().read_volatile()),
+            match is_zero_copy {
+                true => Payload::ZeroCopy(start.cast::<u64>().read_volatile()),
                 false => Payload::Copied(std::slice::from_raw_parts(start, part)),
             }
         };
         deliver(&header, payload)?;
-        self.owes |= is_lent;
-        self.missing = if is_lent { 0 } else { rest - part };
+        self.must_report |= is_zero_copy;
+        self.missing = if is_zero_copy { 0 } else { rest - part };
         self.at = next;
         Ok(true)
     }
@@ -327,7 +329,7 @@ impl Reader {
     /// Frees what was read, if that is worth a cache miss at the writer. Returns whether it did.
     #[inline]
     pub fn report(&mut self, ring: &Ring) -> bool {
-        let due = std::mem::take(&mut self.owes)
+        let due = std::mem::take(&mut self.must_report)
             || self.at.leads(self.reported, self.capacity.slots / 4, self.capacity.bytes / 4);
         if due {
             let [frames, bytes] = &ring.freed.0;

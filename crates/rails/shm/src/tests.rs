@@ -1,6 +1,6 @@
 //! The ring and the arena, in real shared memory.
 
-use crate::arena::{Arena, Window};
+use crate::arena::{Arena, PeerArena};
 use crate::memory::{Mapping, create};
 use crate::ring::*;
 use allrail_rail::{Pages, Registry, Span};
@@ -36,7 +36,7 @@ fn frames_cross_whole_and_in_order_through_many_laps_of_any_capacity() {
             let mut came = None::<Vec<u8>>;
             while came.as_ref().is_none_or(|came| came.len() < payload.len()) {
                 let take = |theirs: &Header, part: Payload<'_>| {
-                    let Payload::Copied(part) = part else { panic!("it is lent") };
+                    let Payload::Copied(part) = part else { panic!("it is zero-copy") };
                     assert_eq!(*theirs, header);
                     came.get_or_insert_default().extend(part);
                     Ok(())
@@ -58,13 +58,14 @@ fn frames_cross_whole_and_in_order_through_many_laps_of_any_capacity() {
 fn an_oversized_length_is_an_error() {
     let mapping = Mapping::new(&create().unwrap()).unwrap();
     let ring = mapping.ring(0);
-    Writer::default().write(ring, &Header { len: u32::MAX, ..Header::default() }, Payload::Lent(0));
+    let header = Header { len: u32::MAX, ..Header::default() };
+    Writer::default().write(ring, &header, Payload::ZeroCopy(0));
     let error = Reader::default().read(ring, |_, _| unreachable!()).unwrap_err();
     assert!(error.to_string().contains("exceeds the limit"));
 }
 
 #[test]
-fn a_window_shows_each_buffer_as_the_arena_grows_and_a_reused_place_is_zeros() {
+fn a_peer_sees_each_buffer_as_the_arena_grows_and_a_reused_range_is_zeros() {
     let arena = std::sync::Arc::new(Arena::default());
     let allocate = |len, byte| {
         let mut pages = Pages::new(len).unwrap();
@@ -76,15 +77,15 @@ fn a_window_shows_each_buffer_as_the_arena_grows_and_a_reused_place_is_zeros() {
         pages
     };
     let first = allocate(5000, 1);
-    let mut window = Window::new(arena.file.get().unwrap().try_clone().unwrap());
-    assert_eq!(window.view(arena.locate(first.span()).unwrap().0, 2).unwrap(), [1, 1]);
+    let mut peer_arena = PeerArena::new(arena.file.get().unwrap().try_clone().unwrap());
+    assert_eq!(peer_arena.view(arena.locate(first.span()).unwrap().0, 2).unwrap(), [1, 1]);
     let second = allocate(5 << 20, 2);
     assert_eq!(
-        window.view(arena.locate(second.span().slice(9..11)).unwrap().0, 2).unwrap(),
+        peer_arena.view(arena.locate(second.span().slice(9..11)).unwrap().0, 2).unwrap(),
         [2, 2]
     );
     drop(first);
     assert_eq!(arena.locate(allocate(100, 3).span()).unwrap().0, 0);
     assert_eq!(arena.locate(Span::of(&[0; 8])), None);
-    assert!(window.view(u64::MAX, 1).is_err());
+    assert!(peer_arena.view(u64::MAX, 1).is_err());
 }

@@ -85,7 +85,7 @@ fn no_slot_or_payload_is_touched_by_both_ends_at_once() {
             for (number, &len) in (0..).zip(lengths) {
                 let line = reader.next(&ours).addr();
                 let check = |_: &Header, payload: Payload<'_>| {
-                    let Payload::Copied(bytes) = payload else { panic!("it is lent") };
+                    let Payload::Copied(bytes) = payload else { panic!("it is zero-copy") };
                     copy::touch(bytes.as_ptr_range(), false);
                     assert!(len > 8 || bytes.as_ptr_range().end.addr() == line + 64);
                     assert_eq!(bytes, vec![number; len]);
@@ -102,29 +102,29 @@ fn no_slot_or_payload_is_touched_by_both_ends_at_once() {
 }
 
 #[test]
-fn a_reader_that_dozes_sees_the_frame_or_is_woken() {
+fn a_reader_that_sleeps_sees_the_frame_or_is_woken() {
     loom::model(|| {
         let (ours, theirs) = ring();
         let writing = spawn(move || {
             Writer::default().write(&theirs, &header(0), Payload::Copied(&[]));
-            theirs.rouse()
+            theirs.take_wakeup_request()
         });
-        ours.doze();
+        ours.request_wakeup();
         let has_seen = Reader::default().read(&ours, |_, _| Ok(())).unwrap();
         assert!(writing.join().unwrap() || has_seen);
     });
 }
 
 #[test]
-fn a_lent_payload_is_read_as_it_was_sent_or_is_known_not_to_be() {
+fn a_zero_copy_payload_is_read_as_it_was_sent_or_is_known_not_to_be() {
     loom::model(|| {
         let (ours, theirs) = ring();
         let buffer = Rc::new(AtomicU32::new(0));
-        let lent = buffer.clone();
+        let zero_copy = buffer.clone();
         let writing = spawn(move || {
             let mut writer = Writer::default();
             buffer.store(1, Relaxed);
-            assert!(writer.write(&theirs, &header(4), Payload::Lent(0)));
+            assert!(writer.write(&theirs, &header(4), Payload::ZeroCopy(0)));
             if writer.count() > writer.finished(&theirs) {
                 theirs.revoke();
             }
@@ -132,7 +132,7 @@ fn a_lent_payload_is_read_as_it_was_sent_or_is_known_not_to_be() {
         });
         let mut reader = Reader::default();
         let check = |_: &Header, _: Payload<'_>| {
-            assert!(lent.load(Relaxed) == 1 || !ours.is_intact());
+            assert!(zero_copy.load(Relaxed) == 1 || !ours.is_intact());
             Ok(())
         };
         reader.read(&ours, check).unwrap();

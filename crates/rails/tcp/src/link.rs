@@ -24,7 +24,7 @@ pub struct TcpLink {
     /// How much of `staging` holds the start of a header.
     staged: usize,
     /// A frame whose payload is still arriving, and the destination of its remaining bytes.
-    landing: Option<(Header, Span)>,
+    partial: Option<(Header, Span)>,
 }
 
 impl TcpLink {
@@ -37,7 +37,7 @@ impl TcpLink {
             watching_writes: false,
             staging,
             staged: 0,
-            landing: None,
+            partial: None,
         }
     }
 
@@ -93,7 +93,7 @@ impl TcpLink {
 
     fn read_once(&mut self, id: LinkId, sink: &mut dyn Sink) -> io::Result<bool> {
         let room = &mut self.staging[self.staged..];
-        let outcome = match self.landing {
+        let outcome = match self.partial {
             None => self.stream.receive(&mut [IoSliceMut::new(room)]),
             Some((_, missing)) => {
                 // SAFETY: the sink gave this span to the link until `landed`.
@@ -103,9 +103,9 @@ impl TcpLink {
             }
         };
         let Some(mut count) = outcome? else { return Ok(false) };
-        if let Some((header, missing)) = self.landing.take() {
+        if let Some((header, missing)) = self.partial.take() {
             if count < missing.len() {
-                self.landing = Some((header, missing.slice(count..missing.len())));
+                self.partial = Some((header, missing.slice(count..missing.len())));
                 sink.heard(id);
                 return Ok(true);
             }
@@ -134,7 +134,7 @@ impl TcpLink {
                 let room = sink.place(id, &header);
                 // SAFETY: the sink gave this span to the link until `landed`.
                 unsafe { room.slice(0..body.len()).bytes_mut() }.copy_from_slice(body);
-                self.landing = Some((header, room.slice(body.len()..len)));
+                self.partial = Some((header, room.slice(body.len()..len)));
                 rest = &[];
             }
         }

@@ -40,7 +40,7 @@ impl Graph {
     }
 
     /// The pairs of nodes that are not neighbours.
-    pub fn strangers(&self) -> impl Iterator<Item = (u32, u32)> {
+    pub fn non_edges(&self) -> impl Iterator<Item = (u32, u32)> {
         let lacks = |&a: &u32| self.0[a as usize].len() + 1 < self.0.len();
         let pairs =
             (0..self.len()).filter(lacks).flat_map(|a| (a + 1..self.len()).map(move |b| (a, b)));
@@ -75,7 +75,7 @@ impl Graph {
     }
 
     /// A shortest path over `open` edges, both ends included.
-    pub fn way(
+    pub fn shortest_path(
         &self,
         from: u32,
         to: u32,

@@ -14,10 +14,10 @@ use std::time::Duration;
 
 /// The relayed tiers, which follow the kinds of rail: the shortest route, the shortest that shares
 /// no cable with that, and any route, drawn anew for each attempt.
-const SHORTEST: u8 = Kind::Tcp as u8 + 1;
-const SECOND: u8 = SHORTEST + 1;
+const SHORTEST_TIER: u8 = Kind::Tcp as u8 + 1;
+const SECOND_TIER: u8 = SHORTEST_TIER + 1;
 /// The worst tier of paths.
-pub const LAST_TIER: u8 = SECOND + 1;
+pub const LAST_TIER: u8 = SECOND_TIER + 1;
 /// The most parallel links through relays, and on one cable.
 const MAX_RELAYED_LANES: u32 = 4;
 const MAX_CONNECTIONS: u32 = 16;
@@ -100,7 +100,7 @@ impl Topology {
         let hosts = |edges: &[(u32, u32, u32)]| {
             Graph::new(survey.hosts(), edges.iter().map(|&(a, b, width)| (host(a), host(b), width)))
         };
-        let (shape, order) = shape::settle(&hosts(&edges), declared, &survey.hosts)?;
+        let (shape, order) = shape::resolve(&hosts(&edges), declared, &survey.hosts)?;
         let mut places = vec![0u32; order.len()];
         (0..).zip(&order).for_each(|(place, &host)| places[host as usize] = place);
         let allowed =
@@ -187,14 +187,14 @@ impl Topology {
             paths.rotate_left(turn);
             paths
         };
-        (0..SHORTEST).flat_map(tier).collect()
+        (0..SHORTEST_TIER).flat_map(tier).collect()
     }
 
     /// The paths of one tier, which are used in parallel. A later `attempt` gets the same number of
     /// relayed paths, but in another order or by another route.
     pub fn paths(&self, peer: Member, tier: u8, attempt: u64) -> Vec<Path> {
         let own = self.site(self.me);
-        if tier < SHORTEST {
+        if tier < SHORTEST_TIER {
             let of_tier = |cable: &&Cable| kind(&self.survey, own, cable) as u8 == tier;
             let paths = |cable| {
                 std::iter::repeat_n(
@@ -204,15 +204,17 @@ impl Topology {
             };
             return self.cables(peer).iter().filter(of_tier).flat_map(paths).collect();
         }
-        let Some(way) = self.detour(own, self.site(peer), tier, attempt) else { return Vec::new() };
+        let Some(sites) = self.relay_route(own, self.site(peer), tier, attempt) else {
+            return Vec::new();
+        };
         let salt = mix(mix(self.me.into(), peer.into()), attempt) as usize;
         let relay = |&site: &u32| {
             let members = &self.survey.sites[site as usize].members;
             members[salt % members.len()]
         };
-        let relays = way[1..way.len() - 1].iter().map(relay);
+        let relays = sites[1..sites.len() - 1].iter().map(relay);
         let route: Vec<_> = [self.me].into_iter().chain(relays).chain([peer]).collect();
-        let widths = way.windows(2).map(|step| self.sites.width(step[0], step[1]));
+        let widths = sites.windows(2).map(|step| self.sites.width(step[0], step[1]));
         let lanes = widths.fold(if tier == LAST_TIER { 1 } else { MAX_RELAYED_LANES }, u32::min);
         let first =
             |lane| self.hops_to(route[1], lane as usize + attempt as usize).into_iter().next();
@@ -221,7 +223,8 @@ impl Topology {
 
     /// The relays of one path of each tier that has relays.
     pub fn relays(&self, peer: Member, attempt: u64) -> Vec<Vec<Member>> {
-        let paths = (SHORTEST..=LAST_TIER).filter_map(|tier| self.paths(peer, tier, attempt).pop());
+        let paths =
+            (SHORTEST_TIER..=LAST_TIER).filter_map(|tier| self.paths(peer, tier, attempt).pop());
         let mut all: Vec<_> =
             paths.map(|path| path.route[1..path.route.len() - 1].to_vec()).collect();
         all.dedup();
@@ -265,18 +268,20 @@ impl Topology {
 
     /// The sites on a route that does not use the direct cable between its ends. Both ends find the
     /// same route.
-    fn detour(&self, from: u32, to: u32, tier: u8, attempt: u64) -> Option<Vec<u32>> {
+    fn relay_route(&self, from: u32, to: u32, tier: u8, attempt: u64) -> Option<Vec<u32>> {
         let (low, high) =
             Some((from.min(to), from.max(to))).filter(|_| from != to && to != VACANT)?;
         let salt = mix(low.into(), high.into());
         let find = |salt, open: &dyn Fn(u32, u32) -> bool| {
-            let way = self.sites.way(low, high, salt, |a, b| (a, b) != (low, high) && open(a, b));
-            way.filter(|way| way.len() <= MAX_RELAYS + 2)
+            let sites = self
+                .sites
+                .shortest_path(low, high, salt, |a, b| (a, b) != (low, high) && open(a, b));
+            sites.filter(|sites| sites.len() <= MAX_RELAYS + 2)
         };
         let shortest = find(salt, &|_, _| true)?;
-        let mut way = match tier {
-            SHORTEST => shortest,
-            SECOND => find(salt, &|a, b| {
+        let mut sites = match tier {
+            SHORTEST_TIER => shortest,
+            SECOND_TIER => find(salt, &|a, b| {
                 shortest.windows(2).all(|step| step != [a, b] && step != [b, a])
             })?,
             _ => {
@@ -286,9 +291,9 @@ impl Topology {
             }
         };
         if from > to {
-            way.reverse();
+            sites.reverse();
         }
-        Some(way)
+        Some(sites)
     }
 
     /// The members of each pair of sites that have no cable, and whose shortest route passes this
@@ -298,10 +303,12 @@ impl Topology {
         let passes = |&(a, b): &(u32, u32)| {
             a != own
                 && b != own
-                && self.detour(a, b, SHORTEST, 0).is_some_and(|way| way.contains(&own))
+                && self
+                    .relay_route(a, b, SHORTEST_TIER, 0)
+                    .is_some_and(|sites| sites.contains(&own))
         };
         let members = |site: u32| self.survey.sites[site as usize].members.clone();
-        self.sites.strangers().filter(passes).map(|(a, b)| [members(a), members(b)]).collect()
+        self.sites.non_edges().filter(passes).map(|(a, b)| [members(a), members(b)]).collect()
     }
 
     /// By member, a label that is the same for those that share memory.

@@ -31,7 +31,7 @@ impl std::fmt::Display for Shape {
 fn detect(hosts: &Graph) -> Shape {
     let degrees = || hosts.0.iter().map(Vec::len);
     match (degrees().min(), degrees().max()) {
-        _ if hosts.strangers().next().is_none() => Shape::Mesh,
+        _ if hosts.non_edges().next().is_none() => Shape::Mesh,
         (Some(2), Some(2)) => Shape::Ring,
         (Some(1), Some(2)) => Shape::Chain,
         _ => Shape::Irregular,
@@ -39,21 +39,19 @@ fn detect(hosts: &Graph) -> Shape {
 }
 
 /// The shape of connected `hosts`, and their order in a ring. `firsts` has each host's first rank.
-pub(crate) fn settle(
+pub(crate) fn resolve(
     hosts: &Graph,
     declared: Option<Shape>,
     firsts: &[Member],
 ) -> Result<(Shape, Vec<u32>)> {
     let found = detect(hosts);
+    let in_order = || (0..hosts.len()).collect();
     let order = match declared {
         None if found == Shape::Mesh && hosts.edges().all(|edge| edge.2 == hosts.0[0][0].1) => {
-            Some((0..hosts.len()).collect())
+            Some(in_order())
         }
-        None => hosts
-            .tour(true)
-            .or_else(|| hosts.tour(false))
-            .or_else(|| Some((0..hosts.len()).collect())),
-        Some(Shape::Mesh) => (found == Shape::Mesh).then(|| (0..hosts.len()).collect()),
+        None => hosts.tour(true).or_else(|| hosts.tour(false)).or_else(|| Some(in_order())),
+        Some(Shape::Mesh) => (found == Shape::Mesh).then(in_order),
         Some(shape) => hosts.tour(shape == Shape::Ring),
     };
     let shape = declared.unwrap_or(found);
@@ -61,7 +59,7 @@ pub(crate) fn settle(
         let ends: Vec<_> = (0..hosts.len()).filter(|&host| hosts.0[host as usize].len() == 1).collect();
         let (a, b) = match ends[..] {
             [a, b, ..] if shape == Shape::Ring => (a, b),
-            _ => hosts.strangers().next().unwrap_or_default(),
+            _ => hosts.non_edges().next().unwrap_or_default(),
         };
         let a = firsts[a as usize];
         let b = firsts[b as usize];

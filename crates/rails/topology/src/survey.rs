@@ -54,7 +54,7 @@ impl Survey {
                 hosts.push(member);
                 hosts.len() as u32 - 1
             });
-            let likeness = |offer: &Offer| {
+            let signature = |offer: &Offer| {
                 (
                     offer.name.clone(),
                     offer.connections,
@@ -62,7 +62,7 @@ impl Survey {
                     subnets(offer).collect::<Vec<_>>(),
                 )
             };
-            let rails: Vec<_> = placement.rails.iter().map(likeness).collect();
+            let rails: Vec<_> = placement.rails.iter().map(signature).collect();
             let site = *site_numbers.entry((host, rails)).or_insert_with(|| {
                 sites.push(Site { host, members: Vec::new() });
                 sites.len() - 1
@@ -107,7 +107,7 @@ impl Survey {
         };
         let sites = (own + 1..self.sites.len() as u32).filter(elsewhere);
         sites
-            .flat_map(|site| guesses(self.offers(own), self.offers(site), site, &routed))
+            .flat_map(|site| guess_cables(self.offers(own), self.offers(site), site, &routed))
             .map(candidate)
             .collect()
     }
@@ -166,7 +166,7 @@ impl Survey {
         let rails =
             |site| (0..).zip(self.offers(site)).filter(|(_, offer)| !offer.endpoints.is_empty());
         let loopbacks = |site| rails(site).filter(|(_, offer)| is_loopback(offer));
-        let namesakes =
+        let same_names =
             rails(own).filter(|(_, offer)| Kind::of(&offer.name) != Kind::Tcp).filter_map(|own| {
                 Some((own, rails(their_site).find(|(_, offer)| offer.name == own.1.name)?))
             });
@@ -177,9 +177,10 @@ impl Survey {
             ..Cable::default()
         };
         let mut cables: Vec<_> =
-            namesakes.chain(loopbacks(own).zip(loopbacks(their_site))).map(cable).collect();
+            same_names.chain(loopbacks(own).zip(loopbacks(their_site))).map(cable).collect();
         // Ranks that each have an RDMA port of their own reach each other through the network.
-        let mut others = guesses(self.offers(own), self.offers(their_site), their_site, |_| None);
+        let mut others =
+            guess_cables(self.offers(own), self.offers(their_site), their_site, |_| None);
         others.retain(|other| {
             Kind::of(&self.offers(own)[other.rail as usize].name) == Kind::Rdma
                 && cables
@@ -193,7 +194,7 @@ impl Survey {
 
 /// The cables that may join two sites. Rails in one subnet come first. Only rails that have no such
 /// partner are tried through routers.
-fn guesses(
+fn guess_cables(
     own: &[Offer],
     theirs: &[Offer],
     their_site: u32,
@@ -222,8 +223,8 @@ fn guesses(
             .flat_map(|a| subnets(b).map(move |b| (a, b)))
             .filter(|((_, a), (_, b))| a.contains(&b.addr()) && b.contains(&a.addr()) && !is_own(b))
             .collect();
-        // All link-local addresses are in one subnet, so they pair two rails only if one has no
-        // other address.
+        // All link-local addresses are in one subnet, so by themselves they pair two rails only
+        // if one of the rails has no other address.
         let bare = |offer| subnets(offer).all(|(_, net)| is_link_local(&net));
         if bare(a) || bare(b) || near.iter().any(|((_, net), _)| !is_link_local(net)) {
             // With two devices in one IPv4 subnet, either may answer ARP for the other. IPv6 is exact.
@@ -249,18 +250,18 @@ fn guesses(
             };
             // Routed RDMA fabrics join ports of the same name, by rules that an unbound socket does
             // not show.
-            let namesake =
+            let same_name =
                 free().find(|(_, a)| Kind::of(&a.name) == Kind::Rdma && a.name == b.name);
             let source = routed(net.addr());
             let is_source = |(_, a): &(u32, &Offer)| {
                 let addresses = subnets(a).map(|(_, own)| own.addr());
                 addresses.chain(a.private_address.parse()).any(|own| Some(own) == source)
             };
-            let Some((rail, a)) = namesake.or_else(|| free().find(is_source)) else { continue };
-            let kin = |(_, own): &(u32, IpNet)| {
+            let Some((rail, a)) = same_name.or_else(|| free().find(is_source)) else { continue };
+            let same_family = |(_, own): &(u32, IpNet)| {
                 own.addr().is_ipv4() == net.addr().is_ipv4() && !is_link_local(own)
             };
-            let endpoint = subnets(a).find(kin).map_or(0, |(endpoint, _)| endpoint);
+            let endpoint = subnets(a).find(same_family).map_or(0, |(endpoint, _)| endpoint);
             cables.push(Cable { their_site, rail, endpoint, their_rail, their_endpoint });
         }
     }

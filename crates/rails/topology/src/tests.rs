@@ -9,19 +9,14 @@ fn placement(host: usize, rails: &str) -> Placement {
         let net: ipnet::IpNet = net.parse().unwrap();
         format!("{}/{}", std::net::SocketAddr::new(net.addr(), 7), net.prefix_len())
     };
+    let single = Offer { connections: 1, ..Offer::default() };
     let offer = |rail: &str| match rail.split_once('=') {
         Some((name, nets)) => Offer {
             name: if name.contains(':') { name.into() } else { format!("tcp:{name}") },
             endpoints: nets.split('+').map(endpoint).collect(),
-            connections: 1,
-            ..Offer::default()
+            ..single.clone()
         },
-        None => Offer {
-            name: rail.into(),
-            endpoints: vec![rail.into()],
-            connections: 1,
-            ..Offer::default()
-        },
+        None => Offer { name: rail.into(), endpoints: vec![rail.into()], ..single.clone() },
     };
     Placement {
         host: host.to_string(),

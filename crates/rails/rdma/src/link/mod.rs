@@ -3,46 +3,34 @@
 mod receiver;
 mod sender;
 
+use crate::connection::{Connection, Kind, invalid};
 use crate::pool::Pool;
-use crate::wire::{Kind, Wire, broken};
 use allrail_rail::{LinkId, Sink, Transfer};
-use bytemuck::{Pod, Zeroable};
 use ibverbs::ibv_wc;
 use receiver::Receiver;
 use sender::Sender;
 use std::io;
 
-/// The most long frames that are announced and not yet written.
-const MAX_ANNOUNCED: usize = 16;
 /// A link is closed after this many ticks without a completion, though it was probed. Devices do
 /// not always report a request that cannot be delivered.
 const SILENT_TICKS: u32 = 20;
-
-/// Where a long frame is to be written.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Target {
-    address: u64,
-    key: u32,
-    len: u32,
-}
 
 /// Dropping a link fences it. The field order matters: windows must be freed before the queue pair.
 pub struct RdmaLink {
     sender: Sender,
     receiver: Receiver,
-    pub wire: Wire,
+    pub connection: Connection,
     silent_ticks: u32,
     /// Whether the link is in the rail's list of busy links.
     pub listed: bool,
 }
 
 impl RdmaLink {
-    pub fn new(wire: Wire) -> Self {
+    pub fn new(connection: Connection) -> Self {
         Self {
             sender: Default::default(),
             receiver: Default::default(),
-            wire,
+            connection,
             silent_ticks: 0,
             listed: false,
         }
@@ -63,17 +51,17 @@ impl RdmaLink {
         sink: &mut dyn Sink,
     ) -> io::Result<()> {
         self.silent_ticks = 0;
-        let Some(message) = self.wire.complete(completion)? else { return Ok(()) };
+        let Some(message) = self.connection.complete(completion)? else { return Ok(()) };
         match message.kind {
-            Kind::Frame => return self.receiver.short(message, &mut self.wire, id, sink),
-            Kind::Announce => self.receiver.expect(self.wire.bytes(&message))?,
-            Kind::Grant => self.sender.granted(self.wire.bytes(&message))?,
+            Kind::Frame => return self.receiver.short(message, &mut self.connection, id, sink),
+            Kind::Announce => self.receiver.expect(self.connection.bytes(&message))?,
+            Kind::Grant => self.sender.granted(self.connection.bytes(&message))?,
             Kind::Written => self.receiver.written()?,
             Kind::Credit => {}
-            Kind::Greeting => return Err(broken("a greeting after the handshake")),
+            Kind::Handshake => return Err(invalid("a greeting after the handshake")),
         }
         sink.heard(id);
-        self.wire.release(message);
+        self.connection.release(message);
         Ok(())
     }
 
@@ -84,12 +72,12 @@ impl RdmaLink {
         id: LinkId,
         sink: &mut dyn Sink,
     ) -> io::Result<bool> {
-        let delivered = self.receiver.advance(&mut self.wire, pool, id, sink)?;
-        self.sender.free(&self.wire);
-        self.sender.send(&mut self.wire, pool, id, sink)?;
-        let requests = self.wire.commit()?;
+        let delivered = self.receiver.advance(&mut self.connection, pool, id, sink)?;
+        self.sender.free(&self.connection);
+        self.sender.send(&mut self.connection, pool, id, sink)?;
+        let requests = self.connection.commit()?;
         pool.usage.work_requests += requests as u64;
-        Ok(self.sender.report(&self.wire, id, sink) || delivered || requests > 0)
+        Ok(self.sender.report(&self.connection, id, sink) || delivered || requests > 0)
     }
 
     /// Whether frames wait for something.
@@ -101,7 +89,7 @@ impl RdmaLink {
     pub fn tick(&mut self) -> io::Result<()> {
         self.silent_ticks += 1;
         match self.silent_ticks {
-            2 => self.wire.probe(),
+            2 => self.connection.probe(),
             SILENT_TICKS => return Err(io::Error::other("its device reports nothing")),
             _ => {}
         }
@@ -111,6 +99,6 @@ impl RdmaLink {
 
 impl Drop for RdmaLink {
     fn drop(&mut self) {
-        self.wire.queue.halt();
+        self.connection.queue.halt();
     }
 }

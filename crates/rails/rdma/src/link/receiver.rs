@@ -1,9 +1,8 @@
 //! The receiving half of a link.
 
-use super::{MAX_ANNOUNCED, Target};
+use crate::connection::{Connection, Kind, MAX_ANNOUNCED, Message, Target, invalid};
 use crate::pool::{Pool, SLOT_BYTES, Slot};
-use crate::verbs::{Action, Region, Window};
-use crate::wire::{Kind, Message, Wire, broken};
+use crate::verbs::{Region, Window, WorkRequest};
 use allrail_rail::{LinkId, Sink, Span};
 use allrail_wire::Header;
 use std::collections::VecDeque;
@@ -19,8 +18,8 @@ enum Place {
     /// there is one.
     Slot(Slot, Option<Span>),
     /// A caller's buffer, through a memory window that covers only this frame. The frame counts as
-    /// received only once the window is invalidated. `shut` is the mark of that request.
-    Window { window: Window, _region: Arc<Region>, shut: Option<u64> },
+    /// received only once the window is invalidated. `closed` is the mark of that request.
+    Window { window: Window, _region: Arc<Region>, closed: Option<u64> },
 }
 
 enum Arrival {
@@ -48,7 +47,7 @@ impl Receiver {
             if !(1..=SLOT_BYTES).contains(&(header.len as usize))
                 || self.announced.len() == MAX_ANNOUNCED
             {
-                return Err(broken("more frames announced, or longer ones, than a link takes"));
+                return Err(invalid("more frames announced, or longer ones, than a link takes"));
             }
             self.announced.push_back(header);
         }
@@ -57,7 +56,7 @@ impl Receiver {
 
     pub fn written(&mut self) -> io::Result<()> {
         let (header, place) =
-            self.granted.pop_front().ok_or_else(|| broken("a write that had no place"))?;
+            self.granted.pop_front().ok_or_else(|| invalid("a write that had no place"))?;
         self.arrivals.push_back(Arrival::Long(header, place));
         Ok(())
     }
@@ -65,17 +64,17 @@ impl Receiver {
     pub fn short(
         &mut self,
         message: Message,
-        wire: &mut Wire,
+        connection: &mut Connection,
         id: LinkId,
         sink: &mut dyn Sink,
     ) -> io::Result<()> {
-        let bytes = wire.bytes(&message);
+        let bytes = connection.bytes(&message);
         let header =
             Header::read(bytes).filter(|header| Header::BYTES + header.len as usize == bytes.len());
-        let header = header.ok_or_else(|| broken("a frame of another length than it says"))?;
+        let header = header.ok_or_else(|| invalid("a frame of another length than it says"))?;
         if header.kind == allrail_wire::Kind::Ack as u8 {
             sink.frame(id, &header, &[]);
-            wire.release(message);
+            connection.release(message);
         } else {
             self.arrivals.push_back(Arrival::Short(message));
         }
@@ -85,35 +84,37 @@ impl Receiver {
     /// Delivers frames, and grants destinations for announced ones. Returns whether it delivered any.
     pub fn advance(
         &mut self,
-        wire: &mut Wire,
+        connection: &mut Connection,
         pool: &mut Pool,
         id: LinkId,
         sink: &mut dyn Sink,
     ) -> io::Result<bool> {
         for arrival in &mut self.arrivals {
-            if let Arrival::Long(_, Place::Window { window, shut: shut @ None, .. }) = arrival
-                && wire.room() > 0
+            if let Arrival::Long(_, Place::Window { window, closed: closed @ None, .. }) = arrival
+                && connection.room() > 0
             {
                 // SAFETY: the window is kept until the request is done, or until the queue pair is halted.
-                unsafe { wire.request(Action::Invalidate(window)) };
-                *shut = Some(wire.mark());
+                unsafe { connection.request(WorkRequest::Invalidate(window)) };
+                *closed = Some(connection.mark());
             }
         }
-        let is_ready = |arrival: &mut _, wire: &Wire| match arrival {
-            Arrival::Long(_, Place::Window { shut, .. }) => {
-                shut.is_some_and(|mark| wire.is_done(mark))
+        let is_ready = |arrival: &mut _, connection: &Connection| match arrival {
+            Arrival::Long(_, Place::Window { closed, .. }) => {
+                closed.is_some_and(|mark| connection.is_done(mark))
             }
             _ => true,
         };
         let mut delivered = false;
-        while let Some(arrival) = self.arrivals.pop_front_if(|arrival| is_ready(arrival, wire)) {
+        while let Some(arrival) =
+            self.arrivals.pop_front_if(|arrival| is_ready(arrival, connection))
+        {
             delivered = true;
             match arrival {
                 Arrival::Short(message) => {
-                    let (header, payload) = wire.bytes(&message).split_at(Header::BYTES);
+                    let (header, payload) = connection.bytes(&message).split_at(Header::BYTES);
                     pool.usage.copied_bytes += payload.len() as u64;
                     sink.frame(id, &bytemuck::pod_read_unaligned(header), payload);
-                    wire.release(message);
+                    connection.release(message);
                 }
                 Arrival::Long(header, Place::Slot(slot, claimed)) => {
                     // SAFETY: the peer has said that it is done with the slot.
@@ -133,17 +134,17 @@ impl Receiver {
                 }
             }
         }
-        self.grant(wire, pool, id, sink);
+        self.grant(connection, pool, id, sink);
         Ok(delivered)
     }
 
-    fn grant(&mut self, wire: &mut Wire, pool: &Pool, id: LinkId, sink: &mut dyn Sink) {
+    fn grant(&mut self, connection: &mut Connection, pool: &Pool, id: LinkId, sink: &mut dyn Sink) {
         let mut targets = Vec::new();
         // Room for a bind, and for the message.
         while !self.announced.is_empty()
             && self.granted.len() < MAX_GRANTED
-            && wire.can_send()
-            && wire.room() > 1
+            && connection.can_send()
+            && connection.room() > 1
         {
             let held =
                 self.granted.iter().filter(|(_, place)| matches!(place, Place::Slot(..))).count();
@@ -153,10 +154,10 @@ impl Receiver {
                 break;
             };
             let header = self.announced.pop_front().expect("it is not empty");
-            let direct = wire.queue.device.has_windows() && !pool.buffers.is_empty();
+            let direct = connection.queue.device.has_windows() && !pool.buffers.is_empty();
             let claimed = direct.then(|| sink.claim(id, &header)).flatten();
             let (place, span, key) =
-                claimed.and_then(|span| self.open(span, wire, pool)).unwrap_or_else(|| {
+                claimed.and_then(|span| self.open(span, connection, pool)).unwrap_or_else(|| {
                     let span = slot.region.span;
                     let key = slot.region.remote_key();
                     (Place::Slot(slot, claimed), span, key)
@@ -165,18 +166,24 @@ impl Receiver {
             self.granted.push_back((header, place));
         }
         if !targets.is_empty() {
-            wire.send(Kind::Grant, [bytemuck::cast_slice(&targets), &[]]);
+            connection.send(Kind::Grant, [bytemuck::cast_slice(&targets), &[]]);
         }
     }
 
     /// Binds a window to `span`, if that is registered and the device has a window to spare.
-    fn open(&mut self, span: Span, wire: &mut Wire, pool: &Pool) -> Option<(Place, Span, u32)> {
-        let region = pool.buffers.around(span)?;
-        let mut window = self.windows.pop().or_else(|| Window::new(&wire.queue.device).ok())?;
+    fn open(
+        &mut self,
+        span: Span,
+        connection: &mut Connection,
+        pool: &Pool,
+    ) -> Option<(Place, Span, u32)> {
+        let region = pool.buffers.containing(span)?;
+        let mut window =
+            self.windows.pop().or_else(|| Window::new(&connection.queue.device).ok())?;
         // SAFETY: the result keeps the window and the region. The link has the span until `landed`
         // or a fence.
-        unsafe { wire.request(Action::Bind(&mut window, &region, span)) };
+        unsafe { connection.request(WorkRequest::Bind(&mut window, &region, span)) };
         let key = window.key;
-        Some((Place::Window { window, _region: region, shut: None }, span, key))
+        Some((Place::Window { window, _region: region, closed: None }, span, key))
     }
 }

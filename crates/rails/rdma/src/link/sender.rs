@@ -1,9 +1,8 @@
 //! The sending half of a link.
 
-use super::{MAX_ANNOUNCED, Target};
+use crate::connection::{Connection, Kind, MAX_ANNOUNCED, SHORT_BYTES, Target, invalid};
 use crate::pool::{Pool, SLOT_BYTES, Slot};
-use crate::verbs::{Action, Region};
-use crate::wire::{Kind, SHORT_BYTES, Wire, broken};
+use crate::verbs::{Region, WorkRequest};
 use allrail_rail::{LinkId, Sink, Span};
 use allrail_wire::Header;
 use std::collections::VecDeque;
@@ -58,46 +57,47 @@ impl Sender {
             targets.chunks_exact(size_of::<Target>()).map(bytemuck::pod_read_unaligned::<Target>),
         );
         if self.targets.len() > self.announced {
-            return Err(broken("a place for a frame that was never announced"));
+            return Err(invalid("a place for a frame that was never announced"));
         }
         Ok(())
     }
 
     /// Releases the regions and slots of the writes that have completed.
-    pub fn free(&mut self, wire: &Wire) {
-        while self.writes.pop_front_if(|(mark, _)| wire.is_done(*mark)).is_some() {}
+    pub fn free(&mut self, connection: &Connection) {
+        while self.writes.pop_front_if(|(mark, _)| connection.is_done(*mark)).is_some() {}
     }
 
     /// Reports as sent the frames whose memory the device has finished with. Returns whether there
     /// were any.
-    pub fn report(&mut self, wire: &Wire, id: LinkId, sink: &mut dyn Sink) -> bool {
+    pub fn report(&mut self, connection: &Connection, id: LinkId, sink: &mut dyn Sink) -> bool {
         let before = self.unreported.len();
-        while let Some((_, header)) = self.unreported.pop_front_if(|(mark, _)| wire.is_done(*mark))
+        while let Some((_, header)) =
+            self.unreported.pop_front_if(|(mark, _)| connection.is_done(*mark))
         {
             sink.sent(id, &header);
         }
         self.unreported.len() < before
     }
 
-    /// Adds to `wire` every frame for which there is queue space, credit and a target.
+    /// Adds to `connection` every frame for which there is queue space, credit and a target.
     pub fn send(
         &mut self,
-        wire: &mut Wire,
+        connection: &mut Connection,
         pool: &mut Pool,
         id: LinkId,
         sink: &mut dyn Sink,
     ) -> io::Result<()> {
-        while let Some(header) = self.acknowledgements.pop_front_if(|_| wire.can_send()) {
-            wire.send(Kind::Frame, [header.as_bytes(), &[]]);
+        while let Some(header) = self.acknowledgements.pop_front_if(|_| connection.can_send()) {
+            connection.send(Kind::Frame, [header.as_bytes(), &[]]);
             sink.sent(id, &header);
         }
-        while let Some(&(header, payload)) = self.frames.front().filter(|_| wire.can_send()) {
+        while let Some(&(header, payload)) = self.frames.front().filter(|_| connection.can_send()) {
             let mark = if payload.len() <= SHORT_BYTES {
                 // SAFETY: the frame is still queued, so the promise made to `queue` holds.
-                wire.send(Kind::Frame, [header.as_bytes(), unsafe { payload.bytes() }]);
+                connection.send(Kind::Frame, [header.as_bytes(), unsafe { payload.bytes() }]);
                 pool.usage.copied_bytes += payload.len() as u64;
                 0
-            } else if let Some(mark) = self.write(payload, wire, pool)? {
+            } else if let Some(mark) = self.write(payload, connection, pool)? {
                 mark
             } else {
                 break;
@@ -106,7 +106,7 @@ impl Sender {
             self.passed = self.passed.saturating_sub(1);
             self.unreported.push_back((mark, header));
         }
-        self.announce(wire)
+        self.announce(connection)
     }
 
     /// Continues writing the first frame. Once all its requests are made, returns the mark after
@@ -114,35 +114,35 @@ impl Sender {
     fn write(
         &mut self,
         payload: Span,
-        wire: &mut Wire,
+        connection: &mut Connection,
         pool: &mut Pool,
     ) -> io::Result<Option<u64>> {
         let Some(&target) = self.targets.front() else { return Ok(None) };
         if target.len as usize != payload.len() {
-            return Err(broken("a place of the wrong size"));
+            return Err(invalid("a place of the wrong size"));
         }
         let Some(mut write) = self.begun.take().or_else(|| self.source(payload, target, pool))
         else {
             return Ok(None);
         };
         while !write.rest.is_empty() {
-            if wire.room() == 0 {
+            if connection.room() == 0 {
                 self.begun = Some(write);
                 return Ok(None);
             }
             let all = write.rest.len();
-            let len = write.rest.len().min(wire.message_bytes);
+            let len = write.rest.len().min(connection.message_bytes);
             let source = write.region.part(write.rest.slice(0..len));
             let Target { address, key, .. } = write.target;
-            let number = (len == all).then(|| wire.stamp(Kind::Written));
+            let number = (len == all).then(|| connection.spend_credit(Kind::Written));
             // SAFETY: `write` keeps the region and any slot. The payload is not reported sent while in use.
-            unsafe { wire.request(Action::Write(source, address, key, number)) };
+            unsafe { connection.request(WorkRequest::Write(source, address, key, number)) };
             write.rest = write.rest.slice(len..all);
             write.target.address = address.wrapping_add(len as u64);
         }
         self.targets.pop_front();
         self.announced -= 1;
-        let mark = wire.mark();
+        let mark = connection.mark();
         let copied = write.slot.is_some();
         self.writes.push_back((mark, write));
         Ok(Some(if copied { 0 } else { mark }))
@@ -151,7 +151,7 @@ impl Sender {
     /// Finds registered memory to write `payload` from, copying it to a slot if necessary. That happens
     /// only once it has a target, so that no slot is held while waiting for the peer's program.
     fn source(&self, payload: Span, target: Target, pool: &mut Pool) -> Option<Write> {
-        if let Some(region) = pool.buffers.around(payload) {
+        if let Some(region) = pool.buffers.containing(payload) {
             return Some(Write { region, slot: None, rest: payload, target });
         }
         let held = self.writes.iter().filter(|(_, write)| write.slot.is_some()).count();
@@ -163,11 +163,11 @@ impl Sender {
         Some(Write { region: slot.region.clone(), slot: Some(slot), rest, target })
     }
 
-    fn announce(&mut self, wire: &mut Wire) -> io::Result<()> {
+    fn announce(&mut self, connection: &mut Connection) -> io::Result<()> {
         // While enough frames are announced already, collect more for a single message.
         if self.passed == self.frames.len()
             || self.announced > MAX_ANNOUNCED / 2
-            || !wire.can_send()
+            || !connection.can_send()
         {
             return Ok(());
         }
@@ -184,7 +184,7 @@ impl Sender {
             self.passed += 1;
         }
         if !headers.is_empty() {
-            wire.send(Kind::Announce, [&headers, &[]]);
+            connection.send(Kind::Announce, [&headers, &[]]);
         }
         Ok(())
     }

@@ -1,7 +1,7 @@
 //! An open device, with one protection domain and one completion queue.
 
 use super::library::{self, Verbs};
-use super::{done, made};
+use super::{check, non_null};
 use ibverbs::ibv_wc;
 use ibverbs_sys::*;
 use std::ffi::CStr;
@@ -32,14 +32,14 @@ unsafe impl Send for Device {}
 unsafe impl Sync for Device {}
 
 /// What an asynchronous event means for links.
-pub enum Alarm {
+pub enum AsyncEvent {
     /// The port of this number has gone down.
     Port(u8),
     /// The queue pair that was made with this serial number has failed.
     Queue(u32),
     /// Nothing on the device works any more.
     Fatal,
-    Harmless,
+    Other,
 }
 
 impl Device {
@@ -59,16 +59,16 @@ impl Device {
         let mut limits = ibv_device_attr::default();
         // SAFETY: each call gets objects that earlier ones made, and `drop` frees what has been.
         unsafe {
-            done((verbs.ibv_query_device)(this.context, &mut limits))?;
+            check((verbs.ibv_query_device)(this.context, &mut limits))?;
             this.depth = limits.max_qp_wr as usize;
             this.capacity = completions.min(limits.max_cqe as usize);
             *this.windows.get_mut() =
                 limits.device_cap_flags & WINDOW_FLAGS != 0 && this.table().alloc_mw.is_some();
-            this.domain = made((verbs.ibv_alloc_pd)(this.context))?.as_ptr();
-            this.channel = made((verbs.ibv_create_comp_channel)(this.context))?.as_ptr();
+            this.domain = non_null((verbs.ibv_alloc_pd)(this.context))?.as_ptr();
+            this.channel = non_null((verbs.ibv_create_comp_channel)(this.context))?.as_ptr();
             let size = this.capacity as i32;
             let queue = (verbs.ibv_create_cq)(this.context, size, null_mut(), this.channel, 0);
-            this.completions = made(queue)?.as_ptr();
+            this.completions = non_null(queue)?.as_ptr();
             // A child that held the device open would keep this process's queue pairs answering.
             allrail_net::keep_from_children(&BorrowedFd::borrow_raw((*this.context).cmd_fd));
         }
@@ -101,7 +101,9 @@ impl Device {
     pub fn port(&self, number: u8) -> io::Result<ibv_port_attr> {
         let mut port = ibv_port_attr::default();
         // SAFETY: the older structure that this fills is the start of the newer.
-        done(unsafe { (self.verbs.ibv_query_port)(self.context, number, (&raw mut port).cast()) })?;
+        check(unsafe {
+            (self.verbs.ibv_query_port)(self.context, number, (&raw mut port).cast())
+        })?;
         Ok(port)
     }
 
@@ -130,27 +132,27 @@ impl Device {
             if (self.verbs.ibv_get_cq_event)(self.channel, &mut queue, &mut context) == 0 {
                 (self.verbs.ibv_ack_cq_events)(queue, 1);
             }
-            done(ask(self.completions, 0))
+            check(ask(self.completions, 0))
         }
     }
 
     /// The next asynchronous event, if one waits.
-    pub fn alarm(&self) -> Option<Alarm> {
+    pub fn next_event(&self) -> Option<AsyncEvent> {
         let mut event = ibv_async_event::default();
         // SAFETY: the event's type tells which member is set, and its object cannot be destroyed
         // before the event is acknowledged.
         unsafe {
-            done((self.verbs.ibv_get_async_event)(self.context, &mut event)).ok()?;
-            let alarm = match event.event_type {
-                IBV_EVENT_PORT_ERR => Alarm::Port(event.element.port_num as u8),
+            check((self.verbs.ibv_get_async_event)(self.context, &mut event)).ok()?;
+            let meaning = match event.event_type {
+                IBV_EVENT_PORT_ERR => AsyncEvent::Port(event.element.port_num as u8),
                 IBV_EVENT_QP_FATAL | IBV_EVENT_QP_REQ_ERR | IBV_EVENT_QP_ACCESS_ERR => {
-                    Alarm::Queue((*event.element.qp).qp_context.addr() as u32)
+                    AsyncEvent::Queue((*event.element.qp).qp_context.addr() as u32)
                 }
-                IBV_EVENT_CQ_ERR | IBV_EVENT_DEVICE_FATAL => Alarm::Fatal,
-                _ => Alarm::Harmless,
+                IBV_EVENT_CQ_ERR | IBV_EVENT_DEVICE_FATAL => AsyncEvent::Fatal,
+                _ => AsyncEvent::Other,
             };
             (self.verbs.ibv_ack_async_event)(&mut event);
-            Some(alarm)
+            Some(meaning)
         }
     }
 
@@ -170,13 +172,15 @@ fn open_context(verbs: &Verbs, name: &str) -> io::Result<*mut ibv_context> {
     let mut count = 0;
     // SAFETY: the list has `count` devices, and an open one outlasts it.
     unsafe {
-        let list = made((verbs.ibv_get_device_list)(&mut count)).map_err(|_| missing())?.as_ptr();
+        let list =
+            non_null((verbs.ibv_get_device_list)(&mut count)).map_err(|_| missing())?.as_ptr();
         let is_it = |&&device: &&_| {
             CStr::from_ptr((verbs.ibv_get_device_name)(device)).to_bytes() == name.as_bytes()
         };
         let device = std::slice::from_raw_parts(list, count as usize).iter().find(is_it);
-        let context =
-            device.ok_or_else(missing).and_then(|&device| made((verbs.ibv_open_device)(device)));
+        let context = device
+            .ok_or_else(missing)
+            .and_then(|&device| non_null((verbs.ibv_open_device)(device)));
         (verbs.ibv_free_device_list)(list);
         Ok(context?.as_ptr())
     }

@@ -1,6 +1,6 @@
 //! Memory that a device may use.
 
-use super::{Device, made};
+use super::{Device, non_null};
 use allrail_rail::Span;
 use ibverbs::ibv_access_flags as Access;
 use ibverbs_sys::{IBV_MW_TYPE_2, ibv_mr, ibv_mw, ibv_sge};
@@ -37,7 +37,7 @@ impl Region {
         let raw = unsafe {
             (device.verbs.ibv_reg_mr)(device.domain, span.start().cast(), span.len(), access)
         };
-        Ok(Self { raw: made(raw)?, device: device.clone(), span })
+        Ok(Self { raw: non_null(raw)?, device: device.clone(), span })
     }
 
     /// The key with which a peer writes to the region.
@@ -78,7 +78,7 @@ impl Window {
         let make = device.table().alloc_mw.ok_or(io::ErrorKind::Unsupported)?;
         // SAFETY: the domain is open, and the window that comes back is whole.
         unsafe {
-            let raw = made(make(device.domain, IBV_MW_TYPE_2))?;
+            let raw = non_null(make(device.domain, IBV_MW_TYPE_2))?;
             Ok(Self { key: raw.as_ref().rkey, raw, device: device.clone() })
         }
     }

@@ -8,20 +8,20 @@ mod library;
 mod memory;
 mod queue;
 
-pub use device::{Alarm, Device};
+pub use device::{AsyncEvent, Device};
 pub use memory::{Region, Window};
-pub use queue::{Action, Quality, QueuePair, Work};
+pub use queue::{Quality, QueuePair, WorkBatch, WorkRequest};
 
 use std::io;
 use std::ptr::NonNull;
 
 /// Checks the result of a verb that returns null and sets `errno` on failure.
-fn made<T>(pointer: *mut T) -> io::Result<NonNull<T>> {
+fn non_null<T>(pointer: *mut T) -> io::Result<NonNull<T>> {
     NonNull::new(pointer).ok_or_else(io::Error::last_os_error)
 }
 
 /// Checks the result of a verb that returns an error number.
-fn done(code: i32) -> io::Result<()> {
+fn check(code: i32) -> io::Result<()> {
     match code {
         0 => Ok(()),
         -1 => Err(io::Error::last_os_error()),

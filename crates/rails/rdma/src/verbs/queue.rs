@@ -1,6 +1,6 @@
 //! A reliable queue pair, and the requests that it takes.
 
-use super::{Device, Region, Window, done, made};
+use super::{Device, Region, Window, check, non_null};
 use allrail_proto::QueuePairRecord;
 use allrail_rail::Span;
 use ibverbs::ibv_access_flags as Access;
@@ -28,7 +28,7 @@ pub struct Quality {
 }
 
 /// What a request on the send queue does.
-pub enum Action<'a> {
+pub enum WorkRequest<'a> {
     /// Sends these bytes, with immediate data, into the peer's next receive.
     Send(ibv_sge, u32),
     /// Writes these bytes to this address and key. With immediate data, the write also uses up a receive.
@@ -40,31 +40,31 @@ pub enum Action<'a> {
 
 /// Requests that are to be posted together.
 #[derive(Default)]
-pub struct Work {
+pub struct WorkBatch {
     sends: Vec<(ibv_send_wr, ibv_sge)>,
     receives: Vec<(ibv_recv_wr, ibv_sge)>,
 }
 
 // SAFETY: its pointers are used only in `QueuePair::post`, under that function's contract.
-unsafe impl Send for Work {}
+unsafe impl Send for WorkBatch {}
 
-impl Work {
+impl WorkBatch {
     #[inline]
     pub fn receive(&mut self, id: u64, room: ibv_sge) {
         self.receives.push((ibv_recv_wr { wr_id: id, num_sge: 1, ..Default::default() }, room));
     }
 
     #[inline]
-    pub fn push(&mut self, id: u64, action: Action<'_>) {
+    pub fn push(&mut self, id: u64, action: WorkRequest<'_>) {
         let mut request = ibv_send_wr { wr_id: id, ..Default::default() };
         let mut bytes = ibv_sge::default();
         match action {
-            Action::Send(source, number) => {
+            WorkRequest::Send(source, number) => {
                 request.opcode = IBV_WR_SEND_WITH_IMM;
                 request.__bindgen_anon_1.imm_data = number;
                 bytes = source;
             }
-            Action::Write(source, address, key, number) => {
+            WorkRequest::Write(source, address, key, number) => {
                 request.opcode =
                     if number.is_some() { IBV_WR_RDMA_WRITE_WITH_IMM } else { IBV_WR_RDMA_WRITE };
                 request.__bindgen_anon_1.imm_data = number.unwrap_or(0);
@@ -72,7 +72,7 @@ impl Work {
                 request.wr.rdma.rkey = key;
                 bytes = source;
             }
-            Action::Bind(window, region, part) => {
+            WorkRequest::Bind(window, region, part) => {
                 // Only a key's low byte is the user's to choose.
                 window.key = window.key & !0xff | window.key.wrapping_add(1) & 0xff;
                 let ibv_sge { addr, length, .. } = region.part(part);
@@ -86,7 +86,7 @@ impl Work {
                     mw_access_flags: Access::IBV_ACCESS_REMOTE_WRITE.0,
                 };
             }
-            Action::Invalidate(window) => {
+            WorkRequest::Invalidate(window) => {
                 request.opcode = IBV_WR_LOCAL_INV;
                 request.__bindgen_anon_1.invalidate_rkey = window.key;
             }
@@ -124,7 +124,7 @@ impl QueuePair {
     /// Creates a pair on `port` whose queues each hold `depth` requests. Its events carry `serial`.
     pub fn new(device: &Arc<Device>, port: u8, depth: u32, serial: u32) -> io::Result<Self> {
         let attempt = |max_inline_data| {
-            let mut wish = ibv_qp_init_attr {
+            let mut attributes = ibv_qp_init_attr {
                 qp_context: std::ptr::without_provenance_mut(serial as usize),
                 send_cq: device.completions,
                 recv_cq: device.completions,
@@ -139,11 +139,12 @@ impl QueuePair {
                 ..Default::default()
             };
             // SAFETY: the domain and the completion queue are open while `device` is held.
-            let raw = made(unsafe { (device.verbs.ibv_create_qp)(device.domain, &mut wish) })?;
+            let raw =
+                non_null(unsafe { (device.verbs.ibv_create_qp)(device.domain, &mut attributes) })?;
             io::Result::Ok(Self {
                 device: device.clone(),
                 raw,
-                inline_bytes: wish.cap.max_inline_data,
+                inline_bytes: attributes.cap.max_inline_data,
             })
         };
         let [most, fewer @ ..] = INLINE_BYTES;
@@ -166,7 +167,9 @@ impl QueuePair {
     fn modify(&self, mut attributes: ibv_qp_attr, mask: Mask) -> io::Result<()> {
         let mask = (mask | Mask::IBV_QP_STATE).0 as i32;
         // SAFETY: the pair exists.
-        done(unsafe { (self.device.verbs.ibv_modify_qp)(self.raw.as_ptr(), &mut attributes, mask) })
+        check(unsafe {
+            (self.device.verbs.ibv_modify_qp)(self.raw.as_ptr(), &mut attributes, mask)
+        })
     }
 
     pub fn number(&self) -> u32 {
@@ -236,7 +239,7 @@ impl QueuePair {
     /// The memory, regions and windows of each request must last until it has completed or the pair
     /// is halted, and the queues must have room.
     #[inline]
-    pub unsafe fn post(&mut self, work: &mut Work) -> io::Result<()> {
+    pub unsafe fn post(&mut self, work: &mut WorkBatch) -> io::Result<()> {
         let ibv_context_ops { post_recv: Some(receive), post_send: Some(send), .. } =
             *self.device.table()
         else {
@@ -262,11 +265,11 @@ impl QueuePair {
         // SAFETY: the caller's promise. The lists stay where they are until both calls have returned.
         unsafe {
             if !first_receive.is_null() {
-                done(receive(self.raw.as_ptr(), first_receive, &mut null_mut()))?;
+                check(receive(self.raw.as_ptr(), first_receive, &mut null_mut()))?;
             }
             if !first_send.is_null() {
                 let mut refused: *mut ibv_send_wr = null_mut();
-                done(send(self.raw.as_ptr(), first_send, &mut refused)).inspect_err(|_| {
+                check(send(self.raw.as_ptr(), first_send, &mut refused)).inspect_err(|_| {
                     if refused.as_ref().is_some_and(|request| {
                         [IBV_WR_BIND_MW, IBV_WR_LOCAL_INV].contains(&request.opcode)
                     }) {

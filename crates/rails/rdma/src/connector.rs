@@ -4,34 +4,25 @@
 //! ready. The dialler then connects its queue pair and sends first, so nothing is sent before both are
 //! ready. The job's handshake runs over the queue pair itself, which proves that the cable works.
 
-use crate::exchange::{Call, Exchange};
-use crate::greeting::Greeting;
+use crate::completions::{
+    COMPLETIONS_PER_CONNECTION, CompletionShare, CompletionUsers, queue_size,
+};
+use crate::connection::{self, Connection};
+use crate::exchange::{Exchange, PairRequest};
+use crate::handshake::HandshakeStream;
 use crate::verbs::{Device, Quality};
-use crate::wire::{self, Wire};
 use allrail_net::{Gid, RdmaPort};
 use allrail_proto::{QueuePairRecord, QueuePairRequest};
 use allrail_rail::{Credentials, DialError, Link};
 use allrail_wire::{Identity, Label};
-use dashmap::DashMap;
-use ibverbs::ibv_wc;
 use ibverbs_sys::ibv_port_state::IBV_PORT_ACTIVE;
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::mpsc;
-
-/// The completions that one connection can have waiting, plus half as many for one that it has replaced.
-const COMPLETIONS_PER_WIRE: usize = 3 * wire::DEPTH;
-/// Beside its links, a rail has room for this many that are being opened.
-pub const MAX_OPENING: usize = 64;
-
-/// The size of the completion queue of a rail that has room for `links`.
-pub fn completions(links: usize) -> usize {
-    (links + 2 * MAX_OPENING) * COMPLETIONS_PER_WIRE
-}
 
 /// The port flag that says that packets need a global route header.
 const GRH_REQUIRED: u8 = 1;
@@ -61,35 +52,23 @@ pub struct Options {
 }
 
 /// The state that a rail shares with its attempts to open links.
-pub struct Station {
+pub struct Connector {
     pub device: Arc<Device>,
     pub options: Options,
     exchange: Exchange,
-    /// Where to forward the completions of connections that are still in their handshake, by serial number.
-    pub lobby: DashMap<u32, mpsc::UnboundedSender<ibv_wc>>,
     serials: AtomicU32,
-    pub wires: AtomicUsize,
+    pub users: Arc<CompletionUsers>,
     pub dead: AtomicBool,
 }
 
-/// One connection's share of the completion queue, which must never overflow.
-pub struct CompletionShare(Arc<Station>, u32);
-
-impl Drop for CompletionShare {
-    fn drop(&mut self) {
-        self.0.lobby.remove(&self.1);
-        self.0.wires.fetch_sub(1, Relaxed);
-    }
-}
-
 /// A new connection, its record, and the index of its GID.
-type Prepared = (Greeting, QueuePairRecord, u8);
+type Prepared = (HandshakeStream, QueuePairRecord, u8);
 
-impl Station {
+impl Connector {
     pub fn open(options: Options, exchange: Exchange) -> io::Result<Self> {
-        let completions = completions(options.links);
+        let completions = queue_size(options.links);
         let device = Arc::new(Device::open(&options.port.device, completions)?);
-        if device.depth < wire::LEAST_DEPTH {
+        if device.depth < connection::LEAST_DEPTH {
             return Err(io::Error::other(format!(
                 "its queues hold only {} requests",
                 device.depth
@@ -110,9 +89,8 @@ impl Station {
             device,
             options,
             exchange,
-            lobby: Default::default(),
             serials: Default::default(),
-            wires: Default::default(),
+            users: Default::default(),
             dead: Default::default(),
         })
     }
@@ -133,17 +111,17 @@ impl Station {
             .filter(|_| state.state == IBV_PORT_ACTIVE && !self.dead.load(Relaxed));
         let index = index.ok_or_else(|| io::Error::other(format!("{} is down", port.name())))?;
         let serial = self.serials.fetch_add(1, Relaxed);
-        let others = self.wires.fetch_add(1, Relaxed);
-        let share = CompletionShare(self.clone(), serial);
+        let others = self.users.count.fetch_add(1, Relaxed);
+        let share = CompletionShare(self.users.clone(), serial);
         let (sender, completions) = mpsc::unbounded_channel();
-        if others >= self.device.capacity / COMPLETIONS_PER_WIRE {
+        if others >= self.device.capacity / COMPLETIONS_PER_CONNECTION {
             return Err(io::Error::other(format!(
                 "{} has room for only {others} links",
                 port.name()
             )));
         }
-        self.lobby.insert(serial, sender);
-        let wire = Wire::new(&self.device, port.number, serial)
+        self.users.in_handshake.insert(serial, sender);
+        let connection = Connection::new(&self.device, port.number, serial)
             .map_err(|cause| crate::explain(cause, crate::locked_now() + crate::LINK_BYTES))?;
         let record = QueuePairRecord {
             gid: match gid.ip {
@@ -152,30 +130,30 @@ impl Station {
             },
             lid: state.lid.into(),
             global: port.ethernet || state.flags & GRH_REQUIRED != 0,
-            number: wire.queue.number(),
+            number: connection.queue.number(),
             // Random, so that a late packet for an earlier queue pair with this number is rejected.
             first_packet: u32::from_le_bytes(allrail_wire::random().map_err(io::Error::other)?)
                 >> 8,
             mtu: 128 << state.active_mtu,
-            receives: wire.depth as u32,
+            receives: connection.depth as u32,
             message_bytes: state.max_msg_sz.min(*message_bytes),
         };
-        Ok((Greeting::new(wire, share, completions), record, index))
+        Ok((HandshakeStream::new(connection, share, completions), record, index))
     }
 
     fn join(
         &self,
-        (greeting, own, index): &mut Prepared,
+        (handshake, own, index): &mut Prepared,
         theirs: &QueuePairRecord,
     ) -> io::Result<()> {
-        if (theirs.receives as usize) < wire::LEAST_DEPTH
-            || theirs.message_bytes < 2 * wire::SHORT_BYTES as u32
+        if (theirs.receives as usize) < connection::LEAST_DEPTH
+            || theirs.message_bytes < 2 * connection::SHORT_BYTES as u32
         {
             return Err(io::Error::other("its record makes no sense"));
         }
-        greeting.wire.begin(theirs.receives, own.message_bytes.min(theirs.message_bytes));
-        greeting
-            .wire
+        handshake.connection.begin(theirs.receives, own.message_bytes.min(theirs.message_bytes));
+        handshake
+            .connection
             .queue
             .connect((self.options.port.number, *index), own, theirs, self.options.quality)
             .map_err(|cause| {
@@ -200,39 +178,39 @@ impl Station {
             .gid
             .clone();
         let this = self.clone();
-        let mut prepared = aside(move || this.prepare(&gid)).await?;
+        let mut prepared = in_background(move || this.prepare(&gid)).await?;
         let request = QueuePairRequest { endpoint, record: Some(prepared.1.clone()) };
         let record = self.exchange.ask(peer.member, request).await?;
-        let mut greeting =
-            aside(move || self.join(&mut prepared, &record).map(|()| prepared.0)).await?;
-        greeting.write_u8(0).await?;
-        credentials.introduce(&mut greeting, peer, label).await?;
-        Ok(Link { peer: peer.member, label, state: Box::new(greeting) })
+        let mut handshake =
+            in_background(move || self.join(&mut prepared, &record).map(|()| prepared.0)).await?;
+        handshake.write_u8(0).await?;
+        credentials.introduce(&mut handshake, peer, label).await?;
+        Ok(Link { peer: peer.member, label, state: Box::new(handshake) })
     }
 
     pub async fn accept(
         self: Arc<Self>,
         credentials: Arc<Credentials>,
-        (request, answer): Call,
+        (request, answer): PairRequest,
     ) -> io::Result<Link> {
-        let ready = aside(move || {
+        let ready = in_background(move || {
             let place = self.endpoints().iter().position(|endpoint| *endpoint == request.endpoint);
             let mut prepared = self.prepare(&self.options.addresses[place.unwrap_or(0)].gid)?;
             self.join(&mut prepared, &request.record.unwrap_or_default()).map(|()| prepared)
         });
-        let mut greeting = match ready.await {
-            Ok((greeting, record, _)) => answer.send(Ok(record)).map(|()| greeting).ok(),
+        let mut handshake = match ready.await {
+            Ok((handshake, record, _)) => answer.send(Ok(record)).map(|()| handshake).ok(),
             Err(cause) => answer.send(Err(cause)).ok().and(None),
         }
         .ok_or(io::ErrorKind::ConnectionAborted)?;
-        greeting.read_u8().await?;
-        let (peer, label) = credentials.challenge(&mut greeting).await?;
-        Ok(Link { peer, label, state: Box::new(greeting) })
+        handshake.read_u8().await?;
+        let (peer, label) = credentials.challenge(&mut handshake).await?;
+        Ok(Link { peer, label, state: Box::new(handshake) })
     }
 }
 
 /// Runs verbs on another thread. Some take a second, and the rail's other links must not wait for that.
-async fn aside<T: Send + 'static>(
+async fn in_background<T: Send + 'static>(
     work: impl FnOnce() -> io::Result<T> + Send + 'static,
 ) -> io::Result<T> {
     tokio::task::spawn_blocking(work).await?

@@ -3,9 +3,10 @@
 //! Each message uses up one of the receives that the peer has posted. Its immediate data holds its
 //! kind, and how many receives the sender has posted since its previous message.
 
-use crate::verbs::{Action, Device, QueuePair, Region, Work};
+use crate::verbs::{Device, QueuePair, Region, WorkBatch, WorkRequest};
 use allrail_rail::{Pages, Span};
 use allrail_wire::Header;
+use bytemuck::{Pod, Zeroable};
 use ibverbs::ibv_wc;
 use std::collections::VecDeque;
 use std::io;
@@ -14,6 +15,8 @@ use std::sync::Arc;
 /// The longest payload that goes in a message.
 pub const SHORT_BYTES: usize = 4 << 10;
 const SLOT_BYTES: usize = (Header::BYTES + SHORT_BYTES).next_multiple_of(64);
+/// The most long frames that are announced and not yet written.
+pub const MAX_ANNOUNCED: usize = 16;
 /// How many requests each queue holds, if the device allows.
 pub const DEPTH: usize = 32;
 pub const LEAST_DEPTH: usize = 8;
@@ -26,7 +29,7 @@ const RECEIVE: u64 = 1 << 31;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     /// Bytes of the handshake.
-    Greeting = 1,
+    Handshake = 1,
     /// Only credit.
     Credit,
     /// A header and its payload.
@@ -43,10 +46,19 @@ impl Kind {
     /// The kind of the received message, or `None` if the completion is not for a receive.
     pub fn of(completion: &ibv_wc) -> Option<Self> {
         let number = completion.imm_data().filter(|_| completion.wr_id() & RECEIVE != 0)? >> 16;
-        let all =
-            [Self::Greeting, Self::Credit, Self::Frame, Self::Announce, Self::Grant, Self::Written];
+        use Kind::*;
+        let all = [Handshake, Credit, Frame, Announce, Grant, Written];
         all.into_iter().find(|&kind| kind as u32 == number)
     }
+}
+
+/// Where a long frame is to be written.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C)]
+pub struct Target {
+    pub address: u64,
+    pub key: u32,
+    pub len: u32,
 }
 
 /// A received message. Its slot is in use until it is released.
@@ -61,23 +73,23 @@ pub fn serial_of(completion: &ibv_wc) -> u32 {
     (completion.wr_id() >> 32) as u32
 }
 
-pub fn broken(what: &str) -> io::Error {
+pub fn invalid(what: &str) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, what)
 }
 
 /// A queue pair with its message slots and credit. The field order drops the pair before its memory.
-pub struct Wire {
+pub struct Connection {
     pub queue: QueuePair,
     pub serial: u32,
     /// A slot for each receive, and then one for each entry of the send queue.
     slots: Region,
     _pages: Pages,
     pub depth: usize,
-    work: Work,
+    work: WorkBatch,
     /// How many requests have been added to the send queue, and how many are known to have completed.
-    made: u64,
+    added: u64,
     done: u64,
-    /// The value of `made` after each request whose completion is awaited.
+    /// The value of `added` after each request whose completion is awaited.
     signalled: VecDeque<u64>,
     /// The receives that the peer has free, and those posted here that it has not been told of.
     credit: u32,
@@ -86,7 +98,7 @@ pub struct Wire {
     pub message_bytes: usize,
 }
 
-impl Wire {
+impl Connection {
     /// Creates a connection, and posts its receives.
     pub fn new(device: &Arc<Device>, port: u8, serial: u32) -> io::Result<Self> {
         let pages = Pages::private(BYTES)?;
@@ -98,8 +110,8 @@ impl Wire {
             slots: unsafe { Region::new(device, pages.span(), false) }?,
             _pages: pages,
             depth,
-            work: Work::default(),
-            made: 0,
+            work: WorkBatch::default(),
+            added: 0,
             done: 0,
             signalled: VecDeque::new(),
             credit: 0,
@@ -125,7 +137,7 @@ impl Wire {
     /// How many more requests the send queue takes.
     #[inline]
     pub fn room(&self) -> usize {
-        self.depth - (self.made - self.done) as usize
+        self.depth - (self.added - self.done) as usize
     }
 
     /// Whether a message can be sent. The last credit is reserved for returning credit.
@@ -136,7 +148,7 @@ impl Wire {
 
     /// Spends a credit, and returns the immediate data for a message. That message must then be sent.
     #[inline]
-    pub fn stamp(&mut self, kind: Kind) -> u32 {
+    pub fn spend_credit(&mut self, kind: Kind) -> u32 {
         self.credit -= 1;
         (kind as u32) << 16 | std::mem::take(&mut self.owed)
     }
@@ -144,12 +156,13 @@ impl Wire {
     /// Adds a message of `head` and then `tail`, which together must fit a slot. Both are copied at once.
     #[inline]
     pub fn send(&mut self, kind: Kind, [head, tail]: [&[u8]; 2]) {
-        let slot = self.slot(self.depth + self.made as usize % self.depth, head.len() + tail.len());
+        let slot =
+            self.slot(self.depth + self.added as usize % self.depth, head.len() + tail.len());
         // SAFETY: the request that last had this place in the queue is done.
         let (first, second) = unsafe { slot.bytes_mut() }.split_at_mut(head.len());
         first.copy_from_slice(head);
         second.copy_from_slice(tail);
-        let action = Action::Send(self.slots.part(slot), self.stamp(kind));
+        let action = WorkRequest::Send(self.slots.part(slot), self.spend_credit(kind));
         // SAFETY: the slots are the connection's own.
         unsafe { self.request(action) };
     }
@@ -160,11 +173,11 @@ impl Wire {
     /// What the request refers to must last until it is done or the queue pair is halted. After a
     /// halt, the connection must not be committed.
     #[inline]
-    pub unsafe fn request(&mut self, action: Action<'_>) {
+    pub unsafe fn request(&mut self, action: WorkRequest<'_>) {
         self.work.push(u64::from(self.serial) << 32, action);
-        self.made += 1;
+        self.added += 1;
         // Only a completion frees room, so some requests must have one.
-        if self.made - self.signalled.back().unwrap_or(&self.done) >= self.depth as u64 / 2 {
+        if self.added - self.signalled.back().unwrap_or(&self.done) >= self.depth as u64 / 2 {
             self.mark();
         }
     }
@@ -173,11 +186,11 @@ impl Wire {
     /// [`is_done`](Self::is_done).
     #[inline]
     pub fn mark(&mut self) -> u64 {
-        if self.signalled.back() != Some(&self.made) {
+        if self.signalled.back() != Some(&self.added) {
             self.work.signal();
-            self.signalled.push_back(self.made);
+            self.signalled.push_back(self.added);
         }
-        self.made
+        self.added
     }
 
     #[inline]
@@ -189,7 +202,7 @@ impl Wire {
     pub fn probe(&mut self) {
         if self.room() > 0 {
             // SAFETY: it refers to nothing.
-            unsafe { self.request(Action::Write(self.slots.part(Span::EMPTY), 0, 0, None)) };
+            unsafe { self.request(WorkRequest::Write(self.slots.part(Span::EMPTY), 0, 0, None)) };
             self.mark();
         }
     }
@@ -213,7 +226,7 @@ impl Wire {
             self.done = self.signalled.pop_front().unwrap_or(self.done);
             return Ok(None);
         }
-        let kind = Kind::of(completion).ok_or_else(|| broken("a message of an unknown kind"))?;
+        let kind = Kind::of(completion).ok_or_else(|| invalid("a message of an unknown kind"))?;
         self.credit = self.credit.saturating_add(completion.imm_data & 0xffff);
         let len = if kind == Kind::Written { 0 } else { completion.len() };
         Ok(Some(Message { kind, slot: (completion.wr_id() & (RECEIVE - 1)) as usize, len }))

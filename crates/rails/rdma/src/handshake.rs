@@ -1,7 +1,7 @@
 //! A connection that is not a link yet, as a byte stream for the handshake.
 
-use crate::station::CompletionShare;
-use crate::wire::{Kind, SHORT_BYTES, Wire, broken};
+use crate::completions::CompletionShare;
+use crate::connection::{Connection, Kind, SHORT_BYTES, invalid};
 use ibverbs::ibv_wc;
 use std::collections::VecDeque;
 use std::io::{self, Read};
@@ -13,8 +13,8 @@ use tokio::sync::mpsc::UnboundedReceiver;
 /// No handshake has more unread bytes.
 const MAX_UNREAD_BYTES: usize = SHORT_BYTES;
 
-pub struct Greeting {
-    pub wire: Wire,
+pub struct HandshakeStream {
+    pub connection: Connection,
     pub share: CompletionShare,
     /// This connection's completions, which the rail forwards. The queue pair's depth bounds their number.
     completions: UnboundedReceiver<ibv_wc>,
@@ -24,9 +24,20 @@ pub struct Greeting {
     written: u64,
 }
 
-impl Greeting {
-    pub fn new(wire: Wire, share: CompletionShare, completions: UnboundedReceiver<ibv_wc>) -> Self {
-        Self { wire, share, completions, unread: VecDeque::new(), early: Vec::new(), written: 0 }
+impl HandshakeStream {
+    pub fn new(
+        connection: Connection,
+        share: CompletionShare,
+        completions: UnboundedReceiver<ibv_wc>,
+    ) -> Self {
+        Self {
+            connection,
+            share,
+            completions,
+            unread: VecDeque::new(),
+            early: Vec::new(),
+            written: 0,
+        }
     }
 
     /// The completions that the link is to take over.
@@ -37,19 +48,20 @@ impl Greeting {
     fn poll_completion(&mut self, context: &mut Context<'_>) -> Poll<io::Result<()>> {
         let completion =
             ready!(self.completions.poll_recv(context)).ok_or(io::ErrorKind::BrokenPipe)?;
-        if completion.is_valid() && Kind::of(&completion).is_some_and(|kind| kind != Kind::Greeting)
+        if completion.is_valid()
+            && Kind::of(&completion).is_some_and(|kind| kind != Kind::Handshake)
         {
             self.early.push(completion);
-        } else if let Some(message) = self.wire.complete(&completion)? {
-            self.unread.extend(self.wire.bytes(&message));
-            self.wire.release(message);
+        } else if let Some(message) = self.connection.complete(&completion)? {
+            self.unread.extend(self.connection.bytes(&message));
+            self.connection.release(message);
         }
         let fits = self.unread.len() <= MAX_UNREAD_BYTES;
-        Poll::Ready(if fits { Ok(()) } else { Err(broken("too long a greeting")) })
+        Poll::Ready(if fits { Ok(()) } else { Err(invalid("too long a greeting")) })
     }
 }
 
-impl AsyncRead for Greeting {
+impl AsyncRead for HandshakeStream {
     fn poll_read(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
@@ -64,24 +76,24 @@ impl AsyncRead for Greeting {
     }
 }
 
-impl AsyncWrite for Greeting {
+impl AsyncWrite for HandshakeStream {
     fn poll_write(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        while !self.wire.can_send() {
+        while !self.connection.can_send() {
             ready!(self.poll_completion(context))?;
         }
         let count = bytes.len().min(SHORT_BYTES);
-        self.wire.send(Kind::Greeting, [&bytes[..count], &[]]);
-        self.written = self.wire.mark();
-        Poll::Ready(self.wire.commit().map(|_| count))
+        self.connection.send(Kind::Handshake, [&bytes[..count], &[]]);
+        self.written = self.connection.mark();
+        Poll::Ready(self.connection.commit().map(|_| count))
     }
 
     // Waits for delivery, since bytes that have not arrived are lost when the connection is dropped.
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        while !self.wire.is_done(self.written) {
+        while !self.connection.is_done(self.written) {
             ready!(self.poll_completion(context))?;
         }
         Poll::Ready(Ok(()))
