@@ -1,75 +1,92 @@
 //! One of a channel's links.
 
-use crate::ChannelId;
-use crate::Landing;
-use crate::gauge::Gauge;
+use crate::estimator::RateEstimator;
+use crate::ids::{ChannelId, Lender};
 use crate::limits::{LINK_WINDOW_BYTES, RELAY_WINDOW_BYTES};
+use crate::pool::Buffer;
 use crate::watchdog::Watchdog;
 use allrail_rail::LinkId;
+use allrail_wire::Header;
 use std::collections::VecDeque;
 use std::time::Duration;
 
-/// A striped link's rail gets only this much ahead. What it has cannot move to another link that
-/// turns out to be free sooner.
+/// A striped link's rail is given only this much sending time's worth of frames. Frames that a rail
+/// has cannot move to another link that becomes free sooner.
 const UNSENT_TIME: Duration = Duration::from_millis(2);
 const LEAST_UNSENT_BYTES: u64 = 128 << 10;
 
-/// How a link runs.
+/// A link's rail, path and other fixed properties.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Way {
     /// The number of its rail.
     pub rail: usize,
-    /// Which of its channel's paths it takes. A newer link on that path replaces it.
+    /// Which of its channel's paths the link takes. A newer link on that path replaces it.
     pub path: u16,
-    /// Only the links of the lowest tier that has any are used.
+    /// A channel uses only the links of its lowest tier that has any.
     pub tier: u8,
     /// Higher for each later link of its channel.
     pub generation: u64,
-    /// Whether what is sent on it arrives unless the peer dies.
+    /// Whether a sent frame arrives unless the peer dies.
     pub lossless: bool,
-    /// The member that it goes to first, if that only passes it on.
+    /// The first relay, if the link is relayed.
     pub relay: Option<u32>,
 }
 
-/// How a link stands.
+/// Whether a link can be used.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum LinkState {
-    /// Its far end has yet to answer, and may still give it up.
+    /// The peer has not answered on the link yet, and may still abandon it.
     Opening,
-    /// It can carry frames.
+    /// The link can carry frames.
     Working,
-    /// It has shown no sign of life for too long. It keeps its frames until another link takes over.
+    /// The link has shown no sign of life for too long. It keeps its frames until another link takes over.
     Silent,
 }
 
-/// What the peer is owed on one link.
+/// The acknowledgement that must be sent on one link. Each variant includes those before it.
 #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Due {
+pub enum AckDue {
     #[default]
     Nothing,
-    /// The channel's news, which any frame carries.
-    News,
+    /// The `ack` and `credit` fields, which any frame can carry.
+    Piggyback,
     /// An acknowledgement frame.
-    Ack,
-    /// One that asks for an answer.
-    Question,
+    Standalone,
+    /// An acknowledgement frame that asks the peer to answer.
+    Ping,
+}
+
+/// Where a rail is writing a payload that has not fully arrived.
+pub enum Landing {
+    /// Straight into a call's buffer.
+    Direct {
+        /// The call that owns the buffer.
+        lender: Lender,
+        /// The frame's number.
+        number: u32,
+        /// A replayed copy of the frame that came on another link. It waits until this link is fenced.
+        parked: Option<(Header, Buffer)>,
+    },
+    /// Into a buffer from the pool.
+    Buffer(Buffer),
 }
 
 pub struct Link {
     pub id: LinkId,
     pub channel: ChannelId,
     pub way: Way,
-    /// Whether its far end has answered. It carries no frame before that.
-    pub proven: bool,
-    /// Oldest first.
+    /// Whether the peer has answered on this link. It carries no data before that.
+    pub confirmed: bool,
+    /// The payloads that the rail is still receiving, oldest first.
     pub landings: VecDeque<Landing>,
-    /// How many frames other than acknowledgements have come. Wraps.
+    /// How many frames other than acknowledgements have arrived. Wraps.
     pub seen: u32,
-    pub due: Due,
-    /// One at a time, so that they cannot pile up behind a full socket.
+    pub ack_due: AckDue,
+    /// Whether the rail has an acknowledgement. It gets one at a time, so none pile up behind a
+    /// full socket.
     pub ack_in_rail: bool,
     pub wants_filler: bool,
-    pub gauge: Gauge,
+    pub estimator: RateEstimator,
     /// The payload bytes that its rail has yet to finish with.
     pub unsent: u64,
     pub watchdog: Watchdog,
@@ -83,13 +100,13 @@ impl Link {
             id,
             channel,
             way,
-            proven: false,
+            confirmed: false,
             landings: VecDeque::new(),
             seen: 0,
-            due: Due::Nothing,
+            ack_due: AckDue::Nothing,
             ack_in_rail: false,
             wants_filler: false,
-            gauge: Gauge::default(),
+            estimator: RateEstimator::default(),
             unsent: 0,
             watchdog: Watchdog::default(),
             report_at: Duration::ZERO,
@@ -97,53 +114,35 @@ impl Link {
     }
 
     pub fn state(&self) -> LinkState {
-        match (self.watchdog.is_silent, self.proven) {
+        match (self.watchdog.is_silent, self.confirmed) {
             (true, _) => LinkState::Silent,
             (false, true) => LinkState::Working,
             (false, false) => LinkState::Opening,
         }
     }
 
-    /// How much may be on its way, if it shares its channel's traffic or goes through relays.
+    /// The most bytes in flight, if the link is striped or relayed.
     #[inline]
     pub fn window(&self) -> u64 {
         let most = if self.way.relay.is_some() { RELAY_WINDOW_BYTES } else { LINK_WINDOW_BYTES };
-        self.gauge.window().min(most)
+        self.estimator.window().min(most)
     }
 
-    /// Whether it could run dry unless it gets another frame.
+    /// Whether the link could go idle unless it gets another frame.
     pub fn wants_frames(&self) -> bool {
-        self.unsent < LEAST_UNSENT_BYTES.max(self.gauge.bytes_in(UNSENT_TIME))
+        self.unsent < LEAST_UNSENT_BYTES.max(self.estimator.bytes_in(UNSENT_TIME))
     }
 
     #[inline]
-    pub fn owe(&mut self, due: Due) {
-        self.due = self.due.max(due);
+    pub fn schedule_ack(&mut self, ack_due: AckDue) {
+        self.ack_due = self.ack_due.max(ack_due);
     }
 
-    /// Where among the landings the frame with this number is, if it goes straight to its destination.
+    /// The index of frame number `frame` in `landings`, if it goes straight into a call's buffer.
     #[inline]
     pub fn landing_of(&self, frame: u32) -> Option<usize> {
         let is_it =
             |landing: &_| matches!(landing, Landing::Direct { number, .. } if *number == frame);
         self.landings.iter().position(is_it)
-    }
-}
-
-/// Makes ids that tell a link's place in its table, and that are never used twice.
-#[derive(Default)]
-pub struct Ids(u64);
-
-impl Ids {
-    const PLACE_BITS: u32 = 24;
-
-    pub fn next(&mut self, place: usize) -> LinkId {
-        self.0 += 1;
-        LinkId(self.0 << Self::PLACE_BITS | place as u64)
-    }
-
-    #[inline]
-    pub fn place(id: LinkId) -> usize {
-        (id.0 & ((1 << Self::PLACE_BITS) - 1)) as usize
     }
 }

@@ -1,41 +1,41 @@
-//! The frames for one peer that may still have to be sent, or sent again.
+//! A channel's sending side: the frames that are still to be sent, or may have to be replayed.
 
-use crate::inbox::MAX_REORDER;
+use crate::arrivals::MAX_REORDER;
+use crate::ids::{CallId, Lender};
 use crate::pool::{Buffer, Pool, capacity};
-use crate::{CallId, Lender};
 use allrail_rail::{LinkId, Span, Transfer};
 use allrail_wire::{Header, widen};
 use std::collections::VecDeque;
 
 /// The memory that a frame refers to.
 pub enum Source {
-    /// It has no payload.
+    /// The frame has no payload.
     None,
-    /// A call's piece.
+    /// A piece in a call's own buffer, sent zero-copy.
     Piece {
-        /// Where it lies.
+        /// The piece's bytes.
         span: Span,
-        /// Whose it is.
+        /// The call that owns the buffer.
         lender: Lender,
-        /// What it would be replayed from.
+        /// What a replay would read.
         replay: Replay,
     },
-    /// Memory of the channels' own.
+    /// A copy in a buffer from the pool.
     Copy(Buffer),
 }
 
-/// What all logs share.
+/// The memory that the logs of all channels share.
 #[derive(Default)]
-pub struct Memory {
+pub struct SendMemory {
     pub pool: Pool,
     /// The bytes that replay copies may still take.
     pub replay_bytes: isize,
-    /// Those whose memory no frame refers to any more, and whether their transfer was completed.
+    /// The call buffers that no frame refers to any more, and whether their transfers completed.
     pub returned: VecDeque<(Lender, bool)>,
 }
 
-impl Memory {
-    /// A payload of the channels' own.
+impl SendMemory {
+    /// Copies `bytes` into a buffer from the pool, and counts it against `replay_bytes`.
     #[inline]
     pub fn keep(&mut self, bytes: &[u8]) -> Source {
         self.replay_bytes -= capacity(bytes.len()) as isize;
@@ -48,9 +48,9 @@ impl Memory {
 pub enum Replay {
     /// The call's buffer, which the call gets back when the piece is acknowledged.
     Loan,
-    /// A copy, so that the call gets it back once it is sent.
+    /// A copy, so that the call gets its buffer back as soon as the piece is sent.
     Copy,
-    /// The same, if there is room for a copy by then.
+    /// A copy if there is room for one once the piece is sent, and otherwise the call's buffer.
     CopyIfRoom,
 }
 
@@ -59,15 +59,15 @@ struct Entry {
     source: Source,
     /// The link that it was last given to.
     link: Option<LinkId>,
-    /// Whether it needs no replay: it is acknowledged, or went on a lossless link.
+    /// Whether the frame needs no replay, because it is acknowledged or went on a lossless link.
     safe: bool,
-    /// Whether a rail has it, or a message to one.
+    /// Whether a rail has the frame, or the frame is on its way to a rail.
     in_rail: bool,
 }
 
 impl Entry {
     #[inline]
-    fn release(&mut self, memory: &mut Memory) {
+    fn release(&mut self, memory: &mut SendMemory) {
         match std::mem::replace(&mut self.source, Source::None) {
             Source::None => {}
             Source::Piece { lender, .. } => memory.returned.push_back((lender, true)),
@@ -78,13 +78,13 @@ impl Entry {
         }
     }
 
-    /// Gives back whatever a replay does not need. The rail must not have the entry.
+    /// Replaces the call's buffer with a copy, if `replay` allows that. No rail may have the entry.
     #[inline]
-    fn detach(&mut self, memory: &mut Memory) {
+    fn detach(&mut self, memory: &mut SendMemory) {
         if let Source::Piece { span, replay, .. } = self.source
             && (replay == Replay::Copy || (replay == Replay::CopyIfRoom && memory.replay_bytes > 0))
         {
-            // SAFETY: the piece is on loan until `release`.
+            // SAFETY: the call keeps the piece valid and unchanged until `release`.
             let copy = memory.keep(unsafe { span.bytes() });
             self.release(memory);
             self.source = copy;
@@ -93,19 +93,19 @@ impl Entry {
 }
 
 #[derive(Default)]
-pub struct Log {
+pub struct SendLog {
     entries: VecDeque<Entry>,
     /// The number of the first entry.
     first: u64,
     /// The number of the first entry that no link has had.
     cursor: u64,
-    /// Entries whose links were lost.
-    again: VecDeque<u64>,
+    /// The entries to replay, because their links were lost.
+    to_replay: VecDeque<u64>,
     /// The peer has every frame below this number.
     pub acked: u64,
 }
 
-impl Log {
+impl SendLog {
     /// The number that the next frame will get.
     #[inline]
     pub fn end(&self) -> u64 {
@@ -116,14 +116,14 @@ impl Log {
         self.acked == self.end()
     }
 
-    /// Whether nothing waits to be sent, or to be known to have arrived.
+    /// Whether no frame waits to be sent or acknowledged.
     pub fn is_empty(&self) -> bool {
         self.entries.is_empty()
     }
 
     /// How many frames wait for a link.
     pub fn waiting(&self) -> u64 {
-        self.end() - self.cursor + self.again.len() as u64
+        self.end() - self.cursor + self.to_replay.len() as u64
     }
 
     #[inline]
@@ -140,25 +140,25 @@ impl Log {
     /// The number and length of the next frame to send.
     #[inline]
     pub fn peek(&mut self) -> Option<(u64, usize)> {
-        while let Some(&number) = self.again.front() {
+        while let Some(&number) = self.to_replay.front() {
             match self.entry(number) {
                 Some(entry) if !entry.safe => return Some((number, entry.header.len as usize)),
-                _ => _ = self.again.pop_front(),
+                _ => _ = self.to_replay.pop_front(),
             }
         }
         let number = Some(self.cursor).filter(|number| number - self.acked < MAX_REORDER)?;
         self.entry(number).map(|entry| (number, entry.header.len as usize))
     }
 
-    /// Hands the frame that [`peek`](Self::peek) showed to `link`, and says whose piece it is.
+    /// Hands the frame that [`peek`](Self::peek) showed to `link`. Also returns the call whose piece it is.
     #[inline]
     pub fn take(
         &mut self,
         link: LinkId,
         lossless: bool,
-        memory: &Memory,
+        memory: &SendMemory,
     ) -> (Transfer, Option<CallId>) {
-        let number = self.again.pop_front().unwrap_or(self.cursor);
+        let number = self.to_replay.pop_front().unwrap_or(self.cursor);
         self.cursor = self.cursor.max(number + 1);
         let entry = &mut self.entries[(number - self.first) as usize];
         entry.link = Some(link);
@@ -182,9 +182,10 @@ impl Log {
         (transfer, call)
     }
 
-    /// The rail has finished with a frame. Copying only now keeps it off the peer's critical path.
+    /// The rail has finished with a frame. The replay copy is made only here, so it does not delay
+    /// the peer.
     #[inline]
-    pub fn sent(&mut self, number: u32, lossless: bool, memory: &mut Memory) {
+    pub fn sent(&mut self, number: u32, lossless: bool, memory: &mut SendMemory) {
         let Some(entry) = self.entry(widen(number, self.first)) else { return };
         entry.in_rail = false;
         entry.safe |= lossless;
@@ -198,7 +199,7 @@ impl Log {
 
     /// The peer has this frame, though perhaps not all before it.
     #[inline]
-    pub fn delivered(&mut self, number: u64, memory: &mut Memory) {
+    pub fn delivered(&mut self, number: u64, memory: &mut SendMemory) {
         if let Some(entry) = self.entry(number) {
             entry.safe = true;
             if !entry.in_rail {
@@ -209,7 +210,7 @@ impl Log {
     }
 
     #[inline]
-    pub fn acknowledge(&mut self, ack: u32, memory: &mut Memory) -> Result<(), &'static str> {
+    pub fn acknowledge(&mut self, ack: u32, memory: &mut SendMemory) -> Result<(), &'static str> {
         let ack = widen(ack, self.acked);
         if ack > self.cursor {
             return Err("an acknowledgement of a frame that was never sent");
@@ -219,8 +220,8 @@ impl Log {
         Ok(())
     }
 
-    /// `link` is fenced: whatever it may have lost will go again on another.
-    pub fn rewind(&mut self, link: LinkId, memory: &mut Memory) {
+    /// Queues for replay the frames that `link` may have lost. The link must be fenced.
+    pub fn requeue(&mut self, link: LinkId, memory: &mut SendMemory) {
         for (number, entry) in (self.first..).zip(&mut self.entries) {
             if entry.link.take_if(|had| *had == link).is_some() {
                 entry.in_rail = false;
@@ -228,15 +229,15 @@ impl Log {
                     entry.release(memory);
                 } else {
                     entry.detach(memory);
-                    self.again.push_back(number);
+                    self.to_replay.push_back(number);
                 }
             }
         }
         self.retire();
     }
 
-    /// Nothing more will be sent. Every link must be fenced.
-    pub fn abandon(&mut self, memory: &mut Memory) {
+    /// Drops every frame. All of the channel's links must be fenced.
+    pub fn abandon(&mut self, memory: &mut SendMemory) {
         let end = self.end();
         self.first = end;
         self.cursor = end;
@@ -244,9 +245,9 @@ impl Log {
         self.entries.drain(..).for_each(|mut entry| entry.release(memory));
     }
 
-    /// Ends the loans of `call` as early as possible. Its frames still go, from copies, so that
-    /// numbers and credit stay in step.
-    pub fn withdraw(&mut self, call: CallId, memory: &mut Memory) {
+    /// Gives the buffers of `call` back as early as possible. Its frames are still sent, from
+    /// copies, so that both ends agree on frame numbers and credit.
+    pub fn withdraw(&mut self, call: CallId, memory: &mut SendMemory) {
         for entry in &mut self.entries {
             match &mut entry.source {
                 Source::Piece { lender, replay, .. } if lender.call == call => {

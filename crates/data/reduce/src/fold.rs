@@ -1,4 +1,4 @@
-//! The one loop, which every instruction set compiles for every type and op.
+//! The reduction loop. It is compiled for every instruction set, element type and op.
 //!
 //! It works on fixed-size arrays, which the compiler keeps in vector registers. A plain loop over
 //! pointers would get an overlap check, and fall back to scalar code when reducing in place.
@@ -9,11 +9,11 @@ use crate::{Form, Operands};
 use std::sync::atomic::{Ordering, compiler_fence};
 
 /// A compiled [`fold`]: destination, first source, other sources, bytes and forms.
-pub(crate) type Entry = unsafe fn(*mut u8, *const u8, &[*const u8], usize, &Operands);
+pub(crate) type KernelFn = unsafe fn(*mut u8, *const u8, &[*const u8], usize, &Operands);
 
-/// How an element lies in memory. Every bit pattern must be a valid value.
+/// An element type as it is stored in memory. Every bit pattern must be a valid value.
 pub(crate) trait Stored: Copy {
-    /// The form in which it is accumulated.
+    /// The type in which it is accumulated.
     type Wide: Copy;
     /// The largest finite value of a float that is narrower than `Wide`.
     const LARGEST: f64 = f64::MAX;
@@ -51,20 +51,21 @@ pub(crate) unsafe fn fold<T: Stored, O: Combine<T::Wide>>(
     bytes: usize,
     operands: &Operands,
 ) {
-    let task = Task { isa, dst, first, rest, count: bytes / size_of::<T>(), operands: *operands };
+    let args =
+        FoldArgs { isa, dst, first, rest, count: bytes / size_of::<T>(), operands: *operands };
     // SAFETY: the caller's promise.
     unsafe {
         match const { size_of::<T>() } {
-            1 => task.run::<T, O, 64, 8>(),
-            2 | 4 => task.run::<T, O, 32, 8>(),
-            _ => task.run::<T, O, 16, 4>(),
+            1 => args.run::<T, O, 64, 8>(),
+            2 | 4 => args.run::<T, O, 32, 8>(),
+            _ => args.run::<T, O, 16, 4>(),
         }
     }
 }
 
 /// The arguments of [`fold`], whose safety contract holds for every method.
 #[derive(Clone, Copy)]
-pub(crate) struct Task<'a, I> {
+pub(crate) struct FoldArgs<'a, I> {
     isa: I,
     dst: *mut u8,
     first: *const u8,
@@ -73,16 +74,16 @@ pub(crate) struct Task<'a, I> {
     pub operands: Operands,
 }
 
-impl<I: Isa> Task<'_, I> {
-    /// Long blocks, then short ones, then single elements. A last block that overlapped the one
-    /// before it would, in place, reduce some elements twice.
+impl<I: Isa> FoldArgs<'_, I> {
+    /// Reduces long blocks, then short ones, then single elements. The tail is not done as a block
+    /// that overlaps the one before, since in place that would reduce some elements twice.
     #[inline(always)]
     unsafe fn run<T: Stored, O: Combine<T::Wide>, const LONG: usize, const SHORT: usize>(self) {
         // SAFETY: the caller's promise, and each sweep starts where the last one ended.
         unsafe {
             let done = match *self.rest {
                 // With a known length, the loop over the sources disappears.
-                [second] => Task { rest: &[second], ..self }.sweep::<T, O, LONG>(0),
+                [second] => FoldArgs { rest: &[second], ..self }.sweep::<T, O, LONG>(0),
                 _ => self.sweep::<T, O, LONG>(0),
             };
             let done = self.sweep::<T, O, SHORT>(done);

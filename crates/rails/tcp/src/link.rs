@@ -8,8 +8,8 @@ use std::collections::VecDeque;
 use std::io::{self, IoSlice, IoSliceMut};
 use std::os::fd::{AsFd, BorrowedFd};
 
-/// Short frames are read in bulk into this much room. The rest of a long one goes straight to
-/// where the engine wants it.
+/// Short frames are read in bulk into a buffer of this size. The rest of a long frame goes straight
+/// to its destination.
 const STAGING_BYTES: usize = 17 << 10;
 /// The most frames in one system call.
 const BATCH_FRAMES: usize = 16;
@@ -23,8 +23,8 @@ pub struct TcpLink {
     staging: Box<[u8]>,
     /// How much of `staging` holds the start of a header.
     staged: usize,
-    /// A frame whose payload is on its way, and the room for what is still missing.
-    landing: Option<(Header, Span)>,
+    /// A frame whose payload is still arriving, and the destination of its remaining bytes.
+    partial: Option<(Header, Span)>,
 }
 
 impl TcpLink {
@@ -37,7 +37,7 @@ impl TcpLink {
             watching_writes: false,
             staging,
             staged: 0,
-            landing: None,
+            partial: None,
         }
     }
 
@@ -53,7 +53,7 @@ impl TcpLink {
     /// `payload` must be readable and unchanged until it is reported sent or the link is dropped.
     pub unsafe fn queue(&mut self, header: Header, payload: Span) {
         if header.kind == Kind::Ack as u8 && self.outgoing.len() > 1 {
-            // Behind the frame that may be half written.
+            // An acknowledgement overtakes all but the first frame, which may be half written.
             self.outgoing.insert(1, (header, payload));
         } else {
             self.outgoing.push_back((header, payload));
@@ -86,26 +86,26 @@ impl TcpLink {
 
     pub fn read(&mut self, id: LinkId, sink: &mut dyn Sink) -> io::Result<bool> {
         let progress = self.read_once(id, sink)?;
-        // What TLS has decrypted makes no descriptor ready, so none of it may be left.
+        // Data that TLS has already decrypted does not make the socket readable, so read all of it now.
         while self.has_unread() && self.read_once(id, sink)? {}
         Ok(progress)
     }
 
     fn read_once(&mut self, id: LinkId, sink: &mut dyn Sink) -> io::Result<bool> {
         let room = &mut self.staging[self.staged..];
-        let outcome = match self.landing {
+        let outcome = match self.partial {
             None => self.stream.receive(&mut [IoSliceMut::new(room)]),
             Some((_, missing)) => {
                 // SAFETY: the sink gave this span to the link until `landed`.
                 let missing = IoSliceMut::new(unsafe { missing.bytes_mut() });
-                // Only the next header, since a long frame is mostly followed by another.
+                // Read no further than the next header, since a long frame is usually followed by another.
                 self.stream.receive(&mut [missing, IoSliceMut::new(&mut room[..Header::BYTES])])
             }
         };
         let Some(mut count) = outcome? else { return Ok(false) };
-        if let Some((header, missing)) = self.landing.take() {
+        if let Some((header, missing)) = self.partial.take() {
             if count < missing.len() {
-                self.landing = Some((header, missing.slice(count..missing.len())));
+                self.partial = Some((header, missing.slice(count..missing.len())));
                 sink.heard(id);
                 return Ok(true);
             }
@@ -134,7 +134,7 @@ impl TcpLink {
                 let room = sink.place(id, &header);
                 // SAFETY: the sink gave this span to the link until `landed`.
                 unsafe { room.slice(0..body.len()).bytes_mut() }.copy_from_slice(body);
-                self.landing = Some((header, room.slice(body.len()..len)));
+                self.partial = Some((header, room.slice(body.len()..len)));
                 rest = &[];
             }
         }

@@ -1,6 +1,6 @@
 //! Memory that a device may use.
 
-use super::{Device, made};
+use super::{Device, non_null};
 use allrail_rail::Span;
 use ibverbs::ibv_access_flags as Access;
 use ibverbs_sys::{IBV_MW_TYPE_2, ibv_mr, ibv_mw, ibv_sge};
@@ -21,7 +21,8 @@ unsafe impl Send for Region {}
 unsafe impl Sync for Region {}
 
 impl Region {
-    /// Peers can write to all of an `open` region, and to another only through a [`Window`].
+    /// Registers `span`. Peers can write to all of an `open` region, and to any other only through
+    /// a [`Window`].
     ///
     /// # Safety
     /// `span` must stay mapped for as long as requests refer to it.
@@ -36,16 +37,16 @@ impl Region {
         let raw = unsafe {
             (device.verbs.ibv_reg_mr)(device.domain, span.start().cast(), span.len(), access)
         };
-        Ok(Self { raw: made(raw)?, device: device.clone(), span })
+        Ok(Self { raw: non_null(raw)?, device: device.clone(), span })
     }
 
-    /// What a peer names it by.
+    /// The key with which a peer writes to the region.
     pub fn remote_key(&self) -> u32 {
         // SAFETY: it is registered.
         unsafe { self.raw.as_ref() }.rkey
     }
 
-    /// What a request names `part` of it by.
+    /// The scatter/gather entry for `part` of the region.
     #[inline]
     pub fn part(&self, part: Span) -> ibv_sge {
         // SAFETY: it is registered.
@@ -61,7 +62,7 @@ impl Drop for Region {
     }
 }
 
-/// Opens part of a region to one queue pair, from a bind until an invalidation.
+/// A memory window. It opens part of a region to one queue pair, from a bind until an invalidation.
 pub struct Window {
     device: Arc<Device>,
     pub(super) raw: NonNull<ibv_mw>,
@@ -77,7 +78,7 @@ impl Window {
         let make = device.table().alloc_mw.ok_or(io::ErrorKind::Unsupported)?;
         // SAFETY: the domain is open, and the window that comes back is whole.
         unsafe {
-            let raw = made(make(device.domain, IBV_MW_TYPE_2))?;
+            let raw = non_null(make(device.domain, IBV_MW_TYPE_2))?;
             Ok(Self { key: raw.as_ref().rkey, raw, device: device.clone() })
         }
     }

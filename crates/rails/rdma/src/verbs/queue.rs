@@ -1,6 +1,6 @@
 //! A reliable queue pair, and the requests that it takes.
 
-use super::{Device, Region, Window, done, made};
+use super::{Device, Region, Window, check, non_null};
 use allrail_proto::QueuePairRecord;
 use allrail_rail::Span;
 use ibverbs::ibv_access_flags as Access;
@@ -11,27 +11,27 @@ use std::io;
 use std::ptr::{NonNull, null_mut};
 use std::sync::Arc;
 
-/// A device does not tell how much it can take inline, so these are tried in turn.
+/// A device does not report how much it can send inline, so these sizes are tried in turn.
 const INLINE_BYTES: [u32; 3] = [220, 64, 0];
 
-/// How a rail's packets are treated.
+/// A rail's quality of service and retransmission settings.
 #[derive(Clone, Copy, Debug)]
 pub struct Quality {
-    /// In the IP or global route header.
+    /// The traffic class in the IP or global route header.
     pub traffic_class: u8,
-    /// From 0 to 15.
+    /// The service level, from 0 to 15.
     pub service_level: u8,
     /// A packet is sent again after 4.096 µs times two to this power.
     pub timeout: u8,
-    /// How often, up to 7.
+    /// How often a packet is sent again, up to 7.
     pub retries: u8,
 }
 
 /// What a request on the send queue does.
-pub enum Action<'a> {
-    /// Sends these bytes and a number into the peer's next receive.
+pub enum WorkRequest<'a> {
+    /// Sends these bytes, with immediate data, into the peer's next receive.
     Send(ibv_sge, u32),
-    /// Writes them to this address and key. With a number, it uses up a receive too.
+    /// Writes these bytes to this address and key. With immediate data, the write also uses up a receive.
     Write(ibv_sge, u64, u32, Option<u32>),
     /// Lets the peer write to this part of a region, under a new key.
     Bind(&'a mut Window, &'a Region, Span),
@@ -40,31 +40,31 @@ pub enum Action<'a> {
 
 /// Requests that are to be posted together.
 #[derive(Default)]
-pub struct Work {
+pub struct WorkBatch {
     sends: Vec<(ibv_send_wr, ibv_sge)>,
     receives: Vec<(ibv_recv_wr, ibv_sge)>,
 }
 
 // SAFETY: its pointers are used only in `QueuePair::post`, under that function's contract.
-unsafe impl Send for Work {}
+unsafe impl Send for WorkBatch {}
 
-impl Work {
+impl WorkBatch {
     #[inline]
     pub fn receive(&mut self, id: u64, room: ibv_sge) {
         self.receives.push((ibv_recv_wr { wr_id: id, num_sge: 1, ..Default::default() }, room));
     }
 
     #[inline]
-    pub fn push(&mut self, id: u64, action: Action<'_>) {
+    pub fn push(&mut self, id: u64, action: WorkRequest<'_>) {
         let mut request = ibv_send_wr { wr_id: id, ..Default::default() };
         let mut bytes = ibv_sge::default();
         match action {
-            Action::Send(source, number) => {
+            WorkRequest::Send(source, number) => {
                 request.opcode = IBV_WR_SEND_WITH_IMM;
                 request.__bindgen_anon_1.imm_data = number;
                 bytes = source;
             }
-            Action::Write(source, address, key, number) => {
+            WorkRequest::Write(source, address, key, number) => {
                 request.opcode =
                     if number.is_some() { IBV_WR_RDMA_WRITE_WITH_IMM } else { IBV_WR_RDMA_WRITE };
                 request.__bindgen_anon_1.imm_data = number.unwrap_or(0);
@@ -72,7 +72,7 @@ impl Work {
                 request.wr.rdma.rkey = key;
                 bytes = source;
             }
-            Action::Bind(window, region, part) => {
+            WorkRequest::Bind(window, region, part) => {
                 // Only a key's low byte is the user's to choose.
                 window.key = window.key & !0xff | window.key.wrapping_add(1) & 0xff;
                 let ibv_sge { addr, length, .. } = region.part(part);
@@ -86,7 +86,7 @@ impl Work {
                     mw_access_flags: Access::IBV_ACCESS_REMOTE_WRITE.0,
                 };
             }
-            Action::Invalidate(window) => {
+            WorkRequest::Invalidate(window) => {
                 request.opcode = IBV_WR_LOCAL_INV;
                 request.__bindgen_anon_1.invalidate_rkey = window.key;
             }
@@ -110,7 +110,7 @@ impl Work {
     }
 }
 
-/// Once it is dropped, the device touches no memory for it.
+/// A queue pair. Once it is dropped, the device touches no memory for it.
 pub struct QueuePair {
     pub device: Arc<Device>,
     raw: NonNull<ibv_qp>,
@@ -121,10 +121,10 @@ pub struct QueuePair {
 unsafe impl Send for QueuePair {}
 
 impl QueuePair {
-    /// A pair on `port` whose queues each hold `depth` requests. Alarms name it by `serial`.
+    /// Creates a pair on `port` whose queues each hold `depth` requests. Its events carry `serial`.
     pub fn new(device: &Arc<Device>, port: u8, depth: u32, serial: u32) -> io::Result<Self> {
         let attempt = |max_inline_data| {
-            let mut wish = ibv_qp_init_attr {
+            let mut attributes = ibv_qp_init_attr {
                 qp_context: std::ptr::without_provenance_mut(serial as usize),
                 send_cq: device.completions,
                 recv_cq: device.completions,
@@ -139,11 +139,12 @@ impl QueuePair {
                 ..Default::default()
             };
             // SAFETY: the domain and the completion queue are open while `device` is held.
-            let raw = made(unsafe { (device.verbs.ibv_create_qp)(device.domain, &mut wish) })?;
+            let raw =
+                non_null(unsafe { (device.verbs.ibv_create_qp)(device.domain, &mut attributes) })?;
             io::Result::Ok(Self {
                 device: device.clone(),
                 raw,
-                inline_bytes: wish.cap.max_inline_data,
+                inline_bytes: attributes.cap.max_inline_data,
             })
         };
         let [most, fewer @ ..] = INLINE_BYTES;
@@ -166,7 +167,9 @@ impl QueuePair {
     fn modify(&self, mut attributes: ibv_qp_attr, mask: Mask) -> io::Result<()> {
         let mask = (mask | Mask::IBV_QP_STATE).0 as i32;
         // SAFETY: the pair exists.
-        done(unsafe { (self.device.verbs.ibv_modify_qp)(self.raw.as_ptr(), &mut attributes, mask) })
+        check(unsafe {
+            (self.device.verbs.ibv_modify_qp)(self.raw.as_ptr(), &mut attributes, mask)
+        })
     }
 
     pub fn number(&self) -> u32 {
@@ -174,7 +177,7 @@ impl QueuePair {
         unsafe { self.raw.as_ref() }.qp_num
     }
 
-    /// Makes it ready to receive and send. On RoCE this waits for the peer's Ethernet address.
+    /// Makes the pair ready to receive and send. On RoCE this waits for the peer's Ethernet address.
     pub fn connect(
         &self,
         (port, gid_index): (u8, u8),
@@ -208,7 +211,8 @@ impl QueuePair {
             max_rd_atomic: 1,
             timeout: quality.timeout,
             retry_cnt: quality.retries,
-            // Credit keeps the receiver ready, so finding it unready is an error and is not retried.
+            // Credit ensures that a receive is posted, so "receiver not ready" is an error and is
+            // not retried.
             rnr_retry: 0,
             min_rnr_timer: 12,
             ..Default::default()
@@ -224,7 +228,7 @@ impl QueuePair {
         self.modify(attributes, retries | Mask::IBV_QP_SQ_PSN | Mask::IBV_QP_MAX_QP_RD_ATOMIC)
     }
 
-    /// Stops it, so that its windows can be freed.
+    /// Moves the pair to the error state, so that its windows can be freed.
     pub fn halt(&self) {
         let _ = self.modify(ibv_qp_attr { qp_state: IBV_QPS_ERR, ..Default::default() }, Mask(0));
     }
@@ -235,7 +239,7 @@ impl QueuePair {
     /// The memory, regions and windows of each request must last until it has completed or the pair
     /// is halted, and the queues must have room.
     #[inline]
-    pub unsafe fn post(&mut self, work: &mut Work) -> io::Result<()> {
+    pub unsafe fn post(&mut self, work: &mut WorkBatch) -> io::Result<()> {
         let ibv_context_ops { post_recv: Some(receive), post_send: Some(send), .. } =
             *self.device.table()
         else {
@@ -261,11 +265,11 @@ impl QueuePair {
         // SAFETY: the caller's promise. The lists stay where they are until both calls have returned.
         unsafe {
             if !first_receive.is_null() {
-                done(receive(self.raw.as_ptr(), first_receive, &mut null_mut()))?;
+                check(receive(self.raw.as_ptr(), first_receive, &mut null_mut()))?;
             }
             if !first_send.is_null() {
                 let mut refused: *mut ibv_send_wr = null_mut();
-                done(send(self.raw.as_ptr(), first_send, &mut refused)).inspect_err(|_| {
+                check(send(self.raw.as_ptr(), first_send, &mut refused)).inspect_err(|_| {
                     if refused.as_ref().is_some_and(|request| {
                         [IBV_WR_BIND_MW, IBV_WR_LOCAL_INV].contains(&request.opcode)
                     }) {
@@ -273,7 +277,8 @@ impl QueuePair {
                     }
                 })?;
             }
-            // A driver reads the key before a bind from the window, and leaves it to its user.
+            // The driver reads a window's previous key from this field, but does not update it
+            // after a bind.
             for (request, _) in
                 work.sends.iter().filter(|(request, _)| request.opcode == IBV_WR_BIND_MW)
             {
