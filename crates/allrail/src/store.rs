@@ -4,7 +4,7 @@ use crate::{Group, Offer, Store};
 use allrail_group::RawGroup;
 use allrail_startup::announce;
 use allrail_store::{Post, StoreGroup};
-use allrail_types::{Error, Member, Result};
+use allrail_types::{Member, Result};
 use std::time::Duration;
 
 impl Group {
@@ -44,7 +44,11 @@ impl StoreGroup for GroupOfStore {
 
     fn check(&self, member: Member) -> Result<()> {
         self.0.check_epoch()?;
-        if self.0.plane().has_left(member) { Err(Error::left(member, "the store")) } else { Ok(()) }
+        if self.0.plane().has_left(member) {
+            Err(self.0.plane().names.left(member, "the store"))
+        } else {
+            Ok(())
+        }
     }
 
     fn timeout(&self) -> Option<Duration> {

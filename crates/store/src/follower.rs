@@ -41,9 +41,12 @@ pub fn follow(
                     != (own.kind, &own.key, &own.shorter) =>
             {
                 let me = group.members()[group.rank()];
+                let names = &group.post().names;
                 let message = format!(
-                    "rank {me} wants to {}, but rank {leader} to {}",
+                    "{} wants to {}, but {} to {}",
+                    names.one(me),
                     describe(own),
+                    names.one(leader),
                     describe(first)
                 );
                 let fault = Some((&Error::blaming(ErrorKind::Mismatch, &[me], message)).into());

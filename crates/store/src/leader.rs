@@ -8,7 +8,7 @@ use allrail_proto::store_order::Body;
 use allrail_proto::{
     StoreAudit, StoreCall, StoreKeys, StoreOrder, StoreOutcome, StoreReply, StoredShard,
 };
-use allrail_types::{Error, ErrorKind, Member, Result};
+use allrail_types::{Error, ErrorKind, Member, MemberNames, Result};
 use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
@@ -25,6 +25,7 @@ pub struct Leader {
     capacity: u64,
     /// The members that share the store, by rank. A local store has only one.
     members: Vec<Member>,
+    names: MemberNames,
     channel: u64,
     orders: u64,
     serving: HashSet<Member>,
@@ -62,11 +63,18 @@ impl Record {
 }
 
 impl Leader {
-    pub fn new(index: Index, capacity: u64, members: Vec<Member>, channel: u64) -> Self {
+    pub fn new(
+        index: Index,
+        capacity: u64,
+        members: Vec<Member>,
+        names: MemberNames,
+        channel: u64,
+    ) -> Self {
         Self {
             index,
             capacity,
             members,
+            names,
             channel,
             orders: 0,
             serving: Default::default(),
@@ -120,7 +128,11 @@ impl Leader {
     fn with_index<T>(&mut self, act: impl FnOnce(&mut Index) -> index::Result<T>) -> Result<T> {
         let outcome = act(&mut self.index);
         outcome.map_err(|cause| {
-            self.fail(storage(self.members[0], format_args!("the index has failed: {cause}")))
+            self.fail(storage(
+                &self.names,
+                self.members[0],
+                format_args!("the index has failed: {cause}"),
+            ))
         })
     }
 
@@ -223,7 +235,11 @@ impl LeaderCall<'_> {
         self.remove = vec![record.id];
         first_fault(&self.round(&[], |rank| Some(Body::Write(record.shard(rank))))?)?;
         if self.is_disk_nearly_full(record.key.len()) {
-            return Err(storage(self.leader.members[0], "too little space is left for the index"));
+            return Err(storage(
+                &self.leader.names,
+                self.leader.members[0],
+                "too little space is left for the index",
+            ));
         }
         self.leader.change(old.as_slice(), Some(&record))?;
         self.remove = Vec::from_iter(old);
@@ -294,7 +310,7 @@ impl LeaderCall<'_> {
                 .round(&[], |rank| Some(Body::Audit(StoreAudit { last, shards: shards(rank) })))?;
             first_fault(&replies)?;
             for (reply, &member) in replies.iter().zip(&self.leader.members) {
-                let error = storage(member, "the shard is missing or damaged");
+                let error = storage(&self.leader.names, member, "the shard is missing or damaged");
                 let known = reply
                     .broken
                     .iter()

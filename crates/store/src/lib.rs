@@ -22,7 +22,7 @@ pub use orders::{Post, service};
 pub use shard::Shard;
 pub use store::Store;
 
-use allrail_types::{Error, ErrorKind, Member, Result};
+use allrail_types::{Error, ErrorKind, Member, MemberNames, Result};
 use std::time::Duration;
 
 /// What a store needs of its group.
@@ -44,8 +44,8 @@ pub trait StoreGroup: Send + Sync {
 }
 
 /// The error for a failure of the disk or the callbacks of `member`.
-fn storage(member: Member, cause: impl std::fmt::Display) -> Error {
-    Error::blaming(ErrorKind::Storage, &[member], format!("on rank {member}, {cause}"))
+fn storage(names: &MemberNames, member: Member, cause: impl std::fmt::Display) -> Error {
+    Error::blaming(ErrorKind::Storage, &[member], format!("on {}, {cause}", names.one(member)))
 }
 
 /// A copy of `error` with another message.

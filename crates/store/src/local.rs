@@ -6,7 +6,7 @@ use crate::{Key, Shard, storage};
 use allrail_proto::store_call::Kind;
 use allrail_proto::store_order::Body;
 use allrail_proto::{StoreAudit, StoreCall, StoreOrder, StoreReply, StoredShard};
-use allrail_types::{Error, Member};
+use allrail_types::{Error, Member, MemberNames};
 use std::fs::{self, File};
 use std::io::{self, Write};
 
@@ -37,6 +37,7 @@ pub trait Shards {
 pub struct LocalShards {
     pub directory: Directory,
     me: Member,
+    names: MemberNames,
     /// The ids of the shards that were found at opening, and that the audit has not reached yet.
     unaudited: Vec<u64>,
     /// The key of the latest call, and the length of its shard if it is a put.
@@ -63,8 +64,8 @@ fn cannot(verb: &'static str) -> impl Fn(io::Error) -> ShardError {
 }
 
 impl LocalShards {
-    pub fn new(directory: Directory, me: Member, unaudited: Vec<u64>) -> Self {
-        Self { directory, me, unaudited, key: Key::Name(String::new()), length: 0 }
+    pub fn new(directory: Directory, me: Member, names: MemberNames, unaudited: Vec<u64>) -> Self {
+        Self { directory, me, names, unaudited, key: Key::Name(String::new()), length: 0 }
     }
 
     pub fn perform(&mut self, order: &StoreOrder, callbacks: &mut dyn Shards) -> StoreReply {
@@ -90,7 +91,10 @@ impl LocalShards {
             ShardError::Damage(how) => format!("the shard is damaged: {how}"),
             ShardError::Other(verb, cause) => format!("the shard cannot be {verb}: {cause}"),
         });
-        StoreReply { fault: text.map(|text| (&storage(self.me, text)).into()), ..reply }
+        StoreReply {
+            fault: text.map(|text| (&storage(&self.names, self.me, text)).into()),
+            ..reply
+        }
     }
 
     fn begin(

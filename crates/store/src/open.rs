@@ -8,7 +8,7 @@ use crate::shard::{is_confirmed, owner};
 use crate::store::Role;
 use crate::{Store, StoreGroup, reworded};
 use allrail_proto::StoreOffer;
-use allrail_types::{Error, ErrorKind, Member, Result, differences};
+use allrail_types::{Error, ErrorKind, Member, MemberNames, Result};
 use prost::Message;
 use std::fs::File;
 use std::path::PathBuf;
@@ -75,6 +75,7 @@ pub fn open_local(group: Box<dyn StoreGroup>, offer: &Offer) -> Result<Store> {
     let text = format!("{rank} {world_size} {} {model}{format}", model.len());
     let name = format!("local-{:016x}", XxHash3_64::oneshot(text.as_bytes()));
     let members = vec![group.members()[rank]];
+    let names = group.post().names.clone();
     let offer = Offer { objection: None, ..offer.clone() };
     open_in(group, &offer, &name, members, 0).map_err(cannot_open)
 }
@@ -114,7 +115,7 @@ fn open_in(
                 .unwrap_or(StoreOffer { objection, ..StoreOffer::default() })
         };
         let all: Vec<_> = all.iter().map(read).collect();
-        refuse(&members, all.iter().map(|offer| offer.objection.clone())).map(|()| all)
+        refuse(&names, &members, all.iter().map(|offer| offer.objection.clone())).map(|()| all)
     };
     let objection = |cause: String| StoreOffer { objection: Some(cause), ..StoreOffer::default() };
     let within = |cause| format!("in {}, {cause}", offer.directory.display());
@@ -143,7 +144,7 @@ fn open_in(
             }
         },
     ))?;
-    let id = choose_store_id(&members, &offers)?;
+    let id = choose_store_id(&names, &members, &offers)?;
     let channel = offers[0].fresh;
     let capacity = offers.iter().map(|offer| offer.budget).min().unwrap_or_default();
 
@@ -151,9 +152,10 @@ fn open_in(
     let receiver = (rank > 0).then(|| group.post().receiver(channel));
     exchange(prepared.as_ref().err().cloned().map(objection).unwrap_or_default())?;
     let Contents { directory, index, shards } = prepared.map_err(Error::invalid)?;
-    let local = LocalShards::new(directory, members[rank], shards);
+    let local = LocalShards::new(directory, members[rank], names.clone(), shards);
     let ranks = members.len();
-    let leader = |index| Role::Leader(Box::new(Leader::new(index, capacity, members, channel)));
+    let leader =
+        |index| Role::Leader(Box::new(Leader::new(index, capacity, members, names, channel)));
     let role = index.map(leader).or(receiver.map(Role::Follower)).expect("rank 0 has an index");
     let (store, counts) = Store::open(role, local, group, capacity)?;
     if let Some([whole, damaged, used]) = counts {
@@ -206,14 +208,14 @@ fn inspect(
 }
 
 /// Checks that the offers belong to one store, and returns its id.
-fn choose_store_id(members: &[Member], offers: &[StoreOffer]) -> Result<u64> {
+fn choose_store_id(names: &MemberNames, members: &[Member], offers: &[StoreOffer]) -> Result<u64> {
     let phrase = |offer: &StoreOffer| {
         format!("offered the model {:?} and the format {:?}", offer.model, offer.format)
     };
     let mut said: Vec<_> = members.iter().copied().zip(offers.iter().map(phrase)).collect();
     said.sort_unstable();
     if let Some((odd, text)) =
-        differences(said.iter().map(|(member, phrase)| (*member, phrase.as_str())))
+        names.differences(said.iter().map(|(member, phrase)| (*member, phrase.as_str())))
     {
         return Err(Error::blaming(ErrorKind::Refused, &odd, text));
     }
@@ -231,7 +233,7 @@ fn choose_store_id(members: &[Member], offers: &[StoreOffer]) -> Result<u64> {
         0 => Some(format!("{directory} lacks its part of the store")),
         _ => (Some(*store) != common).then(|| format!("{directory} is part of another store")),
     };
-    refuse(members, offers.iter().map(problem))?;
+    refuse(names, members, offers.iter().map(problem))?;
     // Only the one put that was under way can have left a shard that the index has never known.
     let known = first.highest_record.map_or(0, |highest| highest.saturating_add(1));
     let is_stale = offers.iter().any(|offer| offer.highest_shard > known);
@@ -239,14 +241,19 @@ fn choose_store_id(members: &[Member], offers: &[StoreOffer]) -> Result<u64> {
         "the index in {} is missing, another store's, or older than the shards",
         first.directory
     );
-    refuse(members, [is_stale.then_some(stale)].into_iter())?;
+    refuse(names, members, [is_stale.then_some(stale)].into_iter())?;
     Ok(first.store)
 }
 
-fn refuse(members: &[Member], reasons: impl Iterator<Item = Option<String>>) -> Result<()> {
+fn refuse(
+    names: &MemberNames,
+    members: &[Member],
+    reasons: impl Iterator<Item = Option<String>>,
+) -> Result<()> {
     let given = members.iter().zip(reasons).filter_map(|(&member, reason)| Some((member, reason?)));
-    let (ranks, reasons): (Vec<_>, Vec<_>) =
-        given.map(|(member, reason)| (member, format!("rank {member} declined: {reason}"))).unzip();
+    let (ranks, reasons): (Vec<_>, Vec<_>) = given
+        .map(|(member, reason)| (member, format!("{} declined: {reason}", names.one(member))))
+        .unzip();
     let mut message = reasons[..ranks.len().min(MAX_REASONS)].join("; ");
     if ranks.len() > MAX_REASONS {
         message += &format!("; and {} more", ranks.len() - MAX_REASONS);

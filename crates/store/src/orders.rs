@@ -6,7 +6,7 @@ use allrail_proto::store_client::StoreClient;
 use allrail_proto::store_order::Body;
 use allrail_proto::store_server::{self, StoreServer};
 use allrail_proto::{StoreOrder, StoreReply};
-use allrail_types::{Error, ErrorKind, Member, Ranks, Result};
+use allrail_types::{Error, ErrorKind, Member, MemberNames, Result};
 use dashmap::DashMap;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
@@ -27,6 +27,7 @@ const MAX_ORDER_BYTES: usize = 9 << 20;
 pub struct Post {
     mailboxes: Arc<DashMap<u64, Arc<Mailbox>>>,
     peers: Arc<Peers>,
+    pub(crate) names: MemberNames,
     runtime: Handle,
 }
 
@@ -69,8 +70,8 @@ impl store_server::Store for Post {
 
 impl Post {
     /// A service whose calls to `peers` run on `runtime`.
-    pub fn new(peers: Arc<Peers>, runtime: Handle) -> Self {
-        Self { mailboxes: Arc::default(), peers, runtime }
+    pub fn new(peers: Arc<Peers>, names: MemberNames, runtime: Handle) -> Self {
+        Self { mailboxes: Arc::default(), peers, names, runtime }
     }
 
     /// Lengthens a wait that suits a LAN to suit this job's round trip.
@@ -89,19 +90,24 @@ impl Post {
         let (done, replies) = mpsc::channel();
         let (stop, stopped) = oneshot::channel();
         let missing: BTreeSet<_> = orders.iter().map(|order| order.0).collect();
-        let calls =
-            orders.into_iter().map(|(member, order)| deliver(self.peers.clone(), member, order));
+        let calls = orders.into_iter().map(|(member, order)| deliver(self.clone(), member, order));
         let all = FuturesUnordered::from_iter(calls).take_until(stopped);
         if !missing.is_empty() {
             self.runtime.spawn(all.for_each(move |reply| std::future::ready(_ = done.send(reply))));
         }
-        PendingOrders { missing, replies, since: Instant::now(), _stop: stop }
+        PendingOrders {
+            names: self.names.clone(),
+            missing,
+            replies,
+            since: Instant::now(),
+            _stop: stop,
+        }
     }
 }
 
 /// Retries until the member answers. Only the membership actor decides whether it is lost.
 async fn deliver(
-    peers: Arc<Peers>,
+    Post { peers, names, .. }: Post,
     member: Member,
     order: StoreOrder,
 ) -> (Member, Result<StoreReply>) {
@@ -121,12 +127,13 @@ async fn deliver(
                 continue;
             }
         };
-        return (member, Err(Error::blaming(kind, &[member], format!("rank {member} {how}"))));
+        return (member, Err(names.blame(kind, member, how)));
     }
 }
 
 /// Orders that are on their way.
 pub struct PendingOrders {
+    names: MemberNames,
     missing: BTreeSet<Member>,
     replies: mpsc::Receiver<(Member, Result<StoreReply>)>,
     since: Instant,
@@ -165,7 +172,7 @@ impl PendingOrders {
                 None => {
                     allrail_actor::interrupted()?;
                     let late = Vec::from_iter(self.missing.iter().copied());
-                    check_deadline(self.since, timeout, &late)
+                    check_deadline(&self.names, self.since, timeout, &late)
                         .map_err(|late| failure.take().unwrap_or(late))?;
                 }
             }
@@ -174,10 +181,17 @@ impl PendingOrders {
     }
 }
 
-fn check_deadline(since: Instant, timeout: Option<Duration>, late: &[Member]) -> Result<()> {
+fn check_deadline(
+    names: &MemberNames,
+    since: Instant,
+    timeout: Option<Duration>,
+    late: &[Member],
+) -> Result<()> {
     timeout.filter(|&timeout| since.elapsed() >= timeout).map_or(Ok(()), |timeout| {
-        let message =
-            format!("timed out after {timeout:?} of waiting for {} (ALLRAIL_TIMEOUT)", Ranks(late));
+        let message = format!(
+            "timed out after {timeout:?} of waiting for {} (ALLRAIL_TIMEOUT)",
+            names.many(late)
+        );
         Err(Error::blaming(ErrorKind::Timeout, late, message))
     })
 }
@@ -214,7 +228,8 @@ impl OrderReceiver {
             }
             health?;
             allrail_actor::interrupted()?;
-            health = check(leader).and_then(|()| check_deadline(since, timeout, &[leader]));
+            health = check(leader)
+                .and_then(|()| check_deadline(&self.post.names, since, timeout, &[leader]));
         }
     }
 

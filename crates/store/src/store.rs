@@ -196,8 +196,11 @@ impl Store {
 
     fn leave(&mut self) -> Result<()> {
         if self.is_busy {
-            self.end =
-                crate::storage(self.group.members()[self.group.rank()], "a callback has panicked");
+            self.end = crate::storage(
+                &self.group.post().names,
+                self.group.members()[self.group.rank()],
+                "a callback has panicked",
+            );
         }
         match self.role.take() {
             Some((Role::Leader(ref mut leader), _)) => leader.end(&*self.group, &self.end),

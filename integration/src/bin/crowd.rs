@@ -37,6 +37,7 @@ async fn admit(
         heartbeat_timeout: Timeout::by_default(Duration::from_secs(10)),
         application: elastic.then_some(application),
         patience: PATIENCE,
+        names: allrail_types::MemberNames::RANKS,
     };
     if elastic {
         let mut client = CoordinatorClient::new(allrail_grpc::connect(

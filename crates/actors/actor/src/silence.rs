@@ -1,7 +1,7 @@
 //! The rules and error texts for silent ranks, which members and the coordinator share.
 
 use crate::Clock;
-use allrail_types::{Error, Member};
+use allrail_types::{Error, Member, MemberNames};
 use std::time::Duration;
 
 /// A rank that has been silent this long is named in a warning.
@@ -19,6 +19,11 @@ pub fn is_outnumbered(local: usize, total: usize) -> bool {
 }
 
 /// The error for a member that has, for example, "sent no heartbeat" (`what`) for `timeout`.
-pub fn lost_to_silence(member: Member, what: &str, timeout: Duration) -> Error {
-    Error::lost(member, format_args!("it has {what} for {timeout:?} (ALLRAIL_HEARTBEAT_TIMEOUT)"))
+pub fn lost_to_silence(
+    names: &MemberNames,
+    member: Member,
+    what: &str,
+    timeout: Duration,
+) -> Error {
+    names.lost(member, format_args!("it has {what} for {timeout:?} (ALLRAIL_HEARTBEAT_TIMEOUT)"))
 }

@@ -8,7 +8,7 @@ use allrail_proto::barrier_client::BarrierClient;
 use allrail_proto::{Arrival, PendingCall};
 use allrail_telemetry::Caller;
 use allrail_telemetry::context::share;
-use allrail_types::{Error, GroupId, Member, Result, mix};
+use allrail_types::{Error, GroupId, Member, MemberNames, Result, mix};
 use parking_lot::Mutex;
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -80,16 +80,18 @@ pub struct Barrier {
 impl Barrier {
     /// The actor of `me`. `timeout` returns the communicator's timeout, which can change mid-wait.
     pub fn new(
-        me: Member,
-        world_size: u32,
+        (me, world_size): (Member, u32),
+        names: MemberNames,
         peers: Arc<Peers>,
         membership: Recipient<Report>,
         timeout: impl Fn() -> Option<Duration> + 'static,
         pending_calls: PendingCalls,
         panic_guard: PanicGuard,
     ) -> Self {
+        let mut state = BarrierState::new(me, world_size);
+        state.names = names;
         Self {
-            state: BarrierState::new(me, world_size),
+            state,
             pending_calls: Some(pending_calls),
             me,
             peers,

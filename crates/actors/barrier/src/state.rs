@@ -1,6 +1,6 @@
 //! The state machine for named barriers and agreements. It has no sockets or clock.
 
-use allrail_types::{Error, ErrorKind, GroupId, MAX_NAME_BYTES, Member, Ranks, Result, mix};
+use allrail_types::{Error, ErrorKind, GroupId, MAX_NAME_BYTES, Member, MemberNames, Result, mix};
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet, VecDeque};
 use std::time::Duration;
 
@@ -93,6 +93,8 @@ pub struct BarrierState<W> {
     dropped: (HashSet<GroupId>, VecDeque<GroupId>),
     /// The timeout of the waits that have none of their own.
     pub timeout: Option<Duration>,
+    /// What its errors call the members.
+    pub names: MemberNames,
     failure: Option<Error>,
     /// An elastic job's current epoch, and the error that ended the previous one.
     regrouped: Option<(u32, Error)>,
@@ -115,6 +117,7 @@ impl<W> BarrierState<W> {
             left: Default::default(),
             dropped: Default::default(),
             timeout: None,
+            names: MemberNames::RANKS,
             failure: None,
             regrouped: None,
             actions: Default::default(),
@@ -287,7 +290,7 @@ impl<W> BarrierState<W> {
             let take = |member| round.arrived.remove(member).unwrap_or_default();
             Ok(wait.members.iter().map(take).collect())
         } else if let Some(&leaver) = wait.missing.intersection(&self.left).next() {
-            Err(Error::left(leaver, barrier()))
+            Err(self.names.left(leaver, barrier()))
         } else if let Some(timeout) =
             wait.timeout.or(self.timeout).filter(|&timeout| now - wait.since >= timeout)
         {
@@ -301,7 +304,7 @@ impl<W> BarrierState<W> {
             let message = format!(
                 "{} timed out after {timeout:?}: {} {how}{setting}",
                 barrier(),
-                Ranks(&late)
+                self.names.many(&late)
             );
             let error = Error::blaming(ErrorKind::Timeout, &late, message);
             if let Some((epoch, _)) = self.regrouped.as_ref().filter(|_| wait.timeout.is_none()) {

@@ -3,7 +3,7 @@ use allrail_actor::Verdict;
 use allrail_proto::coordinator_message::Body as FromCoordinator;
 use allrail_proto::notice::News;
 use allrail_proto::{Contact, Departure, Echo, Pong, View, Waiting, Welcome};
-use allrail_types::{Error, Timeout};
+use allrail_types::{MemberNames, Timeout};
 use std::time::Duration;
 
 const fn ms(count: u64) -> Duration {
@@ -23,6 +23,7 @@ fn seated(embedded: bool) -> MembershipState {
         heartbeat_timeout: Timeout::explicit(ms(10_000)),
         application: None,
         patience: ms(1000),
+        names: MemberNames::RANKS,
     });
     state.join(ms(1000), ms(0));
     state
@@ -75,16 +76,16 @@ fn a_timeout_names_the_ranks_that_never_came() {
 #[test]
 fn the_coordinators_cause_wins_over_a_members_own() {
     let mut state = admitted(false);
-    state.report(&Error::lost(2, "its link closed"), 0, ms(1));
-    state.apply_news(News::Fault((&Error::lost(3, "killed")).into()));
-    state.apply_news(News::Fault((&Error::lost(0, "later")).into()));
+    state.report(&MemberNames::RANKS.lost(2, "its link closed"), 0, ms(1));
+    state.apply_news(News::Fault((&MemberNames::RANKS.lost(3, "killed")).into()));
+    state.apply_news(News::Fault((&MemberNames::RANKS.lost(0, "later")).into()));
     assert_eq!(failures(&mut state), ["rank 3 is lost: killed"]);
 }
 
 #[test]
 fn a_suspect_that_turns_out_to_have_left_is_cleared() {
     let mut state = admitted(false);
-    state.report(&Error::lost(2, "its link closed"), 0, ms(1));
+    state.report(&MemberNames::RANKS.lost(2, "its link closed"), 0, ms(1));
     state.apply_news(departure(2));
     state.tick(ms(5000));
     assert_eq!(told(&mut state), None);
@@ -146,7 +147,7 @@ fn a_member_that_misses_the_coordinator_asks_other_hosts_whose_fault_that_is() {
 fn a_long_round_trip_gives_the_coordinator_longer_to_clear_a_suspect() {
     let mut state = admitted(false);
     state.message(FromCoordinator::Echo(Echo { round_trip_us: 500_000, ..Echo::default() }), ms(1));
-    state.report(&Error::lost(2, "its link closed"), 0, ms(1));
+    state.report(&MemberNames::RANKS.lost(2, "its link closed"), 0, ms(1));
     state.tick(ms(6900));
     assert_eq!(told(&mut state), None);
     state.tick(ms(7100));
@@ -155,7 +156,7 @@ fn a_long_round_trip_gives_the_coordinator_longer_to_clear_a_suspect() {
 
 #[test]
 fn a_member_that_wakes_from_a_long_stop_believes_the_coordinator_and_otherwise_blames_itself() {
-    let killed = || News::Fault((&Error::lost(2, "killed")).into());
+    let killed = || News::Fault((&MemberNames::RANKS.lost(2, "killed")).into());
     let [mut told, mut alone] = [(); 2].map(|()| admitted(false));
     told.just_suspended = Some(ms(20_000));
     told.message(FromCoordinator::Notice(killed().into()), ms(1));

@@ -56,7 +56,7 @@ impl Error {
         self.0.kind
     }
 
-    /// The ranks at fault, as ranks of the world. Empty if the cause lies with none.
+    /// The ranks at fault, as ranks of the world, or as seats in an elastic job. Empty if the cause lies with none.
     pub fn ranks(&self) -> &[usize] {
         &self.0.ranks
     }
@@ -74,17 +74,6 @@ impl Error {
     #[doc(hidden)]
     pub fn system(doing: impl std::fmt::Display, cause: impl std::fmt::Display) -> Self {
         Self::new(ErrorKind::System, format!("cannot {doing}: {cause}"))
-    }
-
-    #[doc(hidden)]
-    pub fn lost(rank: Rank, how: impl std::fmt::Display) -> Self {
-        Self::blaming(ErrorKind::RankLost, &[rank], format!("rank {rank} is lost: {how}"))
-    }
-
-    #[doc(hidden)]
-    pub fn left(rank: Rank, needed_by: impl std::fmt::Display) -> Self {
-        let message = format!("rank {rank} has left, but {needed_by} needs it");
-        Self::blaming(ErrorKind::RankLeft, &[rank], message)
     }
 
     #[doc(hidden)]

@@ -13,7 +13,7 @@ mod timeout;
 
 pub use algorithm::Algorithm;
 pub use call::{Call, Extents};
-pub use dtype::{DType, Element, Plain};
+pub use dtype::{DType, Element, NumberKind, Plain};
 pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};
 pub use ids::{GroupId, MAX_NAME_BYTES, MAX_WORLD_SIZE, Member, Rank, mix};
@@ -21,5 +21,5 @@ pub use member_names::MemberNames;
 pub use names::{Op, Operation};
 pub use num_complex::Complex;
 pub use signature::{Holds, Signature};
-pub use text::{Ranks, differences, parse_name};
+pub use text::{Ranks, parse_name};
 pub use timeout::{Backoff, Timeout, stretch};

@@ -17,6 +17,9 @@ const LISTED: usize = 8;
 pub struct MemberNames(Option<Arc<RwLock<BTreeMap<Member, String>>>>);
 
 impl MemberNames {
+    /// The names of a fixed job.
+    pub const RANKS: Self = Self(None);
+
     /// The names of an elastic job, given by seat.
     pub fn elastic(names: impl IntoIterator<Item = (Member, String)>) -> Self {
         Self(Some(Arc::new(RwLock::new(names.into_iter().collect()))))
@@ -29,9 +32,21 @@ impl MemberNames {
         }
     }
 
+    /// Forgets the name on a seat, which a new member has taken.
+    pub fn forget(&self, seat: Member) {
+        if let Some(table) = &self.0 {
+            table.write().remove(&seat);
+        }
+    }
+
     /// The names of an elastic job by seat. A fixed job has none.
     pub fn table(&self) -> BTreeMap<Member, String> {
         self.0.as_ref().map(|table| table.read().clone()).unwrap_or_default()
+    }
+
+    /// The inverse of [`table`](Self::table).
+    pub fn from_table(table: BTreeMap<Member, String>) -> Self {
+        if table.is_empty() { Self::RANKS } else { Self::elastic(table) }
     }
 
     /// Such as `rank 3` or `worker-2`.
@@ -109,7 +124,7 @@ mod tests {
     #[test]
     fn the_smaller_sides_are_odd() {
         let compare = |phrases: &[&'static str]| {
-            MemberNames::default().differences((0..).zip(phrases.iter().copied()))
+            MemberNames::RANKS.differences((0..).zip(phrases.iter().copied()))
         };
         assert_eq!(compare(&["a", "a"]), None);
         assert_eq!(compare(&["a", "b", "a"]), Some((vec![1], "rank 1 b, ranks 0 and 2 a".into())));

@@ -25,11 +25,6 @@ impl fmt::Display for Ranks<'_> {
     }
 }
 
-/// See [`MemberNames::differences`](crate::MemberNames::differences).
-pub fn differences<'a>(said: impl Iterator<Item = (Rank, &'a str)>) -> Option<(Vec<Rank>, String)> {
-    crate::MemberNames::default().differences(said)
-}
-
 /// Finds the choice that `text` names, ignoring case, spaces, hyphens and underscores.
 pub fn parse_name<T: Copy + fmt::Display>(text: &str, choices: &[T]) -> Result<T, String> {
     let fold = |name: &str| {

@@ -31,7 +31,7 @@ pub use pool::{Buffer, Pool};
 pub use relay::{Relays, is_leg};
 
 use allrail_rail::LinkId;
-use allrail_types::{Error, ErrorKind, Member};
+use allrail_types::Member;
 use allrail_wire::{Header, Kind, widen};
 use arrivals::Arrivals;
 use ids::LinkIds;
@@ -418,17 +418,13 @@ impl Channels {
         busy.map(|peer| self.member(peer)).collect()
     }
 
-    /// Counts a request to send against the quota, unless it is used up.
-    pub fn request_to_send(&mut self, peer: ChannelId) -> Result<(), Error> {
+    /// Counts a request to send against the quota. Returns false if the quota is used up.
+    pub fn request_to_send(&mut self, peer: ChannelId) -> bool {
         let requests_to_send = &mut self.channels[peer as usize].requests_to_send;
-        let peer = peer % self.members;
         if *requests_to_send == MAX_REQUESTS_TO_SEND {
-            let message = format!(
-                "more than {MAX_REQUESTS_TO_SEND} pieces wait for rank {peer} to receive them"
-            );
-            return Err(Error::blaming(ErrorKind::Limit, &[peer], message));
+            return false;
         }
         *requests_to_send += 1;
-        Ok(())
+        true
     }
 }

@@ -2,7 +2,7 @@
 
 use crate::stash::PieceId;
 use crate::{Engine, Event};
-use allrail_channels::{ChannelId, Replay, Source};
+use allrail_channels::{ChannelId, MAX_REQUESTS_TO_SEND, Replay, Source};
 use allrail_executor::{Phase, StepError, StepRef};
 use allrail_rail::Span;
 use allrail_schedule::Action;
@@ -79,13 +79,20 @@ impl<T> Engine<T> {
         if self.channels.spend(peer, span.len()) {
             return self.lend(at, peer, Kind::Eager, header, span);
         }
-        match self.channels.request_to_send(peer) {
-            Ok(()) => {
-                *self.calls[at.call as usize].executor.phase(at) = Phase::AwaitingClearance;
-                self.channels.send(peer, Kind::RequestToSend, header, Source::None);
-            }
-            Err(error) => self.events.push_back(Event::Fault(error)),
+        if !self.channels.request_to_send(peer) {
+            return self.too_many_requests(peer);
         }
+        *self.calls[at.call as usize].executor.phase(at) = Phase::AwaitingClearance;
+        self.channels.send(peer, Kind::RequestToSend, header, Source::None);
+    }
+
+    #[cold]
+    fn too_many_requests(&mut self, channel: ChannelId) {
+        let peer = self.channels.member(channel);
+        let name = self.names.one(peer);
+        let message =
+            format!("more than {MAX_REQUESTS_TO_SEND} pieces wait for {name} to receive them");
+        self.events.push_back(Event::Fault(Error::blaming(ErrorKind::Limit, &[peer], message)));
     }
 
     /// Sends a piece. Its step finishes when the loan ends.

@@ -3,13 +3,15 @@
 use crate::JobSnapshot;
 use crate::folder;
 use allrail_proto::RankReport;
-use allrail_types::{Error, MAX_WORLD_SIZE, Result};
+use allrail_types::{Error, MAX_WORLD_SIZE, Member, MemberNames, Result};
 use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
 
 /// Version 1 lacks `round_trip_seconds`, `sending_to` and `crowded_out`, which are then empty.
-const VERSION: u32 = 2;
+/// Versions 1 and 2 lack `names`.
+const VERSION: u32 = 3;
 /// How many jobs' records the default folder keeps. One that the user names keeps all.
 const KEPT_JOBS: usize = 32;
 
@@ -21,6 +23,9 @@ pub struct Flight {
     reason: String,
     /// By rank.
     hosts: Vec<String>,
+    /// An elastic job's members, by seat.
+    #[serde(default)]
+    names: BTreeMap<Member, String>,
     report: RankReport,
 }
 
@@ -31,8 +36,8 @@ pub fn flights_folder(chosen: Option<&Path>) -> io::Result<PathBuf> {
 
 impl Flight {
     /// A record that is written for `reason`.
-    pub fn new(reason: &str, hosts: Vec<String>, report: RankReport) -> Self {
-        Self { version: VERSION, reason: reason.into(), hosts, report }
+    pub fn new(reason: &str, hosts: Vec<String>, names: &MemberNames, report: RankReport) -> Self {
+        Self { version: VERSION, reason: reason.into(), hosts, names: names.table(), report }
     }
 
     /// Writes it, and returns its job's folder.
@@ -67,10 +72,11 @@ impl Flight {
             flights.push(flight);
         }
         flights.sort_by(|a, b| a.report.time.total_cmp(&b.report.time));
-        let Some(Self { hosts, report, .. }) = flights.last() else { return Ok(None) };
+        let Some(Self { hosts, names, report, .. }) = flights.last() else { return Ok(None) };
         let mut snapshot = JobSnapshot {
             job: report.job.clone(),
             hosts: hosts.clone(),
+            names: MemberNames::from_table(names.clone()),
             reports: vec![None; hosts.len()],
             recorded: None,
         };

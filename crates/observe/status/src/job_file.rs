@@ -2,9 +2,10 @@
 
 use crate::folder;
 use allrail_grpc::{Access, Peers};
-use allrail_types::Result;
+use allrail_types::{Member, Result};
 use allrail_wire::Token;
 use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
 use std::io;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
@@ -33,6 +34,9 @@ pub struct JobFile {
     /// Its address, if the job is elastic.
     #[serde(default)]
     pub coordinator: Option<String>,
+    /// An elastic job's members, by seat.
+    #[serde(default)]
+    pub names: BTreeMap<Member, String>,
     /// By rank.
     pub ranks: Vec<Address>,
 }
@@ -57,7 +61,15 @@ impl JobFile {
     /// The file of a job with this token and TLS folder.
     pub fn new(job: String, token: &Token, tls: Option<&Path>, ranks: Vec<Address>) -> Self {
         let tls = tls.and_then(|tls| std::path::absolute(tls).ok());
-        Self { version: VERSION, job, token: token.reveal().into(), tls, coordinator: None, ranks }
+        Self {
+            version: VERSION,
+            job,
+            token: token.reveal().into(),
+            tls,
+            coordinator: None,
+            names: BTreeMap::new(),
+            ranks,
+        }
     }
 
     /// Saves it for `rank`, which is in this process.

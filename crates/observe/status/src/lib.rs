@@ -24,6 +24,8 @@ pub struct JobSnapshot {
     pub job: String,
     /// By rank.
     pub hosts: Vec<String>,
+    /// What the verdict calls the ranks.
+    pub names: allrail_types::MemberNames,
     /// By rank. `None` for one that did not answer, or left no record.
     pub reports: Vec<Option<RankReport>>,
     /// Why the records were written, if it comes from flight records.

@@ -2,7 +2,7 @@
 
 use crate::JobSnapshot;
 use allrail_proto::{PendingCall, RankReport};
-use allrail_types::{Rank, Ranks};
+use allrail_types::{MemberNames, Rank};
 use std::collections::{BTreeMap, BTreeSet};
 
 /// A call that has run for this long is stalled.
@@ -49,15 +49,20 @@ impl JobSnapshot {
         if let Some(cycle) = cycle(&stalls) {
             let step = |(place, (rank, stall)): (usize, &(Rank, &Stall))| {
                 format!(
-                    "rank {rank} waits in {} for rank {}",
-                    title(stall.call),
-                    cycle[(place + 1) % cycle.len()].0
+                    "{} waits in {} for {}",
+                    self.names.one(*rank),
+                    title(stall.call, &self.names),
+                    self.names.one(cycle[(place + 1) % cycle.len()].0)
                 )
             };
             let steps: Vec<_> = cycle.iter().enumerate().map(step).collect();
             let ranks = Vec::from_iter(BTreeSet::from_iter(cycle.iter().map(|step| step.0)));
             culprits.extend(&ranks);
-            lines.push(format!("{} wait for each other: {}", Ranks(&ranks), steps.join(", and ")));
+            lines.push(format!(
+                "{} wait for each other: {}",
+                self.names.many(&ranks),
+                steps.join(", and ")
+            ));
         }
         for stall in &stalls {
             culprits
@@ -216,9 +221,9 @@ impl JobSnapshot {
         let have = if stall.waiters.len() == 1 { "has" } else { "have" };
         format!(
             "{} {have} waited {:.0} s in {}{why}",
-            Ranks(&stall.waiters),
+            self.names.many(&stall.waiters),
             stall.seconds,
-            title(stall.call)
+            title(stall.call, &self.names)
         )
     }
 
@@ -237,7 +242,7 @@ impl JobSnapshot {
         Some(match (stall_of(all, rank), finished) {
             _ if report.blocked => "stopped inside a custom reduction or a rail".into(),
             _ if !report.ready => "never finished start-up".into(),
-            (Some(other), _) => format!("went into {} instead", title(other.call)),
+            (Some(other), _) => format!("went into {} instead", title(other.call, &self.names)),
             (_, Some((_, finished @ 1..))) => format!("last finished {}", finished - 1),
             (_, Some(_)) => "made no call in that group yet".into(),
             (_, None) if !call.members.is_empty() => "never made that group".into(),
@@ -259,11 +264,11 @@ impl JobSnapshot {
         let known = hosts.iter().map(|host| host.as_str()).filter(|host| !host.is_empty());
         let shown: Vec<_> = known.take(LISTED).collect();
         if shown.is_empty() {
-            return Ranks(ranks).to_string();
+            return self.names.many(ranks);
         }
         format!(
             "{} on {}{}",
-            Ranks(ranks),
+            self.names.many(ranks),
             shown.join(", "),
             if hosts.len() > LISTED { " and more" } else { "" }
         )
@@ -307,7 +312,7 @@ impl JobSnapshot {
                     "{} has lost rail {} to {}",
                     self.name(&[*rank]),
                     rail.name,
-                    Ranks(&rail.lost)
+                    self.names.many(&rail.lost)
                 )
             })
             .collect()
@@ -368,12 +373,12 @@ fn of(group: &str) -> String {
 }
 
 /// How a verdict or a table names a call.
-pub fn title(call: &PendingCall) -> String {
+pub fn title(call: &PendingCall, names: &MemberNames) -> String {
     let PendingCall { group, sequence, operation, needs, .. } = call;
     match (&call.barrier, call.tag) {
         (Some(name), _) => format!("barrier {name:?}{}", of(group)),
         (_, Some(tag)) => {
-            let peer = if needs.is_empty() { "any rank".into() } else { Ranks(needs).to_string() };
+            let peer = if needs.is_empty() { "any rank".into() } else { names.many(needs) };
             format!(
                 "a {operation}{} {} {peer} with tag {tag}",
                 of(group),

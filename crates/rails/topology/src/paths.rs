@@ -100,7 +100,8 @@ impl Topology {
         let hosts = |edges: &[(u32, u32, u32)]| {
             Graph::new(survey.hosts(), edges.iter().map(|&(a, b, width)| (host(a), host(b), width)))
         };
-        let (shape, order) = shape::resolve(&hosts(&edges), declared, &survey.hosts)?;
+        let (shape, order) =
+            shape::resolve(&hosts(&edges), declared, &survey.hosts, &survey.names)?;
         let mut places = vec![0u32; order.len()];
         (0..).zip(&order).for_each(|(place, &host)| places[host as usize] = place);
         let allowed =
@@ -368,10 +369,7 @@ fn reported(survey: &Survey, site: u32, reach: &[Reach]) -> Result<BTreeMap<u32,
         if !exists(site, cable.rail, cable.endpoint)
             || !exists(cable.their_site, cable.their_rail, cable.their_endpoint)
         {
-            let message = format!(
-                "rank {leader} broke the protocol: a cable between rails that do not exist"
-            );
-            return Err(Error::blaming(ErrorKind::Protocol, &[leader], message));
+            return Err(survey.names.violation(leader, "a cable between rails that do not exist"));
         }
         found.entry(cable.their_site).or_default().push(*cable);
     }
@@ -394,12 +392,15 @@ fn check_connected(survey: &Survey, sites: &Graph) -> Result<()> {
     };
     let first = survey.leader(0);
     let other = survey.leader(apart as u32);
+    let both = survey.names.many(&[first, other]);
     let message = if survey.sites[apart].host == survey.sites[0].host {
-        format!("ranks {first} and {other} offer different rails: check ALLRAIL_TRANSPORT")
+        format!("{both} offer different rails: check ALLRAIL_TRANSPORT")
     } else {
         format!(
-            "ranks {first} and {other} are on different hosts, and no rail or relay joins them: rank {first} offers {}, and rank {other} {}; check firewalls, ALLRAIL_RAILS and ALLRAIL_TRANSPORT",
+            "{both} are on different hosts, and no rail or relay joins them: {} offers {}, and {} {}; check firewalls, ALLRAIL_RAILS and ALLRAIL_TRANSPORT",
+            survey.names.one(first),
             rails(0),
+            survey.names.one(other),
             rails(apart as u32)
         )
     };

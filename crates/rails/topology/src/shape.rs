@@ -1,7 +1,7 @@
 //! How the hosts are cabled.
 
 use crate::graph::Graph;
-use allrail_types::{Error, ErrorKind, Member, Result};
+use allrail_types::{Error, ErrorKind, Member, MemberNames, Result};
 
 /// How the hosts are cabled.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,6 +43,7 @@ pub(crate) fn resolve(
     hosts: &Graph,
     declared: Option<Shape>,
     firsts: &[Member],
+    names: &MemberNames,
 ) -> Result<(Shape, Vec<u32>)> {
     let found = detect(hosts);
     let in_order = || (0..hosts.len()).collect();
@@ -56,14 +57,18 @@ pub(crate) fn resolve(
     };
     let shape = declared.unwrap_or(found);
     order.map(|order| (shape, order)).ok_or_else(|| {
-        let ends: Vec<_> = (0..hosts.len()).filter(|&host| hosts.0[host as usize].len() == 1).collect();
+        let ends: Vec<_> =
+            (0..hosts.len()).filter(|&host| hosts.0[host as usize].len() == 1).collect();
         let (a, b) = match ends[..] {
             [a, b, ..] if shape == Shape::Ring => (a, b),
             _ => hosts.non_edges().next().unwrap_or_default(),
         };
         let a = firsts[a as usize];
         let b = firsts[b as usize];
-        let message = format!("ALLRAIL_SHAPE is {shape}, but the hosts form a {found}: no rail joins ranks {a} and {b}");
+        let message = format!(
+            "ALLRAIL_SHAPE is {shape}, but the hosts form a {found}: no rail joins {}",
+            names.many(&[a, b])
+        );
         Error::blaming(ErrorKind::Mismatch, &[a, b], message)
     })
 }

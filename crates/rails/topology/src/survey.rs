@@ -2,7 +2,7 @@
 
 use crate::offer::{Kind, is_link_local, is_loopback, subnets};
 use allrail_proto::{Cable, Offer, Placement, Reach};
-use allrail_types::Member;
+use allrail_types::{Member, MemberNames};
 use ipnet::IpNet;
 use std::collections::{BTreeSet, HashMap};
 use std::net::IpAddr;
@@ -24,6 +24,7 @@ pub struct Survey {
     pub(crate) site_of: Vec<u32>,
     /// Each host's first member.
     pub(crate) hosts: Vec<Member>,
+    pub(crate) names: MemberNames,
 }
 
 /// A possible cable, which has yet to be tested with a handshake.
@@ -39,7 +40,7 @@ pub struct Candidate {
 
 impl Survey {
     /// Takes every member's placement in turn. One with no host stands for a vacant seat.
-    pub fn new(placements: Vec<Placement>) -> Self {
+    pub fn new(placements: Vec<Placement>, names: MemberNames) -> Self {
         let mut sites = Vec::<Site>::new();
         let mut site_of = Vec::new();
         let mut hosts = Vec::new();
@@ -70,7 +71,7 @@ impl Survey {
             sites[site].members.push(member);
             site_of.push(site as u32);
         }
-        Self { placements, sites, site_of, hosts }
+        Self { placements, sites, site_of, hosts, names }
     }
 
     /// How many hosts there are.

@@ -27,7 +27,7 @@ fn placement(host: usize, rails: &str) -> Placement {
 
 /// The topology of `me` if every candidate works, and nothing is routed.
 fn topology(me: Member, all: &[Placement], declared: Option<Shape>) -> Result<Topology> {
-    let survey = Arc::new(Survey::new(all.to_vec()));
+    let survey = Arc::new(Survey::new(all.to_vec(), Default::default()));
     let reach = |member| {
         let proved: Vec<_> =
             survey.candidates(member, |_| None).iter().map(|found| found.cable).collect();
@@ -87,10 +87,10 @@ fn every_rail_in_a_shared_subnet_gets_a_partner_and_ipv6_tells_twins_apart() {
 
 #[test]
 fn a_rail_in_another_subnet_is_tried_by_its_route() {
-    let survey = Survey::new(vec![
-        placement(0, "a=10.1.0.1/32 b=10.2.0.1/32"),
-        placement(1, "a=10.2.9.1/32"),
-    ]);
+    let survey = Survey::new(
+        vec![placement(0, "a=10.1.0.1/32 b=10.2.0.1/32"), placement(1, "a=10.2.9.1/32")],
+        Default::default(),
+    );
     let found = survey.candidates(0, |_| Some([10, 2, 0, 1].into()));
     assert_eq!((found.len(), found[0].cable.rail, found[0].peer), (1, 1, 1));
     assert!(
@@ -179,7 +179,7 @@ fn members_that_nothing_joins_are_named() {
 fn a_silent_cable_is_a_gap_if_both_of_its_rails_reach_others_and_are_not_link_local() {
     let has_gap = |network: &str, is_silent: fn(Member, Member) -> bool| {
         let place = |host: usize| placement(host, &network.replace('#', &(host + 1).to_string()));
-        let survey = Survey::new((0..3).map(place).collect());
+        let survey = Survey::new((0..3).map(place).collect(), Default::default());
         let reach = |me| {
             let mut reach = Reach::default();
             for found in survey.candidates(me, |_| None) {

@@ -139,7 +139,7 @@ impl Startup {
 
         self.begin("connect");
         self.listen(core_supply)?;
-        let survey = Survey::new(all);
+        let survey = Survey::new(all, self.names().clone());
         if survey.hosts() > 1 {
             // A member would take the probes of one that it does not know yet for a stranger's.
             self.exchange(&(), "learnt of the new members")?;

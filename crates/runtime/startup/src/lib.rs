@@ -178,7 +178,8 @@ impl Startup {
         self.agree()?;
         self.begin("connect");
         self.listen(core_supply)?;
-        let topology = self.survey_cables(Survey::new(all), self.config.startup_timeout)?;
+        let topology = self
+            .survey_cables(Survey::new(all, self.names().clone()), self.config.startup_timeout)?;
         self.set_paths(&topology)?;
         let world = RawGroup::new(
             self.actors().clone(),
@@ -204,6 +205,10 @@ impl Startup {
         let mut own = Placement { introduction, ..placement::own(self.node.rails.offers.clone()) };
         own.without_rdma.clone_from(&self.node.rails.rdma.lack);
         let all = self.exchange(&own, "started to connect")?;
+        let name = |(seat, placement): (_, &Placement)| {
+            Some((seat, placement.introduction.as_ref()?.name.clone()))
+        };
+        self.names().update((0..).zip(&all).filter_map(name));
         if let Some(&seat) = self.seats.iter().find(|&&seat| all[seat as usize].host.is_empty()) {
             return Err(self.names().violation(seat, "it has no host"));
         }
@@ -224,7 +229,7 @@ impl Startup {
     }
 
     fn warn_of_rdma(&self, own: &Placement, all: &[Placement]) {
-        let warning = rdma::warning(all, self.config.transport);
+        let warning = rdma::warning(self.names(), all, self.config.transport);
         warning.into_iter().for_each(|warning| self.reporter.remark(&warning));
         if !self.node.rails.rdma.left_out.is_empty()
             && all.iter().position(|other| other.host == own.host) == Some(self.config.rank)

@@ -61,16 +61,16 @@ impl Node {
     ) -> Result<Self> {
         let me = config.rank as Member;
         let size = config.world_size as u32;
-        check_descriptors(config, plan.sockets())?;
-        let recorder = Arc::new(Recorder::new());
-        let say = if config.progress == Progress::Off { drop } else { say_soon };
-        let exporter = Exporter::from_env(me, size, recorder.clone(), say).map(Arc::new);
-        let (rails, offers) = plan.open(config, &addresses, &access)?;
         let is_elastic = application.is_some();
         let names = match is_elastic {
             true => MemberNames::elastic([(me, config.name.clone())]),
-            false => MemberNames::default(),
+            false => MemberNames::RANKS,
         };
+        check_descriptors(config, plan.sockets(), &names)?;
+        let recorder = Arc::new(Recorder::new());
+        let say = if config.progress == Progress::Off { drop } else { say_soon };
+        let exporter = Exporter::from_env(me, size, recorder.clone(), say).map(Arc::new);
+        let (rails, offers) = plan.open(config, &addresses, &access, &names)?;
         let mut plane = DataPlane::new(me, size, rails, recorder, names);
         plane.rail_spans = config.rail_spans && exporter.is_some();
         plane.set_timeout(config.timeout);
@@ -108,6 +108,7 @@ impl Node {
             contact: contact.clone(),
             application,
             patience: config.startup_timeout,
+            names: plane.names.clone(),
             job_name: config.job.clone(),
             coordinator: config.coordinator.clone(),
             heartbeat_timeout: config.heartbeat_timeout,
@@ -121,7 +122,7 @@ impl Node {
             plane.round_trip.clone(),
             control.runtime().clone(),
         ));
-        let post = Post::new(peers.clone(), control.runtime().clone());
+        let post = Post::new(peers.clone(), plane.names.clone(), control.runtime().clone());
         let coordinator = Arc::new(OnceLock::new());
         let token = access.token.clone();
         let (progress, waiting) = watch::channel(String::new());
@@ -141,8 +142,8 @@ impl Node {
                 let panic_guard = poison(plane.clone(), membership.clone(), barrier.clone());
                 let timed = plane.clone();
                 barrier_context.run(Barrier::new(
-                    me,
-                    size,
+                    (me, size),
+                    plane.names.clone(),
                     peers.clone(),
                     membership.clone().recipient(),
                     move || timed.timeout(),
@@ -310,14 +311,14 @@ pub(crate) fn linger(
 }
 
 /// `sockets` is how many links a peer may take. Running out of descriptors later would look like peers that never came.
-fn check_descriptors(config: &Config, sockets: usize) -> Result<()> {
+fn check_descriptors(config: &Config, sockets: usize, names: &MemberNames) -> Result<()> {
     let seats = if config.rank == 0 && !config.standalone { config.world_size } else { 0 };
     let needed = (36 + seats + sockets * (4 + 4 * config.world_size.ilog2() as usize)) as u64;
     match rustix::process::getrlimit(rustix::process::Resource::Nofile).current {
         Some(limit) if limit < needed => {
             let message = format!(
-                "rank {} needs {needed} file descriptors, but may open {limit}: raise `ulimit -n`",
-                config.rank
+                "{} needs {needed} file descriptors, but may open {limit}: raise `ulimit -n`",
+                names.one(config.rank as Member)
             );
             Err(Error::blaming(ErrorKind::System, &[config.rank as Member], message))
         }

@@ -8,7 +8,7 @@ use allrail_rail_shm::ShmRail;
 use allrail_rail_tcp::{Port, TcpRail};
 use allrail_settings::{Config, Place, Transport, check_exposure};
 use allrail_topology::Kind;
-use allrail_types::{Error, Result};
+use allrail_types::{Error, MemberNames, Result};
 use std::net::{IpAddr, SocketAddr};
 
 /// The most rails of the user's own.
@@ -88,6 +88,7 @@ impl RailPlan {
         config: &Config,
         addresses: &Addresses,
         access: &Access,
+        names: &MemberNames,
     ) -> Result<(Vec<Box<dyn Rail>>, Offers)> {
         let cabling = config.cabling()?;
         let mut rails = Vec::<Box<dyn Rail>>::new();
@@ -102,7 +103,7 @@ impl RailPlan {
             }
         }
         rails.extend(self.custom);
-        all.rdma = self.rdma.open(config, &mut rails)?;
+        all.rdma = self.rdma.open(config, names, &mut rails)?;
         let offer = |rail: &dyn Rail, connections| Offer {
             name: rail.name().into(),
             endpoints: rail.endpoints(),

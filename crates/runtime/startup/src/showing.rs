@@ -81,6 +81,7 @@ impl Startup {
             ranks,
         );
         file.coordinator = node.actors.is_elastic.then(|| self.config.coordinator.clone());
+        file.names = self.names().table();
         node.inspector.admitted(view.epoch, &file);
     }
 

@@ -79,7 +79,12 @@ impl Startup {
         let own = Reach {
             cables: Survey::choose(&proved),
             silent,
-            rdma_problem: super::rdma::problem(me, &tried, &self.node.actors.plane.rail_names),
+            rdma_problem: super::rdma::problem(
+                self.names(),
+                me,
+                &tried,
+                &self.node.actors.plane.rail_names,
+            ),
             round_trip_us: self.node.peers.round_trip().get().as_micros() as u64,
             is_out_of_time: start.elapsed() >= patience,
         };

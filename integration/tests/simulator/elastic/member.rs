@@ -7,7 +7,7 @@ use allrail_barrier::BarrierState;
 use allrail_engine::{Engine, Event, LinkEvent};
 use allrail_membership::{Action, MembershipState, Setup};
 use allrail_proto::{Application, Contact};
-use allrail_types::{Error, Timeout};
+use allrail_types::{Error, MemberNames, Timeout};
 use std::collections::VecDeque;
 use std::time::Duration;
 
@@ -45,7 +45,7 @@ impl Member {
 
     pub fn handle_event(&mut self, event: &Event) {
         let Event::Link(LinkEvent::NoPath(peer)) = *event else { panic!("{event:?}") };
-        let error = Error::lost(peer, "there is no path");
+        let error = MemberNames::RANKS.lost(peer, "there is no path");
         self.membership
             .handle_report(&Report { error, epoch: self.epoch, is_silence: true }, self.clock);
     }
@@ -73,6 +73,7 @@ impl Simulation {
             },
             job_name: String::new(),
             coordinator: "there".into(),
+            names: MemberNames::RANKS,
             heartbeat_timeout: Timeout::explicit(HEARTBEAT_TIMEOUT),
             application: Some(Application {
                 name,

@@ -44,7 +44,8 @@ impl ElasticState {
         self.now = now;
         if let Err(refusal) = self.admit(session, hello) {
             if let Refusal::Final(reason) = &refusal {
-                self.log(format!("refused rank {}: {reason}", hello.rank));
+                let name = hello.application.as_ref().map_or("", |application| &application.name);
+                self.log(format!("refused {name:?}: {reason}"));
             }
             self.refuse(session, refusal);
         }
@@ -61,7 +62,7 @@ impl ElasticState {
         }
         if hello.job != 0 && (epoch > self.durable.epoch || step > self.durable.step) {
             let reason = format!(
-                "its state file is out of date: rank {seat} knows of epoch {epoch} and step {step}"
+                "its state file is out of date: the member on seat {seat} knows of epoch {epoch} and step {step}"
             );
             let message = format!("the coordinator cannot go on, since {reason}");
             self.fail(&Error::new(ErrorKind::System, message));
@@ -79,7 +80,7 @@ impl ElasticState {
             .filter(|occupant| occupant.contact.incarnation == contact.incarnation)
         {
             Some(occupant) if occupant.session.is_some() && hello.stream <= occupant.stream => {
-                refuse!(NotYet, "rank {seat} already has a later stream")
+                refuse!(NotYet, "seat {seat} already has a later stream")
             }
             Some(_) => {}
             None if hello.job != 0 => refuse!(Final, "the job has gone on without it"),

@@ -200,8 +200,6 @@ impl ElasticState {
         let seats: Vec<_> = error.ranks().iter().map(|&seat| seat as Member).collect();
         let gone: Vec<_> =
             self.durable.members.extract_if(.., |member| seats.contains(&member.seat)).collect();
-        let names: Vec<_> =
-            gone.iter().map(|member| format!("rank {} is {}", member.seat, member.name)).collect();
         if error.kind() != ErrorKind::RankLeft {
             self.lost.extend(gone.iter().map(|member| member.name.clone()));
             keep_latest(&mut self.lost, self.durable.max_size);
@@ -210,7 +208,13 @@ impl ElasticState {
             seats.iter().filter_map(|seat| self.occupants.get(seat)?.session).collect();
         seats.iter().for_each(|&seat| self.vacate(seat));
         if !gone.is_empty() && self.durable.end.is_none() {
-            let message = format!("{error} ({})", names.join(", "));
+            // A reporter may not have learnt a newcomer's name yet.
+            let mut message = error.to_string();
+            for DurableMember { seat, name, .. } in &gone {
+                if !message.contains(name) {
+                    message += &format!(" (seat {seat} is {name})");
+                }
+            }
             self.regroup(Some(&Error::blaming(error.kind(), &seats, message)));
         }
         let refusal = Refusal::Final(format!("the job has gone on without it: {error}"));

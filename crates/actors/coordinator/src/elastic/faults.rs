@@ -67,13 +67,12 @@ impl ElasticState {
             occupant.liveness.heard >= *since + stretch(ALIVE_AFTER, occupant.liveness.round_trip);
         if is_alive && occupant.session.is_some() && count(*reporter) > count(*suspect) {
             let how = format_args!("it cannot reach several others, as in: {error}");
-            return Some((*reporter, Error::lost(*reporter, how)));
+            return Some((*reporter, self.names(&[*reporter]).lost(*reporter, how)));
         }
         (is_alive || occupant.session.is_none()).then(|| (*suspect, error.clone()))
     }
 
     pub(super) fn violation(&mut self, seat: Member, what: &str) {
-        let message = format!("rank {seat} broke the protocol: {what}");
-        self.drop_members(&Error::blaming(ErrorKind::Protocol, &[seat], message));
+        self.drop_members(&self.names(&[seat]).violation(seat, what));
     }
 }

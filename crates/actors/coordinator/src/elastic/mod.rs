@@ -22,7 +22,7 @@ use allrail_proto::member_message::Body as FromMember;
 use allrail_proto::notice::News;
 use allrail_proto::roster::Phase;
 use allrail_proto::{Contact, Outcome, Roster};
-use allrail_types::{Error, ErrorKind, Member};
+use allrail_types::{Error, ErrorKind, Member, MemberNames};
 use durable::End;
 use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::time::Duration;
@@ -142,8 +142,8 @@ impl ElasticState {
                 Some(News::Fault(fault)) => self.fail(&fault.into()),
                 _ => {
                     self.send(seat, ToMember::Notice(notice));
-                    let message = format!("rank {seat} has left in the middle of a step");
-                    self.drop_members(&Error::blaming(ErrorKind::RankLeft, &[seat], message));
+                    let what = "has left in the middle of a step";
+                    self.drop_members(&self.names(&[seat]).blame(ErrorKind::RankLeft, seat, what));
                 }
             },
             FromMember::Hello(_) => self.violation(seat, "a second hello"),
@@ -177,7 +177,7 @@ impl ElasticState {
     /// Drops the member, since a probe found that its process is gone.
     pub fn vanished(&mut self, seat: Member, contact: &Contact) {
         if self.is_disconnected(seat, contact) {
-            self.drop_members(&Error::lost(seat, "its process has ended"));
+            self.drop_members(&self.names(&[seat]).lost(seat, "its process has ended"));
         }
     }
 
@@ -243,6 +243,12 @@ impl ElasticState {
         let named = self.occupants.iter().filter(|(_, occupant)| names.contains(&occupant.name));
         let seats: Vec<_> = named.map(|(&seat, _)| seat).collect();
         seats.into_iter().for_each(|seat| self.retire(seat));
+    }
+
+    /// What messages call the occupants of these seats.
+    fn names(&self, seats: &[Member]) -> MemberNames {
+        let name = |&seat: &Member| Some((seat, self.occupants.get(&seat)?.name.clone()));
+        MemberNames::elastic(seats.iter().filter_map(name))
     }
 
     fn is_running(&self) -> bool {

@@ -52,8 +52,7 @@ impl ElasticState {
         }
         if !approve {
             // End the epoch: the others may be waiting in a call that this member will never make.
-            let message =
-                format!("rank {seat} ({}) has given step {step} up", self.occupants[&seat].name);
+            let message = format!("{} has given step {step} up", self.occupants[&seat].name);
             return self.regroup(Some(&Error::blaming(ErrorKind::Aborted, &[seat], message)));
         }
         let Round { votes, since, has_changed, outcome, .. } = &mut self.round;

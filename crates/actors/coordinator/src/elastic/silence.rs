@@ -3,7 +3,7 @@
 use super::{ElasticState, Occupant};
 use crate::heartbeats::Summary;
 use allrail_actor::{SILENCE_WARNING, lost_to_silence, silence_limit};
-use allrail_types::{Error, Member, Ranks, Timeout};
+use allrail_types::{Error, Member, Timeout};
 use std::time::Duration;
 
 /// Stands in for the start-up timeout of a member that has not reconnected since a restart.
@@ -67,7 +67,7 @@ impl ElasticState {
         let mut new = self.summary.silent.clone();
         new.retain(|seat| !before.contains(seat));
         if !new.is_empty() && !self.is_stable() {
-            let who = Ranks(&new);
+            let who = self.names(&new).many(&new);
             self.log(format!("{who}: no heartbeat for {SILENCE_WARNING:?}; the job cannot go on without, and waits"));
         }
     }
@@ -78,12 +78,12 @@ impl ElasticState {
         if silence < self.allowed_silence(occupant) {
             None
         } else if occupant.since == 0 || self.durable.end.is_some() || self.can_drop(seat) {
-            Some(lost_to_silence(seat, "sent no heartbeat", self.timeout()))
+            Some(lost_to_silence(&self.names(&[seat]), seat, "sent no heartbeat", self.timeout()))
         } else {
             let how = format_args!(
                 "it has sent no heartbeat for {startup_timeout:?} (ALLRAIL_STARTUP_TIMEOUT)"
             );
-            (silence >= startup_timeout).then(|| Error::lost(seat, how))
+            (silence >= startup_timeout).then(|| self.names(&[seat]).lost(seat, how))
         }
     }
 

@@ -3,7 +3,7 @@
 use super::{ElasticState, FromMember, Ledger, ToMember};
 use crate::action::Action;
 use allrail_proto::{Application, Contact, Empty, Heartbeat, Hello};
-use allrail_types::Error;
+use allrail_types::MemberNames;
 use std::time::Duration;
 
 #[test]
@@ -23,7 +23,7 @@ fn one_that_waits_is_told_again_of_a_failure_that_its_last_stream_may_have_lost(
     for stream in [1, 2] {
         state.hello(stream, &Hello { stream, ..hello.clone() }, now);
         state.message(stream, FromMember::Readiness(Empty {}), now);
-        state.fail(&Error::lost(1, "it is gone"));
+        state.fail(&MemberNames::RANKS.lost(1, "it is gone"));
         let is_told =
             |action| matches!(action, Action::Send(to, ToMember::Notice(_)) if to == stream);
         assert!(state.actions.drain(..).any(is_told), "on stream {stream}");

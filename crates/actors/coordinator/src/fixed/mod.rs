@@ -12,7 +12,7 @@ use allrail_proto::coordinator_message::Body as ToMember;
 use allrail_proto::member_message::Body as FromMember;
 use allrail_proto::notice::News;
 use allrail_proto::{Contact, Contribution, Fault, Hello, Outcome, Roster, View, Welcome};
-use allrail_types::{Error, ErrorKind, Rank, mix};
+use allrail_types::{Error, ErrorKind, MemberNames, Rank, mix};
 use job::{FixedJob, Occupant, SeatState, check_seat};
 use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
 use std::time::Duration;
@@ -154,7 +154,7 @@ impl FixedState {
                 }
                 Some(News::Departure(departure)) if departure.member == rank => {
                     if job.round == 0 {
-                        self.fail(&Error::left(rank, "start-up"));
+                        self.fail(&MemberNames::RANKS.left(rank, "start-up"));
                     }
                     self.announce(News::Departure(departure));
                     self.leavers.insert(session);
@@ -229,7 +229,10 @@ impl FixedState {
     /// Fails the job, since a probe found that the member's process is gone.
     pub fn vanished(&mut self, rank: Rank, contact: &Contact) {
         if self.is_disconnected(rank, contact) {
-            self.fail(&Error::lost(rank, "its process ended without closing its communicator"));
+            self.fail(
+                &MemberNames::RANKS
+                    .lost(rank, "its process ended without closing its communicator"),
+            );
             self.vacate(rank);
         }
     }
@@ -295,7 +298,7 @@ impl FixedState {
         let silent: Vec<_> = silent.map(|(rank, occupant)| (rank, occupant.timeout)).collect();
         self.blame_isolated_rank_0(silence_limit).inspect(|error| self.fail(error));
         for (rank, timeout) in silent {
-            self.fail(&lost_to_silence(rank, "sent no heartbeat", timeout));
+            self.fail(&lost_to_silence(&MemberNames::RANKS, rank, "sent no heartbeat", timeout));
             self.vacate(rank);
         }
     }
@@ -306,7 +309,7 @@ impl FixedState {
         let job = self.job.as_ref().filter(|_| self.embedded.is_some())?;
         let (_, Occupant { timeout, .. }) = job.occupants().next().filter(|first| first.0 == 0)?;
         (job.remote_silence? >= share(*timeout))
-            .then(|| lost_to_silence(0, "heard no other host", *timeout))
+            .then(|| lost_to_silence(&MemberNames::RANKS, 0, "heard no other host", *timeout))
     }
 
     /// Makes room for a new job, if all members of the current one are past their timeout.

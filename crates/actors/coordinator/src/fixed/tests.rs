@@ -3,7 +3,7 @@ use crate::action::Action;
 use crate::admission::Refusal;
 use allrail_proto::notice::News;
 use allrail_proto::{Contact, Contribution, Departure, Heartbeat, Hello, Notice};
-use allrail_types::Error;
+use allrail_types::MemberNames;
 use std::time::Duration;
 
 const START: Duration = Duration::ZERO;
@@ -62,7 +62,7 @@ fn leave(state: &mut FixedState, member: u32) {
 }
 
 fn lost(rank: u32, how: &str) -> FromMember {
-    FromMember::Notice(News::Fault((&Error::lost(rank, how)).into()).into())
+    FromMember::Notice(News::Fault((&MemberNames::RANKS.lost(rank, how)).into()).into())
 }
 
 #[test]

@@ -4,7 +4,7 @@ use super::{Action, ElasticProgress, MembershipState, Round, StreamState, ToCoor
 use allrail_actor::{Regroup, Verdict};
 use allrail_proto::notice::News;
 use allrail_proto::{Empty, Epoch, PendingCall, Trouble, VOTE_ROUND, View, Vote};
-use allrail_types::{Error, ErrorKind, GroupId, Ranks};
+use allrail_types::{Error, ErrorKind, GroupId};
 use std::time::Duration;
 
 /// The most fault reports that are kept to be sent again on a new stream.
@@ -89,6 +89,11 @@ impl MembershipState {
                 let message = "the coordinator's epoch does not fit this job";
                 return self.fail(Error::new(ErrorKind::Protocol, message));
             };
+            for (&seat, &since) in epoch.seats.iter().zip(&epoch.since) {
+                if since > before && seat != self.setup.rank {
+                    self.setup.names.forget(seat);
+                }
+            }
             let (ranks, why) =
                 epoch.cause.as_ref().map_or((&[][..], " as planned".into()), |cause| {
                     (&cause.ranks[..], format!(": {}", cause.message))
@@ -192,7 +197,7 @@ impl MembershipState {
         };
         let rank = self.setup.rank;
         let own =
-            Error::blaming(ErrorKind::System, &[rank], format!("rank {rank} has failed: {error}"));
+            self.setup.names.blame(ErrorKind::System, rank, format_args!("has failed: {error}"));
         let fault = Some((&own).into());
         ToCoordinator::Trouble(Trouble { epoch: elastic.epoch.number, fault, is_silence: false })
     }
@@ -218,7 +223,7 @@ impl MembershipState {
             }
             Some(round) if !is_away && !self.missing.is_empty() => {
                 let Epoch { number, step, .. } = elastic.epoch;
-                let late = Ranks(&self.missing);
+                let late = self.setup.names.many(&self.missing);
                 let Round { timeout, task, .. } = &*round;
                 let is_vote = round.number == VOTE_ROUND;
                 let setting = if is_vote { "ALLRAIL_TIMEOUT" } else { "ALLRAIL_STARTUP_TIMEOUT" };

@@ -10,7 +10,7 @@ use allrail_proto::notice::News;
 use allrail_proto::{
     Application, Contact, Contribution, Departure, Epoch, Hello, Notice, Trouble, View, Welcome,
 };
-use allrail_types::{Error, ErrorKind, GroupId, Member, Rank, Ranks, Timeout, stretch};
+use allrail_types::{Error, ErrorKind, GroupId, Member, MemberNames, Rank, Timeout, stretch};
 use allrail_wire::PROTOCOL_VERSION;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
@@ -42,6 +42,8 @@ pub struct Setup {
     pub application: Option<Application>,
     /// How long an elastic member waits for a coordinator that it needs: the start-up timeout.
     pub patience: Duration,
+    /// What messages call the members.
+    pub names: MemberNames,
 }
 
 impl Setup {
@@ -312,8 +314,10 @@ impl MembershipState {
             }
             FromCoordinator::Waiting(waiting) if current == Some(waiting.round) => {
                 self.missing = waiting.missing;
-                self.actions
-                    .push_back(Action::Progress(format!("waiting for {}", Ranks(&self.missing))));
+                self.actions.push_back(Action::Progress(format!(
+                    "waiting for {}",
+                    self.setup.names.many(&self.missing)
+                )));
             }
             FromCoordinator::View(view) if current == Some(0) => {
                 self.round = None;
@@ -355,8 +359,10 @@ impl MembershipState {
             _ if self.has_ended => {}
             StreamEnd::Displaced => self.fail(displaced()),
             StreamEnd::Refused(reason) if self.welcome.is_none() || self.elastic.is_some() => {
-                let message =
-                    format!("the coordinator at {coordinator} refused rank {rank}: {reason}");
+                let message = format!(
+                    "the coordinator at {coordinator} refused {}: {reason}",
+                    self.setup.names.one(*rank)
+                );
                 self.fail(Error::blaming(ErrorKind::Refused, &[*rank], message));
             }
             StreamEnd::Refused(_) if self.admitted && !self.is_coordinator_in_rank_0() => {
@@ -364,7 +370,8 @@ impl MembershipState {
             }
             // Every member finds this out for itself, so nobody needs telling.
             StreamEnd::Absent(_) if self.is_coordinator_in_rank_0() => {
-                let error = Error::lost(0, "its process ended without closing its communicator");
+                let error =
+                    self.setup.names.lost(0, "its process ended without closing its communicator");
                 self.fail(error)
             }
             StreamEnd::Refused(problem)
@@ -404,8 +411,13 @@ impl MembershipState {
             return self.report_silence(error, *epoch, now);
         }
         let rank = self.setup.rank;
-        let own = (error.kind() == ErrorKind::System)
-            .then(|| Error::blaming(ErrorKind::System, &[rank], format!("rank {rank}: {error}")));
+        let own = (error.kind() == ErrorKind::System).then(|| {
+            Error::blaming(
+                ErrorKind::System,
+                &[rank],
+                format!("{}: {error}", self.setup.names.one(rank)),
+            )
+        });
         let error = own.as_ref().unwrap_or(error);
         if self.handle_survivable(error, *epoch) {
             return;
@@ -535,7 +547,7 @@ impl MembershipState {
         if matches!(self.stream, StreamState::Up) && !self.missing.is_empty() {
             let message = format!(
                 "{prefix}: {} never {} (ALLRAIL_STARTUP_TIMEOUT)",
-                Ranks(&self.missing),
+                self.setup.names.many(&self.missing),
                 round.task
             );
             let error = Error::blaming(ErrorKind::Timeout, &self.missing, message);

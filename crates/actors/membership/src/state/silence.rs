@@ -4,7 +4,7 @@ use super::{Action, Heartbeats, MembershipState, StreamState, ToCoordinator};
 use allrail_actor::{SILENCE_WARNING, is_outnumbered, lost_to_silence, silence_limit};
 use allrail_proto::notice::News;
 use allrail_proto::{Echo, Heartbeat, Pong};
-use allrail_types::{Error, ErrorKind, Member, Ranks, stretch};
+use allrail_types::{Error, ErrorKind, Member, stretch};
 use std::collections::BTreeSet;
 use std::time::Duration;
 
@@ -37,7 +37,8 @@ impl MembershipState {
     /// Handles a peer's answer to a ping. `pong` is `None` if the peer's process is gone.
     pub fn pinged(&mut self, peer: Member, pong: Option<Pong>, now: Duration) {
         let Some(Pong { hears_coordinator, fault, .. }) = pong else {
-            let error = Error::lost(peer, "its process ended without closing its communicator");
+            let error =
+                self.setup.names.lost(peer, "its process ended without closing its communicator");
             return self.report(&error, 0, now);
         };
         self.heartbeats.answers.insert(peer, (now, hears_coordinator));
@@ -113,7 +114,7 @@ impl MembershipState {
             [_] => "has sent no heartbeat",
             _ => "have sent no heartbeat",
         };
-        let who = Ranks(&new);
+        let who = self.setup.names.many(&new);
         let timeout = self.timeout();
         let line = format!(
             "{who} {what} for {SILENCE_WARNING:?}; the job waits up to {timeout:?} (ALLRAIL_HEARTBEAT_TIMEOUT)"
@@ -150,11 +151,11 @@ impl MembershipState {
         let me = self.setup.rank;
         let timeout = self.timeout();
         if self.is_cut_off(now) {
-            lost_to_silence(me, "heard no other host", timeout)
+            lost_to_silence(&self.setup.names, me, "heard no other host", timeout)
         } else if self.is_coordinator_in_rank_0() && self.recent_answers(now).any(|hears| hears) {
-            lost_to_silence(me, "been the only one not to hear rank 0", timeout)
+            lost_to_silence(&self.setup.names, me, "been the only one not to hear rank 0", timeout)
         } else {
-            lost_to_silence(suspect, "sent no heartbeat", timeout)
+            lost_to_silence(&self.setup.names, suspect, "sent no heartbeat", timeout)
         }
     }
 
@@ -215,14 +216,14 @@ impl MembershipState {
             error
         } else if self.just_suspended.is_some_and(is_long) {
             // Keep the original error, which is the real cause if the whole job was suspended.
-            let own = lost_to_silence(me, "sent no heartbeat", timeout);
+            let own = lost_to_silence(&self.setup.names, me, "sent no heartbeat", timeout);
             let message = format!("{own}, and on waking has found that {error}");
             Error::blaming(own.kind(), &[me], message)
         } else if self.is_coordinator_in_rank_0()
             && is_long(now - self.heartbeats.heard)
             && self.is_cut_off(now)
         {
-            lost_to_silence(me, "heard no other host", timeout)
+            lost_to_silence(&self.setup.names, me, "heard no other host", timeout)
         } else {
             error
         }

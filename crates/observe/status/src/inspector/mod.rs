@@ -142,8 +142,12 @@ impl Inspector {
         } else if report.pending.iter().any(|call| call.seconds >= STALLED_SECONDS) {
             *recorded = Recorded::Stall(Instant::now());
         }
-        let flight =
-            Flight::new(if failure.is_some() { "a failure" } else { "SIGTERM" }, hosts, report);
+        let flight = Flight::new(
+            if failure.is_some() { "a failure" } else { "SIGTERM" },
+            hosts,
+            &self.plane.names,
+            report,
+        );
         if let Err(cause) = flight.save(self.setup.folder.as_deref()) {
             (self.setup.say)(format!(
                 "{} cannot write its flight record: {cause}",

@@ -46,7 +46,9 @@ impl Inspector {
             .find_map(|report| report.pending.iter().find(is_same))
             .filter(|call| !call.logged)?;
         let (job, _, hosts) = self.view.lock().clone()?;
-        let line = JobSnapshot { job, hosts, reports, recorded: None }.verdict().lines.join(". ");
+        let names = self.plane.names.clone();
+        let line =
+            JobSnapshot { job, hosts, names, reports, recorded: None }.verdict().lines.join(". ");
         tracing::warn!("{line}");
         (self.setup.say)(line);
         Some(())

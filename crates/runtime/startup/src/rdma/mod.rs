@@ -10,7 +10,7 @@ use allrail_proto::Placement;
 use allrail_rail::{DialError, Rail};
 use allrail_settings::{Cabling, Config, Selector, Transport};
 use allrail_topology::{Candidate, Kind};
-use allrail_types::{Error, ErrorKind, Member, Ranks, Result};
+use allrail_types::{Error, ErrorKind, Member, MemberNames, Result};
 use ports::Choice;
 use std::sync::Arc;
 use tonic::service::Routes;
@@ -89,7 +89,12 @@ impl RdmaPlan {
 
     /// Adds the rails that can be opened.
     #[cfg_attr(not(feature = "rdma"), expect(unused_mut, clippy::ptr_arg))]
-    pub fn open(mut self, config: &Config, rails: &mut Vec<Box<dyn Rail>>) -> Result<Outcome> {
+    pub fn open(
+        mut self,
+        config: &Config,
+        names: &MemberNames,
+        rails: &mut Vec<Box<dyn Rail>>,
+    ) -> Result<Outcome> {
         let before = rails.len();
         let mut outcome = Outcome::default();
         let idle = if self.required { 0 } else { self.problems.len() };
@@ -98,7 +103,7 @@ impl RdmaPlan {
         let why = self.problems.join("; ");
         if rails.len() == before && self.required {
             let why = if why.is_empty() { "ALLRAIL_RAILS leaves it no port" } else { &why };
-            let message = format!("rank {} cannot use RDMA: {why}", config.rank);
+            let message = format!("{} cannot use RDMA: {why}", names.one(config.rank as Member));
             return Err(Error::blaming(ErrorKind::System, &[config.rank as Member], message));
         } else if rails.len() == before {
             outcome.lack = why;
@@ -121,7 +126,11 @@ impl Outcome {
 }
 
 /// The one line for a job that uses TCP where it might have used RDMA.
-pub(crate) fn warning(all: &[Placement], transport: Transport) -> Option<String> {
+pub(crate) fn warning(
+    names: &MemberNames,
+    all: &[Placement],
+    transport: Transport,
+) -> Option<String> {
     let lacking: Vec<_> = (0..).zip(all).filter(|(_, own)| !own.without_rdma.is_empty()).collect();
     let matters = |own: &Placement| {
         transport == Transport::Network
@@ -130,11 +139,16 @@ pub(crate) fn warning(all: &[Placement], transport: Transport) -> Option<String>
     let (first, Placement { without_rdma, .. }) =
         lacking.first().filter(|first| matters(first.1))?;
     let ranks: Vec<Member> = lacking.iter().map(|&(rank, _)| rank).collect();
-    Some(format!("TCP stands in for RDMA on {}; on rank {first}, {without_rdma}", Ranks(&ranks)))
+    Some(format!(
+        "TCP stands in for RDMA on {}; on {}, {without_rdma}",
+        names.many(&ranks),
+        names.one(*first)
+    ))
 }
 
 /// Why `me` has no RDMA to the first peer to which it has `tried` that in vain. Empty if there is none.
 pub(crate) fn problem(
+    names: &MemberNames,
     me: Member,
     tried: &[(Candidate, Result<(), DialError>)],
     rails: &[String],
@@ -146,7 +160,8 @@ pub(crate) fn problem(
     let Some((candidate, Err(why))) = in_vain else { return String::new() };
     let Candidate { peer, endpoint, .. } = candidate;
     format!(
-        "RDMA does not work between ranks {me} and {peer}: from {} to {endpoint}: {why}",
+        "RDMA does not work between {}: from {} to {endpoint}: {why}",
+        names.many(&[me.min(*peer), me.max(*peer)]),
         rail(candidate)
     )
 }
