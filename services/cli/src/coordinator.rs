@@ -1,6 +1,6 @@
 //! `allrail coordinator`: the coordinator as a service, which serves one job after another.
 
-use crate::{Outcome, complain};
+use crate::common::{CommandResult, log, printable, world_size_parser};
 use allrail_actor::ActorThread;
 use allrail_coordinator::{Coordinator, Options};
 use allrail_grpc::Access;
@@ -13,31 +13,31 @@ use tokio::signal::unix::{SignalKind, signal};
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "It reads ALLRAIL_TOKEN, ALLRAIL_TLS and ALLRAIL_INSECURE. Ranks need ALLRAIL_STANDALONE=1."
+    after_help = "The coordinator reads ALLRAIL_TOKEN, ALLRAIL_TLS and ALLRAIL_INSECURE. Its ranks need ALLRAIL_STANDALONE=1."
 )]
 pub struct Arguments {
-    /// The address to listen on. Port 0 takes a free one
+    /// The address to listen on. Port 0 picks a free port
     #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:29600")]
     listen: String,
-    /// Admit only jobs of this size [default: each job's first rank says]
-    #[arg(short = 'n', long = "ranks", value_name = "RANKS", value_parser = crate::world_size())]
+    /// Admit only jobs with this many ranks [default: the size that a job's first rank gives]
+    #[arg(short = 'n', long = "ranks", value_name = "RANKS", value_parser = world_size_parser())]
     world_size: Option<u32>,
     /// Serve elastic jobs too, and keep their state in this file
     #[arg(long, value_name = "FILE")]
     state: Option<std::path::PathBuf>,
-    /// Log only what stops it
+    /// Log only fatal errors
     #[arg(long)]
     quiet: bool,
 }
 
-pub fn main(arguments: &Arguments) -> Outcome {
+pub fn main(arguments: &Arguments) -> CommandResult {
     let cannot_listen =
         |cause| Error::system(format_args!("listen on {}", arguments.listen), cause);
     let address = parse_address(&arguments.listen)?.to_socket_addrs().map_err(cannot_listen)?.min();
     let address = address.ok_or_else(|| cannot_listen(std::io::ErrorKind::NotFound.into()))?;
     let (token, tls, insecure) = allrail_settings::secrets(&allrail_settings::environment())?;
     allrail_settings::check_exposure(address.ip(), &token, insecure)?;
-    // It has a connection from each member.
+    // Each member needs a connection, so raise the limit on open files.
     let files = getrlimit(Resource::Nofile);
     let _ = setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
     let access = Access::from_settings(&token, tls.as_deref(), insecure)?;
@@ -49,11 +49,7 @@ pub fn main(arguments: &Arguments) -> Outcome {
         world_size: arguments.world_size,
         embedded: None,
         state: arguments.state.clone(),
-        log: if arguments.quiet {
-            |_| {}
-        } else {
-            |line| complain(line.replace(char::is_control, " "))
-        },
+        log: if arguments.quiet { |_| {} } else { |line| log(printable(line)) },
     };
     ActorThread::start("control", None)?.run(async move || {
         let watch = |kind| signal(kind).map_err(|cause| Error::system("watch for signals", cause));

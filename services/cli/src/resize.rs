@@ -1,6 +1,6 @@
 //! `allrail resize`: shows an elastic job's members, and sets the size that it is to have.
 
-use crate::Outcome;
+use crate::common::{CommandResult, printable, world_size_parser};
 use allrail_actor::ActorThread;
 use allrail_grpc::{Access, MAX_RESPONSE_BYTES, describe};
 use allrail_proto::coordinator_client::CoordinatorClient;
@@ -12,22 +12,23 @@ use std::io::Write;
 use std::net::ToSocketAddrs;
 use std::time::Duration;
 
-const ANSWER_LIMIT: Duration = Duration::from_secs(10);
+const RESPONSE_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "It asks the coordinator that ALLRAIL_COORDINATOR names, with ALLRAIL_TOKEN and ALLRAIL_TLS, or else that of this user's elastic job on this host."
+    after_help = "If ALLRAIL_COORDINATOR is set, this command asks that coordinator, using ALLRAIL_TOKEN and ALLRAIL_TLS. Otherwise it looks for your elastic job on this host."
 )]
 pub struct Arguments {
-    /// The size from the next step on. The newest members leave first [default: as it is]
-    #[arg(value_parser = crate::world_size())]
+    /// The number of members from the next step on. The newest members leave first [default:
+    /// unchanged]
+    #[arg(value_parser = world_size_parser())]
     size: Option<u32>,
-    /// The job on this host whose id starts like this
+    /// Select the job on this host whose id starts with this text
     #[arg(long, value_name = "ID")]
     job: Option<String>,
 }
 
-pub fn main(Arguments { size, job }: Arguments) -> Outcome {
+pub fn main(Arguments { size, job }: Arguments) -> CommandResult {
     let (name, access) = locate(job)?;
     let cannot = |cause: &dyn std::fmt::Display| {
         Error::system(format_args!("ask the coordinator at {name}"), cause)
@@ -43,7 +44,7 @@ pub fn main(Arguments { size, job }: Arguments) -> Outcome {
                 None => client.describe(Empty {}).await,
             }
         };
-        Ok(tokio::time::timeout(ANSWER_LIMIT, answer).await)
+        Ok(tokio::time::timeout(RESPONSE_TIMEOUT, answer).await)
     };
     let answer =
         ActorThread::start("resize", None)?.run(ask)?.map_err(|_| cannot(&"it does not answer"))?;
@@ -56,6 +57,7 @@ pub fn main(Arguments { size, job }: Arguments) -> Outcome {
     Ok(0)
 }
 
+/// Finds the address of the job's coordinator, and the credentials for it.
 fn locate(job: Option<String>) -> Result<(String, Access)> {
     let environment = allrail_settings::environment();
     if let Some(name) = environment
@@ -99,5 +101,5 @@ fn show(roster: &Roster) -> String {
         lines.extend((!names.is_empty()).then(|| format!("{title}: {}", names.join(", "))));
     }
     lines.extend(fault.iter().map(|fault| format!("last fault: {}", fault.message)));
-    lines.iter().map(|line| line.replace(char::is_control, " ") + "\n").collect()
+    lines.iter().map(|line| printable(line) + "\n").collect()
 }

@@ -1,13 +1,13 @@
 //! Makes one call of any operation, blocking or queued.
 
+use super::arguments::{Arguments, Subject};
 use super::storage::Storage;
-use super::{Arguments, Subject};
 use allrail::unstable::{self, RawCall};
 use allrail::{Element, Group, Result, Tensor};
 use allrail_types::Operation::*;
 use std::mem::take;
 
-/// A call in place uses only `output`.
+/// One rank's group and buffers. An in-place call uses only `output`.
 pub struct Caller<'a, T> {
     pub group: Group,
     pub arguments: &'a Arguments,
@@ -31,7 +31,7 @@ impl<T: Element> Caller<'_, T> {
                     group.broadcast_tensor(tensor)?;
                 }
             }
-            Send | Receive => self.shift()?,
+            Send | Receive => self.send_and_receive()?,
             Barrier if named && queued => group.queue().named_barrier("bench")?.wait()?,
             Barrier if named => group.named_barrier("bench")?,
             Barrier if queued => group.queue().barrier()?.wait()?,
@@ -49,7 +49,7 @@ impl<T: Element> Caller<'_, T> {
     }
 
     /// Every rank sends to the next and receives from the one before.
-    fn shift(&mut self) -> Result<()> {
+    fn send_and_receive(&mut self) -> Result<()> {
         let Self { group, input, output, .. } = self;
         let [next, previous] =
             [1, group.size() - 1].map(|step| (group.rank() + step) % group.size());

@@ -1,24 +1,26 @@
-//! One rank's buffers for an operation of a given size, and what its output must hold.
+//! The sizes of one rank's buffers in a measured call, and the output that the call must give.
 
 use allrail_types::Operation::{self, *};
 
-/// A stretch of the output.
-pub struct Stretch {
-    /// Whose input it repeats. `None` for the reduction of all.
+/// A contiguous part of the expected output.
+pub struct OutputPart {
+    /// The rank whose input this part is a copy of. `None` if it is the reduction of all inputs.
     pub rank: Option<usize>,
-    /// Where in that input it starts.
+    /// The index in that input at which the part starts.
     pub offset: usize,
     pub len: usize,
 }
 
 pub struct Case {
-    /// The elements that bandwidth is computed from: all of the larger buffer, as in nccl-tests.
+    /// The element count that bandwidth is computed from. As in nccl-tests, it is the length of the
+    /// larger buffer.
     pub count: usize,
     pub input_len: usize,
-    /// Each rank's block, or in an all-to-all what this rank sends to each.
+    /// The length of each rank's block. In an all-to-all, the length that this rank sends to each
+    /// rank.
     pub counts: Vec<usize>,
-    /// In order. They make up the whole output.
-    pub expected: Vec<Stretch>,
+    /// The parts of the whole output, in order.
+    pub expected: Vec<OutputPart>,
 }
 
 impl Case {
@@ -33,10 +35,10 @@ impl Case {
         let total = counts.iter().sum();
         let own = counts[rank];
         let before = counts[..rank].iter().sum();
-        let one = |rank, offset, len| vec![Stretch { rank, offset, len }];
+        let one = |rank, offset, len| vec![OutputPart { rank, offset, len }];
         let each = |offset: &dyn Fn(usize) -> usize| {
             (0..ranks)
-                .map(|other| Stretch {
+                .map(|other| OutputPart {
                     rank: Some(other),
                     offset: offset(other),
                     len: counts[other],
@@ -62,7 +64,7 @@ impl Case {
     }
 
     pub fn output_len(&self) -> usize {
-        self.expected.iter().map(|stretch| stretch.len).sum()
+        self.expected.iter().map(|part| part.len).sum()
     }
 }
 

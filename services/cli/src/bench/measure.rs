@@ -1,8 +1,8 @@
 //! Checks and times one size.
 
-use super::Arguments;
+use super::arguments::Arguments;
 use super::calls::Caller;
-use super::case::{Case, Stretch};
+use super::case::{Case, OutputPart};
 use super::storage::Storage;
 use super::values::{Pattern, Value, count_wrong, fill};
 use allrail::unstable::{Usage, usage};
@@ -10,23 +10,24 @@ use allrail::{Communicator, Group, Op, Result, Tensor};
 use allrail_types::Operation;
 use std::time::{Duration, Instant};
 
-/// Checked calls before the timed ones, and again after them.
+/// The number of checked calls before the timed calls, and again after them.
 const CHECKS: u64 = 2;
 const WARM_UP: Duration = Duration::from_millis(40);
 const TIMED: Duration = Duration::from_millis(250);
-const LEAST_ITERATIONS: u64 = 5;
-const MOST_SAMPLES: u64 = 100_000;
+const MIN_ITERATIONS: u64 = 5;
+const MAX_SAMPLES: u64 = 100_000;
 
+/// The result for one size.
 pub struct Row {
     pub bytes: usize,
     pub iterations: u64,
-    /// The slowest rank's mean.
+    /// The mean time of a call on the slowest rank.
     pub seconds: f64,
-    /// The highest of the ranks' 99th percentiles, if that was asked for.
+    /// The highest of the ranks' 99th percentiles, if `--tail` is given.
     pub tail_seconds: Option<f64>,
-    /// On all ranks together.
+    /// The number of wrong elements, summed over all ranks.
     pub wrong: u64,
-    /// What all ranks' rails spent on all the timed calls.
+    /// The rails' counters for the timed calls, summed over all ranks.
     pub usage: Usage,
 }
 
@@ -60,8 +61,8 @@ pub fn measure<T: Value>(world: &Communicator, arguments: &Arguments, bytes: usi
     let mut bench = Bench::<T> { caller, case, in_place };
     let mut wrong = bench.check(0..CHECKS)?;
 
-    // The warm-up doubles until it is long enough to tell what a call costs. All ranks see the
-    // same times, and so make the same number of calls.
+    // Double the number of warm-up calls until they take long enough to estimate the time of one.
+    // All ranks get the same times, so they make the same number of calls.
     let mut calls = 1;
     let estimate = loop {
         let each = bench.time(world, calls)?;
@@ -74,7 +75,7 @@ pub fn measure<T: Value>(world: &Communicator, arguments: &Arguments, bytes: usi
     };
     let iterations = arguments
         .iterations
-        .unwrap_or(((TIMED.as_secs_f64() / estimate) as u64).max(LEAST_ITERATIONS));
+        .unwrap_or(((TIMED.as_secs_f64() / estimate) as u64).max(MIN_ITERATIONS));
     let before = usage(world);
     let seconds = bench.time(world, iterations)?;
     let after = usage(world);
@@ -86,7 +87,7 @@ pub fn measure<T: Value>(world: &Communicator, arguments: &Arguments, bytes: usi
     let tail_seconds = arguments.tail.then(|| bench.tail(world, iterations)).transpose()?;
 
     wrong += bench.check(CHECKS..2 * CHECKS)?;
-    // Taken as a maximum too, so that a broken sum cannot hide itself.
+    // Also take the maximum, so that a bug in the sum cannot hide the wrong elements.
     let mut total = [wrong];
     let mut most = [wrong];
     world.all_reduce(&mut total, Op::Sum)?;
@@ -102,6 +103,7 @@ pub fn measure<T: Value>(world: &Communicator, arguments: &Arguments, bytes: usi
 }
 
 impl<T: Value> Bench<'_, T> {
+    /// Makes one checked call for each number in `calls`, and counts the wrong elements.
     fn check(&mut self, calls: std::ops::Range<u64>) -> Result<u64> {
         let Self { caller, case, in_place } = self;
         let operation = caller.arguments.subject.operation;
@@ -119,7 +121,7 @@ impl<T: Value> Bench<'_, T> {
             }
             caller.call()?;
             let mut rest = caller.tensor.as_ref().map_or(Ok(&caller.output[..]), Tensor::values)?;
-            for &Stretch { rank, offset, len } in &case.expected {
+            for &OutputPart { rank, offset, len } in &case.expected {
                 let (got, after) = rest.split_at(len.min(rest.len()));
                 let period = rank.map_or_else(|| pattern.reduced(op), |rank| pattern.input(rank));
                 wrong += count_wrong(got, &period, offset) + (len - got.len()) as u64;
@@ -137,8 +139,9 @@ impl<T: Value> Bench<'_, T> {
         }
     }
 
+    /// Times each call separately, and returns the highest of the ranks' 99th percentiles.
     fn tail(&mut self, world: &Group, calls: u64) -> Result<f64> {
-        let mut times = vec![0.0; calls.min(MOST_SAMPLES) as usize];
+        let mut times = vec![0.0; calls.min(MAX_SAMPLES) as usize];
         world.barrier()?;
         for time in &mut times {
             self.rewrite();

@@ -1,6 +1,6 @@
 //! Prints results on rank 0, in nccl-tests' columns or as JSON.
 
-use super::Arguments;
+use super::arguments::Arguments;
 use super::case::bus_factor;
 use super::measure::Row;
 use allrail::{Error, Group, Result};

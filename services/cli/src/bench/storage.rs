@@ -9,9 +9,9 @@ use std::ops::{Deref, DerefMut};
 pub enum Buffers {
     /// Ordinary vectors
     Heap,
-    /// The same, registered for RDMA
+    /// Ordinary vectors that are registered for RDMA
     Registered,
-    /// From allrail's allocator, which ranks on one host read where they lie if they have over 32 MiB
+    /// Buffers from allrail's allocator. Above 32 MiB, ranks on the same host read them without a copy
     Shared,
 }
 
@@ -22,7 +22,7 @@ pub enum Storage<T> {
 }
 
 impl<T: Value> Storage<T> {
-    /// `count` poisoned elements.
+    /// Allocates `count` elements, all set to [`Value::POISON`].
     pub fn new(group: &Group, kind: Buffers, count: usize) -> Result<Self> {
         if let Buffers::Shared = kind {
             let mut values = group.allocate(count)?;

@@ -6,14 +6,14 @@ pub const DTYPES: &[DType] =
     &[DType::F16, DType::BF16, DType::F32, DType::F64, DType::I32, DType::I64];
 pub const OPS: &[Op] = &[Op::Sum, Op::Mean, Op::Min, Op::Max];
 
-/// Inputs repeat after this many elements. It is prime, so no piece lines up with another.
+/// Inputs repeat after this many elements. It is prime, so that a misplaced piece does not match.
 pub const PERIOD: usize = 8191;
 
-/// An element that the benchmark can make up and predict.
+/// An element type for which the benchmark can generate inputs and predict results.
 pub trait Value: Element + PartialEq {
-    /// Whole numbers up to this are exact.
+    /// The type represents all whole numbers up to this one exactly.
     const EXACT: i64;
-    /// What no call produces.
+    /// A value that no correct call produces.
     const POISON: Self;
 
     /// `total / divisor`, rounded as a mean is.
@@ -43,18 +43,19 @@ value! {
     i64: 1 << 40, -1, |total, divisor| total / divisor;
 }
 
-/// One period of inputs, and of results, for the call numbered `call`.
+/// Generates one period of the inputs and of the expected results, for the call numbered `call`.
 pub struct Pattern {
     pub ranks: usize,
     pub call: u64,
 }
 
 impl Pattern {
-    /// It differs by rank, position and call, and is small enough for every sum to be exact.
+    /// One input element. It depends on the rank, the index and the call, and is small enough for
+    /// every sum to be exact.
     fn number<T: Value>(&self, rank: usize, index: usize) -> i64 {
         let hash = allrail_types::mix(allrail_types::mix(self.call, rank as u64), index as u64);
         match T::EXACT / self.ranks as i64 {
-            // With more ranks than exact sums, they take turns to contribute.
+            // With more ranks than `EXACT`, only some ranks contribute to each element.
             0 => i64::from((rank + index) % self.ranks < T::EXACT as usize) * (hash & 1) as i64,
             most => (hash % (most as u64 + 1)) as i64,
         }
@@ -82,7 +83,7 @@ pub fn fill<T: Value>(buffer: &mut [T], period: &[T]) {
     buffer.chunks_mut(PERIOD).for_each(|chunk| chunk.copy_from_slice(&period[..chunk.len()]));
 }
 
-/// Compares `buffer` with the repeated `period`, from `offset` on.
+/// Counts the elements of `buffer` that differ from the repeated `period`, read from `offset` on.
 pub fn count_wrong<T: Value>(buffer: &[T], period: &[T], offset: usize) -> u64 {
     buffer
         .iter()

@@ -1,12 +1,12 @@
-//! Devices, limits and processors.
+//! Checks of this host's devices, resource limits and CPUs.
 
-use super::Finding::{self, Doubt, Fault, Fine};
+use super::finding::Finding::{self, Fault, Pass, Warning};
 use allrail::{Communicator, Progress, Settings, Transport};
 use rustix::process::{Resource, getrlimit};
 
 /// Enough for an all-to-all of some hundreds of ranks.
-const AMPLE_DESCRIPTORS: u64 = 1024;
-const AMPLE_LOCKED_BYTES: u64 = 64 << 20;
+const ENOUGH_DESCRIPTORS: u64 = 1024;
+const ENOUGH_LOCKED_BYTES: u64 = 64 << 20;
 
 fn read(path: &str) -> Option<String> {
     Some(std::fs::read_to_string(path).ok()?.trim().to_owned())
@@ -21,7 +21,7 @@ pub fn network() -> Vec<Finding> {
         findings.push(Fault("loopback is down".into(), "run `ip link set lo up`".into()));
     }
     if devices.is_empty() {
-        findings.push(Doubt(
+        findings.push(Warning(
             "no network device is up, so jobs stay on this host".into(),
             "bring one up and give it an address".into(),
         ));
@@ -35,11 +35,11 @@ pub fn network() -> Vec<Finding> {
         let text = format!("{}: {}", device.name, facts.join(", "));
         findings.push(
             match device.addresses.iter().all(|net| allrail_net::is_link_local(net.addr())) {
-                true => Doubt(
+                true => Warning(
                     text + ", which is only link-local",
                     "give it an address, or name it in ALLRAIL_RAILS".into(),
                 ),
-                false => Fine(text),
+                false => Pass(text),
             },
         );
     }
@@ -59,41 +59,35 @@ pub fn rdma() -> Vec<Finding> {
                 } else {
                     "check its cable and the subnet manager"
                 };
-                Doubt(format!("{} {problem}", port.name()), remedy.into())
+                Warning(format!("{} {problem}", port.name()), remedy.into())
             }
-            None => Fine(format!("{}: {layer}, {} Gbit/s", port.name(), port.gbit)),
+            None => Pass(format!("{}: {layer}, {} Gbit/s", port.name(), port.gbit)),
         });
         findings.extend(port.gids.iter().map(|gid| {
-            let version = if !port.ethernet {
-                ""
-            } else if gid.v2 {
-                ", v2"
-            } else {
-                ", v1"
-            };
+            let version = if gid.v2 { ", v2" } else { ", v1" };
+            let version = if port.ethernet { version } else { "" };
             let netdev = gid.netdev.as_ref().map(|name| format!(", on {name}")).unwrap_or_default();
             let mark = if chosen.contains(gid) { " (the default)" } else { "" };
-            Fine(format!("  GID {}: {}{version}{netdev}{mark}", gid.index, gid.ip))
+            Pass(format!("  GID {}: {}{version}{netdev}{mark}", gid.index, gid.ip))
         }));
     }
     let asked =
         std::env::var("ALLRAIL_TRANSPORT").is_ok_and(|name| name.parse() == Ok(Transport::Rdma));
     if !asked && ports.iter().all(|port| port.problem.is_some()) {
-        findings.push(Fine("no port to use, so hosts are joined by TCP".into()));
+        findings.push(Pass("no port to use, so hosts are joined by TCP".into()));
         return findings;
     }
     let Ok(free) = std::net::TcpListener::bind("127.0.0.1:0").and_then(|probe| probe.local_addr())
     else {
         return findings;
     };
-    // A job of one rank opens all that a real one would.
+    // A job of one rank opens the same RDMA resources as a larger job.
     let alone = Settings::new()
         .rank(0)
         .world_size(1)
         .coordinator(free.to_string())
         .standalone(false)
-        .profile("");
-    let alone = alone
+        .profile("")
         .listen("")
         .advertise("")
         .metrics("")
@@ -101,9 +95,9 @@ pub fn rdma() -> Vec<Finding> {
         .startup_timeout(std::time::Duration::from_secs(20))
         .progress(Progress::Off);
     findings.push(match Communicator::connect(alone.transport(Transport::Rdma)) {
-        Ok(_) => Fine("the ports can be opened".into()),
+        Ok(_) => Pass("the ports can be opened".into()),
         Err(error) => {
-            let finding = if asked { Fault } else { Doubt };
+            let finding = if asked { Fault } else { Warning };
             finding(error.to_string(), "see to that, or set ALLRAIL_RAILS=^rdma to use TCP".into())
         }
     });
@@ -112,21 +106,21 @@ pub fn rdma() -> Vec<Finding> {
 
 pub fn limits() -> Vec<Finding> {
     let check =
-        |resource, ample, what: &str, unit: u64, remedy: &str| match getrlimit(resource).current {
-            None => Fine(format!("{what}: unlimited")),
-            Some(limit) if limit >= ample => Fine(format!("{what}: {}", limit / unit)),
-            Some(limit) => Doubt(format!("{what}: only {}", limit / unit), remedy.into()),
+        |resource, enough, what: &str, unit: u64, remedy: &str| match getrlimit(resource).current {
+            None => Pass(format!("{what}: unlimited")),
+            Some(limit) if limit >= enough => Pass(format!("{what}: {}", limit / unit)),
+            Some(limit) => Warning(format!("{what}: only {}", limit / unit), remedy.into()),
         };
-    let locked = if allrail_net::rdma_ports().is_empty() { 0 } else { AMPLE_LOCKED_BYTES };
+    let locked = if allrail_net::rdma_ports().is_empty() { 0 } else { ENOUGH_LOCKED_BYTES };
     let files = match allrail_status::flights_folder(None) {
-        Ok(folder) => Fine(format!("flight records go to {} by default", folder.display())),
-        Err(cause) => Doubt(
+        Ok(folder) => Pass(format!("flight records go to {} by default", folder.display())),
+        Err(cause) => Warning(
             format!("`allrail status` cannot find jobs: {cause}"),
             "make /tmp writable".into(),
         ),
     };
     vec![
-        check(Resource::Nofile, AMPLE_DESCRIPTORS, "open files", 1, "raise `ulimit -n`"),
+        check(Resource::Nofile, ENOUGH_DESCRIPTORS, "open files", 1, "raise `ulimit -n`"),
         check(
             Resource::Memlock,
             locked,
@@ -144,13 +138,13 @@ pub fn cpu() -> Vec<Finding> {
     let usable = std::thread::available_parallelism().map_or(1, usize::from);
     let kernels = allrail_reduce::instruction_set();
     vec![match usable < allowed {
-        true => Doubt(
+        true => Warning(
             format!(
                 "a quota leaves {usable} of {allowed} cores, and a rank that is throttled holds up all others"
             ),
             "raise the CPU limit, or run no more ranks and threads than that".into(),
         ),
-        false => Fine(format!(
+        false => Pass(format!(
             "{allowed} core{}, no tighter quota; {kernels} kernels",
             if allowed == 1 { "" } else { "s" }
         )),

@@ -1,6 +1,7 @@
-//! The coordinator and the collector.
+//! Checks that the coordinator and the OpenTelemetry collector can be reached.
 
-use super::Finding::{self, Doubt, Fault, Fine};
+use super::finding::Finding::{self, Fault, Pass, Warning};
+use crate::common::printable;
 use allrail_actor::ActorThread;
 use allrail_grpc::{Access, describe, is_gone, is_unwelcome};
 use allrail_proto::ReportRequest;
@@ -11,7 +12,7 @@ use std::net::ToSocketAddrs;
 use std::time::Duration;
 use tonic::Code;
 
-const ANSWER_LIMIT: Duration = Duration::from_secs(3);
+const RESPONSE_TIMEOUT: Duration = Duration::from_secs(3);
 
 fn run<T: Send + 'static>(task: impl AsyncFnOnce() -> Result<T> + Send + 'static) -> Result<T> {
     ActorThread::start("doctor", None)?.run(task)
@@ -19,7 +20,7 @@ fn run<T: Send + 'static>(task: impl AsyncFnOnce() -> Result<T> + Send + 'static
 
 pub fn coordinator(config: &Config, environment: &Environment) -> Finding {
     if environment.get("ALLRAIL_COORDINATOR").is_none_or(|address| address.trim().is_empty()) {
-        return Fine("none is named; `allrail run` and PyTorch start their own".into());
+        return Pass("none is named; `allrail run` and PyTorch start their own".into());
     }
     let name = &config.coordinator;
     let addresses = name.to_socket_addrs().map(Vec::from_iter).unwrap_or_default();
@@ -41,14 +42,17 @@ pub fn coordinator(config: &Config, environment: &Environment) -> Finding {
             return Fault(error.to_string(), "mend the files, or unset ALLRAIL_TLS".into());
         }
     };
-    // A coordinator has no such service, but says so only to those whom it would let in.
+    // A coordinator does not serve `Inspector`. It answers `Unimplemented` only after it has
+    // accepted the token.
     let ask = async move || {
         let mut client = InspectorClient::new(allrail_grpc::connect(addresses, &access, None));
-        Ok(tokio::time::timeout(ANSWER_LIMIT, client.report(ReportRequest::default())).await.ok())
+        Ok(tokio::time::timeout(RESPONSE_TIMEOUT, client.report(ReportRequest::default()))
+            .await
+            .ok())
     };
     match run(ask).ok().flatten() {
         Some(Err(status)) if status.code() == Code::Unimplemented => {
-            Fine(format!("{name} answers, and takes the token"))
+            Pass(format!("{name} answers, and takes the token"))
         }
         Some(Err(status)) if is_unwelcome(&status) => Fault(
             format!("{name} refuses this host: {}", describe(&status)),
@@ -58,7 +62,7 @@ pub fn coordinator(config: &Config, environment: &Environment) -> Finding {
             Fault(format!("nothing listens at {name}"), "start `allrail coordinator` there".into())
         }
         Some(Err(status)) if is_gone(&status) => {
-            Doubt(format!("nothing listens at {name} yet"), "start rank 0 on that host".into())
+            Warning(format!("nothing listens at {name} yet"), "start rank 0 on that host".into())
         }
         Some(Err(status)) => Fault(
             format!("{name}: {}", describe(&status)),
@@ -76,10 +80,10 @@ pub fn coordinator(config: &Config, environment: &Environment) -> Finding {
 
 pub fn collector() -> Finding {
     match run(allrail_telemetry::ask_collector) {
-        Ok(None) => Fine("none is named; set OTEL_EXPORTER_OTLP_ENDPOINT to export spans".into()),
-        Ok(Some((url, Ok(())))) => Fine(format!("{url} takes spans")),
+        Ok(None) => Pass("none is named; set OTEL_EXPORTER_OTLP_ENDPOINT to export spans".into()),
+        Ok(Some((url, Ok(())))) => Pass(format!("{url} takes spans")),
         Ok(Some((url, Err(cause)))) => Fault(
-            format!("{url}: {:.200}", cause.replace(char::is_control, " ")),
+            format!("{url}: {:.200}", printable(&cause)),
             "start the collector, or correct OTEL_EXPORTER_OTLP_ENDPOINT and _PROTOCOL".into(),
         ),
         Err(error) => Fault(error.to_string(), "correct or unset it".into()),

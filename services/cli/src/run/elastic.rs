@@ -1,8 +1,9 @@
-//! `allrail run --min-size`: an elastic job, whose coordinator is a process of its own.
+//! `allrail run --min-size`: launches an elastic job, with its coordinator in a separate process.
 
-use crate::Outcome;
+use super::common::{pass_coordinator, report};
+use crate::common::{CommandResult, log, world_size_parser};
 use allrail_coordinator::Ledger;
-use allrail_launch::{JobSpec, MemberState, Recovery, member_name};
+use allrail_launch::{JobSpec, JobState, Recovery, member_name};
 use allrail_types::Error;
 use allrail_wire::Token;
 use socket2::{Domain, Socket, Type};
@@ -15,13 +16,13 @@ const DEFAULT_RESTARTS: u32 = 10;
 #[group(id = "elastic")]
 #[command(next_help_heading = "Elastic jobs")]
 pub struct Arguments {
-    /// The fewest members with which the job goes on [default: 1]
-    #[arg(long, value_name = "N", value_parser = crate::world_size())]
+    /// The fewest members with which the job continues [default: 1]
+    #[arg(long, value_name = "N", value_parser = world_size_parser())]
     min_size: Option<u32>,
-    /// The most members, which others than these ranks may bring it to [default: --ranks]
-    #[arg(long, value_name = "N", value_parser = crate::world_size())]
+    /// The most members, including any that are started separately [default: --ranks]
+    #[arg(long, value_name = "N", value_parser = world_size_parser())]
     max_size: Option<u32>,
-    /// How often in all a rank that fails is started again [default: 10]
+    /// How many restarts of failed ranks are allowed in total [default: 10]
     #[arg(long, value_name = "N")]
     restarts: Option<u32>,
 }
@@ -31,7 +32,7 @@ impl Arguments {
         self.min_size.or(self.max_size).or(self.restarts).is_some()
     }
 
-    pub fn launch(&self, mut job: JobSpec, allrail: &[OsString]) -> Outcome {
+    pub fn launch(&self, mut job: JobSpec, allrail: &[OsString]) -> CommandResult {
         let least = self.min_size.unwrap_or(1);
         let most = self.max_size.unwrap_or(job.ranks);
         if !(least..=most).contains(&job.ranks) {
@@ -41,13 +42,13 @@ impl Arguments {
             );
             return Err(Error::invalid(message).into());
         }
-        // With a token of the user's, members that are started by hand can join.
+        // If the user has set a token, members that are started by hand can use it to join.
         let (given, ..) = allrail_settings::secrets(&allrail_settings::environment())?;
-        let is_open = !given.reveal().is_empty();
-        let token = if is_open { given } else { Token::generate()? };
+        let others_can_join = !given.reveal().is_empty();
+        let token = if others_can_join { given } else { Token::generate()? };
         let (_port, address) =
             reserve_port().map_err(|cause| Error::system("listen on loopback", cause))?;
-        super::direct(&mut job, &address, &token);
+        pass_coordinator(&mut job, &address, &token);
         job.env.extend(
             [("ALLRAIL_MIN_SIZE", least), ("ALLRAIL_MAX_SIZE", most)]
                 .map(|(name, size)| (name.into(), size.to_string().into())),
@@ -59,34 +60,32 @@ impl Arguments {
         let arguments =
             ["coordinator", "--quiet", "--listen", &address, "--state"].map(OsString::from);
         let coordinator = [allrail, &arguments, &[file.clone().into()]].concat();
-        let member_state = move |rank| match std::fs::read(&file)
-            .ok()
-            .and_then(|bytes| Ledger::read(&bytes).ok())
-        {
-            Some(ledger) if ledger.has_finished_without(&member_name(rank)) => MemberState::Missed,
-            Some(ledger) if ledger.is_over() => MemberState::Over,
-            _ => MemberState::Running,
-        };
-        if is_open && most > job.ranks {
-            crate::complain(format_args!(
+        let job_state =
+            move |rank| match std::fs::read(&file).ok().and_then(|bytes| Ledger::read(&bytes).ok())
+            {
+                Some(ledger) if ledger.has_finished_without(&member_name(rank)) => {
+                    JobState::FinishedWithoutRank
+                }
+                Some(ledger) if ledger.is_over() => JobState::Ended,
+                _ => JobState::Running,
+            };
+        if others_can_join && most > job.ranks {
+            log(format_args!(
                 "more members can join with ALLRAIL_COORDINATOR={address} ALLRAIL_MIN_SIZE={least} ALLRAIL_MAX_SIZE={most}"
             ));
         }
-        let restarts = self.restarts.unwrap_or(DEFAULT_RESTARTS);
-        super::report(allrail_launch::run_elastic(
-            &job,
-            Recovery {
-                restarts,
-                min_ranks: least,
-                coordinator,
-                member_state: Box::new(member_state),
-            },
-        )?)
+        let recovery = Recovery {
+            restarts: self.restarts.unwrap_or(DEFAULT_RESTARTS),
+            min_ranks: least,
+            coordinator,
+            job_state: Box::new(job_state),
+        };
+        report(allrail_launch::run_elastic(&job, recovery)?)
     }
 }
 
-/// A socket that is bound and does not listen keeps its port from being handed out, but not from
-/// each coordinator in turn.
+/// Reserves a port with a socket that is bound but does not listen. The kernel then assigns the
+/// port to no other program, but the coordinator can bind it again after each restart.
 fn reserve_port() -> std::io::Result<(Socket, String)> {
     let socket = Socket::new(Domain::IPV4, Type::STREAM, None)?;
     socket.bind(&SocketAddr::from((Ipv4Addr::LOCALHOST, 0)).into())?;

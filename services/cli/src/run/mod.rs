@@ -1,25 +1,27 @@
-//! `allrail run`: the ranks of one host, with a coordinator and a token of their own.
+//! `allrail run`: starts the ranks of a job on this host, with a new coordinator and token.
 
+mod common;
 mod elastic;
 
-use crate::{Outcome, complain};
+use crate::common::{CommandResult, world_size_parser};
 use allrail_actor::ActorThread;
 use allrail_coordinator::{Coordinator, Options};
 use allrail_grpc::Access;
 use allrail_launch::JobSpec;
 use allrail_types::Error;
 use allrail_wire::Token;
+use common::{pass_coordinator, report};
 use std::ffi::OsString;
 use std::net::{Ipv4Addr, SocketAddr};
 
 #[derive(clap::Args)]
 pub struct Arguments {
     /// How many ranks to start
-    #[arg(short = 'n', long, value_parser = crate::world_size())]
+    #[arg(short = 'n', long, value_parser = world_size_parser())]
     ranks: u32,
     #[command(flatten)]
     elastic: elastic::Arguments,
-    /// Leave output lines without their "[rank]" prefix
+    /// Do not prefix each line of output with "[rank]"
     #[arg(long)]
     no_prefix: bool,
     /// The program and its arguments
@@ -27,11 +29,11 @@ pub struct Arguments {
     command: Vec<OsString>,
 }
 
-/// `allrail` is what starts this command once more.
+/// `allrail` is the command line that starts the `allrail` command.
 pub fn main(
     Arguments { ranks, elastic, no_prefix, mut command }: Arguments,
     allrail: &[OsString],
-) -> Outcome {
+) -> CommandResult {
     let job = JobSpec {
         ranks,
         program: command.remove(0),
@@ -42,15 +44,15 @@ pub fn main(
     if elastic.is_given() { elastic.launch(job, allrail) } else { launch(job) }
 }
 
-/// Runs `job` to its end. The coordinator lives here rather than in rank 0, so its port is taken
-/// before any rank starts, and cannot be lost to another job.
-pub fn launch(mut job: JobSpec) -> Outcome {
+/// Runs a fixed job until it ends. The coordinator runs in this process and not in rank 0. Its port
+/// is therefore bound before any rank starts, and no other job can take it.
+pub fn launch(mut job: JobSpec) -> CommandResult {
     let token = Token::generate()?;
     let cannot_listen = |cause| Error::system("listen on loopback", cause);
     let listener =
         allrail_grpc::listen(SocketAddr::from((Ipv4Addr::LOCALHOST, 0))).map_err(cannot_listen)?;
     let address = listener.local_addr().map_err(cannot_listen)?.to_string();
-    direct(&mut job, &address, &token);
+    pass_coordinator(&mut job, &address, &token);
 
     let thread = ActorThread::start("control", None)?;
     let (_, tls, _) = allrail_settings::secrets(&allrail_settings::environment())?;
@@ -63,25 +65,4 @@ pub fn launch(mut job: JobSpec) -> Outcome {
     };
     let coordinator = thread.run(async move || Coordinator::start(listener, options))?;
     report(allrail_launch::run(&job, move |rank| coordinator.exited(rank))?)
-}
-
-/// Tells the ranks of their coordinator.
-fn direct(job: &mut JobSpec, address: &str, token: &Token) {
-    let variables = [
-        ("ALLRAIL_COORDINATOR", address),
-        ("ALLRAIL_STANDALONE", "1"),
-        ("ALLRAIL_TOKEN", token.reveal()),
-    ];
-    job.env.extend(variables.map(|(name, value)| (name.into(), value.into())));
-    if std::env::var_os("PYTHONUNBUFFERED").is_none() {
-        // Python holds back whole blocks of output when it writes to a pipe.
-        job.env.push(("PYTHONUNBUFFERED".into(), "1".into()));
-    }
-}
-
-fn report(outcome: allrail_launch::Outcome) -> Outcome {
-    if outcome.exit_code() != 0 {
-        complain(outcome);
-    }
-    Ok(outcome.exit_code())
 }

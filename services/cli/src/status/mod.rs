@@ -1,8 +1,8 @@
-//! `allrail status`: asks the ranks of this host's jobs, or reads flight records.
+//! `allrail status`: queries the ranks of the jobs on this host, or reads flight records.
 
 mod table;
 
-use crate::Outcome;
+use crate::common::CommandResult;
 use allrail_actor::ActorThread;
 use allrail_grpc::Peers;
 use allrail_proto::{RankReport, ReportRequest};
@@ -12,7 +12,7 @@ use std::io::{IsTerminal, Write};
 use std::path::PathBuf;
 use std::time::Duration;
 
-/// Rates come from two reports this far apart.
+/// Transfer rates are computed from two reports that are this far apart.
 const RATE_TIME: Duration = Duration::from_millis(500);
 const WATCH_PAUSE: Duration = Duration::from_millis(1500);
 /// The most stacks that are shown unless ranks are named.
@@ -20,16 +20,16 @@ const MAX_STACKS: usize = 4;
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "With no job running here, it reads the latest flight records in ALLRAIL_RECORDS or the default folder."
+    after_help = "If no job is running on this host, this command reads the latest flight records in ALLRAIL_RECORDS or in the default folder."
 )]
 pub struct Arguments {
-    /// Flight records, or folders of them, to read instead
+    /// Read these flight records, or folders of records, and query no running job
     #[arg(value_name = "RECORDS", conflicts_with_all = ["watch", "stack", "job"])]
     records: Vec<PathBuf>,
-    /// Only the job whose id starts like this
+    /// Show only the job whose id starts with this text
     #[arg(long, value_name = "ID")]
     job: Option<String>,
-    /// Show it again every two seconds, until the job ends
+    /// Refresh every two seconds, until the job ends
     #[arg(long)]
     watch: bool,
     /// Print one JSON object for each job
@@ -40,7 +40,7 @@ pub struct Arguments {
     stack: Option<Vec<u32>>,
 }
 
-pub fn main(arguments: Arguments) -> Outcome {
+pub fn main(arguments: Arguments) -> CommandResult {
     ActorThread::start("status", None)?.run(async move || arguments.run().await)?;
     Ok(0)
 }
@@ -78,7 +78,7 @@ impl Arguments {
         self.job.as_ref().is_none_or(|start| job.starts_with(&start.trim().to_lowercase()))
     }
 
-    /// The records of a job that was `seen` running, or else the latest.
+    /// Shows the latest flight records. If any jobs were `seen` running, only their records count.
     fn show_ended(&self, seen: &[String]) -> Result<()> {
         let chosen = std::env::var("ALLRAIL_RECORDS")
             .ok()
@@ -86,7 +86,7 @@ impl Arguments {
             .filter(|path| path.is_dir());
         let folder = flights_folder(chosen.as_deref())
             .map_err(|cause| Error::system("look for flight records", cause))?;
-        let is_it = |job: &str| {
+        let is_candidate = |job: &str| {
             self.is_wanted(job) && (seen.is_empty() || seen.iter().any(|seen| seen == job))
         };
         let jobs = folder
@@ -94,7 +94,7 @@ impl Arguments {
             .into_iter()
             .flatten()
             .flatten()
-            .filter(|entry| is_it(&entry.file_name().to_string_lossy()));
+            .filter(|entry| is_candidate(&entry.file_name().to_string_lossy()));
         let latest =
             jobs.max_by_key(|entry| entry.metadata().and_then(|facts| facts.modified()).ok());
         match Flight::read(&Vec::from_iter(latest.map(|entry| entry.path())))? {

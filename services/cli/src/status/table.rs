@@ -1,11 +1,13 @@
-//! A job as text.
+//! Formats a job's status as text.
 
+use crate::common::printable;
 use allrail_proto::{RailReport, RankReport};
 use allrail_status::{JobSnapshot, title};
 use allrail_types::Ranks;
 use std::time::{Duration, SystemTime};
 
-/// A larger job shows only this many ranks: those that the verdict names, and then the first.
+/// The most ranks that are shown. The ranks that the verdict names are picked first, and then the
+/// lowest.
 const MAX_ROWS: usize = 32;
 
 pub fn of(snapshot: &JobSnapshot) -> String {
@@ -55,8 +57,7 @@ pub fn of(snapshot: &JobSnapshot) -> String {
         lines.extend([String::new(), format!("the stack of rank {}:", report.rank)]);
         lines.extend(report.stack.lines().map(|line| format!("  {line}")));
     }
-    // The words of a rank or a file must not steer the terminal.
-    lines.iter().map(|line| line.replace(char::is_control, " ") + "\n").collect()
+    lines.iter().map(|line| printable(line) + "\n").collect()
 }
 
 fn last(report: &RankReport) -> String {
@@ -109,7 +110,7 @@ fn time(seconds: f64) -> String {
     }
 }
 
-/// An empty line, and then the rows.
+/// Returns an empty line, followed by the rows with their columns aligned.
 fn columns<const N: usize>(rows: &[[String; N]]) -> Vec<String> {
     let widths: [_; N] = std::array::from_fn(|column| {
         rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0).min(80)

@@ -1,4 +1,4 @@
-//! Saves a file so that a reader finds the old one or the new one, and never a part.
+//! Saves a file atomically, so that a reader finds either the old contents or the new.
 
 use allrail::{Error, Result};
 use std::fs::{self, File};
@@ -7,14 +7,15 @@ use std::path::{Path, PathBuf};
 
 pub struct Output {
     path: PathBuf,
-    /// Beside it, since renaming works only within a file system.
+    /// A temporary file in the same folder, since a rename works only within one file system.
     draft: PathBuf,
 }
 
 impl Output {
-    /// Finds out whether `path` can be saved, and leaves nothing behind.
+    /// Checks that `path` can be saved, and leaves no file behind.
     pub fn check(path: &Path) -> Result<Self> {
-        // Renaming would replace a link rather than its target, and a device too.
+        // A rename would replace a symbolic link and not its target. It would also replace a
+        // device.
         let real = path.canonicalize().unwrap_or_else(|_| path.to_owned());
         if path.exists() && !path.is_file() {
             return Err(failure(path, io::Error::other("it is not a regular file")));

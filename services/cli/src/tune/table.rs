@@ -1,4 +1,4 @@
-//! A profile in a few lines: one for each rail, however many pairs there are.
+//! Summarizes a profile, with one line for each rail.
 
 use allrail_profile::{Profile, Speed};
 use std::collections::BTreeMap;

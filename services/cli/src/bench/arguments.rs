@@ -1,0 +1,110 @@
+//! The command line of `allrail bench`.
+
+use super::{storage, values};
+use crate::job::JobArguments;
+use allrail::{Algorithm, DType, Group, Op};
+use allrail_types::{Error, Operation, parse_name};
+
+const NAMED_BARRIER: &str = "named-barrier";
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    #[arg(default_value = "all-reduce", value_name = "OPERATION", value_parser = parse_subject)]
+    #[arg(help = format!("The operation to measure: {}", subjects().0.join(", ")))]
+    pub subject: Subject,
+    #[command(flatten)]
+    pub job: JobArguments,
+    /// Message sizes in bytes. K, M and G are powers of 1,024
+    #[arg(long, value_delimiter = ',', default_value = "8,256,4K,64K,1M,8M,64M", value_parser = allrail_settings::parse_size)]
+    pub sizes: Vec<usize>,
+    /// The element type
+    #[arg(long, default_value = "f32", value_parser = |text: &str| parse_name(text, values::DTYPES))]
+    pub dtype: DType,
+    /// The reduction
+    #[arg(long, default_value = "sum", value_parser = |text: &str| parse_name(text, values::OPS))]
+    pub op: Op,
+    /// The root rank, if the operation has one
+    #[arg(long, default_value_t = 0)]
+    pub root: usize,
+    /// Force an algorithm: centralized, tree[:ARITY], ring, recursive-doubling, recursive-halving,
+    /// pairwise or hierarchical. With --within, this is the algorithm between hosts
+    #[arg(long, default_value = "auto")]
+    pub algorithm: Algorithm,
+    /// Force a hierarchical algorithm, and use this algorithm within each host
+    #[arg(long)]
+    pub within: Option<Algorithm>,
+    /// Where the buffers come from
+    #[arg(long, default_value = "heap", ignore_case = true)]
+    pub buffers: storage::Buffers,
+    /// Use one buffer as input and output of an all-reduce or a reduce
+    #[arg(long)]
+    pub in_place: bool,
+    /// Queue each call and wait for it, instead of making blocking calls
+    #[arg(long)]
+    pub queued: bool,
+    /// Overwrite the input before each timed call, as a program would. The time includes this
+    #[arg(long)]
+    pub rewrite: bool,
+    /// Also time each call separately, and report the 99th percentile
+    #[arg(long, requires = "json")]
+    pub tail: bool,
+    /// The number of timed calls for each size [default: enough for about 0.25 s]
+    #[arg(long, value_parser = clap::value_parser!(u64).range(1..))]
+    pub iterations: Option<u64>,
+    /// Print one JSON object for each size, instead of the table
+    #[arg(long)]
+    pub json: bool,
+}
+
+/// What is measured.
+#[derive(Clone, Copy)]
+pub struct Subject {
+    pub operation: Operation,
+    /// Whether it is a named barrier, which has no `Operation` of its own.
+    pub named: bool,
+}
+
+impl Subject {
+    pub fn name(self) -> &'static str {
+        if self.named { NAMED_BARRIER } else { self.operation.name() }
+    }
+}
+
+/// The names that the command accepts, and the operation for each.
+fn subjects() -> (Vec<&'static str>, Vec<Operation>) {
+    let others = [("send-receive", Operation::Send), (NAMED_BARRIER, Operation::Barrier)];
+    Operation::ALL.iter().map(|&operation| (operation.name(), operation)).chain(others).unzip()
+}
+
+fn parse_subject(text: &str) -> Result<Subject, String> {
+    let (names, operations) = subjects();
+    let name = parse_name(text, &names)?;
+    let index = names.iter().position(|&known| known == name).expect("it is one of them");
+    Ok(Subject { operation: operations[index], named: name == NAMED_BARRIER })
+}
+
+impl Arguments {
+    pub fn force_algorithm(&self, world: &Group) -> Group {
+        self.within.map_or_else(
+            || world.with_algorithm(self.algorithm),
+            |within| world.with_hierarchy(within, self.algorithm),
+        )
+    }
+
+    pub fn check(&self) -> allrail::Result<()> {
+        allrail_reduce::Kernel::new(self.dtype, self.op)?;
+        let in_place = [Operation::AllReduce, Operation::Reduce, Operation::Broadcast];
+        if self.in_place && !in_place.contains(&self.subject.operation) {
+            let name = self.subject.name();
+            return Err(Error::invalid(format!("{name} is not measured in place")));
+        }
+        let dtype = self.dtype;
+        let unit = self.dtype.size();
+        match self.sizes.iter().find(|&size| size % unit != 0) {
+            Some(size) => Err(Error::invalid(format!(
+                "the size {size} is no whole number of {dtype} elements, which have {unit} bytes"
+            ))),
+            None => Ok(()),
+        }
+    }
+}
