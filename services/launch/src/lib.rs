@@ -1,9 +1,10 @@
 //! Starts and supervises the ranks of one host.
 //!
-//! Each rank leads a process group of its own and has no controlling terminal, so a terminal's
-//! signals reach it once, through the launcher.
+//! Each rank leads its own process group and has no controlling terminal. A signal from the
+//! terminal therefore reaches each rank exactly once, forwarded by the launcher.
 
-mod family;
+mod descendants;
+mod job;
 mod lines;
 mod outcome;
 mod output;
@@ -14,35 +15,18 @@ mod spawn;
 mod supervisor;
 mod sys;
 
+pub use job::JobSpec;
 pub use outcome::{LaunchError, Outcome};
-pub use recovery::{MemberState, Recovery, member_name};
+pub use recovery::{JobState, Recovery, member_name};
 
-use std::ffi::OsString;
-
-/// A program to run as several ranks.
-#[derive(Clone, Debug)]
-pub struct JobSpec {
-    /// How many processes to start.
-    pub ranks: u32,
-    /// A path, or a name to look up in `PATH`.
-    pub program: OsString,
-    /// Its arguments.
-    pub args: Vec<OsString>,
-    /// Added to our environment. Each rank also gets `ALLRAIL_RANK`, `ALLRAIL_WORLD_SIZE`,
-    /// `RANK`, `WORLD_SIZE`, `LOCAL_RANK` and `LOCAL_WORLD_SIZE`.
-    pub env: Vec<(OsString, OsString)>,
-    /// Whether each line of output starts with `[rank] `.
-    pub prefix: bool,
-}
-
-/// Runs the job until its ranks, and every process that they started, have ended. It passes
-/// each rank that ends to `on_exit`.
+/// Runs the job until its ranks, and every process that they started, have ended. Calls `on_exit`
+/// with each rank that exits.
 ///
-/// After the first failure the other ranks have 2 s to exit, and then get SIGTERM. Whatever still
-/// lives 10 s after a terminating signal, or at a second Ctrl-C, is killed.
+/// After the first failure the other ranks have 2 s to exit, and then get SIGTERM. Any process that
+/// is still running 10 s after a terminating signal, or at a second Ctrl-C, is killed.
 ///
-/// This takes over the process, which should exit soon afterwards: it reaps every child, and the
-/// signals that it forwards do not get their default actions back.
+/// The calling process should exit soon afterwards. This function reaps all of its children, and
+/// does not restore the default actions of the signals that it forwards.
 pub fn run(job: &JobSpec, on_exit: impl Fn(u32) + 'static) -> Result<Outcome, LaunchError> {
     check(job)?;
     supervisor::run(job, Box::new(on_exit), None)

@@ -1,14 +1,15 @@
-//! Merging several streams of bytes into one, a line at a time.
+//! Merges several byte streams into one, a line at a time.
 
 use std::time::{Duration, Instant};
 
 /// A longer line is passed on in parts, and other ranks' lines may come between them.
 const LINE_LIMIT: usize = 1 << 20;
-/// How long an unfinished line is held where someone is likely to be watching it.
+/// How long an unfinished line is held back if it goes to a terminal, or is a progress bar.
 pub(crate) const SHORT_HOLD: Duration = Duration::from_millis(100);
-/// How long it is held on its way to a file or a pipe, where whole lines matter more.
+/// How long an unfinished line is held back if it goes to a file or a pipe, where whole lines
+/// matter more.
 pub(crate) const LONG_HOLD: Duration = Duration::from_millis(500);
-/// C's stdio writes to a pipe in blocks of this size, wherever in a line they end.
+/// C's stdio writes to a pipe in blocks of this size, even if a block ends within a line.
 const STDIO_BLOCK: usize = 4096;
 
 struct Stream {
@@ -20,7 +21,7 @@ struct Stream {
 pub(crate) struct Merger {
     streams: Vec<Stream>,
     hold: Duration,
-    /// The stream whose line the output is in the middle of, and its last byte.
+    /// If the output ends within a line: the stream that wrote that line, and the last byte.
     open: Option<(usize, u8)>,
     /// Merged bytes, for the caller to take.
     pub ready: Vec<u8>,
@@ -45,7 +46,8 @@ impl Merger {
         if stream.unfinished.len() > LINE_LIMIT {
             self.release(index);
         } else if bytes.len().is_multiple_of(STDIO_BLOCK) {
-            // Not a prompt: the rest of this line is in the rank's buffer, however long it takes.
+            // A full stdio block is not a prompt. The rest of the line is in the rank's buffer, so
+            // wait for it with no deadline.
             stream.due = None;
         } else if !rest.is_empty() {
             let due = now + if rest.contains(&b'\r') { SHORT_HOLD } else { self.hold };
@@ -53,7 +55,8 @@ impl Merger {
         }
     }
 
-    /// When the stream's unfinished line, a prompt or a progress bar, should be released.
+    /// The time at which to release the stream's unfinished line, such as a prompt or a progress
+    /// bar.
     pub fn due(&self, index: usize) -> Option<Instant> {
         self.streams[index].due
     }

@@ -1,6 +1,6 @@
 //! How a job ends.
 
-use crate::member_name;
+use crate::recovery::member_name;
 use allrail_types::MAX_WORLD_SIZE;
 use std::ffi::OsString;
 use std::os::unix::process::ExitStatusExt;
@@ -18,11 +18,13 @@ pub enum Outcome {
         rank: u32,
         /// How it ended.
         status: ExitStatus,
-        /// Whether it is a member of an elastic job, whose rank in that job is another number.
+        /// Whether the process is a member of an elastic job. Its rank in that job may then differ
+        /// from `rank`.
         is_member: bool,
     },
-    /// An elastic job's coordinator has given up, and has said why.
-    Uncoordinated,
+    /// An elastic job's coordinator has exited with an error, which it has printed, or could not be
+    /// restarted.
+    CoordinatorFailed,
     /// The launcher was told to stop before any rank had failed.
     Interrupted {
         /// The first terminating signal that it got.
@@ -35,7 +37,7 @@ impl Outcome {
     pub fn exit_code(&self) -> u8 {
         let code = match *self {
             Self::Success => Some(0),
-            Self::Uncoordinated => None,
+            Self::CoordinatorFailed => None,
             Self::Failed { status, .. } => status.code().or(status.signal().map(|n| n + 128)),
             Self::Interrupted { signal } => signal.checked_add(128),
         };
@@ -47,7 +49,7 @@ impl fmt::Display for Outcome {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match *self {
             Self::Success => f.write_str("every rank succeeded"),
-            Self::Uncoordinated => f.write_str("the coordinator has failed"),
+            Self::CoordinatorFailed => f.write_str("the coordinator has failed"),
             Self::Interrupted { signal } => write!(f, "interrupted by {}", name(signal)),
             Self::Failed { rank, status, is_member } => {
                 let who = if is_member { member_name(rank) } else { format!("rank {rank}") };
@@ -66,7 +68,7 @@ fn name(signal: i32) -> String {
         .map_or_else(|| format!("signal {signal}"), str::to_owned)
 }
 
-/// Why a job could not run. None of its processes is left.
+/// Why a job could not run. None of its processes is still running.
 #[derive(Debug, thiserror::Error)]
 pub enum LaunchError {
     /// The number of ranks is out of range.
@@ -77,10 +79,10 @@ pub enum LaunchError {
     Start {
         /// The job's program.
         program: OsString,
-        /// What the operating system said.
+        /// The operating system's error.
         cause: io::Error,
     },
-    /// The operating system refused the launcher something that it needs.
+    /// A system call that the launcher needs has failed.
     #[error("cannot supervise the ranks: {0}")]
     System(io::Error),
 }

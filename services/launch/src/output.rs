@@ -1,6 +1,6 @@
-//! The threads that copy the ranks' output to ours.
+//! The threads that copy the ranks' output to the launcher's stdout and stderr.
 //!
-//! They may block on a slow reader, which in turn blocks the ranks but never the supervisor.
+//! A slow reader blocks these threads and then the ranks, but never the supervisor.
 
 use crate::lines::{LONG_HOLD, Merger, SHORT_HOLD};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -14,14 +14,14 @@ use std::time::Instant;
 const READ_BYTES: usize = 64 << 10;
 
 pub(crate) struct Output {
-    /// Closed to tell the threads that no more is coming.
+    /// Dropped to tell the threads that no more output will come.
     running: Option<PipeWriter>,
-    /// Reaches its end when every thread has.
+    /// Reaches end of file when all threads have exited.
     done: PipeReader,
 }
 
 impl Output {
-    /// Takes each rank's pipes, for output and for errors.
+    /// Starts the threads. `pipes` has each rank's stdout and stderr.
     pub fn start(pipes: Vec<[PipeReader; 2]>, prefix: bool) -> io::Result<Self> {
         let mut out = Vec::new();
         let mut err = Vec::new();
@@ -31,28 +31,28 @@ impl Output {
             err.push((prefix, OwnedFd::from(errors)));
         }
         // Two threads that wrote to one file would mix their lines.
-        let pumps = if same_file(stdout(), stderr()) {
+        let copiers = if same_file(stdout(), stderr()) {
             out.append(&mut err);
-            vec![Pump::new(stdout(), out, true)]
+            vec![Copier::new(stdout(), out, true)]
         } else {
-            vec![Pump::new(stdout(), out, prefix), Pump::new(stderr(), err, true)]
+            vec![Copier::new(stdout(), out, prefix), Copier::new(stderr(), err, true)]
         };
         let (finished, running) = io::pipe()?;
         let (done, busy) = io::pipe()?;
-        for pump in pumps {
+        for copier in copiers {
             let finished = finished.try_clone()?;
             let busy = busy.try_clone()?;
             std::thread::Builder::new().name("allrail-output".into()).spawn(move || {
-                // If our reader has gone, the pipes close, and the ranks learn of it as they
-                // would in a plain pipeline.
-                let _ = pump.run(&finished);
+                // If the reader of the launcher's output has gone, this closes the ranks' pipes.
+                // The ranks then get SIGPIPE, as they would in a shell pipeline.
+                let _ = copier.run(&finished);
                 drop(busy);
             })?;
         }
         Ok(Self { running: Some(running), done })
     }
 
-    /// Has the threads copy what the pipes hold now, and end.
+    /// Tells the threads to copy what the pipes hold now, and then to exit.
     pub fn finish(&mut self) {
         self.running = None;
     }
@@ -72,20 +72,22 @@ fn same_file(a: BorrowedFd, b: BorrowedFd) -> bool {
     id(a) == id(b)
 }
 
-/// Nobody reads our output any more.
+/// The reader of the launcher's output has closed its end.
 struct Closed;
 
-struct Pump {
+/// Copies lines from the ranks' pipes to one of the launcher's outputs.
+struct Copier {
     sink: BorrowedFd<'static>,
     /// The pipes that are still open, each with its stream's index in the merger.
     pipes: Vec<(usize, OwnedFd)>,
     merger: Merger,
-    /// Off for bare stdout, whose bytes may be data.
+    /// Whether to add a newline to an unfinished last line. False for stdout without prefixes,
+    /// which may be binary data.
     ends_last_line: bool,
     warned: bool,
 }
 
-impl Pump {
+impl Copier {
     fn new(sink: BorrowedFd<'static>, pipes: Vec<(String, OwnedFd)>, ends_last_line: bool) -> Self {
         let (prefixes, pipes): (Vec<_>, Vec<_>) = pipes.into_iter().unzip();
         let merger = Merger::new(prefixes, if sink.is_terminal() { SHORT_HOLD } else { LONG_HOLD });
@@ -117,7 +119,8 @@ impl Pump {
                 self.write()?;
             }
         }
-        // Not to the end of each pipe, which a process beyond our reach may be holding open.
+        // Read only what each pipe holds now. A process that the launcher cannot kill may keep the
+        // pipe open.
         for (index, pipe) in std::mem::take(&mut self.pipes) {
             buffer.resize(rustix::io::ioctl_fionread(&pipe).unwrap_or(0) as usize, 0);
             let count = rustix::io::read(&pipe, &mut buffer).unwrap_or(0);
@@ -131,7 +134,8 @@ impl Pump {
         self.write()
     }
 
-    /// Waits for input or for a line to fall due. Says which pipes can be read, until `finished`.
+    /// Waits for input, or until an unfinished line is due. Returns which pipes can be read, or
+    /// `None` once `finished` is closed.
     fn wait(&self, finished: &PipeReader) -> Option<Vec<bool>> {
         let fds = self.pipes.iter().map(|(_, pipe)| pipe.as_fd()).chain([finished.as_fd()]);
         let mut fds: Vec<_> = fds.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN)).collect();
@@ -153,7 +157,7 @@ impl Pump {
                     let _ = poll(&mut [PollFd::new(&self.sink, PollFlags::OUT)], None);
                 }
                 Err(Errno::PIPE | Errno::CONNRESET) => return Err(Closed),
-                // A full disk or a lost terminal should not cost the job.
+                // A full disk or a lost terminal should not end the job.
                 failed => {
                     if !std::mem::replace(&mut self.warned, true) {
                         let cause = failed.err().unwrap_or(Errno::IO);

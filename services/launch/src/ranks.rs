@@ -1,6 +1,6 @@
 //! The ranks' processes, and the order in which they exit.
 
-use crate::sys::Tether;
+use crate::sys::GroupKillGuard;
 use rustix::event::{Timespec, epoll};
 use rustix::process::{self, Pid, PidfdFlags, WaitOptions};
 use std::collections::HashMap;
@@ -10,15 +10,16 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 
 pub(crate) struct Ranks {
-    /// Ranks that have not been reaped, so that their pids cannot name anything else.
+    /// The ranks that have not been reaped. Their pids cannot have been reused.
     live: HashMap<Pid, u32>,
-    tethers: Vec<Tether>,
-    /// `wait` lists children by age, but epoll lists their pidfds as they became ready.
+    kill_guards: Vec<GroupKillGuard>,
+    /// An epoll set of the pidfds. It lists ranks in the order in which they exited, whereas `wait`
+    /// lists them in the order in which they started.
     exits: OwnedFd,
     pidfds: Vec<OwnedFd>,
-    /// Each rank's place in that list.
-    places: HashMap<u64, usize>,
-    /// The other children that were reaped last.
+    /// Each rank's position in the order of exits.
+    exit_order: HashMap<u64, usize>,
+    /// The children other than ranks that the last call of [`Self::reap`] reaped.
     pub others: Vec<(Pid, ExitStatus)>,
 }
 
@@ -26,18 +27,19 @@ impl Ranks {
     pub fn new() -> io::Result<Self> {
         Ok(Self {
             live: HashMap::new(),
-            tethers: Vec::new(),
+            kill_guards: Vec::new(),
             exits: epoll::create(epoll::CreateFlags::CLOEXEC)?,
             pidfds: Vec::new(),
-            places: HashMap::new(),
+            exit_order: HashMap::new(),
             others: Vec::new(),
         })
     }
 
-    /// Some sandboxes have neither tethers nor pidfds, and a job runs well enough without them.
+    /// Ignores a failure to make the guard or the pidfd. Some sandboxes support neither, and a job
+    /// can run without them.
     pub fn add(&mut self, rank: u32, pid: Pid) {
         self.live.insert(pid, rank);
-        self.tethers.extend(Tether::new(pid));
+        self.kill_guards.extend(GroupKillGuard::new(pid));
         if let Ok(pidfd) = process::pidfd_open(pid, PidfdFlags::empty()) {
             let once = epoll::EventFlags::IN | epoll::EventFlags::ONESHOT;
             let _ = epoll::add(&self.exits, &pidfd, epoll::EventData::new_u64(rank.into()), once);
@@ -70,9 +72,11 @@ impl Ranks {
         let buffer = rustix::buffer::spare_capacity(&mut events);
         let _ = epoll::wait(&self.exits, buffer, Some(&Timespec::default()));
         for event in events {
-            self.places.insert(event.data.u64(), self.places.len());
+            self.exit_order.insert(event.data.u64(), self.exit_order.len());
         }
-        ended.sort_by_key(|&(rank, _)| self.places.get(&rank.into()).map_or(usize::MAX, |&at| at));
+        ended.sort_by_key(|&(rank, _)| {
+            self.exit_order.get(&rank.into()).map_or(usize::MAX, |&at| at)
+        });
         ended
     }
 }

@@ -9,54 +9,55 @@ pub fn member_name(rank: u32) -> String {
 
 /// How an elastic job is kept going.
 pub struct Recovery {
-    /// How often in all a rank that fails is started again.
+    /// How many restarts of failed ranks are left, for all ranks together.
     pub restarts: u32,
     /// With fewer ranks than this left, the job has failed.
     pub min_ranks: u32,
-    /// The command of its coordinator, which outlives the ranks and is started again if it is killed.
+    /// The coordinator's command line. The coordinator outlives the ranks, and is restarted if it
+    /// is killed.
     pub coordinator: Vec<OsString>,
-    /// Tells how the job stands for the rank with this number.
-    pub member_state: Box<dyn Fn(u32) -> MemberState>,
+    /// Returns the job's state, from the point of view of the given rank.
+    pub job_state: Box<dyn Fn(u32) -> JobState>,
 }
 
-/// How an elastic job stands for one of its ranks.
+/// The state of an elastic job, from the point of view of one rank.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum MemberState {
-    /// It goes on.
+pub enum JobState {
+    /// The job is still running.
     Running,
-    /// It has ended, and whatever the rank did since is its own.
-    Over,
-    /// It has finished without that rank, which is refused if it comes now.
-    Missed,
+    /// The job has ended. If the rank fails now, it is not restarted, and its failure is reported.
+    Ended,
+    /// The job has finished without this rank. The coordinator refuses the rank if it joins now.
+    FinishedWithoutRank,
 }
 
-/// What follows from one rank's failure.
+/// What the launcher does when a rank fails.
 pub(crate) enum Response {
     Restart,
-    /// The job goes on without it.
-    Carry,
-    /// The job has finished already, and it only came too late.
+    /// The job continues without the rank.
+    Continue,
+    /// The job has already finished, and the rank failed only because it came too late.
     Ignore,
     Fail,
 }
 
 impl Recovery {
-    /// Whether the job has finished without any of these ranks.
-    pub(crate) fn has_missed(&self, mut ranks: impl Iterator<Item = u32>) -> bool {
-        ranks.all(|rank| (self.member_state)(rank) == MemberState::Missed)
+    /// Whether the job has finished, and none of `ranks` took its last step.
+    pub(crate) fn has_finished_without(&self, mut ranks: impl Iterator<Item = u32>) -> bool {
+        ranks.all(|rank| (self.job_state)(rank) == JobState::FinishedWithoutRank)
     }
 
-    /// `left` ranks are still running.
+    /// Decides what to do about a failure of `rank`. `left` other ranks are still running.
     pub(crate) fn respond(&mut self, rank: u32, left: usize) -> Response {
-        match (self.member_state)(rank) {
-            MemberState::Missed => Response::Ignore,
-            MemberState::Over => Response::Fail,
-            MemberState::Running if self.restarts > 0 => {
+        match (self.job_state)(rank) {
+            JobState::FinishedWithoutRank => Response::Ignore,
+            JobState::Ended => Response::Fail,
+            JobState::Running if self.restarts > 0 => {
                 self.restarts -= 1;
                 Response::Restart
             }
-            MemberState::Running if left >= self.min_ranks as usize => Response::Carry,
-            MemberState::Running => Response::Fail,
+            JobState::Running if left >= self.min_ranks as usize => Response::Continue,
+            JobState::Running => Response::Fail,
         }
     }
 }

@@ -1,6 +1,8 @@
-//! Starting one rank, or the coordinator.
+//! Starts one rank, or the coordinator.
 
-use crate::{JobSpec, member_name, sys};
+use crate::job::JobSpec;
+use crate::recovery::member_name;
+use crate::sys;
 use rustix::process::{self, Pid, Resource, Rlimit};
 use std::ffi::OsString;
 use std::fs::File;
@@ -14,20 +16,20 @@ pub(crate) struct Spawner {
     job: JobSpec,
     is_elastic: bool,
     terminal: Option<File>,
-    /// The limit on open files that we were given, and that the ranks get.
+    /// The launcher's original limit on open files, which the ranks get.
     files: Rlimit,
 }
 
 impl Spawner {
     pub fn new(job: &JobSpec, is_elastic: bool) -> Self {
-        // Each rank costs us five descriptors, and the usual soft limit is 1,024.
+        // The launcher needs five descriptors for each rank, and the usual soft limit is 1,024.
         let files = process::getrlimit(Resource::Nofile);
         let _ = process::setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files });
         let terminal = File::options().read(true).custom_flags(libc::O_NONBLOCK).open("/dev/tty");
         Self { job: job.clone(), is_elastic, terminal: terminal.ok(), files }
     }
 
-    /// `pipes` get its output and its errors.
+    /// Starts a rank, with `pipes` as its stdout and stderr.
     pub fn spawn(&self, rank: u32, pipes: &[PipeWriter; 2]) -> io::Result<Pid> {
         let job = &self.job;
         let reads = rank == 0 && !in_background();
@@ -69,7 +71,7 @@ impl Spawner {
     }
 }
 
-/// Whether stdin is a terminal whose input is meant for another job.
+/// Whether stdin is a terminal, and the launcher is not in its foreground process group.
 fn in_background() -> bool {
     rustix::termios::tcgetpgrp(io::stdin()).is_ok_and(|group| group != process::getpgrp())
 }

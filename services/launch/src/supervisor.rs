@@ -1,30 +1,35 @@
-//! A job's life, from its first rank's start to its last byte of output.
+//! Supervises a job, from the start of its first rank to its last byte of output.
 
-use crate::family::{Family, Target};
+use crate::descendants::{Descendants, Target};
+use crate::job::JobSpec;
+use crate::outcome::{LaunchError, Outcome};
 use crate::output::Output;
 use crate::ranks::Ranks;
-use crate::recovery::Response;
+use crate::recovery::{Recovery, Response};
 use crate::signals::Signals;
 use crate::spawn::Spawner;
-use crate::{JobSpec, LaunchError, Outcome, Recovery, sys};
+use crate::sys;
 use rustix::process::{Pid, Signal};
 use std::collections::HashSet;
 use std::io::{self, PipeWriter, Write};
 use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 
-/// Failures this close count as one event: a dying rank's peers can be gone before it is.
-const TOGETHER: Duration = Duration::from_millis(100);
-/// After a failure or an interruption, the time to report and exit before we send SIGTERM.
-const REPORT: Duration = Duration::from_secs(2);
-/// After success, the time for what the ranks left behind, such as a `tee`, to end by itself.
-const LINGER: Duration = Duration::from_millis(250);
-/// From a terminating signal to SIGKILL.
-const GRACE: Duration = Duration::from_secs(10);
-/// From SIGKILL to giving up on a process that is stuck in the kernel, or not ours to kill.
-const ABANDON: Duration = Duration::from_secs(10);
-/// No signal announces an adopted orphan, so a job that is ending looks this often.
-const TICK: Duration = Duration::from_millis(50);
+/// Failures within this time count as one event, since the peers of a dying rank may exit before it
+/// does.
+const SIMULTANEOUS: Duration = Duration::from_millis(100);
+/// After a failure or an interruption, how long processes have to report and exit before they get
+/// SIGTERM.
+const EXIT_GRACE: Duration = Duration::from_secs(2);
+/// After success, how long leftover processes, such as a `tee`, have to exit by themselves.
+const LEFTOVER_GRACE: Duration = Duration::from_millis(250);
+/// The time from a terminating signal to SIGKILL.
+const KILL_GRACE: Duration = Duration::from_secs(10);
+/// How long to wait after SIGKILL. A process may be stuck in the kernel, or the launcher may lack
+/// permission to kill it.
+const KILL_TIMEOUT: Duration = Duration::from_secs(10);
+/// How often to look for adopted orphans while a job is ending. No signal announces them.
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 pub(crate) fn run(
     job: &JobSpec,
@@ -34,9 +39,9 @@ pub(crate) fn run(
     let mut supervisor = Supervisor::new(job, observer, recovery).map_err(LaunchError::System)?;
     let output = supervisor.start(job);
     if output.is_err() {
-        supervisor.kill_at.advance_to(Duration::ZERO);
+        supervisor.kill_at.no_later_than(Duration::ZERO);
     }
-    supervisor.outlive_processes();
+    supervisor.wait_for_processes();
     supervisor.flush(output?);
     Ok(supervisor.outcome)
 }
@@ -46,7 +51,7 @@ pub(crate) fn run(
 struct Deadline(Option<Duration>);
 
 impl Deadline {
-    fn advance_to(&mut self, time: Duration) {
+    fn no_later_than(&mut self, time: Duration) {
         self.0 = Some(self.0.map_or(time, |old| old.min(time)));
     }
 
@@ -59,22 +64,23 @@ struct Supervisor {
     observer: Box<dyn Fn(u32)>,
     spawner: Spawner,
     recovery: Option<Recovery>,
-    /// An elastic job's, and by rank the pipes that each successor gets too.
+    /// The coordinator of an elastic job.
     coordinator: Option<Pid>,
+    /// In an elastic job, each rank's stdout and stderr. A restarted rank reuses them.
     pipes: Vec<[PipeWriter; 2]>,
     signals: Signals,
-    family: Family,
+    descendants: Descendants,
     ranks: Ranks,
     outcome: Outcome,
     started: Instant,
     suspended: Duration,
     interrupted: bool,
-    /// From here on, a failure is an effect of the outcome and not its cause.
-    settled_at: Deadline,
+    /// After this time, further failures do not change the outcome. They count as its effects.
+    outcome_final_at: Deadline,
     terminate_at: Deadline,
     kill_at: Deadline,
     abandon_at: Deadline,
-    /// Whatever has had its SIGTERM.
+    /// The targets that have been sent SIGTERM.
     terminated: HashSet<Target>,
 }
 
@@ -91,13 +97,13 @@ impl Supervisor {
             coordinator: None,
             pipes: Vec::new(),
             signals: Signals::catch()?,
-            family: Family::adopt_orphans()?,
+            descendants: Descendants::adopt_orphans()?,
             ranks: Ranks::new()?,
             outcome: Outcome::Success,
             started: Instant::now(),
             suspended: Duration::ZERO,
             interrupted: false,
-            settled_at: Deadline::default(),
+            outcome_final_at: Deadline::default(),
             terminate_at: Deadline::default(),
             kill_at: Deadline::default(),
             abandon_at: Deadline::default(),
@@ -105,7 +111,7 @@ impl Supervisor {
         })
     }
 
-    /// A clock that stands still between Ctrl-Z and `fg`, as the ranks do.
+    /// The supervisor's clock. Like the ranks, it stops between Ctrl-Z and `fg`.
     fn now(&self) -> Duration {
         self.started.elapsed().saturating_sub(self.suspended)
     }
@@ -131,7 +137,7 @@ impl Supervisor {
 
     fn adopt(&mut self, rank: u32, pid: Pid) {
         self.ranks.add(rank, pid);
-        self.family.add_rank(pid);
+        self.descendants.add_rank(pid);
     }
 
     fn start_coordinator(&mut self) -> io::Result<()> {
@@ -140,7 +146,8 @@ impl Supervisor {
         Ok(())
     }
 
-    /// It exits with an error only for what a successor would find too.
+    /// Restarts the coordinator if it has ended while ranks need it. If it exited with an error,
+    /// the job fails, since a new coordinator would get the same error.
     fn watch_coordinator(&mut self) {
         let ended = self.ranks.others.iter().find(|(pid, _)| Some(*pid) == self.coordinator);
         let Some(&(_, status)) = ended else { return };
@@ -149,13 +156,13 @@ impl Supervisor {
         if is_needed
             && (status.code().is_some_and(|code| code != 0) || self.start_coordinator().is_err())
         {
-            self.outcome = Outcome::Uncoordinated;
-            self.settled_at.advance_to(self.now());
-            self.kill_at.advance_to(self.now());
+            self.outcome = Outcome::CoordinatorFailed;
+            self.outcome_final_at.no_later_than(self.now());
+            self.kill_at.no_later_than(self.now());
         }
     }
 
-    /// Whether an elastic job is none the worse for this failure.
+    /// Handles a rank's failure in an elastic job. Returns false if the failure must end the job.
     fn recovers(&mut self, rank: u32, status: ExitStatus) -> bool {
         let Some(recovery) = self.recovery.as_mut().filter(|_| self.outcome == Outcome::Success)
         else {
@@ -163,10 +170,10 @@ impl Supervisor {
         };
         let response = recovery.respond(rank, self.ranks.live().len());
         let restarts = recovery.restarts;
-        let sequel = match response {
+        let consequence = match response {
             Response::Fail => return false,
             Response::Ignore => return true,
-            Response::Carry => "no restart is left".into(),
+            Response::Continue => "no restart is left".into(),
             Response::Restart => match self.spawner.spawn(rank, &self.pipes[rank as usize]) {
                 Ok(pid) => {
                     self.adopt(rank, pid);
@@ -175,16 +182,17 @@ impl Supervisor {
                 Err(cause) => format!("it cannot be started again: {cause}"),
             },
         };
-        // Through the rank's own pipe, which keeps the line in its place and whole.
+        // Write to the rank's own stderr, so that the line stays whole and in order.
         let failure = Outcome::Failed { rank, status, is_member: true };
-        let line = format!("allrail: {failure}; {sequel}\n");
+        let line = format!("allrail: {failure}; {consequence}\n");
         let mut pipe = self.pipes[rank as usize][1].try_clone();
         let _ = std::thread::Builder::new()
             .spawn(move || pipe.as_mut().map(|pipe| pipe.write_all(line.as_bytes())).is_ok());
         true
     }
 
-    fn outlive_processes(&mut self) {
+    /// Handles exits and signals until all of the job's processes have ended.
+    fn wait_for_processes(&mut self) {
         loop {
             for (rank, status) in self.ranks.reap() {
                 self.on_exit(rank, status);
@@ -193,12 +201,13 @@ impl Supervisor {
             let now = self.now();
             let ranks_gone = self.ranks.live().len() == 0;
             if ranks_gone {
-                let time = if self.outcome == Outcome::Success { LINGER } else { REPORT };
-                self.terminate_at.advance_to(now + time);
+                let time =
+                    if self.outcome == Outcome::Success { LEFTOVER_GRACE } else { EXIT_GRACE };
+                self.terminate_at.no_later_than(now + time);
             }
             if ranks_gone || self.terminate_at.passed(now) || self.kill_at.passed(now) {
-                let mut targets = self.family.children();
-                // Ranks that are told to leave need it for that.
+                let mut targets = self.descendants.children();
+                // Spare the coordinator while ranks run, since they need it to leave the job.
                 targets.retain(|&target| {
                     ranks_gone || Some(target) != self.coordinator.map(Target::Group)
                 });
@@ -209,20 +218,21 @@ impl Supervisor {
                 self.escalate(targets, now);
             }
             let ending = self.terminate_at.0.or(self.kill_at.0).is_some();
-            for signal in self.signals.wait(None, ending.then_some(TICK)) {
+            for signal in self.signals.wait(None, ending.then_some(POLL_INTERVAL)) {
                 self.on_signal(signal);
             }
         }
     }
 
+    /// Sends SIGTERM or SIGKILL to `targets`, if its deadline has passed.
     fn escalate(&mut self, targets: HashSet<Target>, now: Duration) {
         if self.kill_at.passed(now) {
-            self.abandon_at.advance_to(now + ABANDON);
+            self.abandon_at.no_later_than(now + KILL_TIMEOUT);
             // A rank may have left the group that it led.
             let ranks = self.ranks.live().map(Target::Process);
             targets.into_iter().chain(ranks).for_each(|target| target.send(Signal::KILL));
         } else if self.terminate_at.passed(now) {
-            self.kill_at.advance_to(now + GRACE);
+            self.kill_at.no_later_than(now + KILL_GRACE);
             for target in targets.into_iter().filter(|&target| self.terminated.insert(target)) {
                 target.send(Signal::TERM);
                 target.send(Signal::CONT);
@@ -230,16 +240,18 @@ impl Supervisor {
         }
     }
 
-    /// Waits for our output's reader for as long as it takes, unless we were told to stop.
+    /// Waits until all output has been written. The wait has a limit only after an interruption.
     fn flush(&mut self, mut output: Output) {
         output.finish();
         let mut give_up_at = Deadline::default();
         while !output.is_done() && !give_up_at.passed(self.now()) {
-            for signal in self.signals.wait(Some(output.done()), self.interrupted.then_some(TICK)) {
+            for signal in
+                self.signals.wait(Some(output.done()), self.interrupted.then_some(POLL_INTERVAL))
+            {
                 self.on_signal(signal);
             }
             if self.interrupted {
-                give_up_at.advance_to(self.now() + REPORT);
+                give_up_at.no_later_than(self.now() + EXIT_GRACE);
             }
         }
     }
@@ -248,32 +260,34 @@ impl Supervisor {
         (self.observer)(rank);
         let now = self.now();
         // A rank that was dropped for being frozen or hung would never end by itself.
-        if self.recovery.as_ref().is_some_and(|job| job.has_missed(self.ranks.numbers())) {
-            self.terminate_at.advance_to(now + GRACE);
+        if self.recovery.as_ref().is_some_and(|job| job.has_finished_without(self.ranks.numbers()))
+        {
+            self.terminate_at.no_later_than(now + KILL_GRACE);
         }
-        if status.success() || self.settled_at.passed(now) || self.recovers(rank, status) {
+        if status.success() || self.outcome_final_at.passed(now) || self.recovers(rank, status) {
             return;
         }
         if let Outcome::Failed { status: first, .. } = self.outcome
-            && suspicion(first) >= suspicion(status)
+            && blame_priority(first) >= blame_priority(status)
         {
             return;
         }
         self.outcome = Outcome::Failed { rank, status, is_member: self.recovery.is_some() };
-        self.settled_at.advance_to(now + TOGETHER);
-        self.terminate_at.advance_to(now + REPORT);
+        self.outcome_final_at.no_later_than(now + SIMULTANEOUS);
+        self.terminate_at.no_later_than(now + EXIT_GRACE);
     }
 
     fn on_signal(&mut self, signal: Signal) {
         match signal {
             Signal::CHILD => {}
-            // These would kill a rank's helpers, which do not expect them.
+            // Send these only to the ranks. They would kill child processes that do not expect
+            // them.
             Signal::USR1 | Signal::USR2 => {
                 self.ranks.live().for_each(|pid| Target::Process(pid).send(signal));
             }
             Signal::TSTP => {
                 let since = Instant::now();
-                // A coordinator that ran on would drop the ranks for their silence.
+                // Stop the coordinator too, or it would drop the ranks for missing heartbeats.
                 let coordinator = self.coordinator.map(Target::Group);
                 coordinator.inspect(|target| target.send(Signal::STOP));
                 self.signal_groups(Signal::STOP);
@@ -282,7 +296,7 @@ impl Supervisor {
                 coordinator.inspect(|target| target.send(Signal::CONT));
                 self.suspended += since.elapsed();
             }
-            Signal::INT if self.interrupted => self.kill_at.advance_to(self.now()),
+            Signal::INT if self.interrupted => self.kill_at.no_later_than(self.now()),
             _ => self.interrupt(signal),
         }
     }
@@ -292,8 +306,8 @@ impl Supervisor {
             self.outcome = Outcome::Interrupted { signal: signal.as_raw() };
         }
         self.interrupted = true;
-        self.settled_at.advance_to(self.now());
-        self.kill_at.advance_to(self.now() + GRACE);
+        self.outcome_final_at.no_later_than(self.now());
+        self.kill_at.no_later_than(self.now() + KILL_GRACE);
         self.signal_groups(signal);
         // A stopped rank acts on a signal only once it is continued.
         self.signal_groups(Signal::CONT);
@@ -307,8 +321,9 @@ impl Supervisor {
     }
 }
 
-/// How likely a failure is to have caused those around it. A rank that loses a peer exits with 1.
-fn suspicion(status: ExitStatus) -> u8 {
+/// How likely a failure is to be the cause of simultaneous failures. Exit code 1 ranks lowest,
+/// since a rank that loses a peer exits with it.
+fn blame_priority(status: ExitStatus) -> u8 {
     match status.code() {
         Some(1) => 0,
         Some(_) => 1,

@@ -14,7 +14,8 @@ use std::{mem, ptr};
 /// From `<asm-generic/fcntl.h>`; the libc crate lacks it.
 const F_SETSIG: c_int = 10;
 
-/// Makes the child leave `terminal`, restore its limit on open files, and die with this thread.
+/// Makes the child detach from `terminal`, restore its limit on open files, and die when this
+/// thread exits.
 pub(crate) fn prepare_child(command: &mut Command, terminal: Option<RawFd>, files: Rlimit) {
     let launcher = process::getpid();
     let prepare = move || {
@@ -22,9 +23,10 @@ pub(crate) fn prepare_child(command: &mut Command, terminal: Option<RawFd>, file
         if process::getppid() != Some(launcher) {
             return Err(rustix::io::Errno::SRCH.into());
         }
-        // A terminal stops the background groups that read it, but only those that it controls.
-        // `setsid` would do too, but can put each rank in a scheduler group of its own, and then
-        // a rank that yields does not make way for the one that it waits for.
+        // A terminal stops a background group that reads from it, but only if it is the group's
+        // controlling terminal. `setsid` would also detach the rank, but can put it in a scheduler
+        // group of its own. A rank that yields would then not give the core to the rank that it
+        // waits for.
         if let Some(terminal) = terminal {
             // SAFETY: this request takes no argument and touches no memory.
             unsafe { libc::ioctl(terminal, libc::TIOCNOTTY) };
@@ -36,16 +38,16 @@ pub(crate) fn prepare_child(command: &mut Command, terminal: Option<RawFd>, file
     unsafe { command.pre_exec(prepare) };
 }
 
-/// Has the kernel kill a process group when this is closed, even by the launcher's own death.
+/// Makes the kernel kill a process group when this is dropped, or when the launcher dies.
 ///
-/// Closing one end of a pipe sends an I/O signal to the owner of the other. Here the signal is
-/// SIGKILL and the group owns both ends, since either may close first. The kernel remembers the
-/// group and not its number, so a group that later gets the same number is safe.
-pub(crate) struct Tether {
+/// Closing one end of a pipe sends an I/O signal to the owner of the other end. Here the signal is
+/// SIGKILL. The group owns both ends, since either may close first. The kernel refers to the group
+/// itself and not to its id, so a later group with the same id is safe.
+pub(crate) struct GroupKillGuard {
     _ends: (PipeReader, PipeWriter),
 }
 
-impl Tether {
+impl GroupKillGuard {
     pub fn new(group: Pid) -> io::Result<Self> {
         let ends = io::pipe()?;
         for end in [ends.0.as_fd(), ends.1.as_fd()] {
@@ -84,8 +86,8 @@ pub(crate) fn unblock(signals: &[c_int]) {
     }
 }
 
-/// Takes SIGTSTP's default action, and returns once continued. Unlike SIGSTOP, that does nothing
-/// where no shell is there to continue us.
+/// Stops this process with SIGTSTP's default action, and returns once it is continued. Unlike
+/// SIGSTOP, SIGTSTP does nothing if there is no shell to continue the process.
 pub(crate) fn suspend() {
     // SAFETY: zeroes are the default action, and the handler is put back just as it was.
     unsafe {

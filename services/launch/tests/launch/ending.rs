@@ -37,7 +37,8 @@ fn after_a_failure_the_others_are_terminated_and_then_killed() {
     assert!(ranks.into_iter().all(is_dead));
 }
 
-/// Lets the ranks end in this order while the launcher is stopped, so that it sees all at once.
+/// Makes the ranks exit in `order` while the launcher is stopped, so that it sees all exits at
+/// once.
 fn end_together(script: &str, order: [usize; 3]) -> (i32, String) {
     let mut job = Launcher::new(3, &format!("ready; echo up; await go$RANK; {script}")).start();
     let ranks = job.ranks::<3>();

@@ -8,19 +8,20 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 use tempfile::TempDir;
 
-/// Functions for scripts. They keep the ranks' pids in files, for tests to wait on and signal.
+/// Shell functions for the scripts. They write pids to files, so that tests can wait for the
+/// processes and signal them.
 const PRELUDE: &str = r#"
     note() { echo "$2" > "$1.tmp"; mv "$1.tmp" "$1"; }
     ready() { note "rank$RANK" $$; }
     await() { until [ -e "$1" ]; do sleep 0.01; done; }
 "#;
 
-/// Not a test: the launcher's `main`, when a test runs it.
+/// The launcher's `main`. It does nothing unless another test starts it with `TEST_SCRIPT` set.
 #[test]
 fn launcher() {
     let Ok(script) = std::env::var("TEST_SCRIPT") else { return };
     let variable = |name| std::env::var(name).unwrap();
-    // Until now, stdout took the test framework's banner.
+    // Redirect stdout only now, so that the file does not get the test framework's banner.
     let stdout = File::options().append(true).open(variable("TEST_STDOUT")).unwrap();
     rustix::stdio::dup2_stdout(stdout).unwrap();
     let job = JobSpec {
@@ -113,7 +114,7 @@ impl Launcher {
         File::create(self.dir.path().join(name)).unwrap();
     }
 
-    /// Waits for a pid that a script notes.
+    /// Waits until a script has written a pid with `note`, and returns the pid.
     pub fn noted(&self, name: &str) -> Pid {
         until(name, || !self.bytes(name).is_empty());
         Pid::from_raw(self.text(name).trim().parse().unwrap()).unwrap()

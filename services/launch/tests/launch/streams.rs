@@ -1,4 +1,4 @@
-//! What ranks are given, and what becomes of their output.
+//! The ranks' environment, input and output.
 
 use crate::harness::{Launcher, until};
 use rustix::fs::{CWD, Mode};

@@ -1,14 +1,14 @@
-//! Finding the processes that the ranks leave behind.
+//! Finds the processes that the ranks leave behind.
 //!
-//! The launcher is a subreaper: whatever a rank started becomes our child once its parent is gone.
-//! A child's pid stays its own until we reap it, so ending a job one generation at a time cannot
-//! hit a stranger.
+//! The launcher is a subreaper: a process that a rank started becomes the launcher's child when its
+//! parent exits. A child's pid is not reused until the launcher reaps it. The launcher ends a job
+//! one generation of children at a time, so it never signals an unrelated process.
 
 use rustix::process::{self, Pid, Signal, WaitId, WaitIdOptions};
 use std::collections::HashSet;
 use std::{fs, io};
 
-/// Something of the job's that can be signalled.
+/// A process or a process group of the job, to which a signal can be sent.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Target {
     Process(Pid),
@@ -16,7 +16,7 @@ pub(crate) enum Target {
 }
 
 impl Target {
-    /// A target that has just ended, or that we may not signal, is no reason to spare the others.
+    /// Ignores errors: a target may have just exited, or the launcher may lack permission.
     pub fn send(self, signal: Signal) {
         let _ = match self {
             Self::Process(pid) => process::kill_process(pid, signal),
@@ -25,20 +25,21 @@ impl Target {
     }
 }
 
-pub(crate) struct Family {
-    /// Our own group, and those of descendants from before the job, such as the `tee` of a shell
-    /// that then replaced itself with the launcher.
+pub(crate) struct Descendants {
+    /// The process groups that are not part of the job: the launcher's own, and those of its
+    /// descendants from before the job. An example is a `tee` that a shell started before it
+    /// replaced itself with the launcher.
     foreign_groups: HashSet<i32>,
     rank_groups: HashSet<Pid>,
 }
 
-impl Family {
+impl Descendants {
     /// Call this before the first rank starts.
     pub fn adopt_orphans() -> io::Result<Self> {
         process::set_child_subreaper(Some(process::getpid()))?;
         let mut foreign_groups: HashSet<_> =
-            Entry::read("self").iter().map(|us| us.group).collect();
-        let mut rest = Entry::all();
+            ProcessInfo::read("self").iter().map(|launcher| launcher.group).collect();
+        let mut rest = ProcessInfo::all();
         let mut parents = vec![process::getpid()];
         while let Some(parent) = parents.pop() {
             for child in rest.extract_if(.., |entry| entry.is_child_of(parent)) {
@@ -53,33 +54,37 @@ impl Family {
         self.rank_groups.insert(pid);
     }
 
-    /// Our children that belong to the job, each with its group if the job made that group.
+    /// The launcher's children that belong to the job. If the job created a child's process group,
+    /// the target is that whole group.
     pub fn children(&self) -> HashSet<Target> {
-        let us = process::getpid();
-        let ours =
-            |entry: &Entry| entry.is_child_of(us) && !self.foreign_groups.contains(&entry.group);
-        let target = |entry: Entry| match Pid::from_raw(entry.group) {
+        let launcher = process::getpid();
+        let ours = |entry: &ProcessInfo| {
+            entry.is_child_of(launcher) && !self.foreign_groups.contains(&entry.group)
+        };
+        let target = |entry: ProcessInfo| match Pid::from_raw(entry.group) {
             Some(id) if id == entry.pid || self.rank_groups.contains(&id) => Target::Group(id),
             _ => Target::Process(entry.pid),
         };
-        Entry::all().into_iter().filter(ours).map(target).collect()
+        ProcessInfo::all().into_iter().filter(ours).map(target).collect()
     }
 }
 
-/// A process as `/proc` describes it. Ids outside our pid namespace are zero.
-struct Entry {
+/// A process as `/proc` describes it. An id from outside the launcher's pid namespace is zero.
+struct ProcessInfo {
     pid: Pid,
     parent: i32,
     group: i32,
 }
 
-impl Entry {
-    /// Every process, or none if we have no children to look for.
+impl ProcessInfo {
+    /// Lists every process. The list is empty if the launcher has no children.
     fn all() -> Vec<Self> {
         let peek = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
         let has_children = process::waitid(WaitId::All, peek).is_ok();
-        // The `/proc` of another pid namespace would name other processes by our numbers.
-        if !has_children || Self::read("self").is_none_or(|us| us.pid != process::getpid()) {
+        // If `/proc` belongs to another pid namespace, its pids mean other processes here.
+        if !has_children
+            || Self::read("self").is_none_or(|launcher| launcher.pid != process::getpid())
+        {
             return Vec::new();
         }
         let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
@@ -115,7 +120,7 @@ mod tests {
 
     #[test]
     fn a_name_cannot_pass_for_other_fields() {
-        let entry = Entry::parse(b"7 (a) S 1 2 \xff\n) R 5 6 0 0").unwrap();
+        let entry = ProcessInfo::parse(b"7 (a) S 1 2 \xff\n) R 5 6 0 0").unwrap();
         assert_eq!((entry.pid.as_raw_nonzero().get(), entry.parent, entry.group), (7, 5, 6));
     }
 }
