@@ -2,7 +2,7 @@
 image: allrail:0.1.0
 imagePullSecrets: []
 
-# One of them leads, and the others stand by.
+# One replica is the leader, and the others stand by.
 replicas: 1
 
 # With a namespace, the operator sees only the jobs there, and has no rights anywhere else.

@@ -1,8 +1,8 @@
-//! One job's access to the API server, which touches only what that job owns.
+//! Access to the API server for one job. It changes only objects that the job owns.
 
+use crate::common::{NAME, Result};
 use crate::objects::{self, DRAINING, JOB, MEMBER};
 use crate::resource::{CollectiveJob, Status};
-use crate::{NAME, Result};
 use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::api::core::v1::{Pod, Secret};
 use k8s_openapi::jiff::Timestamp;
@@ -32,7 +32,8 @@ pub struct Cluster {
 }
 
 impl Cluster {
-    /// Reads the job anew, since a cache may not have the last decision. `None` if it is deleted.
+    /// Reads the job from the API server, since the cached copy may lack the latest status. Returns
+    /// `None` if the job is deleted.
     pub async fn open(client: Client, job: &CollectiveJob) -> Result<Option<Self>> {
         let stale = Self { client, job: job.clone() };
         let job = stale.get::<CollectiveJob>(&job.name_any()).await?;
@@ -70,14 +71,14 @@ impl Cluster {
         Ok(list.into_iter().filter(|pod| self.owns(pod)).collect())
     }
 
-    /// Applies an object, unless somebody else has one of its name.
+    /// Applies an object. Fails if an object of that name exists and belongs to someone else.
     pub async fn apply<K: Kind>(&self, object: Value) -> Result<K> {
         self.get_own::<K>(name_of(&object)).await?;
         self.force(object).await
     }
 
-    /// Applies an object that cannot be changed, unless it exists.
-    pub async fn provide<K: Kind>(&self, object: Value) -> Result<K> {
+    /// Creates an immutable object, unless the job already has it.
+    pub async fn create_if_missing<K: Kind>(&self, object: Value) -> Result<K> {
         match self.get_own(name_of(&object)).await? {
             Some(own) => Ok(own),
             None => self.force(object).await,
@@ -93,10 +94,11 @@ impl Cluster {
         Ok(applied.map_err(cannot::<K>("apply", name))?)
     }
 
-    /// The job's token, which is made up on first use.
+    /// Returns the job's token, and generates it on first use.
     pub async fn token(&self) -> Result<String> {
         let fresh = allrail_wire::Token::generate()?;
-        let secret: Secret = self.provide(objects::secret(&self.job, fresh.reveal())).await?;
+        let secret: Secret =
+            self.create_if_missing(objects::secret(&self.job, fresh.reveal())).await?;
         let bytes = secret.data.unwrap_or_default().remove(objects::TOKEN).unwrap_or_default();
         Ok(String::from_utf8(bytes.0)?)
     }
@@ -122,8 +124,9 @@ impl Cluster {
         }
     }
 
-    /// Returns false if the job has changed since it was read, in which case it will be looked at again.
-    pub async fn store(&mut self, status: &Status) -> Result<bool> {
+    /// Writes the status. Returns false if the job has changed since it was read. It is then
+    /// reconciled again.
+    pub async fn store_status(&mut self, status: &Status) -> Result<bool> {
         if self.job.status.as_ref() == Some(status) {
             return Ok(true);
         }
@@ -146,7 +149,7 @@ fn cannot<K: Kind>(verb: &str, name: &str) -> impl Fn(kube::Error) -> String {
     move |cause| format!("cannot {verb} the {} {name}: {}", K::kind(&()), describe(&cause))
 }
 
-/// The API server's own words, if it has answered.
+/// The API server's message if it has answered, or else the client's error.
 pub fn describe(error: &kube::Error) -> String {
     match error {
         kube::Error::Api(status) => status.message.clone(),

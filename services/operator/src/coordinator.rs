@@ -1,7 +1,7 @@
-//! Talks to a job's coordinator.
+//! A client for a job's coordinator.
 
-use crate::Result;
 use crate::cluster::Cluster;
+use crate::common::Result;
 use crate::objects::COORDINATOR_PORT;
 use allrail_grpc::{Access, Connection, MAX_RESPONSE_BYTES, describe};
 use allrail_net::Tls;
@@ -14,8 +14,8 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 use tonic::{Code, Response, Status};
 
-const ANSWER_LIMIT: Duration = Duration::from_secs(3);
-/// So many names fit into one request. The rest go in the next round.
+const RESPONSE_TIMEOUT: Duration = Duration::from_secs(3);
+/// The most names in one request. The rest are sent in the next reconciliation.
 const MAX_LEAVERS: usize = 2048;
 
 pub struct Coordinator(CoordinatorClient<Connection>);
@@ -35,7 +35,7 @@ impl Coordinator {
         Ok(Self(client.max_decoding_message_size(MAX_RESPONSE_BYTES)))
     }
 
-    /// The roster is empty until a rank has come.
+    /// Returns the roster, which is empty until a rank has joined.
     pub async fn describe(&mut self) -> Result<Roster> {
         answer(self.0.describe(Empty {})).await
     }
@@ -47,7 +47,7 @@ impl Coordinator {
 }
 
 async fn answer(call: impl Future<Output = Result<Response<Roster>, Status>>) -> Result<Roster> {
-    match tokio::time::timeout(ANSWER_LIMIT, call).await {
+    match tokio::time::timeout(RESPONSE_TIMEOUT, call).await {
         Ok(Ok(roster)) => Ok(roster.into_inner()),
         Ok(Err(status)) if status.code() == Code::NotFound => Ok(Roster::default()),
         Ok(Err(status)) => Err(format!("cannot ask the coordinator: {}", describe(&status)).into()),

@@ -1,6 +1,7 @@
 //! The Kubernetes operator, which runs each `CollectiveJob` as a coordinator and worker pods.
 
 mod cluster;
+mod common;
 mod coordinator;
 mod leader;
 mod metrics;
@@ -11,15 +12,16 @@ mod reconcile;
 mod resource;
 
 use clap::Parser;
+use common::{NAME, Result, log};
 use futures_util::StreamExt;
 use k8s_openapi::api::core::v1::Pod;
 use kube::runtime::controller::{self, Action};
 use kube::runtime::events::{Recorder, Reporter};
 use kube::runtime::{Controller, watcher};
 use kube::{Api, Client};
-use leader::Candidate;
+use leader::LeaderElection;
 use metrics::Metrics;
-use reconcile::{Context, LATER, reconcile};
+use reconcile::{Context, LONG_REQUEUE, reconcile};
 use resource::CollectiveJob;
 use std::io::Write;
 use std::net::{Ipv4Addr, Ipv6Addr};
@@ -29,19 +31,16 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 use tokio::signal::unix::{SignalKind, signal};
 
-type Result<T, E = Box<dyn std::error::Error + Send + Sync>> = std::result::Result<T, E>;
-
-/// Its name as a field manager and a reporter of events, and that of its Lease.
-const NAME: &str = "allrail-operator";
-/// The most jobs that are looked at at once, and how long that may take for each.
-const MAX_ROUNDS: u16 = 16;
-const ROUND_LIMIT: Duration = Duration::from_secs(60);
+/// The most jobs that are reconciled at once.
+const MAX_CONCURRENT_JOBS: u16 = 16;
+/// The time limit for reconciling one job.
+const RECONCILE_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Runs allrail jobs as Kubernetes pods.
 #[derive(Parser)]
 #[command(name = NAME, version)]
 enum Command {
-    /// Look after the cluster's CollectiveJobs
+    /// Run the operator, which manages the cluster's CollectiveJobs
     Run(Arguments),
     /// Print the CustomResourceDefinition
     Crd,
@@ -49,10 +48,10 @@ enum Command {
 
 #[derive(clap::Args)]
 struct Arguments {
-    /// The image with the allrail command, for coordinators
+    /// The image for coordinator pods. It must contain the allrail command
     #[arg(long)]
     image: String,
-    /// Look only at this namespace [default: all]
+    /// Watch only this namespace [default: all]
     #[arg(long)]
     namespace: Option<String>,
     /// The port of /healthz, /readyz and /metrics
@@ -78,14 +77,14 @@ async fn run(Arguments { image, namespace, port }: Arguments) -> Result<()> {
     let controller =
         Controller::new(scope::<CollectiveJob>(&client, &namespace), watcher::Config::default())
             .owns(scope::<Pod>(&client, &namespace), own)
-            .with_config(controller::Config::default().concurrency(MAX_ROUNDS));
+            .with_config(controller::Config::default().concurrency(MAX_CONCURRENT_JOBS));
 
     let host = std::env::var("HOSTNAME").unwrap_or_else(|_| NAME.into());
     let identity = format!("{host}_{:08x}", u32::from_le_bytes(allrail_wire::random()?));
-    let mut candidate = Candidate::new(Api::default_namespaced(client.clone()), identity);
+    let mut election = LeaderElection::new(Api::default_namespaced(client.clone()), identity);
     let metrics = Metrics::new();
     let jobs = controller.store();
-    let is_ready = candidate.is_in_touch.clone();
+    let is_ready = election.is_api_reachable.clone();
     let listener = allrail_grpc::listen((Ipv6Addr::UNSPECIFIED, port).into())
         .or_else(|_| allrail_grpc::listen((Ipv4Addr::UNSPECIFIED, port).into()))
         .map_err(|cause| format!("cannot listen on port {port}: {cause}"))?;
@@ -100,12 +99,15 @@ async fn run(Arguments { image, namespace, port }: Arguments) -> Result<()> {
     let reporter = Reporter { controller: NAME.into(), instance: Some(host) };
     let context = Context { recorder: Recorder::new(client.clone(), reporter), client, image };
     let lead = async {
-        let since = candidate.win().await;
+        let since = election.acquire().await;
         log("leading");
         metrics.leader.set(1);
-        let rounds =
-            controller.run(round, |_, _, _| Action::requeue(LATER), Arc::new((context, metrics)));
-        let rounds = rounds.for_each(async |outcome| match outcome {
+        let reconciling = controller.run(
+            timed_reconcile,
+            |_, _, _| Action::requeue(LONG_REQUEUE),
+            Arc::new((context, metrics)),
+        );
+        let reconciling = reconciling.for_each(async |outcome| match outcome {
             Ok(_) | Err(controller::Error::ObjectNotFound(_)) => {}
             Err(controller::Error::ReconcilerFailed(cause, job)) => {
                 log(format_args!("{job}: {cause}"))
@@ -114,15 +116,15 @@ async fn run(Arguments { image, namespace, port }: Arguments) -> Result<()> {
             Err(other) => log(other),
         });
         tokio::select! {
-            () = candidate.hold(since) => "it has lost its lease",
-            () = rounds => "its watch has ended",
+            () = election.keep_renewing(since) => "it has lost its lease",
+            () = reconciling => "its watch has ended",
         }
     };
     let stop = tokio::select! {
         cause = lead => Err(cause.into()),
         _ = terminate.recv() => Ok(()),
     };
-    candidate.resign().await;
+    election.release().await;
     stop
 }
 
@@ -133,18 +135,14 @@ fn scope<K: cluster::Kind>(client: &Client, namespace: &Option<String>) -> Api<K
     }
 }
 
-async fn round(
+async fn timed_reconcile(
     job: Arc<CollectiveJob>,
     shared: Arc<(Context, Metrics)>,
 ) -> std::io::Result<Action> {
     let (context, metrics) = &*shared;
     let start = Instant::now();
-    let outcome = tokio::time::timeout(ROUND_LIMIT, reconcile(&job, context)).await;
+    let outcome = tokio::time::timeout(RECONCILE_TIMEOUT, reconcile(&job, context)).await;
     metrics.seconds.observe(start.elapsed().as_secs_f64());
     let outcome = outcome.unwrap_or_else(|_| Err("the API server does not answer".into()));
     outcome.inspect_err(|_| _ = metrics.errors.inc()).map_err(std::io::Error::other)
-}
-
-fn log(message: impl std::fmt::Display) {
-    let _ = std::io::stderr().write_all(format!("{NAME}: {message}\n").as_bytes());
 }

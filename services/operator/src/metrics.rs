@@ -1,4 +1,4 @@
-//! The operator's own metrics. No label has a job's name or an error's text.
+//! The operator's metrics. No label contains a job's name or an error's text.
 
 use crate::resource::{CollectiveJob, Phase};
 use kube::runtime::reflector::Store;

@@ -1,11 +1,12 @@
-//! One round for one job: look, decide, store the decision, and carry it out.
+//! Reconciles one job: observes it, decides, stores the new status, and carries the decision out.
 
 use crate::cluster::Cluster;
+use crate::common::{Result, log};
 use crate::coordinator::Coordinator;
-use crate::observe::{Seen, State};
+use crate::objects;
+use crate::observe::{ObservedPod, PodState};
 use crate::policy::{Decision, Event, Facts, clip, decide};
 use crate::resource::{CollectiveJob, Phase, Status};
-use crate::{Result, log, objects};
 use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod, Service};
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use k8s_openapi::jiff::Timestamp;
@@ -15,16 +16,17 @@ use kube::{Client, Resource, ResourceExt};
 use std::net::IpAddr;
 use std::time::Duration;
 
-/// How often the coordinator is asked while members are due to come or go, and otherwise.
-const SOON: Duration = Duration::from_secs(1);
-pub const LATER: Duration = Duration::from_secs(5);
-/// The most pods that one round makes or enlists, so that it ends in time.
+/// The time between reconciliations while members are expected to join or leave.
+const SHORT_REQUEUE: Duration = Duration::from_secs(1);
+/// The time between reconciliations otherwise.
+pub const LONG_REQUEUE: Duration = Duration::from_secs(5);
+/// The most pods that one reconciliation creates or marks as members, so that it ends in time.
 const MAX_NEW_PODS: usize = 64;
 
 pub struct Context {
     pub client: Client,
     pub recorder: Recorder,
-    /// The coordinators'.
+    /// The image for coordinator pods.
     pub image: String,
 }
 
@@ -36,7 +38,8 @@ pub async fn reconcile(job: &CollectiveJob, context: &Context) -> Result<Action>
     let now = Timestamp::now();
     let spec = cluster.job.spec.clone();
     let pods = cluster.pods().await?;
-    let seen: Vec<_> = pods.iter().map(|pod| Seen::new(pod, spec.ranks_per_pod, now)).collect();
+    let seen: Vec<_> =
+        pods.iter().map(|pod| ObservedPod::new(pod, spec.ranks_per_pod, now)).collect();
 
     let mut answer = None;
     if let Some(ip) = coordinator_address(&pods, &seen, &before) {
@@ -46,7 +49,8 @@ pub async fn reconcile(job: &CollectiveJob, context: &Context) -> Result<Action>
         };
         answer = Some(ask.await);
     }
-    let silence = answer.as_ref().and_then(|answer| answer.as_ref().err()).map(ToString::to_string);
+    let unreachable =
+        answer.as_ref().and_then(|answer| answer.as_ref().err()).map(ToString::to_string);
     let (roster, coordinator) = answer.and_then(Result::ok).unzip();
 
     let facts = Facts { spec: &spec, pods: &seen, roster: roster.as_ref(), now };
@@ -57,8 +61,8 @@ pub async fn reconcile(job: &CollectiveJob, context: &Context) -> Result<Action>
         observed_generation: cluster.job.metadata.generation.unwrap_or_default(),
         ..decision.status.clone()
     };
-    if !cluster.store(&status).await? {
-        return Ok(Action::requeue(SOON));
+    if !cluster.store_status(&status).await? {
+        return Ok(Action::requeue(SHORT_REQUEUE));
     }
     let outcome = carry_out(&decision, &cluster, coordinator, context, now).await;
     let problem = outcome.as_ref().err().map(|cause| clip(&cause.to_string()));
@@ -67,26 +71,26 @@ pub async fn reconcile(job: &CollectiveJob, context: &Context) -> Result<Action>
     for event in decision.events.iter().chain(&blocked) {
         publish(event, &cluster.job, context).await;
     }
-    status.message = problem.or(decision.status.message).or(silence.map(|text| clip(&text)));
-    cluster.store(&status).await?;
+    status.message = problem.or(decision.status.message).or(unreachable.map(|text| clip(&text)));
+    cluster.store_status(&status).await?;
     outcome?;
 
     let is_steady = status.members == spec.replicas * spec.ranks_per_pod || !spec.elastic;
     Ok(match status.phase {
         Phase::Succeeded | Phase::Failed | Phase::Suspended
-            if seen.iter().all(|pod| pod.is_over) =>
+            if seen.iter().all(|pod| pod.has_stopped) =>
         {
             Action::await_change()
         }
-        Phase::Running if is_steady && status.members > 0 => Action::requeue(LATER),
-        _ if before == status && status.message.is_some() => Action::requeue(LATER),
-        _ => Action::requeue(SOON),
+        Phase::Running if is_steady && status.members > 0 => Action::requeue(LONG_REQUEUE),
+        _ if before == status && status.message.is_some() => Action::requeue(LONG_REQUEUE),
+        _ => Action::requeue(SHORT_REQUEUE),
     })
 }
 
-fn coordinator_address(pods: &[Pod], seen: &[Seen], status: &Status) -> Option<IpAddr> {
-    let serves = |pod: &Seen| {
-        (pod.index, pod.attempt, &pod.state) == (None, status.attempt.number, &State::Running)
+fn coordinator_address(pods: &[Pod], seen: &[ObservedPod], status: &Status) -> Option<IpAddr> {
+    let serves = |pod: &ObservedPod| {
+        (pod.index, pod.attempt, &pod.state) == (None, status.attempt.number, &PodState::Running)
     };
     let at = seen.iter().position(serves).filter(|_| !status.phase.is_final())?;
     pods[at].status.as_ref()?.pod_ip.as_ref()?.parse().ok()
@@ -101,7 +105,7 @@ async fn carry_out(
 ) -> Result<()> {
     let job = &cluster.job;
     let attempt = &decision.status.attempt;
-    for pod in decision.enlist.iter().take(MAX_NEW_PODS) {
+    for pod in decision.mark_members.iter().take(MAX_NEW_PODS) {
         cluster.mark_member(pod).await?;
     }
     for pod in &decision.drain {
@@ -122,7 +126,7 @@ async fn carry_out(
     cluster.apply::<PodDisruptionBudget>(objects::disruption_budget(job)).await?;
     for &index in decision.create.iter().take(MAX_NEW_PODS) {
         if let Some(claim) = objects::claim(job, index) {
-            cluster.provide::<PersistentVolumeClaim>(claim).await?;
+            cluster.create_if_missing::<PersistentVolumeClaim>(claim).await?;
         }
         let suffix = format!("-{:06x}", u32::from_le_bytes(allrail_wire::random()?) >> 8);
         let pod = match index {
@@ -131,8 +135,9 @@ async fn carry_out(
             }
             None => objects::coordinator(job, attempt, &context.image),
         };
-        // A message that differed each time would change the status, and so call for another round.
-        let made = cluster.provide::<Pod>(serde_json::to_value(pod?)?).await;
+        // Remove the random suffix from the error. A new message each time would change the status,
+        // and so trigger another reconciliation.
+        let made = cluster.create_if_missing::<Pod>(serde_json::to_value(pod?)?).await;
         made.map_err(|cause| cause.to_string().replace(&suffix, ""))?;
     }
     Ok(())
@@ -152,7 +157,7 @@ async fn publish(
         type_: if *is_warning { EventType::Warning } else { EventType::Normal },
         reason: reason.clone(),
         note: Some(note.clone()),
-        // The recorder folds events that differ only in their notes into the first.
+        // The recorder merges events that differ only in `note`, so put the note here too.
         action: note[..note.floor_char_boundary(128)].into(),
         secondary: None,
     };

@@ -58,21 +58,22 @@ use std::collections::BTreeMap;
 )]
 #[serde(rename_all = "camelCase")]
 pub struct Spec {
-    /// The worker pods. The first container is the rank. A change holds for pods made after it.
-    // This and the claim are read only when they are used, so that one job cannot fail a list of all.
+    /// The template for worker pods. Its first container is the rank. A change applies only to pods created after it.
+    // This and the claim's spec are parsed only when used, so that one invalid job cannot make
+    // a list of all jobs fail.
     #[schemars(schema_with = "bare::<PodTemplateSpec>")]
     pub template: Value,
     /// The number of worker pods.
     #[schemars(range(min = 1, max = 16384))]
     pub replicas: u32,
-    /// The fewest pods. An elastic job waits while it has fewer.
+    /// The fewest worker pods. An elastic job waits while it has fewer.
     #[serde(default = "one")]
     #[schemars(range(min = 1, max = 16384))]
     pub min_replicas: u32,
-    /// The most pods. An elastic job needs it.
+    /// The most worker pods. Required for an elastic job.
     #[schemars(range(min = 1, max = 16384))]
     pub max_replicas: Option<u32>,
-    /// Whether the program takes elastic steps. If not, it restarts as a whole when it fails or is scaled.
+    /// Whether the program takes elastic steps. If not, all pods restart when one fails or the job is scaled.
     #[serde(default)]
     pub elastic: bool,
     /// How many copies of the first container each pod has.
@@ -89,25 +90,25 @@ pub struct Spec {
     /// The cabling that must be there, as in ALLRAIL_SHAPE.
     #[serde(default)]
     pub shape: Shape,
-    /// What each rank needs of a device plugin, such as "rdma/hca: 1".
+    /// The resources that each rank requests from a device plugin, such as "rdma/hca: 1".
     #[serde(default)]
     pub rdma_resources: BTreeMap<String, Quantity>,
-    /// Where spans go, such as "http://jaeger:4317".
+    /// The OTLP endpoint to export spans to, such as "http://jaeger:4317".
     #[schemars(length(max = 2048), regex(pattern = r"^https?://\S+$"))]
     pub otlp_endpoint: Option<String>,
     /// A Secret with ca.crt, tls.crt and tls.key, for mutual TLS.
     #[schemars(length(max = 253), regex(pattern = r"^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$"))]
     pub tls_secret: Option<String>,
-    /// A volume for each pod. It passes to the pod's replacement, and is deleted with the job.
+    /// A volume for each pod. A pod's replacement gets the same volume. It is deleted with the job.
     pub volume_claim: Option<VolumeClaim>,
-    /// The storage class of an elastic job's coordinator. By default, the cluster's.
+    /// The storage class for the state of an elastic job's coordinator. By default, the cluster's default class.
     #[schemars(length(max = 253))]
     pub coordinator_storage_class: Option<String>,
-    /// How often in all a failure is answered by a restart, of one pod or of the job.
+    /// How many restarts after failures are allowed in total, of one pod or of the whole job.
     #[serde(default = "restart_budget")]
     #[schemars(range(min = 0, max = 1_000_000))]
     pub restart_budget: u32,
-    /// While it is set, the job has no pods. It then starts from the beginning.
+    /// While this is true, the job has no pods. When it is cleared, the job starts from the beginning.
     #[serde(default)]
     pub suspend: bool,
 }
@@ -144,7 +145,7 @@ pub enum Shape {
 #[derive(Clone, Debug, JsonSchema, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct VolumeClaim {
-    /// Where the ranks see it.
+    /// The path at which the ranks' containers mount the volume.
     #[schemars(length(max = 4096), regex(pattern = "^/"))]
     pub mount_path: String,
     /// The spec of each PersistentVolumeClaim.
@@ -169,15 +170,15 @@ fn bare<T: JsonSchema>(_: &mut SchemaGenerator) -> Schema {
 #[derive(Clone, Debug, Default, PartialEq, JsonSchema, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Status {
-    /// Succeeded and Failed are final.
+    /// The job's phase. Succeeded and Failed are final.
     pub phase: Phase,
     /// The worker pods that are starting or running.
     pub replicas: u32,
     /// Selects the worker pods.
     pub selector: String,
-    /// The ranks that the coordinator counts.
+    /// The number of ranks in the job, according to the coordinator.
     pub members: u32,
-    /// It goes up whenever an elastic job's members change.
+    /// Increases whenever an elastic job's members change.
     pub epoch: u32,
     /// How much of the restart budget is spent.
     pub restarts: u32,
@@ -187,11 +188,11 @@ pub struct Status {
     /// What the job is waiting for, or what keeps the operator from acting.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub message: Option<String>,
-    /// When it succeeded or failed.
+    /// When the job succeeded or failed.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<String>", extend("format" = "date-time"))]
     pub completion_time: Option<Timestamp>,
-    /// The generation of the spec that this answers.
+    /// The generation of the spec that this status is based on.
     pub observed_generation: i64,
     /// The operator's own record, which may change between versions.
     #[schemars(schema_with = "opaque")]
@@ -207,11 +208,11 @@ fn opaque(_: &mut SchemaGenerator) -> Schema {
 #[serde(default, rename_all = "camelCase")]
 pub struct Attempt {
     pub number: u32,
-    /// The number of pods with which it began, or zero if it has yet to.
+    /// The number of pods with which the attempt began, or zero if it has not begun.
     pub size: u32,
-    /// Whether all of those have been seen, so that one that is missing has been deleted.
+    /// Whether all of those pods have been seen. A pod that is missing after that was deleted.
     pub launched: bool,
-    /// The failed pods that the budget has paid for, until they are gone.
+    /// The failed pods that have been charged to the restart budget and still exist.
     pub replaced: Vec<String>,
     /// The coordinator's latest fault, so that each is reported once.
     pub fault: String,

@@ -17,7 +17,7 @@ rules:
   - {apiGroups: [allrail.dev], resources: [collectivejobs], verbs: [get, list, watch]}
   - {apiGroups: [allrail.dev], resources: [collectivejobs/status], verbs: [update]}
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, create, patch, delete]}
-  # Applying takes both create and patch. The garbage collector does the deleting.
+  # Server-side apply needs both create and patch. The garbage collector deletes these objects.
   - {apiGroups: [""], resources: [services, secrets, persistentvolumeclaims], verbs: [get, create, patch]}
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [get, create, patch]}
   - {apiGroups: [events.k8s.io], resources: [events], verbs: [create, patch]}

@@ -1,46 +1,15 @@
-//! The objects that a job owns, as they are applied.
+//! The manifests of the objects that a job owns.
 
+mod names;
 mod pods;
 
+pub use names::*;
 pub use pods::{coordinator, worker};
 
 use crate::resource::{CollectiveJob, VolumeClaim};
-use kube::{Resource, ResourceExt};
 use serde_json::{Value, json};
 
-pub const JOB: &str = "allrail.dev/job";
-pub const ROLE: &str = "allrail.dev/role";
-pub const INDEX: &str = "allrail.dev/index";
-pub const ATTEMPT: &str = "allrail.dev/attempt";
-pub const MEMBER: &str = "allrail.dev/member";
-pub const DRAINING: &str = "allrail.dev/draining-since";
-
-pub const COORDINATOR_PORT: u16 = 29600;
-/// The key of the token in its Secret.
-pub const TOKEN: &str = "token";
-
-pub fn selector(job: &CollectiveJob) -> String {
-    format!("{JOB}={},{ROLE}=worker", job.name_any())
-}
-
-/// The name of one of the job's objects.
-pub fn named(job: &CollectiveJob, part: impl std::fmt::Display) -> String {
-    format!("{}-{part}", job.name_any())
-}
-
-fn labels(job: &CollectiveJob, role: &str) -> Value {
-    json!({JOB: job.name_any(), ROLE: role})
-}
-
-fn metadata(job: &CollectiveJob, name: &str) -> Value {
-    json!({
-        "name": name,
-        "labels": {JOB: job.name_any(), "app.kubernetes.io/managed-by": crate::NAME},
-        "ownerReferences": [job.controller_owner_ref(&())],
-    })
-}
-
-/// It has an address of its own, which stays when the coordinator's pod is replaced.
+/// The coordinator's Service. Its address stays the same when the coordinator's pod is replaced.
 pub fn coordinator_service(job: &CollectiveJob) -> Value {
     json!({
         "metadata": metadata(job, &named(job, "coordinator")),
@@ -51,7 +20,7 @@ pub fn coordinator_service(job: &CollectiveJob) -> Value {
     })
 }
 
-/// It gives each worker a name in DNS, which `MASTER_ADDR` needs.
+/// A headless Service that gives each worker a DNS name, which `MASTER_ADDR` needs.
 pub fn worker_service(job: &CollectiveJob) -> Value {
     json!({
         "metadata": metadata(job, &named(job, "workers")),
@@ -71,8 +40,8 @@ pub fn secret(job: &CollectiveJob, token: &str) -> Value {
     })
 }
 
-/// No worker of a fixed job can be spared. In an elastic one, a pod that has yet to join does not count,
-/// or a drain could evict all that have the state.
+/// A fixed job needs all of its workers. An elastic job needs `minReplicas` pods that have joined.
+/// If pods that have yet to join counted, a drain could evict all pods that hold the state.
 pub fn disruption_budget(job: &CollectiveJob) -> Value {
     let mut needed = job.spec.replicas;
     let mut counted = labels(job, "worker");
@@ -86,7 +55,8 @@ pub fn disruption_budget(job: &CollectiveJob) -> Value {
     })
 }
 
-/// The claim of the worker with this index or of the coordinator, if that has one.
+/// The PersistentVolumeClaim for the worker with `index`, or for the coordinator if that is `None`.
+/// Returns `None` if the pod needs no claim.
 pub fn claim(job: &CollectiveJob, index: Option<u32>) -> Option<Value> {
     let (name, spec) = match (index, &job.spec.volume_claim) {
         (Some(index), Some(VolumeClaim { spec, .. })) => (named(job, index), spec.clone()),

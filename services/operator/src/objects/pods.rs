@@ -1,7 +1,7 @@
-//! The coordinator's pod and the workers'.
+//! The manifests of the coordinator's pod and the workers' pods.
 
-use super::{ATTEMPT, COORDINATOR_PORT, INDEX, ROLE, TOKEN, metadata, named};
-use crate::Result;
+use super::names::{ATTEMPT, COORDINATOR_PORT, INDEX, ROLE, TOKEN, metadata, named};
+use crate::common::Result;
 use crate::resource::{Attempt, CollectiveJob};
 use k8s_openapi::DeepMerge;
 use k8s_openapi::api::core::v1::{Container, EnvVar, Pod, PodSpec, PodTemplateSpec, Volume};
@@ -14,7 +14,7 @@ const STATE_FOLDER: &str = "/var/lib/allrail";
 /// The image's user.
 const USER: u32 = 65532;
 
-/// It keeps its name for a whole attempt, so that there are never two.
+/// The coordinator's pod. Its name is the same for a whole attempt, so two cannot exist at once.
 pub fn coordinator(job: &CollectiveJob, attempt: &Attempt, image: &str) -> Result<Pod> {
     let is_ipv6 = std::env::var("KUBERNETES_SERVICE_HOST").is_ok_and(|host| host.contains(':'));
     let listen =
@@ -36,22 +36,23 @@ pub fn coordinator(job: &CollectiveJob, attempt: &Attempt, image: &str) -> Resul
             "securityContext": {"readOnlyRootFilesystem": true},
         }],
     }))?;
-    // It must be as welcome in the cluster as the workers are, but needs none of their nodes.
+    // The coordinator needs the workers' pull secrets, priority and tolerations, but not their node
+    // selection.
     spec.image_pull_secrets = template.image_pull_secrets;
     spec.priority_class_name = template.priority_class_name;
     spec.tolerations = template.tolerations;
     let state = job.spec.elastic.then(|| (named(job, "coordinator"), STATE_FOLDER));
-    equip(job, &mut spec, state)?;
+    complete_spec(job, &mut spec, state)?;
     let name = named(job, format_args!("coordinator-{}", attempt.number));
     assemble(job, attempt, &name, json!({ROLE: "coordinator"}), Pod::default(), spec)
 }
 
-/// Its `name` must be new, since its members have it too.
+/// A worker's pod. `name` must never have been used, since the pod's members are named after it.
 pub fn worker(job: &CollectiveJob, attempt: &Attempt, index: u32, name: &str) -> Result<Pod> {
     let template = template(job)?;
     let mut spec = template.spec.unwrap_or_default();
     let claim = job.spec.volume_claim.as_ref().map(|claim| (named(job, index), &*claim.mount_path));
-    equip(job, &mut spec, claim)?;
+    complete_spec(job, &mut spec, claim)?;
     let mut rank = spec.containers.remove(0);
     if !job.spec.rdma_resources.is_empty() {
         let limits = rank.resources.get_or_insert_default().limits.get_or_insert_default();
@@ -104,9 +105,13 @@ fn assemble(
     Ok(pod)
 }
 
-/// Gives the first container the job's secrets and a claim, and fills in what the template leaves
-/// open as the restricted Pod Security profile asks.
-fn equip(job: &CollectiveJob, spec: &mut PodSpec, claim: Option<(String, &str)>) -> Result<()> {
+/// Gives the first container the job's secrets and mounts `claim` in it. Sets the fields that the
+/// template leaves unset as the restricted Pod Security profile requires.
+fn complete_spec(
+    job: &CollectiveJob,
+    spec: &mut PodSpec,
+    claim: Option<(String, &str)>,
+) -> Result<()> {
     let has_lasting_volume = spec.volumes.iter().flatten().any(outlasts_its_pod);
     let first = spec.containers.first_mut().ok_or("the template has no container")?;
     let token = json!({"secretKeyRef": {"name": named(job, TOKEN), "key": TOKEN}});
@@ -130,7 +135,8 @@ fn equip(job: &CollectiveJob, spec: &mut PodSpec, claim: Option<(String, &str)>)
     spec.enable_service_links.get_or_insert(false);
     let pod = spec.security_context.get_or_insert_default();
     pod.seccomp_profile.get_or_insert(from_value(json!({"type": "RuntimeDefault"}))?);
-    // It makes a new claim writable, but the kubelet would rewrite every file's group and mode on the user's own too.
+    // `fsGroup` makes a new claim writable. But the kubelet would also change the group and mode of
+    // every file on the user's own volumes.
     if !has_lasting_volume {
         pod.fs_group.get_or_insert(USER.into());
     }
@@ -138,13 +144,13 @@ fn equip(job: &CollectiveJob, spec: &mut PodSpec, claim: Option<(String, &str)>)
         container.termination_message_policy.get_or_insert("FallbackToLogsOnError".into());
         let own = container.security_context.get_or_insert_default();
         let user = own.run_as_user.or(pod.run_as_user);
-        let is_plain = own.run_as_non_root.or(pod.run_as_non_root).unwrap_or(user != Some(0));
-        own.run_as_non_root = Some(is_plain);
-        if is_plain && user.is_none() {
+        let is_non_root = own.run_as_non_root.or(pod.run_as_non_root).unwrap_or(user != Some(0));
+        own.run_as_non_root = Some(is_non_root);
+        if is_non_root && user.is_none() {
             own.run_as_user = Some(USER.into());
             own.run_as_group = own.run_as_group.or(pod.run_as_group).or(Some(USER.into()));
         }
-        if is_plain && own.privileged != Some(true) {
+        if is_non_root && own.privileged != Some(true) {
             own.allow_privilege_escalation.get_or_insert(false);
             own.capabilities.get_or_insert_default().drop.get_or_insert(vec!["ALL".into()]);
         }
@@ -207,12 +213,13 @@ fn variables(
     all.iter().map(|(name, value)| text(name, value)).chain(fields).collect()
 }
 
-/// The kubelet would expand `$(NAME)`.
+/// A variable with a literal value. `$` is escaped, since the kubelet would expand `$(NAME)`.
 fn text(name: &str, value: &str) -> Value {
     json!({"name": name, "value": value.replace('$', "$$")})
 }
 
-/// They go first, so that the template's own can refer to them. One of the same name wins.
+/// Puts `variables` before the template's own, so that those can refer to them. If a name is in
+/// both, the template's variable wins.
 fn add_variables(container: &mut Container, variables: Vec<Value>) -> Result<()> {
     let own = container.env.get_or_insert_default();
     let mut added: Vec<EnvVar> = from_value(variables.into())?;
@@ -232,7 +239,7 @@ mod tests {
             let spec = json!({"replicas": 1, "template": {"spec": pod}});
             let job = CollectiveJob::new("job", from_value(spec).unwrap());
             let mut spec = template(&job).unwrap().spec.unwrap();
-            equip(&job, &mut spec, Some(("claim".into(), "/cache"))).unwrap();
+            complete_spec(&job, &mut spec, Some(("claim".into(), "/cache"))).unwrap();
             spec.security_context.unwrap().fs_group
         };
         assert_eq!(group(json!({"name": "a", "emptyDir": {}})), Some(USER.into()));

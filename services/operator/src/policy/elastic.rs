@@ -1,44 +1,44 @@
-//! An elastic job, whose pods come and go one by one.
+//! The policy for an elastic job, whose pods are added, replaced and removed one at a time.
 
-use super::{Decision, Facts, LINGER, failure};
-use crate::observe::{Seen, State};
+use super::{Decision, EXIT_GRACE, Facts, failure};
+use crate::observe::{ObservedPod, PodState};
 use crate::resource::Phase;
 use allrail_proto::Roster;
 use allrail_proto::fault::Kind;
-use allrail_proto::roster::Phase as Standing;
+use allrail_proto::roster::Phase as RosterPhase;
 use std::collections::HashSet;
 
 impl Decision {
-    pub(super) fn steer_elastic(&mut self, facts: &Facts, workers: &[&Seen]) {
-        let (leavers, stayers): (Vec<&Seen>, Vec<&Seen>) =
+    pub(super) fn decide_elastic(&mut self, facts: &Facts, workers: &[&ObservedPod]) {
+        let (leaving_pods, staying_pods): (Vec<&ObservedPod>, Vec<&ObservedPod>) =
             workers.iter().filter(|pod| !pod.is_deleted).partition(|pod| {
                 pod.draining_since.is_some() || pod.index >= Some(facts.spec.replicas)
             });
-        let is_done = |pod: &&Seen| pod.state == State::Succeeded;
-        let is_active = |pod: &&Seen| !pod.has_ended();
+        let is_done = |pod: &&ObservedPod| pod.state == PodState::Succeeded;
+        let is_active = |pod: &&ObservedPod| !pod.has_ended();
         match facts.roster.map(|roster| (roster.phase(), roster)) {
-            Some((Standing::Finished, roster)) => return self.finish(facts, roster, workers),
+            Some((RosterPhase::Finished, roster)) => return self.finish(facts, roster, workers),
             Some((_, roster))
                 if has_quit(roster)
-                    && !stayers.is_empty()
-                    && stayers.iter().all(is_done)
-                    && !leavers.iter().any(is_active) =>
+                    && !staying_pods.is_empty()
+                    && staying_pods.iter().all(is_done)
+                    && !leaving_pods.iter().any(is_active) =>
             {
                 return self.end(facts, Phase::Succeeded);
             }
-            Some((Standing::Failed, roster)) => {
-                let is_lost = |pod: &&Seen| {
+            Some((RosterPhase::Failed, roster)) => {
+                let is_lost = |pod: &&ObservedPod| {
                     if has_quit(roster) { failure(pod) } else { loss(pod, roster) }.is_some()
                 };
-                if stayers.is_empty() || stayers.iter().any(is_lost) {
+                if staying_pods.is_empty() || staying_pods.iter().any(is_lost) {
                     self.restart_or_fail(facts, &roster.fault.clone().unwrap_or_default().message);
                 }
                 return;
             }
-            Some((standing, roster)) => {
-                if standing == Standing::Running {
+            Some((phase, roster)) => {
+                if phase == RosterPhase::Running {
                     self.status.phase = Phase::Running;
-                } else if standing == Standing::Waiting {
+                } else if phase == RosterPhase::Waiting {
                     let message = format!("waiting for {} members", roster.min_size);
                     self.status.message.get_or_insert(message);
                 }
@@ -47,26 +47,28 @@ impl Decision {
                     .attempt
                     .replaced
                     .retain(|name| workers.iter().any(|pod| pod.name == *name));
-                if !self.replace(facts, roster, &leavers, &stayers) {
+                if !self.replace(facts, roster, &leaving_pods, &staying_pods) {
                     return self.end(facts, Phase::Failed);
                 }
-                self.drain(facts, roster, &leavers, &stayers);
+                self.drain(facts, roster, &leaving_pods, &staying_pods);
                 let is_in = |pod| members(pod, roster).count() == facts.spec.ranks_per_pod as usize;
-                let new = stayers.iter().filter(|pod| !pod.is_enlisted && is_in(pod));
-                self.enlist.extend(new.map(|pod| pod.name.clone()));
+                let new = staying_pods.iter().filter(|pod| !pod.is_marked_member && is_in(pod));
+                self.mark_members.extend(new.map(|pod| pod.name.clone()));
             }
             None => {}
         }
-        // Two pods must not have one volume at once.
-        let lingers = |pod: &Seen| facts.spec.volume_claim.is_some() && !pod.is_overdue;
-        let holders = workers.iter().filter(|pod| !pod.is_deleted || lingers(pod));
+        // A deleted pod keeps its index while it may still use its volume, so that two pods never
+        // share one.
+        let holds_volume = |pod: &ObservedPod| facts.spec.volume_claim.is_some() && !pod.is_overdue;
+        let holders = workers.iter().filter(|pod| !pod.is_deleted || holds_volume(pod));
         let taken: HashSet<_> = holders.map(|pod| pod.index).collect();
         self.create
             .extend((0..facts.spec.replicas).map(Some).filter(|index| !taken.contains(index)));
     }
 
-    /// What counts is how those exit that took the last step. One that came too late is refused.
-    fn finish(&mut self, facts: &Facts, roster: &Roster, workers: &[&Seen]) {
+    /// Ends a job that has finished its steps. Only the pods that took the last step decide the
+    /// result. A pod that came too late is refused by the coordinator, and does not count.
+    fn finish(&mut self, facts: &Facts, roster: &Roster, workers: &[&ObservedPod]) {
         let finishers = || workers.iter().filter(|pod| members(pod, roster).next().is_some());
         self.status.phase = Phase::Running;
         if let Some(cause) = finishers().find_map(|pod| failure(pod)) {
@@ -85,51 +87,61 @@ impl Decision {
         }
     }
 
-    /// Deletes the lost pods that the budget covers, and returns whether the job can go on.
+    /// Deletes as many lost pods as the restart budget allows, and returns whether the job can
+    /// continue.
     fn replace(
         &mut self,
         facts: &Facts,
         roster: &Roster,
-        leavers: &[&Seen],
-        stayers: &[&Seen],
+        leaving_pods: &[&ObservedPod],
+        staying_pods: &[&ObservedPod],
     ) -> bool {
         let mut unreplaced = Vec::new();
-        for (pod, cause) in stayers.iter().filter_map(|pod| Some((pod, loss(pod, roster)?))) {
+        for (pod, cause) in staying_pods.iter().filter_map(|pod| Some((pod, loss(pod, roster)?))) {
             if !self.status.attempt.replaced.contains(&pod.name) {
-                if !self.spend(facts) {
+                if !self.spend_restart(facts) {
                     unreplaced.push(cause);
                     continue;
                 }
                 self.status.attempt.replaced.push(pod.name.clone());
                 self.status.last_failure = Some(super::clip(&cause));
-                self.tell(true, "Replacing", super::clip(&cause));
+                self.add_event(true, "Replacing", super::clip(&cause));
             }
             self.delete.push(pod.name.clone());
         }
         let Some(cause) = unreplaced.first() else { return true };
-        // One that is due to leave stays for as long as it is needed.
-        let can_stay = |pod: &&&Seen| pod.draining_since.is_none() && loss(pod, roster).is_none();
-        let spare = leavers.iter().filter(can_stay).count() as u32;
+        // A pod that is due to be scaled away stays while it is needed in place of a lost pod.
+        let can_stay =
+            |pod: &&&ObservedPod| pod.draining_since.is_none() && loss(pod, roster).is_none();
+        let spare = leaving_pods.iter().filter(can_stay).count() as u32;
         let left = facts.spec.replicas.saturating_sub(unreplaced.len() as u32) + spare;
         self.status.last_failure = Some(super::clip(cause));
         self.status.message = Some("the restart budget is spent".into());
         left >= facts.spec.min_replicas
     }
 
-    fn drain(&mut self, facts: &Facts, roster: &Roster, leavers: &[&Seen], stayers: &[&Seen]) {
-        // With too few members there would be no step in which to hand the state over.
-        let staying = stayers.iter().flat_map(|pod| members(pod, roster)).count();
+    /// Asks the members in `leaving_pods` to leave the job, and deletes those pods once they have.
+    fn drain(
+        &mut self,
+        facts: &Facts,
+        roster: &Roster,
+        leaving_pods: &[&ObservedPod],
+        staying_pods: &[&ObservedPod],
+    ) {
+        // With too few members, the job could take no step in which to hand the state over.
+        let staying = staying_pods.iter().flat_map(|pod| members(pod, roster)).count();
         let can_spare = staying >= roster.min_size as usize;
-        for pod in leavers {
+        for pod in leaving_pods {
             let names: Vec<_> = members(pod, roster).cloned().collect();
-            let is_exiting = |since| !pod.has_ended() && facts.now.duration_since(since) <= LINGER;
+            let is_exiting =
+                |since| !pod.has_ended() && facts.now.duration_since(since) <= EXIT_GRACE;
             if names.is_empty() {
                 let is_due = !pod.draining_since.is_some_and(is_exiting);
                 self.delete.extend(is_due.then(|| pod.name.clone()));
             } else if can_spare {
                 if pod.draining_since.is_none() {
                     self.drain.push(pod.name.clone());
-                    self.tell(
+                    self.add_event(
                         false,
                         "Draining",
                         format!("pod {} leaves after this step", pod.name),
@@ -144,24 +156,25 @@ impl Decision {
     }
 }
 
-fn members<'a>(pod: &'a Seen, roster: &'a Roster) -> impl Iterator<Item = &'a String> {
+fn members<'a>(pod: &'a ObservedPod, roster: &'a Roster) -> impl Iterator<Item = &'a String> {
     roster.members.iter().filter(|name| pod.has_member(name))
 }
 
-/// Whether the program has never joined, or has left its loop by itself rather than been told to.
+/// Whether the program never joined, or left its loop of steps without being asked to.
 fn has_quit(roster: &Roster) -> bool {
     roster.job == 0 || roster.fault.as_ref().is_some_and(|fault| fault.kind() == Kind::RankLeft)
 }
 
-/// Why a pod is of no more use, if it is not. A frozen one, or one on a dead node, still looks well.
-fn loss(pod: &Seen, roster: &Roster) -> Option<String> {
+/// Why the pod is lost, if it is. This uses the roster too, since Kubernetes reports a frozen pod,
+/// or a pod on a dead node, as running.
+fn loss(pod: &ObservedPod, roster: &Roster) -> Option<String> {
     let dropped = roster.lost.iter().find(|name| pod.has_member(name));
     let fault = roster.fault.as_ref().map(|fault| &fault.message);
     let words = dropped.map(|name| {
         let own = fault.filter(|message| message.contains(name)).cloned();
         own.unwrap_or_else(|| format!("the coordinator has dropped {name}"))
     });
-    let has_left = pod.state == State::Succeeded && roster.job != 0;
+    let has_left = pod.state == PodState::Succeeded && roster.job != 0;
     let exit = has_left.then(|| format!("pod {} exited with 0 before the job's end", pod.name));
     let all = Vec::from_iter(words.into_iter().chain(failure(pod)).chain(exit));
     (!all.is_empty()).then(|| all.join("; "))

@@ -3,28 +3,28 @@
 use super::*;
 use allrail_proto::Fault;
 use allrail_proto::fault::Kind;
-use allrail_proto::roster::Phase as Standing;
+use allrail_proto::roster::Phase as RosterPhase;
 use serde_json::{Value, json};
 
 struct World {
     spec: Spec,
-    pods: Vec<Seen>,
+    pods: Vec<ObservedPod>,
     roster: Option<Roster>,
     status: Status,
 }
 
 impl World {
-    /// A running job of three pods, named by their indices, after which comes the coordinator.
+    /// A running job with three workers, named by their indices. The coordinator is the fourth pod.
     fn new(mut spec: Value) -> Self {
         spec["replicas"] = json!(3);
         spec["minReplicas"] = json!(2);
         spec["template"] = json!({});
         let pod = |index: Option<u32>| {
             let name = index.map_or("coordinator".into(), |index| index.to_string());
-            Seen { name, index, ..Seen::default() }
+            ObservedPod { name, index, ..ObservedPod::default() }
         };
         let roster = Roster {
-            phase: Standing::Running.into(),
+            phase: RosterPhase::Running.into(),
             members: ["0", "1", "2"].map(Into::into).into(),
             min_size: 2,
             job: 1,
@@ -55,19 +55,19 @@ impl World {
     }
 
     fn exit(&mut self, index: usize, code: i32) {
-        let failed = State::Failed(format!("exited with {code}"));
-        self.pods[index].state = if code == 0 { State::Succeeded } else { failed };
-        self.pods[index].is_over = true;
+        let failed = PodState::Failed(format!("exited with {code}"));
+        self.pods[index].state = if code == 0 { PodState::Succeeded } else { failed };
+        self.pods[index].has_stopped = true;
     }
 }
 
 #[test]
 fn a_failure_is_paid_for_once_though_the_operator_stops_before_it_acts() {
-    for (elastic, doomed) in [(true, &["1"][..]), (false, &["0", "1", "2"])] {
+    for (elastic, stale) in [(true, &["1"][..]), (false, &["0", "1", "2"])] {
         let mut world = World::new(json!({"elastic": elastic}));
         world.exit(1, 9);
         for _ in 0..3 {
-            assert_eq!(world.round().delete, doomed);
+            assert_eq!(world.round().delete, stale);
             assert_eq!(world.status.restarts, 1);
         }
     }
@@ -107,7 +107,7 @@ fn a_pod_is_deleted_only_when_its_members_have_left() {
     let Decision { drain, retire, delete, .. } = world.round();
     assert_eq!([drain, retire, delete], [vec!["2"], vec!["2"], vec![]]);
 
-    // It cannot be called back, and costs nothing when it is replaced.
+    // Scaling up again does not stop the drain, and the pod's replacement costs no restart.
     world.pods[2].draining_since = Some(Timestamp::UNIX_EPOCH);
     world.spec.replicas = 3;
     assert_eq!(world.round().retire, ["2"]);
@@ -130,7 +130,7 @@ fn nothing_is_taken_away_while_the_coordinator_is_silent() {
 fn only_those_that_took_the_last_step_decide_how_a_job_ends() {
     for (code, phase) in [(0, Phase::Succeeded), (1, Phase::Failed)] {
         let mut world = World::new(json!({"elastic": true}));
-        world.roster().set_phase(Standing::Finished);
+        world.roster().set_phase(RosterPhase::Finished);
         world.roster().members.pop();
         world.exit(2, 1);
         world.exit(1, 0);
@@ -145,7 +145,7 @@ fn only_those_that_took_the_last_step_decide_how_a_job_ends() {
 fn a_program_that_leaves_its_loop_early_has_succeeded_unless_it_was_told_to() {
     for (kind, phase) in [(Kind::RankLeft, Phase::Succeeded), (Kind::RankLost, Phase::Restarting)] {
         let mut world = World::new(json!({"elastic": true}));
-        world.roster().set_phase(Standing::Failed);
+        world.roster().set_phase(RosterPhase::Failed);
         world.roster().fault = Some(Fault { kind: kind.into(), ..Fault::default() });
         for index in 0..3 {
             world.exit(index, 0);
@@ -177,6 +177,6 @@ fn with_no_budget_a_pod_that_is_due_to_leave_stands_in_for_a_lost_one() {
 fn only_members_count_towards_the_disruption_budget() {
     let mut world = World::new(json!({"elastic": true}));
     world.roster().members.pop();
-    world.pods[0].is_enlisted = true;
-    assert_eq!(world.round().enlist, ["1"]);
+    world.pods[0].is_marked_member = true;
+    assert_eq!(world.round().mark_members, ["1"]);
 }
