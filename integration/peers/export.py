@@ -1,4 +1,4 @@
-"""Measures what exporting every span adds to an all-reduce of 1 MiB, in turns with no export."""
+"""Measures how much exporting every span slows a 1 MiB all-reduce, against runs with no export."""
 
 import os
 import socket
@@ -14,7 +14,7 @@ LIMIT = 1.03
 
 
 class Sink(BaseHTTPRequestHandler):
-    """A real collector has cores of its own, so this one only counts."""
+    """A collector that only counts spans, since a real one would run on other cores."""
 
     protocol_version = "HTTP/1.1"
     spans = 0

@@ -1,4 +1,4 @@
-"""A Gloo rank that obeys `connect` and `reduce COUNT CALLS` on its input, as `puppet` does."""
+"""A Gloo rank that runs `connect` and `reduce COUNT CALLS` from its input, as `puppet` does."""
 
 import sys
 

@@ -29,7 +29,7 @@ def expect(ranks: list[Rank], start: str) -> None:
 
 @contextmanager
 def job(size: int, transport: str) -> Iterator[list[Rank]]:
-    """Connected ranks with default settings, which obey their input."""
+    """Starts and connects puppets, which are ranks that take commands on their input."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     shared = os.environ | {

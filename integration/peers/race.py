@@ -1,4 +1,4 @@
-"""Races `allrail bench` against Open MPI, taking turns, and prints Markdown tables."""
+"""Compares `allrail bench` with Open MPI in alternating runs, and prints Markdown tables."""
 
 import argparse
 import itertools
@@ -34,6 +34,11 @@ Sweep = list[dict[str, float]]
 """One row for each size."""
 
 
+def bench(flags: str, sizes: list[int]) -> list[str]:
+    """A command line for `allrail bench`. The script's first argument is the path of `allrail`."""
+    return [sys.argv[1], "bench", "--json", f"--sizes={','.join(map(str, sizes))}", *flags.split()]
+
+
 def sweep(command: list[str]) -> Sweep:
     done = subprocess.run(command, capture_output=True, text=True, timeout=600, check=False)
     rows = [json.loads(line) for line in done.stdout.splitlines() if line.startswith("{")]
@@ -46,8 +51,19 @@ def each_round(commands: dict[str, list[str]], rounds: int) -> list[dict[str, Sw
     return [{name: sweep(command) for name, command in commands.items()} for _ in range(rounds)]
 
 
+def time_ratios(runs: list[dict[str, Sweep]], name: str, base: str) -> list[float]:
+    """For each size, the median of the time of `name` ÷ the time of `base`.
+
+    Each ratio is taken within one round, since the distance between the cores varies by round.
+    """
+    return [
+        statistics.median(run[name][at]["time_us"] / run[base][at]["time_us"] for run in runs)
+        for at in range(len(runs[0][name]))
+    ]
+
+
 def take_turns(commands: dict[str, list[str]], rounds: int) -> dict[str, Sweep]:
-    """Each contender's medians."""
+    """Runs the commands in turn, `rounds` times, and returns each command's medians."""
     runs = each_round(commands, rounds)
     return {
         name: [

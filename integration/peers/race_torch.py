@@ -1,4 +1,4 @@
-"""Races the PyTorch backend against Gloo, taking turns, and prints Markdown tables."""
+"""Compares the PyTorch backend with Gloo in alternating runs, and prints Markdown tables."""
 
 import argparse
 import json
@@ -99,7 +99,7 @@ def run_rank(rank: int, backend: str, directory: Path) -> None:
 
 
 def times(backend: str) -> dict[str, float]:
-    """Runs one sweep in fresh processes, so that no thread of the other backend is about."""
+    """Runs one sweep in fresh processes, so that no thread of the other backend is running."""
     with tempfile.TemporaryDirectory() as name:
         directory = Path(name)
         start_processes(  # type: ignore[no-untyped-call]

@@ -1,4 +1,4 @@
-"""Measures how much of two rate-limited rails is used, and how soon a dead one is left.
+"""Measures how much of two rate-limited rails is used, and how soon a dead rail is reported.
 
 Three network namespaces stand for hosts, so it needs root and iproute2.
 """
@@ -34,7 +34,7 @@ dist.destroy_process_group()
 
 
 def inside(host: int, *command: str) -> list[str]:
-    """The last namespace holds the bridges."""
+    """Wraps `command` to run on `host`. The namespace after the last host holds the bridges."""
     return ["ip", "netns", "exec", f"allrail-{os.getpid()}-{host}", *command]
 
 
@@ -62,7 +62,7 @@ def cluster(rates: Sequence[int]) -> Iterator[None]:
                     host,
                     f"tc qdisc add dev r{rail} root tbf rate {rate}mbit burst 96k latency 50ms",
                 )
-        time.sleep(1.2)  # The kernel takes up to a second to tell of a carrier.
+        time.sleep(1.2)  # The kernel takes up to a second to report a carrier.
         yield
     finally:
         for name in names:
@@ -103,7 +103,7 @@ def megabits(command: list[str], **variables: str) -> float:
 
 
 def seconds_to_leave(allrail: str) -> float:
-    """From silencing a rail to the line that names it, which is itself held back for 0.15 s."""
+    """The time from silencing a rail to the log line about it, which allrail delays by 0.15 s."""
     command = [allrail, "bench", "--sizes", "1M", "--iterations", "1000000"]
     with ranks(command) as started:
         assert started[0].stderr

@@ -1,4 +1,4 @@
-"""Races the RDMA rail against perftest over one cable, taking turns. It runs in the guest."""
+"""Compares the RDMA rail with perftest on one cable, in alternating runs in the QEMU guest."""
 
 import json
 import os
@@ -11,7 +11,7 @@ from typing import Any
 ROUNDS = 3
 BYTES = 8 << 20
 MIB = 1 << 20
-# perftest's own depth, and allrail's.
+# perftest's default queue depth, and the depth that allrail uses.
 SET_UPS = ["", "-t 8 -Q 1"]
 
 

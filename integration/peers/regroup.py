@@ -41,7 +41,7 @@ def line(process: Process) -> list[str]:
 
 
 def reduced_at(members: list[Process]) -> float:
-    """When the last of them finished its first all-reduce at their number."""
+    """When the last member finished its first all-reduce at a size of `len(members)`."""
     times = []
     for member in members:
         while (words := line(member))[0] != str(len(members)):
@@ -79,7 +79,7 @@ def recoveries(transport: str) -> list[float]:
 def wide_job(transport: str) -> float:
     """Seconds for 128 ranks to start, make checked all-reduces and end.
 
-    Only the launcher, which has five descriptors for each, may raise its limit.
+    Only the launcher may raise its limit on open files. It needs five for each rank.
     """
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     command = [ALLRAIL, "bench", "--ranks", "128", "--transport", transport, "--sizes", "8,1M"]

@@ -1,11 +1,10 @@
-"""Races allrail's other types, modes, buffers and sizes against its default, on two ranks."""
+"""Compares allrail's other types, modes, buffers and sizes with its defaults, on two ranks."""
 
 import os
 import statistics
 import subprocess
-import sys
 
-from race import SIZES, each_round, table, take_turns
+from race import SIZES, bench, each_round, table, take_turns, time_ratios
 
 ROUNDS = 11
 VARIANTS = {
@@ -17,13 +16,8 @@ VARIANTS = {
 }
 
 
-def bench(flags: str, sizes: list[int]) -> list[str]:
-    listed = ",".join(map(str, sizes))
-    return [sys.argv[1], "bench", "--json", f"--sizes={listed}", *flags.split()]
-
-
 def peak_mib(command: list[str]) -> float:
-    """Of the largest of its processes."""
+    """The peak memory of the command's largest process."""
     with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as own:
         return os.wait4(own.pid, 0)[2].ru_maxrss / 1024
 
@@ -35,16 +29,8 @@ def main() -> None:
     commands |= {"default": bench("", sizes), "heap": bench("--rewrite", sizes)}
     commands["shared"] = bench("--rewrite --buffers=shared", sizes)
     runs = each_round(commands, ROUNDS)
-
-    def ratios(name: str, base: str) -> list[float]:
-        """Within each round, because the cores' distance changes between rounds."""
-        return [
-            statistics.median(run[name][at]["time_us"] / run[base][at]["time_us"] for run in runs)
-            for at in range(len(sizes))
-        ]
-
-    rows: list[list[object]] = [[name, *ratios(name, "default")] for name in VARIANTS]
-    rows.append(["allocated ÷ heap buffers, both rewritten", *ratios("shared", "heap")])
+    rows: list[list[object]] = [[name, *time_ratios(runs, name, "default")] for name in VARIANTS]
+    rows.append(["allocated ÷ heap buffers, both rewritten", *time_ratios(runs, "shared", "heap")])
     table("time ÷ the default's", list(SIZES), rows)
     queued = statistics.median(run["queued"][0]["time_us"] for run in runs)
     print(f"\nA queued call of 8 bytes takes {queued:.1f} µs.")

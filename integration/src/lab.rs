@@ -1,4 +1,5 @@
-//! Hosts and networks made of network namespaces. It needs root, iproute2 and nftables.
+//! A lab is a set of simulated hosts and networks, made of network namespaces. It needs root,
+//! iproute2 and nftables.
 #![allow(unsafe_code)]
 
 use crate::{Port, Switch};
@@ -8,7 +9,7 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::OpenOptionsExt;
 use std::process::Command;
 
-/// Runs a command whose words have no spaces, and returns its output.
+/// Splits `line` at spaces, runs it as a command, and returns its output.
 fn run(line: &str) -> String {
     let mut words = line.split(' ');
     let output = Command::new(words.next().unwrap()).args(words).output().expect("it is installed");
@@ -34,17 +35,18 @@ fn tap(name: &str) -> File {
 /// What can happen to one host's cable.
 #[derive(Clone, Copy, Debug)]
 pub enum Fault {
-    /// Its device goes down, and takes its routes along.
+    /// The device goes down, which also removes its routes.
     Down,
-    /// It loses its carrier.
+    /// The device loses its carrier.
     Unplugged,
-    /// Its packets vanish, with no sign of that on the host.
+    /// All packets are dropped, with no sign of that on the host.
     Silenced,
     /// Every TCP packet that comes in is answered with a reset.
     Reset,
 }
 
-/// Hosts, and one more namespace with a bridge for each network. All go when it is dropped.
+/// Simulated hosts: a network namespace for each, and one more that holds a bridge for each
+/// network. Dropping the lab deletes them.
 pub struct Lab {
     name: String,
     hosts: usize,
@@ -125,15 +127,15 @@ impl Lab {
             ),
         );
         self.on(host, &format!("ip link set dev {device} up"));
-        // The kernel may take a second to tell of a carrier. The state of a TAP device stays unknown.
+        // The kernel may take a second to report a carrier. A TAP device's state stays unknown.
         let state = || self.on(host, &format!("cat /sys/class/net/{device}/operstate"));
         while !["up", "unknown"].contains(&state().trim()) {
             std::thread::sleep(std::time::Duration::from_millis(10));
         }
     }
 
-    /// Drops every TCP connection on `device` of every host, but those to `ports`.
-    pub fn admit_only(&self, device: &str, ports: &str) {
+    /// Blocks incoming TCP connections on `device` of every host, except those to `ports`.
+    pub fn allow_only_ports(&self, device: &str, ports: &str) {
         for host in 0..self.hosts {
             self.on(host, "nft add chain inet lab wall { type filter hook input priority 0 ; }");
             self.on(host, &format!("nft add rule inet lab wall iifname {device} tcp flags syn / syn,ack tcp dport != {{ {ports} }} drop"));

@@ -1,4 +1,4 @@
-//! What the tests that run whole jobs share.
+//! Helpers for the tests and benchmarks that run whole jobs.
 
 mod lab;
 mod load;
@@ -9,7 +9,7 @@ mod threads;
 
 pub use lab::{Fault, Lab};
 pub use load::Load;
-pub use process::{PATIENCE, Process, own_address};
+pub use process::{PATIENCE, Process, memory_kib, own_address};
 pub use shards::{offer, pattern};
 pub use switch::{Port, Switch};
 pub use threads::{Job, RAILS};

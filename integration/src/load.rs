@@ -8,7 +8,7 @@ pub struct Load {
 }
 
 impl Load {
-    /// Starts two for each core.
+    /// Starts two threads for each core.
     pub fn start() -> Self {
         let running = Arc::new(());
         for _ in 0..2 * std::thread::available_parallelism().unwrap().get() {

@@ -17,6 +17,13 @@ pub fn own_address() -> String {
     format!("127.{}.{middle}.{low}:{}", high + 1, 20_000 + NEXT.fetch_add(1, Ordering::Relaxed))
 }
 
+/// Reads a field of a process's `/proc/PID/status` that is in KiB, such as `VmHWM`.
+pub fn memory_kib(pid: u32, field: &str) -> u64 {
+    let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    let value = status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'));
+    value.unwrap().trim().trim_end_matches(" kB").parse().unwrap()
+}
+
 /// A child that is killed when dropped.
 pub struct Process {
     child: Child,
@@ -51,7 +58,7 @@ impl Process {
         })
     }
 
-    /// The same, or `None` if its output has ended.
+    /// Like [`Self::line`], but returns `None` if the output has ended.
     #[track_caller]
     pub fn line_unless_ended(&self) -> Option<String> {
         let line = self.stdout.recv_timeout(PATIENCE);
@@ -73,7 +80,7 @@ impl Process {
         lines.find(|line| line.contains(text)).unwrap_or_else(|| panic!("it never logged {text:?}"))
     }
 
-    /// What has come on its standard error since that was last read.
+    /// The lines on its standard error that have not been read yet.
     pub fn log(&self) -> Vec<String> {
         self.stderr.try_iter().collect()
     }
@@ -88,7 +95,8 @@ impl Process {
         kill_process(Pid::from_child(&self.child), signal).unwrap();
     }
 
-    /// Closes its input, and returns its status and the rest of its two outputs.
+    /// Closes its input and waits for it to exit. Returns its status, and the unread stdout and
+    /// stderr.
     #[track_caller]
     pub fn finish(&mut self) -> (ExitStatus, Vec<String>, String) {
         self.child.stdin.take();

@@ -1,4 +1,4 @@
-//! What the tests of the store put into it.
+//! Offers and data for the tests of the store.
 
 use allrail::Offer;
 use std::path::Path;
@@ -8,7 +8,7 @@ pub fn offer(root: &Path, rank: usize, budget: u64) -> Offer {
     Offer::new(root.join(rank.to_string()), budget).model("test").format("bytes")
 }
 
-/// A shard that differs from that of any other `seed` or `rank`, in its length too.
+/// The bytes of a shard. They depend on `seed` and `rank`, and there are `length + rank` of them.
 pub fn pattern(seed: u32, rank: usize, length: usize) -> Vec<u8> {
     let period: Vec<_> =
         (0..251).map(|index| (index * (2 * seed + 1) + rank as u32) as u8).collect();

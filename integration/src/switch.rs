@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 const IDLE_CHECK: Duration = Duration::from_millis(50);
 const MAX_FRAME_BYTES: usize = 2048;
 
-/// How one port treats packets. Each direction has the rate and the queue to itself.
+/// How one port treats packets. Each direction has its own rate limit and queue.
 #[derive(Clone, Copy, Debug)]
 pub struct Port {
     /// The round trip between two idle ports that both have this value.
@@ -36,8 +36,8 @@ impl Port {
         Self { round_trip, megabits, queue, loss: 0.0, cut: false }
     }
 
-    /// When a packet that reaches one direction of the port at `now` has passed it. That direction is
-    /// busy until `free_at`. Returns `None` if the packet is dropped.
+    /// Queues a packet that arrives at `now`, and returns when it has passed the port, or `None` if
+    /// it is dropped. `free_at` is the time until which this direction of the port is busy.
     fn pass(&self, free_at: &mut Instant, now: Instant, bytes: usize) -> Option<Instant> {
         let start = now.max(*free_at);
         if self.cut || start - now > self.queue {
@@ -86,7 +86,7 @@ impl Switch {
 }
 
 /// Where a packet gets to next.
-enum Stage {
+enum Hop {
     /// The middle of the switch, from this port.
     Switch(usize),
     /// The host on this port.
@@ -100,8 +100,9 @@ struct Fabric {
     outbound_free_at: Vec<Instant>,
     /// The port on which each Ethernet address was last seen.
     addresses: HashMap<Vec<u8>, usize>,
-    /// By the time at which they reach their next stage, and then in order.
-    packets: BTreeMap<(Instant, u64), (Stage, Vec<u8>)>,
+    /// The packets in transit, by the time at which they reach their next hop, and then by serial
+    /// number.
+    packets: BTreeMap<(Instant, u64), (Hop, Vec<u8>)>,
     serial: u64,
     rng: fastrand::Rng,
 }
@@ -109,16 +110,16 @@ struct Fabric {
 impl Fabric {
     fn run(mut self) {
         while let Some(ports) = self.ports.upgrade().map(|ports| ports.lock().unwrap().clone()) {
-            (0..ports.len()).for_each(|from| self.take_in(from, &ports[from]));
+            (0..ports.len()).for_each(|from| self.receive_from(from, &ports[from]));
             while let Some(due) = self.packets.first_entry()
                 && due.key().0 <= Instant::now()
             {
                 match due.remove_entry() {
-                    ((at, _), (Stage::Switch(from), packet)) => {
+                    ((at, _), (Hop::Switch(from), packet)) => {
                         self.forward(from, packet, at, &ports)
                     }
-                    // A device that is down refuses it.
-                    (_, (Stage::Host(to), packet)) => _ = (&self.taps[to]).write(&packet),
+                    // The write fails if the device is down, which drops the packet.
+                    (_, (Hop::Host(to), packet)) => _ = (&self.taps[to]).write(&packet),
                 }
             }
             let next = self.packets.first_key_value().map(|((at, _), _)| *at - Instant::now());
@@ -129,12 +130,12 @@ impl Fabric {
         }
     }
 
-    fn take_in(&mut self, from: usize, port: &Port) {
+    fn receive_from(&mut self, from: usize, port: &Port) {
         let mut frame = [0; MAX_FRAME_BYTES];
         while let Ok(len) = (&self.taps[from]).read(&mut frame) {
             let passed = port.pass(&mut self.inbound_free_at[from], Instant::now(), len);
             if let Some(at) = passed.filter(|_| self.rng.f64() >= port.loss) {
-                self.schedule(at, Stage::Switch(from), frame[..len].to_vec());
+                self.schedule(at, Hop::Switch(from), frame[..len].to_vec());
             }
         }
     }
@@ -146,14 +147,14 @@ impl Fabric {
         let known = self.addresses.get(destination).copied();
         for to in (0..ports.len()).filter(|&to| to != from && known.is_none_or(|port| port == to)) {
             if let Some(at) = ports[to].pass(&mut self.outbound_free_at[to], now, packet.len()) {
-                self.schedule(at, Stage::Host(to), packet.clone());
+                self.schedule(at, Hop::Host(to), packet.clone());
             }
         }
     }
 
-    fn schedule(&mut self, at: Instant, stage: Stage, packet: Vec<u8>) {
+    fn schedule(&mut self, at: Instant, hop: Hop, packet: Vec<u8>) {
         self.serial += 1;
-        self.packets.insert((at, self.serial), (stage, packet));
+        self.packets.insert((at, self.serial), (hop, packet));
     }
 }
 

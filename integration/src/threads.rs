@@ -7,8 +7,9 @@ use allrail_coordinator::{Coordinator, Options};
 use allrail_grpc::Access;
 use allrail_wire::Token;
 use std::net::SocketAddr;
+use std::panic::resume_unwind;
 
-/// Each rail on its own.
+/// The transports that each select a single rail.
 pub const RAILS: [Transport; 2] = [Transport::Shm, Transport::Tcp];
 
 type Adjust = Box<dyn Fn(usize, Settings) -> Settings + Sync>;
@@ -73,21 +74,17 @@ impl Job {
     pub fn each<R: Send>(&self, body: impl Fn(usize, Settings) -> R + Sync) -> Vec<R> {
         std::thread::scope(|scope| {
             let body = &body;
-            let start = |rank| (rank, self.settings(rank));
-            let threads: Vec<_> = (0..self.size)
-                .map(start)
-                .map(|(rank, settings)| scope.spawn(move || body(rank, settings)))
-                .collect();
-            threads
-                .into_iter()
-                .map(|thread| {
-                    thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-                })
-                .collect()
+            let spawn = |rank| {
+                let settings = self.settings(rank);
+                scope.spawn(move || body(rank, settings))
+            };
+            let threads = Vec::from_iter((0..self.size).map(spawn));
+            let results = threads.into_iter().map(|thread| thread.join());
+            results.map(|result| result.unwrap_or_else(|panic| resume_unwind(panic))).collect()
         })
     }
 
-    /// The same, once each has connected.
+    /// Like [`Self::each`], but connects each rank first.
     pub fn run<R: Send>(&self, body: impl Fn(Communicator) -> R + Sync) -> Vec<R> {
         self.each(|_, settings| body(Communicator::connect(settings).unwrap()))
     }

@@ -1,4 +1,5 @@
-//! What a job holds stays flat. These count the whole process, so they are a program of their own.
+//! Checks that a job's use of memory, descriptors and threads does not grow. These tests measure
+//! the whole process, so they are a separate test program.
 #![allow(unsafe_code)]
 
 use allrail::Op;
@@ -45,7 +46,7 @@ fn a_call_that_does_not_have_to_wait_allocates_nothing() {
                 world.all_reduce(&mut [1.0f32; 2], Op::Sum).unwrap();
                 ALLOCATIONS.get() - before
             };
-            // A call that waits long does allocate, and which ones do is up to the kernel.
+            // A call that waits long does allocate. Which calls wait depends on the OS scheduler.
             (0..5000).map(call).min()
         });
         assert!(fewest.contains(&Some(0)), "{fewest:?}");
@@ -111,7 +112,7 @@ fn a_flood_does_not_grow_a_slow_receiver() {
                         sent.fetch_add(1, Relaxed);
                         continue;
                     }
-                    // At first it receives nothing until the sender has come to a stop.
+                    // Before its first receive, the receiver waits until the sender is blocked.
                     let mut seen = usize::MAX;
                     while number == 0 && std::mem::replace(&mut seen, sent.load(Relaxed)) != seen {
                         std::thread::sleep(Duration::from_millis(200));

@@ -1,4 +1,4 @@
-//! The `allrail` command once more, since cargo gives a test only its own package's programs.
+//! A copy of the `allrail` command. Cargo gives a test only the programs of its own package.
 
 fn main() -> std::process::ExitCode {
     allrail_cli::main()

@@ -1,12 +1,12 @@
 //! Measures how a coordinator admits many members: `crowd ALLRAIL fixed|elastic MEMBERS`.
 //!
-//! Each member is a real membership actor with a gRPC connection of its own, and does what a rank does
-//! until it is admitted. It has no rails, and serves nothing.
+//! Each simulated member is a real membership actor with its own gRPC connection. It behaves like a
+//! rank until it is admitted, but has no rails and no gRPC server.
 
 use actix::Actor;
 use allrail_actor::{ActorThread, PanicGuard};
 use allrail_grpc::{Access, Peers};
-use allrail_integration::{PATIENCE, Process};
+use allrail_integration::{PATIENCE, Process, memory_kib};
 use allrail_membership::{Enter, Join, Membership, Setup, Wiring};
 use allrail_proto::coordinator_client::CoordinatorClient;
 use allrail_proto::{Application, Contact};
@@ -75,14 +75,6 @@ async fn admit(
     member
 }
 
-/// The sum of the numbers after these words in one of a process's files.
-fn figure(process: &Process, file: &str, words: &[&str]) -> u64 {
-    let text = std::fs::read_to_string(format!("/proc/{}/{file}", process.id())).unwrap();
-    let values =
-        text.lines().filter_map(|line| words.iter().find_map(|word| line.strip_prefix(word)));
-    values.map(|rest| rest.split_whitespace().next().unwrap().parse::<u64>().unwrap()).sum()
-}
-
 fn main() {
     let [_, allrail, kind, size] = &Vec::from_iter(std::env::args())[..] else {
         panic!("three arguments")
@@ -112,8 +104,8 @@ fn main() {
     };
     let _members = thread.run(crowd).unwrap();
     let seconds = start.elapsed().as_secs_f64();
-    let kib = figure(&coordinator, "status", &["VmHWM:"]);
-    // The kernel counts this for each connection.
+    let kib = memory_kib(coordinator.id(), "VmHWM");
+    // The kernel counts the bytes of each connection.
     let sockets = Command::new("ss")
         .args(["-Htin", "sport", "=", &address.port().to_string()])
         .output()

@@ -1,5 +1,5 @@
-//! One rank of two jobs, of which the second exports its spans to the first argument. It prints the
-//! microseconds of an all-reduce of 1 MiB in each, in turns.
+//! Runs one rank of two jobs. The second job exports its spans to the endpoint in the first
+//! argument. The jobs take turns, and rank 0 prints the microseconds per 1 MiB all-reduce in each.
 #![allow(unsafe_code)]
 
 use allrail::{Communicator, Op, Result, Settings};
@@ -25,7 +25,7 @@ fn main() -> Result<()> {
             if world.rank() == 0 {
                 println!("{}", start.elapsed().as_secs_f64() * 1e6 / f64::from(calls));
             }
-            // The last spans must not be charged to the other job.
+            // Let the export finish, so that its cost is not charged to the other job.
             std::thread::sleep(std::time::Duration::from_millis(110));
             world.barrier()?;
         }

@@ -1,6 +1,7 @@
-//! A rank of a store that obeys lines of input, and can die or run out of disk at any step.
+//! A keeper is a test rank that runs store commands from its standard input, and can be made to
+//! crash or run out of disk space at any step.
 //!
-//! It defines the C library's calls that change files, so the store itself has no hooks for this.
+//! It overrides the C library's functions that change files, so the store needs no hooks for this.
 #![allow(unsafe_code)]
 
 use allrail::{Communicator, Result, Store};
@@ -8,12 +9,13 @@ use allrail_integration::{offer, pattern};
 use libc::{c_char, c_int, c_long, c_void};
 use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::SeqCst};
 
-/// The steps until it dies. Each call has one before and one after it.
-static FUSE: AtomicI64 = AtomicI64::new(-1);
+/// How many more steps pass before the process kills itself. There is one step before each
+/// intercepted call, and one after it.
+static STEPS_LEFT: AtomicI64 = AtomicI64::new(-1);
 static IS_FULL: AtomicBool = AtomicBool::new(false);
 
 fn step() {
-    if FUSE.fetch_sub(1, SeqCst) == 0 {
+    if STEPS_LEFT.fetch_sub(1, SeqCst) == 0 {
         // SAFETY: it takes no pointer.
         unsafe { libc::raise(libc::SIGKILL) };
     }
@@ -47,12 +49,12 @@ intercept! {
     rename(old: *const c_char, new: *const c_char) -> c_int = SYS_renameat2(libc::AT_FDCWD, old, libc::AT_FDCWD, new, 0);
 }
 
-fn obey(world: &Communicator, store: &mut Option<Store>, words: &[&str]) -> Result<()> {
+fn execute(world: &Communicator, store: &mut Option<Store>, words: &[&str]) -> Result<()> {
     let rank = world.rank();
     let number = |index: usize| words[index].parse::<u32>().unwrap();
     let key = |index: usize| Vec::from_iter(words[index].bytes().map(u32::from));
     match (words[0], store) {
-        ("die-at", _) => FUSE.store(number(1).into(), SeqCst),
+        ("die-at", _) => STEPS_LEFT.store(number(1).into(), SeqCst),
         ("full", _) => IS_FULL.store(number(1) != 0, SeqCst),
         ("open", store) => {
             *store = Some(world.open_store(&offer(words[1].as_ref(), rank, number(2).into()))?)
@@ -71,7 +73,7 @@ fn main() -> Result<()> {
     let world = Communicator::from_env()?;
     let mut store = None;
     for line in std::io::stdin().lines().map_while(|line| line.ok()) {
-        match obey(&world, &mut store, &Vec::from_iter(line.split('\t'))) {
+        match execute(&world, &mut store, &Vec::from_iter(line.split('\t'))) {
             Ok(()) => println!("ok"),
             Err(error) => println!("{error:?}"),
         }

@@ -1,4 +1,5 @@
-//! A rank that does what each line of its input says, and answers with a line.
+//! A puppet is a test rank that runs one command for each line of its standard input, and prints
+//! one line in reply.
 #![allow(unsafe_code)]
 
 use allrail::{Admitted, Algorithm, Communicator, Elastic, Group, Op, Result, Settings};
@@ -14,7 +15,7 @@ struct Puppet {
 }
 
 impl Puppet {
-    fn obey(&mut self, words: &[&str]) -> Result<String> {
+    fn execute(&mut self, words: &[&str]) -> Result<String> {
         let number = |index: usize| words[index].parse::<usize>().unwrap();
         let world = || self.world.as_ref().expect("it is connected");
         match words[0] {
@@ -68,8 +69,8 @@ impl Puppet {
     }
 }
 
-/// The values of [`reduce`] repeat after this many. It is prime, so no piece lines up with another,
-/// and small enough for sums over 128 ranks to be exact.
+/// The inputs of [`reduce`] repeat after this many elements. It is prime, so that a misplaced piece
+/// does not match. It is small enough for sums over 128 ranks to be exact.
 const PERIOD: usize = 2027;
 
 /// Makes checked all-reduces, alternately in and out of place.
@@ -99,7 +100,7 @@ fn reduce(world: &Group, count: usize, calls: usize, before: impl Fn(usize)) -> 
     Ok(())
 }
 
-/// Makes checked calls of many sizes until the file `stop` exists, and says how many.
+/// Makes checked calls of many sizes until the file `stop` exists, and replies with their number.
 fn churn(world: &Communicator, stop: &str) -> Result<String> {
     for round in 0.. {
         reduce(world, [2, 70_000, 900, 300_001, 5000][round % 5], 2, |_| {})?;
@@ -112,7 +113,8 @@ fn churn(world: &Communicator, stop: &str) -> Result<String> {
     unreachable!("the rounds are endless")
 }
 
-/// Makes calls of random kinds and sizes for `time`, with random delays, and says how many rounds.
+/// Makes calls of random kinds and sizes for `time`, with random delays, and replies with the
+/// number of rounds.
 fn soak(world: &Communicator, time: Duration, seed: usize) -> Result<String> {
     let start = Instant::now();
     let mut rounds = 0;
@@ -170,7 +172,8 @@ fn stream(world: &Communicator, count: usize, messages: usize, pause_ms: usize) 
     Ok(())
 }
 
-/// Takes steps of one all-reduce. It prints the size and the time when an epoch's first has finished.
+/// Takes elastic steps of one all-reduce each. After each epoch's first all-reduce, it prints the
+/// job's size and the time.
 fn steps(job: &mut Elastic) -> Result<String> {
     let mut shown = 0;
     while let Some(step) = job.next_step(|_| Ok(()))? {
@@ -223,8 +226,9 @@ fn everything(world: &Communicator, count: usize) -> Result<()> {
     world.named_barrier("everything")
 }
 
-/// Makes checked all-gathers between registered buffers, and says how many bytes the rails copied.
-/// Before each, a `fork` leaves a child that shares the buffers' pages until its input ends.
+/// Makes checked all-gathers between registered buffers, and replies with the number of bytes that
+/// the rails copied. With `fork`, each call is preceded by forking a child, which shares the
+/// buffers' pages until standard input closes.
 fn registered(world: &Communicator, count: usize, fork: bool) -> Result<String> {
     let mut own = world.allocate(count)?;
     let mut all = world.register(vec![0; count * world.size()])?;
@@ -278,7 +282,7 @@ fn sockets() -> impl Iterator<Item = Socket> {
     })
 }
 
-/// Cuts every TCP connection of this process, a moment into the call.
+/// Shuts down this process's TCP connections, after a delay of up to 2 ms that depends on `call`.
 fn reset_soon(call: u64) {
     std::thread::spawn(move || {
         std::thread::sleep(Duration::from_micros(call * 397 % 2000));
@@ -292,7 +296,8 @@ fn reset_soon(call: u64) {
     });
 }
 
-/// Everything it listens on: `ip:port`, or `@name` for an abstract Unix socket.
+/// Lists the addresses that this process listens on: `ip:port`, or `@name` for an abstract Unix
+/// socket.
 fn ports() -> String {
     let name = |socket: Socket| {
         let address = socket.local_addr().ok()?;
@@ -311,7 +316,7 @@ fn ports() -> String {
 fn main() {
     let mut puppet = Puppet::default();
     for line in std::io::stdin().lines().map_while(std::io::Result::ok) {
-        match puppet.obey(&line.split_whitespace().collect::<Vec<_>>()) {
+        match puppet.execute(&line.split_whitespace().collect::<Vec<_>>()) {
             Ok(answer) => println!("{answer}"),
             Err(error) => println!("{:?} {:?} {error}", error.kind(), error.ranks()),
         }

@@ -1,4 +1,4 @@
-//! Times all that a call does for the flight recorder: two readings of the clock, and its record.
+//! Times the flight recorder's work for one call: reading the clock twice, and storing the record.
 
 use allrail_telemetry::{Part, Record, Recorder, nanoseconds};
 use allrail_types::{Algorithm, Call, DType, GroupId, Operation};

@@ -1,7 +1,8 @@
-//! Races a store of two ranks against plain files in the given folder, and measures its lookups and memory.
+//! Compares the speed of a two-rank store with plain files in the given folder. Also measures the
+//! store's lookup time and memory.
 
 use allrail::{Communicator, Store};
-use allrail_integration::{Job, offer};
+use allrail_integration::{Job, memory_kib, offer};
 use rustix::fs::{Advice, fadvise};
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
@@ -17,20 +18,14 @@ fn quantile(times: &mut [f64], fraction: f64) -> f64 {
     times[(times.len() as f64 * fraction) as usize]
 }
 
-fn say(world: &Communicator, line: String) {
+fn print_on_rank_0(world: &Communicator, line: String) {
     if world.rank() == 0 {
         println!("{line}");
     }
 }
 
-fn peak_memory_mib() -> f64 {
-    let status = fs::read_to_string("/proc/self/status").unwrap();
-    let line = status.lines().find(|line| line.starts_with("VmHWM")).unwrap();
-    line.split_whitespace().nth(1).unwrap().parse::<f64>().unwrap() / 1024.0
-}
-
 fn memory(world: &Communicator, store: &mut Store) {
-    say(
+    print_on_rank_0(
         world,
         "| shard, streamed in and out | peak memory of both ranks, MiB |\n|---|---:|".into(),
     );
@@ -40,11 +35,12 @@ fn memory(world: &Communicator, store: &mut Store) {
         store.put_with("stream", mib << 20, supply).unwrap();
         let read = store.get_with("stream", |mut shard| io::copy(&mut shard, &mut io::sink()));
         assert_eq!((read, store.delete("stream")), (Ok(Some(mib << 20)), Ok(true)));
-        say(world, format!("| {mib} MiB | {:.1} |", peak_memory_mib()));
+        let peak_mib = memory_kib(std::process::id(), "VmHWM") as f64 / 1024.0;
+        print_on_rank_0(world, format!("| {mib} MiB | {peak_mib:.1} |"));
     }
 }
 
-fn race(world: &Communicator, store: &mut Store, own: &Path) {
+fn compare_with_files(world: &Communicator, store: &mut Store, own: &Path) {
     let bytes = allrail_integration::pattern(1, 0, LARGE);
     let mut room = vec![1; LARGE];
     let plain = own.join("plain");
@@ -86,15 +82,19 @@ fn race(world: &Communicator, store: &mut Store, own: &Path) {
             });
         }
     }
-    say(world, "\n| 512 MiB a rank | store, MB/s | plain file, MB/s | store ÷ plain |\n|---|---:|---:|---:|".into());
+    print_on_rank_0(world, "\n| 512 MiB a rank | store, MB/s | plain file, MB/s | store ÷ plain |\n|---|---:|---:|---:|".into());
     for (name, times) in ["put", "get, from the page cache", "get, from the disk"].iter().zip(times)
     {
         let [own, plain] = times.map(|mut times| LARGE as f64 / 1e6 / quantile(&mut times, 0.5));
-        say(world, format!("| {name} | {own:.0} | {plain:.0} | {:.0}% |", 100.0 * own / plain));
+        print_on_rank_0(
+            world,
+            format!("| {name} | {own:.0} | {plain:.0} | {:.0}% |", 100.0 * own / plain),
+        );
     }
 }
 
-/// Conversations of ten turns, which begin with one of a hundred prompts. Each turn is a record.
+/// The key of a record. Each record is one turn of a ten-turn conversation, which begins with one
+/// of a hundred prompts.
 fn tokens(record: u32) -> Vec<u32> {
     let conversation = record / 10;
     let turns = record % 10 + 1;
@@ -117,7 +117,7 @@ fn lookups(world: &Communicator, store: &mut Store) {
     };
     let mut times: Vec<_> = (0..10_000).map(look_up).collect();
     let [median, tail] = [0.5, 0.99].map(|fraction| quantile(&mut times, fraction));
-    say(
+    print_on_rank_0(
         world,
         format!(
             "\nA lookup among {RECORDS} records takes {median:.0} µs, and {tail:.0} µs at the 99th percentile."
@@ -127,13 +127,14 @@ fn lookups(world: &Communicator, store: &mut Store) {
 
 fn main() {
     let disk = tempfile::tempdir_in(std::env::args().nth(1).expect("give a folder")).unwrap();
-    // Filling a store with syncs to a disk would take most of an hour on some.
+    // Measure lookups in memory: on some disks, the syncs to fill the store would take most of an
+    // hour.
     let fast = tempfile::tempdir_in("/dev/shm").unwrap();
     Job::new(2).run(|world| {
         let open = |root: &Path| world.open_store(&offer(root, world.rank(), 1 << 40)).unwrap();
         let mut store = open(disk.path());
         memory(&world, &mut store);
-        race(&world, &mut store, &disk.path().join(world.rank().to_string()));
+        compare_with_files(&world, &mut store, &disk.path().join(world.rank().to_string()));
         lookups(&world, &mut open(fast.path()));
     });
 }

@@ -1,4 +1,4 @@
-//! Races an all-reduce between three distant hosts against Gloo and one plain TCP stream:
+//! Compares an all-reduce between three distant hosts with Gloo and with one plain TCP stream:
 //! `wan-speed PUPPET PYTHON GLOO_PUPPET`. It needs root, iproute2, nftables and TAP devices.
 
 use allrail_integration::{Lab, Port, Process};
@@ -11,7 +11,7 @@ const HOSTS: usize = 3;
 const BYTES: usize = 16 << 20;
 /// What each host must send in one all-reduce, whatever the algorithm.
 const BUS_BYTES: usize = 2 * BYTES * (HOSTS - 1) / HOSTS;
-/// The calls in a row that are timed together, after one that warms the connections up.
+/// How many consecutive calls are timed, after one call that warms up the connections.
 const CALLS: usize = 3;
 const ROUNDS: usize = 3;
 
@@ -44,7 +44,7 @@ fn all_reduce(lab: &Lab, command: &[&str], verb: &str) -> f64 {
     megabits(start.elapsed())
 }
 
-/// The same bytes from one host to another, with the network to itself.
+/// Measures one TCP stream that carries the same number of bytes on an otherwise idle network.
 fn stream(lab: &Lab) -> f64 {
     let listener = lab.inside(1, || TcpListener::bind("10.0.0.2:0").unwrap());
     let mut sender = lab.inside(0, || TcpStream::connect(listener.local_addr().unwrap()).unwrap());

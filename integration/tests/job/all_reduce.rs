@@ -8,7 +8,8 @@ fn value(rank: usize, index: usize) -> i64 {
     ((rank * 7919 + index * 31 + index / 251) % 1009) as i64 - 500
 }
 
-/// Every form of the call, with counts on both sides of a block, a piece and a window.
+/// Checks every form of all-reduce, with counts below and above the sizes of a block, a piece and a
+/// window.
 fn sweep(world: &Communicator) {
     for algorithm in [Algorithm::Auto, Algorithm::RecursiveDoubling, Algorithm::Ring] {
         let group = world.with_algorithm(algorithm);

@@ -137,7 +137,8 @@ fn two_deterministic_ranks_fold_in_rank_order_at_any_size() {
     });
 }
 
-/// Jobs on one host, on a host for each rank, and on a profile's groups, with each host's ranks.
+/// Returns jobs with several layouts, each with the ranks of each host. The layouts are one host, a
+/// host for each rank, and the groups of a profile.
 fn layouts(folder: &std::path::Path) -> Vec<(Job, Vec<Vec<usize>>)> {
     let grouped = |name: &str, groups: Vec<Vec<usize>>| {
         let path = folder.join(name);
@@ -158,7 +159,7 @@ fn layouts(folder: &std::path::Path) -> Vec<(Job, Vec<Vec<usize>>)> {
     ]
 }
 
-/// Those in even places plus those in odd places.
+/// Sums recursively: the values at even indices, plus the values at odd indices.
 fn balanced_sum(values: &[f32]) -> f32 {
     let half = |first: usize| Vec::from_iter(values[first..].iter().copied().step_by(2));
     if let &[only] = values { only } else { balanced_sum(&half(0)) + balanced_sum(&half(1)) }
@@ -213,7 +214,7 @@ fn default_sums_depend_only_on_the_inputs_and_the_hosts_and_round_once_at_each_l
     }
 }
 
-/// The mean of each of `values` with itself must be that value, but for rounding.
+/// Gives all ranks the same `values`, and checks that each mean is that value, up to rounding.
 fn check_means<T: Element>(group: &Group, values: [T; 3], widen: fn(T) -> f64, tolerance: f64) {
     for block in [3, 6000] {
         let input = values.repeat(block / 3 * group.size());

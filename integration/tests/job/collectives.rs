@@ -16,7 +16,8 @@ struct Case {
     root: usize,
     queued: bool,
     in_place: bool,
-    /// By sender, then receiver. Even calls use the first, and uneven ones the first row.
+    /// Indexed by sender, then by receiver. Even calls use only the first count. Uneven calls other
+    /// than all-to-all use only the first row.
     counts: Vec<Vec<usize>>,
 }
 
@@ -68,7 +69,8 @@ fn value(rank: usize, index: usize) -> i64 {
 }
 
 impl Case {
-    /// What `from` has for `to`, or with no all-to-all, the block of `to`.
+    /// In an all-to-all, the count that `from` sends to `to`. Otherwise the length of the block of
+    /// `to`.
     fn count(&self, from: usize, to: usize) -> usize {
         match self.operation {
             AllToAllUneven => self.counts[from][to],

@@ -118,7 +118,8 @@ fn bench_joins_a_launchers_job_and_fails_on_a_wrong_element() {
     ]);
     let mut bench = Process::start(command.env("ALLRAIL_COORDINATOR", job.address.to_string()));
 
-    // This rank makes the benchmark's calls, but with inputs that it does not expect.
+    // This rank makes the same calls as the benchmark, but with inputs that the benchmark does not
+    // expect.
     let world = Communicator::connect(job.settings(1)).unwrap();
     let call = || world.all_reduce(&mut [0.5f32; 2], Op::Sum).unwrap();
     (0..2).for_each(|_| call());

@@ -1,13 +1,11 @@
 //! Many ranks on few, busy cores. `just test-crowds` runs these one at a time.
 
 use crate::puppets::{Stage, all_do, all_say, close_with_no_loss, tell_all};
-use allrail_integration::{Load, Process};
+use allrail_integration::{Load, Process, memory_kib};
 
-/// The shared memory that is resident in a process, whoever else maps it.
-fn shared_kib(rank: &Process) -> usize {
-    let status = std::fs::read_to_string(format!("/proc/{}/status", rank.id())).unwrap();
-    let line = status.lines().find_map(|line| line.strip_prefix("RssShmem:")).unwrap();
-    line.trim().trim_end_matches(" kB").parse().unwrap()
+/// The shared memory that is resident in a process, including what other processes also map.
+fn shared_kib(rank: &Process) -> u64 {
+    memory_kib(rank.id(), "RssShmem")
 }
 
 #[test]
@@ -51,7 +49,7 @@ fn a_rank_that_only_sends_keeps_its_link() {
     close_with_no_loss(ranks);
 }
 
-/// `DURATION=s` sets its length, and `TRANSPORT` its rail.
+/// `DURATION` sets the test's length in seconds, and `TRANSPORT` its rail.
 #[test]
 #[ignore = "takes half an hour: run `just soak`"]
 fn soak() {

@@ -3,7 +3,7 @@
 use crate::puppets::{Stage, allrail};
 use allrail_integration::{Process, own_address};
 
-/// Whether it found no fault, and what it said.
+/// Runs `allrail doctor`, and returns whether it succeeded and what it printed.
 fn doctor(variables: &[(&str, &str)]) -> (bool, String) {
     let (status, lines, _) =
         Process::start(allrail(&["doctor"]).envs(variables.iter().copied())).finish();

@@ -1,15 +1,14 @@
 //! Ranks that die or freeze, and connections that break.
 
-use crate::puppets::{Stage, all_do, all_say, close_with_no_loss, tell_all};
+use crate::puppets::{ENDLESS_REDUCE, Stage, all_do, all_say, close_with_no_loss, tell_all};
 use allrail_integration::Process;
 use rustix::process::Signal;
 
-const FOR_EVER: &str = "reduce 20000 1000000000";
-
-/// Stops `victim` amid traffic. The survivors must name it, and keep saying the same.
-fn lose(mut ranks: Vec<Process>, victim: usize, signal: Signal) -> String {
+/// Sends `signal` to `victim` during traffic. Checks that every survivor names the victim, and
+/// repeats its error in later calls. Returns the first survivor's error.
+fn lose_rank(mut ranks: Vec<Process>, victim: usize, signal: Signal) -> String {
     all_do(&mut ranks, "reduce 20000 2");
-    tell_all(&mut ranks, FOR_EVER);
+    tell_all(&mut ranks, ENDLESS_REDUCE);
     let lost = ranks.remove(victim);
     lost.signal(signal);
     let causes = all_say(&ranks, &format!("RankLost [{victim}] rank {victim} is lost"));
@@ -24,7 +23,7 @@ fn lose(mut ranks: Vec<Process>, victim: usize, signal: Signal) -> String {
 fn a_killed_rank_is_named_by_every_survivor() {
     for transport in ["shm", "tcp"] {
         for victim in [0, 3] {
-            lose(
+            lose_rank(
                 Stage::new(5).set("ALLRAIL_TRANSPORT", transport).connected(),
                 victim,
                 Signal::KILL,
@@ -39,7 +38,7 @@ fn a_frozen_rank_is_named_by_every_survivor() {
         let stage = Stage::new(3)
             .set("ALLRAIL_TRANSPORT", transport)
             .set("ALLRAIL_HEARTBEAT_TIMEOUT", "2s");
-        let error = lose(stage.connected(), victim, Signal::STOP);
+        let error = lose_rank(stage.connected(), victim, Signal::STOP);
         assert!(error.ends_with("no heartbeat for 2s (ALLRAIL_HEARTBEAT_TIMEOUT)"), "{error}");
     }
 }
@@ -47,7 +46,7 @@ fn a_frozen_rank_is_named_by_every_survivor() {
 #[test]
 fn a_rank_0_that_thaws_to_find_the_others_gone_blames_itself() {
     let mut ranks = Stage::new(3).set("ALLRAIL_HEARTBEAT_TIMEOUT", "2s").connected();
-    tell_all(&mut ranks, FOR_EVER);
+    tell_all(&mut ranks, ENDLESS_REDUCE);
     ranks[0].signal(Signal::STOP);
     all_say(&ranks.split_off(1), "RankLost [0]");
     ranks[0].signal(Signal::CONT);
@@ -95,7 +94,7 @@ fn a_job_that_is_suspended_as_a_whole_carries_on() {
 #[test]
 fn the_same_coordinator_forms_a_fresh_group_after_a_failure_or_a_close() {
     let (stage, coordinator) = Stage::standalone(3);
-    lose(stage.connected(), 1, Signal::KILL);
+    lose_rank(stage.connected(), 1, Signal::KILL);
     coordinator.logged("the job failed: rank 1 is lost");
     let mut ranks = stage.set("ALLRAIL_WORLD_SIZE", 2).connected();
     tell_all(&mut ranks, "close\nconnect\nreduce 10 2\nclose");
@@ -111,7 +110,7 @@ fn processes_can_form_one_job_after_another_around_rank_0() {
 
 #[test]
 fn a_job_outlives_a_standalone_coordinator_and_still_names_its_dead() {
-    let orphans = |transport| {
+    let without_coordinator = |transport| {
         let (stage, coordinator) = Stage::standalone(4);
         let ranks = stage
             .set("ALLRAIL_TRANSPORT", transport)
@@ -120,9 +119,9 @@ fn a_job_outlives_a_standalone_coordinator_and_still_names_its_dead() {
         drop(coordinator);
         ranks
     };
-    lose(orphans("shm"), 2, Signal::KILL);
-    lose(orphans("tcp"), 0, Signal::STOP);
-    let mut ranks = orphans("tcp");
+    lose_rank(without_coordinator("shm"), 2, Signal::KILL);
+    lose_rank(without_coordinator("tcp"), 0, Signal::STOP);
+    let mut ranks = without_coordinator("tcp");
     all_do(&mut ranks, "reduce 1000 2");
     ranks.iter_mut().for_each(|rank| assert_eq!(rank.ask("close"), "ok"));
 }

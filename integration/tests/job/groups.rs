@@ -46,7 +46,8 @@ fn groups_progress_independently_even_with_the_same_members() {
     for transport in RAILS {
         Job::new(2).over(transport).with(|_, settings| settings.memory(1 << 20)).run(|world| {
             let groups = [(); 2].map(|()| world.subgroup(&[0, 1]).unwrap());
-            // Each rank's first call has no partner until the other's second, and takes all the credit.
+            // A rank's first call matches the other rank's second. Until then it waits, and holds
+            // all the credit.
             let [first, second] = [world.rank(), 1 - world.rank()];
             let stuck =
                 groups[first].queue().all_reduce(vec![first as u32 + 1; 1 << 20], Op::Sum).unwrap();

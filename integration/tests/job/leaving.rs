@@ -87,7 +87,8 @@ fn a_peer_that_is_paused_still_hears_of_a_departure_without_a_coordinator() {
 fn a_close_timeout_ends_the_wait_for_a_stopped_rank_0() {
     let mut ranks = Stage::new(3).set("ALLRAIL_CLOSE_TIMEOUT", "1s").connected();
     ranks[0].signal(Signal::STOP);
-    // Without the timeout it would wait for the stage's heartbeat timeout, and the test for an answer.
+    // Without the close timeout, this would wait 10 min for the heartbeat timeout, and the test
+    // would fail.
     assert_eq!(ranks[2].ask("close"), "ok");
     ranks[0].signal(Signal::CONT);
     all_do(&mut ranks[..2], "close");

@@ -4,7 +4,8 @@ use allrail::{Algorithm, ErrorKind, Group, Op, Result};
 use allrail_integration::{Job, RAILS};
 use std::time::Duration;
 
-/// A call in which the odd rank does something else, with a buffer that should stay zero.
+/// A call in which one rank, the odd one, passes other arguments than the rest. The buffer starts
+/// as zeros.
 type Mistake = fn(&Group, bool, &mut [f32]) -> Result<()>;
 
 const MISTAKES: [(Mistake, &str); 9] = [
@@ -46,7 +47,7 @@ const MISTAKES: [(Mistake, &str); 9] = [
         },
         "rank 1 gave the shape [3, 2], ranks 0, 2 and 3 gave the shape [2, 3]",
     ),
-    // Nobody sends: each takes another for the root.
+    // No rank sends, since each takes another rank to be the root.
     (
         |group, odd, output| group.broadcast(output, usize::from(!odd)),
         "rank 1 named root 0, ranks 0, 2 and 3 named root 1",
@@ -87,7 +88,8 @@ fn every_kind_of_difference_is_named_on_every_rank() {
     for (index, (mistake, text)) in MISTAKES.into_iter().enumerate() {
         Job::new(4).over(RAILS[index % 2]).run(|world| {
             world.barrier().unwrap();
-            // A rank that only sends, or that the mistake does not touch, hears of it in its next call.
+            // A rank that only sends, or that the mistake does not affect, gets the error in its
+            // next call.
             let error = mistake(&world, world.rank() == 1, &mut [0.0; 1000])
                 .and_then(|()| world.barrier())
                 .unwrap_err();
@@ -220,7 +222,7 @@ fn a_wrong_root_in_the_last_call_is_an_error_though_the_other_rank_has_left() {
         assert_eq!(error.kind(), ErrorKind::Mismatch);
         assert!(error.to_string().contains("passed 2 elements"), "{error}");
     });
-    // The leaver sends nothing at all to the rank that waits for it.
+    // The rank that leaves sends nothing to the rank that waits for it.
     Job::new(3).run(|world| {
         let outcome = world.gather(&[1u8], &mut [0; 3], if world.rank() == 2 { 1 } else { 0 });
         if world.rank() == 0 {

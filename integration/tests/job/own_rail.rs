@@ -11,7 +11,7 @@ use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
-struct Wire {
+struct Connection {
     stream: UnixStream,
     unwritten: Vec<u8>,
     unread: Vec<u8>,
@@ -19,15 +19,15 @@ struct Wire {
     highest: u32,
 }
 
-impl AsFd for Wire {
+impl AsFd for Connection {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.stream.as_fd()
     }
 }
 
-/// What a test sees of its rails, and does to them.
+/// Shared with a test, which reads the rails' counters and can break the rails.
 #[derive(Default)]
-pub struct Panel {
+pub struct RailControls {
     pub bytes: AtomicUsize,
     pub broken: AtomicBool,
     /// How many frames a link was given after one with a higher number.
@@ -37,34 +37,34 @@ pub struct Panel {
 pub struct OwnRail {
     name: String,
     listener: Option<UnixListener>,
-    wires: Links<Wire>,
+    connections: Links<Connection>,
     writing: Vec<LinkId>,
-    panel: Arc<Panel>,
+    controls: Arc<RailControls>,
 }
 
-pub fn rail(panel: &Arc<Panel>) -> Box<dyn Rail> {
+pub fn rail(controls: &Arc<RailControls>) -> Box<dyn Rail> {
     let name = format!("own-rail-{:x}", fastrand::u128(..));
     let listener =
         UnixListener::bind_addr(&SocketAddr::from_abstract_name(&name).unwrap()).unwrap();
     listener.set_nonblocking(true).unwrap();
-    let wires = Links::new().unwrap();
+    let connections = Links::new().unwrap();
     Box::new(OwnRail {
         name,
         listener: Some(listener),
-        wires,
+        connections,
         writing: Vec::new(),
-        panel: panel.clone(),
+        controls: controls.clone(),
     })
 }
 
 fn link(stream: tokio::net::UnixStream, peer: u32, label: Label) -> io::Result<Link> {
-    let wire = Wire {
+    let connection = Connection {
         stream: stream.into_std()?,
         unwritten: Default::default(),
         unread: Default::default(),
         highest: 0,
     };
-    Ok(Link { peer, label, state: Box::new(wire) })
+    Ok(Link { peer, label, state: Box::new(connection) })
 }
 
 impl Rail for OwnRail {
@@ -105,7 +105,7 @@ impl Rail for OwnRail {
         label: Label,
     ) -> LocalBoxFuture<'static, Result<Link, DialError>> {
         let name =
-            if self.panel.broken.load(Relaxed) { "\0".into() } else { format!("\0{endpoint}") };
+            if self.controls.broken.load(Relaxed) { "\0".into() } else { format!("\0{endpoint}") };
         Box::pin(async move {
             let mut stream = tokio::net::UnixStream::connect(name).await?;
             credentials.introduce(&mut stream, peer, label).await?;
@@ -114,61 +114,63 @@ impl Rail for OwnRail {
     }
 
     fn attach(&mut self, id: LinkId, link: Link) -> io::Result<()> {
-        self.wires.insert(id, *link.state.downcast().unwrap())
+        self.connections.insert(id, *link.state.downcast().unwrap())
     }
 
     fn fence(&mut self, id: LinkId) {
-        self.wires.remove(id);
+        self.connections.remove(id);
     }
 
     unsafe fn post(&mut self, transfer: &Transfer) -> bool {
-        let Some(wire) = self.wires.get(transfer.link) else { return false };
-        self.writing.extend(wire.unwritten.is_empty().then_some(transfer.link));
+        let Some(connection) = self.connections.get(transfer.link) else { return false };
+        self.writing.extend(connection.unwritten.is_empty().then_some(transfer.link));
         if !matches!(transfer.header.kind(), Some(Kind::Ack | Kind::Filler)) {
-            self.panel.overtaken.fetch_add((transfer.header.number < wire.highest).into(), Relaxed);
-            wire.highest = wire.highest.max(transfer.header.number);
+            self.controls
+                .overtaken
+                .fetch_add((transfer.header.number < connection.highest).into(), Relaxed);
+            connection.highest = connection.highest.max(transfer.header.number);
         }
-        wire.unwritten.extend_from_slice(transfer.header.as_bytes());
-        // SAFETY: the link is there, so the caller's promise holds.
-        wire.unwritten.extend_from_slice(unsafe { transfer.memory.bytes() });
-        self.panel.bytes.fetch_add(transfer.memory.len(), Relaxed);
+        connection.unwritten.extend_from_slice(transfer.header.as_bytes());
+        // SAFETY: the link exists, so the caller guarantees that the memory is valid.
+        connection.unwritten.extend_from_slice(unsafe { transfer.memory.bytes() });
+        self.controls.bytes.fetch_add(transfer.memory.len(), Relaxed);
         true
     }
 
-    // A broken socket shows when it is read.
+    // Errors are ignored here, since `receive` reports a broken socket.
     fn flush(&mut self, _: &mut dyn Sink) -> bool {
         let mut progress = false;
         self.writing.retain(|&id| {
-            let Some(wire) = self.wires.get(id) else { return false };
-            progress |= wire
+            let Some(connection) = self.connections.get(id) else { return false };
+            progress |= connection
                 .stream
-                .write(&wire.unwritten)
-                .is_ok_and(|count| wire.unwritten.drain(..count).len() > 0);
-            let more = !wire.unwritten.is_empty();
-            self.wires.watch_writes(id, more).is_ok() && more
+                .write(&connection.unwritten)
+                .is_ok_and(|count| connection.unwritten.drain(..count).len() > 0);
+            let more = !connection.unwritten.is_empty();
+            self.connections.watch_writes(id, more).is_ok() && more
         });
         progress
     }
 
     fn receive(&mut self, sink: &mut dyn Sink) -> bool {
-        let read = |sink: &mut (dyn Sink + '_), id, wire: &mut Wire| {
-            let before = wire.unread.len();
-            match wire.stream.read_to_end(&mut wire.unread) {
+        let read = |sink: &mut (dyn Sink + '_), id, connection: &mut Connection| {
+            let before = connection.unread.len();
+            match connection.stream.read_to_end(&mut connection.unread) {
                 Err(cause)
                     if cause.kind() == io::ErrorKind::WouldBlock
-                        && !self.panel.broken.load(Relaxed) => {}
+                        && !self.controls.broken.load(Relaxed) => {}
                 _ => return Err(io::Error::other("it broke")),
             }
-            let progress = wire.unread.len() > before;
-            while let Some(header) = Header::read(&wire.unread)
-                && let Some(payload) = wire.unread[Header::BYTES..].get(..header.len as usize)
+            let progress = connection.unread.len() > before;
+            while let Some(header) = Header::read(&connection.unread)
+                && let Some(payload) = connection.unread[Header::BYTES..].get(..header.len as usize)
             {
                 sink.frame(id, &header, payload);
-                wire.unread.drain(..Header::BYTES + header.len as usize);
+                connection.unread.drain(..Header::BYTES + header.len as usize);
             }
             Ok(progress)
         };
-        self.wires.each(sink, read, |sink, id, cause| sink.down(id, cause))
+        self.connections.each(sink, read, |sink, id, cause| sink.down(id, cause))
     }
 
     fn backlogged(&self) -> bool {
@@ -176,10 +178,10 @@ impl Rail for OwnRail {
     }
 
     fn arm(&mut self, _: &mut dyn Sink) -> bool {
-        self.wires.ready().is_empty()
+        self.connections.ready().is_empty()
     }
 
     fn readiness(&self) -> BorrowedFd<'_> {
-        self.wires.readiness()
+        self.connections.readiness()
     }
 }

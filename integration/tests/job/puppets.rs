@@ -1,32 +1,37 @@
-//! Jobs of processes.
+//! Runs jobs of puppets: processes that each act as one rank, and take commands on standard input.
 
 use allrail_integration::{Process, own_address};
-use std::path::PathBuf;
+use std::collections::BTreeMap;
 use std::process::Command;
+use tempfile::TempDir;
 
 pub const PUPPET: &str = env!("CARGO_BIN_EXE_puppet");
+pub const ALLRAIL: &str = env!("CARGO_BIN_EXE_allrail-under-test");
+/// A puppet command that makes all-reduces until one fails.
+pub const ENDLESS_REDUCE: &str = "reduce 20000 1000000000";
 
 pub fn allrail(arguments: &[&str]) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_allrail-under-test"));
+    let mut command = Command::new(ALLRAIL);
     command.args(arguments).env("ALLRAIL_TOKEN", "test");
     command
 }
 
-/// The environment that a job's processes share.
+/// The environment variables that a job's processes share. It also starts those processes.
 #[derive(Clone)]
-pub struct Stage(Vec<(&'static str, String)>);
+pub struct Stage(BTreeMap<&'static str, String>);
 
 impl Stage {
-    /// With the coordinator in rank 0. Heartbeats are too slow to explain anything unless a test says so.
+    /// A job with the coordinator in rank 0. The heartbeat timeout is 10 min, so that no test
+    /// passes by that timeout unless it sets a shorter one.
     pub fn new(size: usize) -> Self {
-        Self(Vec::new())
+        Self(BTreeMap::new())
             .set("ALLRAIL_COORDINATOR", own_address())
             .set("ALLRAIL_WORLD_SIZE", size)
             .set("ALLRAIL_TOKEN", "test")
             .set("ALLRAIL_HEARTBEAT_TIMEOUT", "10min")
     }
 
-    /// With `allrail coordinator`.
+    /// A job with a standalone coordinator, which is started and returned too.
     pub fn standalone(size: usize) -> (Self, Process) {
         let coordinator = Process::start(&mut allrail(&["coordinator", "--listen", "127.0.0.1:0"]));
         let address = coordinator.line().replace("listening on ", "");
@@ -36,24 +41,19 @@ impl Stage {
         )
     }
 
-    /// With nothing set that a user need not set.
+    /// Like [`Self::new`], but with the default heartbeat timeout.
     pub fn by_default(size: usize) -> Self {
         Self::new(size).set("ALLRAIL_HEARTBEAT_TIMEOUT", "")
     }
 
     pub fn set(&self, name: &'static str, value: impl ToString) -> Self {
-        Self(
-            self.0
-                .iter()
-                .filter(|pair| pair.0 != name)
-                .cloned()
-                .chain([(name, value.to_string())])
-                .collect(),
-        )
+        let mut changed = self.clone();
+        changed.0.insert(name, value.to_string());
+        changed
     }
 
     pub fn get(&self, name: &str) -> &str {
-        &self.0.iter().find(|pair| pair.0 == name).unwrap().1
+        &self.0[name]
     }
 
     pub fn rank(&self, rank: usize) -> Process {
@@ -97,7 +97,7 @@ pub fn all_say(ranks: &[Process], start: &str) -> Vec<String> {
     answers
 }
 
-/// Closes all, and checks that none has said that it lost a rail.
+/// Closes all ranks, and checks that none has logged the loss of a rail.
 #[track_caller]
 pub fn close_with_no_loss(mut ranks: Vec<Process>) {
     all_do(&mut ranks, "close");
@@ -105,26 +105,20 @@ pub fn close_with_no_loss(mut ranks: Vec<Process>) {
     assert!(!logs.contains("lost rail"), "{logs}");
 }
 
-/// Checked traffic that goes on until it is stopped.
-pub struct Churn(PathBuf);
+/// Checked all-reduces that the ranks make until they are stopped.
+pub struct Churn(TempDir);
 
 impl Churn {
-    pub fn start(test: &str, ranks: &mut [Process]) -> Self {
-        let stop = std::env::temp_dir().join(format!("allrail-{}-{test}", std::process::id()));
-        tell_all(ranks, &format!("churn {}", stop.display()));
-        Self(stop)
+    pub fn start(ranks: &mut [Process]) -> Self {
+        let folder = TempDir::new().unwrap();
+        tell_all(ranks, &format!("churn {}", folder.path().join("stop").display()));
+        Self(folder)
     }
 
     /// Returns how many calls were made.
     #[track_caller]
     pub fn stop(self, ranks: &[Process]) -> u64 {
-        std::fs::write(&self.0, "").unwrap();
+        std::fs::write(self.0.path().join("stop"), "").unwrap();
         all_say(ranks, "ok ")[0][3..].parse().unwrap()
-    }
-}
-
-impl Drop for Churn {
-    fn drop(&mut self) {
-        let _ = std::fs::remove_file(&self.0);
     }
 }

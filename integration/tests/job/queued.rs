@@ -45,7 +45,7 @@ fn a_handle_can_be_awaited_or_waited_for_with_a_timeout() {
     });
 }
 
-/// Says what it held when it was freed.
+/// A buffer that sends its last element to a channel when it is dropped.
 struct Watched(Vec<u32>, Sender<u32>);
 
 impl AsMut<[u32]> for Watched {

@@ -1,6 +1,6 @@
 //! The conformance suite on every rail, and jobs on several rails that need no root.
 
-use crate::own_rail::{self, Panel};
+use crate::own_rail::{self, RailControls};
 use crate::puppets::{Stage, all_do};
 use crate::security::Authority;
 use allrail::{Group, Op, RailThreads, Transport};
@@ -34,31 +34,31 @@ pub fn sum(world: &Group, count: u32) {
 
 #[test]
 fn a_rail_of_the_users_own_is_preferred_to_tcp_which_takes_over_when_it_breaks() {
-    let panel = Arc::<Panel>::default();
+    let controls = Arc::<RailControls>::default();
     Job::new(3).over(Transport::Tcp).each(|_, settings| {
-        let world = allrail::unstable::admit(settings, vec![own_rail::rail(&panel)])
+        let world = allrail::unstable::admit(settings, vec![own_rail::rail(&controls)])
             .unwrap()
             .connect()
             .unwrap();
         assert_eq!(world.rails(), ["own", "tcp:lo"]);
         let used = (0..100).any(|_| {
             sum(&world, 100_000);
-            let mut used = [panel.bytes.load(Relaxed) > 1 << 20];
+            let mut used = [controls.bytes.load(Relaxed) > 1 << 20];
             world.all_reduce(&mut used, Op::And).unwrap();
             used[0]
         });
         assert!(used);
-        panel.broken.store(true, Relaxed);
+        controls.broken.store(true, Relaxed);
         sum(&world, 300_000);
     });
 }
 
 #[test]
 fn a_link_gets_its_frames_in_order_though_the_driver_keeps_changing() {
-    let panel = Arc::<Panel>::default();
+    let controls = Arc::<RailControls>::default();
     Job::new(2).over(Transport::Tcp).each(|rank, settings| {
         let settings = settings.rail_threads(RailThreads::On);
-        let admitted = allrail::unstable::admit(settings, vec![own_rail::rail(&panel)]);
+        let admitted = allrail::unstable::admit(settings, vec![own_rail::rail(&controls)]);
         let world = admitted.unwrap().connect().unwrap();
         for round in 0..2000 {
             // The actors take the first send, and this thread the second, a moment later.
@@ -73,8 +73,8 @@ fn a_link_gets_its_frames_in_order_though_the_driver_keeps_changing() {
             queued.wait().unwrap();
         }
     });
-    assert!(panel.bytes.load(Relaxed) > 0);
-    assert_eq!(panel.overtaken.load(Relaxed), 0);
+    assert!(controls.bytes.load(Relaxed) > 0);
+    assert_eq!(controls.overtaken.load(Relaxed), 0);
 }
 
 #[test]

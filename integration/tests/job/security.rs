@@ -4,9 +4,10 @@ use crate::puppets::{PUPPET, Stage, all_do, allrail};
 use allrail_integration::Process;
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
 use std::path::PathBuf;
+use tempfile::TempDir;
 
-/// A certificate authority. The folders that it makes go with it.
-pub struct Authority(CertifiedIssuer<'static, KeyPair>, PathBuf);
+/// A certificate authority. Dropping it deletes the folders that it has made.
+pub struct Authority(CertifiedIssuer<'static, KeyPair>, TempDir);
 
 impl Authority {
     pub fn new() -> Self {
@@ -14,12 +15,12 @@ impl Authority {
         parameters.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         let issuer =
             CertifiedIssuer::self_signed(parameters, KeyPair::generate().unwrap()).unwrap();
-        Self(issuer, std::env::temp_dir().join(format!("allrail tls {:x}", fastrand::u64(..))))
+        Self(issuer, TempDir::with_prefix("allrail tls ").unwrap())
     }
 
-    /// A folder for `ALLRAIL_TLS`, with a key of its own.
+    /// Makes a folder for `ALLRAIL_TLS`, with a new key and a certificate for it.
     pub fn sign(&self) -> PathBuf {
-        let folder = self.1.join(fastrand::u64(..).to_string());
+        let folder = self.1.path().join(fastrand::u64(..).to_string());
         let key = KeyPair::generate().unwrap();
         let certificate = CertificateParams::default().signed_by(&key, &self.0).unwrap();
         std::fs::create_dir_all(&folder).unwrap();
@@ -31,12 +32,6 @@ impl Authority {
             std::fs::write(folder.join(name), text.replace('\n', "\r\n")).unwrap();
         }
         folder
-    }
-}
-
-impl Drop for Authority {
-    fn drop(&mut self) {
-        let _ = std::fs::remove_dir_all(&self.1);
     }
 }
 

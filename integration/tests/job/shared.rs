@@ -1,27 +1,27 @@
-//! Buffers from allrail's allocator, which peers read where they lie.
+//! Buffers from allrail's allocator, which peers on the same host read without a copy.
 
 use allrail::{Algorithm, Buffer, ErrorKind, Group, Op, RailThreads, Reduction};
 use allrail_integration::{Job, RAILS};
 use std::sync::Barrier;
 use std::time::Duration;
 
-/// The first elements of a buffer that is long enough to be lent.
+/// The first elements of a buffer that is large enough for zero-copy sends.
 #[derive(Debug)]
-struct Lent(Buffer<u32>, usize);
+struct ZeroCopyBuffer(Buffer<u32>, usize);
 
-impl Lent {
+impl ZeroCopyBuffer {
     fn new(world: &Group, count: usize) -> Self {
         Self(world.allocate(9 << 20).unwrap(), count)
     }
 }
 
-impl AsRef<[u32]> for Lent {
+impl AsRef<[u32]> for ZeroCopyBuffer {
     fn as_ref(&self) -> &[u32] {
         &self.0[..self.1]
     }
 }
 
-impl AsMut<[u32]> for Lent {
+impl AsMut<[u32]> for ZeroCopyBuffer {
     fn as_mut(&mut self) -> &mut [u32] {
         &mut self.0[..self.1]
     }
@@ -36,9 +36,9 @@ fn every_kind_of_call_works_on_them_and_on_a_mix_with_heap_buffers() {
             |world| {
                 let me = world.rank() as u32;
                 for (round, count) in (1..).zip([0, 3, 30_003, 1_200_000, 90_000]) {
-                    let mut own = Lent::new(&world, count + 1);
+                    let mut own = ZeroCopyBuffer::new(&world, count + 1);
                     let mut heap = vec![0; count];
-                    let mut room = Lent::new(&world, count);
+                    let mut room = ZeroCopyBuffer::new(&world, count);
                     let output = room.as_mut();
                     assert!(output.iter().all(|&value| value == 0));
                     let input =
@@ -49,7 +49,7 @@ fn every_kind_of_call_works_on_them_and_on_a_mix_with_heap_buffers() {
                     (0..)
                         .zip(&mut *input)
                         .for_each(|(index, value)| *value = (index + round) * (me + 1));
-                    // Its peers' pieces then come before their call.
+                    // Arrive late, so that the peers' pieces come before this rank's call.
                     std::thread::sleep(Duration::from_millis(10 * u64::from(me)));
                     world.all_reduce_into(input, output, Op::Sum).unwrap();
                     assert!(is(output, 6));
@@ -90,29 +90,30 @@ fn outputs_that_are_streamed_are_whole_at_any_alignment() {
 #[test]
 fn a_rank_that_gives_up_and_reuses_its_buffer_causes_no_wrong_sum() {
     const PIECE: usize = (128 << 10) / size_of::<u32>();
-    static MEETING: Barrier = Barrier::new(2);
-    // A piece that comes before its call is copied at once, and only a later one is read in place.
+    static BUFFER_REUSED: Barrier = Barrier::new(2);
+    // A piece that arrives before its call is copied at once. Only a later piece is read without a
+    // copy.
     for first in [0, 1] {
         Job::new(2).run(move |world| {
-            let mut input = Lent::new(&world, PIECE);
+            let mut input = ZeroCopyBuffer::new(&world, PIECE);
             let output = vec![0; PIECE];
             input.as_mut().fill(1);
             let is_slow = world.rank() == 1;
             let sum = Reduction::custom(move |sums: &mut [u32], more: &[u32]| {
                 if is_slow {
-                    MEETING.wait();
+                    BUFFER_REUSED.wait();
                 }
                 sums.iter_mut().zip(more).for_each(|(sum, more)| *sum += more);
             });
-            let patience = Duration::from_secs(if is_slow { 90 } else { 2 });
-            let hasty =
-                world.with_algorithm(Algorithm::RecursiveDoubling).with_timeout(patience).unwrap();
+            let timeout = Duration::from_secs(if is_slow { 90 } else { 2 });
+            let group =
+                world.with_algorithm(Algorithm::RecursiveDoubling).with_timeout(timeout).unwrap();
             if world.rank() != first {
                 world.receive(&mut [0u8], first, 0).unwrap();
             }
-            let call = hasty.queue().all_reduce_into(input, output, sum).unwrap();
+            let call = group.queue().all_reduce_into(input, output, sum).unwrap();
             if world.rank() == first {
-                // It fails if the rank has given up meanwhile.
+                // This send fails if the call has timed out meanwhile.
                 let _ = world.send(&[0u8], 1 - first, 0);
             }
             let (mut input, outcome) = match call.wait() {
@@ -121,7 +122,7 @@ fn a_rank_that_gives_up_and_reuses_its_buffer_causes_no_wrong_sum() {
             };
             if !is_slow {
                 input.as_mut().fill(1000);
-                MEETING.wait();
+                BUFFER_REUSED.wait();
             }
             match outcome {
                 Ok(sums) => assert!(first == 0 && sums == [2; PIECE]),

@@ -9,7 +9,8 @@ use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
 use std::time::Instant;
 
-/// Other tests have jobs too, so each names its own, as the file of one of its ranks does.
+/// Returns the id of the job of `rank`, and the path of its job file. Other tests run jobs at the
+/// same time, so each test must select its own.
 fn job_of(rank: &Process) -> (String, PathBuf) {
     let folder =
         PathBuf::from(format!("/tmp/allrail-{}/jobs", rustix::process::geteuid().as_raw()));
@@ -27,7 +28,7 @@ fn status(arguments: &[&str]) -> String {
     lines.join("\n")
 }
 
-/// Asks until the verdict has `text`.
+/// Runs `allrail status` until the verdict contains `text`.
 #[track_caller]
 fn verdict(job: &str, text: &str) -> Value {
     let start = Instant::now();
@@ -67,7 +68,7 @@ fn a_late_rank_is_named_by_status_and_once_in_the_log() {
         assert!(table.contains(part), "{table}");
     }
     let mut log = Vec::new();
-    // Until even the last rank would have had its turn to log.
+    // Wait until even the last rank would have had its turn to log.
     while verdict(&job, "")["ranks"][0]["pending"][0]["seconds"].as_f64() < Some(4.0)
         || log.is_empty()
     {
@@ -100,23 +101,24 @@ fn it_answers_when_rank_0_and_its_coordinator_are_frozen() {
 
 #[test]
 fn ranks_that_wait_for_each_other_are_recognised_and_so_are_their_records_after_sigterm() {
-    let folder = std::env::temp_dir().join(format!("allrail-{}-records", std::process::id()));
+    let temporary = tempfile::tempdir().unwrap();
+    let folder = temporary.path().join("records");
     let mut ranks = Stage::new(2).set("ALLRAIL_RECORDS", folder.display()).connected();
     (0..2).for_each(|rank| ranks[rank].tell(&format!("barrier-in {rank}")));
     let cycle = "ranks 0 and 1 wait for each other: rank 0 waits in call 0 of group ";
     verdict(&job_of(&ranks[0]).0, cycle);
-    // The second writes its record either for the signal or for the loss of the first.
+    // The second rank writes its record either on the signal or on losing the first rank.
     ranks.iter().for_each(|rank| rank.signal(Signal::TERM));
     assert_eq!(ranks[0].finish().0.signal(), Some(Signal::TERM.as_raw()));
     ranks[1].finish();
     let text = status(&[folder.to_str().unwrap()]);
     assert!(text.contains("flight records written at SIGTERM") && text.contains(cycle), "{text}");
-    std::fs::remove_dir_all(folder).unwrap();
 }
 
 #[test]
 fn a_job_that_has_failed_is_explained_from_its_records_with_no_path() {
-    let folder = std::env::temp_dir().join(format!("allrail-{}-failed", std::process::id()));
+    let temporary = tempfile::tempdir().unwrap();
+    let folder = temporary.path().join("records");
     let mut ranks = Stage::new(3).set("ALLRAIL_RECORDS", folder.display()).connected();
     let job = job_of(&ranks[0]).0;
     tell_all(&mut ranks[..2], "barrier");
@@ -142,5 +144,4 @@ fn a_job_that_has_failed_is_explained_from_its_records_with_no_path() {
         assert!(error.contains("rank-0.json") && error.contains(reason), "{error}");
     }
     assert!(status(&["status", "--job", "none"]).2.contains("no such job"));
-    std::fs::remove_dir_all(folder).unwrap();
 }

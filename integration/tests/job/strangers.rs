@@ -1,4 +1,4 @@
-//! What is not part of the job cannot harm it.
+//! Connections from outside a job cannot harm it.
 
 use crate::puppets::{Stage, all_do, all_say, tell_all};
 use allrail_grpc::Access;

@@ -1,37 +1,28 @@
 //! The probe, `allrail tune` and profiles.
 
-use crate::puppets::allrail;
+use crate::puppets::{ALLRAIL, allrail};
 use allrail::{Algorithm, Communicator, ErrorKind, Group, Op, Settings, Transport};
 use allrail_integration::{Job, Process, RAILS};
 use std::path::PathBuf;
 
 const TWO_RAILS: &str = "127.0.0.2,127.0.0.3";
 
-/// A folder that is removed when dropped.
-struct Folder(PathBuf);
+struct Folder(tempfile::TempDir);
 
 impl Folder {
-    fn new(test: &str) -> Self {
-        let name = format!("tuning-{}-{test}", std::process::id());
-        let path = PathBuf::from(env!("CARGO_TARGET_TMPDIR")).join(name);
-        std::fs::create_dir_all(&path).unwrap();
-        Self(path)
+    fn new() -> Self {
+        Self(tempfile::tempdir().unwrap())
     }
 
     fn write(&self, name: &str, text: &str) -> PathBuf {
-        std::fs::write(self.0.join(name), text).unwrap();
-        self.0.join(name)
-    }
-}
-
-impl Drop for Folder {
-    fn drop(&mut self) {
-        let _ = std::fs::remove_dir_all(&self.0);
+        let path = self.0.path().join(name);
+        std::fs::write(&path, text).unwrap();
+        path
     }
 }
 
 /// A profile of four ranks, with the ring on line 4 and the rails on line 6.
-fn typed(transport: Transport, ring: &str, groups: &str) -> String {
+fn profile_text(transport: Transport, ring: &str, groups: &str) -> String {
     let rails = if transport == Transport::Shm { "['shm']," } else { "['lo']," }.repeat(4);
     format!(
         "version = 1\ntransport = '{transport}'\nworld_size = 4\nring = {ring}\ngroups = {groups}\nrails = [{rails}]\n"
@@ -62,7 +53,7 @@ fn check_calls(world: &Group) {
 
 #[test]
 fn the_command_saves_a_profile_that_a_job_runs_with() {
-    let folder = Folder::new("command");
+    let folder = Folder::new();
     let path = folder.write("p.toml", "an old profile, which is not read");
     let mut command = allrail(&["tune", "-n", "3", "--transport", "tcp", "-o"]);
     command.arg(&path).env("ALLRAIL_RAILS", TWO_RAILS).env("ALLRAIL_PROFILE", &path);
@@ -79,7 +70,7 @@ fn the_command_saves_a_profile_that_a_job_runs_with() {
 
 #[test]
 fn the_command_refuses_before_it_measures() {
-    let folder = Folder::new("unwritable");
+    let folder = Folder::new();
     let refusal = |arguments: &[&str]| {
         let (status, _, log) = Process::start(allrail(arguments).current_dir(&folder.0)).finish();
         assert_eq!(status.code(), Some(1), "{log}");
@@ -88,8 +79,7 @@ fn the_command_refuses_before_it_measures() {
     assert!(refusal(&["tune", "-o", "no/p.toml"]).starts_with("allrail: cannot write no/p.toml"));
     assert!(refusal(&["tune", "-o", "."]).contains("not a regular file"));
     assert!(refusal(&["tune", "-n", "129", "-o", "p"]).contains("at most 128 ranks"));
-    let program = env!("CARGO_BIN_EXE_allrail-under-test");
-    let log = refusal(&["run", "-n", "2", program, "tune", "-o", "no/p.toml"]);
+    let log = refusal(&["run", "-n", "2", ALLRAIL, "tune", "-o", "no/p.toml"]);
     assert!(log.contains("[0] allrail: cannot write no/p.toml"), "{log}");
 }
 
@@ -105,7 +95,7 @@ fn all_ranks_get_the_same_profile_and_carry_on() {
         let pairs = size * (size - 1) / 2;
         assert_eq!(texts[0].matches("{ ranks").count(), pairs);
         assert_eq!(texts[0].matches(r#"rails = ["shm", "shm"]"#).count(), pairs);
-        let folder = Folder::new("same");
+        let folder = Folder::new();
         let path = folder.write("p.toml", &texts[0]);
         Job::new(size).with(move |_, own| own.profile(&path)).run(|world| check_calls(&world));
     }
@@ -123,10 +113,10 @@ fn a_job_can_probe_as_it_starts() {
 
 #[test]
 fn an_edited_ring_and_groups_give_right_results() {
-    let folder = Folder::new("edited");
+    let folder = Folder::new();
     for transport in RAILS {
         for groups in ["[[0, 2], [3, 1]]", "[[1, 2, 3], [0]]", "[[0, 1, 2, 3]]"] {
-            let path = folder.write("p.toml", &typed(transport, "[2, 0, 3, 1]", groups));
+            let path = folder.write("p.toml", &profile_text(transport, "[2, 0, 3, 1]", groups));
             Job::new(4).over(transport).with(move |_, own| own.profile(&path)).run(|world| {
                 check_calls(&world);
                 check_calls(&world.split(u64::from(world.rank() > 0), 0).unwrap().unwrap());
@@ -137,10 +127,10 @@ fn an_edited_ring_and_groups_give_right_results() {
 
 #[test]
 fn the_ring_and_the_groups_decide_what_is_added_first() {
-    let folder = Folder::new("order");
+    let folder = Folder::new();
     // The ones are lost unless they are added after the large values have cancelled.
     let sums = |algorithm, ring, groups| {
-        let path = folder.write("p.toml", &typed(Transport::Shm, ring, groups));
+        let path = folder.write("p.toml", &profile_text(Transport::Shm, ring, groups));
         let job = Job::new(4).over(Transport::Shm).with(move |_, own| own.profile(&path));
         job.run(|world| {
             // Enough for each rank of a ring to start a block.
@@ -157,8 +147,9 @@ fn the_ring_and_the_groups_decide_what_is_added_first() {
 
 #[test]
 fn a_profile_that_does_not_fit_is_refused_before_anything_listens() {
-    let folder = Folder::new("refused");
-    let profile = |name, ring| folder.write(name, &typed(Transport::Tcp, ring, "[[0, 1, 2, 3]]"));
+    let folder = Folder::new();
+    let profile =
+        |name, ring| folder.write(name, &profile_text(Transport::Tcp, ring, "[[0, 1, 2, 3]]"));
     let good = profile("good", "[0, 1, 2, 3]");
     let bad = profile("bad", "[0, 1, 1, 3]");
     // A rank that got as far as listening would fail on this port instead.
@@ -174,8 +165,8 @@ fn a_profile_that_does_not_fit_is_refused_before_anything_listens() {
         (usual().rails(TWO_RAILS), "good, line 6: it is for a rail count of 1, but rank 1 has 2"),
         (usual().rails("127.0.0.2"), "good, line 6: rank 1 has no rail \"lo\""),
         (usual().profile(&bad), "bad, line 4: the ring must be a permutation"),
-        (usual().profile(folder.0.join("absent")), "cannot read the profile"),
-        (usual().profile(&folder.0), "not a regular file"),
+        (usual().profile(folder.0.path().join("absent")), "cannot read the profile"),
+        (usual().profile(folder.0.path()), "not a regular file"),
         (usual().probe(true), "ALLRAIL_PROFILE and ALLRAIL_PROBE are both set"),
         (usual().profile("").probe(true).world_size(129), "at most 128 ranks"),
     ] {
@@ -186,8 +177,8 @@ fn a_profile_that_does_not_fit_is_refused_before_anything_listens() {
 
 #[test]
 fn ranks_must_agree_on_the_meaning_of_their_tuning() {
-    let folder = Folder::new("differ");
-    let text = |ring| typed(Transport::Shm, ring, "[[0, 1, 2, 3]]");
+    let folder = Folder::new();
+    let text = |ring| profile_text(Transport::Shm, ring, "[[0, 1, 2, 3]]");
     let usual = folder.write("usual", &text("[0, 1, 2, 3]"));
     let retyped = folder.write("retyped", &text("[0,1,2,3] # by hand").replace("shm", "SHM"));
     let other = folder.write("other", &text("[0, 2, 1, 3]"));

@@ -1,4 +1,4 @@
-//! The suite that all rails pass.
+//! Runs the rails' conformance suite on the RDMA rail.
 
 use allrail_actor::ActorThread;
 use allrail_grpc::{Access, Guard, Peers};

@@ -19,13 +19,13 @@ fn until_used(ranks: &mut [Process], growth: u64, sent: impl Fn() -> u64) {
 fn traffic_moves_to_the_other_rail_then_to_tcp_and_back() {
     let mut ranks = connected(&stage(2, "network"), &ENDS[..2]);
     until_used(&mut ranks, 500, || packets()[0]);
-    let churn = Churn::start("rdma", &mut ranks);
+    let churn = Churn::start(&mut ranks);
     run("tc qdisc add dev v0 root netem loss 100%");
     ranks[0].logged("rank 0 lost rail rdma:rxe0 to rank 1");
     churn.stop(&ranks);
     until_used(&mut ranks, 2000, || packets()[2]);
 
-    let churn = Churn::start("rdma", &mut ranks);
+    let churn = Churn::start(&mut ranks);
     run("ip link set v2 down");
     ranks[0].logged("rank 0 lost rail rdma:rxe2 to rank 1");
     churn.stop(&ranks);

@@ -1,4 +1,4 @@
-//! The guest's four devices, and jobs on them.
+//! Helpers for jobs on the four Soft-RoCE devices of the QEMU guest.
 
 use crate::puppets::{PUPPET, Stage, all_do};
 use allrail_integration::Process;
@@ -7,12 +7,13 @@ use std::process::Command;
 /// Even ranks have one end of both cables, and odd ranks the other.
 pub const ENDS: [&str; 4] = ["rxe0,rxe2", "rxe1,rxe3", "rxe0,rxe2", "rxe1,rxe3"];
 
-/// These tests change devices, so they refuse to run anywhere else.
+/// Panics outside the guest, since these tests reconfigure network devices.
 pub fn require() {
     assert!(std::env::var_os("IN_GUEST").is_some(), "this needs the guest: run `just test-rdma`");
 }
 
-/// The emulated processor is some fifty times slower than a real one.
+/// A job's environment, with a long link timeout: the emulated CPU is about fifty times slower than
+/// a real one.
 pub fn stage(size: usize, transport: &str) -> Stage {
     require();
     Stage::new(size).set("ALLRAIL_TRANSPORT", transport).set("ALLRAIL_LINK_TIMEOUT", "5s")
@@ -34,7 +35,7 @@ pub fn after(setup: &str) -> Command {
     command
 }
 
-/// A puppet that the others take to be on a host of its own.
+/// A puppet with its own boot id, so that other ranks take it to be on another host.
 pub fn host(number: usize) -> Command {
     after(&format!(
         "echo {number} > /tmp/id{number} && mount --bind /tmp/id{number} /proc/sys/kernel/random/boot_id"
@@ -53,6 +54,7 @@ pub fn packets() -> [u64; 4] {
         .map(|device| number(&format!("infiniband/rxe{device}/ports/1/hw_counters/sent_pkts")))
 }
 
+/// Reads a counter from a file under `/sys/class`.
 pub fn number(path: &str) -> u64 {
     std::fs::read_to_string(format!("/sys/class/{path}")).unwrap().trim().parse().unwrap()
 }

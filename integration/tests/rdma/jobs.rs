@@ -71,7 +71,8 @@ fn registered_buffers_are_not_copied_and_forks_do_no_harm() {
     let mut ranks = connected(&stage(2, "rdma"), &["rxe0", "rxe1"]);
     for command in ["registered 500000", "registered 500000 fork"] {
         tell_all(&mut ranks, command);
-        // Each has sent 8 MB and received as much. Only what comes before its call is copied.
+        // Each rank has sent 8 MB and received 8 MB. Only data that arrives before the receiver's
+        // call is copied.
         let copied: u64 =
             all_say(&ranks, "ok ").iter().map(|line| line[3..].parse::<u64>().unwrap()).sum();
         assert!(copied <= 8_000_000, "{copied} bytes were copied");

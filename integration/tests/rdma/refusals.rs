@@ -1,4 +1,4 @@
-//! Hosts on which RDMA cannot be had.
+//! Hosts on which RDMA is unavailable.
 
 use crate::guest::{after, host, run, stage};
 use crate::puppets::{PUPPET, all_do, all_say, tell_all};

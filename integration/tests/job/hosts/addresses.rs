@@ -5,7 +5,7 @@ use crate::puppets::{PUPPET, Stage, all_do, all_say, tell_all};
 use allrail_integration::{Lab, Process};
 use std::path::Path;
 
-/// A rank on the host of the same number, with `table` as its `/etc/hosts`.
+/// Starts a rank on the host with the same number, with the file `table` as its `/etc/hosts`.
 fn with_names(lab: &Lab, stage: &Stage, rank: usize, table: &Path) -> Process {
     // `ip netns exec` gives the mount a namespace of its own.
     let script = r#"mount --bind "$1" /etc/hosts && exec "$0""#;
@@ -37,7 +37,7 @@ fn a_worker_finds_the_one_address_of_the_head_that_it_can_reach() {
 #[test]
 #[ignore = "needs root: run `just test-namespaces`"]
 fn a_name_that_is_corrected_during_start_up_is_followed() {
-    // One host is not there, and the other refuses.
+    // No host has the first address. The host with the second refuses connections.
     for stale in ["192.0.2.9", "192.0.2.3"] {
         let lab = Lab::new("stale", 3);
         let table = tempfile::NamedTempFile::new().unwrap();
@@ -55,7 +55,7 @@ fn a_name_that_is_corrected_during_start_up_is_followed() {
 #[test]
 #[ignore = "needs root: run `just test-namespaces`"]
 fn containers_that_are_all_behind_published_ports_reach_each_other() {
-    // On two machines, and on one.
+    // The containers are first on two machines, and then on one.
     for published in [["192.0.2.1", "192.0.2.2"], ["192.0.2.1"; 2]] {
         let lab = Lab::new("published", 3);
         lab.inside(2, || std::fs::write("/proc/sys/net/ipv4/ip_forward", "1").unwrap());

@@ -1,4 +1,4 @@
-//! gRPC that loses its way to the coordinator and to the peers.
+//! gRPC connections that lose their route to the coordinator and to the peers.
 
 use super::{connected, stage};
 use crate::puppets::{PUPPET, all_do};
@@ -7,11 +7,13 @@ use std::time::Duration;
 
 const HEARTBEAT: (&str, &str) = ("ALLRAIL_HEARTBEAT_TIMEOUT", "8s");
 
+/// Checks that the job still works after a fault of `device` on `host` has outlasted the heartbeat
+/// timeout.
 #[track_caller]
 fn survive(lab: &Lab, mut ranks: Vec<Process>, (host, device): (usize, &str), fault: Fault) {
     all_do(&mut ranks, "everything 10");
     lab.set(host, device, fault, true);
-    // Longer than the heartbeat timeout.
+    // Wait for longer than the heartbeat timeout.
     std::thread::sleep(Duration::from_secs(9));
     all_do(&mut ranks, "everything 100000");
     all_do(&mut ranks, "close");

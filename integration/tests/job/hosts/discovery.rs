@@ -1,7 +1,7 @@
-//! Which rails are found, and that bytes leave by the one that they were given to.
+//! Which rails are discovered, and that data leaves through the device of its rail.
 
 use super::{connected, stage, started};
-use crate::puppets::{PUPPET, all_do, all_say, tell_all};
+use crate::puppets::{ENDLESS_REDUCE, PUPPET, all_do, all_say, tell_all};
 use allrail_integration::Lab;
 use rustix::process::Signal;
 
@@ -25,7 +25,7 @@ fn ranks_share_memory_within_a_host_and_use_tcp_across() {
         ranks[0].logged("discover: 2 hosts");
         ranks[0].logged("rails: shm (2 links), tcp:a (");
         all_do(&mut ranks, "everything 100000");
-        tell_all(&mut ranks, "reduce 20000 1000000000");
+        tell_all(&mut ranks, ENDLESS_REDUCE);
         ranks.pop().unwrap().signal(Signal::KILL);
         all_say(&ranks, "RankLost [3]");
     }
@@ -98,13 +98,7 @@ fn a_host_behind_a_router_is_reached_at_what_it_advertises() {
     lab.network("b", [1, 2], "10.0.1.#/24");
     lab.on(0, "ip route add 192.0.2.0/24 via 10.0.0.3");
     lab.on(1, "ip route add default via 10.0.1.3");
-    assert!(
-        lab.command(2, "sh")
-            .args(["-c", "echo 1 > /proc/sys/net/ipv4/ip_forward"])
-            .status()
-            .unwrap()
-            .success()
-    );
+    lab.inside(2, || std::fs::write("/proc/sys/net/ipv4/ip_forward", "1").unwrap());
     lab.on(2, "nft add chain inet lab in { type nat hook prerouting priority -100 ; }");
     lab.on(2, "nft add chain inet lab out { type nat hook postrouting priority 100 ; }");
     lab.on(2, "nft add rule inet lab out oifname a masquerade");
@@ -141,10 +135,8 @@ fn a_build_without_rdma_says_once_that_the_hosts_have_it() {
     let host = "mount -t tmpfs none /sys/class && mkdir -p /sys/class/infiniband/card/ports/1/gids \
         && cd /sys/class/infiniband/card && echo '1: CA' > node_type && echo '4: ACTIVE' > ports/1/state \
         && echo fe80::1 > ports/1/gids/0 && exec \"$0\"";
-    let start = |rank| {
-        stage(2, "10.0.0.1")
-            .start(lab.command(rank, "sh").args(["-c", host, crate::puppets::PUPPET]), rank)
-    };
+    let start =
+        |rank| stage(2, "10.0.0.1").start(lab.command(rank, "sh").args(["-c", host, PUPPET]), rank);
     let mut ranks = [0, 1].map(start);
     all_do(&mut ranks, "connect");
     all_do(&mut ranks, "close");

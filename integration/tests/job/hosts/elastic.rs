@@ -2,19 +2,28 @@
 
 use super::shapes::{RING, cabled};
 use crate::elastic::{EXAMPLE, Studio};
+use crate::puppets::ALLRAIL;
 use allrail_integration::{Fault, Lab, Process};
 use rustix::process::Signal;
 
-/// With its coordinator on host 0.
+/// Starts a coordinator on host 0, for a job with a heartbeat timeout of 4 s.
 fn studio(lab: &Lab, address: &str, most: u32) -> Studio {
-    let mut studio =
-        Studio::at(address, lab.command(0, env!("CARGO_BIN_EXE_allrail-under-test")), 1, most);
+    let mut studio = Studio::at(address, lab.command(0, ALLRAIL), 1, most);
     studio.variables.push(("ALLRAIL_HEARTBEAT_TIMEOUT", "4s".into()));
     studio
 }
 
 fn member(lab: &Lab, studio: &Studio, host: usize) -> Process {
     studio.start(&mut lab.command(host, EXAMPLE), &format!("on-{host}"))
+}
+
+/// Starts a coordinator on host 0 and a member on each of hosts 1 to 3, with default timeouts.
+/// Waits until all three members take steps.
+pub fn three_members(lab: &Lab) -> (Studio, [Process; 3]) {
+    let mut studio = Studio::at("10.0.0.1:29600", lab.command(0, ALLRAIL), 1, 3);
+    let members = [1, 2, 3].map(|host| member(lab, &studio, host));
+    studio.await_size(&members, 3);
+    (studio, members)
 }
 
 #[test]
@@ -41,7 +50,7 @@ fn a_ring_loses_a_relay_and_a_member_with_dead_cables_takes_nobody_along() {
     let mut studio = studio(&lab, "10.0.9.1:29600", 4);
     studio.variables.push(("ALLRAIL_RAILS", "^m".into()));
     let mut members = Vec::new();
-    // In the order of the cables, since one that reaches no member is turned away.
+    // Start in the order of the cables, since a process with no path to any member is refused.
     for host in [0, 2, 1, 3] {
         members.push(member(&lab, &studio, host));
         studio.await_size(&members, members.len());

@@ -1,13 +1,13 @@
 //! Rails that are cut, silenced and restored under checked traffic.
 
 use super::{Churn, connected, stage};
-use crate::puppets::{all_do, all_say, tell_all};
+use crate::puppets::{ENDLESS_REDUCE, all_do, all_say, tell_all};
 use allrail_integration::{Fault, Lab, PATIENCE};
 use std::time::{Duration, Instant};
 
 const FAULTS: [Fault; 4] = [Fault::Down, Fault::Unplugged, Fault::Silenced, Fault::Reset];
 
-/// `SEED=n` picks other moments. Faults overlap, so at times a host has no rail at all.
+/// `SEED=n` picks other faults and times. Faults overlap, so a host sometimes has no rail at all.
 #[test]
 #[ignore = "needs root: run `just test-namespaces`"]
 fn two_hundred_faults_cause_no_error_and_no_wrong_element() {
@@ -17,7 +17,7 @@ fn two_hundred_faults_cause_no_error_and_no_wrong_element() {
     lab.network("a", 0..3, "10.0.0.#/24");
     lab.network("b", 0..3, "fd00::#/64");
     let mut ranks = connected(&lab, &stage(3, "10.0.0.1"), &[0, 1, 2]);
-    let churn = Churn::start("faults", &mut ranks);
+    let churn = Churn::start(&mut ranks);
     let mut broken = Vec::new();
     let mut faults = 0;
     while faults < 200 || !broken.is_empty() {
@@ -52,7 +52,7 @@ fn a_lost_rail_is_named_and_carries_bytes_again_once_it_is_back() {
     lab.network("b", 0..2, "fd00:b::#/64");
     let mut ranks = connected(&lab, &stage(2, "fd00:a::1"), &[0, 1]);
     for fault in FAULTS {
-        let churn = Churn::start("rejoin", &mut ranks);
+        let churn = Churn::start(&mut ranks);
         lab.set(1, "b", fault, true);
         ranks[0].logged("rank 0 lost rail tcp:b to rank 1");
         churn.stop(&ranks);
@@ -60,7 +60,8 @@ fn a_lost_rail_is_named_and_carries_bytes_again_once_it_is_back() {
         lab.set(1, "b", fault, false);
         let next = ranks[0].logged("rail tcp:b");
         assert!(next.ends_with("rank 0 has rail tcp:b to rank 1 back"), "{fault:?}: {next}");
-        // A link whose first measurement was slow rests ten times as long before the next.
+        // A link whose first measurement was slow is left idle ten times as long before it is
+        // measured again.
         let before = lab.sent(0, "b");
         let start = Instant::now();
         while lab.sent(0, "b") - before < 4 << 20 {
@@ -83,7 +84,7 @@ fn a_rail_that_passes_only_short_packets_is_named_once_and_alone_is_an_error() {
     }
     let stage = stage(2, "10.0.0.1").set("ALLRAIL_HEARTBEAT_TIMEOUT", "4s");
     let mut ranks = connected(&lab, &stage, &[0, 1]);
-    let churn = Churn::start("mtu", &mut ranks);
+    let churn = Churn::start(&mut ranks);
     std::thread::sleep(Duration::from_secs(8));
     churn.stop(&ranks);
     let losses = ranks[0].log().iter().filter(|line| line.contains("lost rail tcp:b")).count();
@@ -102,10 +103,10 @@ fn a_lone_rail_reconnects_and_one_that_stays_dead_is_an_error() {
     lab.network("a", 0..2, "10.0.1.#/24");
     let stage =
         stage(2, "10.0.0.1").set("ALLRAIL_RAILS", "a").set("ALLRAIL_HEARTBEAT_TIMEOUT", "5s");
-    // By default a lone link has 10 s before it is named.
+    // By default, the only link to a peer may be silent for 10 s before it is reported.
     let stage = stage.set("ALLRAIL_LINK_TIMEOUT", "700ms");
     let mut ranks = connected(&lab, &stage, &[0, 1]);
-    let churn = Churn::start("lone", &mut ranks);
+    let churn = Churn::start(&mut ranks);
     lab.set(1, "a", Fault::Silenced, true);
     ranks[1].logged("rank 1 lost rail tcp:a to rank 0");
     lab.set(1, "a", Fault::Silenced, false);
@@ -125,7 +126,7 @@ fn a_host_that_is_cut_off_is_an_error_on_both_sides() {
     lab.network("a", 0..2, "192.0.2.#/24");
     let mut ranks =
         connected(&lab, &stage(3, "192.0.2.1").set("ALLRAIL_HEARTBEAT_TIMEOUT", "2s"), &[0, 0, 1]);
-    tell_all(&mut ranks, "reduce 20000 1000000000");
+    tell_all(&mut ranks, ENDLESS_REDUCE);
     lab.set(1, "a", Fault::Down, true);
     all_say(&ranks, "RankLost [2]");
 }

@@ -28,7 +28,7 @@ fn started(lab: &Lab, stage: &Stage, hosts: &[usize]) -> Vec<Process> {
         .collect()
 }
 
-/// With the coordinator in rank 0, and heartbeats as users have them.
+/// A job's environment, with the coordinator in rank 0 and the default heartbeat timeout.
 fn stage(size: usize, coordinator: &str) -> Stage {
     Stage::by_default(size).set("ALLRAIL_COORDINATOR", coordinator)
 }

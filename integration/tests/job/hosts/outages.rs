@@ -1,12 +1,10 @@
 //! Networks that are out for a while, and who is blamed when one stays out.
 
+use super::elastic::three_members;
 use super::{Churn, connected, stage, started};
-use crate::elastic::{EXAMPLE, Studio};
-use crate::puppets::{all_do, all_say, tell_all};
+use crate::puppets::{ENDLESS_REDUCE, all_do, all_say, tell_all};
 use allrail_integration::{Lab, Port};
 use std::time::Duration;
-
-const FOR_EVER: &str = "reduce 20000 1000000000";
 
 fn lan() -> Port {
     Port::new(20.0, 1)
@@ -18,7 +16,7 @@ fn the_only_link_is_out_for_20_seconds() {
     let lab = Lab::new("outage", 3);
     let switch = lab.switch("a", "10.0.0.#/24", lan());
     let mut ranks = connected(&lab, &stage(3, "10.0.0.1"), &[0, 1, 2]);
-    let churn = Churn::start("outage", &mut ranks);
+    let churn = Churn::start(&mut ranks);
     switch.cut_for(&[2], Duration::from_secs(20));
     churn.stop(&ranks);
     ranks[0].logged("rank 2 has sent no heartbeat for 10s");
@@ -82,7 +80,7 @@ fn a_rail_that_returns_after_seconds_carries_data_at_once() {
         .map(|(name, address)| lab.switch(name, address, lan()));
     let mut ranks = connected(&lab, &stage(2, "10.0.0.1"), &[0, 1]);
     for seconds in [5, 6, 8] {
-        let churn = Churn::start("returns", &mut ranks);
+        let churn = Churn::start(&mut ranks);
         b.cut_for(&[1], Duration::from_secs(seconds));
         ranks[0].logged("rank 0 has rail tcp:b to rank 1 back");
         churn.stop(&ranks);
@@ -94,17 +92,14 @@ fn a_rail_that_returns_after_seconds_carries_data_at_once() {
     }
 }
 
-/// The coordinator has host 0 to itself, and the outage is of the ports of `hosts`.
+/// Cuts the ports of `hosts` for 16 s, and checks that no member is lost. The coordinator is alone
+/// on host 0.
 fn an_elastic_job_keeps_its_members(test: &str, hosts: &[usize]) {
     let lab = Lab::new(test, 4);
     let switch = lab.switch("a", "10.0.0.#/24", Port::new(20.0, 10));
-    let allrail = lab.command(0, env!("CARGO_BIN_EXE_allrail-under-test"));
-    let mut studio = Studio::at("10.0.0.1:29600", allrail, 1, 3);
-    let members =
-        [1, 2, 3].map(|host| studio.start(&mut lab.command(host, EXAMPLE), &format!("on-{host}")));
-    studio.await_size(&members, 3);
+    let (mut studio, members) = three_members(&lab);
     switch.cut_for(hosts, Duration::from_secs(16));
-    // Longer than a member may be silent, so that a late verdict would show too.
+    // Wait for longer than the heartbeat timeout, so that a late verdict would show too.
     std::thread::sleep(Duration::from_secs(11));
     studio.await_size(&members, 3);
     let log = studio.coordinator.log();
@@ -129,10 +124,11 @@ fn every_rank_blames_the_one_whose_link_flaps() {
     let lab = Lab::new("flaps", 3);
     let switch = lab.switch("a", "10.0.0.#/24", lan());
     let stage = stage(3, "10.0.0.1").set("ALLRAIL_HEARTBEAT_TIMEOUT", "2s");
-    // The link returns just as the ranks give up, so that their verdicts meet.
+    // The link returns just as the ranks time out, so that their conflicting verdicts reach each
+    // other.
     for (victim, outage_ms) in [(2, 2000), (2, 2300), (2, 3000), (0, 2000), (0, 3000)] {
         let mut ranks = connected(&lab, &stage, &[0, 1, 2]);
-        tell_all(&mut ranks, FOR_EVER);
+        tell_all(&mut ranks, ENDLESS_REDUCE);
         switch.cut_for(&[victim], Duration::from_millis(outage_ms));
         std::thread::sleep(Duration::from_millis(200));
         switch.cut_for(&[victim], Duration::from_secs(3));
@@ -145,12 +141,13 @@ fn every_rank_blames_the_one_whose_link_flaps() {
 fn every_rank_blames_the_one_whose_address_has_changed() {
     let lab = Lab::new("moved", 3);
     let _switch = lab.switch("a", "10.0.0.#/24", lan());
-    // The coordinator goes on hearing all, so only their links can tell.
+    // The coordinator still hears every rank on this network, so only the data links show the
+    // fault.
     lab.network("m", 0..3, "10.0.9.#/24");
     let stage = stage(3, "10.0.9.1").set("ALLRAIL_RAILS", "a");
     for victim in [2, 0] {
         let mut ranks = connected(&lab, &stage.set("ALLRAIL_HEARTBEAT_TIMEOUT", "4s"), &[0, 1, 2]);
-        tell_all(&mut ranks, FOR_EVER);
+        tell_all(&mut ranks, ENDLESS_REDUCE);
         lab.on(victim, &format!("ip address del 10.0.0.{}/24 dev a", victim + 1));
         lab.on(victim, &format!("ip address add 10.0.0.{}/24 dev a", victim + 101));
         let errors = all_say(&ranks, &format!("RankLost [{victim}]"));

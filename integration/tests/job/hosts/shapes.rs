@@ -29,7 +29,7 @@ fn assert_only_control(lab: &Lab) {
 #[ignore = "needs root: run `just test-namespaces`"]
 fn a_ring_is_found_behind_a_firewall_and_goes_on_as_a_chain() {
     let lab = cabled("ring", &RING, false);
-    lab.admit_only("m", "29600,7000");
+    lab.allow_only_ports("m", "29600,7000");
     let mut ranks = connected(
         &lab,
         &stage(4, "10.0.9.1").set("ALLRAIL_LISTEN", "control=:7000"),
@@ -38,7 +38,7 @@ fn a_ring_is_found_behind_a_firewall_and_goes_on_as_a_chain() {
     ranks[0].logged("in a ring");
     all_do(&mut ranks, "everything 3");
     all_do(&mut ranks, "everything 300000");
-    let churn = Churn::start("ring", &mut ranks);
+    let churn = Churn::start(&mut ranks);
     lab.set(2, "c1", Fault::Silenced, true);
     ranks[1].logged("rank 1 lost rail tcp:c1 to rank 2");
     churn.stop(&ranks);
@@ -61,7 +61,7 @@ fn a_chain_on_ipv6_relays_while_its_relays_are_busy_or_have_left() {
     all_do(&mut ranks, "everything 3");
     all_do(&mut ranks, "everything 200000");
     for leaves in [false, true] {
-        // Otherwise their programs wait for input.
+        // If the relays do not close, they are busy waiting for input.
         if leaves {
             tell_all(&mut ranks[1..3], "close");
         }

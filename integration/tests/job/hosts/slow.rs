@@ -1,7 +1,7 @@
 //! Distant, slow and lossy networks, on which nothing fails. No test here sets a timeout.
 
+use super::elastic::three_members;
 use super::{connected, stage};
-use crate::elastic::{EXAMPLE, Studio};
 use crate::puppets::{all_do, close_with_no_loss};
 use allrail_integration::{Lab, Port};
 use std::io::{Read, Write};
@@ -10,7 +10,7 @@ use std::time::Duration;
 
 /// Runs `calls` on ranks that are spread over `hosts`, all behind ports like `port`.
 #[track_caller]
-fn finish(test: &str, hosts: usize, ranks: usize, port: Port, calls: &[&str]) {
+fn run_calls(test: &str, hosts: usize, ranks: usize, port: Port, calls: &[&str]) {
     let lab = Lab::new(test, hosts);
     let _switch = lab.switch("a", "10.0.0.#/24", port);
     let places = Vec::from_iter((0..ranks).map(|rank| rank * hosts / ranks));
@@ -22,39 +22,39 @@ fn finish(test: &str, hosts: usize, ranks: usize, port: Port, calls: &[&str]) {
 #[test]
 #[ignore = "needs root: run `just test-networks`"]
 fn long_messages_cross_a_round_trip_of_300_ms() {
-    finish("distant", 2, 2, Port::new(50.0, 300), &["stream 262144 16 0"]);
+    run_calls("distant", 2, 2, Port::new(50.0, 300), &["stream 262144 16 0"]);
 }
 
 #[test]
 #[ignore = "needs root: run `just test-networks`"]
 fn a_job_starts_works_and_closes_with_a_round_trip_of_a_second() {
-    finish("second", 3, 3, Port::new(50.0, 1000), &["everything 1000"]);
+    run_calls("second", 3, 3, Port::new(50.0, 1000), &["everything 1000"]);
 }
 
 #[test]
 #[ignore = "needs root: run `just test-networks`"]
 fn sixty_four_links_share_50_megabits() {
-    finish("shared", 2, 16, Port::new(50.0, 2), &["all-to-all 131072"]);
+    run_calls("shared", 2, 16, Port::new(50.0, 2), &["all-to-all 131072"]);
 }
 
 #[test]
 #[ignore = "needs root: run `just test-networks`"]
 fn three_hosts_have_2_megabits_and_seconds_of_queue() {
     let port = Port { queue: Duration::from_secs(3), ..Port::new(2.0, 20) };
-    finish("queue", 3, 3, port, &["all-to-all 262144", "reduce 262144 1"]);
+    run_calls("queue", 3, 3, port, &["all-to-all 262144", "reduce 262144 1"]);
 }
 
 #[test]
 #[ignore = "needs root: run `just test-networks`"]
 fn dozens_of_links_share_1_megabit() {
-    finish("narrow", 3, 12, Port::new(1.0, 20), &["all-to-all 16384"]);
+    run_calls("narrow", 3, 12, Port::new(1.0, 20), &["all-to-all 16384"]);
 }
 
 #[test]
 #[ignore = "needs root: run `just test-networks`"]
 fn one_packet_in_twenty_is_lost() {
     let port = Port { loss: 0.05, ..Port::new(50.0, 50) };
-    finish("lossy", 3, 6, port, &["everything 10000", "reduce 10 20"]);
+    run_calls("lossy", 3, 6, port, &["everything 10000", "reduce 10 20"]);
 }
 
 #[test]
@@ -75,11 +75,7 @@ fn elastic_members_stay_when_other_traffic_suddenly_fills_seconds_of_queue() {
     let lab = Lab::new("flood", 4);
     let port = Port { queue: Duration::from_secs(3), ..Port::new(1.0, 20) };
     let _switch = lab.switch("a", "10.0.0.#/24", port);
-    let allrail = lab.command(0, env!("CARGO_BIN_EXE_allrail-under-test"));
-    let mut studio = Studio::at("10.0.0.1:29600", allrail, 1, 3);
-    let members =
-        [1, 2, 3].map(|host| studio.start(&mut lab.command(host, EXAMPLE), &format!("on-{host}")));
-    studio.await_size(&members, 3);
+    let (mut studio, members) = three_members(&lab);
     let listener = lab.inside(2, || TcpListener::bind("10.0.0.3:7").unwrap());
     let connect = |_| {
         let sender = lab.inside(1, || TcpStream::connect("10.0.0.3:7").unwrap());

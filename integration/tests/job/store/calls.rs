@@ -92,7 +92,7 @@ fn the_newest_record_stays_until_the_next_is_whole() {
         store.put("step-1", &vec![1; 200_000]).unwrap();
         expect(store.put("step-2", &vec![2; 200_000]), Limit, &[], "of the newest record");
         store.put("step-2", &vec![2; 100_000]).unwrap();
-        // That makes the newest the least recently used.
+        // This read makes the newest record the least recently used.
         store.get("step-1").unwrap();
         let unfinished =
             store.put_with("step-3", 100_000, |_| Err(std::io::Error::other("killed")));

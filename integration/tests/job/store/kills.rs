@@ -12,7 +12,8 @@ const RANKS: usize = 3;
 /// Room for three shards of 300,000 bytes.
 const BUDGET: u64 = 1_000_000;
 
-/// By key, whose letters are its tokens: the seed and the length of its shards.
+/// The expected contents of a store: for each key, the seed and the length of its shards. A key's
+/// letters are its tokens.
 type Model = BTreeMap<&'static str, (u32, usize)>;
 
 struct Keepers(Vec<Process>);
@@ -42,7 +43,8 @@ fn open(root: &Path) -> String {
     format!("open\t{}\t{BUDGET}", root.display())
 }
 
-/// Reopens the store, and returns which of `models` it is on all ranks. It may hold nothing else.
+/// Reopens the store, and returns the index of the model that it matches on all ranks. Panics if it
+/// matches none.
 fn compare(root: &Path, models: &[Model]) -> usize {
     let found = Job::new(RANKS).run(|world| {
         let rank = world.rank();
@@ -65,7 +67,9 @@ fn compare(root: &Path, models: &[Model]) -> usize {
     found[0].expect("it is none of the models")
 }
 
-/// Kills each rank at each step of `line`, and then the others. `models` are what it passes through.
+/// For each rank and each step of the command `line`, kills that rank at that step, and then the
+/// other ranks. `models` are the states that the store passes through. With no `line`, the command
+/// is the one that opens the store.
 fn kill_at_every_step(line: Option<&str>, models: &[Model]) {
     let before = tempfile::tempdir().unwrap();
     let mut seen = BTreeSet::new();

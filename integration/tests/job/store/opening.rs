@@ -2,13 +2,18 @@
 
 use super::{copy, expect, shards};
 use allrail::ErrorKind::*;
-use allrail::{Key, Offer};
+use allrail::{Communicator, Key, Offer, Store};
 use allrail_integration::{Job, offer, pattern};
 use std::fs;
 use std::path::{Path, PathBuf};
 
 const BUDGET: u64 = 1 << 20;
 
+fn open(world: &Communicator, root: &Path) -> allrail::Result<Store> {
+    world.open_store(&offer(root, world.rank(), BUDGET))
+}
+
+/// The folder of a two-rank store that holds the record "a".
 fn filled() -> tempfile::TempDir {
     let root = tempfile::tempdir().unwrap();
     add(root.path(), "a");
@@ -17,14 +22,14 @@ fn filled() -> tempfile::TempDir {
 
 fn add(root: &Path, key: &str) {
     Job::new(2).run(|world| {
-        let mut store = world.open_store(&offer(root, world.rank(), BUDGET)).unwrap();
+        let mut store = open(&world, root).unwrap();
         store.put(key, &pattern(1, world.rank(), 5000)).unwrap();
     });
 }
 
 fn check_whole(root: &Path) {
     Job::new(2).run(|world| {
-        let mut store = world.open_store(&offer(root, world.rank(), BUDGET)).unwrap();
+        let mut store = open(&world, root).unwrap();
         assert_eq!(store.get("a"), Ok(Some(pattern(1, world.rank(), 5000))));
     });
 }
@@ -59,12 +64,7 @@ fn all_learn_who_declined_and_can_go_on_with_a_local_store() {
         }
     });
     Job::new(3).run(|world| {
-        expect(
-            world.open_store(&offer(root, world.rank(), BUDGET)),
-            Refused,
-            &[0, 1],
-            "not of rank 0 of 3",
-        );
+        expect(open(&world, root), Refused, &[0, 1], "not of rank 0 of 3");
     });
     check_whole(root);
     check_whole(other);
@@ -106,9 +106,7 @@ fn an_index_or_a_manifest_that_cannot_be_trusted_is_refused_and_no_shard_is_remo
         let path = root.join(name);
         let good = read(name);
         bytes.map_or_else(|| fs::remove_file(&path), |bytes| fs::write(&path, bytes)).unwrap();
-        Job::new(2).run(|world| {
-            expect(world.open_store(&offer(root, world.rank(), BUDGET)), Refused, &[0], words)
-        });
+        Job::new(2).run(|world| expect(open(&world, root), Refused, &[0], words));
         assert_eq!([shards(root, 0).len(), shards(root, 1).len()], [3, 3]);
         fs::write(path, good).unwrap();
     }
@@ -127,7 +125,7 @@ fn a_record_is_served_only_while_every_rank_has_all_of_its_own_shard() {
             .map_or_else(|| fs::remove_file(path), |bytes: Vec<u8>| fs::write(path, bytes))
             .unwrap();
         Job::new(2).run(|world| {
-            let mut store = world.open_store(&offer(root, world.rank(), BUDGET)).unwrap();
+            let mut store = open(&world, root).unwrap();
             assert_eq!(store.list().unwrap(), ["b".into()]);
             expect(store.get("a"), Storage, &[1], "cannot get \"a\": on rank 1");
         });
@@ -151,13 +149,13 @@ fn no_rank_is_given_the_shards_of_another() {
     let folders = || [0, 1].map(|rank| root.join(format!("{rank}/pool/shards")));
     swap(folders());
     Job::new(2).run(|world| {
-        let outcome = world.open_store(&offer(root, world.rank(), BUDGET));
+        let outcome = open(&world, root);
         expect(outcome, Refused, &[0, 1], "pool/shards is that of rank 1");
     });
     swap(folders());
     swap([0, 1].map(|rank| shards(root, rank).remove(1)));
     Job::new(2).run(|world| {
-        let mut store = world.open_store(&offer(root, world.rank(), BUDGET)).unwrap();
+        let mut store = open(&world, root).unwrap();
         expect(store.get("b"), Storage, &[1], "damaged");
     });
     check_whole(root);
@@ -168,7 +166,7 @@ fn a_store_of_format_1_opens_whole_and_is_then_bound_to_its_ranks() {
     let root = open_sample("store-1");
     fs::copy(&shards(root.path(), 0)[0], &shards(root.path(), 1)[0]).unwrap();
     Job::new(2).run(|world| {
-        let mut store = world.open_store(&offer(root.path(), world.rank(), BUDGET)).unwrap();
+        let mut store = open(&world, root.path()).unwrap();
         assert_eq!(store.list().unwrap().len(), 3, "one of four is another rank's");
     });
 }
