@@ -16,7 +16,7 @@ const RESPONSE_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "If ALLRAIL_COORDINATOR is set, this command asks that coordinator, using ALLRAIL_TOKEN and ALLRAIL_TLS. Otherwise it looks for your elastic job on this host."
+    after_help = "If ALLRAIL_COORDINATOR is set and --job is not, this command asks that coordinator, using ALLRAIL_TOKEN and ALLRAIL_TLS. Otherwise it looks for your elastic job on this host."
 )]
 pub struct Arguments {
     /// The number of members from the next step on. The newest members leave first [default:
@@ -60,15 +60,11 @@ pub fn main(Arguments { size, job }: Arguments) -> CommandResult {
 /// Finds the address of the job's coordinator, and the credentials for it.
 fn locate(job: Option<String>) -> Result<(String, Access)> {
     let environment = allrail_settings::environment();
-    if let Some(name) = environment
-        .get("ALLRAIL_COORDINATOR")
-        .filter(|name| job.is_none() && !name.trim().is_empty())
-    {
+    let named = environment.get("ALLRAIL_COORDINATOR").filter(|name| !name.trim().is_empty());
+    if let Some(name) = named.filter(|_| job.is_none()) {
         let (token, tls, insecure) = allrail_settings::secrets(&environment)?;
-        return Ok((
-            parse_address(name)?,
-            Access::from_settings(&token, tls.as_deref(), insecure)?,
-        ));
+        let address = parse_address(name)?;
+        return Ok((address, Access::from_settings(&token, tls.as_deref(), insecure)?));
     }
     let start = job.unwrap_or_default().trim().to_lowercase();
     let mut files = JobFile::find().map_err(|cause| Error::system("look for jobs", cause))?;
@@ -90,12 +86,10 @@ fn show(roster: &Roster) -> String {
         job, epoch, step, min_size, max_size, target_size, members, waiting, fault, ..
     } = roster;
     let phase = roster.phase().as_str_name().trim_start_matches("PHASE_").to_lowercase();
+    let size = members.len();
     let mut lines = vec![
         format!("job {job:016x}: {phase}, epoch {epoch}, {step} steps committed"),
-        format!(
-            "size {}, with a target of {target_size} between {min_size} and {max_size}",
-            members.len()
-        ),
+        format!("size {size}, with a target of {target_size} between {min_size} and {max_size}"),
     ];
     for (title, names) in [("members", members), ("waiting", waiting)] {
         lines.extend((!names.is_empty()).then(|| format!("{title}: {}", names.join(", "))));

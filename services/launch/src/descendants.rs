@@ -82,9 +82,7 @@ impl ProcessInfo {
         let peek = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
         let has_children = process::waitid(WaitId::All, peek).is_ok();
         // If `/proc` belongs to another pid namespace, its pids mean other processes here.
-        if !has_children
-            || Self::read("self").is_none_or(|launcher| launcher.pid != process::getpid())
-        {
+        if !has_children || Self::read("self").is_none_or(|own| own.pid != process::getpid()) {
             return Vec::new();
         }
         let entries = fs::read_dir("/proc").into_iter().flatten().flatten();

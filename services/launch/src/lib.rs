@@ -28,20 +28,11 @@ pub use recovery::{JobState, Recovery, member_name};
 /// The calling process should exit soon afterwards. This function reaps all of its children, and
 /// does not restore the default actions of the signals that it forwards.
 pub fn run(job: &JobSpec, on_exit: impl Fn(u32) + 'static) -> Result<Outcome, LaunchError> {
-    check(job)?;
     supervisor::run(job, Box::new(on_exit), None)
 }
 
 /// [`run`] for an elastic job, whose other ranks go on when one fails. Each rank also gets an
 /// `ALLRAIL_NAME`.
 pub fn run_elastic(job: &JobSpec, recovery: Recovery) -> Result<Outcome, LaunchError> {
-    check(job)?;
     supervisor::run(job, Box::new(|_| {}), Some(recovery))
-}
-
-fn check(job: &JobSpec) -> Result<(), LaunchError> {
-    if !(1..=allrail_types::MAX_WORLD_SIZE).contains(&job.ranks) {
-        return Err(LaunchError::Ranks(job.ranks));
-    }
-    Ok(())
 }

@@ -74,9 +74,7 @@ impl Ranks {
         for event in events {
             self.exit_order.insert(event.data.u64(), self.exit_order.len());
         }
-        ended.sort_by_key(|&(rank, _)| {
-            self.exit_order.get(&rank.into()).map_or(usize::MAX, |&at| at)
-        });
+        ended.sort_by_key(|&(rank, _)| *self.exit_order.get(&rank.into()).unwrap_or(&usize::MAX));
         ended
     }
 }

@@ -12,6 +12,9 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
+const RANK_VARIABLES: [&str; 3] = ["ALLRAIL_RANK", "RANK", "LOCAL_RANK"];
+const SIZE_VARIABLES: [&str; 3] = ["ALLRAIL_WORLD_SIZE", "WORLD_SIZE", "LOCAL_WORLD_SIZE"];
+
 pub(crate) struct Spawner {
     job: JobSpec,
     is_elastic: bool,
@@ -37,11 +40,8 @@ impl Spawner {
         command
             .args(&job.args)
             .envs(job.env.iter().cloned())
-            .envs(["ALLRAIL_RANK", "RANK", "LOCAL_RANK"].map(|name| (name, rank.to_string())))
-            .envs(
-                ["ALLRAIL_WORLD_SIZE", "WORLD_SIZE", "LOCAL_WORLD_SIZE"]
-                    .map(|name| (name, job.ranks.to_string())),
-            )
+            .envs(RANK_VARIABLES.map(|name| (name, rank.to_string())))
+            .envs(SIZE_VARIABLES.map(|name| (name, job.ranks.to_string())))
             .envs(self.is_elastic.then(|| ("ALLRAIL_NAME", member_name(rank))))
             .stdin(if reads { Stdio::inherit() } else { Stdio::null() })
             .stdout(pipes[0].try_clone()?)
@@ -52,20 +52,14 @@ impl Spawner {
     pub fn spawn_coordinator(&self, words: &[OsString]) -> io::Result<Pid> {
         let (program, arguments) = words.split_first().ok_or(io::ErrorKind::InvalidInput)?;
         let mut command = Command::new(program);
-        command
-            .args(arguments)
-            .envs(self.job.env.iter().cloned())
-            .stdin(Stdio::null())
-            .stdout(Stdio::null());
+        command.args(arguments).envs(self.job.env.iter().cloned());
+        command.stdin(Stdio::null()).stdout(Stdio::null());
         self.start(command, process::getrlimit(Resource::Nofile))
     }
 
     fn start(&self, mut command: Command, files: Rlimit) -> io::Result<Pid> {
-        sys::prepare_child(
-            command.process_group(0),
-            self.terminal.as_ref().map(File::as_raw_fd),
-            files,
-        );
+        let terminal = self.terminal.as_ref().map(File::as_raw_fd);
+        sys::prepare_child(command.process_group(0), terminal, files);
         // The supervisor reaps every child.
         command.spawn().map(|child| Pid::from_child(&child))
     }

@@ -36,6 +36,9 @@ pub(crate) fn run(
     observer: Box<dyn Fn(u32)>,
     recovery: Option<Recovery>,
 ) -> Result<Outcome, LaunchError> {
+    if !(1..=allrail_types::MAX_WORLD_SIZE).contains(&job.ranks) {
+        return Err(LaunchError::Ranks(job.ranks));
+    }
     let mut supervisor = Supervisor::new(job, observer, recovery).map_err(LaunchError::System)?;
     let output = supervisor.start(job);
     if output.is_err() {
@@ -124,11 +127,8 @@ impl Supervisor {
             let (output, out) = pipe()?;
             let (errors, err) = pipe()?;
             let pipes = [out, err];
-            let pid = self.spawner.spawn(rank, &pipes);
-            self.adopt(
-                rank,
-                pid.map_err(|cause| LaunchError::Start { program: job.program.clone(), cause })?,
-            );
+            let cannot_start = |cause| LaunchError::Start { program: job.program.clone(), cause };
+            self.adopt(rank, self.spawner.spawn(rank, &pipes).map_err(cannot_start)?);
             readers.push([output, errors]);
             self.pipes.extend(self.recovery.is_some().then_some(pipes));
         }
@@ -153,9 +153,8 @@ impl Supervisor {
         let Some(&(_, status)) = ended else { return };
         self.coordinator = None;
         let is_needed = self.ranks.live().len() > 0 && self.outcome == Outcome::Success;
-        if is_needed
-            && (status.code().is_some_and(|code| code != 0) || self.start_coordinator().is_err())
-        {
+        let has_failed = status.code().is_some_and(|code| code != 0);
+        if is_needed && (has_failed || self.start_coordinator().is_err()) {
             self.outcome = Outcome::CoordinatorFailed;
             self.outcome_final_at.no_later_than(self.now());
             self.kill_at.no_later_than(self.now());
@@ -208,9 +207,8 @@ impl Supervisor {
             if ranks_gone || self.terminate_at.passed(now) || self.kill_at.passed(now) {
                 let mut targets = self.descendants.children();
                 // Spare the coordinator while ranks run, since they need it to leave the job.
-                targets.retain(|&target| {
-                    ranks_gone || Some(target) != self.coordinator.map(Target::Group)
-                });
+                let coordinator = self.coordinator.map(Target::Group);
+                targets.retain(|&target| ranks_gone || Some(target) != coordinator);
                 targets.extend(self.ranks.live().map(Target::Group));
                 if targets.is_empty() || self.abandon_at.passed(now) {
                     return;
@@ -245,9 +243,8 @@ impl Supervisor {
         output.finish();
         let mut give_up_at = Deadline::default();
         while !output.is_done() && !give_up_at.passed(self.now()) {
-            for signal in
-                self.signals.wait(Some(output.done()), self.interrupted.then_some(POLL_INTERVAL))
-            {
+            let timeout = self.interrupted.then_some(POLL_INTERVAL);
+            for signal in self.signals.wait(Some(output.done()), timeout) {
                 self.on_signal(signal);
             }
             if self.interrupted {

@@ -46,10 +46,8 @@ impl Cluster {
     }
 
     fn owns(&self, object: &impl Resource) -> bool {
-        object
-            .owner_references()
-            .iter()
-            .any(|owner| Some(&owner.uid) == self.job.meta().uid.as_ref())
+        let uid = self.job.meta().uid.as_ref();
+        object.owner_references().iter().any(|owner| Some(&owner.uid) == uid)
     }
 
     pub async fn get<K: Kind>(&self, name: &str) -> Result<Option<K>> {

@@ -102,11 +102,8 @@ async fn run(Arguments { image, namespace, port }: Arguments) -> Result<()> {
         let since = election.acquire().await;
         log("leading");
         metrics.leader.set(1);
-        let reconciling = controller.run(
-            timed_reconcile,
-            |_, _, _| Action::requeue(LONG_REQUEUE),
-            Arc::new((context, metrics)),
-        );
+        let retry = |_, _: &_, _| Action::requeue(LONG_REQUEUE);
+        let reconciling = controller.run(timed_reconcile, retry, Arc::new((context, metrics)));
         let reconciling = reconciling.for_each(async |outcome| match outcome {
             Ok(_) | Err(controller::Error::ObjectNotFound(_)) => {}
             Err(controller::Error::ReconcilerFailed(cause, job)) => {

@@ -26,10 +26,9 @@ impl Metrics {
         let jobs = jobs.state();
         let by_phase = Family::<_, Gauge>::default();
         for phase in Phase::ALL {
-            let own = jobs
-                .iter()
-                .filter(|job| job.status.as_ref().is_some_and(|status| status.phase == phase));
-            by_phase.get_or_create(&[("phase", format!("{phase:?}"))]).set(own.count() as i64);
+            let statuses = jobs.iter().filter_map(|job| job.status.as_ref());
+            let count = statuses.filter(|status| status.phase == phase).count();
+            by_phase.get_or_create(&[("phase", format!("{phase:?}"))]).set(count as i64);
         }
         let mut registry = Registry::with_prefix("allrail_operator");
         registry.register("leader", "1 on the replica that acts", self.leader.clone());

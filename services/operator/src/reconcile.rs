@@ -143,16 +143,10 @@ async fn carry_out(
     Ok(())
 }
 
-async fn publish(
-    Event { is_warning, reason, note }: &Event,
-    job: &CollectiveJob,
-    context: &Context,
-) {
-    log(format_args!(
-        "{}/{}: {reason}: {note}",
-        job.namespace().unwrap_or_default(),
-        job.name_any()
-    ));
+async fn publish(event: &Event, job: &CollectiveJob, context: &Context) {
+    let Event { is_warning, reason, note } = event;
+    let namespace = job.namespace().unwrap_or_default();
+    log(format_args!("{namespace}/{}: {reason}: {note}", job.name_any()));
     let event = events::Event {
         type_: if *is_warning { EventType::Warning } else { EventType::Normal },
         reason: reason.clone(),

@@ -37,13 +37,9 @@ impl Case {
         let before = counts[..rank].iter().sum();
         let one = |rank, offset, len| vec![OutputPart { rank, offset, len }];
         let each = |offset: &dyn Fn(usize) -> usize| {
-            (0..ranks)
-                .map(|other| OutputPart {
-                    rank: Some(other),
-                    offset: offset(other),
-                    len: counts[other],
-                })
-                .collect()
+            let part =
+                |other| OutputPart { rank: Some(other), offset: offset(other), len: counts[other] };
+            (0..ranks).map(part).collect()
         };
         let (count, input_len, expected) = match operation {
             Reduce if rank != root => (count, count, Vec::new()),

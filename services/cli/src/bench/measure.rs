@@ -50,14 +50,8 @@ pub fn measure<T: Value>(world: &Communicator, arguments: &Arguments, bytes: usi
     let input = allocate(input)?;
     let output = allocate(output)?;
     let counts = case.counts.clone();
-    let caller = Caller {
-        group: arguments.force_algorithm(world),
-        arguments,
-        input,
-        output,
-        counts,
-        tensor: None,
-    };
+    let group = arguments.force_algorithm(world);
+    let caller = Caller { group, arguments, input, output, counts, tensor: None };
     let mut bench = Bench::<T> { caller, case, in_place };
     let mut wrong = bench.check(0..CHECKS)?;
 
@@ -92,14 +86,8 @@ pub fn measure<T: Value>(world: &Communicator, arguments: &Arguments, bytes: usi
     let mut most = [wrong];
     world.all_reduce(&mut total, Op::Sum)?;
     world.all_reduce(&mut most, Op::Max)?;
-    Ok(Row {
-        bytes,
-        iterations,
-        seconds,
-        tail_seconds,
-        usage,
-        wrong: total[0].max(most[0]).max(wrong),
-    })
+    let wrong = total[0].max(most[0]).max(wrong);
+    Ok(Row { bytes, iterations, seconds, tail_seconds, usage, wrong })
 }
 
 impl<T: Value> Bench<'_, T> {
@@ -112,10 +100,8 @@ impl<T: Value> Bench<'_, T> {
         for call in calls {
             let pattern = Pattern { ranks: caller.group.size(), call };
             caller.output.fill(T::POISON);
-            fill(
-                if *in_place { &mut caller.output } else { &mut caller.input },
-                &pattern.input(caller.group.rank()),
-            );
+            let input = if *in_place { &mut caller.output } else { &mut caller.input };
+            fill(input, &pattern.input(caller.group.rank()));
             if operation == Operation::BroadcastTensor {
                 caller.tensor = Some(Tensor::new(caller.input.to_vec(), &[case.count])?);
             }

@@ -85,11 +85,8 @@ pub fn fill<T: Value>(buffer: &mut [T], period: &[T]) {
 
 /// Counts the elements of `buffer` that differ from the repeated `period`, read from `offset` on.
 pub fn count_wrong<T: Value>(buffer: &[T], period: &[T], offset: usize) -> u64 {
-    buffer
-        .iter()
-        .zip(period.iter().cycle().skip(offset % PERIOD))
-        .filter(|(got, want)| got != want)
-        .count() as u64
+    let expected = period.iter().cycle().skip(offset % PERIOD);
+    buffer.iter().zip(expected).filter(|(got, want)| got != want).count() as u64
 }
 
 #[cfg(test)]

@@ -33,15 +33,12 @@ pub fn network() -> Vec<Finding> {
         facts.extend(number("mtu").map(|mtu| format!("MTU {mtu}")));
         facts.extend(number("speed").map(|speed| format!("{speed} Mbit/s")));
         let text = format!("{}: {}", device.name, facts.join(", "));
-        findings.push(
-            match device.addresses.iter().all(|net| allrail_net::is_link_local(net.addr())) {
-                true => Warning(
-                    text + ", which is only link-local",
-                    "give it an address, or name it in ALLRAIL_RAILS".into(),
-                ),
-                false => Pass(text),
-            },
-        );
+        if device.addresses.iter().all(|net| allrail_net::is_link_local(net.addr())) {
+            let remedy = "give it an address, or name it in ALLRAIL_RAILS";
+            findings.push(Warning(text + ", which is only link-local", remedy.into()));
+        } else {
+            findings.push(Pass(text));
+        }
     }
     findings
 }

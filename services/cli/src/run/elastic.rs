@@ -49,10 +49,8 @@ impl Arguments {
         let (_port, address) =
             reserve_port().map_err(|cause| Error::system("listen on loopback", cause))?;
         pass_coordinator(&mut job, &address, &token);
-        job.env.extend(
-            [("ALLRAIL_MIN_SIZE", least), ("ALLRAIL_MAX_SIZE", most)]
-                .map(|(name, size)| (name.into(), size.to_string().into())),
-        );
+        let sizes = [("ALLRAIL_MIN_SIZE", least), ("ALLRAIL_MAX_SIZE", most)];
+        job.env.extend(sizes.map(|(name, size)| (name.into(), size.to_string().into())));
         let folder = tempfile::Builder::new().prefix("allrail-run-").tempdir();
         let folder = folder
             .map_err(|cause| Error::system("make a folder for the coordinator's state", cause))?;
@@ -60,15 +58,14 @@ impl Arguments {
         let arguments =
             ["coordinator", "--quiet", "--listen", &address, "--state"].map(OsString::from);
         let coordinator = [allrail, &arguments, &[file.clone().into()]].concat();
-        let job_state =
-            move |rank| match std::fs::read(&file).ok().and_then(|bytes| Ledger::read(&bytes).ok())
-            {
-                Some(ledger) if ledger.has_finished_without(&member_name(rank)) => {
-                    JobState::FinishedWithoutRank
-                }
-                Some(ledger) if ledger.is_over() => JobState::Ended,
-                _ => JobState::Running,
-            };
+        let read_ledger = move || Ledger::read(&std::fs::read(&file).ok()?).ok();
+        let job_state = move |rank| match read_ledger() {
+            Some(ledger) if ledger.has_finished_without(&member_name(rank)) => {
+                JobState::FinishedWithoutRank
+            }
+            Some(ledger) if ledger.is_over() => JobState::Ended,
+            _ => JobState::Running,
+        };
         if others_can_join && most > job.ranks {
             log(format_args!(
                 "more members can join with ALLRAIL_COORDINATOR={address} ALLRAIL_MIN_SIZE={least} ALLRAIL_MAX_SIZE={most}"

@@ -49,9 +49,8 @@ impl Arguments {
     async fn run(&self) -> Result<()> {
         if !self.records.is_empty() {
             let snapshot = Flight::read(&self.records)?;
-            return self.show(&[
-                snapshot.ok_or_else(|| Error::invalid("there is no flight record there"))?
-            ]);
+            let missing = || Error::invalid("there is no flight record there");
+            return self.show(&[snapshot.ok_or_else(missing)?]);
         }
         let mut seen = Vec::new();
         loop {
@@ -80,21 +79,14 @@ impl Arguments {
 
     /// Shows the latest flight records. If any jobs were `seen` running, only their records count.
     fn show_ended(&self, seen: &[String]) -> Result<()> {
-        let chosen = std::env::var("ALLRAIL_RECORDS")
-            .ok()
-            .map(|path| PathBuf::from(path.trim()))
-            .filter(|path| path.is_dir());
-        let folder = flights_folder(chosen.as_deref())
+        let chosen = std::env::var("ALLRAIL_RECORDS").ok().map(|path| PathBuf::from(path.trim()));
+        let folder = flights_folder(chosen.as_deref().filter(|path| path.is_dir()))
             .map_err(|cause| Error::system("look for flight records", cause))?;
         let is_candidate = |job: &str| {
             self.is_wanted(job) && (seen.is_empty() || seen.iter().any(|seen| seen == job))
         };
-        let jobs = folder
-            .read_dir()
-            .into_iter()
-            .flatten()
-            .flatten()
-            .filter(|entry| is_candidate(&entry.file_name().to_string_lossy()));
+        let entries = folder.read_dir().into_iter().flatten().flatten();
+        let jobs = entries.filter(|entry| is_candidate(&entry.file_name().to_string_lossy()));
         let latest =
             jobs.max_by_key(|entry| entry.metadata().and_then(|facts| facts.modified()).ok());
         match Flight::read(&Vec::from_iter(latest.map(|entry| entry.path())))? {
@@ -112,11 +104,8 @@ impl Arguments {
         let ask = |_| Some(ReportRequest::default());
         let (first, ()) = tokio::join!(gather(&peers, ask), tokio::time::sleep(RATE_TIME));
         let mut reports = gather(&peers, |rank| first[rank as usize].as_ref().and(ask(rank))).await;
-        reports
-            .iter_mut()
-            .zip(&first)
-            .filter_map(|(now, then)| now.as_mut().zip(then.as_ref()))
-            .for_each(set_rates);
+        let pairs = reports.iter_mut().zip(&first);
+        pairs.filter_map(|(now, then)| now.as_mut().zip(then.as_ref())).for_each(set_rates);
         let hosts = file.ranks.iter().map(|rank| rank.host.clone()).collect();
         let mut snapshot = JobSnapshot { job: file.job.clone(), hosts, reports, recorded: None };
         if let Some(ranks) = &self.stack {
@@ -154,10 +143,8 @@ async fn add_stacks(snapshot: &mut JobSnapshot, peers: &Peers, named: &[u32]) ->
         .unwrap_or_else(|| (0..size).collect());
     ranks.truncate(MAX_STACKS);
     let ranks = if named.is_empty() { &ranks } else { named };
-    let answers = gather(peers, |rank| {
-        ranks.contains(&rank).then_some(ReportRequest { stack: true, logging: false })
-    })
-    .await;
+    let request = ReportRequest { stack: true, logging: false };
+    let answers = gather(peers, |rank| ranks.contains(&rank).then_some(request)).await;
     for (report, answer) in snapshot.reports.iter_mut().zip(answers) {
         if let Some((report, RankReport { stack, .. })) = report.as_mut().zip(answer) {
             report.stack = if stack.is_empty() { "it is not a Python rank".into() } else { stack };

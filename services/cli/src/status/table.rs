@@ -21,10 +21,7 @@ pub fn of(snapshot: &JobSnapshot) -> String {
         vec![format!("job {}: {size} rank{}", snapshot.job, if size == 1 { "" } else { "s" })];
     lines[0].extend(any.map(|report| format!(", epoch {}", report.epoch)));
     if let Some((reason, report)) = snapshot.recorded.as_ref().zip(any) {
-        let now = SystemTime::now()
-            .duration_since(SystemTime::UNIX_EPOCH)
-            .unwrap_or_default()
-            .as_secs_f64();
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64();
         lines[0] +=
             &format!("; flight records written at {reason}, {} ago", time(now - report.time));
     }
@@ -74,13 +71,9 @@ fn pending(report: &RankReport) -> String {
     }) else {
         return if report.ready { "" } else { "start-up" }.into();
     };
-    let more = report.pending.len() - 1;
-    format!(
-        "{} for {}{}",
-        title(oldest),
-        time(oldest.seconds),
-        if more > 0 { format!(", and {more} more") } else { String::new() }
-    )
+    let others = report.pending.len() - 1;
+    let more = if others > 0 { format!(", and {others} more") } else { String::new() };
+    format!("{} for {}{more}", title(oldest), time(oldest.seconds))
 }
 
 fn rail_row(rank: &str, rail: &RailReport, live: bool) -> [String; 6] {
@@ -116,12 +109,8 @@ fn columns<const N: usize>(rows: &[[String; N]]) -> Vec<String> {
         rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0).min(80)
     });
     let line = |row: &[String; N]| {
-        row.iter()
-            .zip(widths)
-            .map(|(cell, width)| format!("{cell:width$}  "))
-            .collect::<String>()
-            .trim_end()
-            .to_owned()
+        let cells = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  "));
+        cells.collect::<String>().trim_end().to_owned()
     };
     [String::new()].into_iter().chain(rows.iter().map(line)).collect()
 }

@@ -10,7 +10,7 @@ use std::collections::HashSet;
 
 impl Decision {
     pub(super) fn decide_elastic(&mut self, facts: &Facts, workers: &[&ObservedPod]) {
-        let (leaving_pods, staying_pods): (Vec<&ObservedPod>, Vec<&ObservedPod>) =
+        let (leaving, staying): (Vec<&ObservedPod>, Vec<&ObservedPod>) =
             workers.iter().filter(|pod| !pod.is_deleted).partition(|pod| {
                 pod.draining_since.is_some() || pod.index >= Some(facts.spec.replicas)
             });
@@ -20,9 +20,9 @@ impl Decision {
             Some((RosterPhase::Finished, roster)) => return self.finish(facts, roster, workers),
             Some((_, roster))
                 if has_quit(roster)
-                    && !staying_pods.is_empty()
-                    && staying_pods.iter().all(is_done)
-                    && !leaving_pods.iter().any(is_active) =>
+                    && !staying.is_empty()
+                    && staying.iter().all(is_done)
+                    && !leaving.iter().any(is_active) =>
             {
                 return self.end(facts, Phase::Succeeded);
             }
@@ -30,7 +30,7 @@ impl Decision {
                 let is_lost = |pod: &&ObservedPod| {
                     if has_quit(roster) { failure(pod) } else { loss(pod, roster) }.is_some()
                 };
-                if staying_pods.is_empty() || staying_pods.iter().any(is_lost) {
+                if staying.is_empty() || staying.iter().any(is_lost) {
                     self.restart_or_fail(facts, &roster.fault.clone().unwrap_or_default().message);
                 }
                 return;
@@ -43,16 +43,14 @@ impl Decision {
                     self.status.message.get_or_insert(message);
                 }
                 self.note_fault(roster);
-                self.status
-                    .attempt
-                    .replaced
-                    .retain(|name| workers.iter().any(|pod| pod.name == *name));
-                if !self.replace(facts, roster, &leaving_pods, &staying_pods) {
+                let exists = |name: &String| workers.iter().any(|pod| pod.name == *name);
+                self.status.attempt.replaced.retain(exists);
+                if !self.replace(facts, roster, &leaving, &staying) {
                     return self.end(facts, Phase::Failed);
                 }
-                self.drain(facts, roster, &leaving_pods, &staying_pods);
+                self.drain(facts, roster, &leaving, &staying);
                 let is_in = |pod| members(pod, roster).count() == facts.spec.ranks_per_pod as usize;
-                let new = staying_pods.iter().filter(|pod| !pod.is_marked_member && is_in(pod));
+                let new = staying.iter().filter(|pod| !pod.is_marked_member && is_in(pod));
                 self.mark_members.extend(new.map(|pod| pod.name.clone()));
             }
             None => {}
@@ -93,11 +91,11 @@ impl Decision {
         &mut self,
         facts: &Facts,
         roster: &Roster,
-        leaving_pods: &[&ObservedPod],
-        staying_pods: &[&ObservedPod],
+        leaving: &[&ObservedPod],
+        staying: &[&ObservedPod],
     ) -> bool {
         let mut unreplaced = Vec::new();
-        for (pod, cause) in staying_pods.iter().filter_map(|pod| Some((pod, loss(pod, roster)?))) {
+        for (pod, cause) in staying.iter().filter_map(|pod| Some((pod, loss(pod, roster)?))) {
             if !self.status.attempt.replaced.contains(&pod.name) {
                 if !self.spend_restart(facts) {
                     unreplaced.push(cause);
@@ -113,25 +111,25 @@ impl Decision {
         // A pod that is due to be scaled away stays while it is needed in place of a lost pod.
         let can_stay =
             |pod: &&&ObservedPod| pod.draining_since.is_none() && loss(pod, roster).is_none();
-        let spare = leaving_pods.iter().filter(can_stay).count() as u32;
+        let spare = leaving.iter().filter(can_stay).count() as u32;
         let left = facts.spec.replicas.saturating_sub(unreplaced.len() as u32) + spare;
         self.status.last_failure = Some(super::clip(cause));
         self.status.message = Some("the restart budget is spent".into());
         left >= facts.spec.min_replicas
     }
 
-    /// Asks the members in `leaving_pods` to leave the job, and deletes those pods once they have.
+    /// Asks the members in `leaving` to leave the job, and deletes those pods once they have.
     fn drain(
         &mut self,
         facts: &Facts,
         roster: &Roster,
-        leaving_pods: &[&ObservedPod],
-        staying_pods: &[&ObservedPod],
+        leaving: &[&ObservedPod],
+        staying: &[&ObservedPod],
     ) {
         // With too few members, the job could take no step in which to hand the state over.
-        let staying = staying_pods.iter().flat_map(|pod| members(pod, roster)).count();
-        let can_spare = staying >= roster.min_size as usize;
-        for pod in leaving_pods {
+        let staying_members = staying.iter().flat_map(|pod| members(pod, roster)).count();
+        let can_spare = staying_members >= roster.min_size as usize;
+        for pod in leaving {
             let names: Vec<_> = members(pod, roster).cloned().collect();
             let is_exiting =
                 |since| !pod.has_ended() && facts.now.duration_since(since) <= EXIT_GRACE;
@@ -141,11 +139,8 @@ impl Decision {
             } else if can_spare {
                 if pod.draining_since.is_none() {
                     self.drain.push(pod.name.clone());
-                    self.add_event(
-                        false,
-                        "Draining",
-                        format!("pod {} leaves after this step", pod.name),
-                    );
+                    let note = format!("pod {} leaves after this step", pod.name);
+                    self.add_event(false, "Draining", note);
                 }
                 self.retire.extend(names);
             } else {
