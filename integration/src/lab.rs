@@ -69,6 +69,13 @@ impl Lab {
         lab
     }
 
+    /// Hosts that are all joined by the [`network`](Self::network) `a`.
+    pub fn joined(test: &str, hosts: usize, address: &str) -> Self {
+        let lab = Self::new(test, hosts);
+        lab.network("a", 0..hosts, address);
+        lab
+    }
+
     /// Runs a command on `host`, and returns its output.
     pub fn on(&self, host: usize, line: &str) -> String {
         run(&format!("ip netns exec {}-{host} {line}", self.name))
@@ -119,13 +126,8 @@ impl Lab {
     }
 
     fn bring_up(&self, host: usize, device: &str, address: &str) {
-        self.on(
-            host,
-            &format!(
-                "ip address add {} dev {device}",
-                address.replace('#', &(host + 1).to_string())
-            ),
-        );
+        let address = address.replace('#', &(host + 1).to_string());
+        self.on(host, &format!("ip address add {address} dev {device}"));
         self.on(host, &format!("ip link set dev {device} up"));
         // The kernel may take a second to report a carrier. A TAP device's state stays unknown.
         let state = || self.on(host, &format!("cat /sys/class/net/{device}/operstate"));
@@ -167,10 +169,8 @@ impl Lab {
 
     /// How many bytes have left `host` by `device`.
     pub fn sent(&self, host: usize, device: &str) -> u64 {
-        self.on(host, &format!("cat /sys/class/net/{device}/statistics/tx_bytes"))
-            .trim()
-            .parse()
-            .unwrap()
+        let count = self.on(host, &format!("cat /sys/class/net/{device}/statistics/tx_bytes"));
+        count.trim().parse().unwrap()
     }
 }
 

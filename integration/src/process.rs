@@ -34,12 +34,8 @@ pub struct Process {
 impl Process {
     /// Starts `command` with all three streams piped.
     pub fn start(command: &mut Command) -> Self {
-        let mut child = command
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped())
-            .spawn()
-            .unwrap();
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        let mut child = command.spawn().unwrap();
         let stdout = lines(child.stdout.take().unwrap());
         let stderr = lines(child.stderr.take().unwrap());
         Self { child, stdout, stderr }
@@ -103,11 +99,8 @@ impl Process {
         let deadline = Instant::now() + PATIENCE;
         loop {
             if let Some(status) = self.child.try_wait().unwrap() {
-                return (
-                    status,
-                    self.stdout.iter().collect(),
-                    self.stderr.iter().map(|line| line + "\n").collect(),
-                );
+                let log = self.stderr.iter().map(|line| line + "\n").collect();
+                return (status, self.stdout.iter().collect(), log);
             }
             assert!(Instant::now() < deadline, "it does not exit");
             std::thread::sleep(Duration::from_millis(5));

@@ -70,17 +70,9 @@ fn bench_prints_a_table_or_json() {
 fn bench_checks_every_operation_blocking_and_queued() {
     for operation in allrail_types::Operation::ALL {
         for mode in ["--algorithm=auto", "--queued"] {
-            let (code, lines, log) = finish(&[
-                "bench",
-                operation.name(),
-                "-n",
-                "3",
-                "--root=1",
-                "--sizes=4,100K",
-                "--iterations=1",
-                "--json",
-                mode,
-            ]);
+            let flags = "-n 3 --root=1 --sizes=4,100K --iterations=1 --json";
+            let line = format!("bench {operation} {flags} {mode}");
+            let (code, lines, log) = finish(&Vec::from_iter(line.split(' ')));
             assert!(code == Some(0) && lines[0].contains(r#""wrong":0"#), "{operation}: {log}");
         }
     }

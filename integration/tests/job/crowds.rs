@@ -1,6 +1,6 @@
 //! Many ranks on few, busy cores. `just test-crowds` runs these one at a time.
 
-use crate::puppets::{Stage, all_do, all_say, close_with_no_loss, tell_all};
+use crate::puppets::{Stage, all_do, ask_all, close_with_no_loss};
 use allrail_integration::{Load, Process, memory_kib};
 
 /// The shared memory that is resident in a process, including what other processes also map.
@@ -61,8 +61,8 @@ fn soak() {
     let start = std::time::Instant::now();
     let seconds = variable("DURATION", "1800");
     while start.elapsed().as_secs() < seconds.parse().unwrap() {
-        tell_all(&mut ranks, &format!("soak 30 {rounds}"));
-        rounds += all_say(&ranks, "ok ")[0][3..].parse::<u64>().unwrap();
+        let answers = ask_all(&mut ranks, &format!("soak 30 {rounds}"), "ok ");
+        rounds += answers[0][3..].parse::<u64>().unwrap();
     }
     println!("{rounds} rounds of calls in {:.0?}", start.elapsed());
     close_with_no_loss(ranks);

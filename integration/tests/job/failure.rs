@@ -1,6 +1,8 @@
 //! Ranks that die or freeze, and connections that break.
 
-use crate::puppets::{ENDLESS_REDUCE, Stage, all_do, all_say, close_with_no_loss, tell_all};
+use crate::puppets::{
+    ENDLESS_REDUCE, Stage, all_do, all_say, ask_all, close_with_no_loss, tell_all,
+};
 use allrail_integration::Process;
 use rustix::process::Signal;
 
@@ -13,8 +15,7 @@ fn lose_rank(mut ranks: Vec<Process>, victim: usize, signal: Signal) -> String {
     lost.signal(signal);
     let causes = all_say(&ranks, &format!("RankLost [{victim}] rank {victim} is lost"));
     for command in ["barrier", "health", "close"] {
-        tell_all(&mut ranks, command);
-        assert_eq!(all_say(&ranks, ""), causes);
+        assert_eq!(ask_all(&mut ranks, command, ""), causes);
     }
     causes[0].clone()
 }
@@ -23,11 +24,8 @@ fn lose_rank(mut ranks: Vec<Process>, victim: usize, signal: Signal) -> String {
 fn a_killed_rank_is_named_by_every_survivor() {
     for transport in ["shm", "tcp"] {
         for victim in [0, 3] {
-            lose_rank(
-                Stage::new(5).set("ALLRAIL_TRANSPORT", transport).connected(),
-                victim,
-                Signal::KILL,
-            );
+            let stage = Stage::new(5).set("ALLRAIL_TRANSPORT", transport);
+            lose_rank(stage.connected(), victim, Signal::KILL);
         }
     }
 }
@@ -131,10 +129,8 @@ fn connections_that_are_reset_are_replaced_without_a_wrong_element() {
     for count in [1000, 400_000] {
         let mut ranks = Stage::new(3).set("ALLRAIL_TRANSPORT", "tcp").connected();
         for (rank, process) in ranks.iter_mut().enumerate() {
-            process.tell(&format!(
-                "{} {count} 30",
-                if rank == 1 { "reduce-and-reset" } else { "reduce" }
-            ));
+            let command = if rank == 1 { "reduce-and-reset" } else { "reduce" };
+            process.tell(&format!("{command} {count} 30"));
         }
         all_say(&ranks, "ok");
         all_do(&mut ranks, "close");
@@ -145,9 +141,9 @@ fn connections_that_are_reset_are_replaced_without_a_wrong_element() {
 fn a_timeout_names_the_rank_that_is_late_and_reaches_it() {
     let mut ranks = Stage::new(4).set("ALLRAIL_TIMEOUT", "500ms").connected();
     let mut late = ranks.remove(2);
-    tell_all(&mut ranks, "reduce 10 1");
-    let causes = all_say(
-        &ranks,
+    let causes = ask_all(
+        &mut ranks,
+        "reduce 10 1",
         "Timeout [2] call 0 of group world (all-reduce) timed out after 500ms: rank 2 did not make the call",
     );
     assert_eq!(late.ask("reduce 10 2"), causes[0]);

@@ -1,6 +1,6 @@
 //! Closing a communicator.
 
-use crate::puppets::{Stage, all_do, all_say, tell_all};
+use crate::puppets::{Stage, all_do, ask_all};
 use allrail::{Algorithm, ErrorKind, Op};
 use allrail_integration::{Job, RAILS};
 use rustix::process::Signal;
@@ -154,14 +154,12 @@ fn what_has_arrived_whole_is_delivered_though_its_sender_exited_without_closing(
             assert_eq!(root.ask(line), "ok");
         }
         root.signal(Signal::KILL);
-        tell_all(&mut ranks, "named never");
-        all_say(&ranks, "RankLost [0]");
+        ask_all(&mut ranks, "named never", "RankLost [0]");
         all_do(&mut ranks, "broadcast 4 0");
         all_do(&mut ranks, "broadcast 9 0");
         assert_eq!(ranks[0].ask("receive 1000 0"), "ok");
         for line in ["receive 1000 0", "broadcast 4 0", "broadcast 4 1", "barrier", "close"] {
-            tell_all(&mut ranks, line);
-            all_say(&ranks, "RankLost [0]");
+            ask_all(&mut ranks, line, "RankLost [0]");
         }
     }
 }

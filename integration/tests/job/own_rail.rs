@@ -48,22 +48,13 @@ pub fn rail(controls: &Arc<RailControls>) -> Box<dyn Rail> {
         UnixListener::bind_addr(&SocketAddr::from_abstract_name(&name).unwrap()).unwrap();
     listener.set_nonblocking(true).unwrap();
     let connections = Links::new().unwrap();
-    Box::new(OwnRail {
-        name,
-        listener: Some(listener),
-        connections,
-        writing: Vec::new(),
-        controls: controls.clone(),
-    })
+    let controls = controls.clone();
+    Box::new(OwnRail { name, listener: Some(listener), connections, writing: Vec::new(), controls })
 }
 
 fn link(stream: tokio::net::UnixStream, peer: u32, label: Label) -> io::Result<Link> {
-    let connection = Connection {
-        stream: stream.into_std()?,
-        unwritten: Default::default(),
-        unread: Default::default(),
-        highest: 0,
-    };
+    let stream = stream.into_std()?;
+    let connection = Connection { stream, unwritten: Vec::new(), unread: Vec::new(), highest: 0 };
     Ok(Link { peer, label, state: Box::new(connection) })
 }
 

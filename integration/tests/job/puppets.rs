@@ -35,10 +35,8 @@ impl Stage {
     pub fn standalone(size: usize) -> (Self, Process) {
         let coordinator = Process::start(&mut allrail(&["coordinator", "--listen", "127.0.0.1:0"]));
         let address = coordinator.line().replace("listening on ", "");
-        (
-            Self::new(size).set("ALLRAIL_COORDINATOR", address).set("ALLRAIL_STANDALONE", 1),
-            coordinator,
-        )
+        let stage = Self::new(size).set("ALLRAIL_COORDINATOR", address);
+        (stage.set("ALLRAIL_STANDALONE", 1), coordinator)
     }
 
     /// Like [`Self::new`], but with the default heartbeat timeout.
@@ -80,20 +78,25 @@ pub fn tell_all(ranks: &mut [Process], line: &str) {
     ranks.iter_mut().for_each(|rank| rank.tell(line));
 }
 
+/// Sends `line` to all ranks, and checks that each succeeds.
 #[track_caller]
 pub fn all_do(ranks: &mut [Process], line: &str) {
+    ask_all(ranks, line, "ok");
+}
+
+/// Sends `line` to all ranks and returns their answers, each of which must start with `start`.
+#[track_caller]
+pub fn ask_all(ranks: &mut [Process], line: &str, start: &str) -> Vec<String> {
     tell_all(ranks, line);
-    all_say(ranks, "ok");
+    all_say(ranks, start)
 }
 
 /// Returns the answers, each of which must start with `start`.
 #[track_caller]
 pub fn all_say(ranks: &[Process], start: &str) -> Vec<String> {
     let answers: Vec<_> = ranks.iter().map(Process::line).collect();
-    assert!(
-        answers.iter().all(|answer| answer.starts_with(start)),
-        "expected {start:?}, got {answers:#?}"
-    );
+    let all_match = answers.iter().all(|answer| answer.starts_with(start));
+    assert!(all_match, "expected {start:?}, got {answers:#?}");
     answers
 }
 

@@ -1,6 +1,6 @@
 //! Admission and start-up.
 
-use crate::puppets::{Stage, all_do, all_say, tell_all};
+use crate::puppets::{Stage, all_do, all_say, ask_all, tell_all};
 use allrail::{Communicator, ErrorKind};
 use allrail_grpc::Access;
 use allrail_integration::Job;
@@ -45,8 +45,8 @@ fn admission_and_connection_can_be_apart_for_longer_than_a_heartbeat_timeout() {
 fn a_timeout_names_the_ranks_that_never_came() {
     let stage = Stage::new(5).set("ALLRAIL_STARTUP_TIMEOUT", "2s");
     let mut ranks = [stage.rank(0), stage.rank(1)];
-    tell_all(&mut ranks, "connect");
-    all_say(&ranks, "Timeout [2, 3, 4] start-up timed out after 2s: ranks 2-4 never came");
+    let error = "Timeout [2, 3, 4] start-up timed out after 2s: ranks 2-4 never came";
+    ask_all(&mut ranks, "connect", error);
 }
 
 #[test]
@@ -147,6 +147,5 @@ fn a_rank_that_goes_after_admission_is_named() {
     let mut ranks = Stage::new(3).ranks();
     all_do(&mut ranks, "admit");
     ranks.pop().unwrap().signal(Signal::KILL);
-    tell_all(&mut ranks, "connect");
-    all_say(&ranks, "RankLost [2]");
+    ask_all(&mut ranks, "connect", "RankLost [2]");
 }

@@ -23,14 +23,9 @@ fn connect(port: &str) -> Socket {
 }
 
 fn assert_dropped(mut socket: Socket) {
-    let outcome = socket.read_to_end(&mut Vec::new());
-    assert!(
-        outcome
-            .as_ref()
-            .err()
-            .is_none_or(|error| error.kind() == std::io::ErrorKind::ConnectionReset),
-        "{outcome:?}"
-    );
+    if let Err(error) = socket.read_to_end(&mut Vec::new()) {
+        assert_eq!(error.kind(), std::io::ErrorKind::ConnectionReset, "{error}");
+    }
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! Hosts on which RDMA is unavailable.
 
 use crate::guest::{after, host, run, stage};
-use crate::puppets::{PUPPET, all_do, all_say, tell_all};
+use crate::puppets::{PUPPET, all_do, ask_all, tell_all};
 use std::process::Command;
 
 fn with_memory_limit(bytes: usize) -> Command {
@@ -49,9 +49,9 @@ fn one_rail_fits_the_usual_limit_and_a_buffer_past_it_is_refused_with_the_remedy
     };
     let mut ranks = [0, 1].map(start);
     all_do(&mut ranks, "connect");
-    tell_all(&mut ranks, "registered 2000000");
-    let errors = all_say(
-        &ranks,
+    let errors = ask_all(
+        &mut ranks,
+        "registered 2000000",
         "System [] cannot register 8000000 bytes: the limit on locked memory is 8192 KiB",
     );
     assert!(errors[0].contains("raise `ulimit -l`"), "{errors:?}");

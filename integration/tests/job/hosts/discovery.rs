@@ -1,7 +1,7 @@
 //! Which rails are discovered, and that data leaves through the device of its rail.
 
 use super::{connected, stage, started};
-use crate::puppets::{ENDLESS_REDUCE, PUPPET, all_do, all_say, tell_all};
+use crate::puppets::{ENDLESS_REDUCE, PUPPET, all_do, all_say, ask_all, tell_all};
 use allrail_integration::Lab;
 use rustix::process::Signal;
 
@@ -13,8 +13,7 @@ fn ranks_share_memory_within_a_host_and_use_tcp_across() {
     for (test, address, coordinator) in
         [("v4", "192.0.2.#/24", "192.0.2.1"), ("v6", "fd00::#/64", "fd00::1")]
     {
-        let lab = Lab::new(test, 2);
-        lab.network("a", 0..2, address);
+        let lab = Lab::joined(test, 2, address);
         let start = |rank: usize| {
             let script = r#"mount -t tmpfs -o ro none /dev/shm && exec "$0""#;
             stage(4, coordinator)
@@ -34,8 +33,7 @@ fn ranks_share_memory_within_a_host_and_use_tcp_across() {
 #[test]
 #[ignore = "needs root: run `just test-namespaces`"]
 fn addresses_that_lead_elsewhere_or_nowhere_do_no_harm() {
-    let lab = Lab::new("docker", 3);
-    lab.network("a", 0..3, "192.0.2.#/24");
+    let lab = Lab::joined("docker", 3, "192.0.2.#/24");
     for host in 0..3 {
         lab.network(&format!("docker{host}"), [host], "172.17.0.1/16");
         lab.network(&format!("own{host}"), [host], "10.88.0.#/24");
@@ -49,8 +47,7 @@ fn addresses_that_lead_elsewhere_or_nowhere_do_no_harm() {
 #[ignore = "needs root: run `just test-namespaces`"]
 fn two_devices_in_one_subnet_each_carry_their_own_bytes() {
     for switched in [false, true] {
-        let lab = Lab::new("twins", 2);
-        lab.network("a", 0..2, "192.0.2.#/24");
+        let lab = Lab::joined("twins", 2, "192.0.2.#/24");
         match switched {
             true => (0..2).for_each(|host| lab.plug(host, "b", "a", "192.0.2.1#/24")),
             false => lab.network("b", 0..2, "192.0.2.1#/24"),
@@ -116,12 +113,10 @@ fn a_host_behind_a_router_is_reached_at_what_it_advertises() {
 #[test]
 #[ignore = "needs root: run `just test-namespaces`"]
 fn nothing_listens_beyond_loopback_without_a_token_unless_allowed() {
-    let lab = Lab::new("token", 2);
-    lab.network("a", 0..2, "192.0.2.#/24");
+    let lab = Lab::joined("token", 2, "192.0.2.#/24");
     let stage = stage(2, "192.0.2.1").set("ALLRAIL_TOKEN", "");
     let mut ranks = started(&lab, &stage, &[0, 1]);
-    tell_all(&mut ranks, "connect");
-    all_say(&ranks, "Invalid [] will not listen on 0.0.0.0 without a token");
+    ask_all(&mut ranks, "connect", "Invalid [] will not listen on 0.0.0.0 without a token");
     all_do(&mut connected(&lab, &stage.set("ALLRAIL_INSECURE", "yes"), &[0, 1]), "barrier");
 }
 
@@ -129,8 +124,7 @@ fn nothing_listens_beyond_loopback_without_a_token_unless_allowed() {
 #[test]
 #[ignore = "needs root: run `just test-namespaces`"]
 fn a_build_without_rdma_says_once_that_the_hosts_have_it() {
-    let lab = Lab::new("plain", 2);
-    lab.network("a", 0..2, "10.0.0.#/24");
+    let lab = Lab::joined("plain", 2, "10.0.0.#/24");
     // `ip netns exec` gives the mount a namespace of its own.
     let host = "mount -t tmpfs none /sys/class && mkdir -p /sys/class/infiniband/card/ports/1/gids \
         && cd /sys/class/infiniband/card && echo '1: CA' > node_type && echo '4: ACTIVE' > ports/1/state \

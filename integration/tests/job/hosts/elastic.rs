@@ -29,8 +29,7 @@ pub fn three_members(lab: &Lab) -> (Studio, [Process; 3]) {
 #[test]
 #[ignore = "needs root: run `just test-namespaces`"]
 fn of_two_parts_that_are_both_large_enough_only_the_coordinators_commits() {
-    let lab = Lab::new("parts", 3);
-    lab.network("a", 0..3, "10.0.0.#/24");
+    let lab = Lab::joined("parts", 3, "10.0.0.#/24");
     let mut studio = studio(&lab, "10.0.0.1:29600", 3);
     let mut members = [0, 1, 2].map(|host| member(&lab, &studio, host));
     studio.await_size(&members, 3);

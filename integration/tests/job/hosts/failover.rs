@@ -1,7 +1,7 @@
 //! Rails that are cut, silenced and restored under checked traffic.
 
 use super::{Churn, connected, stage};
-use crate::puppets::{ENDLESS_REDUCE, all_do, all_say, tell_all};
+use crate::puppets::{ENDLESS_REDUCE, all_do, all_say, ask_all, tell_all};
 use allrail_integration::{Fault, Lab, PATIENCE};
 use std::time::{Duration, Instant};
 
@@ -91,8 +91,8 @@ fn a_rail_that_passes_only_short_packets_is_named_once_and_alone_is_an_error() {
     assert!((1..=4).contains(&losses), "{losses} losses");
     drop(ranks);
     let mut ranks = connected(&lab, &stage.set("ALLRAIL_RAILS", "b"), &[0, 1]);
-    tell_all(&mut ranks, "reduce 100000 1");
-    assert!(all_say(&ranks, "RankLost")[0].contains("has had no path to it"));
+    let errors = ask_all(&mut ranks, "reduce 100000 1", "RankLost");
+    assert!(errors[0].contains("has had no path to it"));
 }
 
 #[test]
@@ -122,8 +122,7 @@ fn a_lone_rail_reconnects_and_one_that_stays_dead_is_an_error() {
 #[test]
 #[ignore = "needs root: run `just test-namespaces`"]
 fn a_host_that_is_cut_off_is_an_error_on_both_sides() {
-    let lab = Lab::new("cut", 2);
-    lab.network("a", 0..2, "192.0.2.#/24");
+    let lab = Lab::joined("cut", 2, "192.0.2.#/24");
     let mut ranks =
         connected(&lab, &stage(3, "192.0.2.1").set("ALLRAIL_HEARTBEAT_TIMEOUT", "2s"), &[0, 0, 1]);
     tell_all(&mut ranks, ENDLESS_REDUCE);

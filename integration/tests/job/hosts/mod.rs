@@ -21,11 +21,8 @@ fn connected(lab: &Lab, stage: &Stage, hosts: &[usize]) -> Vec<Process> {
 }
 
 fn started(lab: &Lab, stage: &Stage, hosts: &[usize]) -> Vec<Process> {
-    hosts
-        .iter()
-        .enumerate()
-        .map(|(rank, &host)| stage.start(&mut lab.command(host, PUPPET), rank))
-        .collect()
+    let start = |(rank, &host)| stage.start(&mut lab.command(host, PUPPET), rank);
+    hosts.iter().enumerate().map(start).collect()
 }
 
 /// A job's environment, with the coordinator in rank 0 and the default heartbeat timeout.

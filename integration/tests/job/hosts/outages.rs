@@ -2,7 +2,7 @@
 
 use super::elastic::three_members;
 use super::{Churn, connected, stage, started};
-use crate::puppets::{ENDLESS_REDUCE, all_do, all_say, tell_all};
+use crate::puppets::{ENDLESS_REDUCE, all_do, all_say, ask_all, tell_all};
 use allrail_integration::{Lab, Port};
 use std::time::Duration;
 
@@ -44,8 +44,8 @@ fn start_up_waits_for_a_data_network_that_is_out() {
     let stage = stage(3, "10.0.9.1").set("ALLRAIL_RAILS", "a");
     switch.change(2, |port| port.cut = true);
     let mut ranks = started(&lab, &stage.set("ALLRAIL_STARTUP_TIMEOUT", "15s"), &[0, 1, 2]);
-    tell_all(&mut ranks, "connect");
-    let errors = all_say(&ranks, "Mismatch [0, 2] ranks 0 and 2 are on different hosts");
+    let errors =
+        ask_all(&mut ranks, "connect", "Mismatch [0, 2] ranks 0 and 2 are on different hosts");
     assert!(errors[0].ends_with("(ALLRAIL_STARTUP_TIMEOUT)"), "{errors:?}");
     drop(ranks);
 

@@ -1,7 +1,7 @@
 //! Rings and chains, whose management network carries only gRPC.
 
 use super::{Churn, connected, stage, started};
-use crate::puppets::{PUPPET, all_do, all_say, tell_all};
+use crate::puppets::{PUPPET, all_do, all_say, ask_all, tell_all};
 use allrail_integration::{Fault, Lab};
 
 pub const RING: [[usize; 2]; 4] = [[0, 2], [2, 1], [1, 3], [3, 0]];
@@ -103,12 +103,12 @@ fn a_declared_shape_must_be_there_and_be_the_same_on_all() {
     drop(ranks);
 
     let mut ranks = started(&lab, &stage.set("ALLRAIL_RAILS", "c*"), &[0, 1, 2, 3]);
-    tell_all(&mut ranks, "connect");
-    all_say(&ranks, "Mismatch [0, 3] ALLRAIL_SHAPE is ring, but the hosts form a chain");
+    let error = "Mismatch [0, 3] ALLRAIL_SHAPE is ring, but the hosts form a chain";
+    ask_all(&mut ranks, "connect", error);
     drop(ranks);
 
     let mut ranks = started(&lab, &stage, &[0, 1, 2]);
     ranks.push(stage.set("ALLRAIL_SHAPE", "chain").start(&mut lab.command(3, PUPPET), 3));
-    tell_all(&mut ranks, "connect");
-    all_say(&ranks, "Mismatch [3] ALLRAIL_SHAPE must be the same on all ranks: rank 3 set chain");
+    let error = "Mismatch [3] ALLRAIL_SHAPE must be the same on all ranks: rank 3 set chain";
+    ask_all(&mut ranks, "connect", error);
 }

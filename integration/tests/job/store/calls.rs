@@ -16,11 +16,8 @@ fn with_store(body: impl Fn(&Communicator, Store, &Path) + Sync) {
     let root = tempfile::tempdir().unwrap();
     Job::new(3).run(|world| {
         let budget = BUDGET + 1_000_000 * (world.rank() as u64).abs_diff(1);
-        body(
-            &world,
-            world.open_store(&offer(root.path(), world.rank(), budget)).unwrap(),
-            root.path(),
-        )
+        let store = world.open_store(&offer(root.path(), world.rank(), budget)).unwrap();
+        body(&world, store, root.path())
     });
 }
 

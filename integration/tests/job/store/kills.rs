@@ -21,11 +21,8 @@ struct Keepers(Vec<Process>);
 impl Keepers {
     fn start() -> Self {
         let stage = Stage::new(RANKS).set("ALLRAIL_RECORDS", "off");
-        Self(
-            (0..RANKS)
-                .map(|rank| stage.start(&mut Command::new(env!("CARGO_BIN_EXE_keeper")), rank))
-                .collect(),
-        )
+        let start = |rank| stage.start(&mut Command::new(env!("CARGO_BIN_EXE_keeper")), rank);
+        Self((0..RANKS).map(start).collect())
     }
 
     /// Each rank's answer, or `None` if it has died.

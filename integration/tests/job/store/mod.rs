@@ -5,6 +5,7 @@ mod kills;
 mod opening;
 
 use allrail::{Error, ErrorKind};
+use std::fmt::Debug;
 use std::path::{Path, PathBuf};
 
 /// The files of the shards of `rank`, oldest first.
@@ -21,13 +22,9 @@ fn copy(from: &Path, to: &Path) {
     );
 }
 
+/// Checks that `outcome` is an error of this kind, which names `ranks` and contains `words`.
 #[track_caller]
-fn expect<T: std::fmt::Debug>(
-    outcome: Result<T, Error>,
-    kind: ErrorKind,
-    ranks: &[usize],
-    words: &str,
-) {
+fn expect<T: Debug>(outcome: Result<T, Error>, kind: ErrorKind, ranks: &[usize], words: &str) {
     let error = outcome.unwrap_err();
     assert!(
         (error.kind(), error.ranks()) == (kind, ranks) && error.to_string().contains(words),
