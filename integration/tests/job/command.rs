@@ -70,17 +70,9 @@ fn bench_prints_a_table_or_json() {
 fn bench_checks_every_operation_blocking_and_queued() {
     for operation in allrail_types::Operation::ALL {
         for mode in ["--algorithm=auto", "--queued"] {
-            let (code, lines, log) = finish(&[
-                "bench",
-                operation.name(),
-                "-n",
-                "3",
-                "--root=1",
-                "--sizes=4,100K",
-                "--iterations=1",
-                "--json",
-                mode,
-            ]);
+            let flags = "-n 3 --root=1 --sizes=4,100K --iterations=1 --json";
+            let line = format!("bench {operation} {flags} {mode}");
+            let (code, lines, log) = finish(&Vec::from_iter(line.split(' ')));
             assert!(code == Some(0) && lines[0].contains(r#""wrong":0"#), "{operation}: {log}");
         }
     }
@@ -118,7 +110,8 @@ fn bench_joins_a_launchers_job_and_fails_on_a_wrong_element() {
     ]);
     let mut bench = Process::start(command.env("ALLRAIL_COORDINATOR", job.address.to_string()));
 
-    // This rank makes the benchmark's calls, but with inputs that it does not expect.
+    // This rank makes the same calls as the benchmark, but with inputs that the benchmark does not
+    // expect.
     let world = Communicator::connect(job.settings(1)).unwrap();
     let call = || world.all_reduce(&mut [0.5f32; 2], Op::Sum).unwrap();
     (0..2).for_each(|_| call());

@@ -1,6 +1,6 @@
 //! Closing a communicator.
 
-use crate::puppets::{Stage, all_do, all_say, tell_all};
+use crate::puppets::{Stage, all_do, ask_all};
 use allrail::{Algorithm, ErrorKind, Op};
 use allrail_integration::{Job, RAILS};
 use rustix::process::Signal;
@@ -87,7 +87,8 @@ fn a_peer_that_is_paused_still_hears_of_a_departure_without_a_coordinator() {
 fn a_close_timeout_ends_the_wait_for_a_stopped_rank_0() {
     let mut ranks = Stage::new(3).set("ALLRAIL_CLOSE_TIMEOUT", "1s").connected();
     ranks[0].signal(Signal::STOP);
-    // Without the timeout it would wait for the stage's heartbeat timeout, and the test for an answer.
+    // Without the close timeout, this would wait 10 min for the heartbeat timeout, and the test
+    // would fail.
     assert_eq!(ranks[2].ask("close"), "ok");
     ranks[0].signal(Signal::CONT);
     all_do(&mut ranks[..2], "close");
@@ -153,14 +154,12 @@ fn what_has_arrived_whole_is_delivered_though_its_sender_exited_without_closing(
             assert_eq!(root.ask(line), "ok");
         }
         root.signal(Signal::KILL);
-        tell_all(&mut ranks, "named never");
-        all_say(&ranks, "RankLost [0]");
+        ask_all(&mut ranks, "named never", "RankLost [0]");
         all_do(&mut ranks, "broadcast 4 0");
         all_do(&mut ranks, "broadcast 9 0");
         assert_eq!(ranks[0].ask("receive 1000 0"), "ok");
         for line in ["receive 1000 0", "broadcast 4 0", "broadcast 4 1", "barrier", "close"] {
-            tell_all(&mut ranks, line);
-            all_say(&ranks, "RankLost [0]");
+            ask_all(&mut ranks, line, "RankLost [0]");
         }
     }
 }

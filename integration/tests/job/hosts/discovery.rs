@@ -1,7 +1,7 @@
-//! Which rails are found, and that bytes leave by the one that they were given to.
+//! Which rails are discovered, and that data leaves through the device of its rail.
 
 use super::{connected, stage, started};
-use crate::puppets::{PUPPET, all_do, all_say, tell_all};
+use crate::puppets::{ENDLESS_REDUCE, PUPPET, all_do, all_say, ask_all, tell_all};
 use allrail_integration::Lab;
 use rustix::process::Signal;
 
@@ -13,8 +13,7 @@ fn ranks_share_memory_within_a_host_and_use_tcp_across() {
     for (test, address, coordinator) in
         [("v4", "192.0.2.#/24", "192.0.2.1"), ("v6", "fd00::#/64", "fd00::1")]
     {
-        let lab = Lab::new(test, 2);
-        lab.network("a", 0..2, address);
+        let lab = Lab::joined(test, 2, address);
         let start = |rank: usize| {
             let script = r#"mount -t tmpfs -o ro none /dev/shm && exec "$0""#;
             stage(4, coordinator)
@@ -25,7 +24,7 @@ fn ranks_share_memory_within_a_host_and_use_tcp_across() {
         ranks[0].logged("discover: 2 hosts");
         ranks[0].logged("rails: shm (2 links), tcp:a (");
         all_do(&mut ranks, "everything 100000");
-        tell_all(&mut ranks, "reduce 20000 1000000000");
+        tell_all(&mut ranks, ENDLESS_REDUCE);
         ranks.pop().unwrap().signal(Signal::KILL);
         all_say(&ranks, "RankLost [3]");
     }
@@ -34,8 +33,7 @@ fn ranks_share_memory_within_a_host_and_use_tcp_across() {
 #[test]
 #[ignore = "needs root: run `just test-namespaces`"]
 fn addresses_that_lead_elsewhere_or_nowhere_do_no_harm() {
-    let lab = Lab::new("docker", 3);
-    lab.network("a", 0..3, "192.0.2.#/24");
+    let lab = Lab::joined("docker", 3, "192.0.2.#/24");
     for host in 0..3 {
         lab.network(&format!("docker{host}"), [host], "172.17.0.1/16");
         lab.network(&format!("own{host}"), [host], "10.88.0.#/24");
@@ -49,8 +47,7 @@ fn addresses_that_lead_elsewhere_or_nowhere_do_no_harm() {
 #[ignore = "needs root: run `just test-namespaces`"]
 fn two_devices_in_one_subnet_each_carry_their_own_bytes() {
     for switched in [false, true] {
-        let lab = Lab::new("twins", 2);
-        lab.network("a", 0..2, "192.0.2.#/24");
+        let lab = Lab::joined("twins", 2, "192.0.2.#/24");
         match switched {
             true => (0..2).for_each(|host| lab.plug(host, "b", "a", "192.0.2.1#/24")),
             false => lab.network("b", 0..2, "192.0.2.1#/24"),
@@ -98,13 +95,7 @@ fn a_host_behind_a_router_is_reached_at_what_it_advertises() {
     lab.network("b", [1, 2], "10.0.1.#/24");
     lab.on(0, "ip route add 192.0.2.0/24 via 10.0.0.3");
     lab.on(1, "ip route add default via 10.0.1.3");
-    assert!(
-        lab.command(2, "sh")
-            .args(["-c", "echo 1 > /proc/sys/net/ipv4/ip_forward"])
-            .status()
-            .unwrap()
-            .success()
-    );
+    lab.inside(2, || std::fs::write("/proc/sys/net/ipv4/ip_forward", "1").unwrap());
     lab.on(2, "nft add chain inet lab in { type nat hook prerouting priority -100 ; }");
     lab.on(2, "nft add chain inet lab out { type nat hook postrouting priority 100 ; }");
     lab.on(2, "nft add rule inet lab out oifname a masquerade");
@@ -122,12 +113,10 @@ fn a_host_behind_a_router_is_reached_at_what_it_advertises() {
 #[test]
 #[ignore = "needs root: run `just test-namespaces`"]
 fn nothing_listens_beyond_loopback_without_a_token_unless_allowed() {
-    let lab = Lab::new("token", 2);
-    lab.network("a", 0..2, "192.0.2.#/24");
+    let lab = Lab::joined("token", 2, "192.0.2.#/24");
     let stage = stage(2, "192.0.2.1").set("ALLRAIL_TOKEN", "");
     let mut ranks = started(&lab, &stage, &[0, 1]);
-    tell_all(&mut ranks, "connect");
-    all_say(&ranks, "Invalid [] will not listen on 0.0.0.0 without a token");
+    ask_all(&mut ranks, "connect", "Invalid [] will not listen on 0.0.0.0 without a token");
     all_do(&mut connected(&lab, &stage.set("ALLRAIL_INSECURE", "yes"), &[0, 1]), "barrier");
 }
 
@@ -135,16 +124,13 @@ fn nothing_listens_beyond_loopback_without_a_token_unless_allowed() {
 #[test]
 #[ignore = "needs root: run `just test-namespaces`"]
 fn a_build_without_rdma_says_once_that_the_hosts_have_it() {
-    let lab = Lab::new("plain", 2);
-    lab.network("a", 0..2, "10.0.0.#/24");
+    let lab = Lab::joined("plain", 2, "10.0.0.#/24");
     // `ip netns exec` gives the mount a namespace of its own.
     let host = "mount -t tmpfs none /sys/class && mkdir -p /sys/class/infiniband/card/ports/1/gids \
         && cd /sys/class/infiniband/card && echo '1: CA' > node_type && echo '4: ACTIVE' > ports/1/state \
         && echo fe80::1 > ports/1/gids/0 && exec \"$0\"";
-    let start = |rank| {
-        stage(2, "10.0.0.1")
-            .start(lab.command(rank, "sh").args(["-c", host, crate::puppets::PUPPET]), rank)
-    };
+    let start =
+        |rank| stage(2, "10.0.0.1").start(lab.command(rank, "sh").args(["-c", host, PUPPET]), rank);
     let mut ranks = [0, 1].map(start);
     all_do(&mut ranks, "connect");
     all_do(&mut ranks, "close");

@@ -21,14 +21,11 @@ fn connected(lab: &Lab, stage: &Stage, hosts: &[usize]) -> Vec<Process> {
 }
 
 fn started(lab: &Lab, stage: &Stage, hosts: &[usize]) -> Vec<Process> {
-    hosts
-        .iter()
-        .enumerate()
-        .map(|(rank, &host)| stage.start(&mut lab.command(host, PUPPET), rank))
-        .collect()
+    let start = |(rank, &host)| stage.start(&mut lab.command(host, PUPPET), rank);
+    hosts.iter().enumerate().map(start).collect()
 }
 
-/// With the coordinator in rank 0, and heartbeats as users have them.
+/// A job's environment, with the coordinator in rank 0 and the default heartbeat timeout.
 fn stage(size: usize, coordinator: &str) -> Stage {
     Stage::by_default(size).set("ALLRAIL_COORDINATOR", coordinator)
 }

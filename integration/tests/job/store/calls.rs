@@ -16,11 +16,8 @@ fn with_store(body: impl Fn(&Communicator, Store, &Path) + Sync) {
     let root = tempfile::tempdir().unwrap();
     Job::new(3).run(|world| {
         let budget = BUDGET + 1_000_000 * (world.rank() as u64).abs_diff(1);
-        body(
-            &world,
-            world.open_store(&offer(root.path(), world.rank(), budget)).unwrap(),
-            root.path(),
-        )
+        let store = world.open_store(&offer(root.path(), world.rank(), budget)).unwrap();
+        body(&world, store, root.path())
     });
 }
 
@@ -92,7 +89,7 @@ fn the_newest_record_stays_until_the_next_is_whole() {
         store.put("step-1", &vec![1; 200_000]).unwrap();
         expect(store.put("step-2", &vec![2; 200_000]), Limit, &[], "of the newest record");
         store.put("step-2", &vec![2; 100_000]).unwrap();
-        // That makes the newest the least recently used.
+        // This read makes the newest record the least recently used.
         store.get("step-1").unwrap();
         let unfinished =
             store.put_with("step-3", 100_000, |_| Err(std::io::Error::other("killed")));

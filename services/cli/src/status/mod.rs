@@ -1,8 +1,8 @@
-//! `allrail status`: asks the ranks of this host's jobs, or reads flight records.
+//! `allrail status`: queries the ranks of the jobs on this host, or reads flight records.
 
 mod table;
 
-use crate::Outcome;
+use crate::common::CommandResult;
 use allrail_actor::ActorThread;
 use allrail_grpc::Peers;
 use allrail_proto::{RankReport, ReportRequest};
@@ -12,7 +12,7 @@ use std::io::{IsTerminal, Write};
 use std::path::PathBuf;
 use std::time::Duration;
 
-/// Rates come from two reports this far apart.
+/// Transfer rates are computed from two reports that are this far apart.
 const RATE_TIME: Duration = Duration::from_millis(500);
 const WATCH_PAUSE: Duration = Duration::from_millis(1500);
 /// The most stacks that are shown unless ranks are named.
@@ -20,16 +20,16 @@ const MAX_STACKS: usize = 4;
 
 #[derive(clap::Args)]
 #[command(
-    after_help = "With no job running here, it reads the latest flight records in ALLRAIL_RECORDS or the default folder."
+    after_help = "If no job is running on this host, this command reads the latest flight records in ALLRAIL_RECORDS or in the default folder."
 )]
 pub struct Arguments {
-    /// Flight records, or folders of them, to read instead
+    /// Read these flight records, or folders of records, and query no running job
     #[arg(value_name = "RECORDS", conflicts_with_all = ["watch", "stack", "job"])]
     records: Vec<PathBuf>,
-    /// Only the job whose id starts like this
+    /// Show only the job whose id starts with this text
     #[arg(long, value_name = "ID")]
     job: Option<String>,
-    /// Show it again every two seconds, until the job ends
+    /// Refresh every two seconds, until the job ends
     #[arg(long)]
     watch: bool,
     /// Print one JSON object for each job
@@ -40,7 +40,7 @@ pub struct Arguments {
     stack: Option<Vec<u32>>,
 }
 
-pub fn main(arguments: Arguments) -> Outcome {
+pub fn main(arguments: Arguments) -> CommandResult {
     ActorThread::start("status", None)?.run(async move || arguments.run().await)?;
     Ok(0)
 }
@@ -49,9 +49,8 @@ impl Arguments {
     async fn run(&self) -> Result<()> {
         if !self.records.is_empty() {
             let snapshot = Flight::read(&self.records)?;
-            return self.show(&[
-                snapshot.ok_or_else(|| Error::invalid("there is no flight record there"))?
-            ]);
+            let missing = || Error::invalid("there is no flight record there");
+            return self.show(&[snapshot.ok_or_else(missing)?]);
         }
         let mut seen = Vec::new();
         loop {
@@ -78,23 +77,16 @@ impl Arguments {
         self.job.as_ref().is_none_or(|start| job.starts_with(&start.trim().to_lowercase()))
     }
 
-    /// The records of a job that was `seen` running, or else the latest.
+    /// Shows the latest flight records. If any jobs were `seen` running, only their records count.
     fn show_ended(&self, seen: &[String]) -> Result<()> {
-        let chosen = std::env::var("ALLRAIL_RECORDS")
-            .ok()
-            .map(|path| PathBuf::from(path.trim()))
-            .filter(|path| path.is_dir());
-        let folder = flights_folder(chosen.as_deref())
+        let chosen = std::env::var("ALLRAIL_RECORDS").ok().map(|path| PathBuf::from(path.trim()));
+        let folder = flights_folder(chosen.as_deref().filter(|path| path.is_dir()))
             .map_err(|cause| Error::system("look for flight records", cause))?;
-        let is_it = |job: &str| {
+        let is_candidate = |job: &str| {
             self.is_wanted(job) && (seen.is_empty() || seen.iter().any(|seen| seen == job))
         };
-        let jobs = folder
-            .read_dir()
-            .into_iter()
-            .flatten()
-            .flatten()
-            .filter(|entry| is_it(&entry.file_name().to_string_lossy()));
+        let entries = folder.read_dir().into_iter().flatten().flatten();
+        let jobs = entries.filter(|entry| is_candidate(&entry.file_name().to_string_lossy()));
         let latest =
             jobs.max_by_key(|entry| entry.metadata().and_then(|facts| facts.modified()).ok());
         match Flight::read(&Vec::from_iter(latest.map(|entry| entry.path())))? {
@@ -112,11 +104,8 @@ impl Arguments {
         let ask = |_| Some(ReportRequest::default());
         let (first, ()) = tokio::join!(gather(&peers, ask), tokio::time::sleep(RATE_TIME));
         let mut reports = gather(&peers, |rank| first[rank as usize].as_ref().and(ask(rank))).await;
-        reports
-            .iter_mut()
-            .zip(&first)
-            .filter_map(|(now, then)| now.as_mut().zip(then.as_ref()))
-            .for_each(set_rates);
+        let pairs = reports.iter_mut().zip(&first);
+        pairs.filter_map(|(now, then)| now.as_mut().zip(then.as_ref())).for_each(set_rates);
         let hosts = file.ranks.iter().map(|rank| rank.host.clone()).collect();
         let mut snapshot = JobSnapshot { job: file.job.clone(), hosts, reports, recorded: None };
         if let Some(ranks) = &self.stack {
@@ -154,10 +143,8 @@ async fn add_stacks(snapshot: &mut JobSnapshot, peers: &Peers, named: &[u32]) ->
         .unwrap_or_else(|| (0..size).collect());
     ranks.truncate(MAX_STACKS);
     let ranks = if named.is_empty() { &ranks } else { named };
-    let answers = gather(peers, |rank| {
-        ranks.contains(&rank).then_some(ReportRequest { stack: true, logging: false })
-    })
-    .await;
+    let request = ReportRequest { stack: true, logging: false };
+    let answers = gather(peers, |rank| ranks.contains(&rank).then_some(request)).await;
     for (report, answer) in snapshot.reports.iter_mut().zip(answers) {
         if let Some((report, RankReport { stack, .. })) = report.as_mut().zip(answer) {
             report.stack = if stack.is_empty() { "it is not a Python rank".into() } else { stack };

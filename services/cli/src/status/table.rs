@@ -1,11 +1,13 @@
-//! A job as text.
+//! Formats a job's status as text.
 
+use crate::common::printable;
 use allrail_proto::{RailReport, RankReport};
 use allrail_status::{JobSnapshot, title};
 use allrail_types::Ranks;
 use std::time::{Duration, SystemTime};
 
-/// A larger job shows only this many ranks: those that the verdict names, and then the first.
+/// The most ranks that are shown. The ranks that the verdict names are picked first, and then the
+/// lowest.
 const MAX_ROWS: usize = 32;
 
 pub fn of(snapshot: &JobSnapshot) -> String {
@@ -19,10 +21,7 @@ pub fn of(snapshot: &JobSnapshot) -> String {
         vec![format!("job {}: {size} rank{}", snapshot.job, if size == 1 { "" } else { "s" })];
     lines[0].extend(any.map(|report| format!(", epoch {}", report.epoch)));
     if let Some((reason, report)) = snapshot.recorded.as_ref().zip(any) {
-        let now = SystemTime::now()
-            .duration_since(SystemTime::UNIX_EPOCH)
-            .unwrap_or_default()
-            .as_secs_f64();
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64();
         lines[0] +=
             &format!("; flight records written at {reason}, {} ago", time(now - report.time));
     }
@@ -55,8 +54,7 @@ pub fn of(snapshot: &JobSnapshot) -> String {
         lines.extend([String::new(), format!("the stack of rank {}:", report.rank)]);
         lines.extend(report.stack.lines().map(|line| format!("  {line}")));
     }
-    // The words of a rank or a file must not steer the terminal.
-    lines.iter().map(|line| line.replace(char::is_control, " ") + "\n").collect()
+    lines.iter().map(|line| printable(line) + "\n").collect()
 }
 
 fn last(report: &RankReport) -> String {
@@ -73,13 +71,9 @@ fn pending(report: &RankReport) -> String {
     }) else {
         return if report.ready { "" } else { "start-up" }.into();
     };
-    let more = report.pending.len() - 1;
-    format!(
-        "{} for {}{}",
-        title(oldest),
-        time(oldest.seconds),
-        if more > 0 { format!(", and {more} more") } else { String::new() }
-    )
+    let others = report.pending.len() - 1;
+    let more = if others > 0 { format!(", and {others} more") } else { String::new() };
+    format!("{} for {}{more}", title(oldest), time(oldest.seconds))
 }
 
 fn rail_row(rank: &str, rail: &RailReport, live: bool) -> [String; 6] {
@@ -109,18 +103,14 @@ fn time(seconds: f64) -> String {
     }
 }
 
-/// An empty line, and then the rows.
+/// Returns an empty line, followed by the rows with their columns aligned.
 fn columns<const N: usize>(rows: &[[String; N]]) -> Vec<String> {
     let widths: [_; N] = std::array::from_fn(|column| {
         rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0).min(80)
     });
     let line = |row: &[String; N]| {
-        row.iter()
-            .zip(widths)
-            .map(|(cell, width)| format!("{cell:width$}  "))
-            .collect::<String>()
-            .trim_end()
-            .to_owned()
+        let cells = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  "));
+        cells.collect::<String>().trim_end().to_owned()
     };
     [String::new()].into_iter().chain(rows.iter().map(line)).collect()
 }
