@@ -9,7 +9,7 @@ mod threads;
 
 pub use lab::{Fault, Lab};
 pub use load::Load;
-pub use process::{PATIENCE, Process, memory_kib, own_address};
+pub use process::{Process, TEST_TIMEOUT, memory_kib, own_address};
 pub use shards::{offer, pattern};
 pub use switch::{Port, Switch};
 pub use threads::{Job, RAILS};

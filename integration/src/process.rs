@@ -8,7 +8,7 @@ use std::sync::mpsc::{Receiver, channel};
 use std::time::{Duration, Instant};
 
 /// How long a test waits for anything before it calls that a hang.
-pub const PATIENCE: Duration = Duration::from_secs(90);
+pub const TEST_TIMEOUT: Duration = Duration::from_secs(90);
 
 /// A loopback address that no other test uses, for a coordinator that binds it later.
 pub fn own_address() -> String {
@@ -49,7 +49,7 @@ impl Process {
     /// The next line of its output.
     #[track_caller]
     pub fn line(&self) -> String {
-        self.stdout.recv_timeout(PATIENCE).unwrap_or_else(|cause| {
+        self.stdout.recv_timeout(TEST_TIMEOUT).unwrap_or_else(|cause| {
             panic!("{cause}; it said {:?}", self.stderr.try_iter().collect::<Vec<_>>())
         })
     }
@@ -57,7 +57,7 @@ impl Process {
     /// Like [`Self::line`], but returns `None` if the output has ended.
     #[track_caller]
     pub fn line_unless_ended(&self) -> Option<String> {
-        let line = self.stdout.recv_timeout(PATIENCE);
+        let line = self.stdout.recv_timeout(TEST_TIMEOUT);
         assert_ne!(line, Err(std::sync::mpsc::RecvTimeoutError::Timeout));
         line.ok()
     }
@@ -72,7 +72,7 @@ impl Process {
     /// The next line on its standard error that contains `text`.
     #[track_caller]
     pub fn logged(&self, text: &str) -> String {
-        let mut lines = std::iter::from_fn(|| self.stderr.recv_timeout(PATIENCE).ok());
+        let mut lines = std::iter::from_fn(|| self.stderr.recv_timeout(TEST_TIMEOUT).ok());
         lines.find(|line| line.contains(text)).unwrap_or_else(|| panic!("it never logged {text:?}"))
     }
 
@@ -96,7 +96,7 @@ impl Process {
     #[track_caller]
     pub fn finish(&mut self) -> (ExitStatus, Vec<String>, String) {
         self.child.stdin.take();
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + TEST_TIMEOUT;
         loop {
             if let Some(status) = self.child.try_wait().unwrap() {
                 let log = self.stderr.iter().map(|line| line + "\n").collect();

@@ -1,6 +1,6 @@
 //! Jobs whose ranks are threads of the test, on real rails.
 
-use crate::PATIENCE;
+use crate::TEST_TIMEOUT;
 use allrail::{Communicator, Progress, Settings, Transport};
 use allrail_actor::ActorThread;
 use allrail_coordinator::{Coordinator, Options};
@@ -64,8 +64,8 @@ impl Job {
             .coordinator(self.address.to_string())
             .standalone(true)
             .token(Self::TOKEN)
-            .timeout(PATIENCE)
-            .startup_timeout(PATIENCE)
+            .timeout(TEST_TIMEOUT)
+            .startup_timeout(TEST_TIMEOUT)
             .progress(Progress::Off);
         self.adjust.iter().fold(settings, |settings, adjust| adjust(rank, settings))
     }

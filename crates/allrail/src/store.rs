@@ -3,7 +3,7 @@
 use crate::{Group, Offer, Store};
 use allrail_group::RawGroup;
 use allrail_startup::announce;
-use allrail_store::{Post, StoreGroup};
+use allrail_store::{OrderService, StoreGroup};
 use allrail_types::{Member, Result};
 use std::time::Duration;
 
@@ -34,8 +34,8 @@ impl StoreGroup for GroupOfStore {
         self.0.members()
     }
 
-    fn post(&self) -> &Post {
-        &self.0.actors().post
+    fn order_service(&self) -> &OrderService {
+        &self.0.actors().order_service
     }
 
     fn exchange(&self, record: Vec<u8>) -> Result<Vec<Vec<u8>>> {

@@ -1,6 +1,6 @@
 //! One rank's directory: its lock, its manifest and its shards' files.
 
-use allrail_net::FileLock;
+use allrail_fork::FileLock;
 use serde::{Deserialize, Serialize};
 use std::fs::{self, File};
 use std::io::{self, Read, Write};

@@ -41,7 +41,7 @@ pub fn follow(
                     != (own.kind, &own.key, &own.shorter) =>
             {
                 let me = group.members()[group.rank()];
-                let names = &group.post().names;
+                let names = &group.order_service().names;
                 let message = format!(
                     "{} wants to {}, but {} to {}",
                     names.one(me),

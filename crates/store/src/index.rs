@@ -60,7 +60,7 @@ impl Index {
         if file.metadata()?.len() == 0 {
             return Err(redb::Error::Corrupted("it is empty".into()));
         }
-        allrail_net::keep_from_children(&file);
+        allrail_fork::keep_from_children(&file);
         // Only this check verifies the database's checksums.
         let database = (Database::builder().set_check_integrity_on_open(true))
             .set_cache_size(CACHE_BYTES)

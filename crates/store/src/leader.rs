@@ -117,9 +117,9 @@ impl Leader {
         let body = Some(Body::End(reason.into()));
         let order = StoreOrder { channel, number: u64::MAX, body, remove: Vec::new() };
         let orders = self.members[1..].iter().map(|&member| (member, order.clone()));
-        let limit = group.post().stretch(END_LIMIT);
+        let limit = group.order_service().stretch(END_LIMIT);
         let _ = group
-            .post()
+            .order_service()
             .dispatch(orders.collect())
             .collect(|member| group.check(member), Some(limit));
         self.with_index(Index::store_uses)
@@ -355,7 +355,7 @@ impl LeaderCall<'_> {
         let others =
             others.filter(|(_, member)| !self.is_query || !leader.serving.contains(member));
         let orders = others.map(|(rank, &member)| (member, order(rank))).collect();
-        let dispatch = self.group.post().dispatch(orders);
+        let dispatch = self.group.order_service().dispatch(orders);
         let own = self.local.perform(&order(0), self.callbacks);
         let mut replies = dispatch
             .collect(|member| self.group.check(member), self.group.timeout())

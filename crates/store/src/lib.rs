@@ -18,7 +18,7 @@ mod store;
 pub use key::Key;
 pub use local::Shards;
 pub use open::{Offer, open, open_local};
-pub use orders::{Post, service};
+pub use orders::{OrderService, service};
 pub use shard::Shard;
 pub use store::Store;
 
@@ -32,7 +32,7 @@ pub trait StoreGroup: Send + Sync {
     /// The group's members, by rank.
     fn members(&self) -> &[Member];
     /// This member's service for sending and receiving orders.
-    fn post(&self) -> &Post;
+    fn order_service(&self) -> &OrderService;
     /// An all-gather: returns every rank's `record`, by rank.
     fn exchange(&self, record: Vec<u8>) -> Result<Vec<Vec<u8>>>;
     /// Fails if the job has failed, or if `member` has left it.

@@ -75,7 +75,6 @@ pub fn open_local(group: Box<dyn StoreGroup>, offer: &Offer) -> Result<Store> {
     let text = format!("{rank} {world_size} {} {model}{format}", model.len());
     let name = format!("local-{:016x}", XxHash3_64::oneshot(text.as_bytes()));
     let members = vec![group.members()[rank]];
-    let names = group.post().names.clone();
     let offer = Offer { objection: None, ..offer.clone() };
     open_in(group, &offer, &name, members, 0).map_err(cannot_open)
 }
@@ -149,7 +148,7 @@ fn open_in(
     let capacity = offers.iter().map(|offer| offer.budget).min().unwrap_or_default();
 
     let prepared = contents.and_then(|own| prepare(own, id, rank).map_err(within));
-    let receiver = (rank > 0).then(|| group.post().receiver(channel));
+    let receiver = (rank > 0).then(|| group.order_service().receiver(channel));
     exchange(prepared.as_ref().err().cloned().map(objection).unwrap_or_default())?;
     let Contents { directory, index, shards } = prepared.map_err(Error::invalid)?;
     let local = LocalShards::new(directory, members[rank], names.clone(), shards);

@@ -24,7 +24,7 @@ const MAX_ORDER_BYTES: usize = 9 << 20;
 /// Sends and receives one member's orders. It has a mailbox for each store in which the member is
 /// not rank 0.
 #[derive(Clone)]
-pub struct Post {
+pub struct OrderService {
     mailboxes: Arc<DashMap<u64, Arc<Mailbox>>>,
     peers: Arc<Peers>,
     pub(crate) names: MemberNames,
@@ -41,13 +41,13 @@ struct Mailbox {
     reply: watch::Sender<(u64, StoreReply)>,
 }
 
-/// The gRPC service in front of `post`.
-pub fn service(post: Post) -> StoreServer<Post> {
-    StoreServer::new(post).max_decoding_message_size(MAX_ORDER_BYTES)
+/// The gRPC service in front of `order_service`.
+pub fn service(order_service: OrderService) -> StoreServer<OrderService> {
+    StoreServer::new(order_service).max_decoding_message_size(MAX_ORDER_BYTES)
 }
 
 #[tonic::async_trait]
-impl store_server::Store for Post {
+impl store_server::Store for OrderService {
     async fn perform(&self, request: Request<StoreOrder>) -> Result<Response<StoreReply>, Status> {
         let order = request.into_inner();
         let closed = || Status::not_found("the store is closed");
@@ -68,7 +68,7 @@ impl store_server::Store for Post {
     }
 }
 
-impl Post {
+impl OrderService {
     /// A service whose calls to `peers` run on `runtime`.
     pub fn new(peers: Arc<Peers>, names: MemberNames, runtime: Handle) -> Self {
         Self { mailboxes: Arc::default(), peers, names, runtime }
@@ -82,7 +82,7 @@ impl Post {
     pub(crate) fn receiver(&self, channel: u64) -> OrderReceiver {
         let mailbox = Arc::new(Mailbox::default());
         self.mailboxes.insert(channel, mailbox.clone());
-        OrderReceiver { post: self.clone(), channel, mailbox }
+        OrderReceiver { order_service: self.clone(), channel, mailbox }
     }
 
     /// Sends each of these members its order, retrying until the result is dropped.
@@ -107,7 +107,7 @@ impl Post {
 
 /// Retries until the member answers. Only the membership actor decides whether it is lost.
 async fn deliver(
-    Post { peers, names, .. }: Post,
+    OrderService { peers, names, .. }: OrderService,
     member: Member,
     order: StoreOrder,
 ) -> (Member, Result<StoreReply>) {
@@ -198,7 +198,7 @@ fn check_deadline(
 
 /// A rank's end of its mailbox. Dropping it tells rank 0 that this rank has closed the store.
 pub struct OrderReceiver {
-    post: Post,
+    order_service: OrderService,
     channel: u64,
     mailbox: Arc<Mailbox>,
 }
@@ -228,8 +228,9 @@ impl OrderReceiver {
             }
             health?;
             allrail_actor::interrupted()?;
-            health = check(leader)
-                .and_then(|()| check_deadline(&self.post.names, since, timeout, &[leader]));
+            health = check(leader).and_then(|()| {
+                check_deadline(&self.order_service.names, since, timeout, &[leader])
+            });
         }
     }
 
@@ -240,7 +241,7 @@ impl OrderReceiver {
 
 impl Drop for OrderReceiver {
     fn drop(&mut self) {
-        self.post.mailboxes.remove(&self.channel);
+        self.order_service.mailboxes.remove(&self.channel);
         self.answer(u64::MAX, StoreReply::default());
     }
 }

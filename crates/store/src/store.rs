@@ -197,7 +197,7 @@ impl Store {
     fn leave(&mut self) -> Result<()> {
         if self.is_busy {
             self.end = crate::storage(
-                &self.group.post().names,
+                &self.group.order_service().names,
                 self.group.members()[self.group.rank()],
                 "a callback has panicked",
             );

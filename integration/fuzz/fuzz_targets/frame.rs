@@ -7,7 +7,7 @@
 
 use allrail_engine::{
     Allocate, Details, Engine, Event, GroupIndex, Helper, Limits, LinkEvent, LinkTimeouts, Memory,
-    Message, Request, Rules, Way,
+    Message, Request, Rules, LinkInfo,
 };
 use allrail_rail::{LinkId, Sink, Span, Transfer};
 use allrail_reduce::Kernel;
@@ -140,7 +140,7 @@ impl World {
         let limits = Limits {
             window_bytes: script.pick(&[1 << 16, 0, 1200]),
             replay_bytes: script.pick(&[1 << 16, 0]),
-            hold_bytes: script.pick(&[1 << 16, 0, 600]),
+            inbox_bytes: script.pick(&[1 << 16, 0, 600]),
             pool_bytes: 1 << 12,
         };
         let rules = Rules {
@@ -161,9 +161,9 @@ impl World {
         }
         for (a, b) in [(0, 1), (1, 2), (0, 2)].into_iter().filter(|pair| pair.1 < size as usize) {
             let relay = Some(1).filter(|_| b - a == 2 && bits & 4 != 0);
-            this.connect(a, b, None, Way { relay, lossless: bits & 8 != 0, ..Way::default() });
+            this.connect(a, b, None, LinkInfo { relay, lossless: bits & 8 != 0, ..LinkInfo::default() });
         }
-        this.connect(0, 1, Some(0), Way::default());
+        this.connect(0, 1, Some(0), LinkInfo::default());
         // A link carries frames once its far end has answered, perhaps through a relay.
         for _ in 0..4 {
             this.serve();
@@ -175,12 +175,12 @@ impl World {
         this
     }
 
-    fn connect(&mut self, a: usize, b: usize, pinned: Option<usize>, way: Way) {
+    fn connect(&mut self, a: usize, b: usize, pinned: Option<usize>, info: LinkInfo) {
         let [first, last] = [(a, b), (b, a)].map(|(member, peer)| {
             let engine = &mut self.engines[member];
-            (member, engine.link_up(engine.channel(peer as u32, pinned), way))
+            (member, engine.link_up(engine.channel(peer as u32, pinned), info))
         });
-        let legs = way.relay.map(|relay| relay as usize).into_iter();
+        let legs = info.relay.map(|relay| relay as usize).into_iter();
         let legs = legs.flat_map(|relay| self.engines[relay].splice([0, 0]).map(|id| (relay, id)));
         for (member, link) in [first].into_iter().chain(legs).chain([last]) {
             self.ends.push(End { member, link: Some(link), ..End::default() });
@@ -385,7 +385,7 @@ impl World {
             13 if self.ends.len() < 16 => {
                 let path = self.ends.len() as u16;
                 let tier = member as u8;
-                self.connect(0, 1, None, Way { path, tier, ..Way::default() });
+                self.connect(0, 1, None, LinkInfo { path, tier, ..LinkInfo::default() });
             }
             14 => {
                 let elapsed = Duration::from_micros(200 << (byte / 16));

@@ -1,15 +1,15 @@
 //! Any file is refused, or is a profile that start-up can use and that reads back the same.
 #![no_main]
 
-use allrail_profile::Stored;
+use allrail_profile::ProfileFile;
 use allrail_schedule::{Hosts, Networks, Position};
 use allrail_types::{Algorithm, Call, DType, Op, Operation};
 use std::sync::Arc;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
-    let Ok(stored) = Stored::read("p", bytes) else { return };
+    let Ok(stored) = ProfileFile::read("p", bytes) else { return };
     let profile = stored.profile.clone();
-    let again = Stored::read("p", profile.to_string().as_bytes()).expect("it was written");
+    let again = ProfileFile::read("p", profile.to_string().as_bytes()).expect("it was written");
     assert_eq!((&again.profile, again.profile.digest()), (&profile, profile.digest()));
 
     let size = profile.ring.len();

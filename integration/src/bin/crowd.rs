@@ -6,8 +6,8 @@
 use actix::Actor;
 use allrail_actor::{ActorThread, PanicGuard};
 use allrail_grpc::{Access, Peers};
-use allrail_integration::{PATIENCE, Process, memory_kib};
-use allrail_membership::{Enter, Join, Membership, Setup, Wiring};
+use allrail_integration::{Process, TEST_TIMEOUT, memory_kib};
+use allrail_membership::{Enter, Join, Membership, MembershipConfig, Wiring};
 use allrail_proto::coordinator_client::CoordinatorClient;
 use allrail_proto::{Application, Contact};
 use allrail_types::Timeout;
@@ -28,7 +28,7 @@ async fn admit(
         Application { name: format!("worker-{rank}"), min_size: size, ..Application::default() };
     let address = format!("127.1.{}.{}:1", rank >> 8, rank & 255);
     let host = format!("host-{rank}");
-    let mut setup = Setup {
+    let mut setup = MembershipConfig {
         rank,
         world_size: size,
         contact: Contact { incarnation: u64::from(rank) + 1, address, host, others: Vec::new() },
@@ -36,7 +36,7 @@ async fn admit(
         coordinator: coordinator.to_string(),
         heartbeat_timeout: Timeout::by_default(Duration::from_secs(10)),
         application: elastic.then_some(application),
-        patience: PATIENCE,
+        startup_timeout: TEST_TIMEOUT,
         names: allrail_types::MemberNames::RANKS,
     };
     if elastic {
@@ -66,10 +66,10 @@ async fn admit(
         panic_guard: PanicGuard::new("membership", Arc::new(drop)),
     };
     let member = Membership::new(setup, wiring).start();
-    member.send(Join(PATIENCE)).await.unwrap().unwrap();
+    member.send(Join(TEST_TIMEOUT)).await.unwrap().unwrap();
     if elastic {
         assert_eq!(
-            member.send(Enter(1, PATIENCE)).await.unwrap().unwrap().1.seats.len(),
+            member.send(Enter(1, TEST_TIMEOUT)).await.unwrap().unwrap().1.seats.len(),
             size as usize
         );
     }

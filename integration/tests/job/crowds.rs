@@ -1,6 +1,6 @@
 //! Many ranks on few, busy cores. `just test-crowds` runs these one at a time.
 
-use crate::puppets::{Stage, all_do, ask_all, close_with_no_loss};
+use crate::puppets::{JobEnvironment, all_do, ask_all, close_with_no_loss};
 use allrail_integration::{Load, Process, memory_kib};
 
 /// The shared memory that is resident in a process, including what other processes also map.
@@ -10,7 +10,7 @@ fn shared_kib(rank: &Process) -> u64 {
 
 #[test]
 fn a_short_all_to_all_makes_little_memory_resident() {
-    let mut ranks = Stage::by_default(8).connected();
+    let mut ranks = JobEnvironment::by_default(8).connected();
     all_do(&mut ranks, "all-to-all 1");
     let most = ranks.iter().map(shared_kib).max().unwrap();
     assert!(most <= 7 * 32, "{most} KiB for 7 peers");
@@ -20,7 +20,7 @@ fn a_short_all_to_all_makes_little_memory_resident() {
 #[ignore = "takes the whole machine: run `just test-crowds`"]
 fn many_ranks_on_busy_cores_keep_their_shared_memory_and_at_most_16_mib_of_it() {
     let _load = Load::start();
-    let mut ranks = Stage::by_default(128).connected();
+    let mut ranks = JobEnvironment::by_default(128).connected();
     // The last two fill every ring, the small ones and then the large ones.
     for calls in ["all-to-all 1", "all-to-all 10000", "reduce 500000 1"] {
         all_do(&mut ranks, calls);
@@ -34,7 +34,7 @@ fn many_ranks_on_busy_cores_keep_their_shared_memory_and_at_most_16_mib_of_it() 
 #[ignore = "takes the whole machine: run `just test-crowds`"]
 fn many_ranks_on_busy_cores_keep_their_connections() {
     let _load = Load::start();
-    let mut ranks = Stage::by_default(128).set("ALLRAIL_TRANSPORT", "tcp").connected();
+    let mut ranks = JobEnvironment::by_default(128).set("ALLRAIL_TRANSPORT", "tcp").connected();
     all_do(&mut ranks, "all-to-all 1");
     all_do(&mut ranks, "all-to-all 1000");
     close_with_no_loss(ranks);
@@ -44,7 +44,7 @@ fn many_ranks_on_busy_cores_keep_their_connections() {
 #[ignore = "takes the whole machine: run `just test-crowds`"]
 fn a_rank_that_only_sends_keeps_its_link() {
     let _load = Load::start();
-    let mut ranks = Stage::by_default(2).set("ALLRAIL_TRANSPORT", "tcp").connected();
+    let mut ranks = JobEnvironment::by_default(2).set("ALLRAIL_TRANSPORT", "tcp").connected();
     all_do(&mut ranks, "stream 2 5000 1");
     close_with_no_loss(ranks);
 }
@@ -55,8 +55,9 @@ fn a_rank_that_only_sends_keeps_its_link() {
 fn soak() {
     let variable = |name, default: &str| std::env::var(name).unwrap_or(default.into());
     let _load = Load::start();
-    let stage = Stage::by_default(64).set("ALLRAIL_TRANSPORT", variable("TRANSPORT", "auto"));
-    let mut ranks = stage.connected();
+    let environment =
+        JobEnvironment::by_default(64).set("ALLRAIL_TRANSPORT", variable("TRANSPORT", "auto"));
+    let mut ranks = environment.connected();
     let mut rounds = 0;
     let start = std::time::Instant::now();
     let seconds = variable("DURATION", "1800");

@@ -1,6 +1,6 @@
 //! `allrail doctor`.
 
-use crate::puppets::{Stage, allrail};
+use crate::puppets::{JobEnvironment, allrail};
 use allrail_integration::{Process, own_address};
 
 /// Runs `allrail doctor`, and returns whether it succeeded and what it printed.
@@ -12,8 +12,8 @@ fn doctor(variables: &[(&str, &str)]) -> (bool, String) {
 
 #[test]
 fn each_fault_comes_with_its_remedy() {
-    let (stage, _coordinator) = Stage::standalone(2);
-    let there = ("ALLRAIL_COORDINATOR", stage.get("ALLRAIL_COORDINATOR"));
+    let (environment, _coordinator) = JobEnvironment::standalone(2);
+    let there = ("ALLRAIL_COORDINATOR", environment.get("ALLRAIL_COORDINATOR"));
     let nowhere = own_address();
     let (fine, text) = doctor(&[there, ("ALLRAIL_TIMOUT", "5")]);
     for part in [

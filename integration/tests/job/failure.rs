@@ -1,7 +1,7 @@
 //! Ranks that die or freeze, and connections that break.
 
 use crate::puppets::{
-    ENDLESS_REDUCE, Stage, all_do, all_say, ask_all, close_with_no_loss, tell_all,
+    ENDLESS_REDUCE, JobEnvironment, all_do, all_say, ask_all, close_with_no_loss, tell_all,
 };
 use allrail_integration::Process;
 use rustix::process::Signal;
@@ -24,8 +24,8 @@ fn lose_rank(mut ranks: Vec<Process>, victim: usize, signal: Signal) -> String {
 fn a_killed_rank_is_named_by_every_survivor() {
     for transport in ["shm", "tcp"] {
         for victim in [0, 3] {
-            let stage = Stage::new(5).set("ALLRAIL_TRANSPORT", transport);
-            lose_rank(stage.connected(), victim, Signal::KILL);
+            let environment = JobEnvironment::new(5).set("ALLRAIL_TRANSPORT", transport);
+            lose_rank(environment.connected(), victim, Signal::KILL);
         }
     }
 }
@@ -33,17 +33,17 @@ fn a_killed_rank_is_named_by_every_survivor() {
 #[test]
 fn a_frozen_rank_is_named_by_every_survivor() {
     for (transport, victim) in [("shm", 0), ("tcp", 2)] {
-        let stage = Stage::new(3)
+        let environment = JobEnvironment::new(3)
             .set("ALLRAIL_TRANSPORT", transport)
             .set("ALLRAIL_HEARTBEAT_TIMEOUT", "2s");
-        let error = lose_rank(stage.connected(), victim, Signal::STOP);
+        let error = lose_rank(environment.connected(), victim, Signal::STOP);
         assert!(error.ends_with("no heartbeat for 2s (ALLRAIL_HEARTBEAT_TIMEOUT)"), "{error}");
     }
 }
 
 #[test]
 fn a_rank_0_that_thaws_to_find_the_others_gone_blames_itself() {
-    let mut ranks = Stage::new(3).set("ALLRAIL_HEARTBEAT_TIMEOUT", "2s").connected();
+    let mut ranks = JobEnvironment::new(3).set("ALLRAIL_HEARTBEAT_TIMEOUT", "2s").connected();
     tell_all(&mut ranks, ENDLESS_REDUCE);
     ranks[0].signal(Signal::STOP);
     all_say(&ranks.split_off(1), "RankLost [0]");
@@ -54,7 +54,8 @@ fn a_rank_0_that_thaws_to_find_the_others_gone_blames_itself() {
 #[test]
 fn a_rank_that_is_stopped_for_a_while_is_named_in_a_warning_and_carries_on() {
     let stop = |transport, victim: usize| {
-        let mut ranks = Stage::by_default(3).set("ALLRAIL_TRANSPORT", transport).connected();
+        let mut ranks =
+            JobEnvironment::by_default(3).set("ALLRAIL_TRANSPORT", transport).connected();
         ranks[victim].signal(Signal::STOP);
         tell_all(&mut ranks, "reduce 2000000 2");
         ranks[usize::from(victim == 0)]
@@ -73,7 +74,7 @@ fn a_rank_that_is_stopped_for_a_while_is_named_in_a_warning_and_carries_on() {
 
 #[test]
 fn a_call_that_times_out_names_a_stopped_rank_before_a_late_one() {
-    let mut ranks = Stage::by_default(3).set("ALLRAIL_TIMEOUT", "1s").connected();
+    let mut ranks = JobEnvironment::by_default(3).set("ALLRAIL_TIMEOUT", "1s").connected();
     ranks[2].signal(Signal::STOP);
     let error = ranks[0].ask("barrier");
     assert!(error.starts_with("Timeout [2]") && error.contains("ALLRAIL_TIMEOUT"), "{error}");
@@ -81,7 +82,7 @@ fn a_call_that_times_out_names_a_stopped_rank_before_a_late_one() {
 
 #[test]
 fn a_job_that_is_suspended_as_a_whole_carries_on() {
-    let mut ranks = Stage::new(3).set("ALLRAIL_HEARTBEAT_TIMEOUT", "2s").connected();
+    let mut ranks = JobEnvironment::new(3).set("ALLRAIL_HEARTBEAT_TIMEOUT", "2s").connected();
     ranks.iter().for_each(|rank| rank.signal(Signal::STOP));
     std::thread::sleep(std::time::Duration::from_secs(3));
     ranks.iter().for_each(|rank| rank.signal(Signal::CONT));
@@ -91,17 +92,17 @@ fn a_job_that_is_suspended_as_a_whole_carries_on() {
 
 #[test]
 fn the_same_coordinator_forms_a_fresh_group_after_a_failure_or_a_close() {
-    let (stage, coordinator) = Stage::standalone(3);
-    lose_rank(stage.connected(), 1, Signal::KILL);
+    let (environment, coordinator) = JobEnvironment::standalone(3);
+    lose_rank(environment.connected(), 1, Signal::KILL);
     coordinator.logged("the job failed: rank 1 is lost");
-    let mut ranks = stage.set("ALLRAIL_WORLD_SIZE", 2).connected();
+    let mut ranks = environment.set("ALLRAIL_WORLD_SIZE", 2).connected();
     tell_all(&mut ranks, "close\nconnect\nreduce 10 2\nclose");
     (0..4).for_each(|_| drop(all_say(&ranks, "ok")));
 }
 
 #[test]
 fn processes_can_form_one_job_after_another_around_rank_0() {
-    let mut ranks = Stage::new(3).ranks();
+    let mut ranks = JobEnvironment::new(3).ranks();
     tell_all(&mut ranks, &["connect\nreduce 10 2\nclose"; 5].join("\n"));
     (0..15).for_each(|_| drop(all_say(&ranks, "ok")));
 }
@@ -109,8 +110,8 @@ fn processes_can_form_one_job_after_another_around_rank_0() {
 #[test]
 fn a_job_outlives_a_standalone_coordinator_and_still_names_its_dead() {
     let without_coordinator = |transport| {
-        let (stage, coordinator) = Stage::standalone(4);
-        let ranks = stage
+        let (environment, coordinator) = JobEnvironment::standalone(4);
+        let ranks = environment
             .set("ALLRAIL_TRANSPORT", transport)
             .set("ALLRAIL_HEARTBEAT_TIMEOUT", "2s")
             .connected();
@@ -127,7 +128,7 @@ fn a_job_outlives_a_standalone_coordinator_and_still_names_its_dead() {
 #[test]
 fn connections_that_are_reset_are_replaced_without_a_wrong_element() {
     for count in [1000, 400_000] {
-        let mut ranks = Stage::new(3).set("ALLRAIL_TRANSPORT", "tcp").connected();
+        let mut ranks = JobEnvironment::new(3).set("ALLRAIL_TRANSPORT", "tcp").connected();
         for (rank, process) in ranks.iter_mut().enumerate() {
             let command = if rank == 1 { "reduce-and-reset" } else { "reduce" };
             process.tell(&format!("{command} {count} 30"));
@@ -139,7 +140,7 @@ fn connections_that_are_reset_are_replaced_without_a_wrong_element() {
 
 #[test]
 fn a_timeout_names_the_rank_that_is_late_and_reaches_it() {
-    let mut ranks = Stage::new(4).set("ALLRAIL_TIMEOUT", "500ms").connected();
+    let mut ranks = JobEnvironment::new(4).set("ALLRAIL_TIMEOUT", "500ms").connected();
     let mut late = ranks.remove(2);
     let causes = ask_all(
         &mut ranks,

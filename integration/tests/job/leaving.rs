@@ -1,6 +1,6 @@
 //! Closing a communicator.
 
-use crate::puppets::{Stage, all_do, ask_all};
+use crate::puppets::{JobEnvironment, all_do, ask_all};
 use allrail::{Algorithm, ErrorKind, Op};
 use allrail_integration::{Job, RAILS};
 use rustix::process::Signal;
@@ -72,8 +72,8 @@ fn closing_with_a_call_that_cannot_finish_gives_up_and_says_so() {
 
 #[test]
 fn a_peer_that_is_paused_still_hears_of_a_departure_without_a_coordinator() {
-    let (stage, coordinator) = Stage::standalone(2);
-    let mut ranks = stage.connected();
+    let (environment, coordinator) = JobEnvironment::standalone(2);
+    let mut ranks = environment.connected();
     drop(coordinator);
     ranks[1].signal(Signal::STOP);
     ranks[0].tell("close");
@@ -85,7 +85,7 @@ fn a_peer_that_is_paused_still_hears_of_a_departure_without_a_coordinator() {
 
 #[test]
 fn a_close_timeout_ends_the_wait_for_a_stopped_rank_0() {
-    let mut ranks = Stage::new(3).set("ALLRAIL_CLOSE_TIMEOUT", "1s").connected();
+    let mut ranks = JobEnvironment::new(3).set("ALLRAIL_CLOSE_TIMEOUT", "1s").connected();
     ranks[0].signal(Signal::STOP);
     // Without the close timeout, this would wait 10 min for the heartbeat timeout, and the test
     // would fail.
@@ -96,7 +96,7 @@ fn a_close_timeout_ends_the_wait_for_a_stopped_rank_0() {
 
 #[test]
 fn the_others_outlast_rank_0_and_its_coordinator() {
-    let mut ranks = Stage::new(3).set("ALLRAIL_CLOSE_TIMEOUT", "1s").connected();
+    let mut ranks = JobEnvironment::new(3).set("ALLRAIL_CLOSE_TIMEOUT", "1s").connected();
     all_do(&mut ranks, "reduce 1000 2");
     for mut rank in ranks {
         assert_eq!(rank.ask("close"), "ok");
@@ -148,7 +148,7 @@ fn what_a_rank_sent_before_it_left_counts_however_many_groups_it_had() {
 #[test]
 fn what_has_arrived_whole_is_delivered_though_its_sender_exited_without_closing() {
     for transport in RAILS {
-        let mut ranks = Stage::new(5).set("ALLRAIL_TRANSPORT", transport).connected();
+        let mut ranks = JobEnvironment::new(5).set("ALLRAIL_TRANSPORT", transport).connected();
         let mut root = ranks.remove(0);
         for line in ["broadcast 4 0", "send 1000 1", "broadcast 9 0"] {
             assert_eq!(root.ask(line), "ok");
@@ -167,7 +167,7 @@ fn what_has_arrived_whole_is_delivered_though_its_sender_exited_without_closing(
 #[test]
 fn a_receiver_that_hears_of_the_exit_before_it_has_read_the_data_still_gets_it() {
     for transport in RAILS {
-        let mut ranks = Stage::new(2).set("ALLRAIL_TRANSPORT", transport).connected();
+        let mut ranks = JobEnvironment::new(2).set("ALLRAIL_TRANSPORT", transport).connected();
         ranks[0].signal(Signal::STOP);
         for _ in 0..20 {
             assert_eq!(ranks[1].ask("broadcast 500 1"), "ok");

@@ -1,7 +1,7 @@
 //! Processes that hold several ranks, and know only their own peers' ids.
 
 use allrail::{Communicator, ErrorKind, Op, Progress, Result, Settings};
-use allrail_integration::{PATIENCE, own_address};
+use allrail_integration::{TEST_TIMEOUT, own_address};
 use std::time::Duration;
 
 /// Joins each list as one node, all at once.
@@ -23,7 +23,7 @@ fn join(nodes: usize, lists: &[&[u64]], timeout: Duration) -> Vec<Result<Vec<Com
 
 #[test]
 fn the_coordinator_numbers_the_ranks_and_a_mean_divides_by_them() {
-    let nodes = join(3, &[&[70, 71, 5], &[10], &[40, 41]], PATIENCE);
+    let nodes = join(3, &[&[70, 71, 5], &[10], &[40, 41]], TEST_TIMEOUT);
     let ranks: Vec<_> = nodes.into_iter().flat_map(Result::unwrap).collect();
     assert!(
         ranks
@@ -46,9 +46,9 @@ fn the_coordinator_numbers_the_ranks_and_a_mean_divides_by_them() {
 #[test]
 fn bad_lists_are_refused_and_a_timeout_counts_who_came() {
     let error = |nodes, ids: &[u64], timeout| join(nodes, &[ids], timeout).remove(0).unwrap_err();
-    assert_eq!(error(1, &[], PATIENCE).kind(), ErrorKind::Invalid);
+    assert_eq!(error(1, &[], TEST_TIMEOUT).kind(), ErrorKind::Invalid);
     assert!(
-        error(1, &[4, 4], PATIENCE)
+        error(1, &[4, 4], TEST_TIMEOUT)
             .to_string()
             .ends_with("refused this process: the peer id 4 was given twice")
     );

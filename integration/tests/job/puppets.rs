@@ -18,9 +18,9 @@ pub fn allrail(arguments: &[&str]) -> Command {
 
 /// The environment variables that a job's processes share. It also starts those processes.
 #[derive(Clone)]
-pub struct Stage(BTreeMap<&'static str, String>);
+pub struct JobEnvironment(BTreeMap<&'static str, String>);
 
-impl Stage {
+impl JobEnvironment {
     /// A job with the coordinator in rank 0. The heartbeat timeout is 10 min, so that no test
     /// passes by that timeout unless it sets a shorter one.
     pub fn new(size: usize) -> Self {
@@ -35,8 +35,8 @@ impl Stage {
     pub fn standalone(size: usize) -> (Self, Process) {
         let coordinator = Process::start(&mut allrail(&["coordinator", "--listen", "127.0.0.1:0"]));
         let address = coordinator.line().replace("listening on ", "");
-        let stage = Self::new(size).set("ALLRAIL_COORDINATOR", address);
-        (stage.set("ALLRAIL_STANDALONE", 1), coordinator)
+        let environment = Self::new(size).set("ALLRAIL_COORDINATOR", address);
+        (environment.set("ALLRAIL_STANDALONE", 1), coordinator)
     }
 
     /// Like [`Self::new`], but with the default heartbeat timeout.

@@ -1,7 +1,7 @@
 //! Queued calls, their handles and their buffers.
 
 use allrail::{ErrorKind, Op};
-use allrail_integration::{Job, PATIENCE, RAILS};
+use allrail_integration::{Job, RAILS, TEST_TIMEOUT};
 use std::sync::Barrier;
 use std::sync::mpsc::{Sender, channel};
 use std::time::Duration;
@@ -76,7 +76,7 @@ fn a_buffer_outlives_its_handle() {
             assert!(freed.try_recv().is_err());
             dropped.wait();
         }
-        assert_eq!(freed.recv_timeout(PATIENCE), Ok(2));
+        assert_eq!(freed.recv_timeout(TEST_TIMEOUT), Ok(2));
         world.close().unwrap();
         assert!(freed.try_recv().is_err());
     });

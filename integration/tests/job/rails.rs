@@ -1,7 +1,7 @@
 //! The conformance suite on every rail, and jobs on several rails that need no root.
 
 use crate::own_rail::{self, RailControls};
-use crate::puppets::{Stage, all_do};
+use crate::puppets::{JobEnvironment, all_do};
 use crate::security::Authority;
 use allrail::{Group, Op, RailThreads, Transport};
 use allrail_conformance::check;
@@ -93,8 +93,9 @@ fn striped_rails_give_right_sums_with_and_without_threads_of_their_own() {
 
 #[test]
 fn striped_rails_survive_resets() {
-    let stage = Stage::new(3).set("ALLRAIL_TRANSPORT", "tcp").set("ALLRAIL_CONNECTIONS", 3);
-    let mut ranks = stage.connected();
+    let environment =
+        JobEnvironment::new(3).set("ALLRAIL_TRANSPORT", "tcp").set("ALLRAIL_CONNECTIONS", 3);
+    let mut ranks = environment.connected();
     ranks[0].logged("rails: tcp:lo (9 links)");
     all_do(&mut ranks, "reduce-and-reset 200000 20");
 }

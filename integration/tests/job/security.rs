@@ -1,6 +1,6 @@
 //! Mutual TLS, and where the token must not show.
 
-use crate::puppets::{PUPPET, Stage, all_do, allrail};
+use crate::puppets::{JobEnvironment, PUPPET, all_do, allrail};
 use allrail_integration::Process;
 use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair};
 use std::path::PathBuf;
@@ -39,7 +39,8 @@ impl Authority {
 fn a_job_runs_over_tls_and_refuses_ranks_that_its_authority_has_not_signed() {
     let authority = Authority::new();
     let stranger = Authority::new();
-    let plain = Stage::new(3).set("ALLRAIL_TRANSPORT", "tcp").set("ALLRAIL_CONNECTIONS", 2);
+    let plain =
+        JobEnvironment::new(3).set("ALLRAIL_TRANSPORT", "tcp").set("ALLRAIL_CONNECTIONS", 2);
     let with = |folder: PathBuf| plain.set("ALLRAIL_TLS", folder.display());
     let mut ranks = vec![with(authority.sign()).rank(0)];
     ranks[0].tell("admit");
@@ -47,12 +48,12 @@ fn a_job_runs_over_tls_and_refuses_ranks_that_its_authority_has_not_signed() {
     // This one trusts the job, but the job does not trust it.
     let trusting = stranger.sign();
     std::fs::write(trusting.join("ca.crt"), authority.0.pem() + &stranger.0.pem()).unwrap();
-    for (stage, reason) in [
+    for (environment, reason) in [
         (plain.clone(), "ALLRAIL_TLS must be set everywhere"),
         (with(stranger.sign()), "invalid peer certificate"),
         (with(trusting), "received fatal alert"),
     ] {
-        let answer = stage.rank(1).ask("connect");
+        let answer = environment.rank(1).ask("connect");
         assert!(answer.starts_with("Refused") && answer.contains(reason), "{answer}");
     }
 
@@ -70,11 +71,11 @@ fn a_job_runs_over_tls_and_refuses_ranks_that_its_authority_has_not_signed() {
 fn certificates_that_cannot_work_are_refused_with_the_reason() {
     let authority = Authority::new();
     let stranger = Authority::new();
-    let (stage, _coordinator) = Stage::standalone(2);
+    let (environment, _coordinator) = JobEnvironment::standalone(2);
     let refusal = |file: &str, text: String| {
         let folder = authority.sign();
         std::fs::write(folder.join(file), text).unwrap();
-        stage.set("ALLRAIL_TLS", folder.display()).rank(0).ask("connect")
+        environment.set("ALLRAIL_TLS", folder.display()).rank(0).ask("connect")
     };
     for (answer, reason) in [
         (refusal("ca.crt", String::new()), "ca.crt has no PEM certificate"),
@@ -119,13 +120,13 @@ fn the_token_is_in_no_log_and_no_argument() {
 
 #[test]
 fn with_no_token_only_those_who_can_read_the_users_own_may_join() {
-    let stage = Stage::new(2).set("ALLRAIL_TOKEN", "");
-    let mut ranks = vec![stage.rank(0)];
+    let environment = JobEnvironment::new(2).set("ALLRAIL_TOKEN", "");
+    let mut ranks = vec![environment.rank(0)];
     ranks[0].tell("connect");
     // This one presents the empty token, as another user would have to.
-    let answer = stage.set("ALLRAIL_INSECURE", 1).rank(1).ask("connect");
+    let answer = environment.set("ALLRAIL_INSECURE", 1).rank(1).ask("connect");
     assert!(answer.starts_with("Refused") && answer.contains("the token is wrong"), "{answer}");
-    ranks.push(stage.rank(1));
+    ranks.push(environment.rank(1));
     assert_eq!([ranks[1].ask("connect"), ranks[0].line()], ["ok", "ok"]);
     all_do(&mut ranks, "reduce 1000 2");
 }

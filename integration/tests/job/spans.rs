@@ -1,7 +1,7 @@
 //! Every collective reaches an OTLP collector as a span.
 
-use crate::puppets::{Stage, all_do, all_say, tell_all};
-use allrail_integration::PATIENCE;
+use crate::puppets::{JobEnvironment, all_do, all_say, tell_all};
+use allrail_integration::TEST_TIMEOUT;
 use opentelemetry_proto::tonic::collector::trace::v1::trace_service_server::{
     TraceService, TraceServiceServer,
 };
@@ -34,7 +34,7 @@ impl TraceService for Collector {
 #[tokio::test]
 async fn each_collective_is_one_trace_with_a_span_from_every_rank() {
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let stage = Stage::new(3)
+    let environment = JobEnvironment::new(3)
         .set("OTEL_EXPORTER_OTLP_PROTOCOL", "grpc")
         .set("OTEL_EXPORTER_OTLP_ENDPOINT", format!("http://{}", listener.local_addr().unwrap()));
     let (sender, spans) = channel();
@@ -45,13 +45,13 @@ async fn each_collective_is_one_trace_with_a_span_from_every_rank() {
     );
     let job = move || {
         let mut ranks =
-            stage.set("ALLRAIL_RAIL_SPANS", 1).set("ALLRAIL_TRANSPORT", "tcp").connected();
+            environment.set("ALLRAIL_RAIL_SPANS", 1).set("ALLRAIL_TRANSPORT", "tcp").connected();
         all_do(&mut ranks, "reduce 100 20");
         all_do(&mut ranks, "named loaded");
         tell_all(&mut ranks[..2], "barrier");
         let mut seen = Vec::<Span>::new();
         while seen.last().is_none_or(|span| span.name != "allrail.barrier (stuck)") {
-            seen.push(spans.recv_timeout(PATIENCE).unwrap());
+            seen.push(spans.recv_timeout(TEST_TIMEOUT).unwrap());
         }
         ranks[2].tell("barrier");
         all_say(&ranks, "ok");
@@ -101,14 +101,15 @@ async fn each_collective_is_one_trace_with_a_span_from_every_rank() {
 fn nothing_about_telemetry_stops_a_job() {
     let taken = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let address = taken.local_addr().unwrap().to_string();
-    let stage = Stage::new(1).set("OTEL_EXPORTER_OTLP_ENDPOINT", format!("https://{address}"));
+    let environment =
+        JobEnvironment::new(1).set("OTEL_EXPORTER_OTLP_ENDPOINT", format!("https://{address}"));
     for (name, value, warning) in [
         ("OTEL_EXPORTER_OTLP_TIMEOUT", "10s", "rank 0 ignores OTEL_EXPORTER_OTLP_TIMEOUT"),
         ("OTEL_EXPORTER_OTLP_ENDPOINT", "unix:///run/otel", "rank 0 exports no spans"),
         ("OTEL_EXPORTER_OTLP_CERTIFICATE", "/no/such/file", "rank 0 exports no spans"),
         ("ALLRAIL_METRICS", &address, "rank 0 goes on without metrics"),
     ] {
-        let mut rank = stage.set(name, value).connected().remove(0);
+        let mut rank = environment.set(name, value).connected().remove(0);
         rank.logged(warning);
         assert_eq!(rank.ask("reduce 10 1"), "ok");
     }

@@ -1,6 +1,6 @@
 //! Admission and start-up.
 
-use crate::puppets::{Stage, all_do, all_say, ask_all, tell_all};
+use crate::puppets::{JobEnvironment, all_do, all_say, ask_all, tell_all};
 use allrail::{Communicator, ErrorKind};
 use allrail_grpc::Access;
 use allrail_integration::Job;
@@ -12,11 +12,11 @@ use rustix::process::Signal;
 
 #[test]
 fn ranks_may_start_before_the_coordinator_and_the_log_tells_the_story() {
-    let stage = Stage::new(3);
-    let mut ranks = vec![stage.rank(2), stage.rank(1)];
+    let environment = JobEnvironment::new(3);
+    let mut ranks = vec![environment.rank(2), environment.rank(1)];
     tell_all(&mut ranks, "connect");
     ranks[0].logged("admit: rank 2 is waiting for the coordinator at");
-    ranks.push(stage.rank(0));
+    ranks.push(environment.rank(0));
     ranks[2].tell("connect");
     all_say(&ranks, "ok");
     for line in [
@@ -33,7 +33,7 @@ fn ranks_may_start_before_the_coordinator_and_the_log_tells_the_story() {
 
 #[test]
 fn admission_and_connection_can_be_apart_for_longer_than_a_heartbeat_timeout() {
-    let mut ranks = Stage::new(2).set("ALLRAIL_HEARTBEAT_TIMEOUT", "2s").ranks();
+    let mut ranks = JobEnvironment::new(2).set("ALLRAIL_HEARTBEAT_TIMEOUT", "2s").ranks();
     all_do(&mut ranks, "admit");
     ranks[0].tell("connect");
     ranks[0].logged("discover: rank 0 is waiting for rank 1");
@@ -43,19 +43,19 @@ fn admission_and_connection_can_be_apart_for_longer_than_a_heartbeat_timeout() {
 
 #[test]
 fn a_timeout_names_the_ranks_that_never_came() {
-    let stage = Stage::new(5).set("ALLRAIL_STARTUP_TIMEOUT", "2s");
-    let mut ranks = [stage.rank(0), stage.rank(1)];
+    let environment = JobEnvironment::new(5).set("ALLRAIL_STARTUP_TIMEOUT", "2s");
+    let mut ranks = [environment.rank(0), environment.rank(1)];
     let error = "Timeout [2, 3, 4] start-up timed out after 2s: ranks 2-4 never came";
     ask_all(&mut ranks, "connect", error);
 }
 
 #[test]
 fn a_missing_coordinator_is_named() {
-    let stage = Stage::new(2).set("ALLRAIL_STARTUP_TIMEOUT", "300ms");
-    let answer = stage.rank(1).ask("connect");
+    let environment = JobEnvironment::new(2).set("ALLRAIL_STARTUP_TIMEOUT", "300ms");
+    let answer = environment.rank(1).ask("connect");
     assert!(
         answer.starts_with("Timeout")
-            && answer.contains(stage.get("ALLRAIL_COORDINATOR"))
+            && answer.contains(environment.get("ALLRAIL_COORDINATOR"))
             && answer.contains("refused"),
         "{answer}"
     );
@@ -63,22 +63,26 @@ fn a_missing_coordinator_is_named() {
 
 #[test]
 fn a_refused_process_is_told_why_and_harms_nobody() {
-    let stage = Stage::new(2);
-    let mut first = stage.rank(0);
+    let environment = JobEnvironment::new(2);
+    let mut first = environment.rank(0);
     first.tell("connect");
-    let refusal = |stage: &Stage, rank, reason| {
-        let answer = stage.rank(rank).ask("connect");
+    let refusal = |environment: &JobEnvironment, rank, reason| {
+        let answer = environment.rank(rank).ask("connect");
         assert!(answer.starts_with("Refused") && answer.contains(reason), "{answer}");
     };
-    refusal(&stage.set("ALLRAIL_TOKEN", "other"), 1, "the token is wrong");
-    refusal(&stage.set("ALLRAIL_WORLD_SIZE", 3), 1, "it has world size 3, but this job has 2");
-    refusal(&stage.set("ALLRAIL_JOB", "other"), 1, r#"it belongs to job "other""#);
+    refusal(&environment.set("ALLRAIL_TOKEN", "other"), 1, "the token is wrong");
+    refusal(
+        &environment.set("ALLRAIL_WORLD_SIZE", 3),
+        1,
+        "it has world size 3, but this job has 2",
+    );
+    refusal(&environment.set("ALLRAIL_JOB", "other"), 1, r#"it belongs to job "other""#);
     first.logged("waiting for rank 1");
-    refusal(&stage, 0, "rank 0 was given twice");
-    let mut ranks = [first, stage.rank(1)];
+    refusal(&environment, 0, "rank 0 was given twice");
+    let mut ranks = [first, environment.rank(1)];
     ranks[1].tell("connect");
     all_say(&ranks, "ok");
-    refusal(&stage, 1, "the group is full");
+    refusal(&environment, 1, "the group is full");
     all_do(&mut ranks, "reduce 10 2");
 }
 
@@ -144,7 +148,7 @@ fn a_rank_that_goes_after_admission_is_named() {
     });
     assert_eq!(errors[0].as_deref(), Some("rank 1 has left, but start-up needs it"));
 
-    let mut ranks = Stage::new(3).ranks();
+    let mut ranks = JobEnvironment::new(3).ranks();
     all_do(&mut ranks, "admit");
     ranks.pop().unwrap().signal(Signal::KILL);
     ask_all(&mut ranks, "connect", "RankLost [2]");

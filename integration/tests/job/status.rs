@@ -1,7 +1,7 @@
 //! `allrail status`, the verdict in the log, and flight records.
 
-use crate::puppets::{Stage, all_do, all_say, allrail, tell_all};
-use allrail_integration::{PATIENCE, Process};
+use crate::puppets::{JobEnvironment, all_do, all_say, allrail, tell_all};
+use allrail_integration::{Process, TEST_TIMEOUT};
 use rustix::process::Signal;
 use serde_json::Value;
 use std::os::unix::fs::MetadataExt;
@@ -37,13 +37,13 @@ fn verdict(job: &str, text: &str) -> Value {
         if answer["verdict"].to_string().contains(text) {
             return answer;
         }
-        assert!(start.elapsed() < PATIENCE, "{answer}");
+        assert!(start.elapsed() < TEST_TIMEOUT, "{answer}");
     }
 }
 
 #[test]
 fn a_send_that_waits_for_a_full_inbox_names_the_setting() {
-    let mut ranks = Stage::new(2).set("ALLRAIL_INBOX", "1M").connected();
+    let mut ranks = JobEnvironment::new(2).set("ALLRAIL_INBOX", "1M").connected();
     ranks[0].tell("send 5000000 1");
     verdict(&job_of(&ranks[0]).0, "has not asked for (ALLRAIL_INBOX)");
     assert_eq!([ranks[1].ask("receive 5000000 0"), ranks[0].line()], ["ok"; 2]);
@@ -51,7 +51,7 @@ fn a_send_that_waits_for_a_full_inbox_names_the_setting() {
 
 #[test]
 fn a_late_rank_is_named_by_status_and_once_in_the_log() {
-    let mut ranks = Stage::new(4).set("ALLRAIL_STALL_WARNING", "1s").connected();
+    let mut ranks = JobEnvironment::new(4).set("ALLRAIL_STALL_WARNING", "1s").connected();
     let (job, file) = job_of(&ranks[1]);
     assert_eq!(file.metadata().unwrap().mode() & 0o777, 0o600);
     all_do(&mut ranks, "reduce 1000 412");
@@ -87,7 +87,7 @@ fn a_late_rank_is_named_by_status_and_once_in_the_log() {
 
 #[test]
 fn it_answers_when_rank_0_and_its_coordinator_are_frozen() {
-    let mut ranks = Stage::new(3).connected();
+    let mut ranks = JobEnvironment::new(3).connected();
     let job = job_of(&ranks[0]).0;
     ranks[0].signal(Signal::STOP);
     tell_all(&mut ranks[1..], "named loaded");
@@ -103,7 +103,7 @@ fn it_answers_when_rank_0_and_its_coordinator_are_frozen() {
 fn ranks_that_wait_for_each_other_are_recognised_and_so_are_their_records_after_sigterm() {
     let temporary = tempfile::tempdir().unwrap();
     let folder = temporary.path().join("records");
-    let mut ranks = Stage::new(2).set("ALLRAIL_RECORDS", folder.display()).connected();
+    let mut ranks = JobEnvironment::new(2).set("ALLRAIL_RECORDS", folder.display()).connected();
     (0..2).for_each(|rank| ranks[rank].tell(&format!("barrier-in {rank}")));
     let cycle = "ranks 0 and 1 wait for each other: rank 0 waits in call 0 of group ";
     verdict(&job_of(&ranks[0]).0, cycle);
@@ -119,7 +119,7 @@ fn ranks_that_wait_for_each_other_are_recognised_and_so_are_their_records_after_
 fn a_job_that_has_failed_is_explained_from_its_records_with_no_path() {
     let temporary = tempfile::tempdir().unwrap();
     let folder = temporary.path().join("records");
-    let mut ranks = Stage::new(3).set("ALLRAIL_RECORDS", folder.display()).connected();
+    let mut ranks = JobEnvironment::new(3).set("ALLRAIL_RECORDS", folder.display()).connected();
     let job = job_of(&ranks[0]).0;
     tell_all(&mut ranks[..2], "barrier");
     verdict(&job, "ranks 0 and 1 have waited");

@@ -1,8 +1,8 @@
 //! Connections from outside a job cannot harm it.
 
-use crate::puppets::{Stage, all_do, all_say, tell_all};
+use crate::puppets::{JobEnvironment, all_do, all_say, tell_all};
 use allrail_grpc::Access;
-use allrail_integration::PATIENCE;
+use allrail_integration::TEST_TIMEOUT;
 use allrail_proto::coordinator_client::CoordinatorClient;
 use allrail_proto::{Contribution, MemberMessage, member_message};
 use allrail_wire::{Header, Token};
@@ -18,7 +18,7 @@ fn connect(port: &str) -> Socket {
     let socket =
         Socket::new(Domain::from(i32::from(address.family())), Type::STREAM, None).unwrap();
     socket.connect(&address).unwrap();
-    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    socket.set_read_timeout(Some(TEST_TIMEOUT)).unwrap();
     socket
 }
 
@@ -30,8 +30,12 @@ fn assert_dropped(mut socket: Socket) {
 
 #[test]
 fn junk_stalls_and_huge_frames_on_every_port_are_dropped() {
-    let stage = Stage::new(3);
-    let mut ranks = [stage.rank(0), stage.rank(1), stage.set("ALLRAIL_TRANSPORT", "tcp").rank(2)];
+    let environment = JobEnvironment::new(3);
+    let mut ranks = [
+        environment.rank(0),
+        environment.rank(1),
+        environment.set("ALLRAIL_TRANSPORT", "tcp").rank(2),
+    ];
     all_do(&mut ranks, "connect");
     let ports = ranks[0].ask("ports");
     assert_eq!(ports.split(' ').count(), 4, "the coordinator, gRPC and two rails: {ports}");
@@ -58,8 +62,8 @@ fn junk_stalls_and_huge_frames_on_every_port_are_dropped() {
 
 #[tokio::test]
 async fn stalled_connections_and_a_huge_message_keep_no_rank_from_joining() {
-    let (stage, _coordinator) = Stage::standalone(2);
-    let address = stage.get("ALLRAIL_COORDINATOR");
+    let (environment, _coordinator) = JobEnvironment::standalone(2);
+    let address = environment.get("ALLRAIL_COORDINATOR");
     let mut client = CoordinatorClient::new(allrail_grpc::connect(
         vec![address.parse().unwrap()],
         &Access { token: Token::new("test"), tls: None },
@@ -74,5 +78,5 @@ async fn stalled_connections_and_a_huge_message_keep_no_rank_from_joining() {
         client.join(tokio_stream::once(MemberMessage { body: Some(huge) })).await.unwrap_err();
     assert_eq!(refusal.code(), tonic::Code::OutOfRange, "{refusal}");
     let _stalled: Vec<_> = (0..200).map(|_| connect(address)).collect();
-    all_do(&mut stage.connected(), "reduce 10 2");
+    all_do(&mut environment.connected(), "reduce 10 2");
 }

@@ -12,7 +12,7 @@ fn pair(thread: &ActorThread, message_bytes: u32) -> Vec<Box<dyn Rail>> {
     let listeners = [0, 1].map(|_| allrail_grpc::listen(([127, 0, 0, 1], 0).into()).unwrap());
     let contacts =
         Vec::from_iter(listeners.iter().map(|own| vec![own.local_addr().unwrap()]).zip(100..));
-    let open = |(listener, port): (_, allrail_net::RdmaPort)| -> Box<dyn Rail> {
+    let open = |(listener, port): (_, allrail_devices::RdmaPort)| -> Box<dyn Rail> {
         let exchange = Exchange::default();
         let peers = Peers::new(Access::default(), Default::default(), thread.runtime().clone());
         peers.introduce(contacts.clone());
@@ -32,7 +32,7 @@ fn pair(thread: &ActorThread, message_bytes: u32) -> Vec<Box<dyn Rail>> {
             .unwrap(),
         )
     };
-    listeners.into_iter().zip(allrail_net::rdma_ports()).map(open).rev().collect()
+    listeners.into_iter().zip(allrail_devices::rdma_ports()).map(open).rev().collect()
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! Rails that fail under checked traffic.
 
-use crate::guest::{ENDS, connected, number, packets, run, stage};
+use crate::guest::{ENDS, connected, environment, number, packets, run};
 use crate::puppets::{Churn, all_do, all_say, tell_all};
 use allrail_integration::Process;
 
@@ -17,7 +17,7 @@ fn until_used(ranks: &mut [Process], growth: u64, sent: impl Fn() -> u64) {
 
 #[test]
 fn traffic_moves_to_the_other_rail_then_to_tcp_and_back() {
-    let mut ranks = connected(&stage(2, "network"), &ENDS[..2]);
+    let mut ranks = connected(&environment(2, "network"), &ENDS[..2]);
     until_used(&mut ranks, 500, || packets()[0]);
     let churn = Churn::start(&mut ranks);
     run("tc qdisc add dev v0 root netem loss 100%");
@@ -44,7 +44,7 @@ fn traffic_moves_to_the_other_rail_then_to_tcp_and_back() {
 
 #[test]
 fn a_rail_that_is_lost_while_it_writes_into_a_callers_buffer_changes_no_bit() {
-    let mut ranks = connected(&stage(2, "rdma"), &ENDS[..2]);
+    let mut ranks = connected(&environment(2, "rdma"), &ENDS[..2]);
     let before = packets()[1];
     tell_all(&mut ranks, "registered 2000000");
     while packets()[1] - before < 2000 {

@@ -1,6 +1,6 @@
 //! Helpers for jobs on the four Soft-RoCE devices of the QEMU guest.
 
-use crate::puppets::{PUPPET, Stage, all_do};
+use crate::puppets::{JobEnvironment, PUPPET, all_do};
 use allrail_integration::Process;
 use std::process::Command;
 
@@ -14,15 +14,15 @@ pub fn require() {
 
 /// A job's environment, with a long link timeout: the emulated CPU is about fifty times slower than
 /// a real one.
-pub fn stage(size: usize, transport: &str) -> Stage {
+pub fn environment(size: usize, transport: &str) -> JobEnvironment {
     require();
-    Stage::new(size).set("ALLRAIL_TRANSPORT", transport).set("ALLRAIL_LINK_TIMEOUT", "5s")
+    JobEnvironment::new(size).set("ALLRAIL_TRANSPORT", transport).set("ALLRAIL_LINK_TIMEOUT", "5s")
 }
 
 /// Connects a rank on each list of rails.
 #[track_caller]
-pub fn connected(stage: &Stage, rails: &[&str]) -> Vec<Process> {
-    let start = |(rank, rails)| stage.set("ALLRAIL_RAILS", rails).rank(rank);
+pub fn connected(environment: &JobEnvironment, rails: &[&str]) -> Vec<Process> {
+    let start = |(rank, rails)| environment.set("ALLRAIL_RAILS", rails).rank(rank);
     let mut ranks: Vec<_> = rails.iter().enumerate().map(start).collect();
     all_do(&mut ranks, "connect");
     ranks

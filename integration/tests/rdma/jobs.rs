@@ -1,6 +1,6 @@
 //! Whole jobs.
 
-use crate::guest::{ENDS, connected, host, number, packets, run, stage};
+use crate::guest::{ENDS, connected, environment, host, number, packets, run};
 use crate::puppets::{all_do, all_say, allrail, tell_all};
 use allrail_integration::Process;
 use rustix::process::Signal;
@@ -10,7 +10,7 @@ use std::io::Read;
 #[test]
 fn every_collective_goes_over_both_rails() {
     for size in 2..=4 {
-        let mut ranks = connected(&stage(size, "rdma"), &ENDS[..size]);
+        let mut ranks = connected(&environment(size, "rdma"), &ENDS[..size]);
         let ready = ranks[0].logged("ranks ready");
         assert!(
             ready.contains("rdma:rxe0") && ready.contains("rdma:rxe2") && !ready.contains("tcp"),
@@ -33,7 +33,7 @@ fn every_collective_goes_over_both_rails() {
 
 #[test]
 fn a_chain_of_three_relays() {
-    let mut ranks = connected(&stage(3, "rdma"), &["rxe0", "rxe1,rxe2", "rxe3"]);
+    let mut ranks = connected(&environment(3, "rdma"), &["rxe0", "rxe1,rxe2", "rxe3"]);
     all_do(&mut ranks, "everything 3");
     all_do(&mut ranks, "everything 70001");
     let before = packets()[2];
@@ -49,10 +49,10 @@ fn hosts_find_their_cables_past_holes_in_the_gid_table_and_prefer_them_to_tcp() 
         "for end in 2 3; do ip address add 198.51.100.$end/24 dev v$end; ip address add 203.0.113.$end/24 dev v$end; done",
     );
     run("for end in 2 3; do ip address del 198.51.100.$end/24 dev v$end; done");
-    let stage = stage(2, "auto").set("ALLRAIL_COORDINATOR", "192.0.2.1:29600");
+    let environment = environment(2, "auto").set("ALLRAIL_COORDINATOR", "192.0.2.1:29600");
     let start = |rank: usize| {
         let rails = format!("v{rank},203.0.113.{}", rank + 2);
-        stage.set("ALLRAIL_RAILS", rails).start(&mut host(rank), rank)
+        environment.set("ALLRAIL_RAILS", rails).start(&mut host(rank), rank)
     };
     let mut ranks = [0, 1].map(start);
     all_do(&mut ranks, "connect");
@@ -68,7 +68,7 @@ fn hosts_find_their_cables_past_holes_in_the_gid_table_and_prefer_them_to_tcp() 
 
 #[test]
 fn registered_buffers_are_not_copied_and_forks_do_no_harm() {
-    let mut ranks = connected(&stage(2, "rdma"), &["rxe0", "rxe1"]);
+    let mut ranks = connected(&environment(2, "rdma"), &["rxe0", "rxe1"]);
     for command in ["registered 500000", "registered 500000 fork"] {
         tell_all(&mut ranks, command);
         // Each rank has sent 8 MB and received 8 MB. Only data that arrives before the receiver's
@@ -86,13 +86,14 @@ fn the_command_measures_it_and_packets_have_their_traffic_class() {
     crate::guest::require();
     let all_packets = Protocol::from(i32::from(3u16.to_be()));
     let mut tap = Socket::new(Domain::PACKET, Type::DGRAM, Some(all_packets)).unwrap();
-    let stage = stage(2, "auto")
+    let environment = environment(2, "auto")
         .set("ALLRAIL_RDMA_TRAFFIC_CLASS", 104)
         .set("ALLRAIL_RDMA_SERVICE_LEVEL", 3);
     let flags =
         ["bench", "--transport", "rdma", "--json", "--sizes", "8,1M", "--buffers", "registered"];
-    let start =
-        |rank| stage.set("ALLRAIL_RAILS", format!("rxe{rank}")).start(&mut allrail(&flags), rank);
+    let start = |rank| {
+        environment.set("ALLRAIL_RAILS", format!("rxe{rank}")).start(&mut allrail(&flags), rank)
+    };
     let mut ranks: [Process; 2] = [0, 1].map(start);
     let mut packet = [0; 24];
     // UDP to the port of RoCE v2.

@@ -1,6 +1,6 @@
 //! Hosts on which RDMA is unavailable.
 
-use crate::guest::{after, host, run, stage};
+use crate::guest::{after, environment, host, run};
 use crate::puppets::{PUPPET, all_do, ask_all, tell_all};
 use std::process::Command;
 
@@ -23,13 +23,13 @@ fn a_request_fails_with_the_cause_and_otherwise_tcp_stands_in_with_one_warning()
         (|| with_memory_limit(65536), "the limit on locked memory is 64 KiB, but RDMA needs "),
     ];
     for (puppet, cause) in hosts {
-        let error = stage(1, "rdma").start(&mut puppet(), 0).ask("connect");
+        let error = environment(1, "rdma").start(&mut puppet(), 0).ask("connect");
         assert!(
             error.starts_with("System [0] rank 0 cannot use RDMA: ") && error.contains(cause),
             "{error}"
         );
-        let stage = stage(2, "network");
-        let mut ranks = [0, 1].map(|rank| stage.start(&mut puppet(), rank));
+        let environment = environment(2, "network");
+        let mut ranks = [0, 1].map(|rank| environment.start(&mut puppet(), rank));
         all_do(&mut ranks, "connect");
         all_do(&mut ranks, "reduce 1000 2");
         all_do(&mut ranks, "close");
@@ -41,9 +41,9 @@ fn a_request_fails_with_the_cause_and_otherwise_tcp_stands_in_with_one_warning()
 
 #[test]
 fn one_rail_fits_the_usual_limit_and_a_buffer_past_it_is_refused_with_the_remedy() {
-    let stage = stage(2, "rdma");
+    let environment = environment(2, "rdma");
     let start = |rank| {
-        stage
+        environment
             .set("ALLRAIL_RAILS", format!("rxe{rank}"))
             .start(&mut with_memory_limit(8 << 20), rank)
     };
@@ -60,11 +60,12 @@ fn one_rail_fits_the_usual_limit_and_a_buffer_past_it_is_refused_with_the_remedy
 
 #[test]
 fn a_cable_that_passes_no_rdma_is_named_with_the_cause() {
-    let stage = stage(2, "rdma").set("ALLRAIL_COORDINATOR", "192.0.2.1:29600");
-    let stage = stage.set("ALLRAIL_STARTUP_TIMEOUT", "20s");
+    let environment = environment(2, "rdma").set("ALLRAIL_COORDINATOR", "192.0.2.1:29600");
+    let environment = environment.set("ALLRAIL_STARTUP_TIMEOUT", "20s");
     run("tc qdisc add dev v0 root netem loss 100%");
-    let start =
-        |rank: usize| stage.set("ALLRAIL_RAILS", format!("rxe{rank}")).start(&mut host(rank), rank);
+    let start = |rank: usize| {
+        environment.set("ALLRAIL_RAILS", format!("rxe{rank}")).start(&mut host(rank), rank)
+    };
     let mut ranks = [0, 1].map(start);
     tell_all(&mut ranks, "connect");
     let error = ranks[1].line();
@@ -77,7 +78,7 @@ fn a_cable_that_passes_no_rdma_is_named_with_the_cause() {
 
 #[test]
 fn a_port_that_does_not_fit_the_limit_is_left_out_with_a_warning() {
-    let mut rank = stage(1, "rdma")
+    let mut rank = environment(1, "rdma")
         .set("ALLRAIL_RAILS", "rxe0,rxe2")
         .start(&mut with_memory_limit(8 << 20), 0);
     assert_eq!(rank.ask("connect"), "ok");

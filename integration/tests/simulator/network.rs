@@ -3,7 +3,7 @@
 
 use crate::connection::{Connection, End, Frame};
 use allrail_engine::{
-    Engine, Event, Limits, LinkEvent, LinkState, LinkTimeouts, Reason, Rules, Way,
+    Engine, Event, FenceReason, Limits, LinkEvent, LinkInfo, LinkState, LinkTimeouts, Rules,
 };
 use allrail_rail::{LinkId, Sink, Transfer};
 use allrail_schedule::{Network, Networks, Position};
@@ -136,7 +136,7 @@ impl<T> Cluster<T> {
     pub fn configure(&mut self, member: usize, epoch: u32) {
         let mut rules = Rules { epoch, lanes: self.rng.usize(1..=4), ..self.rules };
         rules.limits.replay_bytes = [0, 500, 1 << 20][self.rng.usize(..3)];
-        rules.limits.hold_bytes = [0, 2000, 1 << 20][self.rng.usize(..3)];
+        rules.limits.inbox_bytes = [0, 2000, 1 << 20][self.rng.usize(..3)];
         self.engines[member].configure(rules, self.seats.clone());
     }
 
@@ -318,7 +318,7 @@ impl<T> Cluster<T> {
         while let Some(event) = self.engines[member].next_event() {
             match event {
                 Event::Link(LinkEvent::Fence(link, reason)) => {
-                    if reason == Reason::Silent {
+                    if reason == FenceReason::Silent {
                         self.check_fence(member, link);
                     }
                     if let Some((connection, side)) = self.find(member, link) {
@@ -359,20 +359,20 @@ impl<T> Cluster<T> {
             return;
         }
         self.generation += 1;
-        let way = Way {
+        let info = LinkInfo {
             path,
             tier: relay.is_some().into(),
             generation: self.generation,
             relay: relay.map(|relay| self.hosts[relay].seat),
-            ..Way::default()
+            ..LinkInfo::default()
         };
-        let mut ends = vec![(a, self.engines[a].link_up(seat_b, way))];
+        let mut ends = vec![(a, self.engines[a].link_up(seat_b, info))];
         ends.extend(
             relay
                 .into_iter()
                 .flat_map(|relay| self.engines[relay].splice([0, 0]).map(|leg| (relay, leg))),
         );
-        ends.push((b, self.engines[b].link_up(seat_a, way)));
+        ends.push((b, self.engines[b].link_up(seat_a, info)));
         let claims = self.rng.bool();
         let end = |(member, link)| End::new(member, link, claims);
         self.connections.extend(ends.chunks(2).map(|pair| Connection {

@@ -32,7 +32,7 @@ pub struct Regroup {
     /// The new epoch.
     pub epoch: u32,
     /// For each seat, the epoch in which its member joined. Zero for an empty seat.
-    pub tenants: Arc<[u32]>,
+    pub join_epochs: Arc<[u32]>,
     /// What the calls of earlier epochs fail with.
     pub error: Error,
 }

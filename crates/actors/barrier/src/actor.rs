@@ -1,6 +1,6 @@
 //! The actor that connects [`BarrierState`] to gRPC and to a clock.
 
-use crate::state::{Action, BarrierState, RoundId, Visit};
+use crate::state::{Action, BarrierCall, BarrierState, RoundId};
 use actix::prelude::*;
 use allrail_actor::{Clock, PanicGuard, PendingCalls, Report, Verdict, Waiter};
 use allrail_grpc::Peers;
@@ -25,22 +25,22 @@ const CALLS_AT_ONCE: usize = 64;
 #[rtype(result = "()")]
 pub struct Wait {
     /// Which barrier, and this member's value.
-    pub visit: Visit,
+    pub barrier_call: BarrierCall,
     /// Gets the outcome.
-    pub done: Done,
+    pub done: WaitOutcome,
     /// The caller's tracing context.
     pub caller: Caller,
 }
 
 /// Where a wait's outcome goes. Dropping it fails the wait, in case the message is never handled.
-pub struct Done {
+pub struct WaitOutcome {
     /// Is signalled when the wait ends.
     pub waiter: Arc<dyn Waiter>,
     /// Gets every member's value, by rank, before the waiter is signalled.
     pub values: Arc<Mutex<Vec<Vec<u8>>>>,
 }
 
-impl Drop for Done {
+impl Drop for WaitOutcome {
     fn drop(&mut self) {
         self.waiter.signal().set(Err(Error::closed()));
     }
@@ -49,7 +49,7 @@ impl Drop for Done {
 /// Tells the actor that this member has dropped a group.
 #[derive(Message)]
 #[rtype(result = "()")]
-pub struct Forget(pub GroupId);
+pub struct ForgetGroup(pub GroupId);
 
 /// Asks whether this member waits at any barrier.
 #[derive(Message)]
@@ -65,7 +65,7 @@ pub(crate) struct Arrived(pub RoundId, pub Member, pub Vec<u8>);
 
 /// The barrier actor.
 pub struct Barrier {
-    state: BarrierState<(Done, Span)>,
+    state: BarrierState<(WaitOutcome, Span)>,
     pending_calls: Option<PendingCalls>,
     me: Member,
     peers: Arc<Peers>,
@@ -108,7 +108,7 @@ impl Barrier {
     fn step<R>(
         &mut self,
         context: &mut Context<Self>,
-        input: impl FnOnce(&mut BarrierState<(Done, Span)>, Duration) -> R,
+        input: impl FnOnce(&mut BarrierState<(WaitOutcome, Span)>, Duration) -> R,
     ) -> R {
         self.state.timeout = (self.timeout)();
         let answer = input(&mut self.state, self.started.elapsed());
@@ -206,9 +206,9 @@ impl Handler<Wait> for Barrier {
     type Result = ();
 
     fn handle(&mut self, wait: Wait, context: &mut Context<Self>) {
-        let Wait { visit, done, caller } = wait;
-        let group = visit.group;
-        let name = &visit.name;
+        let Wait { barrier_call, done, caller } = wait;
+        let group = barrier_call.group;
+        let name = &barrier_call.name;
         let generation = self.state.generation(group, name);
         let span = tracing::info_span!(
             parent: None,
@@ -222,7 +222,7 @@ impl Handler<Wait> for Barrier {
         let seed = name.bytes().map(u64::from).fold(mix(group.0, generation), mix);
         let span = share(span, seed, caller);
         let _inside = span.clone().entered();
-        self.step(context, |state, now| state.wait(visit, (done, span), now));
+        self.step(context, |state, now| state.wait(barrier_call, (done, span), now));
     }
 }
 
@@ -238,10 +238,10 @@ impl Handler<Arrived> for Barrier {
     }
 }
 
-impl Handler<Forget> for Barrier {
+impl Handler<ForgetGroup> for Barrier {
     type Result = ();
 
-    fn handle(&mut self, Forget(group): Forget, _: &mut Context<Self>) {
+    fn handle(&mut self, ForgetGroup(group): ForgetGroup, _: &mut Context<Self>) {
         self.state.forget(group);
     }
 }

@@ -27,7 +27,7 @@ pub struct RoundId {
 
 /// The arguments of one member's call to a named barrier.
 #[derive(Clone, Debug)]
-pub struct Visit {
+pub struct BarrierCall {
     /// The barrier's group.
     pub group: GroupId,
     /// The group's epoch.
@@ -159,8 +159,8 @@ impl<W> BarrierState<W> {
     }
 
     /// Starts this member's wait at a barrier.
-    pub fn wait(&mut self, visit: Visit, waiter: W, now: Duration) {
-        let Visit { group, epoch, members, name, value, timeout } = visit;
+    pub fn wait(&mut self, barrier_call: BarrierCall, waiter: W, now: Duration) {
+        let BarrierCall { group, epoch, members, name, value, timeout } = barrier_call;
         let me = self.me;
         let id = RoundId { generation: self.generation(group, &name), group, name };
         let ended = self.regrouped.clone().filter(|(present, _)| epoch < *present);

@@ -1,4 +1,4 @@
-use crate::state::{Action, BarrierState, RoundId, Visit};
+use crate::state::{Action, BarrierCall, BarrierState, RoundId};
 use allrail_types::GroupId;
 use std::time::Duration;
 
@@ -9,15 +9,15 @@ fn round(generation: u64) -> RoundId {
     RoundId { group: GroupId::WORLD, name: "save".into(), generation }
 }
 
-fn visit(value: Vec<u8>) -> Visit {
+fn barrier_call(value: Vec<u8>) -> BarrierCall {
     let members = vec![2, 0, 1];
     let name = "save".into();
-    Visit { group: GroupId::WORLD, epoch: 1, members, name, value, timeout: Some(SECOND) }
+    BarrierCall { group: GroupId::WORLD, epoch: 1, members, name, value, timeout: Some(SECOND) }
 }
 
 /// Member 0 waits with members 1 and 2, who both hear of it.
 fn wait(state: &mut BarrierState<()>, generation: u64) {
-    state.wait(visit(Vec::new()), (), NOW);
+    state.wait(barrier_call(Vec::new()), (), NOW);
     (1..3).for_each(|member| state.delivered(&round(generation), member, NOW));
 }
 
@@ -91,12 +91,12 @@ fn only_a_leaver_that_is_missing_fails_the_wait() {
 #[test]
 fn values_come_back_by_rank_and_each_members_first_stands() {
     let mut state = BarrierState::new(0, 3);
-    state.wait(visit(vec![0]), (), NOW);
+    state.wait(barrier_call(vec![0]), (), NOW);
     state.tick(SECOND);
     state.actions.clear();
-    state.wait(visit(vec![9]), (), NOW);
+    state.wait(barrier_call(vec![9]), (), NOW);
     assert!(outcome(&mut state).unwrap().unwrap_err().contains("with another value"));
-    state.wait(visit(vec![0]), (), NOW);
+    state.wait(barrier_call(vec![0]), (), NOW);
     for (member, value) in [(1, 1), (1, 9), (2, 2)] {
         state.delivered(&round(0), member, NOW);
         state.arrive(&round(0), member, vec![value], NOW).unwrap();

@@ -27,7 +27,7 @@ pub enum Action {
     /// Find out whether this member's process still exists, and call `vanished` if not.
     Probe(Rank, Contact),
     /// Sync this to disk before carrying out any later action.
-    Save(Box<crate::Ledger>),
+    Save(Box<crate::DurableState>),
     /// Write this line to the coordinator's log.
     Log(String),
 }

@@ -2,7 +2,7 @@
 
 use crate::action::{Action, Session};
 use crate::admission::Refusal;
-use crate::elastic::{ElasticState, Ledger, StateFile};
+use crate::elastic::{DurableState, ElasticState, StateFile};
 use crate::fixed::{FixedState, Occupancy};
 use actix::prelude::*;
 use allrail_actor::Clock;
@@ -119,7 +119,7 @@ impl CoordinatorActor {
         self.occupancy.send_replace(self.fixed.occupancy());
     }
 
-    fn save(&mut self, durable: &Ledger, context: &mut Context<Self>) {
+    fn save(&mut self, durable: &DurableState, context: &mut Context<Self>) {
         if let Some(Err(error)) = self.file.as_ref().map(|file| file.save(durable)) {
             self.fatal_error.send_replace(Some(error));
             context.stop();

@@ -15,7 +15,7 @@ mod service;
 pub use action::{Action, Session};
 pub use actor::Options;
 pub use admission::Refusal;
-pub use elastic::{ElasticState, Ledger};
+pub use elastic::{DurableState, ElasticState};
 
 use actix::Actor;
 use actor::CoordinatorActor;
@@ -95,8 +95,8 @@ fn outward_addresses(listener: &TcpListener) -> Vec<String> {
     else {
         return Vec::new();
     };
-    let devices = allrail_net::devices().unwrap_or_default();
+    let devices = allrail_devices::devices().unwrap_or_default();
     let all = devices.into_iter().flat_map(|device| device.addresses).map(|net| net.addr());
-    let outward = all.filter(|&ip| !ip.is_loopback() && !allrail_net::is_link_local(ip));
+    let outward = all.filter(|&ip| !ip.is_loopback() && !allrail_devices::is_link_local(ip));
     outward.map(|ip| std::net::SocketAddr::new(ip, address.port()).to_string()).collect()
 }

@@ -1,6 +1,6 @@
 //! The actor that connects [`MembershipState`] to gRPC and to a clock.
 
-use crate::state::{Action, MembershipState, Setup};
+use crate::state::{Action, MembershipConfig, MembershipState};
 use crate::stream::{self, Locate};
 use actix::prelude::*;
 use allrail_actor::{Clock, PanicGuard, PendingCalls, Verdict};
@@ -90,13 +90,13 @@ pub struct Membership {
 
 impl Membership {
     /// An actor that does nothing until it gets [`Join`](crate::Join).
-    pub fn new(setup: Setup, wiring: Wiring) -> Self {
+    pub fn new(config: MembershipConfig, wiring: Wiring) -> Self {
         Self {
-            rank: setup.rank,
-            world_size: setup.world_size as usize,
-            is_elastic: setup.application.is_some(),
-            heartbeat_timeout: setup.heartbeat_timeout.time,
-            state: MembershipState::new(setup),
+            rank: config.rank,
+            world_size: config.world_size as usize,
+            is_elastic: config.application.is_some(),
+            heartbeat_timeout: config.heartbeat_timeout.time,
+            state: MembershipState::new(config),
             clock: Clock::default(),
             wiring,
             stream: None,

@@ -18,5 +18,5 @@ mod tests;
 pub use actor::{Membership, Wiring};
 pub use messages::{Enter, Exchange, Introduce, Join, Leave, Retire, StepVote};
 pub use service::service;
-pub use state::{Action, MembershipState, Setup, StreamEnd, displaced};
+pub use state::{Action, MembershipConfig, MembershipState, StreamEnd, displaced};
 pub use stream::Locate;

@@ -1,4 +1,4 @@
-use crate::state::{Action, MembershipState, Setup, StreamEnd};
+use crate::state::{Action, MembershipConfig, MembershipState, StreamEnd};
 use allrail_actor::Verdict;
 use allrail_proto::coordinator_message::Body as FromCoordinator;
 use allrail_proto::notice::News;
@@ -14,7 +14,7 @@ const fn ms(count: u64) -> Duration {
 fn seated(embedded: bool) -> MembershipState {
     let contact = Contact::default();
     let coordinator = "head:1".into();
-    let mut state = MembershipState::new(Setup {
+    let mut state = MembershipState::new(MembershipConfig {
         rank: 1,
         world_size: 4,
         contact,
@@ -22,7 +22,7 @@ fn seated(embedded: bool) -> MembershipState {
         coordinator,
         heartbeat_timeout: Timeout::explicit(ms(10_000)),
         application: None,
-        patience: ms(1000),
+        startup_timeout: ms(1000),
         names: MemberNames::RANKS,
     });
     state.join(ms(1000), ms(0));

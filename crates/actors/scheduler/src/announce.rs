@@ -2,7 +2,7 @@
 
 use crate::scheduler::{Announcement, Scheduler};
 use actix::prelude::*;
-use allrail_engine::{ChannelId, LinkState, Way};
+use allrail_engine::{ChannelId, LinkInfo, LinkState};
 use std::time::{Duration, Instant};
 use tracing::{Span, info_span};
 
@@ -16,20 +16,20 @@ impl Scheduler {
     pub(crate) fn lose_rail(
         &mut self,
         channel: ChannelId,
-        way: Way,
+        info: LinkInfo,
         cause: &str,
         may_have_left: bool,
         context: &mut Context<Self>,
     ) -> Span {
         let me = self.wiring.me;
         let (peer, _) = self.plane.engine().ends_of(channel);
-        if way.relay.is_some() || !self.plane.losses.lock()[way.rail].peers.insert(peer) {
+        if info.relay.is_some() || !self.plane.losses.lock()[info.rail].peers.insert(peer) {
             return Span::none();
         }
-        let rail = self.plane.rail_names[way.rail].clone();
+        let rail = self.plane.rail_names[info.rail].clone();
         let names = &self.plane.names;
         let line = format!("{} lost rail {rail} to {}: {cause}", names.one(me), names.one(peer));
-        let lost = Some(way.rail);
+        let lost = Some(info.rail);
         let since = Instant::now();
         self.hold(Announcement { channel, line, lost, may_have_left, since }, context);
         info_span!(
@@ -42,11 +42,16 @@ impl Scheduler {
     }
 
     /// Says that a link's rail is back, if it was said to be lost.
-    pub(crate) fn welcome(&mut self, channel: ChannelId, way: Way, context: &mut Context<Self>) {
+    pub(crate) fn welcome(
+        &mut self,
+        channel: ChannelId,
+        info: LinkInfo,
+        context: &mut Context<Self>,
+    ) {
         let me = self.wiring.me;
         let (peer, _) = self.plane.engine().ends_of(channel);
-        if way.relay.is_none() && self.plane.losses.lock()[way.rail].peers.remove(&peer) {
-            let rail = &self.plane.rail_names[way.rail];
+        if info.relay.is_none() && self.plane.losses.lock()[info.rail].peers.remove(&peer) {
+            let rail = &self.plane.rail_names[info.rail];
             let names = &self.plane.names;
             let line = format!("{} has rail {rail} to {} back", names.one(me), names.one(peer));
             let since = Instant::now();
@@ -71,7 +76,7 @@ impl Scheduler {
         {
             let links = self.plane.links_of(*channel);
             let is_cut =
-                |links: &Vec<(Way, _)>| links.iter().all(|link| link.1 != LinkState::Working);
+                |links: &Vec<(LinkInfo, _)>| links.iter().all(|link| link.1 != LinkState::Working);
             let hold = match *may_have_left && links.as_ref().is_some_and(is_cut) {
                 true => self.plane.round_trip.stretch(LONGEST_HOLD),
                 false => HOLD,

@@ -4,7 +4,7 @@ use crate::Scheduler;
 use actix::prelude::*;
 use allrail_actor::{Report, SILENCE_WARNING};
 use allrail_dialler::PROBATION;
-use allrail_engine::{ChannelId, LinkState, Reason, Way};
+use allrail_engine::{ChannelId, FenceReason, LinkInfo, LinkState};
 use allrail_plane::PlaneEvent;
 use allrail_proto::LinkRequest;
 use allrail_rail::{Link, LinkId};
@@ -69,12 +69,17 @@ impl Scheduler {
         self.keep_linked(channel, request.lost_generation, context);
     }
 
-    pub(crate) fn on_fence(&mut self, link: LinkId, reason: Reason, context: &mut Context<Self>) {
+    pub(crate) fn on_fence(
+        &mut self,
+        link: LinkId,
+        reason: FenceReason,
+        context: &mut Context<Self>,
+    ) {
         let cause = match reason {
-            Reason::Silent => "it has fallen silent",
-            Reason::Left => "the peer has left it",
-            Reason::Replaced => "a newer one has replaced it",
-            Reason::Needless => "it is not needed",
+            FenceReason::Silent => "it has fallen silent",
+            FenceReason::Left => "the peer has left it",
+            FenceReason::Replaced => "a newer one has replaced it",
+            FenceReason::Needless => "it is not needed",
         };
         self.plane.cut(link, cause);
         self.progress(context);
@@ -83,7 +88,7 @@ impl Scheduler {
     pub(crate) fn on_down(
         &mut self,
         channel: ChannelId,
-        way: Way,
+        info: LinkInfo,
         in_use: bool,
         has_carried_data: bool,
         cause: &str,
@@ -92,54 +97,65 @@ impl Scheduler {
         let me = self.wiring.me;
         let (peer, _) = self.plane.engine().ends_of(channel);
         let Some(links) = self.plane.links_of(channel) else { return };
-        if way.lossless && in_use {
+        if info.lossless && in_use {
             // Nothing was kept for a replay. The peer had answered on it, so it did not give up an attempt.
             return self.report(self.plane.names.seen_lost(peer, cause, me));
         }
-        tracing::debug!(peer, ?way, cause, "link down");
+        tracing::debug!(peer, ?info, cause, "link down");
         let mut span = Span::none();
-        let is_replaced =
-            |(other, _): &(Way, _)| other.path == way.path && other.generation > way.generation;
+        let is_replaced = |(other, _): &(LinkInfo, _)| {
+            other.path == info.path && other.generation > info.generation
+        };
         if !links.iter().any(is_replaced) {
             let flaps = &self.histories.entry(channel).or_default().flaps;
-            flaps.borrow_mut().down(way.path, has_carried_data, Instant::now());
-            span = if in_use { self.lose_rail(channel, way, cause, true, context) } else { span };
+            flaps.borrow_mut().down(info.path, has_carried_data, Instant::now());
+            span = if in_use { self.lose_rail(channel, info, cause, true, context) } else { span };
         }
-        span.in_scope(|| self.keep_linked(channel, way.generation, context));
+        span.in_scope(|| self.keep_linked(channel, info.generation, context));
     }
 
     /// A link that is silent stays, unless another does better. So its rail is said to be lost only if the
     /// silence lasts.
-    pub(crate) fn on_silent(&mut self, channel: ChannelId, way: Way, context: &mut Context<Self>) {
-        tracing::debug!(channel, ?way, "link silent");
-        self.keep_linked(channel, way.generation, context);
+    pub(crate) fn on_silent(
+        &mut self,
+        channel: ChannelId,
+        info: LinkInfo,
+        context: &mut Context<Self>,
+    ) {
+        tracing::debug!(channel, ?info, "link silent");
+        self.keep_linked(channel, info.generation, context);
         let delay = match self.timeouts.is_some_and(|timeouts| timeouts.link.is_explicit) {
             true => Duration::ZERO,
             false => self.plane.round_trip.stretch(SILENCE_WARNING),
         };
         let check = context.run_later(delay, move |this, context| {
-            this.silences.remove(&(channel, way.path));
+            this.silences.remove(&(channel, info.path));
             let links = this.plane.links_of(channel).unwrap_or_default();
-            if links.contains(&(way, LinkState::Silent)) {
-                this.lose_rail(channel, way, "it has fallen silent", false, context);
+            if links.contains(&(info, LinkState::Silent)) {
+                this.lose_rail(channel, info, "it has fallen silent", false, context);
             }
         });
-        let earlier = self.silences.insert((channel, way.path), check);
+        let earlier = self.silences.insert((channel, info.path), check);
         earlier.into_iter().for_each(|check| _ = context.cancel_future(check));
     }
 
     /// A link has begun to work, or works again.
-    pub(crate) fn on_up(&mut self, channel: ChannelId, way: Way, context: &mut Context<Self>) {
-        tracing::debug!(channel, ?way, "link up");
+    pub(crate) fn on_up(
+        &mut self,
+        channel: ChannelId,
+        info: LinkInfo,
+        context: &mut Context<Self>,
+    ) {
+        tracing::debug!(channel, ?info, "link up");
         let history = self.histories.entry(channel).or_default();
         history.changed.notify_one();
-        if history.flaps.borrow_mut().up(way.path, Instant::now()) {
-            return self.welcome(channel, way, context);
+        if history.flaps.borrow_mut().up(info.path, Instant::now()) {
+            return self.welcome(channel, info, context);
         }
         context.run_later(PROBATION, move |this, context| {
             let links = this.plane.links_of(channel).unwrap_or_default();
-            if links.contains(&(way, LinkState::Working)) {
-                this.welcome(channel, way, context);
+            if links.contains(&(info, LinkState::Working)) {
+                this.welcome(channel, info, context);
             }
         });
     }

@@ -24,12 +24,12 @@ impl Scheduler {
     fn on_event(&mut self, event: Event, context: &mut Context<Self>) {
         match event {
             Event::Link(LinkEvent::NeedLink(channel)) => self.keep_linked(channel, 0, context),
-            Event::Link(LinkEvent::LinkUp(channel, way)) => self.on_up(channel, way, context),
-            Event::Link(LinkEvent::LinkSilent(channel, way)) => {
-                self.on_silent(channel, way, context)
+            Event::Link(LinkEvent::LinkUp(channel, info)) => self.on_up(channel, info, context),
+            Event::Link(LinkEvent::LinkSilent(channel, info)) => {
+                self.on_silent(channel, info, context)
             }
-            Event::Link(LinkEvent::LinkDown { channel, way, in_use, has_carried_data, cause }) => {
-                self.on_down(channel, way, in_use, has_carried_data, &cause, context)
+            Event::Link(LinkEvent::LinkDown { channel, info, in_use, has_carried_data, cause }) => {
+                self.on_down(channel, info, in_use, has_carried_data, &cause, context)
             }
             Event::Link(LinkEvent::Fence(link, reason)) => self.on_fence(link, reason, context),
             Event::Link(LinkEvent::NoPath(channel)) => self.on_no_path(channel),

@@ -198,9 +198,9 @@ impl Handler<Connect> for Scheduler {
                     tokio::time::sleep(pause).await;
                     waited += pause;
                 };
-                for (way, _) in links {
+                for (info, _) in links {
                     let name =
-                        if way.relay.is_some() { "relays" } else { &plane.rail_names[way.rail] };
+                        if info.relay.is_some() { "relays" } else { &plane.rail_names[info.rail] };
                     *counts.entry(name.to_owned()).or_default() += 1;
                 }
             }

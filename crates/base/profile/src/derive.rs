@@ -8,7 +8,7 @@ use std::ops::RangeInclusive;
 
 /// What the probe found.
 #[derive(Clone, Debug)]
-pub struct Findings {
+pub struct ProbeResults {
     /// The job's transport.
     pub transport: Transport,
     /// By rank, the names of its rails.
@@ -21,7 +21,7 @@ pub struct Findings {
     pub samples: Vec<Sample>,
 }
 
-impl Findings {
+impl ProbeResults {
     /// Derives the profile with exactly specified arithmetic only, so all ranks get the same one.
     pub fn derive(&self) -> Profile {
         let pairs = Pairs::new(self.hosts.len(), &self.samples);

@@ -10,9 +10,9 @@ mod stored;
 mod tests;
 mod write;
 
-pub use derive::Findings;
+pub use derive::ProbeResults;
 pub use pairs::Sample;
-pub use stored::Stored;
+pub use stored::ProfileFile;
 
 use allrail_settings::Transport;
 use allrail_types::{Error, ErrorKind, Rank, Result, mix};

@@ -2,7 +2,7 @@
 
 use crate::stored::error_at;
 use crate::{BANDWIDTH_MBIT, LATENCY_US, MAX_BYTES, VERSION};
-use crate::{Measurement, Profile, Speed, Stored, is_same_rail};
+use crate::{Measurement, Profile, ProfileFile, Speed, is_same_rail};
 use allrail_types::{Error, MAX_WORLD_SIZE, Rank, Ranks, Result};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
@@ -59,7 +59,7 @@ struct Pair {
     bandwidth_mbit: Spanned<f64>,
 }
 
-impl Stored {
+impl ProfileFile {
     /// Reads the contents of `file`, which is only named in errors.
     pub fn read(file: &str, bytes: &[u8]) -> Result<Self> {
         if bytes.len() > MAX_BYTES {
@@ -105,7 +105,7 @@ impl Source<'_> {
         })
     }
 
-    fn check(&self, document: &Document) -> Result<Stored> {
+    fn check(&self, document: &Document) -> Result<ProfileFile> {
         let Document { transport, world_size, ring, groups, rails, .. } = document;
         let size = match *world_size.get_ref() {
             size if (1..=MAX_WORLD_SIZE.into()).contains(&size) => size as usize,
@@ -134,7 +134,7 @@ impl Source<'_> {
             across: document.across.as_ref().map(model).transpose()?,
             measurements: pairs.map(|pair| self.measurement(pair, size)).collect::<Result<_>>()?,
         };
-        Ok(Stored {
+        Ok(ProfileFile {
             profile,
             file: self.file.to_owned(),
             transport_line: self.line(transport.span().start),

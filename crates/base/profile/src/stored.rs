@@ -7,7 +7,7 @@ use std::fmt::Display;
 
 /// A profile read from a file, with the line numbers to cite if it does not fit a job.
 #[derive(Debug)]
-pub struct Stored {
+pub struct ProfileFile {
     /// What the file says.
     pub profile: Profile,
     pub(crate) file: String,
@@ -21,7 +21,7 @@ pub(crate) fn error_at(file: &str, line: usize, what: impl Display) -> Error {
     Error::invalid(format!("profile {file}, line {line}: {what}"))
 }
 
-impl Stored {
+impl ProfileFile {
     /// Refuses a job with another transport.
     pub fn check_transport(&self, transport: Transport) -> Result<()> {
         let made = self.profile.transport;

@@ -71,7 +71,7 @@ impl Config {
             .map(|time| check_timeout("ALLRAIL_STALL_WARNING", time))
             .transpose()?;
         config.records.take_if(|path| path.as_os_str().is_empty());
-        config.cabling()?;
+        config.rail_settings()?;
         config.metrics_address()?;
         Ok(config)
     }

@@ -11,7 +11,7 @@ mod values;
 pub use config::{LONGEST_TIMEOUT, check_timeout};
 pub use launcher::is_launched;
 pub use parse::{Bytes, DEFAULT_PORT, Environment, parse_address, parse_size};
-pub use rails::{CONTROL, Cabling, PerRail, Place, Selector};
+pub use rails::{CONTROL, PartialAddress, PerRail, RailSettings, Selector};
 pub use values::{Progress, RailThreads, Shape, Transport};
 
 use allrail_types::{Error, Result, Timeout};

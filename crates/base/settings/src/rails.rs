@@ -41,7 +41,7 @@ impl Selector {
 
 /// An address, a port or both.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Place {
+pub struct PartialAddress {
     /// The address.
     pub ip: Option<IpAddr>,
     /// The port.
@@ -69,18 +69,18 @@ impl<T: Copy> PerRail<T> {
     }
 }
 
-impl PerRail<Place> {
+impl PerRail<PartialAddress> {
     /// The address and port for gRPC.
-    pub fn control(&self) -> Place {
+    pub fn control(&self) -> PartialAddress {
         let own = self.of(CONTROL).unwrap_or_default();
         let shared = self.shared.unwrap_or_default();
-        Place { ip: own.ip.or(shared.ip), port: own.port.or(shared.port) }
+        PartialAddress { ip: own.ip.or(shared.ip), port: own.port.or(shared.port) }
     }
 }
 
 /// The parsed settings about rails.
 #[derive(Clone, Debug)]
-pub struct Cabling {
+pub struct RailSettings {
     /// The rails to use, best first. Empty for all.
     pub include: Vec<Selector>,
     /// The rails not to use.
@@ -88,9 +88,9 @@ pub struct Cabling {
     /// How many connections each rail has to a peer.
     pub connections: PerRail<u32>,
     /// Where each rail listens.
-    pub listen: PerRail<Place>,
+    pub listen: PerRail<PartialAddress>,
     /// The address that peers are given for each rail.
-    pub advertise: PerRail<Place>,
+    pub advertise: PerRail<PartialAddress>,
     /// The GID of each RDMA rail.
     pub gids: PerRail<u8>,
 }
@@ -102,7 +102,7 @@ impl crate::Config {
             return Ok(None);
         };
         let has_port = text.parse::<IpAddr>().is_err();
-        let Place { ip, port } = place(text)
+        let PartialAddress { ip, port } = place(text)
             .ok()
             .filter(|_| has_port)
             .ok_or_else(|| refusal("ALLRAIL_METRICS", text, "expected :port or address:port"))?;
@@ -110,7 +110,7 @@ impl crate::Config {
     }
 
     /// Reads the settings about rails.
-    pub fn cabling(&self) -> Result<Cabling> {
+    pub fn rail_settings(&self) -> Result<RailSettings> {
         let mut include = Vec::new();
         let mut exclude = Vec::new();
         // As in NCCL, a leading `^` excludes the whole list.
@@ -124,7 +124,7 @@ impl crate::Config {
                 include.push(selector)
             }
         }
-        Ok(Cabling {
+        Ok(RailSettings {
             include,
             exclude,
             connections: per_rail("ALLRAIL_CONNECTIONS", &self.connections, connections)?,
@@ -200,12 +200,12 @@ fn connections(text: &str) -> Result<u32, String> {
     count.ok_or_else(|| format!("expected a number from 1 to {MAX_CONNECTIONS}"))
 }
 
-fn place(text: &str) -> Result<Place, String> {
+fn place(text: &str) -> Result<PartialAddress, String> {
     let both = text.parse::<SocketAddr>().ok().map(|both| (Some(both.ip()), Some(both.port())));
     let ip = || Option::<IpAddr>::parse(text).ok().map(|ip| (ip, None));
     let port =
         || text.strip_prefix(':').unwrap_or(text).parse().ok().map(|port| (None, Some(port)));
     let (ip, port) =
         both.or_else(ip).or_else(port).ok_or("expected an IP address, a :port or both")?;
-    Ok(Place { ip, port: port.filter(|&port| port != 0) })
+    Ok(PartialAddress { ip, port: port.filter(|&port| port != 0) })
 }

@@ -8,7 +8,7 @@ use allrail::{Error, Settings};
 use allrail_actor::ActorThread;
 use allrail_coordinator::Options;
 use allrail_grpc::Access;
-use allrail_settings::{Config, Place};
+use allrail_settings::{Config, PartialAddress};
 use allrail_wire::Token;
 use pyo3::prelude::*;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -18,10 +18,13 @@ fn config() -> allrail::Result<Config> {
 }
 
 /// Where the environment has gRPC listen, and what it has peers dial.
-fn control_places() -> allrail::Result<[Place; 2]> {
-    let cabling = config()?.cabling()?;
-    let given = |place: Place| Place { ip: place.ip.filter(|ip| !ip.is_unspecified()), ..place };
-    Ok([cabling.listen.control(), cabling.advertise.control()].map(given))
+fn control_places() -> allrail::Result<[PartialAddress; 2]> {
+    let rail_settings = config()?.rail_settings()?;
+    let given = |place: PartialAddress| PartialAddress {
+        ip: place.ip.filter(|ip| !ip.is_unspecified()),
+        ..place
+    };
+    Ok([rail_settings.listen.control(), rail_settings.advertise.control()].map(given))
 }
 
 /// The address at which the environment has peers reach gRPC, if it fixes one.
@@ -62,7 +65,7 @@ impl Coordinator {
             IpAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
         });
         // A port that has to be published must be known, so it follows gRPC's and the rails'.
-        let after_rails = |place: Place| place.port.and_then(|port| port.checked_add(2));
+        let after_rails = |place: PartialAddress| place.port.and_then(|port| port.checked_add(2));
         let is_published = advertise.ip.is_some() || advertise.port.is_some();
         let bound =
             SocketAddr::new(bound, after_rails(listen).filter(|_| is_published).unwrap_or(0));
@@ -72,7 +75,7 @@ impl Coordinator {
             let cannot_listen = |cause| Error::system(format_args!("listen on {bound}"), cause);
             let listener = allrail_grpc::listen(bound).map_err(cannot_listen)?;
             let port = listener.local_addr().map_err(cannot_listen)?.port();
-            let local = listen.ip.map_or_else(|| allrail_net::source_for(ip), Ok);
+            let local = listen.ip.map_or_else(|| allrail_devices::source_for(ip), Ok);
             let local = SocketAddr::new(local.map_err(cannot_listen)?, port);
             let options =
                 Options { access, world_size: None, embedded: None, state: None, log: |_| {} };

@@ -70,7 +70,7 @@ impl Acceptor {
 
     async fn admit(&mut self) -> io::Result<(TcpStream, Arc<Unproven>)> {
         let (stream, _) = self.listener.accept().await?;
-        allrail_net::keep_from_children(&stream);
+        allrail_fork::keep_from_children(&stream);
         allrail_net::tune_for_control(&stream, SILENCE_LIMIT)?;
         self.make_room().await;
         let unproven = Arc::new(Unproven(Mutex::new(Some(SockRef::from(&stream).try_clone()?))));

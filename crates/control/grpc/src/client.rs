@@ -79,7 +79,7 @@ pub(crate) async fn dial(
     proved: impl Fn(IpAddr) -> bool,
 ) -> io::Result<Stream> {
     let (&first, others) = addresses.split_first().ok_or(io::ErrorKind::AddrNotAvailable)?;
-    let near = allrail_net::nearby(others);
+    let near = allrail_devices::nearby(others);
     let others = others.iter().copied().filter(|other| near.contains(other) || proved(other.ip()));
     let stream = allrail_net::dial_first(first, others.collect()).await?;
     let recovery_time = allrail_net::health(&stream)?.recovery_time;

@@ -1,6 +1,6 @@
 //! Listening and dialling.
 
-use crate::keep_from_children;
+use allrail_fork::keep_from_children;
 use socket2::{Domain, SockRef, Socket, TcpKeepalive, Type};
 use std::io;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr, TcpListener};

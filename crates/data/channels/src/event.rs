@@ -1,7 +1,7 @@
 //! Events about links, which the engine must act on.
 
 use crate::ids::ChannelId;
-use crate::link::Way;
+use crate::link::LinkInfo;
 use allrail_rail::LinkId;
 
 /// A change in a link, or a need for one.
@@ -10,15 +10,15 @@ pub enum LinkEvent {
     /// Frames wait for this channel to get a link.
     NeedLink(ChannelId),
     /// A link of this channel works, for the first time or after it was silent.
-    LinkUp(ChannelId, Way),
+    LinkUp(ChannelId, LinkInfo),
     /// A link of this channel is silent. Another link should be dialled while this one stays open.
-    LinkSilent(ChannelId, Way),
+    LinkSilent(ChannelId, LinkInfo),
     /// A link is gone. Its frames are replayed on another link.
     LinkDown {
         /// Its channel.
         channel: ChannelId,
         /// The link's rail and path.
-        way: Way,
+        info: LinkInfo,
         /// Whether the link was carrying frames.
         in_use: bool,
         /// Whether the link has been seen to deliver long frames.
@@ -27,14 +27,14 @@ pub enum LinkEvent {
         cause: String,
     },
     /// Fence this link, if it still exists, and then report it down.
-    Fence(LinkId, Reason),
+    Fence(LinkId, FenceReason),
     /// Frames have waited too long for this channel to get a link that works.
     NoPath(ChannelId),
 }
 
 /// Why a link is to be fenced.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reason {
+pub enum FenceReason {
     /// The link is silent, and another link to that peer works.
     Silent,
     /// The peer has stopped using the link.

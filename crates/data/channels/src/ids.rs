@@ -11,7 +11,7 @@ pub type CallId = u32;
 
 /// Identifies the call whose buffer a zero-copy frame refers to, so that the buffer can be given back.
 #[derive(Clone, Copy, Debug)]
-pub struct Lender {
+pub struct BufferOwner {
     /// The call.
     pub call: CallId,
     /// Which part of the call. Only the engine interprets this.

@@ -8,7 +8,7 @@ mod arrivals;
 mod estimator;
 mod event;
 mod ids;
-mod landings;
+mod incoming_payloads;
 mod limits;
 mod link;
 mod links;
@@ -19,10 +19,10 @@ mod pool;
 mod relay;
 mod watchdog;
 
-pub use event::{LinkEvent, Reason};
-pub use ids::{CallId, ChannelId, Lender};
+pub use event::{FenceReason, LinkEvent};
+pub use ids::{BufferOwner, CallId, ChannelId};
 pub use limits::{Limits, MAX_REQUESTS_TO_SEND, cost};
-pub use link::{Landing, LinkState, Way};
+pub use link::{IncomingPayload, LinkInfo, LinkState};
 pub use links::LostLink;
 pub use log::{Replay, Source};
 pub use monitor::LinkTimeouts;
@@ -127,7 +127,7 @@ impl Channels {
         for id in this.all().skip(me as usize).step_by(members as usize) {
             this.channels[id as usize] =
                 Channel { is_loopback: true, opened: true, ..Channel::default() };
-            this.link_up(id, Way { rail: rails, lossless: true, ..Way::default() });
+            this.link_up(id, LinkInfo { rail: rails, lossless: true, ..LinkInfo::default() });
         }
         this
     }
@@ -194,14 +194,14 @@ impl Channels {
 
     /// Copies `bytes` into a buffer from the pool, to be sent as a payload.
     #[inline]
-    pub fn keep(&mut self, bytes: &[u8]) -> Source {
-        self.memory.keep(bytes)
+    pub fn copy_payload(&mut self, bytes: &[u8]) -> Source {
+        self.memory.copy_payload(bytes)
     }
 
     /// The next call buffer that no frame refers to any more, and whether its transfer completed. A
     /// transfer is incomplete if its link went down while the payload was being received.
     #[inline]
-    pub fn next_returned(&mut self) -> Option<(Lender, bool)> {
+    pub fn next_returned(&mut self) -> Option<(BufferOwner, bool)> {
         self.memory.returned.pop_front()
     }
 
@@ -278,8 +278,8 @@ impl Channels {
     /// Updates a link's state for a frame that has fully arrived on it. Returns the link's channel
     /// and rail.
     #[inline]
-    pub fn hear(&mut self, id: LinkId, header: &Header) -> (ChannelId, usize) {
-        let rail = self.link(id).way.rail;
+    pub fn on_frame(&mut self, id: LinkId, header: &Header) -> (ChannelId, usize) {
+        let rail = self.link(id).info.rail;
         self.totals[rail][1] += u64::from(header.len);
         let link = self.link(id);
         let peer = link.channel;
@@ -385,7 +385,7 @@ impl Channels {
             let peer = self.opened[index].channel;
             let channel = &self.channels[peer as usize];
             // A lossless link keeps no copies that an acknowledgement could free.
-            let lossy = |&key: &u32| !self.links[key as usize].way.lossless;
+            let lossy = |&key: &u32| !self.links[key as usize].info.lossless;
             if channel.arrivals.has_unreported() && channel.links.iter().any(lossy) {
                 self.schedule_ack(peer, AckDue::Piggyback);
             }

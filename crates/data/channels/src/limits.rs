@@ -23,18 +23,18 @@ pub struct Limits {
     /// How much freed memory is kept for reuse.
     pub pool_bytes: usize,
     /// The size of the inbox, which holds messages for which no receive has been posted.
-    pub hold_bytes: usize,
+    pub inbox_bytes: usize,
 }
 
 impl Limits {
     /// Divides `budget_bytes` in a job of `members`.
-    pub fn new(budget_bytes: usize, hold_bytes: usize, members: u32) -> Self {
+    pub fn new(budget_bytes: usize, inbox_bytes: usize, members: u32) -> Self {
         let share = budget_bytes as u64 / 2 / u64::from(members.saturating_sub(1).max(1));
         Self {
             window_bytes: share.min(8 << 20),
             replay_bytes: budget_bytes / 4,
             pool_bytes: budget_bytes / 4,
-            hold_bytes,
+            inbox_bytes,
         }
     }
 }

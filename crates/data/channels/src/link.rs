@@ -1,7 +1,7 @@
 //! One of a channel's links.
 
 use crate::estimator::RateEstimator;
-use crate::ids::{ChannelId, Lender};
+use crate::ids::{BufferOwner, ChannelId};
 use crate::limits::{LINK_WINDOW_BYTES, RELAY_WINDOW_BYTES};
 use crate::pool::Buffer;
 use crate::watchdog::Watchdog;
@@ -17,7 +17,7 @@ const LEAST_UNSENT_BYTES: u64 = 128 << 10;
 
 /// A link's rail, path and other fixed properties.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Way {
+pub struct LinkInfo {
     /// The number of its rail.
     pub rail: usize,
     /// Which of its channel's paths the link takes. A newer link on that path replaces it.
@@ -57,11 +57,11 @@ pub enum AckDue {
 }
 
 /// Where a rail is writing a payload that has not fully arrived.
-pub enum Landing {
+pub enum IncomingPayload {
     /// Straight into a call's buffer.
     Direct {
         /// The call that owns the buffer.
-        lender: Lender,
+        owner: BufferOwner,
         /// The frame's number.
         number: u32,
         /// A replayed copy of the frame that came on another link. It waits until this link is fenced.
@@ -74,11 +74,11 @@ pub enum Landing {
 pub struct Link {
     pub id: LinkId,
     pub channel: ChannelId,
-    pub way: Way,
+    pub info: LinkInfo,
     /// Whether the peer has answered on this link. It carries no data before that.
     pub confirmed: bool,
     /// The payloads that the rail is still receiving, oldest first.
-    pub landings: VecDeque<Landing>,
+    pub incoming_payloads: VecDeque<IncomingPayload>,
     /// How many frames other than acknowledgements have arrived. Wraps.
     pub seen: u32,
     pub ack_due: AckDue,
@@ -95,13 +95,13 @@ pub struct Link {
 }
 
 impl Link {
-    pub fn new(id: LinkId, channel: ChannelId, way: Way) -> Self {
+    pub fn new(id: LinkId, channel: ChannelId, info: LinkInfo) -> Self {
         Self {
             id,
             channel,
-            way,
+            info,
             confirmed: false,
-            landings: VecDeque::new(),
+            incoming_payloads: VecDeque::new(),
             seen: 0,
             ack_due: AckDue::Nothing,
             ack_in_rail: false,
@@ -124,7 +124,7 @@ impl Link {
     /// The most bytes in flight, if the link is striped or relayed.
     #[inline]
     pub fn window(&self) -> u64 {
-        let most = if self.way.relay.is_some() { RELAY_WINDOW_BYTES } else { LINK_WINDOW_BYTES };
+        let most = if self.info.relay.is_some() { RELAY_WINDOW_BYTES } else { LINK_WINDOW_BYTES };
         self.estimator.window().min(most)
     }
 
@@ -138,11 +138,10 @@ impl Link {
         self.ack_due = self.ack_due.max(ack_due);
     }
 
-    /// The index of frame number `frame` in `landings`, if it goes straight into a call's buffer.
+    /// The index of frame number `frame` in `incoming_payloads`, if it goes straight into a call's buffer.
     #[inline]
     pub fn landing_of(&self, frame: u32) -> Option<usize> {
-        let is_it =
-            |landing: &_| matches!(landing, Landing::Direct { number, .. } if *number == frame);
-        self.landings.iter().position(is_it)
+        let is_it = |incoming: &_| matches!(incoming, IncomingPayload::Direct { number, .. } if *number == frame);
+        self.incoming_payloads.iter().position(is_it)
     }
 }

@@ -1,7 +1,9 @@
 //! Adds, ranks and removes a channel's links.
 
-use crate::link::{AckDue, Link, Way};
-use crate::{ChannelId, Channels, Landing, LinkEvent, LinkIds, LinkState, Reason, WatchState};
+use crate::link::{AckDue, Link, LinkInfo};
+use crate::{
+    ChannelId, Channels, FenceReason, IncomingPayload, LinkEvent, LinkIds, LinkState, WatchState,
+};
 use allrail_rail::LinkId;
 use allrail_types::Member;
 
@@ -13,13 +15,13 @@ pub struct LostLink {
     /// Its channel.
     pub channel: ChannelId,
     /// The link's rail and path.
-    pub way: Way,
+    pub info: LinkInfo,
     /// Whether the link was carrying frames.
     pub in_use: bool,
     /// Whether the link has been seen to deliver long frames.
     pub has_carried_data: bool,
     /// The payloads that had not fully arrived.
-    pub landings: Vec<Landing>,
+    pub incoming_payloads: Vec<IncomingPayload>,
 }
 
 impl Channels {
@@ -31,12 +33,12 @@ impl Channels {
 
     /// Every link to another member, with its channel and its rail.
     pub fn all_links(&self) -> impl Iterator<Item = (LinkId, ChannelId, usize)> {
-        self.links().map(|link| (link.id, link.channel, link.way.rail))
+        self.links().map(|link| (link.id, link.channel, link.info.rail))
     }
 
     /// A channel's links and their states, best first.
-    pub fn links_of(&self, peer: ChannelId) -> impl Iterator<Item = (LinkId, Way, LinkState)> {
-        self.links_in(peer).map(|link| (link.id, link.way, link.state()))
+    pub fn links_of(&self, peer: ChannelId) -> impl Iterator<Item = (LinkId, LinkInfo, LinkState)> {
+        self.links_in(peer).map(|link| (link.id, link.info, link.state()))
     }
 
     /// The channel of a link that is still there.
@@ -47,12 +49,12 @@ impl Channels {
 
     /// The rail of a link, unless that link is gone.
     pub fn rail_of(&mut self, id: LinkId) -> Option<usize> {
-        self.has_link(id).then(|| self.link(id).way.rail)
+        self.has_link(id).then(|| self.link(id).info.rail)
     }
 
     /// Notes that part of a frame has arrived on a link, which shows that the link works.
     #[inline]
-    pub fn hear_part(&mut self, id: LinkId) {
+    pub fn on_partial_frame(&mut self, id: LinkId) {
         self.link(id).watchdog.heard = true;
     }
 
@@ -89,11 +91,12 @@ impl Channels {
     }
 
     /// Adds a link to a channel, and returns its id.
-    pub fn link_up(&mut self, peer: ChannelId, way: Way) -> LinkId {
+    pub fn link_up(&mut self, peer: ChannelId, info: LinkInfo) -> LinkId {
         self.open(peer);
         let id = self.ids.next(self.links.vacant_key());
-        let mut link = Link::new(id, peer, way);
-        if let Some(older) = self.links_in(peer).filter(|other| other.way.path == way.path).last() {
+        let mut link = Link::new(id, peer, info);
+        if let Some(older) = self.links_in(peer).filter(|other| other.info.path == info.path).last()
+        {
             link.watchdog = older.watchdog.successor();
         }
         link.confirmed = self.channels[peer as usize].is_loopback;
@@ -103,22 +106,22 @@ impl Channels {
         // The peer may already use a link that is unconfirmed here, so close one only if there are
         // too many.
         let opening =
-            self.links_in(peer).filter(|other| other.way.path == way.path && !other.confirmed);
-        let oldest = opening.clone().min_by_key(|other| other.way.generation);
+            self.links_in(peer).filter(|other| other.info.path == info.path && !other.confirmed);
+        let oldest = opening.clone().min_by_key(|other| other.info.generation);
         let surplus = oldest.filter(|_| opening.count() >= MAX_OPENING).map(|oldest| oldest.id);
-        self.events.extend(surplus.map(|id| LinkEvent::Fence(id, Reason::Replaced)));
+        self.events.extend(surplus.map(|id| LinkEvent::Fence(id, FenceReason::Replaced)));
         let key = self.links.insert(link);
         self.channels[peer as usize].links.push(key as u32);
         self.sort_links(peer);
         id
     }
 
-    /// Asks to fence the older links on the same path as `way`.
-    pub(super) fn replace_older(&mut self, peer: ChannelId, way: Way) {
+    /// Asks to fence the older links on the same path as `info`.
+    pub(super) fn replace_older(&mut self, peer: ChannelId, info: LinkInfo) {
         for &key in &self.channels[peer as usize].links {
             let link = &self.links[key as usize];
-            if link.way.path == way.path && link.way.generation < way.generation {
-                self.events.push_back(LinkEvent::Fence(link.id, Reason::Replaced));
+            if link.info.path == info.path && link.info.generation < info.generation {
+                self.events.push_back(LinkEvent::Fence(link.id, FenceReason::Replaced));
             }
         }
     }
@@ -133,19 +136,19 @@ impl Channels {
         channel.links.remove(position);
         channel.is_stalled |= in_use;
         channel.log.requeue(id, &mut self.memory);
-        for landing in &link.landings {
-            if let Landing::Direct { lender, .. } = landing {
-                self.memory.returned.push_back((*lender, false));
+        for incoming in &link.incoming_payloads {
+            if let IncomingPayload::Direct { owner, .. } = incoming {
+                self.memory.returned.push_back((*owner, false));
             }
         }
         self.sort_links(link.channel);
         self.schedule_ack(link.channel, AckDue::Piggyback);
         LostLink {
             channel: link.channel,
-            way: link.way,
+            info: link.info,
             in_use,
             has_carried_data: link.estimator.has_carried_data(),
-            landings: link.landings.into(),
+            incoming_payloads: link.incoming_payloads.into(),
         }
     }
 
@@ -160,12 +163,12 @@ impl Channels {
         let channel = &mut self.channels[peer as usize];
         let links = &mut self.links;
         channel.links.sort_by_key(|&key| {
-            let Link { confirmed, way, .. } = links[key as usize];
-            (!confirmed, way.tier, self.preference[way.rail], way.path)
+            let Link { confirmed, info, .. } = links[key as usize];
+            (!confirmed, info.tier, self.preference[info.rail], info.path)
         });
         let best = channel.links.first().map(|&key| &links[key as usize]);
-        let tier = best.filter(|link| link.confirmed).map(|link| link.way.tier);
-        let in_use = |link: &Link| link.confirmed && Some(link.way.tier) == tier;
+        let tier = best.filter(|link| link.confirmed).map(|link| link.info.tier);
+        let in_use = |link: &Link| link.confirmed && Some(link.info.tier) == tier;
         channel.usable = channel.links.iter().filter(|&&key| in_use(&links[key as usize])).count();
         for &key in &channel.links {
             let link = &mut links[key as usize];
@@ -199,7 +202,7 @@ mod tests {
     fn a_link_that_has_yet_to_answer_outlasts_a_newer_one_unless_there_are_many() {
         let mut channels = Channels::new(1, 2, 1, Default::default);
         let mut open = |generation| {
-            let id = channels.link_up(0, Way { generation, ..Way::default() });
+            let id = channels.link_up(0, LinkInfo { generation, ..LinkInfo::default() });
             let fenced = channels.events.drain(..).find_map(|event| match event {
                 LinkEvent::Fence(id, _) => Some(id),
                 _ => None,

@@ -1,7 +1,7 @@
 //! A channel's sending side: the frames that are still to be sent, or may have to be replayed.
 
 use crate::arrivals::MAX_REORDER;
-use crate::ids::{CallId, Lender};
+use crate::ids::{BufferOwner, CallId};
 use crate::pool::{Buffer, Pool, capacity};
 use allrail_rail::{LinkId, Span, Transfer};
 use allrail_wire::{Header, widen};
@@ -16,7 +16,7 @@ pub enum Source {
         /// The piece's bytes.
         span: Span,
         /// The call that owns the buffer.
-        lender: Lender,
+        owner: BufferOwner,
         /// What a replay would read.
         replay: Replay,
     },
@@ -31,13 +31,13 @@ pub struct SendMemory {
     /// The bytes that replay copies may still take.
     pub replay_bytes: isize,
     /// The call buffers that no frame refers to any more, and whether their transfers completed.
-    pub returned: VecDeque<(Lender, bool)>,
+    pub returned: VecDeque<(BufferOwner, bool)>,
 }
 
 impl SendMemory {
     /// Copies `bytes` into a buffer from the pool, and counts it against `replay_bytes`.
     #[inline]
-    pub fn keep(&mut self, bytes: &[u8]) -> Source {
+    pub fn copy_payload(&mut self, bytes: &[u8]) -> Source {
         self.replay_bytes -= capacity(bytes.len()) as isize;
         Source::Copy(self.pool.copy(bytes))
     }
@@ -47,7 +47,7 @@ impl SendMemory {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Replay {
     /// The call's buffer, which the call gets back when the piece is acknowledged.
-    Loan,
+    ZeroCopy,
     /// A copy, so that the call gets its buffer back as soon as the piece is sent.
     Copy,
     /// A copy if there is room for one once the piece is sent, and otherwise the call's buffer.
@@ -70,7 +70,7 @@ impl Entry {
     fn release(&mut self, memory: &mut SendMemory) {
         match std::mem::replace(&mut self.source, Source::None) {
             Source::None => {}
-            Source::Piece { lender, .. } => memory.returned.push_back((lender, true)),
+            Source::Piece { owner, .. } => memory.returned.push_back((owner, true)),
             Source::Copy(buffer) => {
                 memory.replay_bytes += capacity(buffer.span().len()) as isize;
                 memory.pool.give(buffer);
@@ -85,7 +85,7 @@ impl Entry {
             && (replay == Replay::Copy || (replay == Replay::CopyIfRoom && memory.replay_bytes > 0))
         {
             // SAFETY: the call keeps the piece valid and unchanged until `release`.
-            let copy = memory.keep(unsafe { span.bytes() });
+            let copy = memory.copy_payload(unsafe { span.bytes() });
             self.release(memory);
             self.source = copy;
         }
@@ -168,10 +168,10 @@ impl SendLog {
         match &mut entry.source {
             Source::None => {}
             Source::Copy(buffer) => transfer.memory = buffer.span(),
-            Source::Piece { span, replay, lender } => {
-                call = Some(lender.call);
+            Source::Piece { span, replay, owner } => {
+                call = Some(owner.call);
                 if *replay == Replay::Copy && memory.replay_bytes <= 0 {
-                    *replay = Replay::Loan;
+                    *replay = Replay::ZeroCopy;
                 }
                 if *replay != Replay::Copy && !lossless {
                     transfer.header.flags |= Header::ACK_NOW;
@@ -250,9 +250,7 @@ impl SendLog {
     pub fn withdraw(&mut self, call: CallId, memory: &mut SendMemory) {
         for entry in &mut self.entries {
             match &mut entry.source {
-                Source::Piece { lender, replay, .. } if lender.call == call => {
-                    *replay = Replay::Copy
-                }
+                Source::Piece { owner, replay, .. } if owner.call == call => *replay = Replay::Copy,
                 _ => continue,
             }
             if !entry.in_rail {

@@ -5,7 +5,7 @@
 
 use crate::link::{AckDue, Link, LinkState};
 use crate::watchdog::Observation;
-use crate::{ChannelId, Channels, LinkEvent, LinkIds, Reason};
+use crate::{ChannelId, Channels, FenceReason, LinkEvent, LinkIds};
 use allrail_rail::{Health, LinkId};
 use allrail_types::Timeout;
 use std::time::Duration;
@@ -32,7 +32,7 @@ impl Channels {
     /// The links whose health should be fetched from their rails before the next tick, each with its rail.
     pub fn links_to_check(&self) -> Vec<(usize, LinkId)> {
         let wanted = self.links.iter().filter(|(_, link)| link.watchdog.wants_health());
-        wanted.map(|(_, link)| (link.way.rail, link.id)).collect()
+        wanted.map(|(_, link)| (link.info.rail, link.id)).collect()
     }
 
     /// Records a link's health, as its rail reports it.
@@ -46,7 +46,7 @@ impl Channels {
     pub(crate) fn doubt(&mut self, peer: ChannelId, picks: impl Fn(&Link) -> bool) {
         for &key in &self.channels[peer as usize].links {
             let link = &mut self.links[key as usize];
-            if link.confirmed && !link.way.lossless && picks(link) {
+            if link.confirmed && !link.info.lossless && picks(link) {
                 link.watchdog.doubt();
                 link.schedule_ack(AckDue::Ping);
             }
@@ -57,7 +57,7 @@ impl Channels {
     /// Handles the peer's report that it cannot get through on its links up to this `generation`.
     /// Those links count as silent unless something arrives on them soon.
     pub fn doubt_up_to(&mut self, peer: ChannelId, generation: u64) {
-        self.doubt(peer, |link| link.way.generation <= generation);
+        self.doubt(peer, |link| link.info.generation <= generation);
     }
 
     /// Whether the channel has lost a link or has none that works, and nothing has got through since.
@@ -95,7 +95,7 @@ impl Channels {
         let mut has_recovered = false;
         for &key in &channel.links {
             let link = &mut self.links[key as usize];
-            if link.way.lossless {
+            if link.info.lossless {
                 continue;
             }
             let has_delivered = link.estimator.has_delivered_since_asked();
@@ -106,11 +106,11 @@ impl Channels {
                 is_watched: watches_all || !link.confirmed || link.estimator.backlog > 0,
                 is_stuck: link.estimator.backlog > 0 && !has_delivered,
                 is_ping_unsent: link.ack_due == AckDue::Ping && !link.ack_in_rail,
-                is_relayed: link.way.relay.is_some(),
+                is_relayed: link.info.relay.is_some(),
                 is_alone,
             };
             // A relay passes on only whole frames, so the sender cannot see this progress.
-            let is_landing = link.watchdog.heard && !link.landings.is_empty();
+            let is_landing = link.watchdog.heard && !link.incoming_payloads.is_empty();
             if observation.is_relayed && is_landing && self.watched >= link.report_at {
                 link.report_at = self.watched + REPORT_PERIOD;
                 link.schedule_ack(AckDue::Standalone);
@@ -120,12 +120,12 @@ impl Channels {
                 link.schedule_ack(AckDue::Ping);
             }
             match (was_silent, link.watchdog.is_silent) {
-                (false, true) => self.events.push_back(LinkEvent::LinkSilent(peer, link.way)),
+                (false, true) => self.events.push_back(LinkEvent::LinkSilent(peer, link.info)),
                 (true, false) if link.confirmed => {
                     has_recovered = true;
                     // The peer may have been told of the silence.
                     link.schedule_ack(AckDue::Piggyback);
-                    self.events.push_back(LinkEvent::LinkUp(peer, link.way));
+                    self.events.push_back(LinkEvent::LinkUp(peer, link.info));
                 }
                 _ => {}
             }
@@ -154,13 +154,13 @@ impl Channels {
                 links().filter(|other| other.confirmed && !other.watchdog.is_in_doubt());
             // The far end may have heard a new link already, and has then closed the one that it replaces.
             let may_replace =
-                !link.confirmed && others.clone().any(|old| old.way.path == link.way.path);
-            if others.clone().any(|other| other.way.tier < link.way.tier) {
-                self.events.push_back(LinkEvent::Fence(link.id, Reason::Needless));
+                !link.confirmed && others.clone().any(|old| old.info.path == link.info.path);
+            if others.clone().any(|other| other.info.tier < link.info.tier) {
+                self.events.push_back(LinkEvent::Fence(link.id, FenceReason::Needless));
             } else if !may_replace
                 && others.any(|other| link.watchdog.is_worse_than(&other.watchdog, self.watched))
             {
-                self.events.push_back(LinkEvent::Fence(link.id, Reason::Silent));
+                self.events.push_back(LinkEvent::Fence(link.id, FenceReason::Silent));
             }
         }
         channel.usable < channel.links.len()
@@ -174,7 +174,7 @@ impl Channels {
         let has_link = links.clone().any(|link| link.state() == LinkState::Working);
         // TCP's acknowledgements reach only the first relay, and the peer's own queue behind its
         // data. So a relayed link gets several of its own timeouts, which grow with those queues.
-        let relayed = links.clone().filter(|link| link.way.relay.is_some());
+        let relayed = links.clone().filter(|link| link.info.relay.is_some());
         let limit =
             relayed.map(|link| RELAYED_TIMEOUTS * link.watchdog.limit()).fold(limit, Duration::max);
         // A new link is no progress: it may pass its handshake and nothing more.
@@ -199,12 +199,12 @@ impl Channels {
         let link = &mut self.links[LinkIds::key(id)];
         link.confirmed = true;
         let peer = link.channel;
-        let way = link.way;
-        self.events.push_back(LinkEvent::LinkUp(peer, way));
-        self.replace_older(peer, way);
+        let info = link.info;
+        self.events.push_back(LinkEvent::LinkUp(peer, info));
+        self.replace_older(peer, info);
         // A worse path is dialled only when the better ones seem dead.
         self.doubt(peer, |other| {
-            other.way.tier < way.tier && other.way.generation < way.generation
+            other.info.tier < info.tier && other.info.generation < info.generation
         });
         self.sort_links(peer);
     }

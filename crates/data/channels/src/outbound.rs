@@ -59,13 +59,13 @@ impl Channels {
         };
         let channel = &mut self.channels[peer as usize];
         let link = &mut self.links[key as usize];
-        let paced = now.is_some() || link.way.relay.is_some();
+        let paced = now.is_some() || link.info.relay.is_some();
         if paced && link.estimator.backlog >= link.window() {
             return None;
         }
-        let (mut transfer, call) = channel.log.take(link.id, link.way.lossless, &self.memory);
+        let (mut transfer, call) = channel.log.take(link.id, link.info.lossless, &self.memory);
         link.unsent += len as u64;
-        if !link.way.lossless {
+        if !link.info.lossless {
             let now = now.filter(|_| len >= TIMED_BYTES);
             link.estimator.on_send(Some(number), cost(len), now);
             if now.is_some() || (paced && link.estimator.backlog >= link.window() / 2) {
@@ -75,7 +75,7 @@ impl Channels {
         if link.ack_due == AckDue::Piggyback && !channel.arrivals.has_gaps() {
             link.ack_due = AckDue::Nothing;
         }
-        Some((link.way.rail, transfer, call))
+        Some((link.info.rail, transfer, call))
     }
 
     /// Picks the link for a frame. An unmeasured link gets no long frame, so a slow one never holds
@@ -144,7 +144,7 @@ impl Channels {
         } else if header.kind != Kind::Filler as u8 {
             let channel = &mut self.channels[peer as usize];
             link.unsent -= u64::from(header.len);
-            channel.log.sent(header.number, link.way.lossless, &mut self.memory);
+            channel.log.sent(header.number, link.info.lossless, &mut self.memory);
             if channel.usable > 1 && channel.log.waiting() > 0 {
                 self.list(peer);
             }
@@ -160,5 +160,5 @@ fn unnumbered_frame(link: &Link, kind: Kind, asks: bool, payload: &'static [u8])
         sequence: link.seen,
         ..Header::default()
     };
-    (link.way.rail, Transfer { link: link.id, header, memory: Span::of(payload) }, None)
+    (link.info.rail, Transfer { link: link.id, header, memory: Span::of(payload) }, None)
 }

@@ -24,7 +24,7 @@ struct Leg {
     id: LinkId,
     rail: usize,
     other: Option<LinkId>,
-    landing: Option<Buffer>,
+    incoming: Option<Buffer>,
     /// The payloads that wait to be sent on this leg.
     unsent: VecDeque<Buffer>,
     /// The cost in credit of all its unsent frames.
@@ -48,7 +48,7 @@ impl Relays {
                 id,
                 rail,
                 other: None,
-                landing: None,
+                incoming: None,
                 unsent: VecDeque::new(),
                 held_bytes: 0,
             });
@@ -87,16 +87,16 @@ impl Relays {
 
     /// A buffer for a payload of `len` bytes that is arriving on a leg.
     pub fn place(&mut self, id: LinkId, len: usize, pool: &mut Pool) -> Span {
-        self.leg(id).landing.insert(pool.take(len)).span()
+        self.leg(id).incoming.insert(pool.take(len)).span()
     }
 
     /// Takes the buffer from [`place`](Self::place), once the payload has fully arrived.
     pub fn landed(&mut self, id: LinkId) -> Option<Buffer> {
-        self.leg(id).landing.take()
+        self.leg(id).incoming.take()
     }
 
     /// Forwards a frame that came on leg `from`. Returns false if its sender has exceeded its window.
-    pub fn pass(&mut self, from: LinkId, header: &Header, payload: Option<Buffer>) -> bool {
+    pub fn forward(&mut self, from: LinkId, header: &Header, payload: Option<Buffer>) -> bool {
         let Some(link) = self.leg(from).other else { return true };
         let leg = self.leg(link);
         if leg.held_bytes > RELAY_LIMIT_BYTES {
@@ -122,7 +122,7 @@ impl Relays {
     }
 
     /// Stops forwarding between a leg and its partner. Returns the partner, if it still exists.
-    pub fn part(&mut self, id: LinkId) -> Option<LinkId> {
+    pub fn unsplice(&mut self, id: LinkId) -> Option<LinkId> {
         let other = self.leg(id).other.take()?;
         self.leg(other).other = None;
         Some(other)
@@ -130,7 +130,7 @@ impl Relays {
 
     /// Does the same as [`part`](Self::part), and removes the leg, which must be fenced.
     pub fn down(&mut self, id: LinkId) -> Option<LinkId> {
-        let other = self.part(id);
+        let other = self.unsplice(id);
         self.legs.remove(LinkIds::key(id));
         other
     }

@@ -6,7 +6,7 @@ use crate::request::Message;
 use crate::timing::Timing;
 use allrail_channels::{ChannelId, cost};
 use allrail_executor::{Executor, Memory, Plan};
-use allrail_schedule::{Pattern, Recipe, Space};
+use allrail_schedule::{Pattern, ScheduleSpec, Space};
 use allrail_types::{Algorithm, Call, Error, GroupId, Member, Operation, Rank};
 use allrail_wire::Header;
 use std::time::Duration;
@@ -119,7 +119,7 @@ impl<T> RunningCall<T> {
                 most = most.min(affordable);
             }
         }
-        Recipe::lanes(schedule, layout, most)
+        ScheduleSpec::lanes(schedule, layout, most)
     }
 
     /// The digest of frames to (`Input`) or from (`Output`) `peer`. In an uneven all-to-all only

@@ -27,7 +27,9 @@ mod timing;
 mod vote;
 mod watch;
 
-pub use allrail_channels::{ChannelId, Limits, LinkEvent, LinkState, LinkTimeouts, Reason, Way};
+pub use allrail_channels::{
+    ChannelId, FenceReason, Limits, LinkEvent, LinkInfo, LinkState, LinkTimeouts,
+};
 pub use allrail_executor::{Allocate, Helper, Memory, Reduce};
 pub use group::{CompletedCalls, GroupIndex};
 pub use queue::MAX_QUEUED_CALLS;
@@ -76,7 +78,7 @@ pub enum Event {
 /// How an elastic job stands.
 struct ElasticJobState {
     /// By seat, the epoch in which its member came in, or zero.
-    tenants: Arc<[u32]>,
+    join_epochs: Arc<[u32]>,
     /// Why the last epoch ended.
     error: Error,
 }

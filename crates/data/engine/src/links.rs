@@ -3,7 +3,8 @@
 use crate::Engine;
 use crate::call::MAX_LANES;
 use allrail_channels::{
-    Buffer, ChannelId, Landing, LinkEvent, LinkState, LinkTimeouts, LostLink, Reason, Way, is_leg,
+    Buffer, ChannelId, FenceReason, IncomingPayload, LinkEvent, LinkInfo, LinkState, LinkTimeouts,
+    LostLink, is_leg,
 };
 use allrail_executor::{Phase, StepRef};
 use allrail_rail::{Health, LinkId, Sink, Span, Transfer};
@@ -39,7 +40,10 @@ impl<T> Engine<T> {
     }
 
     /// A channel's links, best first, and how each stands.
-    pub fn links_of(&self, channel: ChannelId) -> impl Iterator<Item = (LinkId, Way, LinkState)> {
+    pub fn links_of(
+        &self,
+        channel: ChannelId,
+    ) -> impl Iterator<Item = (LinkId, LinkInfo, LinkState)> {
         self.channels.links_of(channel)
     }
 
@@ -59,8 +63,8 @@ impl<T> Engine<T> {
     /// Adds a link to an open channel, and returns the id to attach it under. It carries no frame before
     /// its far end has answered, since that end may have given it up. Only then does it replace an older
     /// link on its path.
-    pub fn link_up(&mut self, channel: ChannelId, way: Way) -> LinkId {
-        self.channels.link_up(channel, way)
+    pub fn link_up(&mut self, channel: ChannelId, info: LinkInfo) -> LinkId {
+        self.channels.link_up(channel, info)
     }
 
     /// Counts `channel` as waiting for a link until it has one, though no frame does.
@@ -140,12 +144,12 @@ impl<T> Engine<T> {
         payload: &[u8],
         owned: &mut Option<Buffer>,
     ) {
-        let (peer, rail) = self.channels.hear(link, header);
-        match self.channels.rival(peer, header) {
+        let (peer, rail) = self.channels.on_frame(link, header);
+        match self.channels.link_receiving(peer, header) {
             None => self.arrive(peer, rail, header, payload, owned),
-            Some(rival) => {
+            Some(link_receiving) => {
                 let copy = owned.take().unwrap_or_else(|| self.channels.pool().copy(payload));
-                self.channels.park(rival, *header, copy);
+                self.channels.park(link_receiving, *header, copy);
             }
         }
     }
@@ -166,15 +170,15 @@ impl<T> Engine<T> {
         if let Some(rail) = self.relays.rail_of(from) {
             self.channels.count_relayed(rail, header.len);
         }
-        if !self.relays.pass(from, header, payload) {
+        if !self.relays.forward(from, header, payload) {
             self.close_leg(from);
             // What follows a dropped frame must not arrive either.
-            self.relays.part(from).into_iter().for_each(|other| self.close_leg(other));
+            self.relays.unsplice(from).into_iter().for_each(|other| self.close_leg(other));
         }
     }
 
     fn close_leg(&mut self, leg: LinkId) {
-        self.channels.raise(LinkEvent::Fence(leg, Reason::Needless));
+        self.channels.raise(LinkEvent::Fence(leg, FenceReason::Needless));
     }
 }
 
@@ -197,9 +201,9 @@ impl<T> Sink for Engine<T> {
         is_intact: &dyn Fn() -> bool,
     ) {
         let peer = (!is_leg(link)).then(|| self.channels.channel_of(link));
-        let peer = peer.filter(|&peer| self.channels.rival(peer, header).is_none());
+        let peer = peer.filter(|&peer| self.channels.link_receiving(peer, header).is_none());
         if let Some(at) = peer.and_then(|peer| self.waiting_step(peer, header)) {
-            let (peer, rail) = self.channels.hear(link, header);
+            let (peer, rail) = self.channels.on_frame(link, header);
             self.arrive_on_loan((peer, rail), header, at, payload, is_intact);
         } else {
             let copy = self.channels.pool().copy(payload);
@@ -222,7 +226,7 @@ impl<T> Sink for Engine<T> {
         self.claim(link, header).unwrap_or_else(|| {
             let buffer = self.channels.pool().take(len);
             let span = buffer.span();
-            self.channels.begin_landing(link, Landing::Buffer(buffer));
+            self.channels.begin_payload(link, IncomingPayload::Buffer(buffer));
             span
         })
     }
@@ -230,16 +234,17 @@ impl<T> Sink for Engine<T> {
     fn claim(&mut self, link: LinkId, header: &Header) -> Option<Span> {
         self.heard(link);
         let peer = (!is_leg(link)).then(|| self.channels.channel_of(link))?;
-        let free = self.channels.rival(peer, header).is_none();
+        let free = self.channels.link_receiving(peer, header).is_none();
         let (step, span) = free.then(|| self.lend_destination(peer, header))??;
-        let landing = Landing::Direct { lender: step.into(), number: header.number, parked: None };
-        self.channels.begin_landing(link, landing);
+        let incoming =
+            IncomingPayload::Direct { owner: step.into(), number: header.number, parked: None };
+        self.channels.begin_payload(link, incoming);
         Some(span)
     }
 
     fn heard(&mut self, link: LinkId) {
         if !is_leg(link) {
-            self.channels.hear_part(link);
+            self.channels.on_partial_frame(link);
         }
         self.partial_reads += 1;
     }
@@ -249,14 +254,15 @@ impl<T> Sink for Engine<T> {
             let payload = self.relays.landed(link);
             return self.relay(link, header, payload);
         }
-        match self.channels.end_landing(link) {
-            Some(Landing::Direct { lender, .. }) => {
-                let (peer, rail) = self.channels.hear(link, header);
-                self.arrive_in_place(peer, rail, header, lender.into());
+        match self.channels.end_payload(link) {
+            Some(IncomingPayload::Direct { owner, .. }) => {
+                let (peer, rail) = self.channels.on_frame(link, header);
+                self.arrive_in_place(peer, rail, header, owner.into());
             }
-            Some(Landing::Buffer(buffer)) => self.with_buffer(buffer, |this, payload, owned| {
-                this.receive(link, header, payload, owned)
-            }),
+            Some(IncomingPayload::Buffer(buffer)) => self
+                .with_buffer(buffer, |this, payload, owned| {
+                    this.receive(link, header, payload, owned)
+                }),
             None => {}
         }
         self.advance();
@@ -275,15 +281,15 @@ impl<T> Sink for Engine<T> {
         if is_leg(id) {
             return self.relays.down(id).into_iter().for_each(|other| self.close_leg(other));
         }
-        let LostLink { channel, way, in_use, has_carried_data, landings } =
+        let LostLink { channel, info, in_use, has_carried_data, incoming_payloads } =
             self.channels.link_down(id);
-        for landing in landings {
-            let Landing::Direct { lender, parked, .. } = landing else { continue };
-            let step = StepRef::from(lender);
+        for incoming in incoming_payloads {
+            let IncomingPayload::Direct { owner, parked, .. } = incoming else { continue };
+            let step = StepRef::from(owner);
             *self.calls[step.call as usize].executor.phase(step) = Phase::Posted;
             if let Some((header, buffer)) = parked {
                 self.with_buffer(buffer, |this, payload, owned| {
-                    this.arrive(channel, way.rail, &header, payload, owned)
+                    this.arrive(channel, info.rail, &header, payload, owned)
                 });
             }
         }
@@ -291,7 +297,7 @@ impl<T> Sink for Engine<T> {
             io::ErrorKind::InvalidData => self.violation(channel, cause),
             _ => self.channels.raise(LinkEvent::LinkDown {
                 channel,
-                way,
+                info,
                 in_use,
                 has_carried_data,
                 cause: cause.to_string(),

@@ -51,7 +51,7 @@ impl<T> Engine<T> {
             acknowledged: message.acknowledged,
         };
         let (header, payload) = envelope.frame();
-        let payload = self.channels.keep(&payload);
+        let payload = self.channels.copy_payload(&payload);
         self.channels.send(channel, Kind::Envelope, header, payload);
         self.sending.insert(envelope.id, id);
         self.bind(id, &envelope, message.acknowledged);
@@ -214,7 +214,7 @@ impl<T> Engine<T> {
     /// Starts to take in as many unmatched messages as the inbox has room for.
     fn fill_inbox(&mut self) {
         while !self.closing
-            && let Some((envelope, room)) = self.mailbox.hold_next(self.rules.limits.hold_bytes)
+            && let Some((envelope, room)) = self.mailbox.hold_next(self.rules.limits.inbox_bytes)
         {
             let request = Request {
                 group: GroupIndex::WORLD,

@@ -3,7 +3,7 @@
 use crate::group::Group;
 use crate::request::Details;
 use allrail_executor::Plan;
-use allrail_schedule::{Counts, Networks, Pattern, Recipe, Schedule};
+use allrail_schedule::{Counts, Networks, Pattern, Schedule, ScheduleSpec};
 use allrail_types::{Algorithm, Call, Rank, Result};
 use rustc_hash::FxHashMap;
 use std::sync::Arc;
@@ -17,7 +17,7 @@ pub struct Planner {
     pub deterministic: bool,
     /// The world's, since a message may come for a group that does not exist here yet.
     pub message_piece_bytes: usize,
-    schedules: FxHashMap<(Recipe, Rank, bool), Arc<Schedule>>,
+    schedules: FxHashMap<(ScheduleSpec, Rank, bool), Arc<Schedule>>,
     cached_steps: usize,
 }
 
@@ -29,8 +29,8 @@ impl Planner {
         details: Details<'_>,
         in_place: bool,
     ) -> Result<Plan> {
-        let (recipe, rank, digest) = if call.operation.is_message() {
-            (Recipe::flat(Pattern::from(call.operation), Algorithm::Pairwise, 1), 0, 0)
+        let (spec, rank, digest) = if call.operation.is_message() {
+            (ScheduleSpec::flat(Pattern::from(call.operation), Algorithm::Pairwise, 1), 0, 0)
         } else {
             (
                 self.networks.choose(call, &group.hosts, self.deterministic)?,
@@ -47,10 +47,10 @@ impl Planner {
         } else {
             self.networks.among(&group.hosts).piece_bytes
         };
-        let layout = recipe.layout(counts, call.dtype.size(), piece_bytes);
+        let layout = spec.layout(counts, call.dtype.size(), piece_bytes);
         Ok(Plan {
-            algorithm: recipe.algorithm(),
-            schedule: self.schedule(recipe, rank, in_place),
+            algorithm: spec.algorithm(),
+            schedule: self.schedule(spec, rank, in_place),
             layout,
             digest,
             dtype: call.dtype,
@@ -58,16 +58,16 @@ impl Planner {
         })
     }
 
-    fn schedule(&mut self, recipe: Recipe, rank: Rank, in_place: bool) -> Arc<Schedule> {
+    fn schedule(&mut self, spec: ScheduleSpec, rank: Rank, in_place: bool) -> Arc<Schedule> {
         if self.cached_steps > MAX_CACHED_STEPS {
             self.schedules = FxHashMap::default();
             self.cached_steps = 0;
         }
-        let make = |(recipe, ..): &(Recipe, _, _)| {
-            let schedule = recipe.schedule(rank, in_place);
+        let make = |(spec, ..): &(ScheduleSpec, _, _)| {
+            let schedule = spec.schedule(rank, in_place);
             self.cached_steps += schedule.steps.len();
             Arc::new(schedule)
         };
-        self.schedules.entry((recipe, rank, in_place)).or_insert_with_key(make).clone()
+        self.schedules.entry((spec, rank, in_place)).or_insert_with_key(make).clone()
     }
 }

@@ -22,30 +22,31 @@ impl<T> Engine<T> {
 
     /// Whether an elastic job has nobody on this seat.
     pub fn is_vacant(&self, seat: Member) -> bool {
-        self.elastic.as_ref().is_some_and(|elastic| elastic.tenants[seat as usize] == 0)
+        self.elastic.as_ref().is_some_and(|elastic| elastic.join_epochs[seat as usize] == 0)
     }
 
-    /// Whether the member that it knows on `seat` is not the one in `tenants`.
-    pub fn is_replaced(&self, seat: Member, tenants: &[u32]) -> bool {
-        let known = self.elastic.as_ref().map(|elastic| elastic.tenants[seat as usize]);
-        seat != self.me && known.is_some_and(|known| known != 0 && known != tenants[seat as usize])
+    /// Whether the member that it knows on `seat` is not the one in `join_epochs`.
+    pub fn is_replaced(&self, seat: Member, join_epochs: &[u32]) -> bool {
+        let known = self.elastic.as_ref().map(|elastic| elastic.join_epochs[seat as usize]);
+        seat != self.me
+            && known.is_some_and(|known| known != 0 && known != join_epochs[seat as usize])
     }
 
     /// Whether a link that was dialled in `epoch` is between this member and the present `peer`.
     pub fn is_contemporary(&self, peer: Member, epoch: u32) -> bool {
-        self.elastic.as_ref().is_none_or(|ElasticJobState { tenants, .. }| {
-            epoch >= tenants[peer as usize].max(tenants[self.me as usize])
+        self.elastic.as_ref().is_none_or(|ElasticJobState { join_epochs, .. }| {
+            epoch >= join_epochs[peer as usize].max(join_epochs[self.me as usize])
         })
     }
 
-    /// Ends the epoch: its calls fail with `error`, now and from now on. `tenants` has, by seat, the
+    /// Ends the epoch: its calls fail with `error`, now and from now on. `join_epochs` has, by seat, the
     /// epoch in which its member came in, or zero.
     ///
     /// # Safety
     /// The links to every seat that [`is_replaced`](Self::is_replaced) must be fenced.
-    pub unsafe fn regroup(&mut self, epoch: u32, tenants: Arc<[u32]>, error: Error) {
-        for seat in 0..tenants.len() as Member {
-            if self.is_replaced(seat, &tenants) {
+    pub unsafe fn regroup(&mut self, epoch: u32, join_epochs: Arc<[u32]>, error: Error) {
+        for seat in 0..join_epochs.len() as Member {
+            if self.is_replaced(seat, &join_epochs) {
                 self.channels.close(Some(seat));
             }
         }
@@ -57,7 +58,7 @@ impl<T> Engine<T> {
         }
         self.mailbox.stop_matching();
         self.withdraw_all(&error);
-        self.elastic = Some(ElasticJobState { tenants, error });
+        self.elastic = Some(ElasticJobState { join_epochs, error });
     }
 
     /// Makes it ready for the epoch's traffic, which no member may send before all have done this.

@@ -22,8 +22,8 @@ impl<T> Engine<T> {
         let mut bytes = 0;
         let mut progress = false;
         loop {
-            if let Some((lender, finishes)) = self.channels.next_returned() {
-                self.end_loan(lender.into(), finishes);
+            if let Some((owner, finishes)) = self.channels.next_returned() {
+                self.end_loan(owner.into(), finishes);
             } else if bytes >= TURN_BYTES {
                 return progress;
             } else if let Some(step) = self.ready.pop_front() {
@@ -110,9 +110,9 @@ impl<T> Engine<T> {
         let replay = match call.copies_for_replay() {
             true => Replay::Copy,
             false if self.distance > FAR => Replay::CopyIfRoom,
-            false => Replay::Loan,
+            false => Replay::ZeroCopy,
         };
-        self.channels.send(peer, kind, header, Source::Piece { span, lender: at.into(), replay });
+        self.channels.send(peer, kind, header, Source::Piece { span, owner: at.into(), replay });
     }
 
     #[inline]

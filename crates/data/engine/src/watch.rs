@@ -218,15 +218,14 @@ impl<T> Engine<T> {
         // Long sums of floats may need a link to every rank, so those are dialled when first used.
         let calls = [(roomy, DType::F32, 0), (roomy, DType::U8, 1 << 40), (actual, DType::F32, 0)];
         for (networks, dtype, count) in calls {
-            let recipe = networks.choose(
+            let spec = networks.choose(
                 &Call { op: Some(Op::Sum), ..Call::new(Operation::AllReduce, dtype, count) },
                 &world.hosts,
                 self.rules.deterministic,
             );
             peers.extend(
-                recipe.iter().flat_map(|recipe| {
-                    recipe.schedule(world.rank, true).peers().collect::<Vec<_>>()
-                }),
+                spec.iter()
+                    .flat_map(|spec| spec.schedule(world.rank, true).peers().collect::<Vec<_>>()),
             );
         }
         peers.into_iter().map(|rank| world.members[rank as usize]).collect()

@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use allrail_engine::{Details, Engine, Event, GroupIndex, Helper, Limits, Memory, Request};
-use allrail_engine::{Rules, Way};
+use allrail_engine::{LinkInfo, Rules};
 use allrail_rail::{LinkId, Sink, Span};
 use allrail_schedule::Position;
 use allrail_types::{Call, DType, ErrorKind, GroupId, Operation};
@@ -20,7 +20,7 @@ fn engine() -> Engine<()> {
 /// An engine with two links to the root of a broadcast, and the piece that it waits for.
 fn waiting() -> (Engine<()>, [LinkId; 2], Header) {
     let mut engine = engine();
-    let links = [0, 1].map(|path| engine.link_up(1, Way { path, ..Way::default() }));
+    let links = [0, 1].map(|path| engine.link_up(1, LinkInfo { path, ..LinkInfo::default() }));
     let answer = Header { kind: Kind::Ack as u8, ..Header::default() };
     links.iter().for_each(|&link| engine.frame(link, &answer, &[]));
     let call = Call { root: Some(1), ..Call::new(Operation::Broadcast, DType::U8, 8) };
@@ -104,7 +104,7 @@ fn a_piece_that_its_sender_has_taken_back_finishes_no_call() {
 #[test]
 fn any_byte_from_a_peer_becomes_a_valid_bool() {
     let mut engine = engine();
-    let link = engine.link_up(1, Way::default());
+    let link = engine.link_up(1, LinkInfo::default());
     let call = Call { root: Some(1), ..Call::new(Operation::Broadcast, DType::Bool, 4) };
     let output = Span::of_mut(vec![0u8; 4].leak());
     let memory = Memory { input: None, output, helper: Helper::None };

@@ -1,7 +1,9 @@
 //! How calls are planned, and the plans that finished ones leave for later ones.
 #![allow(unsafe_code)]
 
-use allrail_engine::{Details, Engine, GroupIndex, Helper, Limits, Memory, Request, Rules, Way};
+use allrail_engine::{
+    Details, Engine, GroupIndex, Helper, Limits, LinkInfo, Memory, Request, Rules,
+};
 use allrail_rail::{Health, Sink, Span};
 use allrail_schedule::Position;
 use allrail_types::{Algorithm, Call, DType, Operation};
@@ -35,7 +37,7 @@ fn pieces(engine: &mut Engine<()>, piece_bytes: usize) -> usize {
 #[test]
 fn a_plan_does_not_outlive_its_rules() {
     let mut engine = Engine::new(0, 2, vec!["wire".into()], Duration::default);
-    let link = engine.link_up(1, Way { lossless: true, ..Way::default() });
+    let link = engine.link_up(1, LinkInfo { lossless: true, ..LinkInfo::default() });
     engine.frame(link, &Header { kind: Kind::Ack as u8, ..Header::default() }, &[]);
     assert_eq!([pieces(&mut engine, 512), pieces(&mut engine, 128)], [2, 8]);
 }
@@ -49,7 +51,7 @@ fn a_distant_pairwise_all_reduce_keeps_credit_for_its_results() {
     let piece = rules.networks.across.piece_bytes;
     engine.configure(rules, (0..3).map(|host| Position { host, place: host }).collect());
     for peer in [1, 2] {
-        let link = engine.link_up(peer, Way::default());
+        let link = engine.link_up(peer, LinkInfo::default());
         engine
             .observe(link, Health { round_trip: Duration::from_millis(300), ..Health::default() });
         engine.frame(link, &Header { kind: Kind::Ack as u8, ..Header::default() }, &[]);

@@ -1,7 +1,7 @@
 //! The lanes of a call, and the state of each of their steps.
 
 use crate::Memory;
-use allrail_channels::{Buffer, CallId, Lender, Pool};
+use allrail_channels::{Buffer, BufferOwner, CallId, Pool};
 use allrail_rail::Span;
 use allrail_schedule::{Action, Layout, Region, Schedule, Space};
 use allrail_types::{Algorithm, DType, Rank};
@@ -38,16 +38,16 @@ pub struct StepRef {
     pub step: u32,
 }
 
-impl From<StepRef> for Lender {
+impl From<StepRef> for BufferOwner {
     #[inline]
     fn from(at: StepRef) -> Self {
         Self { call: at.call, part: [at.lane, at.step] }
     }
 }
 
-impl From<Lender> for StepRef {
+impl From<BufferOwner> for StepRef {
     #[inline]
-    fn from(Lender { call, part: [lane, step] }: Lender) -> Self {
+    fn from(BufferOwner { call, part: [lane, step] }: BufferOwner) -> Self {
         Self { call, lane, step }
     }
 }
@@ -118,7 +118,7 @@ impl Executor {
         self.next_segment = 0;
         let idle = StepState { waits: 0, phase: Phase::Local };
         self.steps.resize(lanes * self.plan.schedule.steps.len(), idle);
-        if self.plan.schedule.room_blocks() > 0 {
+        if self.plan.schedule.total_scratch_blocks() > 0 {
             self.scratch = Some(pool.take_scratch(lanes * self.scratch_bytes_per_lane()));
         }
     }
@@ -253,6 +253,6 @@ impl Executor {
 
     #[inline]
     fn scratch_bytes_per_lane(&self) -> usize {
-        self.plan.schedule.room_blocks() * self.plan.layout.block_bytes()
+        self.plan.schedule.total_scratch_blocks() * self.plan.layout.block_bytes()
     }
 }

@@ -2,7 +2,7 @@
 
 use crate::ticket::Wakeups;
 use crate::{DataPlane, PlaneEvent};
-use allrail_engine::{ChannelId, LinkState, Way};
+use allrail_engine::{ChannelId, LinkInfo, LinkState};
 use allrail_rail::{Link, LinkId, Sink};
 use allrail_types::Member;
 use allrail_wire::Label;
@@ -13,11 +13,11 @@ const MAX_RELAYED: usize = 1024;
 
 impl DataPlane {
     /// A channel's links, best first, and how each stands. `None` if it has no use for any.
-    pub fn links_of(&self, channel: ChannelId) -> Option<Vec<(Way, LinkState)>> {
+    pub fn links_of(&self, channel: ChannelId) -> Option<Vec<(LinkInfo, LinkState)>> {
         let engine = self.engine.lock();
         engine
             .is_open(channel)
-            .then(|| engine.links_of(channel).map(|(_, way, state)| (way, state)).collect())
+            .then(|| engine.links_of(channel).map(|(_, info, state)| (info, state)).collect())
     }
 
     /// Starts to use a link whose far end is `peer`, unless its path has a newer one.
@@ -26,15 +26,16 @@ impl DataPlane {
         let mut engine = self.engine.lock();
         let Label { generation, path, tier, .. } = link.label;
         let channel = engine.channel(peer, link.label.has(Label::PINNED).then_some(rail));
-        let is_newer = |way: Way| way.path == path && way.generation >= generation;
+        let is_newer = |info: LinkInfo| info.path == path && info.generation >= generation;
         let is_current =
             engine.is_open(channel) && engine.is_contemporary(peer, (generation >> 32) as u32);
-        if !is_current || engine.links_of(channel).any(|(_, way, _)| is_newer(way)) {
+        if !is_current || engine.links_of(channel).any(|(_, info, _)| is_newer(info)) {
             return Ok(());
         }
         let relay = Some(link.peer).filter(|_| !link.label.route().is_empty());
         let lossless = device.lossless() && relay.is_none();
-        let id = engine.link_up(channel, Way { rail, path, tier, generation, lossless, relay });
+        let id =
+            engine.link_up(channel, LinkInfo { rail, path, tier, generation, lossless, relay });
         let outcome = device.attach(id, link);
         match &outcome {
             Ok(()) => device.health(id).into_iter().for_each(|health| engine.observe(id, health)),

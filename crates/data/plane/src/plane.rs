@@ -144,13 +144,13 @@ impl DataPlane {
     }
 
     /// Fences the links to the members that are gone, then fails every call.
-    pub fn regroup(&self, Regroup { epoch, tenants, error }: Regroup) {
+    pub fn regroup(&self, Regroup { epoch, join_epochs, error }: Regroup) {
         let is_gone = |engine: &Engine<Ticket>, peer: Option<Member>| {
-            peer.is_some_and(|peer| engine.is_replaced(peer, &tenants))
+            peer.is_some_and(|peer| engine.is_replaced(peer, &join_epochs))
         };
         self.fence(is_gone, |engine| {
             // SAFETY: those links are fenced.
-            unsafe { engine.regroup(epoch, tenants.clone(), error) }
+            unsafe { engine.regroup(epoch, join_epochs.clone(), error) }
         });
     }
 

@@ -1,7 +1,7 @@
 //! Chooses the recipe for a call: the order of its reduction, its levels and their algorithms.
 
 use crate::cost::Workload;
-use crate::{Hosts, Network, Order, Pattern, Recipe};
+use crate::{Hosts, Network, Order, Pattern, ScheduleSpec};
 use allrail_types::Algorithm::{self, *};
 use allrail_types::{Call, DType, Error, Op, Result};
 use std::sync::Arc;
@@ -52,7 +52,12 @@ impl Networks {
     }
 
     /// The recipe for `call`. It depends only on what all ranks agree on.
-    pub fn choose(&self, call: &Call, hosts: &Arc<Hosts>, deterministic: bool) -> Result<Recipe> {
+    pub fn choose(
+        &self,
+        call: &Call,
+        hosts: &Arc<Hosts>,
+        deterministic: bool,
+    ) -> Result<ScheduleSpec> {
         let pattern = Pattern::from(call.operation);
         let ranks = hosts.size();
         let order = self.order(call, hosts, deterministic);
@@ -82,17 +87,17 @@ impl Networks {
             asked => asked,
         };
         let (flat, flat_cost) = self.among(hosts).best(load, asked);
-        let mut recipe = Recipe {
+        let mut spec = ScheduleSpec {
             root: call.root.unwrap_or(0),
             order,
             widens,
             one_way: hosts.count() > 1 && self.across.one_way,
-            ..Recipe::flat(pattern, flat, ranks)
+            ..ScheduleSpec::flat(pattern, flat, ranks)
         };
         if two_levels && order == Order::Balanced {
-            recipe.levels = self.balanced_levels(load, hosts, is_one_piece);
-            recipe.hosts = Some(Arc::new(hosts.in_rank_order()));
-            recipe.contiguous |= is_one_piece && recipe.levels[1] == RecursiveDoubling;
+            spec.levels = self.balanced_levels(load, hosts, is_one_piece);
+            spec.hosts = Some(Arc::new(hosts.in_rank_order()));
+            spec.contiguous |= is_one_piece && spec.levels[1] == RecursiveDoubling;
         } else if two_levels
             && let (levels, cost) = self.best_levels(load, hosts, call.levels)
             && let pays = order == Order::Any
@@ -100,14 +105,14 @@ impl Networks {
             && cost < flat_cost
             && (asked == Hierarchical || asked == Auto && pays)
         {
-            recipe.levels = levels;
-            recipe.hosts = Some(hosts.clone());
+            spec.levels = levels;
+            spec.hosts = Some(hosts.clone());
         } else {
-            recipe.ring = (flat == Ring && !hosts.ring.is_sorted()).then(|| hosts.clone());
-            recipe.contiguous |= is_one_piece;
+            spec.ring = (flat == Ring && !hosts.ring.is_sorted()).then(|| hosts.clone());
+            spec.contiguous |= is_one_piece;
         }
-        recipe.contiguous &= call.dtype.size() * ranks as usize <= piece_bytes;
-        Ok(recipe)
+        spec.contiguous &= call.dtype.size() * ranks as usize <= piece_bytes;
+        Ok(spec)
     }
 
     fn order(&self, call: &Call, hosts: &Hosts, deterministic: bool) -> Order {
@@ -200,7 +205,7 @@ mod tests {
     ) -> Result<Algorithm> {
         let call = Call { op: Some(Op::Sum), algorithm, ..Call::new(operation, DType::U8, bytes) };
         let hosts = Arc::new(Hosts::new((0..16).map(|rank| rank * hosts / 16)));
-        Networks::default().choose(&call, &hosts, deterministic).map(|recipe| recipe.algorithm())
+        Networks::default().choose(&call, &hosts, deterministic).map(|spec| spec.algorithm())
     }
 
     #[test]

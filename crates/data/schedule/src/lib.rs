@@ -12,7 +12,7 @@ mod choice;
 mod cost;
 mod hosts;
 mod layout;
-mod recipe;
+mod spec;
 mod step;
 
 pub use check::{Defect, check};
@@ -20,5 +20,5 @@ pub use choice::Networks;
 pub use cost::Network;
 pub use hosts::{Hosts, Position};
 pub use layout::{Counts, Layout};
-pub use recipe::{Order, Pattern, Recipe};
+pub use spec::{Order, Pattern, ScheduleSpec};
 pub use step::{Action, Combine, Region, Schedule, Space, Step};

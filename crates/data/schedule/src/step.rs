@@ -129,7 +129,7 @@ pub struct Schedule {
 impl Schedule {
     /// The space that the scratch and wide blocks take, in ordinary blocks.
     #[inline]
-    pub fn room_blocks(&self) -> usize {
+    pub fn total_scratch_blocks(&self) -> usize {
         (self.scratch_blocks + 2 * self.wide_blocks) as usize
     }
 

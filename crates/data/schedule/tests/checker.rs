@@ -2,14 +2,14 @@
 
 use allrail_schedule::Pattern::{self, *};
 use allrail_schedule::{
-    Action, Combine, Defect, Hosts, Networks, Order, Position, Recipe, Schedule, check,
+    Action, Combine, Defect, Hosts, Networks, Order, Position, Schedule, ScheduleSpec, check,
 };
 use allrail_types::Algorithm::{self, *};
 use allrail_types::{Call, DType, Op, Operation};
 use std::sync::Arc;
 
-fn schedules(recipe: &Recipe, in_place: bool) -> Vec<Schedule> {
-    (0..recipe.ranks).map(|rank| recipe.schedule(rank, in_place)).collect()
+fn schedules(spec: &ScheduleSpec, in_place: bool) -> Vec<Schedule> {
+    (0..spec.ranks).map(|rank| spec.schedule(rank, in_place)).collect()
 }
 
 const PATTERNS: [Pattern; 7] =
@@ -17,23 +17,21 @@ const PATTERNS: [Pattern; 7] =
 const FLAT: [Algorithm; 8] =
     [Centralized, Tree(1), Tree(2), Tree(5), Ring, RecursiveDoubling, RecursiveHalving, Pairwise];
 
-/// Proves `recipe` in all its forms, with a root that is neither first nor last where it can.
-fn prove(mut recipe: Recipe) {
-    let has_root = matches!(recipe.pattern, Reduce | Broadcast | Gather | Scatter);
-    recipe.root = if has_root { recipe.ranks * 2 / 3 } else { 0 };
-    let in_place: &[_] = if matches!(recipe.pattern, AllReduce | Reduce | AllGather) {
+/// Proves `spec` in all its forms, with a root that is neither first nor last where it can.
+fn prove(mut spec: ScheduleSpec) {
+    let has_root = matches!(spec.pattern, Reduce | Broadcast | Gather | Scatter);
+    spec.root = if has_root { spec.ranks * 2 / 3 } else { 0 };
+    let in_place: &[_] = if matches!(spec.pattern, AllReduce | Reduce | AllGather) {
         &[false, true]
     } else {
         &[false]
     };
     for &in_place in in_place {
         // Any algorithm may be asked for a mean of `f16`.
-        if recipe.order == Order::Any
-            && matches!(recipe.pattern, AllReduce | Reduce | ReduceScatter)
-        {
-            recipe.widens = in_place == recipe.ranks.is_multiple_of(3);
+        if spec.order == Order::Any && matches!(spec.pattern, AllReduce | Reduce | ReduceScatter) {
+            spec.widens = in_place == spec.ranks.is_multiple_of(3);
         }
-        assert_eq!(check(&recipe, &schedules(&recipe, in_place), in_place), Ok(()), "{recipe:?}");
+        assert_eq!(check(&spec, &schedules(&spec, in_place), in_place), Ok(()), "{spec:?}");
     }
 }
 
@@ -41,11 +39,15 @@ fn prove(mut recipe: Recipe) {
 fn every_algorithm_is_right_for_1_to_33_ranks() {
     for ranks in 1..=33 {
         PATTERNS.into_iter().for_each(|pattern| {
-            FLAT.into_iter().for_each(|algorithm| prove(Recipe::flat(pattern, algorithm, ranks)))
+            FLAT.into_iter()
+                .for_each(|algorithm| prove(ScheduleSpec::flat(pattern, algorithm, ranks)))
         });
-        prove(Recipe::flat(AllToAll, Pairwise, ranks));
+        prove(ScheduleSpec::flat(AllToAll, Pairwise, ranks));
         for pattern in [AllGather, ReduceScatter] {
-            prove(Recipe { contiguous: true, ..Recipe::flat(pattern, RecursiveHalving, ranks) });
+            prove(ScheduleSpec {
+                contiguous: true,
+                ..ScheduleSpec::flat(pattern, RecursiveHalving, ranks)
+            });
         }
         for (pattern, algorithm) in [
             (AllReduce, Centralized),
@@ -54,10 +56,16 @@ fn every_algorithm_is_right_for_1_to_33_ranks() {
             (Reduce, Pairwise),
             (ReduceScatter, Pairwise),
         ] {
-            prove(Recipe { order: Order::ByRank, ..Recipe::flat(pattern, algorithm, ranks) });
+            prove(ScheduleSpec {
+                order: Order::ByRank,
+                ..ScheduleSpec::flat(pattern, algorithm, ranks)
+            });
         }
     }
-    prove(Recipe { order: Order::ByRank, ..Recipe::flat(AllReduce, RecursiveDoubling, 2) });
+    prove(ScheduleSpec {
+        order: Order::ByRank,
+        ..ScheduleSpec::flat(AllReduce, RecursiveDoubling, 2)
+    });
 }
 
 /// Proves every recipe that a sum of floats gets by default, at any size.
@@ -76,10 +84,10 @@ fn prove_defaults(positions: impl IntoIterator<Item = Position>) {
             }
         }
     }
-    for recipe in recipes {
-        assert!(recipe.order == Order::Balanced || ranks <= 2, "{recipe:?}");
-        assert_eq!(recipe.hosts.is_some(), (2..ranks).contains(&hosts.count()), "{recipe:?}");
-        prove(recipe);
+    for spec in recipes {
+        assert!(spec.order == Order::Balanced || ranks <= 2, "{spec:?}");
+        assert_eq!(spec.hosts.is_some(), (2..ranks).contains(&hosts.count()), "{spec:?}");
+        prove(spec);
     }
 }
 
@@ -103,8 +111,8 @@ fn every_root_is_right() {
         {
             let can_balance = pattern == Reduce && !matches!(algorithm, Tree(_) | Ring);
             let order = if can_balance { Order::Balanced } else { Order::Any };
-            let recipe = Recipe { root, order, ..Recipe::flat(pattern, algorithm, 7) };
-            assert_eq!(check(&recipe, &schedules(&recipe, false), false), Ok(()), "{recipe:?}");
+            let spec = ScheduleSpec { root, order, ..ScheduleSpec::flat(pattern, algorithm, 7) };
+            assert_eq!(check(&spec, &schedules(&spec, false), false), Ok(()), "{spec:?}");
         }
     }
 }
@@ -121,10 +129,10 @@ fn every_pair_of_levels_is_right_on_uneven_and_interleaved_hosts() {
                     |rank: u32| if index % 2 == 0 { rank % (2 + index % 3) } else { rank.isqrt() };
                 let hosts = Some(Arc::new(Hosts::new((0..ranks).map(host))));
                 PATTERNS.into_iter().for_each(|pattern| {
-                    prove(Recipe {
+                    prove(ScheduleSpec {
                         levels,
                         hosts: hosts.clone(),
-                        ..Recipe::flat(pattern, Ring, ranks)
+                        ..ScheduleSpec::flat(pattern, Ring, ranks)
                     })
                 });
             }
@@ -139,15 +147,16 @@ fn a_ring_in_any_order_is_right_and_keeps_to_neighbours() {
         let positions = (0..ranks).map(|rank| Position { host: rank, place: place(rank) });
         let ring = Some(Arc::new(Hosts::positioned(positions)));
         for pattern in PATTERNS {
-            let recipe = Recipe { ring: ring.clone(), ..Recipe::flat(pattern, Ring, ranks) };
-            for (rank, schedule) in (0..).zip(schedules(&recipe, false)) {
+            let spec =
+                ScheduleSpec { ring: ring.clone(), ..ScheduleSpec::flat(pattern, Ring, ranks) };
+            for (rank, schedule) in (0..).zip(schedules(&spec, false)) {
                 let steps = |peer| (place(peer) + ranks - place(rank)) % ranks;
                 assert!(
                     schedule.peers().all(|peer| [1, ranks - 1].contains(&steps(peer))),
-                    "{recipe:?}"
+                    "{spec:?}"
                 );
             }
-            prove(recipe);
+            prove(spec);
         }
     }
 }
@@ -155,14 +164,14 @@ fn a_ring_in_any_order_is_right_and_keeps_to_neighbours() {
 #[test]
 fn a_one_way_ring_is_right_and_sends_to_one_neighbour() {
     for ranks in 2..=12 {
-        let recipe = Recipe { one_way: true, ..Recipe::flat(AllReduce, Ring, ranks) };
-        for (rank, schedule) in (0..).zip(schedules(&recipe, false)) {
+        let spec = ScheduleSpec { one_way: true, ..ScheduleSpec::flat(AllReduce, Ring, ranks) };
+        for (rank, schedule) in (0..).zip(schedules(&spec, false)) {
             let receivers = (0..ranks).filter(|&peer| schedule.send_step(peer, 0).is_some());
             assert_eq!(Vec::from_iter(receivers), [(rank + ranks - 1) % ranks]);
         }
         let hosts = Some(Arc::new(Hosts::new((0..2 * ranks).map(|rank| rank / 2))));
-        prove(Recipe { levels: [Tree(2), Ring], hosts, ranks: 2 * ranks, ..recipe.clone() });
-        prove(recipe);
+        prove(ScheduleSpec { levels: [Tree(2), Ring], hosts, ranks: 2 * ranks, ..spec.clone() });
+        prove(spec);
     }
 }
 
@@ -176,29 +185,35 @@ fn large_groups_are_right() {
             (Reduce, RecursiveDoubling),
             (Gather, Tree(4)),
         ] {
-            prove(Recipe::flat(pattern, algorithm, ranks));
+            prove(ScheduleSpec::flat(pattern, algorithm, ranks));
         }
         let hosts = Some(Arc::new(Hosts::new((0..ranks).map(|rank| rank / 32))));
-        prove(Recipe { levels: [Tree(2), Ring], hosts, ..Recipe::flat(AllReduce, Ring, ranks) });
+        prove(ScheduleSpec {
+            levels: [Tree(2), Ring],
+            hosts,
+            ..ScheduleSpec::flat(AllReduce, Ring, ranks)
+        });
     }
     [Ring, RecursiveHalving]
         .into_iter()
-        .for_each(|algorithm| prove(Recipe::flat(AllReduce, algorithm, 200)));
+        .for_each(|algorithm| prove(ScheduleSpec::flat(AllReduce, algorithm, 200)));
 }
 
 #[test]
 fn a_ring_is_in_no_promised_order_and_a_gather_to_another_root_is_no_gather() {
-    let ring = Recipe::flat(AllReduce, Ring, 4);
+    let ring = ScheduleSpec::flat(AllReduce, Ring, 4);
     for order in [Order::ByRank, Order::Balanced] {
-        let defect = check(&Recipe { order, ..ring.clone() }, &schedules(&ring, false), false);
+        let defect =
+            check(&ScheduleSpec { order, ..ring.clone() }, &schedules(&ring, false), false);
         assert!(
             matches!(&defect, Err(Defect::WrongResult(how)) if how.contains("order")),
             "{defect:?}"
         );
     }
-    let gather = Recipe::flat(Gather, Tree(2), 4);
+    let gather = ScheduleSpec::flat(Gather, Tree(2), 4);
     assert!(
-        check(&Recipe { root: 1, ..gather.clone() }, &schedules(&gather, false), false).is_err()
+        check(&ScheduleSpec { root: 1, ..gather.clone() }, &schedules(&gather, false), false)
+            .is_err()
     );
 }
 
@@ -208,10 +223,10 @@ fn broken(
     in_place: bool,
     damage: impl FnOnce(&mut [Schedule]),
 ) -> Defect {
-    let recipe = Recipe::flat(AllReduce, algorithm, ranks);
-    let mut schedules = schedules(&recipe, in_place);
+    let spec = ScheduleSpec::flat(AllReduce, algorithm, ranks);
+    let mut schedules = schedules(&spec, in_place);
     damage(&mut schedules);
-    check(&recipe, &schedules, in_place).unwrap_err()
+    check(&spec, &schedules, in_place).unwrap_err()
 }
 
 fn combines(schedule: &mut Schedule) -> impl Iterator<Item = &mut Option<Combine>> {

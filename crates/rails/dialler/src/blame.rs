@@ -36,9 +36,9 @@ impl Dialler {
         let [own_name, peer_name] = [self.me, peer].map(|member| names.one(member));
         let relays = self.topology().relays(peer, 0).into_iter().next().unwrap_or_default();
         let leaver = relays.into_iter().find(|&relay| self.plane.has_left(relay));
-        if let Some(relay) = leaver.filter(|_| self.topology().hops_to(peer, 0).is_empty()) {
-            let way = format_args!("the way from {own_name} to {peer_name}");
-            return Some((names.left(relay, way), false));
+        if let Some(relay) = leaver.filter(|_| self.topology().direct_paths(peer, 0).is_empty()) {
+            let info = format_args!("the way from {own_name} to {peer_name}");
+            return Some((names.left(relay, info), false));
         }
         if let Some(DialError::Exhausted(why)) = self.problems.borrow().get(&channel) {
             return Some((self.exhausted(peer, why), false));
@@ -66,7 +66,7 @@ impl Dialler {
         let witnesses =
             topology.neighbours().filter_map(|site| site.iter().copied().find(is_present));
         let ways = witnesses.take(WITNESSES).flat_map(|witness| {
-            topology.hops_to(witness, 0).into_iter().map(move |path| (witness, path))
+            topology.direct_paths(witness, 0).into_iter().map(move |path| (witness, path))
         });
         let probes = ways.map(async |(witness, path)| {
             self.rail_actors.probe(path.rail, witness, &path.endpoint, WITNESS_LIMIT).await.is_ok()

@@ -102,7 +102,8 @@ impl Dialler {
         let link = self.dial(next, &path, label, limit).await?;
         // A link that was silent may have recovered meanwhile.
         let links = self.plane.links_of(channel).unwrap_or_default();
-        if links.iter().any(|(way, state)| way.path == label.path && *state == LinkState::Working) {
+        if links.iter().any(|(info, state)| info.path == label.path && *state == LinkState::Working)
+        {
             return Ok(());
         }
         Ok(self.plane.attach(path.rail, peer, link)?)
@@ -137,7 +138,7 @@ impl Dialler {
             let onward = self.dial(next, &path, label, RELAY_LIMIT).await;
             onward.ok().map(|onward| (path.rail, onward))
         };
-        let hops = self.topology().hops_to(next, label.lane.into());
+        let hops = self.topology().direct_paths(next, label.lane.into());
         let mut attempts: FuturesUnordered<_> = (0..).zip(hops).map(attempt).collect();
         while let Some(outcome) = attempts.next().await {
             if let Some(onward) = outcome {

@@ -5,7 +5,7 @@
 
 use crate::dialler::{Dialler, RELAY_LIMIT};
 use crate::flaps::Flaps;
-use allrail_engine::{ChannelId, LinkState, Way};
+use allrail_engine::{ChannelId, LinkInfo, LinkState};
 use allrail_grpc::{describe, is_gone};
 use allrail_proto::membership_client::MembershipClient;
 use allrail_proto::scheduler_client::SchedulerClient;
@@ -116,7 +116,7 @@ fn number(tier: u8, index: usize) -> u16 {
     u16::from(tier) << 12 | index as u16
 }
 
-fn is_working(links: &[(Way, LinkState)]) -> bool {
+fn is_working(links: &[(LinkInfo, LinkState)]) -> bool {
     links.iter().any(|(_, state)| *state == LinkState::Working)
 }
 
@@ -141,9 +141,9 @@ impl ChannelDialler<'_> {
     }
 
     /// Goes down the tiers as far as the best that works, or else as far as the better ones are late.
-    fn plan(&mut self, links: &[(Way, LinkState)]) -> NextActions {
+    fn plan(&mut self, links: &[(LinkInfo, LinkState)]) -> NextActions {
         let working = links.iter().filter(|(_, state)| *state == LinkState::Working);
-        let best = working.map(|(way, _)| way.tier).min();
+        let best = working.map(|(info, _)| info.tier).min();
         let mut plan = NextActions { is_settled: best.is_some(), ..NextActions::default() };
         for tier in 0..=best.unwrap_or(LAST_TIER) {
             if self.tiers.len() == usize::from(tier) {
@@ -165,12 +165,12 @@ impl ChannelDialler<'_> {
         &mut self,
         tier: u8,
         index: usize,
-        links: &[(Way, LinkState)],
+        links: &[(LinkInfo, LinkState)],
         plan: &mut NextActions,
     ) -> bool {
         let path = number(tier, index);
         let now = Instant::now();
-        let has = |wanted| links.iter().any(|&(way, state)| (way.path, state) == (path, wanted));
+        let has = |wanted| links.iter().any(|&(info, state)| (info.path, state) == (path, wanted));
         let state = &mut self.tiers[usize::from(tier)][index];
         if state.given_up {
             return true;
@@ -311,7 +311,7 @@ impl Dialler {
         history: &LinkHistory,
     ) -> Result<()> {
         let rail =
-            pinned.and_then(|rail| self.topology().opposite(peer, rail)).map(|rail| rail as u32);
+            pinned.and_then(|rail| self.topology().peer_rail(peer, rail)).map(|rail| rail as u32);
         let peers = &self.rail_actors.peers;
         let permits = self.permits(peer, None);
         let links = || self.plane.links_of(channel).filter(|links| !is_working(links));

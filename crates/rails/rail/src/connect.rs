@@ -136,7 +136,7 @@ where
             // Out of descriptors, most likely: trying again at once would spin.
             tokio::time::sleep(Duration::from_millis(50)).await;
         }
-        connection.ok().inspect(allrail_net::keep_from_children)
+        connection.ok().inspect(allrail_fork::keep_from_children)
     }));
     let mut running = FuturesUnordered::new();
     let mut handles = VecDeque::<AbortHandle>::new();

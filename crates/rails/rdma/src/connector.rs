@@ -11,7 +11,7 @@ use crate::connection::{self, Connection};
 use crate::exchange::{Exchange, PairRequest};
 use crate::handshake::HandshakeStream;
 use crate::verbs::{Device, Quality};
-use allrail_net::{Gid, RdmaPort};
+use allrail_devices::{Gid, RdmaPort};
 use allrail_proto::{QueuePairRecord, QueuePairRequest};
 use allrail_rail::{Credentials, DialError, Link};
 use allrail_wire::{Identity, Label};

@@ -50,7 +50,7 @@ impl ShmRail {
         let id = u128::from_le_bytes(allrail_wire::random().map_err(io::Error::other)?);
         let name = format!("allrail-{id:032x}");
         let listener = UnixListener::bind_addr(&SocketAddr::from_abstract_name(&name)?)?;
-        allrail_net::keep_from_children(&listener);
+        allrail_fork::keep_from_children(&listener);
         listener.set_nonblocking(true)?;
         Ok(Self {
             listener: Some(listener),

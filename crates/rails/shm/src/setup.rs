@@ -21,7 +21,7 @@ pub async fn dial(
     label: Label,
 ) -> Result<Link, DialError> {
     let mut stream = UnixStream::connect(format!("\0{name}")).await?;
-    allrail_net::keep_from_children(&stream);
+    allrail_fork::keep_from_children(&stream);
     credentials.introduce(&mut stream, peer, label).await?;
     let refused = |cause: &dyn std::fmt::Display| {
         DialError::Refused(format!("memory cannot be shared with it: {cause}"))

@@ -42,7 +42,7 @@ impl Port {
         let mut listeners = Vec::new();
         let mut failure = None;
         for net in std::mem::take(&mut self.addresses) {
-            let bound = self.has_twin || allrail_net::is_link_local(net.addr());
+            let bound = self.has_twin || allrail_devices::is_link_local(net.addr());
             let device = self.device.as_deref().filter(|_| bound);
             match allrail_net::listen_on(SocketAddr::new(net.addr(), self.number), device) {
                 Ok(listener) => {
@@ -63,7 +63,7 @@ impl Port {
     fn origin(&self, peer: IpAddr) -> Origin<'_> {
         let near = self.addresses.iter().find(|net| net.contains(&peer));
         let alike = |net: &&IpNet| {
-            net.addr().is_ipv4() == peer.is_ipv4() && !allrail_net::is_link_local(net.addr())
+            net.addr().is_ipv4() == peer.is_ipv4() && !allrail_devices::is_link_local(net.addr())
         };
         Origin {
             ip: near.or(self.addresses.iter().find(alike)).map(IpNet::addr),

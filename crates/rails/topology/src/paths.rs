@@ -165,7 +165,7 @@ impl Topology {
     }
 
     /// The peer's rail at the other end of `rail`, if messages can be pinned to that.
-    pub fn opposite(&self, peer: Member, rail: usize) -> Option<usize> {
+    pub fn peer_rail(&self, peer: Member, rail: usize) -> Option<usize> {
         self.pinned_cable(peer, rail).map(|cable| cable.their_rail as usize)
     }
 
@@ -181,7 +181,7 @@ impl Topology {
     }
 
     /// The paths to `peer` that need no relay, best first, starting with number `lane` of the best.
-    pub fn hops_to(&self, peer: Member, lane: usize) -> Vec<Path> {
+    pub fn direct_paths(&self, peer: Member, lane: usize) -> Vec<Path> {
         let tier = |tier| {
             let mut paths = self.paths(peer, tier, 0);
             let turn = lane % paths.len().max(1);
@@ -218,7 +218,7 @@ impl Topology {
         let widths = sites.windows(2).map(|step| self.sites.width(step[0], step[1]));
         let lanes = widths.fold(if tier == LAST_TIER { 1 } else { MAX_RELAYED_LANES }, u32::min);
         let first =
-            |lane| self.hops_to(route[1], lane as usize + attempt as usize).into_iter().next();
+            |lane| self.direct_paths(route[1], lane as usize + attempt as usize).into_iter().next();
         (0..lanes).filter_map(first).map(|path| Path { route: route.clone(), ..path }).collect()
     }
 

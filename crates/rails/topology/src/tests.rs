@@ -48,7 +48,7 @@ fn cabled(hosts: usize, cables: &[(usize, usize)], management: bool) -> Vec<Plac
 }
 
 fn endpoints(topology: &Topology, peer: Member) -> Vec<(usize, String)> {
-    topology.hops_to(peer, 0).into_iter().map(|path| (path.rail, path.endpoint)).collect()
+    topology.direct_paths(peer, 0).into_iter().map(|path| (path.rail, path.endpoint)).collect()
 }
 
 fn route(topology: &Topology, peer: Member, choice: u8) -> Option<Vec<Member>> {
@@ -66,7 +66,7 @@ fn rails_pair_by_subnet_and_an_address_that_every_host_has_is_left_out() {
     assert_eq!(endpoints(&first, 1), [(2, "10.0.0.2:7/24".into()), (3, "[fd00::2]:7/64".into())]);
     assert_eq!(endpoints(&second, 0), [(3, "10.0.0.1:7/24".into()), (1, "[fd00::1]:7/64".into())]);
     assert_eq!(
-        (first.opposite(1, 3), second.opposite(0, 1), first.opposite(1, 0)),
+        (first.peer_rail(1, 3), second.peer_rail(0, 1), first.peer_rail(1, 0)),
         (Some(1), Some(3), None)
     );
     assert!(first.striped && first.shape == Shape::Mesh);
@@ -82,7 +82,7 @@ fn every_rail_in_a_shared_subnet_gets_a_partner_and_ipv6_tells_twins_apart() {
     let first = topology(0, &all, None).unwrap();
     assert_eq!(endpoints(&first, 1), [(0, "[fe80::3]:7/64".into()), (1, "[fe80::4]:7/64".into())]);
     assert_eq!(endpoints(&first, 2), [(0, "10.0.0.5:7/24".into()), (1, "10.0.0.5:7/24".into())]);
-    assert_eq!((first.opposite(2, 0), first.opposite(2, 1)), (Some(0), None));
+    assert_eq!((first.peer_rail(2, 0), first.peer_rail(2, 1)), (Some(0), None));
 }
 
 #[test]

@@ -1,12 +1,12 @@
 //! The ways into one rank's actors.
 
 use actix::{Addr, MailboxError};
-use allrail_barrier::{Barrier, Done, Visit, Wait};
+use allrail_barrier::{Barrier, BarrierCall, Wait, WaitOutcome};
 use allrail_membership::Membership;
 use allrail_plane::DataPlane;
 use allrail_scheduler::Scheduler;
 use allrail_settings::Progress;
-use allrail_store::Post;
+use allrail_store::OrderService;
 use allrail_types::{Error, Result};
 use std::sync::Arc;
 
@@ -22,7 +22,7 @@ pub struct Actors {
     /// The barrier actor.
     pub barrier: Addr<Barrier>,
     /// Carries the shard store's orders.
-    pub post: Post,
+    pub order_service: OrderService,
     /// How progress is shown.
     pub progress: Progress,
     /// Whether the job is elastic.
@@ -31,9 +31,9 @@ pub struct Actors {
 
 impl Actors {
     /// Has this rank reach a named barrier.
-    pub(crate) fn reach(&self, visit: Visit, done: Done) -> Result<()> {
-        self.plane.check_epoch(visit.epoch)?;
-        self.barrier.do_send(Wait { visit, done, caller: self.plane.recorder().caller() });
+    pub(crate) fn reach(&self, barrier_call: BarrierCall, done: WaitOutcome) -> Result<()> {
+        self.plane.check_epoch(barrier_call.epoch)?;
+        self.barrier.do_send(Wait { barrier_call, done, caller: self.plane.recorder().caller() });
         Ok(())
     }
 }

@@ -2,7 +2,7 @@
 
 use crate::Actors;
 use allrail_actor::{Clock, Signal};
-use allrail_barrier::{Done, Visit};
+use allrail_barrier::{BarrierCall, WaitOutcome};
 use allrail_settings::check_timeout;
 use allrail_types::{Error, ErrorKind, Member, Result};
 use parking_lot::Mutex;
@@ -29,7 +29,7 @@ const SHOWN_BYTES: usize = 80;
 #[must_use = "nothing happens until one of its methods is called"]
 pub struct Agreement {
     actors: Actors,
-    visit: Visit,
+    barrier_call: BarrierCall,
 }
 
 /// The outcome of a [`vote`](Agreement::vote).
@@ -51,13 +51,13 @@ impl Vote {
 
 impl Agreement {
     #[doc(hidden)]
-    pub fn new(actors: Actors, visit: Visit) -> Self {
-        Self { actors, visit }
+    pub fn new(actors: Actors, barrier_call: BarrierCall) -> Self {
+        Self { actors, barrier_call }
     }
 
     /// Gives it this timeout instead of that of calls.
     pub fn with_timeout(mut self, timeout: Duration) -> Self {
-        self.visit.timeout = Some(timeout);
+        self.barrier_call.timeout = Some(timeout);
         self
     }
 
@@ -110,11 +110,13 @@ impl Agreement {
 
     fn gather(&self, kind: u8, value: &[u8]) -> Result<Vec<Vec<u8>>> {
         let timeout =
-            self.visit.timeout.map(|time| check_timeout("the timeout", time)).transpose()?;
-        let visit = Visit { value: [&[kind], value].concat(), timeout, ..self.visit.clone() };
+            self.barrier_call.timeout.map(|time| check_timeout("the timeout", time)).transpose()?;
+        let barrier_call =
+            BarrierCall { value: [&[kind], value].concat(), timeout, ..self.barrier_call.clone() };
         let signal = Arc::new(Signal::default());
         let values = Arc::<Mutex<Vec<Vec<u8>>>>::default();
-        self.actors.reach(visit, Done { waiter: signal.clone(), values: values.clone() })?;
+        self.actors
+            .reach(barrier_call, WaitOutcome { waiter: signal.clone(), values: values.clone() })?;
         while signal.wait(Some(Instant::now() + Clock::TICK)).transpose()?.is_none() {
             allrail_actor::interrupted()?;
         }
@@ -131,7 +133,7 @@ impl Agreement {
         &self,
         by_rank: impl IntoIterator<Item = T>,
     ) -> impl Iterator<Item = (Member, T)> {
-        self.visit.members.iter().copied().zip(by_rank)
+        self.barrier_call.members.iter().copied().zip(by_rank)
     }
 
     fn compare(&self, phrases: impl Iterator<Item = String>) -> Result<()> {
@@ -147,7 +149,7 @@ impl Agreement {
     }
 
     fn title(&self) -> String {
-        format!("agreement {:?} of group {}", self.visit.name, self.visit.group)
+        format!("agreement {:?} of group {}", self.barrier_call.name, self.barrier_call.group)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use crate::{Actors, Agreement, RawCall};
 use allrail_actor::Waiter;
-use allrail_barrier::{Done, Forget, Visit};
+use allrail_barrier::{BarrierCall, ForgetGroup, WaitOutcome};
 use allrail_engine::GroupIndex;
 use allrail_plane::DataPlane;
 use allrail_topology::Topology;
@@ -64,7 +64,7 @@ impl Drop for Shared {
     fn drop(&mut self) {
         if self.index != GroupIndex::WORLD {
             self.actors.plane.remove_group(self.index);
-            self.actors.barrier.do_send(Forget(self.id));
+            self.actors.barrier.do_send(ForgetGroup(self.id));
         }
     }
 }
@@ -139,7 +139,7 @@ impl RawGroup {
 
     /// The next agreement called `name`.
     pub fn agree(&self, name: &str) -> Agreement {
-        Agreement::new(self.shared.actors.clone(), self.visit(name))
+        Agreement::new(self.shared.actors.clone(), self.barrier_call(name))
     }
 
     /// Ends the job, and blames this rank.
@@ -175,26 +175,28 @@ impl RawGroup {
     }
 
     /// The peer's rail at the other end of `rail`, if messages can be pinned to that.
-    pub fn opposite(&self, rank: usize, rail: usize) -> Option<usize> {
+    pub fn peer_rail(&self, rank: usize, rail: usize) -> Option<usize> {
         let topology = &self.shared.topology;
         if rank == self.rank() {
             Some(rail)
         } else {
-            topology.opposite(self.shared.members[rank], rail)
+            topology.peer_rail(self.shared.members[rank], rail)
         }
     }
 
-    fn visit(&self, name: &str) -> Visit {
+    fn barrier_call(&self, name: &str) -> BarrierCall {
         let Shared { id, epoch, members, .. } = &*self.shared;
         let timeout = self.options.timeout;
         let members = members.clone();
         let name = name.to_owned();
-        Visit { group: *id, epoch: *epoch, members, name, value: Vec::new(), timeout }
+        BarrierCall { group: *id, epoch: *epoch, members, name, value: Vec::new(), timeout }
     }
 
     /// Has this rank reach the barrier called `name`. `waiter` hears when all have.
     pub fn reach_barrier(&self, name: &str, waiter: Arc<dyn Waiter>) -> Result<()> {
-        self.shared.actors.reach(self.visit(name), Done { waiter, values: Arc::default() })
+        self.shared
+            .actors
+            .reach(self.barrier_call(name), WaitOutcome { waiter, values: Arc::default() })
     }
 
     /// Takes this member out of an elastic job, and ends a fixed one.

@@ -188,7 +188,7 @@ impl RawGroup {
     fn message_of(&self, call: &RawCall<'_>) -> Result<Message> {
         let rail = self.options.rail;
         if let (Some(peer), Some(rail)) = (call.root, rail)
-            && self.opposite(peer, rail).is_none()
+            && self.peer_rail(peer, rail).is_none()
         {
             let reason = format_args!("the rail that it is pinned to does not reach rank {peer}");
             return Err(refusal(call.operation, reason));

@@ -4,7 +4,7 @@ mod pair;
 mod rounds;
 
 use allrail_group::{RawCall, RawGroup};
-use allrail_profile::{Findings, Profile, Sample, Speed, check_probed_ranks};
+use allrail_profile::{ProbeResults, Profile, Sample, Speed, check_probed_ranks};
 use allrail_settings::Transport;
 use allrail_topology::Kind;
 use allrail_types::{Element, Error, ErrorKind, Operation, Rank, Result};
@@ -54,7 +54,7 @@ pub fn run(
     let samples = gather(&group, &own)?;
     let hosts = world.topology().sharing();
     let ring = world.topology().ring.clone();
-    Ok(Findings { transport, rails, hosts, ring, samples }.derive())
+    Ok(ProbeResults { transport, rails, hosts, ring, samples }.derive())
 }
 
 /// The samples of the pairs in which this is the lower rank. Some have no bandwidth yet.
@@ -102,7 +102,7 @@ fn measure(group: &RawGroup, mut progress: Progress<'_>) -> Result<Vec<Sample>> 
 fn blanks(group: &RawGroup, peer: usize) -> Vec<Sample> {
     let me = group.rank();
     let kind = |rail: usize| Kind::of(&group.rails()[rail]);
-    let cable = |rail| Some((rail, group.opposite(peer, rail)?));
+    let cable = |rail| Some((rail, group.peer_rail(peer, rail)?));
     let cables: Vec<_> = (0..group.rails().len()).filter_map(cable).collect();
     let best = cables.iter().map(|&(rail, _)| kind(rail)).min();
     let blank = |rails, standby| Sample {

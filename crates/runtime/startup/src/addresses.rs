@@ -2,7 +2,7 @@
 
 use crate::progress::Reporter;
 use allrail_actor::ActorThread;
-use allrail_settings::{Cabling, Config, check_exposure};
+use allrail_settings::{Config, RailSettings, check_exposure};
 use allrail_types::{Backoff, Error, ErrorKind, Result};
 use std::collections::BTreeSet;
 use std::io;
@@ -38,12 +38,12 @@ impl Addresses {
     /// Finds the address of the coordinator that this host can use. A name may have several, or a
     /// stale one, or none yet. So it waits for one that answers, or that is its own if it `may_host`.
     pub fn find(config: &Config, may_host: bool, reporter: &mut Reporter) -> Result<Self> {
-        let cabling = config.cabling()?;
+        let rail_settings = config.rail_settings()?;
         let deadline = Instant::now() + config.startup_timeout;
         let mut round = 0;
         let mut backoff = Backoff::new(Duration::from_millis(10), LAST_PAUSE);
         loop {
-            let cause = match Self::candidates(config, &cabling) {
+            let cause = match Self::candidates(config, &rail_settings) {
                 Ok(mut all) => {
                     all[0].check_exposure(config)?;
                     let is_here = |one: &&Self| may_host && is_local(one.embed.ip());
@@ -87,11 +87,11 @@ impl Addresses {
 
     /// One for each of the coordinator's addresses that has a route, and at least one. They are
     /// sorted, so that the ranks of a host pick the same.
-    fn candidates(config: &Config, cabling: &Cabling) -> io::Result<Vec<Self>> {
+    fn candidates(config: &Config, rail_settings: &RailSettings) -> io::Result<Vec<Self>> {
         let mut all = Vec::new();
         let mut cause = io::ErrorKind::NotFound.into();
         for address in BTreeSet::from_iter(config.coordinator.to_socket_addrs()?) {
-            match Self::with_coordinator(address, config, cabling) {
+            match Self::with_coordinator(address, config, rail_settings) {
                 Ok(addresses) => all.push(addresses),
                 Err(error) => cause = error,
             }
@@ -102,21 +102,21 @@ impl Addresses {
     fn with_coordinator(
         coordinator: SocketAddr,
         config: &Config,
-        cabling: &Cabling,
+        rail_settings: &RailSettings,
     ) -> io::Result<Self> {
         let any: IpAddr = if coordinator.is_ipv4() {
             Ipv4Addr::UNSPECIFIED.into()
         } else {
             Ipv6Addr::UNSPECIFIED.into()
         };
-        let routed = allrail_net::source_for(coordinator.ip())?;
+        let routed = allrail_devices::source_for(coordinator.ip())?;
         // Debian resolves a host's own name to loopback, though the other hosts see its real
         // address. Only a token makes it safe to listen there unasked.
         let own_name = is_name(config)
             && routed.is_loopback()
             && (config.insecure || !config.token.reveal().is_empty());
-        let listen = cabling.listen.control();
-        let advertise = cabling.advertise.control();
+        let listen = rail_settings.listen.control();
+        let advertise = rail_settings.advertise.control();
         let outward =
             own_name || !routed.is_loopback() || listen.ip.is_some_and(|ip| !ip.is_loopback());
         let ip = listen.ip.unwrap_or(if outward { any } else { routed });

@@ -26,7 +26,7 @@ use rails::{Offers, RailPlan};
 pub use rdma::explain as explain_registration;
 pub use roll::{Host, call as call_roll};
 
-use allrail_barrier::Visit;
+use allrail_barrier::BarrierCall;
 use allrail_group::{Actors, Agreement, RawGroup, stopped};
 use allrail_grpc::Access;
 use allrail_membership::{Exchange, Introduce, Join};
@@ -157,9 +157,15 @@ impl Startup {
         let epoch = self.view.epoch;
         let members = self.seats.clone();
         let name = name.to_owned();
-        let visit =
-            Visit { group: GroupId::WORLD, epoch, members, name, value: Vec::new(), timeout: None };
-        Agreement::new(self.actors().clone(), visit)
+        let barrier_call = BarrierCall {
+            group: GroupId::WORLD,
+            epoch,
+            members,
+            name,
+            value: Vec::new(),
+            timeout: None,
+        };
+        Agreement::new(self.actors().clone(), barrier_call)
     }
 
     /// Returns the rank, and the group of all.

@@ -7,13 +7,13 @@ use allrail_barrier::{Barrier, IsWaiting};
 use allrail_coordinator::Coordinator;
 use allrail_group::{Actors, stopped};
 use allrail_grpc::{Access, Guard, Peers};
-use allrail_membership::{Leave, Locate, Membership, Setup};
+use allrail_membership::{Leave, Locate, Membership, MembershipConfig};
 use allrail_plane::DataPlane;
 use allrail_proto::{Application, Contact};
 use allrail_scheduler::{Drain, Scheduler};
 use allrail_settings::{Config, Progress};
 use allrail_status::inspector::Inspector;
-use allrail_store::Post;
+use allrail_store::OrderService;
 use allrail_telemetry::{Exporter, Recorder};
 use allrail_topology::Topology;
 use allrail_types::{Error, ErrorKind, Member, MemberNames, Result, Timeout};
@@ -80,7 +80,7 @@ impl Node {
         let host = pod.unwrap_or(host);
         let writes = config.writes_files();
         let folder = config.records.clone();
-        let setup = allrail_status::inspector::Setup {
+        let setup = allrail_status::inspector::InspectorConfig {
             rank: me,
             world_size: size,
             host: host.clone(),
@@ -102,12 +102,12 @@ impl Node {
         let others = others.map(|&ip| SocketAddr::new(ip, port).to_string()).collect();
         let incarnation = u64::from_le_bytes(allrail_wire::random()?);
         let contact = Contact { incarnation, address: address.to_string(), others, host };
-        let setup = Setup {
+        let setup = MembershipConfig {
             rank: me,
             world_size: size,
             contact: contact.clone(),
             application,
-            patience: config.startup_timeout,
+            startup_timeout: config.startup_timeout,
             names: plane.names.clone(),
             job_name: config.job.clone(),
             coordinator: config.coordinator.clone(),
@@ -122,7 +122,8 @@ impl Node {
             plane.round_trip.clone(),
             control.runtime().clone(),
         ));
-        let post = Post::new(peers.clone(), plane.names.clone(), control.runtime().clone());
+        let order_service =
+            OrderService::new(peers.clone(), plane.names.clone(), control.runtime().clone());
         let coordinator = Arc::new(OnceLock::new());
         let token = access.token.clone();
         let (progress, waiting) = watch::channel(String::new());
@@ -183,7 +184,7 @@ impl Node {
                 let routes = Routes::new(allrail_membership::service(membership.clone()))
                     .add_service(allrail_grpc::tunnel_service(&peers))
                     .add_service(allrail_status::inspector::service(inspector.clone()))
-                    .add_service(allrail_store::service(post.clone()))
+                    .add_service(allrail_store::service(order_service.clone()))
                     .add_service(allrail_barrier::service(barrier.clone()))
                     .add_service(allrail_scheduler::service(scheduler.clone()));
                 let guard = Guard { access, incarnation: Some(incarnation) };
@@ -195,7 +196,15 @@ impl Node {
                     health.set_service_status("", tonic_health::ServingStatus::NotServing).await;
                 });
                 let progress = config.progress;
-                Ok(Actors { plane, scheduler, membership, barrier, post, progress, is_elastic })
+                Ok(Actors {
+                    plane,
+                    scheduler,
+                    membership,
+                    barrier,
+                    order_service,
+                    progress,
+                    is_elastic,
+                })
             }
         };
         Ok(Self {

@@ -1,8 +1,8 @@
 //! Turns a host's devices and the settings into its TCP rails.
 
-use allrail_net::{Device, is_link_local};
+use allrail_devices::{Device, is_link_local};
 use allrail_rail_tcp::Port;
-use allrail_settings::{CONTROL, Cabling, PerRail, Place, Selector};
+use allrail_settings::{CONTROL, PartialAddress, PerRail, RailSettings, Selector};
 use allrail_types::{Error, Result};
 use ipnet::IpNet;
 use std::net::{IpAddr, Ipv4Addr};
@@ -12,10 +12,10 @@ const MAX_DEVICES: usize = 16;
 const MAX_ADDRESSES: usize = 2;
 
 /// The place of the rail `name`. A shared port is gRPC's, and rails take the next.
-pub fn place(places: &PerRail<Place>, name: &str, shares_ip: bool) -> Place {
+pub fn place(places: &PerRail<PartialAddress>, name: &str, shares_ip: bool) -> PartialAddress {
     let own = places.of(name).unwrap_or_default();
     let shared = places.shared.unwrap_or_default();
-    Place {
+    PartialAddress {
         ip: own.ip.or(shared.ip.filter(|_| shares_ip)).filter(|ip| !ip.is_unspecified()),
         port: own.port.or(shared.port.map(|port| port % u16::MAX + 1)),
     }
@@ -24,7 +24,7 @@ pub fn place(places: &PerRail<Place>, name: &str, shares_ip: bool) -> Place {
 /// The rails in order of preference, with those on loopback last. `routed` is the address that
 /// leads to the coordinator. Unless the job is `outward`, only a device that is asked for is used.
 pub fn choose(
-    cabling: &Cabling,
+    rail_settings: &RailSettings,
     devices: &[Device],
     routed: IpAddr,
     outward: bool,
@@ -33,7 +33,7 @@ pub fn choose(
         Selector::Subnet(net) if net.addr().is_loopback() => Some(net.addr()),
         _ => None,
     };
-    let asks = cabling.include.iter().any(|selector| {
+    let asks = rail_settings.include.iter().any(|selector| {
         let is_outward = |device: &Device| {
             device
                 .addresses
@@ -43,11 +43,11 @@ pub fn choose(
         devices.iter().any(is_outward)
             || (loopback(selector).is_none() && !selector.matches("lo", Ipv4Addr::LOCALHOST.into()))
     });
-    let wanted = |_: &&Device| asks || (outward && cabling.include.is_empty());
+    let wanted = |_: &&Device| asks || (outward && rail_settings.include.is_empty());
     let mut ranked: Vec<_> = devices
         .iter()
         .filter(wanted)
-        .filter_map(|device| on_device(cabling, device, devices))
+        .filter_map(|device| on_device(rail_settings, device, devices))
         .collect();
     if asks && ranked.is_empty() {
         return Err(Error::invalid(format!(
@@ -63,33 +63,37 @@ pub fn choose(
     let mut ports: Vec<_> = ranked.into_iter().map(|(_, port)| port).collect();
 
     let local = |name: String, ip: IpAddr| Port {
-        number: place(&cabling.listen, &name, false).port.unwrap_or(0),
+        number: place(&rail_settings.listen, &name, false).port.unwrap_or(0),
         name,
         device: None,
         addresses: vec![ip.into()],
         has_twin: false,
         tls: None,
     };
-    let named = cabling.include.iter().filter_map(loopback).take(MAX_DEVICES / 2);
+    let named = rail_settings.include.iter().filter_map(loopback).take(MAX_DEVICES / 2);
     ports.extend(named.map(|ip| local(ip.to_string(), ip)));
     if ports.last().is_none_or(|port| port.device.is_some()) {
-        let given = place(&cabling.listen, "lo", true).ip.filter(IpAddr::is_loopback);
+        let given = place(&rail_settings.listen, "lo", true).ip.filter(IpAddr::is_loopback);
         let usual = if routed.is_loopback() { routed } else { Ipv4Addr::LOCALHOST.into() };
         ports.push(local("lo".into(), given.unwrap_or(usual)));
     }
-    check_names(cabling, &ports, devices).map(|()| ports)
+    check_names(rail_settings, &ports, devices).map(|()| ports)
 }
 
 /// The rail on `device` if it is to have one, and the position of the selector that asks for it.
-fn on_device(cabling: &Cabling, device: &Device, all: &[Device]) -> Option<(usize, Port)> {
+fn on_device(
+    rail_settings: &RailSettings,
+    device: &Device,
+    all: &[Device],
+) -> Option<(usize, Port)> {
     let position = |selectors: &[Selector], net: &IpNet| {
         selectors.iter().position(|selector| selector.matches(&device.name, net.addr()))
     };
-    let fixed = place(&cabling.listen, &device.name, true);
+    let fixed = place(&rail_settings.listen, &device.name, true);
     let usable = |net: &&IpNet| {
         !net.addr().is_loopback()
-            && position(&cabling.exclude, net).is_none()
-            && (cabling.include.is_empty() || position(&cabling.include, net).is_some())
+            && position(&rail_settings.exclude, net).is_none()
+            && (rail_settings.include.is_empty() || position(&rail_settings.include, net).is_some())
             && fixed.ip.is_none_or(|ip| ip == net.addr())
     };
     let (local, global): (Vec<IpNet>, Vec<_>) =
@@ -101,27 +105,27 @@ fn on_device(cabling: &Cabling, device: &Device, all: &[Device]) -> Option<(usiz
         all.iter().filter(|other| other.name != device.name).flat_map(|other| &other.addresses);
     let has_twin = others.any(|other| addresses.iter().any(|own| own.trunc() == other.trunc()));
     // Every device has a link-local address, so one is used only where nothing else will do.
-    if has_twin || (addresses.is_empty() && !cabling.include.is_empty()) {
+    if has_twin || (addresses.is_empty() && !rail_settings.include.is_empty()) {
         addresses.extend(local.first());
     }
     addresses.first()?;
     let place =
-        addresses.iter().filter_map(|net| position(&cabling.include, net)).min().unwrap_or(0);
+        addresses.iter().filter_map(|net| position(&rail_settings.include, net)).min().unwrap_or(0);
     let name = device.name.clone();
     let number = fixed.port.unwrap_or(0);
     Some((place, Port { device: Some(name.clone()), name, addresses, number, has_twin, tls: None }))
 }
 
 /// A value for a rail that there is none of is a slip, and would otherwise do nothing.
-fn check_names(cabling: &Cabling, ports: &[Port], devices: &[Device]) -> Result<()> {
+fn check_names(rail_settings: &RailSettings, ports: &[Port], devices: &[Device]) -> Result<()> {
     fn names<T>(values: &PerRail<T>) -> impl Iterator<Item = (&str, &str)> {
         values.named.iter().map(|(name, _)| (values.variable, name.as_str()))
     }
-    let places = names(&cabling.listen)
-        .chain(names(&cabling.advertise))
+    let places = names(&rail_settings.listen)
+        .chain(names(&rail_settings.advertise))
         .filter(|(_, name)| *name != CONTROL);
     let is_rail = |name: &str| ports.iter().any(|port| port.name.eq_ignore_ascii_case(name));
-    match places.chain(names(&cabling.connections)).find(|(_, name)| !is_rail(name)) {
+    match places.chain(names(&rail_settings.connections)).find(|(_, name)| !is_rail(name)) {
         Some((variable, name)) => Err(Error::invalid(format!(
             "{variable} names {name:?}, which is no rail of this rank, or lacks that address: {}",
             list(devices)
@@ -156,9 +160,9 @@ mod tests {
             ("ib1", "10.1.0.6/24 fe80::3/64"),
             ("lo", "127.0.0.1/8"),
         ];
-        let cabling =
-            Config::resolve(settings.rank(0).world_size(1), &Default::default())?.cabling()?;
-        let ports = choose(&cabling, &devices.map(device), [10, 0, 0, 5].into(), outward)?;
+        let rail_settings = Config::resolve(settings.rank(0).world_size(1), &Default::default())?
+            .rail_settings()?;
+        let ports = choose(&rail_settings, &devices.map(device), [10, 0, 0, 5].into(), outward)?;
         let show = |port: Port| {
             let addresses: String =
                 port.addresses.iter().map(|net| format!(" {}", net.addr())).collect();

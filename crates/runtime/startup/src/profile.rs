@@ -1,24 +1,24 @@
 //! Reads the tuning profile that the settings name.
 
-use allrail_profile::{MAX_BYTES, Stored, check_probed_ranks};
+use allrail_profile::{MAX_BYTES, ProfileFile, check_probed_ranks};
 use allrail_settings::Config;
 use allrail_types::{Error, Result};
 use std::io::{self, Read};
 use std::path::Path;
 
 /// The profile that the settings name, checked as far as that needs no world size.
-pub(super) fn open(config: &Config) -> Result<Option<Stored>> {
+pub(super) fn open(config: &Config) -> Result<Option<ProfileFile>> {
     let Some(path) = &config.profile else { return Ok(None) };
     let file = path.display().to_string();
     let bytes = read(path)
         .map_err(|cause| Error::invalid(format!("cannot read the profile {file}: {cause}")))?;
-    let stored = Stored::read(&file, &bytes)?;
+    let stored = ProfileFile::read(&file, &bytes)?;
     stored.check_transport(config.transport)?;
     Ok(Some(stored))
 }
 
 /// The same, checked in all but its rails. It also refuses a probe that is too large.
-pub(super) fn check(config: &Config) -> Result<Option<Stored>> {
+pub(super) fn check(config: &Config) -> Result<Option<ProfileFile>> {
     if config.probe {
         check_probed_ranks(config.world_size)?;
     }

@@ -6,7 +6,7 @@ use allrail_proto::Offer;
 use allrail_rail::Rail;
 use allrail_rail_shm::ShmRail;
 use allrail_rail_tcp::{Port, TcpRail};
-use allrail_settings::{Config, Place, Transport, check_exposure};
+use allrail_settings::{Config, PartialAddress, Transport, check_exposure};
 use allrail_topology::Kind;
 use allrail_types::{Error, MemberNames, Result};
 use std::net::{IpAddr, SocketAddr};
@@ -47,14 +47,14 @@ impl RailPlan {
         if config.transport == Transport::Shm {
             return Ok(Self { custom, rdma: rdma::RdmaPlan::default(), ports: Vec::new() });
         }
-        let devices = allrail_net::devices()
+        let devices = allrail_devices::devices()
             .map_err(|cause| Error::system("list the network devices", cause))?;
-        let mut cabling = config.cabling()?;
-        let rdma = rdma::RdmaPlan::new(config, &mut cabling, &devices, addresses.outward)?;
+        let mut rail_settings = config.rail_settings()?;
+        let rdma = rdma::RdmaPlan::new(config, &mut rail_settings, &devices, addresses.outward)?;
         if config.transport == Transport::Rdma {
             return Ok(Self { custom, rdma, ports: Vec::new() });
         }
-        let ports = ports::choose(&cabling, &devices, addresses.routed, addresses.outward)?;
+        let ports = ports::choose(&rail_settings, &devices, addresses.routed, addresses.outward)?;
         let embeds = config.rank == 0 && !config.standalone;
         if let Some(port) =
             ports.iter().find(|port| embeds && port.number == addresses.embed.port())
@@ -90,7 +90,7 @@ impl RailPlan {
         access: &Access,
         names: &MemberNames,
     ) -> Result<(Vec<Box<dyn Rail>>, Offers)> {
-        let cabling = config.cabling()?;
+        let rail_settings = config.rail_settings()?;
         let mut rails = Vec::<Box<dyn Rail>>::new();
         let mut all = Offers { planned: self.names(config), ..Offers::default() };
         if shares_memory(config) {
@@ -126,17 +126,18 @@ impl RailPlan {
                     ));
                 }
             };
-            let connections = cabling.connections.of(&port.name).or(cabling.connections.shared);
+            let connections =
+                rail_settings.connections.of(&port.name).or(rail_settings.connections.shared);
             let mut offer = offer(&rail, connections.unwrap_or(1));
             if port.device.is_some() {
-                let main = cabling
+                let main = rail_settings
                     .listen
                     .shared
                     .and_then(|place| place.ip)
                     .filter(|ip| !ip.is_unspecified());
                 let is_main =
                     port.addresses.iter().any(|net| net.addr() == main.unwrap_or(addresses.routed));
-                advertise(&mut offer, ports::place(&cabling.advertise, &port.name, is_main));
+                advertise(&mut offer, ports::place(&rail_settings.advertise, &port.name, is_main));
             }
             all.addresses.extend(port.addresses.iter().map(|net| net.addr()));
             all.offers.push(offer);
@@ -151,7 +152,7 @@ fn shares_memory(config: &Config) -> bool {
 }
 
 /// An address that is not the rail's own stands for its first, and has no subnet.
-fn advertise(offer: &mut Offer, place: Place) {
+fn advertise(offer: &mut Offer, place: PartialAddress) {
     let mut all: Vec<(SocketAddr, String)> = offer
         .endpoints
         .iter()

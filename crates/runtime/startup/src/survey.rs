@@ -70,7 +70,7 @@ impl Startup {
         patience: Duration,
     ) -> Result<Vec<Reach>> {
         let me = self.config.rank as Member;
-        let routed = |ip| allrail_net::source_for(ip).ok();
+        let routed = |ip| allrail_devices::source_for(ip).ok();
         let mut silent = Vec::new();
         let tried = self.try_cables(survey.candidates(me, routed), limit, &mut silent)?;
         silent.truncate(MAX_SILENT);

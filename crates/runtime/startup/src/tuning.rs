@@ -88,7 +88,7 @@ fn apply(profile: &Profile, networks: &mut Networks, positions: &mut [Position])
 #[cfg(test)]
 mod tests {
     use super::*;
-    use allrail_profile::Stored;
+    use allrail_profile::ProfileFile;
 
     /// For ranks 0 and 1 on one host and rank 2 on another, three links away.
     fn applied(groups: &str) -> (Networks, [(u32, u32); 3]) {
@@ -96,7 +96,7 @@ mod tests {
             "version = 1\ntransport = 'auto'\nworld_size = 3\nring = [2, 0, 1]\ngroups = {groups}
             rails = [['a'], ['a'], ['a']]\nwithin = {{ latency_us = 2, bandwidth_mbit = 8192 }}"
         );
-        let profile = Stored::read("p", text.as_bytes()).unwrap().profile;
+        let profile = ProfileFile::read("p", text.as_bytes()).unwrap().profile;
         let mut networks = Networks::default();
         networks.across.hops = 3;
         let mut positions = [5, 5, 6].map(|host| Position { host, place: 0 });

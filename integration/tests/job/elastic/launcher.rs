@@ -93,7 +93,7 @@ fn ctrl_z_stops_the_coordinator_too() {
     let launcher = Process::start(run.process_group(0));
     launcher.line();
     let status = format!("/proc/{}/status", child(&launcher, "--state"));
-    let deadline = std::time::Instant::now() + allrail_integration::PATIENCE;
+    let deadline = std::time::Instant::now() + allrail_integration::TEST_TIMEOUT;
     launcher.signal(Signal::TSTP);
     while !std::fs::read_to_string(&status).unwrap().contains("(stopped)") {
         assert!(std::time::Instant::now() < deadline, "it runs on");

@@ -6,7 +6,7 @@ mod processes;
 mod threads;
 
 use crate::puppets::allrail;
-use allrail_integration::{PATIENCE, Process, own_address};
+use allrail_integration::{Process, TEST_TIMEOUT, own_address};
 use std::collections::BTreeMap;
 use std::process::Command;
 use std::time::Instant;
@@ -14,14 +14,14 @@ use std::time::Instant;
 pub const EXAMPLE: &str = env!("CARGO_BIN_EXE_elastic-example");
 
 /// A coordinator with a state file, and what its members need.
-pub struct Studio {
+pub struct ElasticJob {
     pub coordinator: Process,
     pub folder: tempfile::TempDir,
     pub variables: Vec<(&'static str, String)>,
     pub history: History,
 }
 
-impl Studio {
+impl ElasticJob {
     fn new(least: u32, most: u32) -> Self {
         Self::at(&own_address(), allrail(&[]), least, most)
     }
@@ -87,7 +87,7 @@ impl Studio {
                     break;
                 }
                 assert!(
-                    start.elapsed() < PATIENCE,
+                    start.elapsed() < TEST_TIMEOUT,
                     "it stays at {members} members: {:?}",
                     self.coordinator.log()
                 );

@@ -1,15 +1,15 @@
 //! Reaching the coordinator and the ranks: names with several or stale addresses, and published ports.
 
-use super::stage;
-use crate::puppets::{PUPPET, Stage, all_do, all_say, tell_all};
+use super::environment;
+use crate::puppets::{JobEnvironment, PUPPET, all_do, all_say, tell_all};
 use allrail_integration::{Lab, Process};
 use std::path::Path;
 
 /// Starts a rank on the host with the same number, with the file `table` as its `/etc/hosts`.
-fn with_names(lab: &Lab, stage: &Stage, rank: usize, table: &Path) -> Process {
+fn with_names(lab: &Lab, environment: &JobEnvironment, rank: usize, table: &Path) -> Process {
     // `ip netns exec` gives the mount a namespace of its own.
     let script = r#"mount --bind "$1" /etc/hosts && exec "$0""#;
-    stage.start(lab.command(rank, "sh").args(["-c", script, PUPPET]).arg(table), rank)
+    environment.start(lab.command(rank, "sh").args(["-c", script, PUPPET]).arg(table), rank)
 }
 
 #[test]
@@ -26,7 +26,7 @@ fn a_worker_finds_the_one_address_of_the_head_that_it_can_reach() {
             }
             std::fs::write(&table, format!("10.0.0.1 head\n{head} head\n")).unwrap();
             let mut ranks =
-                [0, 1].map(|rank| with_names(&lab, &stage(2, "head"), rank, table.path()));
+                [0, 1].map(|rank| with_names(&lab, &environment(2, "head"), rank, table.path()));
             all_do(&mut ranks, "connect");
             all_do(&mut ranks, "everything 1000");
             all_do(&mut ranks, "close");
@@ -43,7 +43,8 @@ fn a_name_that_is_corrected_during_start_up_is_followed() {
         let table = tempfile::NamedTempFile::new().unwrap();
         lab.network("a", 0..3, "192.0.2.#/24");
         std::fs::write(&table, format!("{stale} head\n")).unwrap();
-        let mut ranks = [0, 1].map(|rank| with_names(&lab, &stage(2, "head"), rank, table.path()));
+        let mut ranks =
+            [0, 1].map(|rank| with_names(&lab, &environment(2, "head"), rank, table.path()));
         tell_all(&mut ranks, "connect");
         ranks.iter().for_each(|rank| drop(rank.logged("waiting for the coordinator at head")));
         std::fs::write(&table, "192.0.2.1 head\n").unwrap();
@@ -79,8 +80,10 @@ fn containers_that_are_all_behind_published_ports_reach_each_other() {
             let port = 9000 + 10 * host;
             (0..2).for_each(|step| publish(host, port + step, 7000 + step));
             let advertised = format!("{}:{port}", published[host]);
-            let stage = stage(2, published[0]).set("ALLRAIL_LISTEN", ":7000");
-            stage.set("ALLRAIL_ADVERTISE", advertised).start(&mut lab.command(host, PUPPET), host)
+            let environment = environment(2, published[0]).set("ALLRAIL_LISTEN", ":7000");
+            environment
+                .set("ALLRAIL_ADVERTISE", advertised)
+                .start(&mut lab.command(host, PUPPET), host)
         });
         all_do(&mut ranks, "connect");
         all_do(&mut ranks, "everything 100000");

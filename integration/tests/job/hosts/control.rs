@@ -1,6 +1,6 @@
 //! gRPC connections that lose their route to the coordinator and to the peers.
 
-use super::{connected, stage};
+use super::{connected, environment};
 use crate::puppets::{PUPPET, all_do};
 use allrail_integration::{Fault, Lab, Process};
 use std::time::Duration;
@@ -28,7 +28,7 @@ fn it_moves_to_another_rail_from_one_that_is_silent_or_resets() {
     lab.network("b", 0..3, "10.0.1.#/24");
     for (host, fault) in [(0, Fault::Silenced), (0, Fault::Reset), (1, Fault::Reset)] {
         let ranks =
-            connected(&lab, &stage(3, "10.0.0.1").set(HEARTBEAT.0, HEARTBEAT.1), &[0, 1, 2]);
+            connected(&lab, &environment(3, "10.0.0.1").set(HEARTBEAT.0, HEARTBEAT.1), &[0, 1, 2]);
         survive(&lab, ranks, (host, "a"), fault);
     }
 }
@@ -41,8 +41,9 @@ fn it_goes_through_another_rank_when_a_triangle_with_no_switch_loses_a_cable() {
         lab.network(&format!("c{cable}"), ends, &format!("10.0.{cable}.#/24"));
     }
     let start = |rank: usize| {
-        let stage = stage(3, &format!("10.0.{}.1", rank.max(1))).set(HEARTBEAT.0, HEARTBEAT.1);
-        stage.start(&mut lab.command(rank, PUPPET), rank)
+        let environment =
+            environment(3, &format!("10.0.{}.1", rank.max(1))).set(HEARTBEAT.0, HEARTBEAT.1);
+        environment.start(&mut lab.command(rank, PUPPET), rank)
     };
     let mut ranks = Vec::from([0, 1, 2].map(start));
     all_do(&mut ranks, "connect");
@@ -53,6 +54,7 @@ fn it_goes_through_another_rank_when_a_triangle_with_no_switch_loses_a_cable() {
 #[ignore = "needs root: run `just test-namespaces`"]
 fn it_follows_the_cables_of_a_ring_when_a_host_loses_the_management_network() {
     let lab = super::shapes::cabled("unmanaged", &super::shapes::RING, false);
-    let stage = stage(4, "10.0.9.1").set("ALLRAIL_RAILS", "^m").set(HEARTBEAT.0, HEARTBEAT.1);
-    survive(&lab, connected(&lab, &stage, &[0, 1, 2, 3]), (1, "m"), Fault::Unplugged);
+    let environment =
+        environment(4, "10.0.9.1").set("ALLRAIL_RAILS", "^m").set(HEARTBEAT.0, HEARTBEAT.1);
+    survive(&lab, connected(&lab, &environment, &[0, 1, 2, 3]), (1, "m"), Fault::Unplugged);
 }

@@ -1,8 +1,8 @@
 //! Rails that are cut, silenced and restored under checked traffic.
 
-use super::{Churn, connected, stage};
+use super::{Churn, connected, environment};
 use crate::puppets::{ENDLESS_REDUCE, all_do, all_say, ask_all, tell_all};
-use allrail_integration::{Fault, Lab, PATIENCE};
+use allrail_integration::{Fault, Lab, TEST_TIMEOUT};
 use std::time::{Duration, Instant};
 
 const FAULTS: [Fault; 4] = [Fault::Down, Fault::Unplugged, Fault::Silenced, Fault::Reset];
@@ -16,7 +16,7 @@ fn two_hundred_faults_cause_no_error_and_no_wrong_element() {
     let mut rng = fastrand::Rng::with_seed(seed);
     lab.network("a", 0..3, "10.0.0.#/24");
     lab.network("b", 0..3, "fd00::#/64");
-    let mut ranks = connected(&lab, &stage(3, "10.0.0.1"), &[0, 1, 2]);
+    let mut ranks = connected(&lab, &environment(3, "10.0.0.1"), &[0, 1, 2]);
     let churn = Churn::start(&mut ranks);
     let mut broken = Vec::new();
     let mut faults = 0;
@@ -50,7 +50,7 @@ fn a_lost_rail_is_named_and_carries_bytes_again_once_it_is_back() {
     let lab = Lab::new("rejoin", 2);
     lab.network("a", 0..2, "fd00:a::#/64");
     lab.network("b", 0..2, "fd00:b::#/64");
-    let mut ranks = connected(&lab, &stage(2, "fd00:a::1"), &[0, 1]);
+    let mut ranks = connected(&lab, &environment(2, "fd00:a::1"), &[0, 1]);
     for fault in FAULTS {
         let churn = Churn::start(&mut ranks);
         lab.set(1, "b", fault, true);
@@ -65,7 +65,7 @@ fn a_lost_rail_is_named_and_carries_bytes_again_once_it_is_back() {
         let before = lab.sent(0, "b");
         let start = Instant::now();
         while lab.sent(0, "b") - before < 4 << 20 {
-            assert!(start.elapsed() < PATIENCE, "{fault:?}: the rail stays idle");
+            assert!(start.elapsed() < TEST_TIMEOUT, "{fault:?}: the rail stays idle");
             all_do(&mut ranks, "reduce 1000000 1");
         }
     }
@@ -82,15 +82,15 @@ fn a_rail_that_passes_only_short_packets_is_named_once_and_alone_is_an_error() {
         lab.on(host, "nft add chain inet lab short { type filter hook input priority 0 ; }");
         lab.on(host, "nft add rule inet lab short iifname b meta length > 1000 drop");
     }
-    let stage = stage(2, "10.0.0.1").set("ALLRAIL_HEARTBEAT_TIMEOUT", "4s");
-    let mut ranks = connected(&lab, &stage, &[0, 1]);
+    let environment = environment(2, "10.0.0.1").set("ALLRAIL_HEARTBEAT_TIMEOUT", "4s");
+    let mut ranks = connected(&lab, &environment, &[0, 1]);
     let churn = Churn::start(&mut ranks);
     std::thread::sleep(Duration::from_secs(8));
     churn.stop(&ranks);
     let losses = ranks[0].log().iter().filter(|line| line.contains("lost rail tcp:b")).count();
     assert!((1..=4).contains(&losses), "{losses} losses");
     drop(ranks);
-    let mut ranks = connected(&lab, &stage.set("ALLRAIL_RAILS", "b"), &[0, 1]);
+    let mut ranks = connected(&lab, &environment.set("ALLRAIL_RAILS", "b"), &[0, 1]);
     let errors = ask_all(&mut ranks, "reduce 100000 1", "RankLost");
     assert!(errors[0].contains("has had no path to it"));
 }
@@ -101,11 +101,11 @@ fn a_lone_rail_reconnects_and_one_that_stays_dead_is_an_error() {
     let lab = Lab::new("lone", 2);
     lab.network("m", 0..2, "10.0.0.#/24");
     lab.network("a", 0..2, "10.0.1.#/24");
-    let stage =
-        stage(2, "10.0.0.1").set("ALLRAIL_RAILS", "a").set("ALLRAIL_HEARTBEAT_TIMEOUT", "5s");
+    let environment =
+        environment(2, "10.0.0.1").set("ALLRAIL_RAILS", "a").set("ALLRAIL_HEARTBEAT_TIMEOUT", "5s");
     // By default, the only link to a peer may be silent for 10 s before it is reported.
-    let stage = stage.set("ALLRAIL_LINK_TIMEOUT", "700ms");
-    let mut ranks = connected(&lab, &stage, &[0, 1]);
+    let environment = environment.set("ALLRAIL_LINK_TIMEOUT", "700ms");
+    let mut ranks = connected(&lab, &environment, &[0, 1]);
     let churn = Churn::start(&mut ranks);
     lab.set(1, "a", Fault::Silenced, true);
     ranks[1].logged("rank 1 lost rail tcp:a to rank 0");
@@ -123,8 +123,11 @@ fn a_lone_rail_reconnects_and_one_that_stays_dead_is_an_error() {
 #[ignore = "needs root: run `just test-namespaces`"]
 fn a_host_that_is_cut_off_is_an_error_on_both_sides() {
     let lab = Lab::joined("cut", 2, "192.0.2.#/24");
-    let mut ranks =
-        connected(&lab, &stage(3, "192.0.2.1").set("ALLRAIL_HEARTBEAT_TIMEOUT", "2s"), &[0, 0, 1]);
+    let mut ranks = connected(
+        &lab,
+        &environment(3, "192.0.2.1").set("ALLRAIL_HEARTBEAT_TIMEOUT", "2s"),
+        &[0, 0, 1],
+    );
     tell_all(&mut ranks, ENDLESS_REDUCE);
     lab.set(1, "a", Fault::Down, true);
     all_say(&ranks, "RankLost [2]");

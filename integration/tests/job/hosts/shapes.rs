@@ -1,6 +1,6 @@
 //! Rings and chains, whose management network carries only gRPC.
 
-use super::{Churn, connected, stage, started};
+use super::{Churn, connected, environment, started};
 use crate::puppets::{PUPPET, all_do, all_say, ask_all, tell_all};
 use allrail_integration::{Fault, Lab};
 
@@ -32,7 +32,7 @@ fn a_ring_is_found_behind_a_firewall_and_goes_on_as_a_chain() {
     lab.allow_only_ports("m", "29600,7000");
     let mut ranks = connected(
         &lab,
-        &stage(4, "10.0.9.1").set("ALLRAIL_LISTEN", "control=:7000"),
+        &environment(4, "10.0.9.1").set("ALLRAIL_LISTEN", "control=:7000"),
         &[0, 1, 2, 3],
     );
     ranks[0].logged("in a ring");
@@ -55,8 +55,11 @@ fn a_ring_is_found_behind_a_firewall_and_goes_on_as_a_chain() {
 #[ignore = "needs root: run `just test-namespaces`"]
 fn a_chain_on_ipv6_relays_while_its_relays_are_busy_or_have_left() {
     let lab = cabled("chain", &RING[..3], true);
-    let mut ranks =
-        connected(&lab, &stage(6, "fd00:9::1").set("ALLRAIL_RAILS", "^m"), &[0, 1, 2, 3, 3, 0]);
+    let mut ranks = connected(
+        &lab,
+        &environment(6, "fd00:9::1").set("ALLRAIL_RAILS", "^m"),
+        &[0, 1, 2, 3, 3, 0],
+    );
     ranks[0].logged("in a chain");
     all_do(&mut ranks, "everything 3");
     all_do(&mut ranks, "everything 200000");
@@ -84,9 +87,10 @@ fn a_chain_on_ipv6_relays_while_its_relays_are_busy_or_have_left() {
 #[ignore = "needs root: run `just test-namespaces`"]
 fn a_relay_that_has_gone_for_good_is_the_one_to_be_named() {
     let lab = cabled("gone", &RING[..3], false);
-    let stage =
-        stage(4, "10.0.9.1").set("ALLRAIL_RAILS", "^m").set("ALLRAIL_HEARTBEAT_TIMEOUT", "4s");
-    let mut ranks = connected(&lab, &stage.set("ALLRAIL_CLOSE_TIMEOUT", "2s"), &[0, 1, 2, 3]);
+    let environment = environment(4, "10.0.9.1")
+        .set("ALLRAIL_RAILS", "^m")
+        .set("ALLRAIL_HEARTBEAT_TIMEOUT", "4s");
+    let mut ranks = connected(&lab, &environment.set("ALLRAIL_CLOSE_TIMEOUT", "2s"), &[0, 1, 2, 3]);
     assert_eq!(ranks[2].ask("close"), "ok");
     ranks[0].tell("send 1000000 1");
     assert!(ranks[1].ask("receive 1000000 0").starts_with("RankLeft [2]"));
@@ -96,19 +100,19 @@ fn a_relay_that_has_gone_for_good_is_the_one_to_be_named() {
 #[ignore = "needs root: run `just test-namespaces`"]
 fn a_declared_shape_must_be_there_and_be_the_same_on_all() {
     let lab = cabled("declared", &RING[..3], false);
-    let stage = stage(4, "10.0.9.1").set("ALLRAIL_SHAPE", "Ring");
-    let mut ranks = connected(&lab, &stage, &[0, 1, 2, 3]);
+    let environment = environment(4, "10.0.9.1").set("ALLRAIL_SHAPE", "Ring");
+    let mut ranks = connected(&lab, &environment, &[0, 1, 2, 3]);
     ranks[0].logged("in a ring");
     all_do(&mut ranks, "everything 1000");
     drop(ranks);
 
-    let mut ranks = started(&lab, &stage.set("ALLRAIL_RAILS", "c*"), &[0, 1, 2, 3]);
+    let mut ranks = started(&lab, &environment.set("ALLRAIL_RAILS", "c*"), &[0, 1, 2, 3]);
     let error = "Mismatch [0, 3] ALLRAIL_SHAPE is ring, but the hosts form a chain";
     ask_all(&mut ranks, "connect", error);
     drop(ranks);
 
-    let mut ranks = started(&lab, &stage, &[0, 1, 2]);
-    ranks.push(stage.set("ALLRAIL_SHAPE", "chain").start(&mut lab.command(3, PUPPET), 3));
+    let mut ranks = started(&lab, &environment, &[0, 1, 2]);
+    ranks.push(environment.set("ALLRAIL_SHAPE", "chain").start(&mut lab.command(3, PUPPET), 3));
     let error = "Mismatch [3] ALLRAIL_SHAPE must be the same on all ranks: rank 3 set chain";
     ask_all(&mut ranks, "connect", error);
 }

@@ -1,7 +1,7 @@
 //! Distant, slow and lossy networks, on which nothing fails. No test here sets a timeout.
 
 use super::elastic::three_members;
-use super::{connected, stage};
+use super::{connected, environment};
 use crate::puppets::{all_do, close_with_no_loss};
 use allrail_integration::{Lab, Port};
 use std::io::{Read, Write};
@@ -14,7 +14,7 @@ fn run_calls(test: &str, hosts: usize, ranks: usize, port: Port, calls: &[&str])
     let lab = Lab::new(test, hosts);
     let _switch = lab.switch("a", "10.0.0.#/24", port);
     let places = Vec::from_iter((0..ranks).map(|rank| rank * hosts / ranks));
-    let mut ranks = connected(&lab, &stage(ranks, "10.0.0.1"), &places);
+    let mut ranks = connected(&lab, &environment(ranks, "10.0.0.1"), &places);
     calls.iter().for_each(|line| all_do(&mut ranks, line));
     close_with_no_loss(ranks);
 }
@@ -63,7 +63,7 @@ fn closing_waits_for_data_that_is_still_on_its_way() {
     // These sends return at once, and take over 10 s to arrive.
     let lab = Lab::new("closing", 2);
     let _switch = lab.switch("a", "10.0.0.#/24", Port::new(1.0, 20));
-    let mut ranks = connected(&lab, &stage(2, "10.0.0.1"), &[0, 1]);
+    let mut ranks = connected(&lab, &environment(2, "10.0.0.1"), &[0, 1]);
     ranks[1].tell("stream 32768 15 0");
     assert_eq!(ranks[0].ask("stream 32768 15 0"), "ok");
     assert_eq!([ranks[0].ask("close"), ranks[1].line(), ranks[1].ask("close")], ["ok"; 3]);
@@ -75,7 +75,7 @@ fn elastic_members_stay_when_other_traffic_suddenly_fills_seconds_of_queue() {
     let lab = Lab::new("flood", 4);
     let port = Port { queue: Duration::from_secs(3), ..Port::new(1.0, 20) };
     let _switch = lab.switch("a", "10.0.0.#/24", port);
-    let (mut studio, members) = three_members(&lab);
+    let (mut elastic_job, members) = three_members(&lab);
     let listener = lab.inside(2, || TcpListener::bind("10.0.0.3:7").unwrap());
     let connect = |_| {
         let sender = lab.inside(1, || TcpStream::connect("10.0.0.3:7").unwrap());
@@ -87,7 +87,7 @@ fn elastic_members_stay_when_other_traffic_suddenly_fills_seconds_of_queue() {
             scope.spawn(move || receiver.read_to_end(&mut Vec::new()).unwrap());
         }
     });
-    let log = studio.coordinator.log();
+    let log = elastic_job.coordinator.log();
     assert!(log.iter().all(|line| !line.contains("is lost")), "{log:#?}");
-    studio.await_size(&members, 3);
+    elastic_job.await_size(&members, 3);
 }

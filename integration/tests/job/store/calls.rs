@@ -210,7 +210,7 @@ fn a_rank_that_closes_panics_or_never_calls_ends_the_store_by_name() {
                 let ranks = Vec::from_iter((how != Closed).then_some(odd));
                 expect(store.put("a", b""), how, &ranks, "cannot put \"a\"");
                 expect(store.list(), how, &ranks, "");
-                world.set_timeout(allrail_integration::PATIENCE).unwrap();
+                world.set_timeout(allrail_integration::TEST_TIMEOUT).unwrap();
             } else if how == Storage {
                 let panics =
                     move || store.put_with("a", 0, |_| std::panic::resume_unwind(Box::new(())));

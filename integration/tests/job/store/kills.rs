@@ -1,7 +1,7 @@
 //! Ranks that are killed or run out of disk, and what is there afterwards.
 
 use super::{copy, shards};
-use crate::puppets::Stage;
+use crate::puppets::JobEnvironment;
 use allrail::Key;
 use allrail_integration::{Job, Process, offer, pattern};
 use std::collections::{BTreeMap, BTreeSet};
@@ -20,8 +20,8 @@ struct Keepers(Vec<Process>);
 
 impl Keepers {
     fn start() -> Self {
-        let stage = Stage::new(RANKS).set("ALLRAIL_RECORDS", "off");
-        let start = |rank| stage.start(&mut Command::new(env!("CARGO_BIN_EXE_keeper")), rank);
+        let environment = JobEnvironment::new(RANKS).set("ALLRAIL_RECORDS", "off");
+        let start = |rank| environment.start(&mut Command::new(env!("CARGO_BIN_EXE_keeper")), rank);
         Self((0..RANKS).map(start).collect())
     }
 

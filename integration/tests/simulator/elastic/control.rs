@@ -1,7 +1,7 @@
 //! The coordinator, its disk, and the streams to it.
 
 use super::{Simulation, ms};
-use allrail_coordinator::{Action, ElasticState, Ledger, Refusal};
+use allrail_coordinator::{Action, DurableState, ElasticState, Refusal};
 use allrail_membership::StreamEnd;
 use allrail_proto::coordinator_message::Body as ToMember;
 use allrail_proto::member_message::Body as FromMember;
@@ -23,7 +23,7 @@ struct Stream {
 pub struct ControlPlane {
     /// The running coordinator, with the time at which it started.
     coordinator: Option<(ElasticState, Duration)>,
-    disk: Ledger,
+    disk: DurableState,
     seed: u64,
     /// Whether the coordinator is to crash partway through its next actions.
     pub crashes_next: bool,
@@ -38,7 +38,7 @@ pub struct ControlPlane {
 
 impl ControlPlane {
     pub fn new(seed: u64) -> Self {
-        let coordinator = Some((ElasticState::new(Ledger::default(), seed), Duration::ZERO));
+        let coordinator = Some((ElasticState::new(DurableState::default(), seed), Duration::ZERO));
         Self { coordinator, seed, ..Self::default() }
     }
 

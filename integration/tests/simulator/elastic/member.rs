@@ -5,7 +5,7 @@ use super::{Arrival, HEARTBEAT_TIMEOUT, Simulation, TICK, ms};
 use allrail_actor::{Regroup, Report, Verdict};
 use allrail_barrier::BarrierState;
 use allrail_engine::{Engine, Event, LinkEvent};
-use allrail_membership::{Action, MembershipState, Setup};
+use allrail_membership::{Action, MembershipConfig, MembershipState};
 use allrail_proto::{Application, Contact};
 use allrail_types::{Error, MemberNames, Timeout};
 use std::collections::VecDeque;
@@ -63,7 +63,7 @@ impl Simulation {
         let world_size = self.cluster.size();
         let name = engine.to_string();
         let min_size = self.min_size;
-        let mut setup = Setup {
+        let mut setup = MembershipConfig {
             rank: 0,
             world_size,
             contact: Contact {
@@ -81,7 +81,7 @@ impl Simulation {
                 expected_size: min_size,
                 ..Application::default()
             }),
-            patience: LONG_TIMEOUT,
+            startup_timeout: LONG_TIMEOUT,
         };
         let Some(seat) = self.control.reserve(&setup.hello(), self.cluster.now()) else { return };
         setup.rank = seat;
@@ -152,16 +152,16 @@ impl Simulation {
         if !cluster.is_awake(engine) {
             return;
         }
-        if let Some(Regroup { epoch, tenants, error }) =
+        if let Some(Regroup { epoch, join_epochs, error }) =
             member.regroups.pop_front_if(|_| cluster.rng.bool())
         {
             let is_gone = |engine: &Engine<usize>, peer: Option<u32>| {
-                peer.is_some_and(|peer| engine.is_replaced(peer, &tenants))
+                peer.is_some_and(|peer| engine.is_replaced(peer, &join_epochs))
             };
             cluster.cut(engine, is_gone);
             cluster.events.retain(|event| event.0 != engine);
             // SAFETY: those links have just been fenced.
-            unsafe { cluster.engines[engine].regroup(epoch, tenants, error.clone()) };
+            unsafe { cluster.engines[engine].regroup(epoch, join_epochs, error.clone()) };
             member.barrier.regroup(epoch, error);
             member.epoch = epoch;
         }

@@ -3,7 +3,7 @@
 use super::member::{LONG_TIMEOUT, Member};
 use super::{FAULTY, Simulation};
 use crate::network::Cluster;
-use allrail_barrier::Visit;
+use allrail_barrier::BarrierCall;
 use allrail_engine::{Details, GroupIndex, Helper, Memory, Message, Request};
 use allrail_membership::Action;
 use allrail_proto::{Contribution, Epoch};
@@ -173,7 +173,7 @@ impl Member {
         if choice >> 9 & 3 == 0 {
             let group = GroupId::of_epoch(epoch.number);
             let value = value(&epoch, seat, 0).to_le_bytes().into();
-            let visit = Visit {
+            let barrier_call = BarrierCall {
                 group,
                 epoch: epoch.number,
                 members: epoch.seats,
@@ -182,7 +182,7 @@ impl Member {
                 timeout: None,
             };
             program.is_agreeing = true;
-            self.barrier.wait(visit, (), self.clock);
+            self.barrier.wait(barrier_call, (), self.clock);
         }
     }
 }

@@ -13,7 +13,7 @@ fn read(path: &str) -> Option<String> {
 }
 
 pub fn network() -> Vec<Finding> {
-    let mut devices = allrail_net::devices().unwrap_or_default();
+    let mut devices = allrail_devices::devices().unwrap_or_default();
     let mut findings = Vec::new();
     let count = devices.len();
     devices.retain(|device| device.addresses.iter().all(|net| !net.addr().is_loopback()));
@@ -33,7 +33,7 @@ pub fn network() -> Vec<Finding> {
         facts.extend(number("mtu").map(|mtu| format!("MTU {mtu}")));
         facts.extend(number("speed").map(|speed| format!("{speed} Mbit/s")));
         let text = format!("{}: {}", device.name, facts.join(", "));
-        if device.addresses.iter().all(|net| allrail_net::is_link_local(net.addr())) {
+        if device.addresses.iter().all(|net| allrail_devices::is_link_local(net.addr())) {
             let remedy = "give it an address, or name it in ALLRAIL_RAILS";
             findings.push(Warning(text + ", which is only link-local", remedy.into()));
         } else {
@@ -44,7 +44,7 @@ pub fn network() -> Vec<Finding> {
 }
 
 pub fn rdma() -> Vec<Finding> {
-    let ports = allrail_net::rdma_ports();
+    let ports = allrail_devices::rdma_ports();
     let mut findings = Vec::new();
     for port in &ports {
         let layer = if port.ethernet { "RoCE" } else { "InfiniBand" };
@@ -108,7 +108,7 @@ pub fn limits() -> Vec<Finding> {
             Some(limit) if limit >= enough => Pass(format!("{what}: {}", limit / unit)),
             Some(limit) => Warning(format!("{what}: only {}", limit / unit), remedy.into()),
         };
-    let locked = if allrail_net::rdma_ports().is_empty() { 0 } else { ENOUGH_LOCKED_BYTES };
+    let locked = if allrail_devices::rdma_ports().is_empty() { 0 } else { ENOUGH_LOCKED_BYTES };
     let files = match allrail_status::flights_folder(None) {
         Ok(folder) => Pass(format!("flight records go to {} by default", folder.display())),
         Err(cause) => Warning(

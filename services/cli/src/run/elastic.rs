@@ -2,7 +2,7 @@
 
 use super::common::{pass_coordinator, report};
 use crate::common::{CommandResult, log, world_size_parser};
-use allrail_coordinator::Ledger;
+use allrail_coordinator::DurableState;
 use allrail_launch::{JobSpec, JobState, Recovery, member_name};
 use allrail_types::Error;
 use allrail_wire::Token;
@@ -58,7 +58,7 @@ impl Arguments {
         let arguments =
             ["coordinator", "--quiet", "--listen", &address, "--state"].map(OsString::from);
         let coordinator = [allrail, &arguments, &[file.clone().into()]].concat();
-        let read_ledger = move || Ledger::read(&std::fs::read(&file).ok()?).ok();
+        let read_ledger = move || DurableState::read(&std::fs::read(&file).ok()?).ok();
         let job_state = move |rank| match read_ledger() {
             Some(ledger) if ledger.has_finished_without(&member_name(rank)) => {
                 JobState::FinishedWithoutRank

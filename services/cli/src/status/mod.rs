@@ -7,7 +7,7 @@ use allrail_actor::ActorThread;
 use allrail_grpc::Peers;
 use allrail_proto::{RankReport, ReportRequest};
 use allrail_status::{Flight, JobFile, JobSnapshot, flights_folder, gather};
-use allrail_types::{Error, Result};
+use allrail_types::{Error, MemberNames, Result};
 use std::io::{IsTerminal, Write};
 use std::path::PathBuf;
 use std::time::Duration;
@@ -107,7 +107,9 @@ impl Arguments {
         let pairs = reports.iter_mut().zip(&first);
         pairs.filter_map(|(now, then)| now.as_mut().zip(then.as_ref())).for_each(set_rates);
         let hosts = file.ranks.iter().map(|rank| rank.host.clone()).collect();
-        let mut snapshot = JobSnapshot { job: file.job.clone(), hosts, reports, recorded: None };
+        let names = MemberNames::from_table(file.names.clone());
+        let mut snapshot =
+            JobSnapshot { job: file.job.clone(), hosts, names, reports, recorded: None };
         if let Some(ranks) = &self.stack {
             add_stacks(&mut snapshot, &peers, ranks).await?;
         }
@@ -155,10 +157,10 @@ async fn add_stacks(snapshot: &mut JobSnapshot, peers: &Peers, named: &[u32]) ->
 
 fn json(snapshot: &JobSnapshot) -> String {
     let verdict = snapshot.verdict();
-    let JobSnapshot { job, hosts, reports, recorded } = snapshot;
+    let JobSnapshot { job, hosts, names, reports, recorded } = snapshot;
     let object = serde_json::json!({
         "job": job, "recorded_at": recorded, "verdict": verdict.lines, "culprits": verdict.culprits,
-        "hosts": hosts, "ranks": reports,
+        "hosts": hosts, "names": names.table(), "ranks": reports,
     });
     object.to_string()
 }

@@ -3,7 +3,7 @@
 use crate::common::printable;
 use allrail_proto::{RailReport, RankReport};
 use allrail_status::{JobSnapshot, title};
-use allrail_types::Ranks;
+use allrail_types::MemberNames;
 use std::time::{Duration, SystemTime};
 
 /// The most ranks that are shown. The ranks that the verdict names are picked first, and then the
@@ -30,11 +30,15 @@ pub fn of(snapshot: &JobSnapshot) -> String {
     shown.sort_by_key(|&rank| !verdict.culprits.contains(&(rank as u32)));
     shown.truncate(MAX_ROWS);
     shown.sort_unstable();
-    let mut calls = vec![["rank", "host", "pid", "last finished", "pending"].map(String::from)];
+    let names = &snapshot.names;
+    let members = names.table();
+    let who = if members.is_empty() { "rank" } else { "member" };
+    let mut calls = vec![[who, "host", "pid", "last finished", "pending"].map(String::from)];
     let mut rails =
-        vec![["rank", "rail", "links", "sending", "receiving", "health"].map(String::from)];
+        vec![[who, "rail", "links", "sending", "receiving", "health"].map(String::from)];
     for &rank in &shown {
-        let name = rank.to_string();
+        let member = members.get(&(rank as u32));
+        let name = member.map_or(rank.to_string(), |name| format!("{name} (seat {rank})"));
         let host = snapshot.hosts[rank].clone();
         let Some(report) = &snapshot.reports[rank] else {
             let state = if snapshot.has_left(rank as u32) { "has left" } else { "unknown" };
@@ -42,8 +46,8 @@ pub fn of(snapshot: &JobSnapshot) -> String {
             continue;
         };
         let used = report.rails.iter().filter(|rail| rail.links > 0 || rail.losses > 0);
-        rails.extend(used.map(|rail| rail_row(&name, rail, snapshot.recorded.is_none())));
-        calls.push([name, host, report.pid.to_string(), last(report), pending(report)]);
+        rails.extend(used.map(|rail| rail_row(&name, rail, snapshot.recorded.is_none(), names)));
+        calls.push([name, host, report.pid.to_string(), last(report), pending(report, names)]);
     }
     lines.extend(columns(&calls));
     lines.extend(
@@ -51,7 +55,7 @@ pub fn of(snapshot: &JobSnapshot) -> String {
     );
     lines.extend(columns(&rails).into_iter().filter(|_| rails.len() > 1));
     for report in snapshot.reports.iter().flatten().filter(|report| !report.stack.is_empty()) {
-        lines.extend([String::new(), format!("the stack of rank {}:", report.rank)]);
+        lines.extend([String::new(), format!("the stack of {}:", names.one(report.rank))]);
         lines.extend(report.stack.lines().map(|line| format!("  {line}")));
     }
     lines.iter().map(|line| printable(line) + "\n").collect()
@@ -63,7 +67,7 @@ fn last(report: &RankReport) -> String {
     format!("{} {}{group}, {} ago", call.operation, call.sequence, time(report.time - call.time))
 }
 
-fn pending(report: &RankReport) -> String {
+fn pending(report: &RankReport, names: &MemberNames) -> String {
     let Some(oldest) = report.pending.iter().max_by(|a, b| {
         (a.awaited, a.seconds)
             .partial_cmp(&(b.awaited, b.seconds))
@@ -73,10 +77,10 @@ fn pending(report: &RankReport) -> String {
     };
     let others = report.pending.len() - 1;
     let more = if others > 0 { format!(", and {others} more") } else { String::new() };
-    format!("{} for {}{more}", title(oldest), time(oldest.seconds))
+    format!("{} for {}{more}", title(oldest, names), time(oldest.seconds))
 }
 
-fn rail_row(rank: &str, rail: &RailReport, live: bool) -> [String; 6] {
+fn rail_row(rank: &str, rail: &RailReport, live: bool, names: &MemberNames) -> [String; 6] {
     let amount = |rate: f64, total: u64| {
         if live {
             format!("{:.1} MB/s", rate / 1e6)
@@ -85,7 +89,7 @@ fn rail_row(rank: &str, rail: &RailReport, live: bool) -> [String; 6] {
         }
     };
     let health = match rail.losses {
-        _ if !rail.lost.is_empty() => format!("lost to {}", Ranks(&rail.lost)),
+        _ if !rail.lost.is_empty() => format!("lost to {}", names.many(&rail.lost)),
         0 => "ok".into(),
         losses => format!("ok, but lost {losses} time{}", if losses == 1 { "" } else { "s" }),
     };

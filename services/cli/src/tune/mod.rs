@@ -6,7 +6,7 @@ mod table;
 use crate::common::CommandResult;
 use crate::job::JobArguments;
 use allrail::{Communicator, Error, Settings};
-use allrail_profile::{Stored, check_probed_ranks};
+use allrail_profile::{ProfileFile, check_probed_ranks};
 use output::Output;
 use std::io::Write;
 use std::path::{Path, PathBuf};
@@ -38,7 +38,7 @@ fn tune(world: &Communicator, path: &Path) -> allrail::Result<()> {
     let text = world.tune()?;
     if let Some(output) = output {
         let file = path.display().to_string();
-        let table = table::of(&Stored::read(&file, text.as_bytes())?.profile);
+        let table = table::of(&ProfileFile::read(&file, text.as_bytes())?.profile);
         output.save(&text)?;
         writeln!(std::io::stdout(), "{table}saved {file}")
             .map_err(|cause| Error::system("write the results", cause))?;

@@ -1,6 +1,6 @@
 //! Admission to an elastic job, and the messages for a member that reconnects.
 
-use super::durable::{End, Ledger};
+use super::durable::{DurableState, End};
 use super::{ElasticState, Occupant, ToMember};
 use crate::action::{Action, Session};
 use crate::admission::{Refusal, check_contact, check_hello, check_name, refuse};
@@ -154,13 +154,13 @@ impl ElasticState {
         {
             refuse!(Final, "its least size or its name is out of range")
         }
-        let Ledger { job, step, end, .. } = self.durable;
+        let DurableState { job, step, end, .. } = self.durable;
         let is_over = if end.is_some() { hello.job_name != self.durable.name } else { step == 0 };
         let is_vacant = self.occupants.is_empty() && self.reserved.is_empty();
         if job == 0 || (is_over && is_vacant && self.check_terms(hello, application).is_err()) {
             self.seed = mix(self.seed, job);
             let durable = &mut self.durable;
-            *durable = Ledger::new(self.seed | 1);
+            *durable = DurableState::new(self.seed | 1);
             durable.name = hello.job_name.clone();
             durable.terms = terms.clone();
             durable.min_size = *min_size;
@@ -176,7 +176,7 @@ impl ElasticState {
     }
 
     fn check_terms(&self, hello: &Hello, application: &Application) -> Result<(), Refusal> {
-        let Ledger { name, min_size, max_size, terms, fault, .. } = &self.durable;
+        let DurableState { name, min_size, max_size, terms, fault, .. } = &self.durable;
         let again = "a new job needs another ALLRAIL_JOB, or a coordinator with a new state file";
         match (self.durable.end, fault) {
             (Some(_), _) if hello.job_name != *name => {

@@ -1,6 +1,6 @@
 //! The part of an elastic job's state that survives a coordinator's restart, and its file.
 
-use allrail_net::FileLock;
+use allrail_fork::FileLock;
 use allrail_proto::Fault;
 use allrail_types::{Error, MAX_WORLD_SIZE, Member, Result};
 use serde::{Deserialize, Serialize};
@@ -14,7 +14,7 @@ const MAX_BYTES: u64 = 32 << 20;
 
 /// The durable state of an elastic job: what the coordinator has announced to the members.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Ledger {
+pub struct DurableState {
     version: u32,
     /// Zero if there is no job.
     pub(crate) job: u64,
@@ -56,7 +56,7 @@ pub(crate) enum End {
     Failed,
 }
 
-impl Ledger {
+impl DurableState {
     pub(crate) fn new(job: u64) -> Self {
         Self { version: VERSION, job, ..Self::default() }
     }
@@ -105,7 +105,7 @@ pub struct StateFile {
 
 impl StateFile {
     /// Locks and reads the file. A missing file means that there is no job.
-    pub fn open(path: &Path) -> Result<(Self, Ledger)> {
+    pub fn open(path: &Path) -> Result<(Self, DurableState)> {
         let open = || {
             let path = std::path::absolute(path)?;
             // Opening a pipe could wait for ever.
@@ -123,10 +123,10 @@ impl StateFile {
             let durable = match File::open(&path)
                 .and_then(|file| file.take(MAX_BYTES).read_to_end(&mut bytes))
             {
-                Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ledger::default(),
+                Err(cause) if cause.kind() == io::ErrorKind::NotFound => DurableState::default(),
                 Err(cause) => return Err(cause),
                 Ok(0) => return Err(io::Error::other("it is empty: delete it to start a new job")),
-                Ok(_) => Ledger::read(&bytes).map_err(io::Error::other)?,
+                Ok(_) => DurableState::read(&bytes).map_err(io::Error::other)?,
             };
             Ok((Self { path, folder, _lock: lock }, durable))
         };
@@ -136,7 +136,7 @@ impl StateFile {
     }
 
     /// Replaces the file atomically, and returns once the contents would survive a loss of power.
-    pub(crate) fn save(&self, durable: &Ledger) -> Result<()> {
+    pub(crate) fn save(&self, durable: &DurableState) -> Result<()> {
         let save = || {
             let draft = self.path.with_added_extension("draft");
             let mut file = File::create(&draft)?;
@@ -157,7 +157,7 @@ mod tests {
     fn a_missing_file_is_no_job_and_an_empty_one_is_refused() {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("state");
-        assert_eq!(StateFile::open(&path).unwrap().1, Ledger::default());
+        assert_eq!(StateFile::open(&path).unwrap().1, DurableState::default());
         File::create(&path).unwrap();
         assert!(StateFile::open(&path).unwrap_err().to_string().contains("it is empty"));
     }

@@ -12,7 +12,7 @@ mod silence;
 #[cfg(test)]
 mod tests;
 
-pub use durable::{Ledger, StateFile};
+pub use durable::{DurableState, StateFile};
 
 use crate::action::{Action, Session};
 use crate::admission::Refusal;
@@ -77,7 +77,7 @@ struct UnreachablePair {
 /// The coordinator's side of the elastic protocol. It serves one job at a time.
 #[derive(Default)]
 pub struct ElasticState {
-    durable: Ledger,
+    durable: DurableState,
     /// Job ids derive from it.
     seed: u64,
     now: Duration,
@@ -107,7 +107,7 @@ pub struct ElasticState {
 
 impl ElasticState {
     /// Resumes from the saved state, at time zero.
-    pub fn new(durable: Ledger, seed: u64) -> Self {
+    pub fn new(durable: DurableState, seed: u64) -> Self {
         let mut this = Self { seed, ..Self::default() };
         for member in &durable.members {
             let incarnation = member.incarnation;
@@ -222,7 +222,7 @@ impl ElasticState {
 
     /// Sets the size that the job is to have from the next step boundary on.
     pub fn resize(&mut self, size: u32) -> Result<(), String> {
-        let Ledger { min_size, max_size, .. } = self.durable;
+        let DurableState { min_size, max_size, .. } = self.durable;
         if self.durable.is_over() {
             return Err("the job has ended".into());
         }

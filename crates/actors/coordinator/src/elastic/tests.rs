@@ -1,6 +1,6 @@
 //! Cases that a short run of the simulator reaches too seldom.
 
-use super::{ElasticState, FromMember, Ledger, ToMember};
+use super::{DurableState, ElasticState, FromMember, ToMember};
 use crate::action::Action;
 use allrail_proto::{Application, Contact, Empty, Heartbeat, Hello};
 use allrail_types::MemberNames;
@@ -8,7 +8,7 @@ use std::time::Duration;
 
 #[test]
 fn one_that_waits_is_told_again_of_a_failure_that_its_last_stream_may_have_lost() {
-    let mut state = ElasticState::new(Ledger::default(), 7);
+    let mut state = ElasticState::new(DurableState::default(), 7);
     let now = Duration::ZERO;
     let application = Application { name: "a".into(), min_size: 2, ..Application::default() };
     let contact = Contact { incarnation: 1, address: "127.0.0.1:1".into(), ..Contact::default() };
@@ -39,8 +39,11 @@ struct Pair {
 
 impl Pair {
     fn new(min_size: u32) -> Self {
-        let mut this =
-            Self { state: ElasticState::new(Ledger::default(), 7), min_size, now: Duration::ZERO };
+        let mut this = Self {
+            state: ElasticState::new(DurableState::default(), 7),
+            min_size,
+            now: Duration::ZERO,
+        };
         for rank in 0..2 {
             this.state.hello(rank.into(), &this.hello(rank), this.now);
             this.state.message(rank.into(), FromMember::Readiness(Empty {}), this.now);

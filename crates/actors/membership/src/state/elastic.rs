@@ -66,7 +66,7 @@ impl MembershipState {
     }
 
     pub(super) fn show_admission_wait(&mut self, present: u32) {
-        let (Some(elastic), Some(application)) = (&mut self.elastic, &self.setup.application)
+        let (Some(elastic), Some(application)) = (&mut self.elastic, &self.config.application)
         else {
             return;
         };
@@ -84,14 +84,14 @@ impl MembershipState {
         let before = elastic.epoch.number;
         let step = epoch.step;
         if epoch.number > before && !elastic.epoch.dismissed {
-            let Some(join_epochs) = join_epochs(&epoch, self.setup.rank, self.setup.world_size)
+            let Some(join_epochs) = join_epochs(&epoch, self.config.rank, self.config.world_size)
             else {
                 let message = "the coordinator's epoch does not fit this job";
                 return self.fail(Error::new(ErrorKind::Protocol, message));
             };
             for (&seat, &since) in epoch.seats.iter().zip(&epoch.since) {
-                if since > before && seat != self.setup.rank {
-                    self.setup.names.forget(seat);
+                if since > before && seat != self.config.rank {
+                    self.config.names.forget(seat);
                 }
             }
             let (ranks, why) =
@@ -110,8 +110,11 @@ impl MembershipState {
                         && fault.ranks.iter().any(stays)
                 })
             });
-            let regroup =
-                Regroup { epoch: epoch.number, tenants: join_epochs.into(), error: error.clone() };
+            let regroup = Regroup {
+                epoch: epoch.number,
+                join_epochs: join_epochs.into(),
+                error: error.clone(),
+            };
             let dismissed = epoch.dismissed;
             elastic.epoch = epoch;
             elastic.cause = Some(error.clone());
@@ -195,9 +198,9 @@ impl MembershipState {
         let Some(elastic) = &self.elastic else {
             return ToCoordinator::Notice(News::Fault(error.into()).into());
         };
-        let rank = self.setup.rank;
+        let rank = self.config.rank;
         let own =
-            self.setup.names.blame(ErrorKind::System, rank, format_args!("has failed: {error}"));
+            self.config.names.blame(ErrorKind::System, rank, format_args!("has failed: {error}"));
         let fault = Some((&own).into());
         ToCoordinator::Trouble(Trouble { epoch: elastic.epoch.number, fault, is_silence: false })
     }
@@ -209,11 +212,14 @@ impl MembershipState {
         elastic.blocked_since = needs.then(|| elastic.blocked_since.unwrap_or(now));
         let overdue = self.round.as_mut().filter(|round| now - round.since >= round.timeout);
         let silence = || {
-            format!("no word from the coordinator at {}: {}", self.setup.coordinator, self.problem)
+            format!("no word from the coordinator at {}: {}", self.config.coordinator, self.problem)
         };
         let message = match overdue {
-            _ if elastic.blocked_since.is_some_and(|since| now - since >= self.setup.patience) => {
-                format!("timed out after {:?}: {}", self.setup.patience, silence())
+            _ if elastic
+                .blocked_since
+                .is_some_and(|since| now - since >= self.config.startup_timeout) =>
+            {
+                format!("timed out after {:?}: {}", self.config.startup_timeout, silence())
             }
             Some(Round { number: 0, timeout, .. }) if is_away => {
                 format!("timed out after {timeout:?}: {}", silence())
@@ -223,7 +229,7 @@ impl MembershipState {
             }
             Some(round) if !is_away && !self.missing.is_empty() => {
                 let Epoch { number, step, .. } = elastic.epoch;
-                let late = self.setup.names.many(&self.missing);
+                let late = self.config.names.many(&self.missing);
                 let Round { timeout, task, .. } = &*round;
                 let is_vote = round.number == VOTE_ROUND;
                 let setting = if is_vote { "ALLRAIL_TIMEOUT" } else { "ALLRAIL_STARTUP_TIMEOUT" };

@@ -25,7 +25,7 @@ const LAST_RETRY: Duration = Duration::from_millis(400);
 
 /// A member's identity and timeouts.
 #[derive(Clone, Debug)]
-pub struct Setup {
+pub struct MembershipConfig {
     /// Its rank.
     pub rank: Rank,
     /// The number of ranks.
@@ -41,12 +41,12 @@ pub struct Setup {
     /// Set in an elastic job, where the rank is a seat.
     pub application: Option<Application>,
     /// How long an elastic member waits for a coordinator that it needs: the start-up timeout.
-    pub patience: Duration,
+    pub startup_timeout: Duration,
     /// What messages call the members.
     pub names: MemberNames,
 }
 
-impl Setup {
+impl MembershipConfig {
     /// The first message of each stream, without the fields that depend on the job's progress.
     pub fn hello(&self) -> Hello {
         Hello {
@@ -58,7 +58,7 @@ impl Setup {
             heartbeat_timeout_ms: self.heartbeat_timeout.time.as_millis() as u64,
             application: self.application.clone().map(|application| Application {
                 has_explicit_timeout: self.heartbeat_timeout.is_explicit,
-                startup_timeout_ms: self.patience.as_millis() as u64,
+                startup_timeout_ms: self.startup_timeout.as_millis() as u64,
                 ..application
             }),
             ..Hello::default()
@@ -171,7 +171,7 @@ struct Heartbeats {
 
 /// One member's side of the protocol.
 pub struct MembershipState {
-    setup: Setup,
+    config: MembershipConfig,
     stream: StreamState,
     retry_after: Duration,
     /// When the coordinator last spoke, or the stream was opened.
@@ -208,12 +208,12 @@ pub struct MembershipState {
 
 impl MembershipState {
     /// A state machine that does nothing until [`join`](Self::join).
-    pub fn new(setup: Setup) -> Self {
+    pub fn new(config: MembershipConfig) -> Self {
         Self {
-            elastic: setup.application.as_ref().map(|_| Default::default()),
+            elastic: config.application.as_ref().map(|_| Default::default()),
             same_host: Vec::new(),
             streams: 0,
-            setup,
+            config,
             stream: StreamState::Down { retry_at: Duration::MAX },
             retry_after: FIRST_RETRY,
             opened_or_heard: Duration::ZERO,
@@ -267,7 +267,7 @@ impl MembershipState {
         self.stream = StreamState::Opening;
         self.opened_or_heard = now;
         self.streams += 1;
-        let mut hello = Hello { stream: self.streams, ..self.setup.hello() };
+        let mut hello = Hello { stream: self.streams, ..self.config.hello() };
         // Until it is admitted the member names no job, so a restarted coordinator accepts it.
         hello.job =
             self.welcome.as_ref().filter(|_| self.admitted).map_or(0, |welcome| welcome.job);
@@ -316,7 +316,7 @@ impl MembershipState {
                 self.missing = waiting.missing;
                 self.actions.push_back(Action::Progress(format!(
                     "waiting for {}",
-                    self.setup.names.many(&self.missing)
+                    self.config.names.many(&self.missing)
                 )));
             }
             FromCoordinator::View(view) if current == Some(0) => {
@@ -337,7 +337,7 @@ impl MembershipState {
             FromCoordinator::Notice(Notice { news: Some(news) }) => {
                 // A coordinator in another process would have blamed this member had it dropped it.
                 // So this member need not blame its own suspension.
-                self.just_suspended.take_if(|_| self.setup.rank != 0);
+                self.just_suspended.take_if(|_| self.config.rank != 0);
                 self.apply_news(news)
             }
             _ => {}
@@ -354,14 +354,14 @@ impl MembershipState {
             let deadlines = self.unconfirmed.iter_mut().filter_map(|(_, at)| at.as_mut());
             deadlines.for_each(|at| *at = soon.min(*at));
         }
-        let Setup { rank, coordinator, .. } = &self.setup;
+        let MembershipConfig { rank, coordinator, .. } = &self.config;
         match end {
             _ if self.has_ended => {}
             StreamEnd::Displaced => self.fail(displaced()),
             StreamEnd::Refused(reason) if self.welcome.is_none() || self.elastic.is_some() => {
                 let message = format!(
                     "the coordinator at {coordinator} refused {}: {reason}",
-                    self.setup.names.one(*rank)
+                    self.config.names.one(*rank)
                 );
                 self.fail(Error::blaming(ErrorKind::Refused, &[*rank], message));
             }
@@ -371,7 +371,7 @@ impl MembershipState {
             // Every member finds this out for itself, so nobody needs telling.
             StreamEnd::Absent(_) if self.is_coordinator_in_rank_0() => {
                 let error =
-                    self.setup.names.lost(0, "its process ended without closing its communicator");
+                    self.config.names.lost(0, "its process ended without closing its communicator");
                 self.fail(error)
             }
             StreamEnd::Refused(problem)
@@ -410,12 +410,12 @@ impl MembershipState {
         if *is_silence && self.elastic.is_some() {
             return self.report_silence(error, *epoch, now);
         }
-        let rank = self.setup.rank;
+        let rank = self.config.rank;
         let own = (error.kind() == ErrorKind::System).then(|| {
             Error::blaming(
                 ErrorKind::System,
                 &[rank],
-                format!("{}: {error}", self.setup.names.one(rank)),
+                format!("{}: {error}", self.config.names.one(rank)),
             )
         });
         let error = own.as_ref().unwrap_or(error);
@@ -441,7 +441,7 @@ impl MembershipState {
             StreamState::Up => stretch(DEPARTURE_LIMIT, self.round_trip()).min(limit / 2),
             _ => Duration::ZERO,
         };
-        self.announce(News::Departure(Departure { member: self.setup.rank, calls }), now + wait);
+        self.announce(News::Departure(Departure { member: self.config.rank, calls }), now + wait);
         self.tick(now);
     }
 
@@ -463,9 +463,9 @@ impl MembershipState {
         match news {
             _ if self.has_ended || self.blames_only_leavers(&news) => {}
             News::Fault(fault) => self.fail(Error::from(&fault)),
-            News::Departure(Departure { member, .. }) if member == self.setup.rank => self.end(),
+            News::Departure(Departure { member, .. }) if member == self.config.rank => self.end(),
             News::Departure(Departure { member, calls }) => {
-                if member < self.setup.world_size && self.left.insert(member) {
+                if member < self.config.world_size && self.left.insert(member) {
                     let unconfirmed = std::mem::take(&mut self.unconfirmed);
                     self.unconfirmed = unconfirmed
                         .into_iter()
@@ -505,7 +505,7 @@ impl MembershipState {
         }
         self.now = now;
         // A stream that is tunnelled through other members may be dead though its first hop works.
-        let limit = SILENCE_WARNING.min(self.setup.heartbeat_timeout.time);
+        let limit = SILENCE_WARNING.min(self.config.heartbeat_timeout.time);
         let limit = stretch(limit, self.round_trip()) * (1 << self.silent_streams.min(3));
         match self.stream {
             StreamState::Down { retry_at } if now >= retry_at => self.connect(now),
@@ -536,7 +536,7 @@ impl MembershipState {
                 _ => &[],
             };
             let peers = (0..self.same_host.len() as Member).filter(|peer| {
-                *peer != self.setup.rank && !self.left.contains(peer) && !lost.contains(peer)
+                *peer != self.config.rank && !self.left.contains(peer) && !lost.contains(peer)
             });
             self.actions.push_back(Action::Notify(news.clone(), peers.collect()));
         }
@@ -547,13 +547,13 @@ impl MembershipState {
         if matches!(self.stream, StreamState::Up) && !self.missing.is_empty() {
             let message = format!(
                 "{prefix}: {} never {} (ALLRAIL_STARTUP_TIMEOUT)",
-                self.setup.names.many(&self.missing),
+                self.config.names.many(&self.missing),
                 round.task
             );
             let error = Error::blaming(ErrorKind::Timeout, &self.missing, message);
             return self.report(&error, 0, now);
         }
-        let Setup { coordinator, .. } = &self.setup;
+        let MembershipConfig { coordinator, .. } = &self.config;
         let message = format!(
             "{prefix}: no word from the coordinator at {coordinator}: {} (ALLRAIL_STARTUP_TIMEOUT)",
             self.problem

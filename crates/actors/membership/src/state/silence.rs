@@ -38,7 +38,7 @@ impl MembershipState {
     pub fn pinged(&mut self, peer: Member, pong: Option<Pong>, now: Duration) {
         let Some(Pong { hears_coordinator, fault, .. }) = pong else {
             let error =
-                self.setup.names.lost(peer, "its process ended without closing its communicator");
+                self.config.names.lost(peer, "its process ended without closing its communicator");
             return self.report(&error, 0, now);
         };
         self.heartbeats.answers.insert(peer, (now, hears_coordinator));
@@ -51,7 +51,7 @@ impl MembershipState {
     }
 
     fn timeout(&self) -> Duration {
-        self.setup.heartbeat_timeout.time
+        self.config.heartbeat_timeout.time
     }
 
     fn overdue_after(&self) -> Duration {
@@ -97,7 +97,7 @@ impl MembershipState {
         }
         let silent = BTreeSet::from_iter(echo.silent);
         // Only the lowest rank on this side warns. In an elastic job the coordinator does instead.
-        let me = self.setup.rank;
+        let me = self.config.rank;
         let is_apart = |rank| silent.contains(&rank) != silent.contains(&me);
         let is_first = (0..me).all(|rank| is_apart(rank) || self.left.contains(&rank));
         self.note_silent(silent, is_first && self.elastic.is_none());
@@ -109,12 +109,12 @@ impl MembershipState {
         self.heartbeats.silent = silent;
         let what = match new[..] {
             [] => return,
-            [rank] if rank == self.setup.rank => "has heard no other host",
-            _ if new.contains(&self.setup.rank) => "have heard no other host",
+            [rank] if rank == self.config.rank => "has heard no other host",
+            _ if new.contains(&self.config.rank) => "have heard no other host",
             [_] => "has sent no heartbeat",
             _ => "have sent no heartbeat",
         };
-        let who = self.setup.names.many(&new);
+        let who = self.config.names.many(&new);
         let timeout = self.timeout();
         let line = format!(
             "{who} {what} for {SILENCE_WARNING:?}; the job waits up to {timeout:?} (ALLRAIL_HEARTBEAT_TIMEOUT)"
@@ -132,7 +132,7 @@ impl MembershipState {
         let suspect =
             self.is_coordinator_in_rank_0().then_some((0, self.heartbeats.heard)).or(watched);
         let Some((suspect, heard)) = suspect else { return };
-        let culprit = if self.is_cut_off(now) { self.setup.rank } else { suspect };
+        let culprit = if self.is_cut_off(now) { self.config.rank } else { suspect };
         if now - heard >= silence_limit(self.timeout()) && self.unconfirmed.is_empty() {
             let error = self.blame_for_silence(suspect, now);
             self.announce(News::Fault((&error).into()), now);
@@ -142,20 +142,20 @@ impl MembershipState {
             let is_apart =
                 |rank| !self.same_host.get(rank as usize).is_some_and(|&same_host| same_host);
             let is_first = !self.is_coordinator_in_rank_0()
-                || (1..self.setup.rank).all(|rank| is_apart(rank) || self.left.contains(&rank));
+                || (1..self.config.rank).all(|rank| is_apart(rank) || self.left.contains(&rank));
             self.note_silent(BTreeSet::from_iter(is_silent.then_some(culprit)), is_first);
         }
     }
 
     fn blame_for_silence(&self, suspect: Member, now: Duration) -> Error {
-        let me = self.setup.rank;
+        let me = self.config.rank;
         let timeout = self.timeout();
         if self.is_cut_off(now) {
-            lost_to_silence(&self.setup.names, me, "heard no other host", timeout)
+            lost_to_silence(&self.config.names, me, "heard no other host", timeout)
         } else if self.is_coordinator_in_rank_0() && self.recent_answers(now).any(|hears| hears) {
-            lost_to_silence(&self.setup.names, me, "been the only one not to hear rank 0", timeout)
+            lost_to_silence(&self.config.names, me, "been the only one not to hear rank 0", timeout)
         } else {
-            lost_to_silence(&self.setup.names, suspect, "sent no heartbeat", timeout)
+            lost_to_silence(&self.config.names, suspect, "sent no heartbeat", timeout)
         }
     }
 
@@ -181,7 +181,7 @@ impl MembershipState {
     /// While no coordinator counts heartbeats, each member pings the next. If the watched rank is
     /// silent, the member also pings a few other hosts, to find out which side is cut off.
     fn ping_peers(&mut self, now: Duration) {
-        let me = self.setup.rank;
+        let me = self.config.rank;
         let size = self.same_host.len() as u32;
         // The coordinator's silence counts towards the peer's, as both may have stopped together.
         let since = now.saturating_sub(self.overdue_after()).max(self.heartbeats.heard);
@@ -206,7 +206,7 @@ impl MembershipState {
     /// Blames this member for a lost peer, if this member was suspended or cut off for about the
     /// timeout. The others have then dropped it without being able to tell it, and so seem lost.
     pub(super) fn blame_self_if_dropped(&self, error: Error, now: Duration) -> Error {
-        let me = self.setup.rank;
+        let me = self.config.rank;
         let timeout = self.timeout();
         let is_long = |gap: Duration| gap >= timeout * 3 / 4;
         if error.kind() != ErrorKind::RankLost
@@ -216,14 +216,14 @@ impl MembershipState {
             error
         } else if self.just_suspended.is_some_and(is_long) {
             // Keep the original error, which is the real cause if the whole job was suspended.
-            let own = lost_to_silence(&self.setup.names, me, "sent no heartbeat", timeout);
+            let own = lost_to_silence(&self.config.names, me, "sent no heartbeat", timeout);
             let message = format!("{own}, and on waking has found that {error}");
             Error::blaming(own.kind(), &[me], message)
         } else if self.is_coordinator_in_rank_0()
             && is_long(now - self.heartbeats.heard)
             && self.is_cut_off(now)
         {
-            lost_to_silence(&self.setup.names, me, "heard no other host", timeout)
+            lost_to_silence(&self.config.names, me, "heard no other host", timeout)
         } else {
             error
         }

@@ -1,4 +1,4 @@
-use crate::{Findings, Profile, Sample, Speed, Stored, ring};
+use crate::{ProbeResults, Profile, ProfileFile, Sample, Speed, ring};
 use allrail_settings::Transport;
 use allrail_types::{Rank, mix};
 
@@ -7,7 +7,7 @@ fn speed(latency_us: f64, bandwidth_mbit: f64) -> Speed {
 }
 
 /// `link` gives the speed of each rail of a pair. With none, the pair is relayed, and fast.
-fn findings(hosts: &[u32], mut link: impl FnMut(Rank, Rank) -> Vec<Speed>) -> Findings {
+fn findings(hosts: &[u32], mut link: impl FnMut(Rank, Rank) -> Vec<Speed>) -> ProbeResults {
     let size = hosts.len() as Rank;
     let mut samples = Vec::new();
     for ranks in (0..size).flat_map(|a| (a + 1..size).map(move |b| [a, b])) {
@@ -16,7 +16,7 @@ fn findings(hosts: &[u32], mut link: impl FnMut(Rank, Rank) -> Vec<Speed>) -> Fi
         samples.extend(speeds.is_empty().then(|| sample(None, speed(500.0, 1e5))));
         samples.extend((0..).zip(speeds).map(|(rail, speed)| sample(Some([rail; 2]), speed)));
     }
-    Findings {
+    ProbeResults {
         transport: Transport::Auto,
         rails: vec![vec!["a".into(), "b".into(), "c".into()]; hosts.len()],
         hosts: hosts.to_vec(),
@@ -114,7 +114,7 @@ fn any_figures_give_a_profile_that_can_be_read() {
         };
         let profile = findings(&hosts, link).derive();
         let text = profile.to_string();
-        assert_eq!(Stored::read("p", text.as_bytes()).unwrap().profile, profile);
+        assert_eq!(ProfileFile::read("p", text.as_bytes()).unwrap().profile, profile);
         let labels = profile.labels();
         let together = |a: usize, b: usize| hosts[a] != hosts[b] || labels[a] == labels[b];
         assert!((0..hosts.len()).all(|a| (0..a).all(|b| together(a, b))), "{hosts:?} {text}");

@@ -1,12 +1,12 @@
-use crate::{MAX_BYTES, Profile, Speed, Stored};
+use crate::{MAX_BYTES, Profile, ProfileFile, Speed};
 use allrail_settings::Transport;
 use allrail_types::Result;
 
 /// Every later release must read this file, so it is never edited.
 const VERSION_1: &str = include_str!("../../fixtures/version-1.toml");
 
-fn read(text: &str) -> Result<Stored> {
-    Stored::read("p.toml", text.as_bytes())
+fn read(text: &str) -> Result<ProfileFile> {
+    ProfileFile::read("p.toml", text.as_bytes())
 }
 
 fn edited(old: &str, new: &str) -> Result<Profile> {
@@ -99,7 +99,7 @@ fn a_mistake_is_reported_with_its_line() {
 
 #[test]
 fn what_is_no_text_or_too_long_is_refused() {
-    let refusal = |bytes: &[u8]| Stored::read("p.toml", bytes).unwrap_err().to_string();
+    let refusal = |bytes: &[u8]| ProfileFile::read("p.toml", bytes).unwrap_err().to_string();
     assert!(refusal(b"version = 1\n# \xb5s\n").contains("line 2: this is not UTF-8"));
     assert!(refusal(&vec![b' '; MAX_BYTES + 1]).contains("longer than 32 MiB"));
     assert!(refusal(format!("a = {}", "[".repeat(100_000)).as_bytes()).contains("line 1"));

@@ -9,7 +9,7 @@ mod tree_reduction;
 mod trees;
 
 use crate::builder::{Builder, Operand};
-use crate::{Pattern, Recipe, Region, Schedule, Space};
+use crate::{Pattern, Region, Schedule, ScheduleSpec, Space};
 use allrail_types::{Algorithm, Rank};
 use forward::Side;
 use subgroup::Subgroup;
@@ -17,14 +17,14 @@ use trees::Node;
 
 struct Writer<'a> {
     builder: Builder,
-    recipe: &'a Recipe,
+    spec: &'a ScheduleSpec,
     all: Subgroup<'a>,
     /// The input and output buffers, as if each had every block.
     input: Region,
     output: Region,
 }
 
-impl Recipe {
+impl ScheduleSpec {
     /// The schedule of `rank`. Its messages do not depend on `in_place`, so ranks may differ in that.
     /// In a send or a receive, the one peer is rank 0.
     pub fn schedule(&self, rank: Rank, in_place: bool) -> Schedule {
@@ -34,7 +34,7 @@ impl Recipe {
         let input = Region { space, ..output };
         let mut writer = Writer {
             builder: Builder::new(self.widens),
-            recipe: self,
+            spec: self,
             all: Subgroup::new(&ranks, rank),
             input,
             output,
@@ -65,34 +65,31 @@ impl Writer<'_> {
     }
 
     fn uses_halving(&self) -> bool {
-        matches!(
-            self.recipe.algorithm(),
-            Algorithm::RecursiveDoubling | Algorithm::RecursiveHalving
-        )
+        matches!(self.spec.algorithm(), Algorithm::RecursiveDoubling | Algorithm::RecursiveHalving)
     }
 
     /// The tree of each rank's block, rooted at that rank.
     fn owners_trees(&self) -> Vec<Node> {
-        let recipe = self.recipe;
+        let spec = self.spec;
         let me = self.all.me;
-        if let Algorithm::Centralized | Algorithm::Tree(_) = recipe.algorithm() {
-            let node = recipe.node(me, 0);
-            return recipe
+        if let Algorithm::Centralized | Algorithm::Tree(_) = spec.algorithm() {
+            let node = spec.node(me, 0);
+            return spec
                 .directions(me, 0)
                 .into_iter()
                 .map(|toward| node.rerooted(toward))
                 .collect();
         }
-        (0..recipe.ranks).map(|owner| recipe.node(me, owner)).collect()
+        (0..spec.ranks).map(|owner| spec.node(me, owner)).collect()
     }
 
     /// With several blocks, each rank gets one from the root and passes it to the rest.
     fn broadcast(&mut self) {
         let me = self.all.me;
-        let root = self.recipe.root;
+        let root = self.spec.root;
         for block in 0..self.output.blocks {
-            let owner = (root + block) % self.recipe.ranks;
-            let mut node = self.recipe.node(me, owner);
+            let owner = (root + block) % self.spec.ranks;
+            let mut node = self.spec.node(me, owner);
             if owner != root && me == owner {
                 node = node.rerooted(Some(root));
             } else if owner != root && me == root {
@@ -111,7 +108,7 @@ impl Writer<'_> {
                 &mut self.builder,
                 self.all,
                 self.output,
-                self.recipe.contiguous,
+                self.spec.contiguous,
             );
         }
         for (block, node) in (0..).zip(self.owners_trees()) {
@@ -121,11 +118,11 @@ impl Writer<'_> {
 
     /// Each block follows the tree's path between its owner and the root.
     fn gather_or_scatter(&mut self) {
-        let gathers = self.recipe.pattern == Pattern::Gather;
+        let gathers = self.spec.pattern == Pattern::Gather;
         let (all_blocks, one_block) =
             if gathers { (self.output, self.input) } else { (self.input, self.output) };
-        let parent = self.recipe.node(self.all.me, self.recipe.root).parent;
-        for (block, toward) in (0..).zip(self.recipe.directions(self.all.me, self.recipe.root)) {
+        let parent = self.spec.node(self.all.me, self.spec.root).parent;
+        for (block, toward) in (0..).zip(self.spec.directions(self.all.me, self.spec.root)) {
             if toward.is_none() || toward != parent {
                 let whole = all_blocks.part(block, 1);
                 let below = toward.map_or(Side::End(self.own_block(one_block)), Side::Peer);
@@ -139,7 +136,7 @@ impl Writer<'_> {
     /// Each rank starts with its next neighbour, so that they do not all send to one at once.
     fn all_to_all(&mut self) {
         let me = self.all.me;
-        let ranks = self.recipe.ranks;
+        let ranks = self.spec.ranks;
         for step in 1..ranks {
             let to = (me + step) % ranks;
             let from = (me + ranks - step) % ranks;

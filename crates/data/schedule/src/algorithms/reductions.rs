@@ -13,7 +13,7 @@ fn input(region: Region) -> Operand {
 impl<'a> Writer<'a> {
     /// The subgroup of a flat algorithm, and the index of `rank` in it.
     fn flat_subgroup(&self, rank: Rank) -> (Subgroup<'a>, u32) {
-        match self.recipe.ring.as_deref() {
+        match self.spec.ring.as_deref() {
             Some(Hosts { ring, positions, .. }) => {
                 (Subgroup::new(ring, positions[self.all.me as usize]), positions[rank as usize])
             }
@@ -32,17 +32,17 @@ impl<'a> Writer<'a> {
         let (host, me) = hosts.locations[self.all.me as usize];
         let group = Subgroup::new(&hosts.ranks[host as usize], me);
         let reduction = TreeReduction { builder: &mut self.builder, own: input(own), into };
-        reduction.run(group, self.recipe.levels[0], local_rank % group.len(), self.recipe.order)
+        reduction.run(group, self.spec.levels[0], local_rank % group.len(), self.spec.order)
     }
 
     /// Reduces `own` over the group, towards `owner`, which gets the result. The leaders are those
-    /// of [`Recipe::node`](crate::Recipe::node).
+    /// of [`ScheduleSpec::node`](crate::Recipe::node).
     fn reduce_to(&mut self, owner: Rank, own: Region, into: Option<Region>) -> Option<Operand> {
-        let recipe = self.recipe;
-        let Some(hosts) = &recipe.hosts else {
+        let spec = self.spec;
+        let Some(hosts) = &spec.hosts else {
             let (group, root) = self.flat_subgroup(owner);
             let reduction = TreeReduction { builder: &mut self.builder, own: input(own), into };
-            return reduction.run(group, recipe.levels[0], root, recipe.order);
+            return reduction.run(group, spec.levels[0], root, spec.order);
         };
         let (root, local_rank) = hosts.locations[owner as usize];
         let own = self.reduce_within(hosts, local_rank, own, into)?;
@@ -51,9 +51,9 @@ impl<'a> Writer<'a> {
         let group = self.across(hosts, &leaders);
         TreeReduction { builder: &mut self.builder, own, into }.run(
             group,
-            recipe.levels[1],
+            spec.levels[1],
             root,
-            recipe.order,
+            spec.order,
         )
     }
 
@@ -66,19 +66,19 @@ impl<'a> Writer<'a> {
     }
 
     pub(super) fn all_reduce(&mut self, output: Region) {
-        let recipe = self.recipe;
-        if recipe.levels[1] == Algorithm::Pairwise {
-            for (block, owner) in (0..).zip(recipe.owners()) {
+        let spec = self.spec;
+        if spec.levels[1] == Algorithm::Pairwise {
+            for (block, owner) in (0..).zip(spec.owners()) {
                 let result = output.part(block, 1);
                 self.reduce_to(owner, self.input.part(block, 1), Some(result));
-                forward::spread(&mut self.builder, &recipe.node(self.all.me, owner), result);
+                forward::spread(&mut self.builder, &spec.node(self.all.me, owner), result);
             }
             return;
         }
-        let Some(hosts) = &recipe.hosts else {
+        let Some(hosts) = &spec.hosts else {
             return self.all_reduce_among(self.flat_subgroup(0).0, input(self.input), output);
         };
-        let len = if recipe.levels[1] == Algorithm::RecursiveDoubling { output.blocks } else { 1 };
+        let len = if spec.levels[1] == Algorithm::RecursiveDoubling { output.blocks } else { 1 };
         let parts = (0..output.blocks).step_by(len as usize);
         let mut total = None;
         for first in parts.clone() {
@@ -92,42 +92,30 @@ impl<'a> Writer<'a> {
             self.all_reduce_among(self.across(hosts, &leaders), Operand { region, inputs }, output);
         }
         let (host, local_rank) = hosts.locations[self.all.me as usize];
-        let within =
-            Subgroup::new(&hosts.ranks[host as usize], local_rank).node(recipe.levels[0], 0);
+        let within = Subgroup::new(&hosts.ranks[host as usize], local_rank).node(spec.levels[0], 0);
         for first in parts {
             forward::spread(&mut self.builder, &within, output.part(first, len));
         }
     }
 
     fn all_reduce_among(&mut self, group: Subgroup<'_>, own: Operand, output: Region) {
-        let recipe = self.recipe;
+        let spec = self.spec;
         let builder = &mut self.builder;
-        match recipe.levels[1] {
+        match spec.levels[1] {
             Algorithm::RecursiveDoubling => doubling::all_reduce(builder, group, own, output),
             Algorithm::RecursiveHalving => {
                 let result = output.part(group.me, 1);
-                halving::reduce_scatter(
-                    builder,
-                    group,
-                    own,
-                    Some(output),
-                    result,
-                    recipe.contiguous,
-                );
-                halving::all_gather(builder, group, output, recipe.contiguous);
+                halving::reduce_scatter(builder, group, own, Some(output), result, spec.contiguous);
+                halving::all_gather(builder, group, output, spec.contiguous);
             }
             algorithm => {
                 for block in 0..output.blocks {
                     let own = Operand { region: own.region.part(block, 1), ..own };
                     let result = output.part(block, 1);
-                    TreeReduction { builder, own, into: Some(result) }.run(
-                        group,
-                        algorithm,
-                        block,
-                        recipe.order,
-                    );
+                    TreeReduction { builder, own, into: Some(result) }
+                        .run(group, algorithm, block, spec.order);
                     let node = match algorithm {
-                        Algorithm::Ring if recipe.one_way => group.backward_chain(block),
+                        Algorithm::Ring if spec.one_way => group.backward_chain(block),
                         _ => group.node(algorithm, block),
                     };
                     forward::spread(builder, &node, result);
@@ -139,10 +127,9 @@ impl<'a> Writer<'a> {
     /// In a pairwise reduce, each owner passes its block on to the root.
     pub(super) fn reduce(&mut self) {
         let me = self.all.me;
-        let root = self.recipe.root;
-        let is_pairwise = self.recipe.levels[1] == Algorithm::Pairwise;
-        for (block, owner) in (0..).zip(if is_pairwise { self.recipe.owners() } else { vec![root] })
-        {
+        let root = self.spec.root;
+        let is_pairwise = self.spec.levels[1] == Algorithm::Pairwise;
+        for (block, owner) in (0..).zip(if is_pairwise { self.spec.owners() } else { vec![root] }) {
             let result = self.output.part(block, 1);
             let into = (me == root).then_some(result);
             match self.reduce_to(owner, self.input.part(block, 1), into) {
@@ -154,10 +141,10 @@ impl<'a> Writer<'a> {
     }
 
     pub(super) fn reduce_scatter(&mut self) {
-        let recipe = self.recipe;
+        let spec = self.spec;
         let me = self.all.me;
         let result = self.own_block(self.output);
-        if recipe.hosts.is_some() && recipe.contiguous {
+        if spec.hosts.is_some() && spec.contiguous {
             // A short call needs far fewer messages as an all-reduce.
             let whole = self.builder.scratch(self.input);
             self.all_reduce(whole);
@@ -166,26 +153,19 @@ impl<'a> Writer<'a> {
         if self.uses_halving() {
             let own = input(self.input);
             let builder = &mut self.builder;
-            return halving::reduce_scatter(
-                builder,
-                self.all,
-                own,
-                None,
-                result,
-                recipe.contiguous,
-            );
+            return halving::reduce_scatter(builder, self.all, own, None, result, spec.contiguous);
         }
-        if let Algorithm::Centralized | Algorithm::Tree(_) = recipe.algorithm() {
+        if let Algorithm::Centralized | Algorithm::Tree(_) = spec.algorithm() {
             return self.reduce_scatter_on_one_tree(result);
         }
-        for owner in 0..recipe.ranks {
+        for owner in 0..spec.ranks {
             self.reduce_to(owner, self.input.part(owner, 1), (owner == me).then_some(result));
         }
     }
 
     /// Each block flows to its owner along the same tree.
     fn reduce_scatter_on_one_tree(&mut self, result: Region) {
-        let directions = self.recipe.directions(self.all.me, 0);
+        let directions = self.spec.directions(self.all.me, 0);
         for (block, node) in (0..).zip(self.owners_trees()) {
             let incoming = |&peer: &Rank| {
                 let inputs =

@@ -2,7 +2,7 @@
 
 use super::Subgroup;
 use crate::builder::{Builder, Incoming, Operand};
-use crate::recipe::is_star;
+use crate::spec::is_star;
 use crate::{Order, Region, Space};
 use allrail_types::{Algorithm, Rank};
 

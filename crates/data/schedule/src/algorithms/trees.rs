@@ -5,7 +5,7 @@
 
 use super::Subgroup;
 use crate::builder::Incoming;
-use crate::{Hosts, Recipe};
+use crate::{Hosts, ScheduleSpec};
 use allrail_types::{Algorithm, Rank};
 use std::ops::Range;
 
@@ -116,7 +116,7 @@ fn node(algorithm: Algorithm, size: u32, root: u32, me: u32, rank: impl Fn(u32) 
     }
 }
 
-impl Recipe {
+impl ScheduleSpec {
     /// The neighbours of `rank` in the tree that is rooted at `root`.
     pub(crate) fn node(&self, rank: Rank, root: Rank) -> Node {
         if let Some(Hosts { ring, positions, .. }) = self.ring.as_deref() {

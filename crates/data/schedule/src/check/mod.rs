@@ -11,15 +11,15 @@ mod value;
 
 pub use defect::Defect;
 
-use crate::{Action, Pattern, Recipe, Region, Schedule, Space, Step};
+use crate::{Action, Pattern, Region, Schedule, ScheduleSpec, Space, Step};
 use allrail_types::Rank;
 use contract::Expected;
 use rustc_hash::FxHashMap;
 use value::Value;
 
-/// Checks the schedules of all ranks, in rank order, against what `recipe` promises.
-pub fn check(recipe: &Recipe, schedules: &[Schedule], in_place: bool) -> Result<(), Defect> {
-    let widest_message = recipe.widest_message();
+/// Checks the schedules of all ranks, in rank order, against what `spec` promises.
+pub fn check(spec: &ScheduleSpec, schedules: &[Schedule], in_place: bool) -> Result<(), Defect> {
+    let widest_message = spec.widest_message();
     for (rank, schedule) in schedules.iter().enumerate() {
         order::check(rank, schedule)?;
         let is_too_long = |step: &Step| match step.action {
@@ -32,18 +32,18 @@ pub fn check(recipe: &Recipe, schedules: &[Schedule], in_place: bool) -> Result<
             return Err(Defect::Misuse(format!("rank {rank} sends more than a piece at once")));
         }
     }
-    let mut run = Interpreter::new(schedules, recipe.pattern == Pattern::AllToAll);
+    let mut run = Interpreter::new(schedules, spec.pattern == Pattern::AllToAll);
     for (rank, memory) in (0..).zip(&mut run.memory) {
-        memory.extend(contract::inputs(recipe, rank, recipe.is_in_place(rank, in_place)));
+        memory.extend(contract::inputs(spec, rank, spec.is_in_place(rank, in_place)));
     }
     run.finish()?;
     let ordered: Vec<_> =
-        (0..recipe.blocks()).map(|block| contract::ordered_reduction(recipe, block)).collect();
+        (0..spec.blocks()).map(|block| contract::ordered_reduction(spec, block)).collect();
     for ((rank, memory), schedule) in (0..).zip(&run.memory).zip(schedules) {
-        let outputs = contract::outputs(recipe, rank);
+        let outputs = contract::outputs(spec, rank);
         let beyond =
             |&(space, at): &(Space, u32)| space == Space::Output && at as usize >= outputs.len();
-        if memory.keys().any(beyond) || schedule.room_blocks() > recipe.most_scratch() {
+        if memory.keys().any(beyond) || schedule.total_scratch_blocks() > spec.most_scratch() {
             return Err(Defect::Misuse(format!(
                 "rank {rank} uses more output or scratch space than it has"
             )));
@@ -58,7 +58,7 @@ pub fn check(recipe: &Recipe, schedules: &[Schedule], in_place: bool) -> Result<
                     return wrong("is not the input that belongs there");
                 }
                 Expected::Reduction(block)
-                    if value.block() != block || value.inputs() != recipe.ranks =>
+                    if value.block() != block || value.inputs() != spec.ranks =>
                 {
                     return wrong("is not the whole reduction");
                 }
@@ -67,7 +67,7 @@ pub fn check(recipe: &Recipe, schedules: &[Schedule], in_place: bool) -> Result<
                 {
                     return wrong("is not reduced and rounded in the promised order");
                 }
-                _ if recipe.pattern == Pattern::AllReduce
+                _ if spec.pattern == Pattern::AllReduce
                     && Some(value) != run.memory[0].get(&(Space::Output, at)) =>
                 {
                     return wrong("is reduced in another order than rank 0's");

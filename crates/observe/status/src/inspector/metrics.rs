@@ -118,7 +118,7 @@ fn family<T>(
 
 /// Serves `/metrics` for as long as the current tokio runtime runs.
 pub fn serve_metrics(listener: TcpListener, inspector: Arc<Inspector>) -> io::Result<()> {
-    let rank = ("rank".into(), inspector.setup.rank.to_string().into());
+    let rank = ("rank".into(), inspector.config.rank.to_string().into());
     let mut registry = Registry::with_prefix_and_labels("allrail", [rank].into_iter());
     registry.register_collector(Box::new(Metrics(inspector)));
     allrail_grpc::serve_pages(listener, move |path| {

@@ -27,7 +27,7 @@ const RECORDED_CALLS: usize = 1024;
 const AFTERMATH: Duration = Duration::from_secs(60);
 
 /// What an inspector is made from.
-pub struct Setup {
+pub struct InspectorConfig {
     /// Its rank.
     pub rank: u32,
     /// The number of ranks.
@@ -44,7 +44,7 @@ pub struct Setup {
 
 /// Knows one rank's parts, and needs none of its actors.
 pub struct Inspector {
-    setup: Setup,
+    config: InspectorConfig,
     plane: Arc<DataPlane>,
     /// Of the barrier and the membership actor.
     pending_calls: [PendingCalls; 2],
@@ -73,9 +73,13 @@ enum Recorded {
 
 impl Inspector {
     /// The inspector of the rank that has `plane` and `pending_calls`.
-    pub fn new(setup: Setup, plane: Arc<DataPlane>, pending_calls: [PendingCalls; 2]) -> Arc<Self> {
+    pub fn new(
+        config: InspectorConfig,
+        plane: Arc<DataPlane>,
+        pending_calls: [PendingCalls; 2],
+    ) -> Arc<Self> {
         Arc::new(Self {
-            setup,
+            config,
             plane,
             pending_calls,
             view: Default::default(),
@@ -97,9 +101,9 @@ impl Inspector {
     pub fn admitted(self: &Arc<Self>, epoch: u32, file: &JobFile) {
         let hosts = file.ranks.iter().map(|rank| rank.host.clone()).collect();
         *self.view.lock() = Some((file.job.clone(), epoch, hosts));
-        if self.setup.writes {
+        if self.config.writes {
             sigterm::watch(Arc::downgrade(self));
-            match file.post(self.setup.rank) {
+            match file.post(self.config.rank) {
                 // An earlier epoch's has the same path.
                 Ok(posted) => self.posted.lock().replace(posted).into_iter().for_each(Posted::keep),
                 Err(cause) => tracing::warn!(%cause, "`allrail status` will not find this rank"),
@@ -129,7 +133,7 @@ impl Inspector {
             Recorded::End => true,
         };
         let Some((_, _, hosts)) =
-            self.view.lock().clone().filter(|_| self.setup.writes && !is_kept)
+            self.view.lock().clone().filter(|_| self.config.writes && !is_kept)
         else {
             return;
         };
@@ -148,10 +152,10 @@ impl Inspector {
             &self.plane.names,
             report,
         );
-        if let Err(cause) = flight.save(self.setup.folder.as_deref()) {
-            (self.setup.say)(format!(
+        if let Err(cause) = flight.save(self.config.folder.as_deref()) {
+            (self.config.say)(format!(
                 "{} cannot write its flight record: {cause}",
-                self.plane.names.one(self.setup.rank)
+                self.plane.names.one(self.config.rank)
             ));
         }
     }

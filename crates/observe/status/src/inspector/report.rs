@@ -32,9 +32,9 @@ impl Inspector {
         let mut report = RankReport {
             job,
             epoch,
-            world_size: self.setup.world_size,
-            rank: self.setup.rank,
-            host: self.setup.host.clone(),
+            world_size: self.config.world_size,
+            rank: self.config.rank,
+            host: self.config.host.clone(),
             pid: std::process::id(),
             time: unix(SystemTime::now()),
             round_trip_seconds: self.plane.round_trip.get().as_secs_f64(),

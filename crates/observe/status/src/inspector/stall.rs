@@ -13,7 +13,7 @@ impl Inspector {
     /// Runs for ever. A call that has waited for `patience` gets a verdict, unless that is `None`.
     pub async fn watch(self: Arc<Self>, peers: Arc<Peers>, patience: Option<Duration>) {
         // Lower ranks go first, so that few ever ask.
-        let patience = patience.map(|patience| patience + PERIOD * (self.setup.rank + 1).ilog2());
+        let patience = patience.map(|patience| patience + PERIOD * (self.config.rank + 1).ilog2());
         loop {
             tokio::time::sleep(PERIOD).await;
             let oldest = self.plane.mark_stuck();
@@ -50,7 +50,7 @@ impl Inspector {
         let line =
             JobSnapshot { job, hosts, names, reports, recorded: None }.verdict().lines.join(". ");
         tracing::warn!("{line}");
-        (self.setup.say)(line);
+        (self.config.say)(line);
         Some(())
     }
 }

@@ -70,10 +70,10 @@ impl Device {
             let queue = (verbs.ibv_create_cq)(this.context, size, null_mut(), this.channel, 0);
             this.completions = non_null(queue)?.as_ptr();
             // A child that held the device open would keep this process's queue pairs answering.
-            allrail_net::keep_from_children(&BorrowedFd::borrow_raw((*this.context).cmd_fd));
+            allrail_fork::keep_from_children(&BorrowedFd::borrow_raw((*this.context).cmd_fd));
         }
         for descriptor in this.descriptors() {
-            allrail_net::keep_from_children(&descriptor);
+            allrail_fork::keep_from_children(&descriptor);
             rustix::io::ioctl_fionbio(descriptor, true)?;
         }
         Ok(this)

@@ -4,11 +4,11 @@ mod ports;
 #[cfg(feature = "rdma")]
 mod verbs;
 
+use allrail_devices::Device;
 use allrail_grpc::Peers;
-use allrail_net::Device;
 use allrail_proto::Placement;
 use allrail_rail::{DialError, Rail};
-use allrail_settings::{Cabling, Config, Selector, Transport};
+use allrail_settings::{Config, RailSettings, Selector, Transport};
 use allrail_topology::{Candidate, Kind};
 use allrail_types::{Error, ErrorKind, Member, MemberNames, Result};
 use ports::Choice;
@@ -42,8 +42,11 @@ pub(crate) struct Outcome {
 
 /// Refuses what this build cannot do.
 pub(crate) fn check(config: &Config) -> Result<()> {
-    let named =
-        config.cabling()?.include.iter().any(|selector| matches!(selector, Selector::Rdma(_)));
+    let named = config
+        .rail_settings()?
+        .include
+        .iter()
+        .any(|selector| matches!(selector, Selector::Rdma(_)));
     if !cfg!(feature = "rdma") && (named || config.transport == Transport::Rdma) {
         return Err(Error::invalid(format!("RDMA is asked for, but {REBUILD}")));
     }
@@ -51,21 +54,21 @@ pub(crate) fn check(config: &Config) -> Result<()> {
 }
 
 impl RdmaPlan {
-    /// Takes the entries that name RDMA devices out of `cabling`.
+    /// Takes the entries that name RDMA devices out of `rail_settings`.
     pub fn new(
         config: &Config,
-        cabling: &mut Cabling,
+        rail_settings: &mut RailSettings,
         devices: &[Device],
         outward: bool,
     ) -> Result<Self> {
-        let all = allrail_net::rdma_ports();
-        let names = ports::Names::take(cabling, &all, devices);
+        let all = allrail_devices::rdma_ports();
+        let names = ports::Names::take(rail_settings, &all, devices);
         let required = !names.include.is_empty() || config.transport == Transport::Rdma;
         let wanted = required || outward || config.transport == Transport::Network;
         if !wanted || config.transport == Transport::Tcp || names.exclude_all() {
             return Ok(Self { required: config.transport == Transport::Rdma, ..Self::default() });
         }
-        let (mut choices, mut problems) = ports::choose(&names, cabling, &all, devices)?;
+        let (mut choices, mut problems) = ports::choose(&names, rail_settings, &all, devices)?;
         let obstacle = if !cfg!(feature = "rdma") {
             Some(REBUILD)
         } else {

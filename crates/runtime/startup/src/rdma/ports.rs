@@ -1,7 +1,7 @@
 //! Turns a host's RDMA ports and the settings into its RDMA rails.
 
-use allrail_net::{Device, Gid, RdmaPort};
-use allrail_settings::{Cabling, Selector};
+use allrail_devices::{Device, Gid, RdmaPort};
+use allrail_settings::{RailSettings, Selector};
 use allrail_types::{Error, Result};
 
 const MAX_PORTS: usize = 16;
@@ -20,7 +20,7 @@ pub struct Names {
 }
 
 impl Names {
-    pub fn take(cabling: &mut Cabling, ports: &[RdmaPort], devices: &[Device]) -> Self {
+    pub fn take(rail_settings: &mut RailSettings, ports: &[RdmaPort], devices: &[Device]) -> Self {
         let is_rdma = |selector: &mut Selector| {
             let is_netdev = devices.iter().any(|device| selector.names(&device.name, 0));
             matches!(selector, Selector::Rdma(_))
@@ -28,7 +28,10 @@ impl Names {
                     && ports.iter().any(|port| selector.names(&port.device, port.number)))
         };
         let take = |selectors: &mut Vec<Selector>| selectors.extract_if(.., is_rdma).collect();
-        Self { include: take(&mut cabling.include), exclude: take(&mut cabling.exclude) }
+        Self {
+            include: take(&mut rail_settings.include),
+            exclude: take(&mut rail_settings.exclude),
+        }
     }
 
     pub fn exclude_all(&self) -> bool {
@@ -39,7 +42,7 @@ impl Names {
 /// The rails in order of preference, and what is wrong with the other ports that were wanted.
 pub fn choose(
     names: &Names,
-    cabling: &Cabling,
+    rail_settings: &RailSettings,
     ports: &[RdmaPort],
     devices: &[Device],
 ) -> Result<(Vec<Choice>, Vec<String>)> {
@@ -50,7 +53,7 @@ pub fn choose(
     };
     let is_unknown = |(name, _): &&(String, u8)| !ports.iter().any(|port| is_called(port, name));
     if let Some((name, _)) =
-        cabling.gids.named.iter().find(is_unknown).filter(|_| !ports.is_empty())
+        rail_settings.gids.named.iter().find(is_unknown).filter(|_| !ports.is_empty())
     {
         let all: Vec<_> = ports.iter().map(RdmaPort::name).collect();
         return Err(Error::invalid(format!(
@@ -78,17 +81,17 @@ pub fn choose(
                 .position(|selector| selector.matches(gid.netdev.as_deref().unwrap_or(""), gid.ip))
         };
         // What is said of network devices holds for the RoCE on them, unless its device is named.
-        let free = !port.ethernet || cabling.include.is_empty() || !names.include.is_empty();
+        let free = !port.ethernet || rail_settings.include.is_empty() || !names.include.is_empty();
         let wanted = |gid: &Gid| {
             !port.ethernet
-                || (place(&cabling.exclude, gid).is_none()
-                    && (free || place(&cabling.include, gid).is_some()))
+                || (place(&rail_settings.exclude, gid).is_none()
+                    && (free || place(&rail_settings.include, gid).is_some()))
         };
         let left_out = named(&names.exclude).is_some()
             || (!names.include.is_empty() && named(&names.include).is_none())
             || (!port.gids.is_empty() && !port.gids.iter().any(wanted));
-        let own = cabling.gids.named.iter().find(|(name, _)| is_called(port, name));
-        let forced = own.map(|&(_, index)| index).or(cabling.gids.shared);
+        let own = rail_settings.gids.named.iter().find(|(name, _)| is_called(port, name));
+        let forced = own.map(|&(_, index)| index).or(rail_settings.gids.shared);
         let gids = match forced {
             Some(index) => port.gids.iter().filter(|gid| gid.index == index).cloned().collect(),
             None => port.best_gids(wanted),
@@ -103,7 +106,7 @@ pub fn choose(
                 None => format!("{} has no RoCE v2 GID that ALLRAIL_RAILS allows", port.name()),
             }),
             (None, Some(first)) => {
-                let order = named(&names.include).or(place(&cabling.include, first));
+                let order = named(&names.include).or(place(&rail_settings.include, first));
                 let gids = gids
                     .into_iter()
                     .map(|gid| (prefix(&gid, devices), gid))
@@ -161,15 +164,16 @@ mod tests {
         ];
         let devices = [("eth0", "10.0.0.5/24"), ("eth1", "10.1.0.5/16")]
             .map(|(name, net)| Device { name: name.into(), addresses: vec![net.parse().unwrap()] });
-        let mut cabling =
-            Config::resolve(settings.rank(0).world_size(1), &Default::default())?.cabling()?;
-        let names = Names::take(&mut cabling, &ports, &devices);
-        let (choices, problems) = choose(&names, &cabling, &ports, &devices)?;
+        let mut rail_settings =
+            Config::resolve(settings.rank(0).world_size(1), &Default::default())?
+                .rail_settings()?;
+        let names = Names::take(&mut rail_settings, &ports, &devices);
+        let (choices, problems) = choose(&names, &rail_settings, &ports, &devices)?;
         let show = |Choice { port, gids }| {
             gids.iter().fold(port.name(), |all, (gid, bits)| format!("{all} {}/{bits}", gid.index))
         };
         let all: Vec<_> = choices.into_iter().map(show).chain(problems).collect();
-        Ok(format!("{}, {}", all.join(", "), cabling.include.len()))
+        Ok(format!("{}, {}", all.join(", "), rail_settings.include.len()))
     }
 
     #[test]

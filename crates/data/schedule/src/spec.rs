@@ -67,7 +67,7 @@ pub enum Order {
 
 /// Everything that a group's schedules depend on. It is the same on every rank.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Recipe {
+pub struct ScheduleSpec {
     /// How data moves.
     pub pattern: Pattern,
     /// The algorithms within hosts and across hosts. Neither is `Auto` or `Hierarchical`. Without
@@ -91,7 +91,7 @@ pub struct Recipe {
     pub contiguous: bool,
 }
 
-impl Recipe {
+impl ScheduleSpec {
     /// One algorithm for all of `ranks`, with no root or order.
     pub fn flat(pattern: Pattern, algorithm: Algorithm, ranks: u32) -> Self {
         Self {
@@ -140,7 +140,7 @@ impl Recipe {
         if layout.segments() == 1 {
             return 1;
         }
-        let scratch = schedule.room_blocks() * layout.block_bytes();
+        let scratch = schedule.total_scratch_blocks() * layout.block_bytes();
         most.min(layout.segments()).min(SCRATCH_BYTES / scratch.max(1)).max(1)
     }
 

@@ -1,0 +1,7 @@
+//! This host's network devices, routes and RDMA ports, as the kernel lists them.
+
+mod network;
+mod rdma;
+
+pub use network::{Device, devices, is_link_local, nearby, source_for};
+pub use rdma::{Gid, RdmaPort, rdma_ports};
