@@ -1,4 +1,4 @@
-"""Passes OTLP on to a Jaeger from before OTLP, in that one's Thrift. Newer ones need no relay."""
+"""Translates OTLP to Thrift for Jaeger 1.31, which predates OTLP. Newer versions need no relay."""
 
 import http.client
 import struct

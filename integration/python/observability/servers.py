@@ -1,4 +1,4 @@
-"""Real servers on loopback, and jobs beside them."""
+"""Starts real servers on loopback, and jobs that report to them."""
 
 import contextlib
 import json
@@ -30,7 +30,7 @@ def get(url, **query):
 
 
 def eventually(probe):
-    """The first true result. Until then a server may not even be up."""
+    """Calls `probe` until it returns a true value. Ignores OSError, as a server may not be up."""
     deadline = time.monotonic() + 90
     while True:
         with contextlib.suppress(OSError):
@@ -57,7 +57,7 @@ def job(ranks, script, **variables):
 
 @contextlib.contextmanager
 def jaeger(host="127.0.0.1"):
-    """Gives the address of its UI, and the variables that send spans to it by way of `host`."""
+    """Yields the URL of Jaeger's UI, and the variables that export spans to a relay on `host`."""
     ports = {
         name: free_port()
         for name in (

@@ -55,6 +55,9 @@ def test_one_trace_has_all_ranks_and_names_the_late_one(jaeger, tmp_path):
     for rank, span in enumerate(calls):
         expected = {"allrail.dtype": "f32", "allrail.bytes": 4_000_000, "allrail.rails": "shm"}
         assert tags(span).items() >= expected.items()
+        # Jaeger's rows show the names of spans, but not their attributes.
+        [label] = [each for each in trace["spans"] if each["operationName"] == f"on rank {rank}"]
+        assert [each["spanID"] for each in label["references"]] == [span["spanID"]]
         assert "host.name" in tags(trace["processes"][span["processID"]])
         assert [each["spanID"] for each in span["references"]] == [
             (tmp_path / str(rank)).read_text()

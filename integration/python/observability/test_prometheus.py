@@ -27,7 +27,7 @@ def test_promtool_accepts_the_configuration_and_the_alerts_fire_when_they_should
 def test_every_query_of_the_dashboard_and_every_metric_of_an_alert_has_data(tmp_path):
     own = shutil.copytree(FOLDER, tmp_path / "own")
     web = f"127.0.0.1:{free_port()}"
-    # An address of its own, on which the port after a free one is free too.
+    # The ranks need consecutive ports, so they get a loopback address that nothing else uses.
     ranks = [f"127.9.4.64:{9464 + rank}" for rank in (0, 1)]
     (own / "targets.yml").write_text(json.dumps([{"targets": ranks}]))
     flags = [f"--config.file={own}/prometheus.yml", f"--storage.tsdb.path={tmp_path}/data"]

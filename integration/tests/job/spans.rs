@@ -88,6 +88,8 @@ async fn each_collective_is_one_trace_with_a_span_from_every_rank() {
     assert!(traces["allrail.barrier (stuck)"].keys().eq(traces["allrail.barrier"].keys()));
     for pair in [
         ("allrail.all-reduce", "rail tcp:lo"),
+        ("allrail.barrier", "on rank 0"),
+        ("allrail.startup", "on rank 2"),
         ("allrail.barrier", "waiting for rank 2"),
         ("allrail.named-barrier", "allrail.grpc"),
         ("allrail.startup.connect", "allrail.link.open"),

@@ -10,12 +10,12 @@ use rustls::pki_types::CertificateDer;
 use rustls::pki_types::pem::PemObject;
 use std::time::Duration;
 
-/// Makes a client that dials on first use, inside tokio.
+/// Makes a client that connects on first use. Call it inside tokio.
 pub(crate) fn connect(config: &Config) -> Result<SpanExporter> {
     let refused =
         |cause: &dyn std::fmt::Display| Error::invalid(format!("OTEL_EXPORTER_OTLP_*: {cause}"));
     let roots = if config.url.starts_with("https") { Some(roots(config)?) } else { None };
-    // The worker retries, and unlike the client it knows when a closing job should not wait.
+    // The worker does the retries, because it knows when a closing job should stop waiting.
     let builder = SpanExporter::builder();
     let once = RetryPolicy::disabled();
     match config.protocol {
@@ -62,8 +62,7 @@ pub(crate) fn connect(config: &Config) -> Result<SpanExporter> {
     .map_err(|cause| refused(&cause))
 }
 
-/// Whether the collector has given an answer after which OTLP forbids sending the same again. The client
-/// tells only in words.
+/// Whether OTLP forbids a retry after this error. The client reports the status code only as text.
 pub(crate) fn is_rejection(cause: &str) -> bool {
     const RETRIED: [&str; 10] = [
         "429",
@@ -78,11 +77,11 @@ pub(crate) fn is_rejection(cause: &str) -> bool {
         "DataLoss",
     ];
     let code = cause.split_once("code: ").map(|(_, code)| code);
-    // A broken connection has a code too, but only that is followed by a cause.
+    // A broken connection has a code too, but its code is followed by a colon and a cause.
     code.is_some_and(|code| !code.contains(':') && !RETRIED.iter().any(|ok| code.starts_with(ok)))
 }
 
-/// The given authority, or else the system's.
+/// The configured certificate authority, or else the system's authorities.
 fn roots(config: &Config) -> Result<rustls::RootCertStore> {
     let certificates =
         match &config.authority {
@@ -96,8 +95,9 @@ fn roots(config: &Config) -> Result<rustls::RootCertStore> {
     Ok(roots)
 }
 
-/// Asks the collector that the environment names to take no spans, inside tokio. Returns its
-/// address and whether it did, or `None` if there is none.
+/// Tests the configured collector by exporting an empty batch. Call it inside tokio.
+///
+/// Returns the collector's URL and the outcome, or `None` if no export is configured.
 pub async fn ask_collector() -> Result<Option<(String, Result<(), String>)>> {
     let mut ignored = Vec::new();
     let config = Config::read(&|name| std::env::var_os(name), &mut ignored)?;

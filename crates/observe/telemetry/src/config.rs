@@ -1,4 +1,7 @@
-//! The `OTEL_*` variables that say where spans go.
+//! The `OTEL_*` variables that configure the export.
+//!
+//! The SDK reads the headers and the compression itself. Its readers of the other variables do not
+//! report a bad value, complete an endpoint or decode percent signs, so this module reads those.
 
 use allrail_types::{Error, Result};
 use http::Uri;
@@ -26,21 +29,23 @@ pub(crate) struct Config {
     pub protocol: Protocol,
     pub url: String,
     pub service: Option<String>,
-    /// The share of traces to export.
+    /// The fraction of traces to export.
     pub ratio: f64,
-    /// Calls never wake the exporter, so it looks for their records this often.
+    /// How often the exporter looks for new records. Calls never wake it.
     pub period: Duration,
-    /// A file with the authority that has signed the collector's certificate.
+    /// The file of the certificate authority that signed the collector's certificate.
     pub authority: Option<String>,
     /// How long one export may take.
     pub timeout: Duration,
-    /// For the resource.
+    /// The user's resource attributes.
     pub attributes: Vec<(String, String)>,
 }
 
 impl Config {
-    /// `None` if nothing is to be exported. Platforms set these variables for other programs too, so one that
-    /// cannot be read has its default, and its problem is added to `ignored`. Only the endpoint has no default.
+    /// Returns `None` if nothing is to be exported.
+    ///
+    /// Platforms set these variables for other programs too. So a bad value is replaced by the
+    /// default, and its error is added to `ignored`. Only a bad endpoint or certificate path fails.
     pub fn read(lookup: Lookup, ignored: &mut Vec<Error>) -> Result<Option<Self>> {
         let endpoint = first_set(lookup, &[TRACES_ENDPOINT, "OTEL_EXPORTER_OTLP_ENDPOINT"]);
         if matches!(endpoint, Ok(None)) || or_default(disabled(lookup), ignored) {
@@ -48,9 +53,9 @@ impl Config {
         }
         let Some(endpoint) = endpoint? else { return Ok(None) };
         let names = ["OTEL_EXPORTER_OTLP_TRACES_INSECURE", "OTEL_EXPORTER_OTLP_INSECURE"];
-        let is_insecure = or_default(switch(lookup, &names), ignored);
+        let is_insecure = or_default(boolean(lookup, &names), ignored);
         let (protocol, url) =
-            locate(&endpoint, or_default(protocol(lookup), ignored), is_insecure)?;
+            resolve_endpoint(&endpoint, or_default(protocol(lookup), ignored), is_insecure)?;
         let service = or_default(first_set(lookup, &["OTEL_SERVICE_NAME"]), ignored);
         let names = ["OTEL_EXPORTER_OTLP_TRACES_CERTIFICATE", "OTEL_EXPORTER_OTLP_CERTIFICATE"];
         let authority = first_set(lookup, &names)?.map(|file| file.value);
@@ -121,7 +126,7 @@ fn number(
     first_set(lookup, &[name])?.map(read).transpose()
 }
 
-/// The SDK's own detector leaves them percent-encoded.
+/// The pairs in `OTEL_RESOURCE_ATTRIBUTES`, percent-decoded.
 fn attributes(lookup: Lookup) -> Result<Vec<(String, String)>> {
     let list = first_set(lookup, &["OTEL_RESOURCE_ATTRIBUTES"])?.map(|list| list.value);
     let decode = |text: &str| percent_decode_str(text.trim()).decode_utf8_lossy().into_owned();
@@ -130,7 +135,8 @@ fn attributes(lookup: Lookup) -> Result<Vec<(String, String)>> {
     Ok(pairs.map(|(key, value)| (decode(key), decode(value))).collect())
 }
 
-/// A call's span has no parent, so a sampler that is based on one does what it would without.
+/// The sampling ratio. A call's span has no parent, so each `parentbased_` sampler acts like its
+/// plain form.
 fn ratio(lookup: Lookup) -> Result<f64> {
     let Some(variable) = first_set(lookup, &["OTEL_TRACES_SAMPLER"])? else { return Ok(1.0) };
     match variable
@@ -139,7 +145,7 @@ fn ratio(lookup: Lookup) -> Result<f64> {
         .replace([' ', '-', '_'], "")
         .trim_start_matches("parentbased")
     {
-        // Those that ask a server are meant for the program: ranks must decide alike.
+        // Remote samplers are ignored, because all ranks must keep the same traces.
         "alwayson" | "jaegerremote" | "xray" => Ok(1.0),
         "alwaysoff" => Ok(0.0),
         "traceidratio" => Ok(number(lookup, "OTEL_TRACES_SAMPLER_ARG", 0.0..=1.0)?.unwrap_or(1.0)),
@@ -152,10 +158,10 @@ fn disabled(lookup: Lookup) -> Result<bool> {
     if exporters.is_some_and(|all| !all.value.to_lowercase().contains("otlp")) {
         return Ok(true);
     }
-    switch(lookup, &["OTEL_SDK_DISABLED"])
+    boolean(lookup, &["OTEL_SDK_DISABLED"])
 }
 
-fn switch(lookup: Lookup, names: &[&'static str]) -> Result<bool> {
+fn boolean(lookup: Lookup, names: &[&'static str]) -> Result<bool> {
     let Some(variable) = first_set(lookup, names)? else { return Ok(false) };
     match variable.value.to_lowercase().as_str() {
         "true" | "1" | "yes" | "on" => Ok(true),
@@ -169,15 +175,15 @@ fn protocol(lookup: Lookup) -> Result<Option<Protocol>> {
     let Some(variable) = first_set(lookup, &names)? else { return Ok(None) };
     match variable.value.to_lowercase().replace([' ', '/', '-', '_'], "").as_str() {
         "grpc" => Ok(Some(Protocol::Grpc)),
-        // A collector that takes JSON takes protobuf at the same address.
+        // A collector that accepts JSON accepts protobuf at the same address.
         "http" | "httpproto" | "httpprotobuf" | "httpjson" => Ok(Some(Protocol::Http)),
         _ => Err(variable.refuse("expected grpc or http/protobuf")),
     }
 }
 
-/// Completes the endpoint to the URL that requests go to. Headers may hold a key, so one with neither `http` nor `https`
-/// gets TLS unless it `is_insecure`.
-fn locate(
+/// Completes the endpoint to the URL that requests go to. An endpoint with neither `http` nor
+/// `https` gets TLS unless `is_insecure`, because the headers may hold a key.
+fn resolve_endpoint(
     endpoint: &Variable,
     protocol: Option<Protocol>,
     is_insecure: bool,

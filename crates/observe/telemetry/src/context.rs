@@ -1,4 +1,4 @@
-//! Ties the actors' spans together: across ranks by derived ids, and over gRPC by a header.
+//! Connects the actors' spans: across ranks by derived trace ids, and across gRPC by a header.
 
 use crate::Caller;
 use crate::worker::Shared;
@@ -17,9 +17,9 @@ pub const TRACEPARENT: &str = "traceparent";
 
 thread_local!(static SEED: Cell<Option<u64>> = const { Cell::new(None) });
 
-pub(crate) struct Ids(pub Arc<Shared>);
+pub(crate) struct SeededIds(pub Arc<Shared>);
 
-impl IdGenerator for Ids {
+impl IdGenerator for SeededIds {
     fn new_trace_id(&self) -> TraceId {
         let derived = |seed| self.0.origin.lock().trace(&[seed]);
         SEED.get().map_or_else(|| RandomIdGenerator::default().new_trace_id(), derived)
@@ -30,25 +30,27 @@ impl IdGenerator for Ids {
     }
 }
 
-impl std::fmt::Debug for Ids {
+impl std::fmt::Debug for SeededIds {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("Ids")
+        f.write_str("SeededIds")
     }
 }
 
-/// Puts `span`, which is new and has no parent, in the one trace that all ranks get for `seed`, and
-/// links it to `caller`.
+/// Puts `span` in the trace that every rank derives from `seed`, and links it to `caller`. The span
+/// must be new and have no parent.
 pub fn share(span: Span, seed: u64, caller: Caller) -> Span {
     caller.span_context().into_iter().for_each(|caller| span.add_link(caller));
     SEED.set(Some(seed));
-    // The ids are drawn when they are first asked for.
+    // The first request for a span's context generates its ids.
     span.context();
     SEED.set(None);
     span
 }
 
-/// Makes `parent` that of the new `span`. With a parent of its own kind, `tracing` would release it
-/// through the subscriber of the thread that drops the child, which may be the program's.
+/// Makes `parent` the OpenTelemetry parent of the new `span`.
+///
+/// A `tracing` parent would not do. It is released through the subscriber of the thread that drops
+/// the child, which may be the program's subscriber.
 pub fn below(span: Span, parent: &Span) -> Span {
     let _ = span.set_parent(parent.context());
     span
@@ -61,14 +63,14 @@ pub fn traceparent() -> Option<String> {
     headers.remove(TRACEPARENT)
 }
 
-/// Makes the span that such a value names the parent of the new `span`.
+/// Sets the parent of the new `span` from a [`TRACEPARENT`] value.
 pub fn adopt(span: Span, traceparent: &str) -> Span {
     let headers = HashMap::from([(TRACEPARENT.to_owned(), traceparent.to_owned())]);
     let _ = span.set_parent(TraceContextPropagator::new().extract(&headers));
     span
 }
 
-/// Runs `work` as if inside a span with these ids, which is how calls from Python find their caller's.
+/// Runs `work` as if inside a span with these ids. Calls from Python link to their caller this way.
 pub fn inside<R>(trace: u128, span: u64, flags: u8, work: impl FnOnce() -> R) -> R {
     use opentelemetry::trace::{SpanContext, TraceContextExt, TraceFlags, TraceState};
     let ids =

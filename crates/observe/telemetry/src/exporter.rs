@@ -29,13 +29,13 @@ const TRACED_QUEUE: usize = 2048;
 
 /// Sends a [`Recorder`]'s records to an OTLP collector as spans, from a thread of its own.
 ///
-/// Dropping it sends what is left. That ends at once if the collector is gone, and after 2 s if it
-/// is silent or slow.
+/// Dropping the exporter sends the remaining records. It gives up at once if the collector is down,
+/// and after 2 s if the collector is silent or slow.
 pub struct Exporter {
     shared: Arc<Shared>,
     dispatch: Dispatch,
-    /// While a process has one dispatcher, `tracing` asks only the first thread to reach a
-    /// callsite whether it is enabled, and a thread without ours would disable it for good.
+    /// Makes `tracing` ask every dispatcher whether a callsite is enabled. With only one dispatcher
+    /// it asks the first thread to get there, and a thread without ours would disable the callsite.
     _second_dispatch: Dispatch,
     open: Option<watch::Sender<()>>,
     /// Disconnects when the thread is done. The mutex only makes it `Sync`.
@@ -75,7 +75,8 @@ impl Exporter {
         let (open, still_open) = watch::channel(());
         let (report, reports) = mpsc::channel();
 
-        // The runtime lives and dies on its thread, since the caller's may be inside another.
+        // The exporter's thread creates and drops the runtime, since the caller may be inside
+        // another.
         let for_worker = shared.clone();
         let work = move || match connect(&config, &resource) {
             Ok((runtime, client)) => {
@@ -94,7 +95,7 @@ impl Exporter {
 
         shared.recorder.exported.store(true, Ordering::Relaxed);
         Ok(Self {
-            dispatch: dispatch(Forwarder { queue, shared: shared.clone() }),
+            dispatch: dispatch(SpanForwarder { queue, shared: shared.clone() }),
             _second_dispatch: Dispatch::new(NoSubscriber::new()),
             shared,
             open: Some(open),
@@ -103,8 +104,8 @@ impl Exporter {
         })
     }
 
-    /// Sets the job from which trace ids derive, and the names of the rails. Call it
-    /// before the first record.
+    /// Sets the job's id, from which trace ids derive, and the names of the rails. Call it before
+    /// the first record is pushed.
     pub fn set_job(&self, job: u64, rails: &[String]) {
         let mut origin = self.shared.origin.lock();
         origin.job = job;
@@ -116,8 +117,8 @@ impl Exporter {
         self.dispatch.clone()
     }
 
-    /// Sets the status message of records that failed with this kind of error. Call it before
-    /// pushing them, or their message may be just the kind.
+    /// Sets the status message for records that fail with this kind of error. Call it before they
+    /// are pushed, or their message may be only the error's kind.
     pub fn set_failure(&self, error: &Error) {
         self.shared.origin.lock().failures.insert(error.kind(), error.clone());
     }
@@ -141,7 +142,7 @@ fn not_started(cause: impl std::fmt::Display) -> Error {
     Error::system("start the span exporter", cause)
 }
 
-/// Makes a client that dials on first use, and the runtime that it is bound to.
+/// Makes a runtime, and a client that is bound to it and connects on first use.
 fn connect(
     config: &Config,
     resource: &Resource,
@@ -173,11 +174,11 @@ fn resource(config: &Config, rank: Rank, world_size: u32) -> Resource {
         .build()
 }
 
-fn dispatch(forwarder: Forwarder) -> Dispatch {
+fn dispatch(forwarder: SpanForwarder) -> Dispatch {
     let sampler = Sampler::ParentBased(Box::new(Sampler::TraceIdRatioBased(
         1.0 - forwarder.shared.origin.lock().skipped,
     )));
-    let ids = crate::context::Ids(forwarder.shared.clone());
+    let ids = crate::context::SeededIds(forwarder.shared.clone());
     let builder = SdkTracerProvider::builder().with_sampler(sampler).with_id_generator(ids);
     let provider = builder.with_span_processor(forwarder).build();
     let layer = tracing_opentelemetry::layer()
@@ -189,13 +190,13 @@ fn dispatch(forwarder: Forwarder) -> Dispatch {
     Dispatch::new(tracing_subscriber::registry().with(layer).with(ours))
 }
 
-/// Passes the spans that `tracing` ends to the worker, without ever blocking an actor.
-struct Forwarder {
+/// Passes finished `tracing` spans to the worker, without blocking an actor.
+struct SpanForwarder {
     queue: mpsc::SyncSender<SpanData>,
     shared: Arc<Shared>,
 }
 
-impl SpanProcessor for Forwarder {
+impl SpanProcessor for SpanForwarder {
     fn on_start(&self, _: &mut Span, _: &Context) {}
 
     fn on_end(&self, span: SpanData) {
@@ -213,8 +214,8 @@ impl SpanProcessor for Forwarder {
     }
 }
 
-impl std::fmt::Debug for Forwarder {
+impl std::fmt::Debug for SpanForwarder {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("Forwarder")
+        f.write_str("SpanForwarder")
     }
 }

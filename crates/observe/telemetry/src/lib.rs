@@ -24,7 +24,8 @@ pub use span::Clock;
 pub use time::nanoseconds;
 pub use totals::{BOUNDS, Totals};
 
-/// The name of this host, and of the pod if it runs in one. A pod's host is its node, if that is told.
+/// The name of this host and, on Kubernetes, of the pod. In a pod, the host is `NODE_NAME` if that
+/// is set.
 pub fn place() -> (String, Option<String>) {
     let variable = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
     let own = rustix::system::uname().nodename().to_string_lossy().into_owned();

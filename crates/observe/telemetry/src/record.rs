@@ -1,21 +1,21 @@
-//! What is kept of one call.
+//! The record of one call.
 
 use allrail_types::{Algorithm, Call, ErrorKind, GroupId, Member, Rank};
 use opentelemetry::Context;
 use opentelemetry::trace::{SpanContext, SpanId, TraceContextExt, TraceFlags, TraceId, TraceState};
 use tracing_opentelemetry::OpenTelemetrySpanExt;
 
-/// A call that ran for this long is slow, and is kept when others are not.
+/// A call that ran for this long is notable.
 const SLOW_NS: u64 = 10_000_000;
 
 /// One call on one rank. Its times are in [`nanoseconds`](crate::nanoseconds).
 #[derive(Clone, Copy, Debug)]
 pub struct Record {
-    /// What the rank passed.
+    /// The call's description.
     pub call: Call,
-    /// The group that it called.
+    /// The group on which the call was made.
     pub group: GroupId,
-    /// That group's.
+    /// The group's epoch.
     pub epoch: u32,
     /// The call's number in that group.
     pub sequence: u64,
@@ -31,39 +31,39 @@ pub struct Record {
     pub queued: bool,
     /// When the call was made.
     pub started: u64,
-    /// When the calls before it had ended.
+    /// When the call began to run, after the calls before it had ended.
     pub began: u64,
-    /// When it ended.
+    /// When the call ended.
     pub ended: u64,
-    /// How long it waited for others in all.
+    /// The total time for which the call waited for other ranks.
     pub waited: u64,
-    /// When its longest wait began, and how long that was.
+    /// The start and the length of the call's longest wait.
     pub longest: (u64, u64),
-    /// Who caused that one.
+    /// The member that caused the longest wait.
     pub late: Option<Member>,
-    /// A bit for each rail that it used.
+    /// A bit for each rail that the call used.
     pub rails: u64,
-    /// Why it failed, if it did.
+    /// Why the call failed, if it did.
     pub failure: Option<ErrorKind>,
-    /// The span in which it was made.
+    /// The span in which the call was made.
     pub caller: Caller,
-    /// What of the call it tells.
+    /// Which aspect of the call this record describes.
     pub part: Part,
 }
 
-/// What a record tells of its call.
+/// The aspect of a call that a record describes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Part {
-    /// That it has ended.
+    /// The call has ended.
     Whole,
-    /// That it is still running.
+    /// The call is still running.
     Stuck,
-    /// Its use of one rail, on which it sent this many of the record's bytes.
+    /// The call's use of one rail. It sent this many of the record's bytes, and received the rest.
     Rail(u64),
 }
 
 impl Record {
-    /// Whether it is worth keeping when there are too many.
+    /// Whether the call failed, is stuck or was slow. Such records survive a flood of others.
     #[inline]
     pub fn is_notable(&self) -> bool {
         self.failure.is_some()
@@ -99,7 +99,7 @@ impl Caller {
         })
     }
 
-    /// Its ids, unless it is none.
+    /// The span's ids, if there is a span.
     pub fn span_context(self) -> Option<SpanContext> {
         let trace = TraceId::from_bytes(self.trace);
         let span = SpanId::from_bytes(self.span);

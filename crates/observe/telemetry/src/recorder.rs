@@ -5,13 +5,13 @@ use allrail_types::{GroupId, Operation};
 use parking_lot::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
-/// How many records each ring keeps: that of the notable ones, and that of the rest.
+/// The capacity of the ring for notable records, and of the ring for all others.
 pub(crate) const CAPACITIES: [usize; 2] = [4096, 16_384];
 
 /// How many records a reader copies each time it holds the lock.
 const RECORDS_PER_LOCK: usize = 64;
 
-/// The latest records. Notable ones have a ring of their own, so that a flood cannot push them out.
+/// The latest records. Notable ones have their own ring, so that a flood cannot push them out.
 pub struct Recorder {
     state: Mutex<State>,
     pub(crate) exported: AtomicBool,
@@ -39,7 +39,7 @@ impl Ring {
 }
 
 impl Recorder {
-    /// Empty rings. Their memory is reserved now and touched as they fill.
+    /// Makes an empty recorder. The rings' memory is reserved at once, and touched as they fill.
     pub fn new() -> Self {
         let rings = CAPACITIES.map(|len| Ring {
             records: Vec::with_capacity(len),
@@ -66,7 +66,8 @@ impl Recorder {
             None => ring.records.push(record),
         }
         ring.pushed += 1;
-        // The ring is larger than a core's cache, and unlocking waits for the stores above.
+        // Prefetch a later slot. The ring is larger than a core's cache, and unlocking waits for
+        // the store of the record.
         let ahead = ring.records.as_ptr().wrapping_add((ring.pushed as usize + 2) & ring.mask);
         allrail_copy::prefetch(ahead, size_of::<Record>());
     }
@@ -97,7 +98,7 @@ impl Recorder {
         all.filter(|(_, totals)| totals.durations.iter().any(|&count| count > 0)).collect()
     }
 
-    /// How many spans were given up because the collector was too slow.
+    /// How many spans were dropped because the collector was too slow or rejected them.
     pub fn lost_spans(&self) -> u64 {
         self.lost.load(Ordering::Relaxed)
     }

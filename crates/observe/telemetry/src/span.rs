@@ -7,59 +7,45 @@ use opentelemetry::trace::{
 };
 use opentelemetry::{InstrumentationScope, KeyValue};
 use opentelemetry_sdk::trace::{SpanData, SpanEvents, SpanLinks};
+use std::borrow::Cow;
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-/// A wait this long gets a span of its own, which names its cause where a trace is drawn.
+/// A wait this long gets a span of its own, whose name says which rank caused it.
 const SHOWN_WAIT_NS: u64 = 1_000_000;
 
-/// What a span needs besides its record.
+/// The facts about the rank and its job that spans need besides their records.
 #[derive(Clone, Default)]
 pub(crate) struct Origin {
     pub rank: Rank,
     pub job: u64,
     pub rails: Vec<String>,
-    /// The share of traces that is left out.
+    /// The fraction of traces that sampling leaves out.
     pub skipped: f64,
     pub failures: HashMap<ErrorKind, Error>,
 }
 
 impl Origin {
-    /// Adds the record's spans, unless its trace is not sampled.
+    /// Adds the record's spans to `out`, if its trace is sampled. With `is_labelled`, the call's
+    /// span gets a [`rank_label`].
     pub fn spans(
         &self,
         record: &Record,
+        is_labelled: bool,
         clock: &Clock,
-        texts: &mut Texts,
+        texts: &mut TextCache,
         out: &mut Vec<SpanData>,
     ) {
         let (trace, own) = self.ids(record);
-        // The bits that OpenTelemetry's own sampler looks at, so all ranks decide alike.
+        // OpenTelemetry's own sampler uses the same bits of the trace id, on which all ranks agree.
         let chance = u128::from_be_bytes(trace.to_bytes()) as u64 as f64 / u64::MAX as f64;
         if chance > 1.0 - self.skipped && record.failure.is_none() && record.part != Part::Stuck {
             return;
         }
-        let span = |id: u64, parent, name, (start, end): (u64, u64), attributes| SpanData {
-            span_context: SpanContext::new(
-                trace,
-                id.max(1).into(),
-                TraceFlags::SAMPLED,
-                false,
-                TraceState::NONE,
-            ),
-            parent_span_id: parent,
-            parent_span_is_remote: false,
-            span_kind: SpanKind::Internal,
-            name,
-            start_time: clock.wall(start),
-            end_time: clock.wall(end.max(start)),
-            attributes,
-            dropped_attributes_count: 0,
-            events: SpanEvents::default(),
-            links: SpanLinks::default(),
-            status: Status::Unset,
-            instrumentation_scope: clock.scope.clone(),
+        let span = |id, parent, name, (start, end): (u64, u64), attributes| {
+            let times = (clock.wall(start), clock.wall(end.max(start)));
+            SpanData { attributes, ..new_span(trace, id, parent, name, times, clock.scope.clone()) }
         };
         let times = (record.started, record.ended);
         let rank = KeyValue::new("allrail.rank", i64::from(self.rank));
@@ -95,6 +81,8 @@ impl Origin {
         let call = out.push_mut(span(id, SpanId::INVALID, name.into(), times, attributes));
         call.links.links.extend(record.caller.span_context().map(Link::with_context));
         call.status = record.failure.map_or(Status::Unset, |kind| self.status(kind));
+        let label = is_labelled.then(|| rank_label(call, self.rank));
+        out.extend(label);
         if let (Some(late), (since, length @ SHOWN_WAIT_NS..)) = (record.late, record.longest) {
             let name = format!("waiting for rank {late}").into();
             out.push(span(mix(id, 0), id.max(1).into(), name, (since, since + length), vec![rank]));
@@ -129,7 +117,46 @@ impl Origin {
     }
 }
 
-fn attributes(record: &Record, texts: &mut Texts) -> Vec<KeyValue> {
+/// A child of `root` that takes no time and is named after the rank, as in `on rank 2`.
+///
+/// A row in Jaeger shows only the service's and the span's name. Users search by both, so neither
+/// can hold the rank, and the rank gets a row of its own.
+pub(crate) fn rank_label(root: &SpanData, rank: Rank) -> SpanData {
+    let parent = root.span_context.span_id();
+    let id = mix(u64::from_be_bytes(parent.to_bytes()), u64::MAX);
+    let trace = root.span_context.trace_id();
+    let name = format!("on rank {rank}").into();
+    let times = (root.start_time, root.start_time);
+    new_span(trace, id, parent, name, times, root.instrumentation_scope.clone())
+}
+
+fn new_span(
+    trace: TraceId,
+    id: u64,
+    parent: SpanId,
+    name: Cow<'static, str>,
+    (start_time, end_time): (SystemTime, SystemTime),
+    scope: InstrumentationScope,
+) -> SpanData {
+    let id = id.max(1).into();
+    SpanData {
+        span_context: SpanContext::new(trace, id, TraceFlags::SAMPLED, false, TraceState::NONE),
+        parent_span_id: parent,
+        parent_span_is_remote: false,
+        span_kind: SpanKind::Internal,
+        name,
+        start_time,
+        end_time,
+        attributes: Vec::new(),
+        dropped_attributes_count: 0,
+        events: SpanEvents::default(),
+        links: SpanLinks::default(),
+        status: Status::Unset,
+        instrumentation_scope: scope,
+    }
+}
+
+fn attributes(record: &Record, texts: &mut TextCache) -> Vec<KeyValue> {
     let Record { call, group, algorithm, .. } = record;
     let mut all = Vec::with_capacity(20);
     all.extend([
@@ -165,11 +192,11 @@ enum Key {
     Algorithm(Algorithm),
 }
 
-/// The texts of one batch, most of whose spans have the same.
+/// A cache of attribute values for one batch, since most of its spans have the same ones.
 #[derive(Default)]
-pub(crate) struct Texts(Vec<(Key, Arc<str>)>);
+pub(crate) struct TextCache(Vec<(Key, Arc<str>)>);
 
-impl Texts {
+impl TextCache {
     fn of(&mut self, key: Key, make: impl FnOnce() -> String) -> Arc<str> {
         let known =
             self.0.iter().rev().take(16).find(|known| known.0 == key).map(|known| known.1.clone());
@@ -194,7 +221,8 @@ pub struct Clock {
 }
 
 impl Clock {
-    /// The tighter of two readings: preemption within one would shift a whole batch of spans.
+    /// Reads both clocks twice, and keeps the quicker reading. Preemption between the two clocks
+    /// would shift a whole batch of spans.
     pub fn now() -> Self {
         let read = || {
             let instant = nanoseconds();
@@ -205,7 +233,7 @@ impl Clock {
         Self { nanoseconds: instant, wall, scope: scope() }
     }
 
-    /// When a record's time was.
+    /// Converts a record's time to wall-clock time.
     pub fn wall(&self, nanoseconds: u64) -> SystemTime {
         let apart = Duration::from_nanos(self.nanoseconds.abs_diff(nanoseconds));
         if nanoseconds < self.nanoseconds {

@@ -2,7 +2,8 @@
 
 use crate::Record;
 
-/// The upper bounds of the classes of durations, in nanoseconds: from 4 µs to 69 s by fours.
+/// The upper bounds of the duration histogram's buckets, in nanoseconds. They run from 4 µs to 69
+/// s, and each is four times the one before.
 pub const BOUNDS: [u64; 13] = {
     let mut bounds = [0; _];
     let mut index = 0;
@@ -13,18 +14,18 @@ pub const BOUNDS: [u64; 13] = {
     bounds
 };
 
-/// Of the finished calls of one operation.
+/// Totals over the finished calls of one operation.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Totals {
-    /// How many fall in each class of [`BOUNDS`], and then how many were longer.
+    /// The number of calls in each bucket of [`BOUNDS`]. The last entry counts longer calls.
     pub durations: [u64; BOUNDS.len() + 1],
-    /// Their time together.
+    /// The calls' total duration.
     pub nanoseconds: u64,
-    /// The part of it in which they waited for others.
+    /// The part of that duration in which they waited for other ranks.
     pub waited: u64,
-    /// Their sizes together.
+    /// The calls' total size.
     pub bytes: u64,
-    /// How many failed.
+    /// The number of calls that failed.
     pub failed: u64,
 }
 

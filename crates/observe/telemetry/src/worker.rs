@@ -1,11 +1,12 @@
 //! The thread that sends spans to the collector.
 //!
-//! The SDK's batch processor drops spans silently when its queue is full. Here the ring is the
-//! queue: a record is read when there is room for it, and again if the collector did not take it.
+//! The SDK's batch processor drops spans silently when its queue is full. Here the recorder's rings
+//! are the queue. A record is read when a batch has room for it, and again if the export fails.
 
 use crate::config::Config;
-use crate::span::{Clock, Origin, Texts, counter};
+use crate::span::{Clock, Origin, TextCache, counter, rank_label};
 use crate::{Record, Recorder};
+use opentelemetry::trace::SpanId;
 use opentelemetry_otlp::SpanExporter;
 use opentelemetry_sdk::trace::{SpanData, SpanExporter as _};
 use parking_lot::Mutex;
@@ -19,11 +20,14 @@ use tokio::time::{sleep, timeout};
 
 /// The most records in one request, and the most spans from `tracing`.
 const BATCH: usize = 512;
+/// In a batch with more records than this, only the notable calls get a [`rank_label`]. A label for
+/// every call would double the spans of a job whose export is already costly.
+const MAX_LABELLED_BATCH: usize = 128;
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 /// How long a closing exporter goes on sending.
 pub(crate) const CLOSE_LIMIT: Duration = Duration::from_millis(1800);
 
-/// What the exporter's handle tells its thread.
+/// The state that the exporter's handle shares with its thread.
 pub(crate) struct Shared {
     pub recorder: Arc<Recorder>,
     pub origin: Mutex<Origin>,
@@ -40,8 +44,8 @@ pub(crate) struct Worker {
     held: Vec<SpanData>,
     /// For each ring, the first record that the collector does not have.
     next: [u64; 2],
-    /// Spans that were given up, and that the collector has not been told of.
-    untold: u64,
+    /// The number of lost spans that have not been reported to the collector yet.
+    unreported_losses: u64,
     records: Vec<Record>,
     warned_of_loss: bool,
     warned_of_failure: bool,
@@ -61,14 +65,14 @@ impl Worker {
             traced,
             held: Vec::new(),
             next: [0; 2],
-            untold: 0,
+            unreported_losses: 0,
             records: Vec::new(),
             warned_of_loss: false,
             warned_of_failure: false,
         }
     }
 
-    /// Exports until the sender of `open` is dropped, and then what is left.
+    /// Exports until the sender of `open` is dropped, and then sends the remaining spans.
     pub async fn run(mut self, open: watch::Receiver<()>) {
         let deadline = async {
             let _ = open.clone().changed().await;
@@ -97,13 +101,13 @@ impl Worker {
         }
     }
 
-    /// Returns how many records and spans are dealt with.
+    /// Returns how many records and `tracing` spans the batch has consumed.
     async fn send_batch(&mut self) -> Result<usize, String> {
         let origin = self.shared.origin.lock().clone();
         let clock = Clock::now();
         let recorder = &self.shared.recorder;
         let mut spans = Vec::new();
-        let mut texts = Texts::default();
+        let mut texts = TextCache::default();
         let mut next = self.next;
         let mut count = 0;
         let mut lost = self.shared.overflowed.swap(0, Ordering::Relaxed);
@@ -114,25 +118,29 @@ impl Worker {
             lost += first - std::mem::replace(&mut self.next[ring], first);
             *next = first + self.records.len() as u64;
             count += self.records.len();
-            self.records
-                .iter()
-                .for_each(|record| origin.spans(record, &clock, &mut texts, &mut spans));
+            for record in &self.records {
+                let is_labelled = count <= MAX_LABELLED_BATCH || record.is_notable();
+                origin.spans(record, is_labelled, &clock, &mut texts, &mut spans);
+            }
         }
         recorder.lost.fetch_add(lost, Ordering::Relaxed);
-        self.untold += lost;
+        self.unreported_losses += lost;
         self.held.extend(self.traced.try_iter().take(BATCH - self.held.len()));
         spans.extend_from_slice(&self.held);
+        let roots = self.held.iter().filter(|span| span.parent_span_id == SpanId::INVALID);
+        spans.extend(roots.map(|root| rank_label(root, origin.rank)));
         let mut lost = 0;
         if let Some(first) = spans.first_mut() {
-            first
-                .attributes
-                .extend((self.untold > 0).then(|| counter("allrail.lost_spans", self.untold)));
+            first.attributes.extend(
+                (self.unreported_losses > 0)
+                    .then(|| counter("allrail.lost_spans", self.unreported_losses)),
+            );
             let sent = spans.len() as u64;
             match self.client.export(spans).await.map_err(|error| error.to_string()) {
-                Ok(()) => lost = std::mem::take(&mut self.untold),
+                Ok(()) => lost = std::mem::take(&mut self.unreported_losses),
                 Err(cause) if crate::client::is_rejection(&cause) => {
                     self.shared.recorder.lost.fetch_add(sent, Ordering::Relaxed);
-                    self.untold += sent;
+                    self.unreported_losses += sent;
                     self.warn_of_failure(&cause);
                 }
                 Err(cause) => return Err(cause),
@@ -163,8 +171,11 @@ impl Worker {
     }
 }
 
-/// All ranks export at the same moments. Where that takes a rank's core, it holds up every rank's
-/// call, so the job would otherwise pay for each exporter in turn.
+/// The time until the next multiple of `period` on the wall clock, so that all ranks export
+/// together.
+///
+/// An export that takes a rank's core delays every rank's call. If the ranks exported at different
+/// times, those delays would add up.
 fn until_next(period: Duration) -> Duration {
     let since = UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() % period.as_nanos();
     period - Duration::from_nanos(since as u64)

@@ -20,10 +20,12 @@ use tonic::{Request, Response, Status};
 
 #[derive(Default)]
 pub struct State {
+    /// All spans but the rank labels.
     pub spans: Vec<Span>,
+    pub labels: Vec<Span>,
     pub resource: Vec<KeyValue>,
     pub refusing: bool,
-    /// Whether a refusal is for good.
+    /// Whether a refusal forbids a retry.
     pub rejecting: bool,
     pub refusals: usize,
 }
@@ -88,7 +90,10 @@ impl Collector {
         }
         for batch in request.resource_spans {
             state.resource = batch.resource.unwrap().attributes;
-            state.spans.extend(batch.scope_spans.into_iter().flat_map(|scope| scope.spans));
+            for span in batch.scope_spans.into_iter().flat_map(|scope| scope.spans) {
+                let is_label = span.name.starts_with("on rank");
+                if is_label { &mut state.labels } else { &mut state.spans }.push(span);
+            }
         }
         true
     }

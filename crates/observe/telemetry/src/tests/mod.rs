@@ -137,6 +137,33 @@ fn a_collective_is_one_trace_across_the_ranks_of_one_job() {
 }
 
 #[test]
+fn root_spans_are_labelled_with_their_rank_but_in_a_flood_only_slow_calls_are() {
+    for (quick_calls, labelled) in [(1, 3), (200, 2)] {
+        let (collector, address) = Collector::start(Grpc);
+        let recorder = Arc::new(Recorder::new());
+        recorder.push(Record { ended: 1 << 30, ..record(0) });
+        (1..=quick_calls).for_each(|sequence| recorder.push(record(sequence)));
+        let exporter = export(&recorder, Grpc, &address, 2);
+        tracing::dispatcher::with_default(&exporter.dispatch(), || {
+            tracing::info_span!("start-up").in_scope(|| drop(tracing::info_span!("phase")));
+        });
+        drop(exporter);
+
+        let state = collector.now();
+        assert_eq!(state.labels.len(), labelled);
+        assert_eq!(state.labels[0].parent_span_id, state.spans[0].span_id);
+        for label in &state.labels {
+            let root =
+                state.spans.iter().find(|span| span.span_id == label.parent_span_id).unwrap();
+            assert_eq!((&label.name[..], &label.trace_id), ("on rank 2", &root.trace_id));
+            assert!(root.parent_span_id.is_empty());
+            let times = [label.start_time_unix_nano, label.end_time_unix_nano];
+            assert_eq!(times, [root.start_time_unix_nano; 2]);
+        }
+    }
+}
+
+#[test]
 fn a_span_links_to_its_caller_and_only_our_targets_are_exported() {
     let (collector, address) = Collector::start(Grpc);
     let recorder = Arc::new(Recorder::new());
@@ -196,7 +223,7 @@ fn a_rejected_batch_is_counted_and_not_sent_again() {
         collector.when(|state| state.refusals > 0).refusing = false;
         recorder.push(record(1));
         assert_eq!(sequence(&collector.when(|state| !state.spans.is_empty()).spans[0]), 1);
-        assert_eq!(recorder.lost_spans(), 1);
+        assert_eq!(recorder.lost_spans(), 2, "the call's span and its label");
     }
 }
 
