@@ -85,7 +85,9 @@ impl Origin {
         out.extend(label);
         if let (Some(late), (since, length @ SHOWN_WAIT_NS..)) = (record.late, record.longest) {
             let name = format!("waiting for rank {late}").into();
-            out.push(span(mix(id, 0), id.max(1).into(), name, (since, since + length), vec![rank]));
+            // Jaeger sorts rows by their start in microseconds, and the rank's label should be first.
+            let times = (since.max(record.started + 1000), since + length);
+            out.push(span(mix(id, 0), id.max(1).into(), name, times, vec![rank]));
         }
     }
 
