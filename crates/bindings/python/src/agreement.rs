@@ -11,7 +11,7 @@ use pyo3::prelude::*;
 #[pyclass(frozen, module = "allrail._native")]
 pub struct Agreement {
     inner: Running<allrail::Agreement>,
-    /// There is none before the ranks have connected.
+    /// The group to abort on an interrupt. There is none before the ranks have connected.
     group: Option<Local<allrail::Group>>,
 }
 

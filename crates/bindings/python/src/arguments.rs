@@ -6,7 +6,7 @@ use pyo3::exceptions::PyOverflowError;
 use pyo3::prelude::*;
 use std::time::Duration;
 
-/// A rank, count, tag or id. One that is out of range is an `InvalidError`, like any other mistake.
+/// A rank, count, tag or id. A value out of range raises `InvalidError`, not `OverflowError`.
 #[derive(Clone, Copy)]
 pub struct Whole(pub u64);
 
@@ -36,7 +36,7 @@ pub fn sizes(numbers: Vec<Whole>) -> Vec<usize> {
     numbers.into_iter().map(Whole::size).collect()
 }
 
-/// A length of time. Infinity is the longest.
+/// Converts seconds to a timeout. Infinity becomes the longest timeout that allrail allows.
 pub fn duration(seconds: f64) -> PyResult<Duration> {
     if seconds >= 0.0 {
         let time = Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX);

@@ -1,4 +1,4 @@
-//! The values that `broadcast_array` brings, and their export through DLPack.
+//! The result of `broadcast_array`, and its export through DLPack.
 
 use crate::buffer::aligned_copy;
 use crate::dlpack::{COPIED, CPU, Legacy, Managed, Tensor, Versioned};
@@ -10,7 +10,7 @@ use pyo3::types::PyTuple;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-/// Values that `broadcast_array` brought. They can be read and written through DLPack.
+/// The result of `broadcast_array`. It can be read and written through DLPack.
 #[pyclass(frozen, module = "allrail._native")]
 pub struct Array(pub Arc<allrail::Tensor>);
 
@@ -86,7 +86,8 @@ impl Array {
     }
 }
 
-/// A tensor and all that it points to. None of it is Python's, so any thread may delete it.
+/// A DLPack tensor and the memory it points to. It holds no Python object, so any thread may free
+/// it.
 #[repr(C)]
 struct Exported<M> {
     managed: M,

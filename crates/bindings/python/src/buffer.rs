@@ -1,36 +1,37 @@
 //! Borrows the memory of a Python object.
 
-use crate::dlpack;
+use crate::dlpack::{COPIED, HOST_DEVICES, Legacy, Managed, READ_ONLY, Versioned};
 use crate::format::Format;
 use allrail::Element;
 use allrail::unstable::Span;
-use pyo3::exceptions::PyException;
-use pyo3::ffi;
+use pyo3::exceptions::{PyException, PyTypeError};
 use pyo3::prelude::*;
+use pyo3::types::{PyCapsule, PyDict};
+use pyo3::{ffi, intern};
 use std::ffi::CStr;
 use std::ptr::NonNull;
 
-/// Why an object is no use as a buffer.
-pub enum Refusal {
-    /// Follows the buffer's name in a sentence.
+/// Why an object cannot be used as a buffer.
+pub enum BadBuffer {
+    /// The reason, worded to follow the buffer's name, as in "is read-only".
     Because(String),
-    /// Asking the object for its memory raised this.
+    /// The object raised this exception when it was asked for its memory.
     Raised(PyErr),
 }
 
-impl From<&str> for Refusal {
+impl From<&str> for BadBuffer {
     fn from(reason: &str) -> Self {
         Self::Because(reason.into())
     }
 }
 
-impl From<PyErr> for Refusal {
+impl From<PyErr> for BadBuffer {
     fn from(error: PyErr) -> Self {
         Self::Raised(error)
     }
 }
 
-impl Refusal {
+impl BadBuffer {
     /// The exception, for the buffer called `name`.
     pub fn raise(self, py: Python<'_>, name: std::fmt::Arguments<'_>) -> PyErr {
         match self {
@@ -45,17 +46,17 @@ impl Refusal {
     }
 }
 
-/// Keeps a buffer's memory where it is.
+/// Keeps a buffer's memory alive and in place.
 pub enum Owner {
     Export(Export),
     Capsule(Py<PyAny>),
     Copy(Vec<u128>),
 }
 
-/// A view that an object has filled in. It is boxed, since it may point into itself.
+/// A view from the buffer protocol. It is boxed, since it may point into itself.
 pub struct Export(Box<ffi::Py_buffer>);
 
-// SAFETY: once made, it is only released, which is done under the GIL.
+// SAFETY: the only use of the view after its creation is its release, under the GIL.
 unsafe impl Send for Export {}
 
 impl Drop for Export {
@@ -77,24 +78,24 @@ pub struct Buffer {
 }
 
 /// The reason for refusing a strided array.
-pub const STRIDED: &str = "is not contiguous in row-major order: pass a contiguous copy";
+const STRIDED: &str = "is not contiguous in row-major order: pass a contiguous copy";
 
 impl Buffer {
     /// The memory of a DLPack capsule, or of an object with the buffer protocol or DLPack.
-    pub fn of(object: &Bound<'_, PyAny>) -> Result<Self, Refusal> {
+    pub fn of(object: &Bound<'_, PyAny>) -> Result<Self, BadBuffer> {
         // SAFETY: the object is alive, and the GIL is held.
         let exports = unsafe { ffi::PyObject_CheckBuffer(object.as_ptr()) } != 0;
-        let buffer = if exports { Self::exported(object) } else { dlpack::borrow(object) }?;
+        let buffer = if exports { Self::exported(object) } else { from_dlpack(object) }?;
         if buffer.len > 0 && buffer.start.is_null() {
             return Err("has no storage".into());
         }
         if buffer.len > 0 && !buffer.start.addr().is_multiple_of(buffer.format.alignment()) {
-            return Err(Refusal::Because(format!("is not aligned for {}", buffer.format)));
+            return Err(BadBuffer::Because(format!("is not aligned for {}", buffer.format)));
         }
         Ok(buffer)
     }
 
-    fn exported(object: &Bound<'_, PyAny>) -> Result<Self, Refusal> {
+    fn exported(object: &Bound<'_, PyAny>) -> Result<Self, BadBuffer> {
         let mut view = Box::new(ffi::Py_buffer::new());
         // SAFETY: the object is alive, the GIL is held, and the view is there to be filled in.
         if unsafe { ffi::PyObject_GetBuffer(object.as_ptr(), &mut *view, ffi::PyBUF_FULL_RO) } < 0 {
@@ -117,15 +118,15 @@ impl Buffer {
         Ok(Self {
             start: view.buf.cast(),
             len: view.len as usize,
-            format: format.map_err(Refusal::Because)?,
+            format: format.map_err(BadBuffer::Because)?,
             shape: shape.to_vec(),
             writable: view.readonly == 0,
             owner: Owner::Export(export),
         })
     }
 
-    /// The same values in memory of its own.
-    pub fn copied(self) -> Result<Self, Refusal> {
+    /// A writable copy of the buffer.
+    pub fn copied(self) -> Result<Self, BadBuffer> {
         // SAFETY: the owner keeps the bytes.
         let copy = aligned_copy(unsafe { slice_or_empty(self.start, self.len) });
         let mut copy = copy.ok_or("must be copied, but there is no memory for that")?;
@@ -139,13 +140,13 @@ impl Buffer {
         self.start.addr().max(other.start.addr()) < end(self).min(end(other))
     }
 
-    /// Its bytes, for a queued call.
+    /// The buffer's address range, for a queued call.
     pub fn span(&self) -> Span {
         let start = NonNull::new(self.start).filter(|_| self.len > 0);
         start.map_or(Span::EMPTY, |start| Span::from_raw(start, self.len))
     }
 
-    /// Its address, for use as a slice.
+    /// The buffer's address range, for use as a slice.
     ///
     /// # Safety
     /// The view may be used only while the owner lives, and only as elements of this format. To be
@@ -167,12 +168,12 @@ pub fn aligned_copy(bytes: &[u8]) -> Option<Vec<u128>> {
 
 /// # Safety
 /// `start` must be null, or point to `len` values that last for `'a`.
-pub unsafe fn slice_or_empty<'a, T>(start: *const T, len: usize) -> &'a [T] {
+unsafe fn slice_or_empty<'a, T>(start: *const T, len: usize) -> &'a [T] {
     // SAFETY: the caller's promise.
     if start.is_null() { &[] } else { unsafe { std::slice::from_raw_parts(start, len) } }
 }
 
-/// A buffer's bytes without their owner. One type for all elements keeps the module small.
+/// A buffer's bytes without their owner. It is not generic, which keeps the compiled module small.
 pub struct View {
     start: *mut u8,
     len: usize,
@@ -199,4 +200,108 @@ impl<T: Element> AsMut<[T]> for View {
         // SAFETY: the promise made to `Buffer::view`.
         unsafe { std::slice::from_raw_parts_mut(self.start.cast(), self.len / size_of::<T>()) }
     }
+}
+
+/// The memory of a capsule, or of an object with `__dlpack__`. The capsule is held, not consumed,
+/// so it can serve several calls, and its own destructor frees the tensor.
+fn from_dlpack(object: &Bound<'_, PyAny>) -> Result<Buffer, BadBuffer> {
+    let capsule = if object.is_instance_of::<PyCapsule>() {
+        object.clone()
+    } else {
+        request_capsule(object)?
+    };
+    // SAFETY: the GIL is held, and a capsule of either name holds that structure. Every version
+    // starts with its number.
+    let (tensor, flags) = unsafe {
+        match (Versioned::inside(capsule.as_ptr()), Legacy::inside(capsule.as_ptr())) {
+            (Some(held), _) if (*held).version[0] == 1 => ((*held).tensor, (*held).flags),
+            (Some(_), _) => return Err("needs a version of DLPack after 1".into()),
+            (_, Some(held)) => ((*held).tensor, 0),
+            _ => return Err("is a capsule that is not DLPack's, or that has been consumed".into()),
+        }
+    };
+    if !HOST_DEVICES.contains(&tensor.device_type) {
+        let device = tensor.device_type;
+        let reason = format!("is not in host memory: its DLPack device type is {device}");
+        return Err(BadBuffer::Because(reason));
+    }
+    let bits = usize::from(tensor.bits) * usize::from(tensor.lanes);
+    if bits == 0 || !bits.is_multiple_of(8) {
+        return Err(BadBuffer::Because(format!("has elements of {bits} bits: view it as bytes")));
+    }
+    let format = match tensor.lanes {
+        1 => Format::of_code(tensor.code, bits / 8),
+        _ => Format::Plain(bits / 8),
+    };
+    let ndim = tensor.ndim.max(0) as usize;
+    // SAFETY: each is null or has `ndim` values, and lasts as long as the capsule.
+    let (shape, strides) =
+        unsafe { (slice_or_empty(tensor.shape, ndim), slice_or_empty(tensor.strides, ndim)) };
+    let count = element_count(shape, strides).ok_or(STRIDED)?;
+    Ok(Buffer {
+        start: tensor.data.cast::<u8>().wrapping_add(tensor.byte_offset as usize),
+        len: count.checked_mul(format.size()).ok_or("is larger than memory")?,
+        format,
+        shape: shape.iter().map(|&size| size as usize).collect(),
+        // Nobody would see what is written to a copy.
+        writable: flags & (READ_ONLY | COPIED) == 0,
+        owner: Owner::Capsule(capsule.unbind()),
+    })
+}
+
+fn request_capsule<'py>(object: &Bound<'py, PyAny>) -> Result<Bound<'py, PyAny>, BadBuffer> {
+    let py = object.py();
+    let object = &match object.getattr_opt(intern!(py, "untyped_storage"))? {
+        Some(storage) => alias_of_torch(object, &storage)?,
+        None => object.clone(),
+    };
+    let Some(export) = object.getattr_opt(intern!(py, "__dlpack__"))? else {
+        let name = object.get_type().name()?;
+        let reason = format!("is of type {name}, which has neither the buffer protocol nor DLPack");
+        return Err(BadBuffer::Because(reason));
+    };
+    let options = PyDict::new(py);
+    options.set_item(intern!(py, "max_version"), (1, 0))?;
+    Ok(match export.call((), Some(&options)) {
+        Err(error) if error.is_instance_of::<PyTypeError>(py) => export.call0(),
+        capsule => capsule,
+    }?)
+}
+
+/// Returns an alias of a PyTorch tensor, after checking that its storage has not been freed.
+///
+/// A capsule holds only the tensor, whose storage the program can replace. The alias keeps it
+/// alive.
+fn alias_of_torch<'py>(
+    tensor: &Bound<'py, PyAny>,
+    storage: &Bound<'py, PyAny>,
+) -> Result<Bound<'py, PyAny>, BadBuffer> {
+    let py = tensor.py();
+    // PyTorch refuses to export a tensor with gradients, and `from_dlpack` refuses a strided one.
+    // Their messages are better than any given here.
+    if tensor.getattr(intern!(py, "requires_grad"))?.is_truthy()?
+        || !tensor.call_method0(intern!(py, "is_contiguous"))?.is_truthy()?
+    {
+        return Ok(tensor.clone());
+    }
+    let number = |object: &Bound<'py, PyAny>, name| object.call_method0(name)?.extract::<usize>();
+    let count = number(tensor, intern!(py, "numel"))?;
+    let end = number(tensor, intern!(py, "storage_offset"))?.saturating_add(count);
+    let needed = end.saturating_mul(number(tensor, intern!(py, "element_size"))?);
+    if count > 0 && needed > number(&storage.call0()?, intern!(py, "nbytes"))? {
+        return Err("has no storage for all its elements".into());
+    }
+    Ok(tensor.call_method0(intern!(py, "detach"))?)
+}
+
+/// The number of elements, if they are contiguous in row-major order. No strides means they are.
+fn element_count(shape: &[i64], strides: &[i64]) -> Option<usize> {
+    if shape.contains(&0) {
+        return Some(0);
+    }
+    let count = shape.iter().enumerate().try_rfold(1i64, |count, (axis, &size)| {
+        let dense = size == 1 || strides.get(axis).is_none_or(|&stride| stride == count);
+        count.checked_mul(size).filter(|_| dense && size > 0)
+    });
+    count?.try_into().ok()
 }

@@ -1,6 +1,6 @@
 //! Checks a call's buffers, and queues it.
 
-use crate::buffer::{Buffer, Refusal};
+use crate::buffer::{BadBuffer, Buffer};
 use crate::error::{invalid, raised};
 use crate::format::{Format, with_element};
 use crate::pending::{Pending, Value, erase};
@@ -19,8 +19,8 @@ struct Extras {
     sender: usize,
 }
 
-/// A call as Python states it, apart from its buffers.
-pub struct Request<'a> {
+/// A call's arguments from Python, apart from its buffers.
+pub struct CallArguments<'a> {
     pub name: &'a str,
     pub op: Op,
     /// The root, or the other end of a message.
@@ -30,11 +30,11 @@ pub struct Request<'a> {
     pub tag: u64,
 }
 
-/// `None` stands for Python's.
+/// A buffer argument, which may be Python's `None`.
 type Object<'a, 'py> = Option<&'a Bound<'py, PyAny>>;
 
-impl Request<'_> {
-    /// Queues it. A buffer that this rank has no use for is not looked at.
+impl CallArguments<'_> {
+    /// Queues the call. A buffer that this rank does not use is not checked.
     pub fn start(
         mut self,
         py: Python<'_>,
@@ -54,7 +54,7 @@ impl Request<'_> {
             let counts = self.counts.iter_mut().chain(&mut self.receives).flatten();
             counts.for_each(|count| *count = count.saturating_mul(size));
         }
-        // A rank that has no use for an input is not in place.
+        // A missing input means "in place", so a rank that reads no input passes an empty one.
         let reads = signature.input.is_used(self.peer == Some(group.rank()));
         let from = input.as_ref().map(Buffer::span).or((!reads).then_some(Span::EMPTY));
         let into = output.as_ref().map_or(Span::EMPTY, Buffer::span);
@@ -96,7 +96,8 @@ impl Request<'_> {
         Ok(operation.uneven().filter(|_| self.counts.is_some()).unwrap_or(operation))
     }
 
-    /// The input and the output, which do not overlap. A call in place has only an output.
+    /// Borrows the input and the output. An in-place call gets only an output. In any other call,
+    /// an input that overlaps the output is copied.
     fn borrow(
         &self,
         py: Python<'_>,
@@ -112,7 +113,7 @@ impl Request<'_> {
         let reduces_in_place = signature.reduces && signature.input == Holds::OneBlock;
         let same = input.zip(output).is_some_and(|(input, output)| input.is(output));
         let refuse = |role| {
-            move |refusal: Refusal| refusal.raise(py, format_args!("{}: the {role}", self.name))
+            move |refusal: BadBuffer| refusal.raise(py, format_args!("{}: the {role}", self.name))
         };
         let get = |object: Object<'_, '_>| Buffer::of(object.ok_or("is None")?);
         let get_writable = || match get(output)? {
@@ -149,7 +150,7 @@ impl Request<'_> {
     }
 }
 
-/// Queues the broadcast of a copy of `array`, or of another rank's.
+/// Queues the broadcast of a copy of `array`. The receiving ranks pass `None`.
 pub fn broadcast_array(py: Python<'_>, group: &Group, array: Object<'_, '_>) -> PyResult<Pending> {
     let tensor = array.map(tensor_of).transpose();
     let tensor =
@@ -159,12 +160,12 @@ pub fn broadcast_array(py: Python<'_>, group: &Group, array: Object<'_, '_>) -> 
     Ok(Pending::new(py, group, call, [None, None]))
 }
 
-fn tensor_of(array: &Bound<'_, PyAny>) -> Result<Tensor, Refusal> {
-    fn copy<T: Element>(values: &[T], shape: &[usize]) -> Result<Tensor, Refusal> {
+fn tensor_of(array: &Bound<'_, PyAny>) -> Result<Tensor, BadBuffer> {
+    fn copy<T: Element>(values: &[T], shape: &[usize]) -> Result<Tensor, BadBuffer> {
         let mut copy = Vec::new();
         copy.try_reserve_exact(values.len()).map_err(|_| "is too large to copy")?;
         copy.extend_from_slice(values);
-        Tensor::new(copy, shape).map_err(|error| Refusal::Because(format!("is refused: {error}")))
+        Tensor::new(copy, shape).map_err(|error| BadBuffer::Because(format!("is refused: {error}")))
     }
 
     let buffer = Buffer::of(array)?;

@@ -13,7 +13,7 @@ use allrail::{Error, Result};
 use allrail_settings::{Environment, from_variables};
 use pyo3::prelude::*;
 
-/// Returns once every rank has been admitted. `settings` has text by `ALLRAIL_*` variable.
+/// Returns once every rank has been admitted. `settings` maps `ALLRAIL_*` names to values.
 #[pyfunction]
 pub fn admit(py: Python<'_>, settings: Environment) -> PyResult<Admitted> {
     let settings = from_variables(&settings).map_err(raised)?;
@@ -39,7 +39,7 @@ pub fn connect_node(
         .collect())
 }
 
-/// A rank of a job that is whole but has no links yet.
+/// A rank after all ranks have been admitted, and before it has opened its links.
 #[pyclass(frozen, module = "allrail._native")]
 pub struct Admitted {
     #[pyo3(get)]
@@ -72,7 +72,7 @@ impl Admitted {
 pub struct Communicator {
     #[pyo3(get)]
     rank: usize,
-    /// Outlasts `inner`, so that a close can be aborted.
+    /// Outlives `inner`, so that a close can be aborted.
     world: Local<allrail::Group>,
     inner: Running<allrail::Communicator>,
 }

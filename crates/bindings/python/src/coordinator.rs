@@ -17,21 +17,21 @@ fn config() -> allrail::Result<Config> {
     Config::resolve_node(Settings::new(), &allrail_settings::environment())
 }
 
-/// Where the environment has gRPC listen, and what it has peers dial.
+/// The addresses for gRPC in `ALLRAIL_LISTEN` and in `ALLRAIL_ADVERTISE`.
 fn control_places() -> allrail::Result<[Place; 2]> {
     let cabling = config()?.cabling()?;
     let given = |place: Place| Place { ip: place.ip.filter(|ip| !ip.is_unspecified()), ..place };
     Ok([cabling.listen.control(), cabling.advertise.control()].map(given))
 }
 
-/// The address at which the environment has peers reach gRPC, if it fixes one.
+/// The IP address for gRPC in `ALLRAIL_ADVERTISE`, or else in `ALLRAIL_LISTEN`, if either has one.
 #[pyfunction]
 pub fn control_address() -> PyResult<Option<String>> {
     let [listen, advertise] = control_places().map_err(raised)?;
     Ok(advertise.ip.or(listen.ip).map(|ip| ip.to_string()))
 }
 
-/// Whether the environment has a coordinator for the PyTorch backend.
+/// Whether `ALLRAIL_TORCH_STANDALONE` tells the PyTorch backend to use an existing coordinator.
 #[pyfunction]
 pub fn torch_standalone() -> PyResult<bool> {
     Ok(config().map_err(raised)?.torch_standalone)
@@ -40,10 +40,10 @@ pub fn torch_standalone() -> PyResult<bool> {
 /// A standalone coordinator in this process, which other hosts reach at `ip`.
 #[pyclass(frozen, module = "allrail._native")]
 pub struct Coordinator {
-    /// What other ranks dial.
+    /// The address that other ranks connect to.
     #[pyo3(get)]
     address: String,
-    /// What this process dials, since it may not reach an address that is published for it.
+    /// The address that this process connects to. It may be unable to reach its own advertised one.
     #[pyo3(get)]
     local_address: String,
     inner: Running<(allrail_coordinator::Coordinator, ActorThread)>,
@@ -55,13 +55,14 @@ impl Coordinator {
     fn new(py: Python<'_>, ip: &str, token: &str) -> PyResult<Self> {
         let ip: IpAddr = ip.parse().map_err(|_| invalid(format!("{ip:?} is not an IP address")))?;
         let [listen, advertise] = control_places().map_err(raised)?;
-        // On all addresses, so that ranks can move to another.
+        // Listen on all addresses, so that a rank can switch to another of them.
         let bound = listen.ip.unwrap_or(match ip {
             _ if ip.is_loopback() => ip,
             IpAddr::V4(_) => Ipv4Addr::UNSPECIFIED.into(),
             IpAddr::V6(_) => Ipv6Addr::UNSPECIFIED.into(),
         });
-        // A port that has to be published must be known, so it follows gRPC's and the rails'.
+        // An advertised port must be predictable, so it is the one after gRPC's and the rails'
+        // ports.
         let after_rails = |place: Place| place.port.and_then(|port| port.checked_add(2));
         let is_published = advertise.ip.is_some() || advertise.port.is_some();
         let bound =
@@ -88,7 +89,7 @@ impl Coordinator {
         })
     }
 
-    /// Stops it, once its members have gone or this long has passed.
+    /// Stops the coordinator when its members have left, or after `linger_seconds`.
     fn close(&self, py: Python<'_>, linger_seconds: f64) -> PyResult<()> {
         let limit = duration(linger_seconds)?;
         let Some((mut coordinator, thread)) = self.inner.take()? else { return Ok(()) };

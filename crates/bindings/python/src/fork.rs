@@ -1,7 +1,7 @@
-//! Keeps a forked child away from what its parent made.
+//! Stops a forked child from using its parent's allrail objects.
 //!
-//! The child has none of allrail's threads, may have inherited their locks held, and shares the
-//! parent's rings. So it may neither use nor drop any of it.
+//! The child has none of allrail's threads, may have inherited locked mutexes, and shares the
+//! parent's shared-memory rings. So it must neither use nor drop those objects.
 
 use crate::error::raised;
 use allrail::{Error, ErrorKind};
@@ -15,11 +15,11 @@ static DEPTH: AtomicU32 = AtomicU32::new(0);
 
 /// Starts counting forks. Python's own hooks would run too late, after it has freed some objects.
 pub fn watch() {
-    extern "C" fn descend() {
+    extern "C" fn count_fork() {
         DEPTH.fetch_add(1, Relaxed);
     }
-    // SAFETY: the handler only changes an atomic, which a forked child may.
-    unsafe { libc::pthread_atfork(None, None, Some(descend)) };
+    // SAFETY: the handler only changes an atomic, which is allowed in a forked child.
+    unsafe { libc::pthread_atfork(None, None, Some(count_fork)) };
 }
 
 /// A value that only the process that made it can reach. A child leaks it.

@@ -2,18 +2,18 @@
 
 use crate::agreement::Agreement;
 use crate::arguments::{self, Whole, duration, sizes};
-use crate::calls::{self, Request};
+use crate::calls::{self, CallArguments};
+use crate::diagnostics::in_callers_span;
 use crate::error::{invalid, raised};
 use crate::fork::Local;
 use crate::pending::{Pending, Value, erase};
-use crate::showing::in_callers_span;
 use allrail::Op;
 use pyo3::prelude::*;
 
 /// Ranks that make calls together. Every call is queued, so that waiting can be interrupted.
 #[pyclass(frozen, module = "allrail._native")]
 pub struct Group {
-    // These two stay readable in a forked child, where a data loader may shard by them.
+    // The rank and the size stay readable in a forked child, where a data loader may shard by them.
     #[pyo3(get)]
     rank: usize,
     #[pyo3(get)]
@@ -78,7 +78,7 @@ impl Group {
         let peer = peer.map(Whole::size);
         let counts = counts.map(sizes);
         let receives = receives.map(sizes);
-        let request = Request { name: operation, op, peer, counts, receives, tag: tag.0 };
+        let request = CallArguments { name: operation, op, peer, counts, receives, tag: tag.0 };
         let group = self.inner.get()?;
         in_callers_span(py, group, || request.start(py, group, input, output))
     }

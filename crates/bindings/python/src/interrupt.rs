@@ -10,18 +10,18 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 /// How often a wait runs Python's signal handlers. A call's wait spins for a while each time.
-pub const SLICE: Duration = Duration::from_millis(250);
-/// How long the exception is held back so that the other ranks can be told.
-const GRACE: Duration = Duration::from_millis(500);
+pub const SIGNAL_INTERVAL: Duration = Duration::from_millis(250);
+/// How long an interrupt's exception is delayed, so that the other ranks can be told of the abort.
+const JOIN_LIMIT: Duration = Duration::from_millis(500);
 
 thread_local! {
-    /// On a thread of [`run`], set once its caller has been interrupted.
+    /// On a thread that [`run`] started: the error to stop with, once the caller is interrupted.
     static REASON: OnceCell<Arc<OnceLock<Error>>> = const { OnceCell::new() };
-    /// Within [`here`], with what a signal handler has raised.
+    /// `Some` inside [`run_here`]. The inner value is the exception that a signal handler raised.
     static CAUGHT: RefCell<Option<Option<PyErr>>> = const { RefCell::new(None) };
 }
 
-/// Makes start-up give up when the caller of [`run`] has.
+/// Makes allrail's own waits, such as those of start-up, end when their caller is interrupted.
 pub fn watch() {
     allrail_actor::watch_interrupts(|| {
         let reason = REASON.with(|reason| reason.get()?.get().cloned());
@@ -38,7 +38,7 @@ pub fn watch() {
 
 /// Runs `work` on this thread without the GIL, for work that calls back into Python. If a signal
 /// handler raises in one of its waits, the job is aborted.
-pub fn here<T: Send>(
+pub fn run_here<T: Send>(
     py: Python<'_>,
     group: &allrail::Group,
     work: impl FnOnce() -> Result<T> + Send,
@@ -50,24 +50,24 @@ pub fn here<T: Send>(
     Err(exception)
 }
 
-/// Has [`here`] end with `exception`.
+/// Makes [`run_here`] end with `exception`.
 pub fn catch(py: Python<'_>, exception: PyErr) -> Error {
     let error = Error::new(ErrorKind::Aborted, describe(py, &exception));
     CAUGHT.set(Some(Some(exception)));
     error
 }
 
-/// The job that an interruption ends.
+/// The job that an interrupt aborts.
 pub enum Interruptible<'a> {
-    /// None, or one in which this process has no rank yet.
+    /// There is no job, or this process has no rank in it yet.
     Unknown,
-    /// One that is starting, in which this is that rank.
+    /// A job that is starting, in which this process has the given rank.
     Starting(usize),
-    /// That of this group.
+    /// The job of this group.
     Running(&'a allrail::Group),
 }
 
-/// Runs `work` on a thread of its own, so that the caller can leave whatever it blocks on. If a
+/// Runs `work` on a new thread, so that the caller can stop waiting however `work` blocks. If a
 /// signal handler raises, `job` is aborted, and the result is dropped on that thread.
 pub fn run<T: Send + 'static>(
     py: Python<'_>,
@@ -84,7 +84,7 @@ pub fn run<T: Send + 'static>(
     .map_err(raised)?;
     let exception = loop {
         let outcome = &mut outcome;
-        match py.detach(move || outcome.recv_timeout(SLICE)) {
+        match py.detach(move || outcome.recv_timeout(SIGNAL_INTERVAL)) {
             Ok(outcome) => return outcome.map_err(raised),
             Err(RecvTimeoutError::Timeout) => {}
             Err(RecvTimeoutError::Disconnected) => {
@@ -106,7 +106,7 @@ pub fn run<T: Send + 'static>(
     });
     match job {
         Interruptible::Running(group) => abort(py, group, &exception),
-        _ => allow_grace(py, &worker),
+        _ => join_briefly(py, &worker),
     }
     Err(exception)
 }
@@ -118,7 +118,7 @@ pub fn abort(py: Python<'_>, group: &allrail::Group, exception: &PyErr) {
     let told = reason.clone();
     // An abort can take seconds if the coordinator is frozen.
     match spawn(move || allrail::unstable::interrupt(&handle, &told)) {
-        Ok(worker) => allow_grace(py, &worker),
+        Ok(worker) => join_briefly(py, &worker),
         Err(_) => py.detach(|| allrail::unstable::interrupt(group, &reason)),
     }
 }
@@ -126,7 +126,7 @@ pub fn abort(py: Python<'_>, group: &allrail::Group, exception: &PyErr) {
 /// Drops `value` on a thread of its own, and waits a little for that.
 pub fn discard(py: Python<'_>, value: impl Send + 'static) {
     if let Ok(worker) = spawn(move || drop(value)) {
-        allow_grace(py, &worker);
+        join_briefly(py, &worker);
     }
 }
 
@@ -140,8 +140,8 @@ fn spawn(work: impl FnOnce() + Send + 'static) -> Result<JoinHandle<()>> {
     builder.spawn(work).map_err(|cause| Error::system("start a thread", cause))
 }
 
-fn allow_grace(py: Python<'_>, worker: &JoinHandle<()>) {
-    let deadline = Instant::now() + GRACE;
+fn join_briefly(py: Python<'_>, worker: &JoinHandle<()>) {
+    let deadline = Instant::now() + JOIN_LIMIT;
     py.detach(|| {
         while !worker.is_finished() && Instant::now() < deadline {
             thread::sleep(Duration::from_millis(1));

@@ -9,6 +9,7 @@ mod buffer;
 mod calls;
 mod communicator;
 mod coordinator;
+mod diagnostics;
 mod dlpack;
 mod elastic;
 mod error;
@@ -21,7 +22,6 @@ mod pending;
 mod registration;
 mod running;
 mod shards;
-mod showing;
 mod sigint;
 mod store;
 
@@ -34,6 +34,12 @@ fn main(py: Python<'_>, command: Vec<OsString>, arguments: Vec<OsString>) -> u8 
     py.detach(|| allrail_cli::execute(&command, &arguments))
 }
 
+/// The names in NumPy and PyTorch of the element types that have arithmetic.
+#[pyfunction]
+fn dtypes() -> Vec<String> {
+    allrail::DType::ALL.iter().map(|&dtype| format::Format::Number(dtype).to_string()).collect()
+}
+
 #[pymodule(gil_used = true)]
 mod _native {
     #[pymodule_export]
@@ -42,6 +48,7 @@ mod _native {
         array::Array,
         communicator::{Admitted, Communicator, admit, connect_node},
         coordinator::{Coordinator, control_address, torch_standalone},
+        dtypes,
         elastic::{Elastic, Handover, join},
         group::Group,
         main,
@@ -57,6 +64,6 @@ mod _native {
     fn init() {
         crate::fork::watch();
         crate::interrupt::watch();
-        allrail_status::inspector::provide_stacks(crate::showing::stacks);
+        allrail_status::inspector::provide_stacks(crate::diagnostics::stacks);
     }
 }

@@ -1,4 +1,4 @@
-//! Memory from allrail's allocator, which arrays and tensors are laid over.
+//! Memory from allrail's allocator, which backs NumPy arrays and PyTorch tensors.
 
 use crate::error::raised;
 use crate::fork::Local;

@@ -7,7 +7,7 @@ use crate::array::Array;
 use crate::buffer::Owner;
 use crate::error::raised;
 use crate::fork::Local;
-use crate::interrupt::{self, SLICE};
+use crate::interrupt::{self, SIGNAL_INTERVAL};
 use allrail::{Failed, Result, Tensor};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
@@ -15,7 +15,7 @@ use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, RwLock};
 use std::time::{Duration, Instant};
 
-/// What a call gives when it has worked.
+/// The result of a successful call.
 #[derive(Clone)]
 pub enum Value {
     Nothing,
@@ -23,13 +23,13 @@ pub enum Value {
     Tensor(Arc<Tensor>),
 }
 
-/// A queued call, whatever its buffers. Several threads may use it at once.
+/// A queued call, with the type of its buffers erased. Several threads may use it at once.
 pub trait Call: Send + Sync {
-    /// How it ended, if it has.
+    /// The call's outcome, if it has ended.
     fn outcome(&self) -> Option<&Result<Value>>;
-    /// Returns when it has ended, or after `time`.
+    /// Returns when the call has ended, or after `time`.
     fn wait(&self, time: Duration);
-    /// Has a message time out now, as if `time` had been its timeout.
+    /// Makes a send or receive time out at once, as if `time` had been its timeout.
     fn time_out(&self, time: Duration);
 }
 
@@ -42,7 +42,7 @@ struct Queued<B> {
 impl<B: Send> Call for Queued<B> {
     fn outcome(&self) -> Option<&Result<Value>> {
         let running = self.pending.read().ok()?.as_ref().is_some_and(|call| !call.is_done());
-        // The call has ended, so those who wait are about to let go of the lock.
+        // The call has ended, so waiting threads are about to release their read locks.
         let collect = || {
             let call = self.pending.write().unwrap_or_else(PoisonError::into_inner).take();
             Ok((self.value)(call.expect("only the first takes it").wait()?))
@@ -63,7 +63,7 @@ impl<B: Send> Call for Queued<B> {
     }
 }
 
-/// Hides a call's buffers. `value` makes its result of them.
+/// Erases the type of a call's buffers. `value` turns the buffers into the call's result.
 pub fn erase<B: Send + 'static>(
     queued: Result<allrail::Pending<B>, Failed<B>>,
     value: fn(B) -> Value,
@@ -71,34 +71,35 @@ pub fn erase<B: Send + 'static>(
     Ok(Arc::new(Queued { pending: RwLock::new(Some(queued?)), value, outcome: OnceLock::new() }))
 }
 
-/// What an unfinished call needs.
-struct Loan {
+/// What must stay alive until a call ends.
+struct Resources {
     call: Arc<dyn Call>,
-    /// For aborting the job. A group is freed with its last handle, so this goes when the call ends.
+    /// For aborting the job. It is dropped when the call ends, so that the group can be freed.
     group: allrail::Group,
     _owners: [Option<Owner>; 2],
 }
 
-/// The loans of calls whose handles were dropped. It is locked only under the GIL, so never across
-/// Python's `fork`.
-static ORPHANS: Mutex<VecDeque<Local<Loan>>> = Mutex::new(VecDeque::new());
+/// The resources of running calls whose handles were dropped. The mutex is locked only under the
+/// GIL, so Python's `fork` never finds it locked.
+static ORPHANS: Mutex<VecDeque<Local<Resources>>> = Mutex::new(VecDeque::new());
 
-/// No loan may be dropped under the guard, since that runs Python code.
+/// Do not drop [`Resources`] under the guard, since that runs Python code.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Releases the first orphan if its call has ended, and says so. If not, it goes to the back.
+/// Releases the first orphan and returns true if its call has ended. Otherwise moves it to the
+/// back.
 fn release_orphan() -> bool {
     let Some(orphan) = lock(&ORPHANS).pop_front() else { return false };
-    let running = orphan.own().is_some_and(|loan| loan.call.outcome().is_none());
+    let running = orphan.own().is_some_and(|resources| resources.call.outcome().is_none());
     if running {
         lock(&ORPHANS).push_back(orphan);
     }
     !running
 }
 
-/// Releases the buffers of every call that has ended with no handle.
+/// Releases every orphan whose call has ended.
 pub fn sweep_all(_: Python<'_>) {
     let count = lock(&ORPHANS).len();
     (0..count).for_each(|_| _ = release_orphan());
@@ -108,7 +109,7 @@ pub fn sweep_all(_: Python<'_>) {
 #[pyclass(frozen, weakref, module = "allrail._native")]
 pub struct Pending {
     call: Local<Arc<dyn Call>>,
-    loan: Mutex<Option<Local<Loan>>>,
+    resources: Mutex<Option<Local<Resources>>>,
 }
 
 impl Pending {
@@ -120,20 +121,20 @@ impl Pending {
         owners: [Option<Owner>; 2],
     ) -> Self {
         while release_orphan() {}
-        let loan = Loan { call: call.clone(), group: group.clone(), _owners: owners };
-        Self { call: Local::new(call), loan: Mutex::new(Some(Local::new(loan))) }
+        let resources = Resources { call: call.clone(), group: group.clone(), _owners: owners };
+        Self { call: Local::new(call), resources: Mutex::new(Some(Local::new(resources))) }
     }
 
     fn outcome(&self) -> PyResult<Option<&Result<Value>>> {
         let outcome = self.call.get()?.outcome();
         if outcome.is_some() {
-            let loan = lock(&self.loan).take();
-            drop(loan);
+            let resources = lock(&self.resources).take();
+            drop(resources);
         }
         Ok(outcome)
     }
 
-    /// Waits at most `time`, and then runs the signal handlers if the call goes on.
+    /// Waits at most `time`, and then runs the signal handlers if the call is still running.
     fn wait_slice(&self, py: Python<'_>, time: Duration) -> PyResult<Option<&Result<Value>>> {
         if let Some(outcome) = self.outcome()? {
             return Ok(Some(outcome));
@@ -144,7 +145,9 @@ impl Pending {
         if outcome.is_none()
             && let Err(exception) = py.check_signals()
         {
-            let group = lock(&self.loan).as_ref().and_then(|loan| Some(loan.own()?.group.clone()));
+            let group = lock(&self.resources)
+                .as_ref()
+                .and_then(|resources| Some(resources.own()?.group.clone()));
             group.inspect(|group| interrupt::abort(py, group, &exception));
             return Err(exception);
         }
@@ -159,13 +162,14 @@ impl Pending {
         Ok(self.outcome()?.is_some())
     }
 
-    /// Waits at most this long, and returns whether the call has ended. If not, it goes on.
+    /// Waits at most `seconds`, and returns whether the call has ended. It does not cancel the
+    /// call.
     fn wait_for(&self, py: Python<'_>, seconds: f64) -> PyResult<bool> {
         let deadline = Instant::now() + duration(seconds)?;
         loop {
             let left = deadline.saturating_duration_since(Instant::now());
-            let ended = self.wait_slice(py, left.min(SLICE))?.is_some();
-            if ended || left <= SLICE {
+            let ended = self.wait_slice(py, left.min(SIGNAL_INTERVAL))?.is_some();
+            if ended || left <= SIGNAL_INTERVAL {
                 return Ok(ended);
             }
         }
@@ -179,7 +183,7 @@ impl Pending {
     /// Waits for the call to end. Returns its result or raises its error, every time.
     fn wait(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
         let outcome = loop {
-            if let Some(outcome) = self.wait_slice(py, SLICE)? {
+            if let Some(outcome) = self.wait_slice(py, SIGNAL_INTERVAL)? {
                 break outcome.clone();
             }
         };
@@ -193,10 +197,10 @@ impl Pending {
 
 impl Drop for Pending {
     fn drop(&mut self) {
-        let loan = self.loan.get_mut().unwrap_or_else(PoisonError::into_inner).take();
+        let resources = self.resources.get_mut().unwrap_or_else(PoisonError::into_inner).take();
         let running = self.call.own().is_some_and(|call| call.outcome().is_none());
         if running {
-            lock(&ORPHANS).extend(loan);
+            lock(&ORPHANS).extend(resources);
         }
     }
 }

@@ -6,7 +6,7 @@ use crate::fork::Local;
 use pyo3::prelude::*;
 use std::sync::Mutex;
 
-/// The memory of a [`Buffer`], which keeps it in place.
+/// The address and length of a [`Buffer`], whose owner keeps the memory in place.
 struct Memory(*mut u8, usize);
 
 // SAFETY: it is only an address.
@@ -14,12 +14,12 @@ unsafe impl Send for Memory {}
 
 impl AsMut<[u8]> for Memory {
     fn as_mut(&mut self) -> &mut [u8] {
-        // SAFETY: the buffer is writable, and the slice is only asked where it lies.
+        // SAFETY: the buffer is writable, and only the slice's address and length are used.
         unsafe { std::slice::from_raw_parts_mut(self.0, self.1) }
     }
 }
 
-/// The registration ends before the object is let go.
+/// A registered buffer. The tuple's order ends the registration before the owner is released.
 #[pyclass(frozen, module = "allrail._native")]
 pub struct Registration(Mutex<Option<(Local<Registered>, Owner)>>);
 
@@ -33,7 +33,8 @@ impl Registration {
         if !buffer.writable {
             return Err(invalid("the buffer is read-only, so it cannot be registered"));
         } else if matches!(buffer.owner, Owner::Capsule(_)) {
-            // Its maker may still free the memory, and another tensor would then inherit the pages' address.
+            // The exporter could free the memory, and a new tensor at that address would seem
+            // registered.
             return Err(invalid(
                 "DLPack does not hold memory in place, so register a tensor's `.numpy()`",
             ));

@@ -1,11 +1,11 @@
-//! Holds what has threads of its own until Python ends it.
+//! Holds an object that has threads of its own until Python closes it.
 
 use crate::fork::Local;
 use crate::interrupt;
 use pyo3::prelude::*;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-/// Something with threads, which one caller takes in order to end it.
+/// An object with threads, such as a communicator. One caller takes it out to use or close it.
 pub struct Running<T: Send + 'static>(Local<Mutex<Option<T>>>);
 
 impl<T: Send + 'static> Running<T> {
@@ -25,7 +25,7 @@ impl<T: Send + 'static> Running<T> {
     }
 }
 
-// Ending it may wait for other ranks, which a destructor that holds the GIL must not.
+// Dropping the value may wait for other ranks, which must not happen while the GIL is held.
 impl<T: Send + 'static> Drop for Running<T> {
     fn drop(&mut self) {
         if let Some(value) = self.0.own().and_then(|value| value.lock().ok()?.take()) {

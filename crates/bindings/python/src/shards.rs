@@ -10,13 +10,13 @@ use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyTuple};
 use std::io::{self, Read, Write};
 
-/// Signal handlers run between pieces of this size.
-const PIECE_BYTES: usize = 64 << 20;
+/// Signal handlers run between chunks of this size.
+const CHUNK_BYTES: usize = 64 << 20;
 
 /// The buffers that make up a shard, one after another.
-pub struct Parts(Vec<(View, Owner)>);
+pub struct ShardBuffers(Vec<(View, Owner)>);
 
-impl Parts {
+impl ShardBuffers {
     pub fn of(objects: &[Bound<'_, PyAny>], is_output: bool) -> PyResult<Self> {
         let part = |(index, object): (usize, &Bound<'_, PyAny>)| {
             let buffer = Buffer::of(object);
@@ -25,8 +25,8 @@ impl Parts {
             if is_output && !buffer.writable {
                 return Err(invalid(format!("buffer {index} is read-only")));
             }
-            // SAFETY: it stays with its owner, is used as bytes and one at a time, and is written
-            // only if it is writable.
+            // SAFETY: the view is kept with its owner, and is written only if the buffer is
+            // writable. The views are used as bytes, and one at a time.
             Ok((unsafe { buffer.view() }, buffer.owner))
         };
         objects.iter().enumerate().map(part).collect::<PyResult<_>>().map(Self)
@@ -37,26 +37,30 @@ impl Parts {
     }
 
     pub fn write(&self, out: &mut dyn Write) -> io::Result<()> {
-        let pieces =
-            self.0.iter().flat_map(|(view, _)| AsRef::<[u8]>::as_ref(view).chunks(PIECE_BYTES));
-        pieces.into_iter().try_for_each(|piece| pause(piece).and_then(|()| out.write_all(piece)))
+        let chunks =
+            self.0.iter().flat_map(|(view, _)| AsRef::<[u8]>::as_ref(view).chunks(CHUNK_BYTES));
+        chunks
+            .into_iter()
+            .try_for_each(|chunk| check_interrupt(chunk).and_then(|()| out.write_all(chunk)))
     }
 
     pub fn fill(&mut self, shard: &mut allrail::Shard) -> io::Result<()> {
-        let pieces = self
+        let chunks = self
             .0
             .iter_mut()
-            .flat_map(|(view, _)| AsMut::<[u8]>::as_mut(view).chunks_mut(PIECE_BYTES));
-        pieces.into_iter().try_for_each(|piece| pause(piece).and_then(|()| shard.read_exact(piece)))
+            .flat_map(|(view, _)| AsMut::<[u8]>::as_mut(view).chunks_mut(CHUNK_BYTES));
+        chunks
+            .into_iter()
+            .try_for_each(|chunk| check_interrupt(chunk).and_then(|()| shard.read_exact(chunk)))
     }
 }
 
-fn pause(piece: &[u8]) -> io::Result<()> {
-    let is_long = piece.len() == PIECE_BYTES;
+fn check_interrupt(chunk: &[u8]) -> io::Result<()> {
+    let is_long = chunk.len() == CHUNK_BYTES;
     if is_long { allrail_actor::interrupted().map_err(io::Error::other) } else { Ok(()) }
 }
 
-/// This rank's part of a record. Reading it gives no byte whose checksum has not been verified.
+/// This rank's part of a record. Every byte is verified by its checksum before it is returned.
 #[pyclass(module = "allrail._native")]
 pub struct Shard {
     inner: allrail::Shard,
@@ -77,9 +81,11 @@ impl Shard {
     /// Returns the bytes that have not been read yet.
     pub fn read<'py>(&mut self, py: Python<'py>) -> PyResult<Bound<'py, PyBytes>> {
         let bytes = PyBytes::new_with(py, self.left as usize, |room| {
-            let mut pieces = room.chunks_mut(PIECE_BYTES);
-            let fill = |piece: &mut [u8]| pause(piece).and_then(|()| self.inner.read_exact(piece));
-            py.detach(|| pieces.try_for_each(fill)).map_err(unreadable)
+            let mut chunks = room.chunks_mut(CHUNK_BYTES);
+            let fill = |chunk: &mut [u8]| {
+                check_interrupt(chunk).and_then(|()| self.inner.read_exact(chunk))
+            };
+            py.detach(|| chunks.try_for_each(fill)).map_err(unreadable)
         })?;
         self.left = 0;
         Ok(bytes)
@@ -88,7 +94,7 @@ impl Shard {
     /// Fills the buffers with the next bytes.
     #[pyo3(signature = (*buffers))]
     fn read_into(&mut self, py: Python<'_>, buffers: Vec<Bound<'_, PyAny>>) -> PyResult<()> {
-        let mut parts = Parts::of(&buffers, true)?;
+        let mut parts = ShardBuffers::of(&buffers, true)?;
         let left = self.left;
         let short =
             || invalid(format!("{left} bytes are left, but the buffers have {}", parts.length()));
@@ -122,8 +128,8 @@ pub fn call_back<T>(work: impl FnOnce(Python<'_>) -> PyResult<T>) -> io::Result<
     })
 }
 
-/// An `allrail.Shards`, and what it has supplied for the put that is under way.
-pub struct Callbacks(pub Py<PyAny>, pub Option<Parts>);
+/// A Python `allrail.Shards` object, and the buffers that it has supplied for the current put.
+pub struct Callbacks(pub Py<PyAny>, pub Option<ShardBuffers>);
 
 impl allrail::Shards for Callbacks {
     fn length(&mut self, key: &Key) -> io::Result<u64> {
@@ -131,7 +137,7 @@ impl allrail::Shards for Callbacks {
             let buffers = self.0.bind(py).call_method1("supply", (key_object(py, key)?,))?;
             let is_list = buffers.is_instance_of::<PyTuple>()
                 || buffers.is_instance_of::<pyo3::types::PyList>();
-            Parts::of(&if is_list { buffers.extract()? } else { vec![buffers] }, false)
+            ShardBuffers::of(&if is_list { buffers.extract()? } else { vec![buffers] }, false)
         })?;
         Ok(self.1.insert(parts).length())
     }

@@ -1,22 +1,22 @@
-//! Counts Ctrl-C for threads other than the main one. Python tells only that, which may be waiting
-//! inside PyTorch.
+//! Counts Ctrl-C, so that any thread can notice it. Python tells only the main thread, which may be
+//! blocked inside PyTorch.
 
 use pyo3::prelude::*;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 static COUNT: AtomicUsize = AtomicUsize::new(0);
-/// The handler that `count` stands in front of.
-static NEXT: AtomicUsize = AtomicUsize::new(0);
+/// The previous handler, which `count` calls.
+static PREVIOUS: AtomicUsize = AtomicUsize::new(0);
 
 extern "C" fn count(signal: libc::c_int) {
     COUNT.fetch_add(1, SeqCst);
     // SAFETY: it was set to a handler of this type before this one was installed.
-    let next =
-        unsafe { std::mem::transmute::<usize, extern "C" fn(libc::c_int)>(NEXT.load(SeqCst)) };
-    next(signal);
+    let previous =
+        unsafe { std::mem::transmute::<usize, extern "C" fn(libc::c_int)>(PREVIOUS.load(SeqCst)) };
+    previous(signal);
 }
 
-/// How many have come since the first call, which must be made while Python handles the signal.
+/// The number of SIGINTs since the first call. Python's handler must be installed at that call.
 #[pyfunction]
 pub fn interrupts(_py: Python<'_>) -> usize {
     let own = count as *const () as usize;
@@ -28,9 +28,9 @@ pub fn interrupts(_py: Python<'_>) -> usize {
         let handler = action.sa_sigaction;
         let is_plain = action.sa_flags & libc::SA_SIGINFO == 0
             && ![libc::SIG_DFL, libc::SIG_IGN, own].contains(&handler);
-        // Another library's handler may itself lead here, so only the first is ever stood in front of.
-        if is_plain && [0, handler].contains(&NEXT.load(SeqCst)) {
-            NEXT.store(handler, SeqCst);
+        // Wrap only the handler that was found first. A later one may call ours, which would loop.
+        if is_plain && [0, handler].contains(&PREVIOUS.load(SeqCst)) {
+            PREVIOUS.store(handler, SeqCst);
             action.sa_sigaction = own;
             libc::sigaction(libc::SIGINT, &action, std::ptr::null_mut());
         }

@@ -1,11 +1,11 @@
-//! A shard store. Its calls stay on the program's own thread, where its callbacks belong.
+//! A shard store. Its calls run on the calling thread, so that the program's callbacks do too.
 
 use crate::arguments::Whole;
 use crate::error::{invalid, raised};
 use crate::fork::Local;
 use crate::interrupt;
 use crate::running::Running;
-use crate::shards::{Callbacks, Parts, Shard, call_back, key_object};
+use crate::shards::{Callbacks, Shard, ShardBuffers, call_back, key_object};
 use allrail::{Error, ErrorKind, Key, Result};
 use pyo3::prelude::*;
 use pyo3::types::{PyBytes, PyString};
@@ -46,7 +46,7 @@ impl Store {
                 Err(reason) if local => {
                     return Err(invalid(format!("the budget is {text:?}: {reason}")));
                 }
-                // The other ranks are waiting for an offer.
+                // Decline instead of raising, because the other ranks are waiting for an offer.
                 Err(reason) => (0, Some(format!("its budget is {text:?}: {reason}"))),
             },
         };
@@ -54,7 +54,7 @@ impl Store {
         let offer = objection.into_iter().fold(offer, allrail::Offer::decline);
         let open =
             if local { allrail::Group::open_local_store } else { allrail::Group::open_store };
-        let inner = interrupt::here(py, group, || open(group, &offer))?;
+        let inner = interrupt::run_here(py, group, || open(group, &offer))?;
         Ok(Self {
             capacity: inner.capacity(),
             group: Local::new(group.clone()),
@@ -68,7 +68,7 @@ impl Store {
             .ok_or_else(|| raised(Error::new(ErrorKind::Closed, "the store is closed")))
     }
 
-    /// Tells the other ranks if this one's arguments are no good.
+    /// Converts the arguments. If that fails, the other ranks are told, so that they do not wait.
     fn check<T>(&self, py: Python<'_>, arguments: impl FnOnce() -> PyResult<T>) -> PyResult<T> {
         arguments().or_else(|exception| {
             let reason = Error::invalid(exception.value(py).to_string());
@@ -82,7 +82,7 @@ impl Store {
         work: impl FnOnce(&mut allrail::Store) -> Result<T> + Send,
     ) -> PyResult<T> {
         let mut inner = self.take()?;
-        let outcome = interrupt::here(py, self.group.get()?, || work(&mut inner));
+        let outcome = interrupt::run_here(py, self.group.get()?, || work(&mut inner));
         *self.inner.lock()? = Some(inner);
         outcome
     }
@@ -111,7 +111,8 @@ impl Store {
         key: &Bound<'_, PyAny>,
         buffers: Vec<Bound<'_, PyAny>>,
     ) -> PyResult<()> {
-        let (key, parts) = self.check(py, || Ok((self::key(key)?, Parts::of(&buffers, false)?)))?;
+        let (key, parts) =
+            self.check(py, || Ok((self::key(key)?, ShardBuffers::of(&buffers, false)?)))?;
         self.with(py, move |inner| inner.put_with(key, parts.length(), |out| parts.write(out)))
     }
 
@@ -128,7 +129,7 @@ impl Store {
         buffers: Vec<Bound<'_, PyAny>>,
     ) -> PyResult<bool> {
         let (key, mut parts) =
-            self.check(py, || Ok((self::key(key)?, Parts::of(&buffers, true)?)))?;
+            self.check(py, || Ok((self::key(key)?, ShardBuffers::of(&buffers, true)?)))?;
         let read = move |mut shard: allrail::Shard| match (shard.length(), parts.length()) {
             (has, room) if has == room => parts.fill(&mut shard),
             (has, room) => {
@@ -166,11 +167,11 @@ impl Store {
 
     fn serve(&self, py: Python<'_>, shards: Py<PyAny>) -> PyResult<()> {
         let inner = self.take()?;
-        interrupt::here(py, self.group.get()?, || inner.serve(&mut Callbacks(shards, None)))
+        interrupt::run_here(py, self.group.get()?, || inner.serve(&mut Callbacks(shards, None)))
     }
 
     fn close(&self, py: Python<'_>) -> PyResult<()> {
         let Some(inner) = self.inner.take()? else { return Ok(()) };
-        interrupt::here(py, self.group.get()?, || inner.close())
+        interrupt::run_here(py, self.group.get()?, || inner.close())
     }
 }
