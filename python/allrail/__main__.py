@@ -7,7 +7,7 @@ from allrail import _native
 
 
 def main() -> None:
-    # Python would note a Ctrl-C for later, and never get to it.
+    # Python's handler would defer Ctrl-C until the native call returns.
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)
     sys.exit(_native.main([sys.executable, "-P", "-m", "allrail"], sys.argv[1:]))

@@ -8,7 +8,7 @@ from allrail import _native
 
 @dataclass(frozen=True)
 class Vote:
-    """The outcome of a vote. It is true if that has passed."""
+    """The outcome of a vote. It is true if no rank objected."""
 
     objections: dict[int, str]
     """The reason of each rank of the group that objected."""
@@ -18,9 +18,10 @@ class Vote:
 
 
 class Agreement:
-    """One agreement that every rank of a group is about to make, under one name and of one kind.
+    """An agreement that a group's ranks are about to make.
 
-    It returns once all have made it. A timeout names the ranks that are missing.
+    All ranks must use the same name and call the same method. That method returns once all ranks
+    have called it. A timeout names the ranks that are missing.
     """
 
     def __init__(self, native: _native.Agreement) -> None:
@@ -31,7 +32,7 @@ class Agreement:
         return self._native.exchange(record.encode() if isinstance(record, str) else record)
 
     def require_equal(self, value: str | bytes) -> None:
-        """Raises a MismatchError that names the odd ranks, unless all give the same value."""
+        """Raises a MismatchError that names the ranks that differ, unless all values are equal."""
         self._native.require_equal(value.encode() if isinstance(value, str) else value)
 
     def minimum(self, capacities: Sequence[int]) -> list[int]:
@@ -39,5 +40,5 @@ class Agreement:
         return self._native.minimum(capacities)
 
     def vote(self, objection: str | None = None) -> Vote:
-        """Approves, or else objects for this reason. It passes only if no rank objects."""
+        """Approves, or objects with the given reason. The vote passes only if no rank objects."""
         return Vote(dict(self._native.vote(objection)))

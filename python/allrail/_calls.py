@@ -15,10 +15,10 @@ Values = TypeVar("Values")
 
 
 class Calls(Generic[Done, Sender, Values]):
-    """Every rank must make a group's collectives in the same order.
+    """The calls of a group. Every rank must make the collectives in the same order.
 
-    Buffers are used where they lie, as flat runs of elements. With `counts`, rank `r`'s block has
-    `counts[r]` elements, and every rank passes the same list.
+    Buffers are used without a copy, as flat sequences of elements. With `counts`, rank `r`'s block
+    has `counts[r]` elements, and every rank passes the same list.
     """
 
     _group: _native.Group
@@ -36,7 +36,7 @@ class Calls(Generic[Done, Sender, Values]):
         )
 
     def reduce(self, values: Buffer, root: int, op: Op = "sum", *, out: Buffer = None) -> Done:
-        """The same, where only the root gets the result."""
+        """Like `all_reduce`, but only the root gets the result."""
         if out is None and root == self._group.rank:
             out = values
         return self._done(self._group.start("reduce", values, out, op, root))
@@ -61,7 +61,7 @@ class Calls(Generic[Done, Sender, Values]):
     def gather(
         self, values: Buffer, out: Buffer, root: int, *, counts: Sequence[int] | None = None
     ) -> Done:
-        """The same, where only the root gets the result. The others may pass None for `out`."""
+        """Like `all_gather`, but only the root gets the result. Others may pass None for `out`."""
         return self._done(self._group.start("gather", values, out, peer=root, counts=counts))
 
     def scatter(
@@ -97,17 +97,18 @@ class Calls(Generic[Done, Sender, Values]):
         return self._done(self._group.start("barrier"))
 
     def named_barrier(self, name: str) -> Done:
-        """Ends once every rank has reached `name`, which takes no place in the order of calls.
+        """Ends once every rank has reached the barrier called `name`.
 
-        A timeout names the ranks that are missing, and leaves the group usable.
+        It is not ordered with the group's other calls. A timeout names the ranks that are missing,
+        and leaves the group usable.
         """
         return self._done(self._group.named_barrier(name))
 
     def send(self, values: Buffer, to: int, tag: int = 0, *, acknowledged: bool = False) -> Done:
-        """Sends `values` to rank `to`. With `acknowledged`, it ends once that rank holds them."""
+        """Sends `values` to rank `to`. With `acknowledged`, ends only once they have arrived."""
         operation = "send-acknowledged" if acknowledged else "send"
         return self._done(self._group.start(operation, values, peer=to, tag=tag))
 
     def receive(self, out: Buffer, source: int | None = None, tag: int = 0) -> Sender:
-        """Receives the next message with `tag` from `source`, or any rank. Gives its sender."""
+        """Receives the next message with `tag` from `source` or any rank. Returns its sender."""
         return self._finish(self._group.start("receive", None, out, peer=source, tag=tag))  # type: ignore[return-value]

@@ -46,7 +46,7 @@ class Communicator(Group):
     def register(self, values: object) -> _native.Registration:
         """Lets RDMA use a buffer without a copy, for as long as the result is kept.
 
-        It must have the buffer protocol, as a tensor's `.numpy()` does.
+        `values` must support the buffer protocol. For a tensor, pass its `.numpy()`.
         """
         return self._native.register(values)
 
@@ -76,7 +76,7 @@ class Communicator(Group):
 
 
 class Admitted:
-    """A rank of a job that is whole but has no links yet."""
+    """A rank after all ranks have been admitted, and before it has opened its links."""
 
     def __init__(self, native: _native.Admitted) -> None:
         self._native = native
@@ -108,7 +108,11 @@ def connect_node(nodes: int, ids: Sequence[int], **settings: Setting) -> list[Co
 
 
 def as_text(settings: dict[str, Setting]) -> dict[str, str]:
-    """None is "never" for `timeout` and `stall_warning`, and leaves others to the environment."""
+    """Converts keyword arguments to `ALLRAIL_*` variables.
+
+    None means "never" for `timeout` and `stall_warning`. For any other setting, None leaves the
+    environment's value in force.
+    """
     return {
         f"ALLRAIL_{name.upper()}": str(
             value.total_seconds() if isinstance(value, timedelta) else value
@@ -128,7 +132,7 @@ def _leave(native: _native.Communicator, error: BaseException | None) -> None:
 
 
 def _uncaught() -> BaseException | None:
-    """The exception that is ending the program. An interactive session outlives its last one."""
+    """The exception that is ending the program. In an interactive session, none does."""
     return None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
 
 
@@ -146,7 +150,7 @@ def _leave_early() -> None:
         _leave_all()
 
 
-# Python joins its threads before it runs `atexit`, and one may be in a call that only the abort
-# would end. This private hook is the only one that comes sooner.
+# Python joins its threads before it runs `atexit`, and a thread may be in a call that only the
+# abort would end. This private hook is the only one that runs before the join.
 with contextlib.suppress(AttributeError, RuntimeError):
     threading._register_atexit(_leave_early)  # type: ignore[attr-defined]

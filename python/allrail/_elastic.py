@@ -20,13 +20,14 @@ _open: set[_native.Elastic] = set()
 class Step(Group):
     """One step of an elastic job, and the group of the members that take it.
 
-    As a context manager it votes at the end of the block, which a RegroupedError only cuts short.
+    As a context manager, it votes at the end of the block. A RegroupedError in the block is
+    swallowed, and counts as a vote against the step.
     """
 
     number: int
     """How many steps have been committed before it."""
     epoch: int
-    """It grows whenever the members change or a step fails. Sub-groups last for one epoch."""
+    """The epoch grows when the members change or a step fails. Sub-groups last for one epoch."""
     names: list[str]
     """The members' names by rank. Ranks change with the epoch, and names do not."""
     committed: bool | None = None
@@ -42,7 +43,7 @@ class Step(Group):
         self.names = names
 
     def commit(self, approve: bool = True) -> bool:
-        """Votes, and returns whether the step is committed, which all members learn alike."""
+        """Votes, and returns whether the step is committed. All members get the same answer."""
         if self.committed is None:
             self.committed = self._job.commit(bool(approve))
         return self.committed
@@ -71,10 +72,11 @@ class Elastic:
         _open.add(native)
 
     def steps(self, count: int | None = None, state: State | None = None) -> Iterator[Step]:
-        """Yields steps until the job has committed `count`, or this member is to leave as planned.
+        """Yields steps until the job has committed `count`, or this member retires.
 
-        A step that is not committed comes again. `state` has the buffers, by name, that a newcomer
-        gets from a member, or is a function that shares them. At first all get one's.
+        A step that is not committed is yielded again. `state` maps names to the buffers that a
+        newcomer copies from a member. It may also be a function that shares them through a
+        `Handover`. When the job starts, all members copy the state of one.
         """
         if count is not None:
             self.stop_after(count)
@@ -104,7 +106,7 @@ class Elastic:
         return self._native.has_finished
 
     def stop_after(self, steps: int) -> None:
-        """Has the job finish, for all, with the next commit that brings it to this many steps."""
+        """Finishes the job for all members at the next commit that reaches `steps` steps."""
         self._native.stop_after(steps)
 
     def retire(self) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 
 class Error(RuntimeError):
-    """A failure of allrail, with the ranks of the world that are at fault."""
+    """A failure of allrail. `ranks` lists the world ranks that are at fault."""
 
     ranks: tuple[int, ...]
 
@@ -15,7 +15,7 @@ class Error(RuntimeError):
 
     @property
     def rank(self) -> int | None:
-        """The first rank at fault, or None if the cause lies with none."""
+        """The first rank at fault, or None if no rank is."""
         return self.ranks[0] if self.ranks else None
 
 
@@ -42,7 +42,7 @@ class RankLeftError(Error):
 class MismatchError(Error):
     """Ranks disagree about a call or a setting."""
 
-    # The message of the last one, so that closing can tell whether the program has had it.
+    # The latest message, from which closing can tell whether the program has seen this mismatch.
     _latest = ""
 
     def __init__(self, message: str, ranks: Sequence[int] = ()) -> None:

@@ -14,7 +14,7 @@ from allrail._store import Store
 
 
 class Queue(Calls[Pending, Pending, Pending]):
-    """Makes a group's calls without waiting. Leave a call's buffers alone until it ends."""
+    """Makes a group's calls without waiting. Do not touch a call's buffers until it ends."""
 
     def __init__(self, group: _native.Group) -> None:
         self._group = group
@@ -48,7 +48,7 @@ class Group(Calls[None, int, Array]):
 
     @property
     def world_ranks(self) -> list[int]:
-        """Each rank's rank in the world, or seat in an elastic job, by which errors name it."""
+        """Each rank's world rank, or its seat in an elastic job. Errors use these numbers."""
         return self._group.world_ranks
 
     @property
@@ -57,7 +57,7 @@ class Group(Calls[None, int, Array]):
         return self._group.rails
 
     def subgroup(self, ranks: Sequence[int]) -> "Group":
-        """The group of these ranks, in this order. Only they call it, and it waits for nobody."""
+        """The group of these ranks, in this order. Only they call this, and it does not block."""
         return Group(self._group.subgroup(ranks))
 
     def split(self, color: int | None, key: int = 0) -> "Group | None":
@@ -70,15 +70,15 @@ class Group(Calls[None, int, Array]):
         return None if color is None else self.subgroup(ranks)
 
     def agree(self, name: str, timeout: float | None = None) -> Agreement:
-        """The next agreement called `name`, which takes no place in the order of calls."""
+        """The next agreement called `name`. It is not ordered with the group's other calls."""
         return Agreement(self._group.agree(name, timeout))
 
     def with_algorithm(self, algorithm: str, *, within: str | None = None) -> "Group":
-        """Forces an algorithm. With `within`, that runs inside each host, and this across them."""
+        """Forces `algorithm`. If `within` is given for inside hosts, it runs only across hosts."""
         return Group(self._group.with_algorithm(algorithm, within))
 
     def with_shape(self, shape: Sequence[int]) -> "Group":
-        """Makes even collectives state their shape, so that ranks compare that too."""
+        """Adds a shape to collectives without `counts`, so that ranks must agree on it too."""
         return Group(self._group.with_shape(shape))
 
     def with_timeout(self, seconds: float) -> "Group":
@@ -86,15 +86,16 @@ class Group(Calls[None, int, Array]):
         return Group(self._group.with_timeout(seconds))
 
     def with_rail(self, name: str) -> "Group":
-        """Pins sends and receives to one of `rails`. The peer must pin to its end of that."""
+        """Pins sends and receives to one of `rails`. The peer must pin its end of that rail."""
         return Group(self._group.with_rail(name))
 
     def allocate(self, shape: int | Sequence[int], dtype: Any = "float32") -> Any:
         """A NumPy array of zeros from which large calls can send without a copy.
 
-        On shared memory it needs over 32 MiB for that. A forked child shares it too.
+        On shared memory, only arrays of over 32 MiB avoid the copy. A forked child shares the
+        array's memory with its parent.
         """
-        import numpy  # It is no dependency of the package.
+        import numpy  # The package does not depend on NumPy.
 
         shape = numpy.broadcast_shapes(shape)
         dtype = numpy.dtype(dtype)
@@ -112,7 +113,8 @@ class Group(Calls[None, int, Array]):
     ) -> Store:
         """Opens the store that this group's ranks keep together, each in its own `directory`.
 
-        Unless the offers match and none declines, all get a RefusedError that says who and why.
+        If the ranks' offers do not match, or a rank declines, all get a RefusedError that names the
+        rank and the reason.
         """
         return Store(self._group.open_store((directory, budget, model, format, decline), False))
 
@@ -124,7 +126,7 @@ class Group(Calls[None, int, Array]):
         model: str = "",
         format: str = "",
     ) -> Store:
-        """Opens a store of this rank's own, beside any shared one in that directory."""
+        """Opens a store for this rank alone. It may share its directory with a group's store."""
         return Store(self._group.open_store((directory, budget, model, format, None), True))
 
     def __repr__(self) -> str:

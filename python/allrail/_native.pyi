@@ -18,6 +18,7 @@ __all__ = [
     "admit",
     "connect_node",
     "control_address",
+    "dtypes",
     "interrupts",
     "join",
     "main",
@@ -33,7 +34,7 @@ class Pending:
 
     def _time_out(self, seconds: float) -> None: ...
     def wait_for(self, seconds: float) -> bool:
-        """Waits at most this long, and returns whether the call has ended. If not, it goes on."""
+        """Waits at most `seconds`, and returns whether the call has ended. It is not cancelled."""
 
     def wait(self) -> Any:
         """Waits for the call to end. Returns its result or raises its error, every time."""
@@ -121,17 +122,17 @@ class Elastic:
 
 @final
 class Handover:
-    """One member that has an elastic job's state, and some that are to get it."""
+    """The transfer of an elastic job's state from one member to the members that lack it."""
 
     @property
     def is_receiver(self) -> bool:
-        """Whether this member gets the state, and does not give it."""
+        """Whether this member receives the state."""
 
     def share(self, name: str, values: object) -> None:
-        """Gives this buffer, or has it overwritten. Its name, type and length must be the same."""
+        """Sends or overwrites the buffer. Members must agree on its name, type and length."""
 
     def share_bytes(self, name: str, data: bytes = ...) -> bytes:
-        """Returns the giver's bytes, whose length only that needs to know."""
+        """Returns the sending member's `data`. The receivers need not know its length."""
 
 @final
 class Memory:
@@ -139,11 +140,11 @@ class Memory:
 
 @final
 class Shard:
-    """This rank's part of a record. Reading it gives no byte that has not been verified."""
+    """This rank's part of a record. Every byte is verified before it is returned."""
 
     @property
     def length(self) -> int:
-        """How many bytes it has in all."""
+        """The shard's total size in bytes."""
     def read(self) -> bytes:
         """Returns the bytes that have not been read yet."""
     def read_into(self, *buffers: object) -> None:
@@ -163,14 +164,17 @@ class Store:
     def serve(self, shards: object) -> None: ...
     def close(self) -> None: ...
 
+def dtypes() -> list[str]:
+    """The names in NumPy and PyTorch of the element types that have arithmetic."""
+
 def interrupts() -> int:
-    """How often SIGINT has come since the first call."""
+    """The number of SIGINTs since the first call."""
 
 def control_address() -> str | None:
-    """The address at which the environment has peers reach gRPC, if it fixes one."""
+    """The IP address for gRPC in `ALLRAIL_ADVERTISE`, or else in `ALLRAIL_LISTEN`, if any."""
 
 def torch_standalone() -> bool:
-    """Whether the environment has a coordinator for the PyTorch backend."""
+    """Whether `ALLRAIL_TORCH_STANDALONE` tells the backend to use an existing coordinator."""
 
 @final
 class Coordinator:
@@ -182,11 +186,11 @@ class Coordinator:
     def local_address(self) -> str: ...
     def __new__(cls, ip: str, token: str) -> Coordinator: ...
     def close(self, linger_seconds: float) -> None:
-        """Stops it, once its members have gone or this long has passed."""
+        """Stops the coordinator when its members have left, or after `linger_seconds`."""
 
 @final
 class Array:
-    """Values that `broadcast_array` brought. They can be read and written through DLPack."""
+    """The result of `broadcast_array`. It can be read and written through DLPack."""
 
     @property
     def shape(self) -> tuple[int, ...]: ...

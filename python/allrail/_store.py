@@ -18,14 +18,14 @@ class Shards(abc.ABC):
 
     @abc.abstractmethod
     def supply(self, key: Key) -> object:
-        """Returns this rank's buffer, or list of buffers, for a record that is being put."""
+        """Returns this rank's buffer, or list of buffers, when rank 0 puts a record."""
 
     @abc.abstractmethod
     def receive(self, key: Key, shard: Shard) -> None:
-        """Takes this rank's shard of a record that is being got."""
+        """Takes this rank's shard when rank 0 gets a record."""
 
     def truncated_length(self, key: Key, shorter: Key, length: int) -> int:
-        """How many of its shard's `length` bytes to keep of a record that is being truncated."""
+        """How many of this rank's `length` bytes to keep when rank 0 truncates a record."""
         raise NotImplementedError("it does not truncate")
 
     def failed(self, key: Key, error: Error) -> None:  # noqa: B027
@@ -35,7 +35,8 @@ class Shards(abc.ABC):
 class Store:
     """Records of which every rank keeps a shard on its own disk.
 
-    Every rank makes each call, with the same key and its own bytes, or else serves rank 0's.
+    Either every rank makes each call, with the same key and its own bytes, or rank 0 makes the
+    calls and the others `serve`.
     """
 
     capacity: int
@@ -82,11 +83,11 @@ class Store:
             return self._native.longest_prefix(tokens)
 
     def serve(self, shards: Shards) -> None:
-        """On any rank but 0: takes part in rank 0's calls, until that closes the store."""
+        """On any rank but 0: takes part in rank 0's calls until rank 0 closes the store."""
         self._native.serve(shards)
 
     def close(self) -> None:
-        """Lets go of the directory. It waits for no other rank, whose further calls fail."""
+        """Releases the directory without waiting for other ranks. Their further calls fail."""
         with self._lock:
             self._native.close()
 

@@ -15,7 +15,7 @@ def _register() -> None:
     if not torch.distributed.is_available():
         raise ImportError("allrail needs torch.distributed, which this build of PyTorch lacks")
 
-    # Not at the top, since older versions lack what it subclasses.
+    # Imported after the checks, since older versions of PyTorch lack its base classes.
     from allrail.torch._process_group import create
 
     torch.distributed.Backend.register_backend("allrail", create, extended_api=True, devices="cpu")

@@ -24,18 +24,19 @@ def this_host(store_host: str | None) -> Host:
 
 
 def choose(own: Host, others: Sequence[Host]) -> str:
-    """The address at which the ranks first look for the coordinator."""
+    """The coordinator's address, which rank 0 (`own`) gives to the other ranks."""
     if fixed := _native.control_address():
         return fixed
 
-    # An address that both have, such as that of Docker's bridge, leads to no other host.
+    # An address that rank 0 has too, such as that of Docker's bridge, cannot identify another host.
     ours = set(own["addresses"])
     remote = [host for host in others if not ours.issuperset(host["addresses"])]
     if not remote:
         return "127.0.0.1"
 
-    # All ranks reach the store, so its network is known to work. On the store's own host its name
-    # may resolve to loopback, and then the way back to another host tells.
+    # All ranks reach the store, so its network is known to work. On the store's own host, the
+    # store's name may resolve to loopback. Then use the route to a remote rank's address on that
+    # network.
     if own["towards_store"]:
         return own["towards_store"]
     for host in remote:
@@ -62,7 +63,7 @@ def _is_routable(ip: IPv4Address | IPv6Address) -> bool:
 
 
 def _source_for(host: str) -> str | None:
-    """The address that packets to `host` would come from, unless there is none or it is local."""
+    """The source address of packets to `host`, or None if it is missing or only works locally."""
     try:
         targets = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)
     except OSError:

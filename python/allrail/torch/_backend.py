@@ -11,20 +11,20 @@ from torch._C import _distributed_c10d as c10d
 
 from allrail import InvalidError
 from allrail.torch import _sparse
-from allrail.torch._base import Base
+from allrail.torch._base import BackendBase
 from allrail.torch._buffers import (
-    NUMBERS,
+    NUMERIC_DTYPES,
     capsule,
-    hand_out,
+    copy_back_blocks,
+    flat_copy,
+    flat_output,
     is_plain,
-    joined,
     only,
-    parted,
     readable,
     writable,
 )
 from allrail.torch._reductions import op_of, prepare
-from allrail.torch._work import Step, Work
+from allrail.torch._work import Fixup, Work
 
 Tensors = list[Tensor]
 Item = TypeVar("Item")
@@ -32,7 +32,10 @@ Method = TypeVar("Method", bound=Callable[..., Work])
 
 
 def _ordered(*, copies: bool) -> Callable[[Method], Method]:
-    """For a collective, whose options come last. With `copies`, even plain inputs are copied."""
+    """Orders a collective after earlier callbacks and after conflicting copies.
+
+    The method's last argument must be its options. `copies` says that it copies even plain inputs.
+    """
 
     def decorate(method: Method) -> Method:
         @functools.wraps(method)
@@ -42,102 +45,106 @@ def _ordered(*, copies: bool) -> Callable[[Method], Method]:
             is_scaled = reduction is not None and op_of(reduction) is None
 
             def call() -> Work:
-                self._order.await_conflicts(given, copies=copies or is_scaled)
+                self._copy_order.await_conflicts(given, copies=copies or is_scaled)
                 return method(self, *arguments, **named)
 
-            return self._in_turn(call, given[-1])
+            return self._call_in_order(call, given[-1])
 
         return cast(Method, ordered)
 
     return decorate
 
 
-class Backend(Base):
+class Backend(BackendBase):
     @_ordered(copies=False)
     def broadcast(self, tensors: Tensors, opts: c10d.BroadcastOptions) -> Work:
-        steps: list[Step] = []
+        fixups: list[Fixup] = []
         tensor = only(tensors)
         root = opts.rootRank
-        values = readable(tensor) if root == self.rank() else writable(tensor, steps)
+        values = readable(tensor) if root == self.rank() else writable(tensor, fixups)
         call = self._group(opts).queue.broadcast(capsule(values), root)
-        return self._collective([call], tensors, steps, opts)
+        return self._collective([call], tensors, fixups, opts)
 
     @_ordered(copies=False)
     def allreduce(self, tensors: Tensors, opts: c10d.AllreduceOptions) -> Work:
-        steps: list[Step] = []
+        fixups: list[Fixup] = []
         tensor = only(tensors)
         group = self._group(opts)
         if tensor.is_sparse:
             op, values = prepare(opts.reduceOp, tensor)
             if op != "sum" or values is not tensor:
                 raise InvalidError("sparse tensors can only be reduced with SUM")
-            return self._collective(_sparse.all_reduce(group, tensor, steps), tensors, steps, opts)
-        out = writable(tensor, steps, read=True)
+            return self._collective(
+                _sparse.all_reduce(group, tensor, fixups), tensors, fixups, opts
+            )
+        out = writable(tensor, fixups, read=True)
         op, values = prepare(opts.reduceOp, out)
         call = group.queue.all_reduce(
             capsule(values), op, out=None if values is out else capsule(out)
         )
-        return self._collective([call], tensors, steps, opts)
+        return self._collective([call], tensors, fixups, opts)
 
     allreduce_sparse = allreduce
 
     def try_blocking_allreduce(self, tensor: Tensor, opts: c10d.AllreduceOptions) -> bool:
-        """Makes the call and waits for it, unless it needs a copy or has to wait its turn."""
-        if not (tensor.dtype in NUMBERS and is_plain(tensor) and (op := op_of(opts.reduceOp))):
+        """Runs a blocking all-reduce, or returns False if it needs a copy or is held back."""
+        if not (
+            tensor.dtype in NUMERIC_DTYPES and is_plain(tensor) and (op := op_of(opts.reduceOp))
+        ):
             return False
-        if not self._callbacks.scope.is_clear():
+        if not self._callbacks.scope.is_unblocked():
             return False
-        self._order.await_conflicts([tensor], copies=False)
+        self._copy_order.await_conflicts([tensor], copies=False)
         self._group(opts).all_reduce(torch._C._to_dlpack(tensor), op)
         self._calls += 1
         return True
 
     @_ordered(copies=True)
     def allreduce_coalesced(self, tensors: Tensors, opts: c10d.AllreduceCoalescedOptions) -> Work:
-        steps: list[Step] = []
-        op, flat = prepare(opts.reduceOp, joined(tensors, _first(tensors)))
-        hand_out(flat, tensors, steps)
+        fixups: list[Fixup] = []
+        op, flat = prepare(opts.reduceOp, flat_copy(tensors, _first(tensors)))
+        copy_back_blocks(flat, tensors, fixups)
         call = self._group(opts).queue.all_reduce(capsule(flat), op)
-        return self._collective([call], tensors, steps, opts)
+        return self._collective([call], tensors, fixups, opts)
 
     @_ordered(copies=False)
     def reduce(self, tensors: Tensors, opts: c10d.ReduceOptions) -> Work:
-        steps: list[Step] = []
+        fixups: list[Fixup] = []
         tensor = only(tensors)
         root = opts.rootRank
         is_root = root == self.rank()
-        own = writable(tensor, steps, read=True) if is_root else readable(tensor)
+        own = writable(tensor, fixups, read=True) if is_root else readable(tensor)
         op, values = prepare(opts.reduceOp, own)
         out = capsule(own) if is_root and values is not own else None
         call = self._group(opts).queue.reduce(capsule(values), root, op, out=out)
-        return self._collective([call], tensors, steps, opts)
+        return self._collective([call], tensors, fixups, opts)
 
     @_ordered(copies=False)
     def allgather(
         self, outputs: list[Tensors], inputs: Tensors, opts: c10d.AllgatherOptions
     ) -> Work:
-        steps: list[Step] = []
+        fixups: list[Fixup] = []
         values = readable(only(inputs))
         blocks = self._blocks(only(outputs))
-        out = parted(blocks, values, steps)
+        out = flat_output(blocks, values, fixups)
         call = self._group(opts).queue.all_gather(
             capsule(values), capsule(out), counts=_uneven(blocks)
         )
-        return self._collective([call], blocks, steps, opts)
+        return self._collective([call], blocks, fixups, opts)
 
     @_ordered(copies=True)
     def allgather_coalesced(
         self, outputs: list[Tensors], inputs: Tensors, opts: c10d.AllgatherOptions
     ) -> Work:
-        steps: list[Step] = []
+        fixups: list[Fixup] = []
         sizes = _sizes(inputs)
         if any(_sizes(block) != sizes for block in self._blocks(outputs)):
             raise InvalidError(f"each rank's outputs must have the sizes of the inputs, {sizes}")
-        values = joined(inputs, _first(inputs))
+        values = flat_copy(inputs, _first(inputs))
         tensors = [tensor for block in outputs for tensor in block]
-        out = parted(tensors, values, steps)
+        out = flat_output(tensors, values, fixups)
         call = self._group(opts).queue.all_gather(capsule(values), capsule(out))
-        return self._collective([call], tensors, steps, opts)
+        return self._collective([call], tensors, fixups, opts)
 
     def all_gather_single(self, output: Tensor, input: Tensor, opts: c10d.AllgatherOptions) -> Work:
         return self.all_gather_single_coalesced([output], [input], opts)
@@ -146,18 +153,20 @@ class Backend(Base):
     def all_gather_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: c10d.AllgatherOptions
     ) -> Work:
-        steps: list[Step] = []
+        fixups: list[Fixup] = []
         self._check_pairs(outputs, inputs)
         buffers = []
         for output, input in zip(outputs, inputs, strict=True):
-            out = writable(output, steps)
+            out = writable(output, fixups)
             buffers.append((capsule(readable(input)), capsule(out)))
         queue = self._group(opts).queue
-        return self._collective([queue.all_gather(*pair) for pair in buffers], outputs, steps, opts)
+        return self._collective(
+            [queue.all_gather(*pair) for pair in buffers], outputs, fixups, opts
+        )
 
     @_ordered(copies=False)
     def gather(self, outputs: list[Tensors], inputs: Tensors, opts: c10d.GatherOptions) -> Work:
-        steps: list[Step] = []
+        fixups: list[Fixup] = []
         values = readable(only(inputs))
         root = opts.rootRank
         blocks = []
@@ -165,45 +174,45 @@ class Backend(Base):
         if root == self.rank():
             blocks = self._blocks(only(outputs))
             _check_even(blocks, values)
-            out = capsule(parted(blocks, values, steps))
+            out = capsule(flat_output(blocks, values, fixups))
         call = self._group(opts).queue.gather(capsule(values), out, root)
-        return self._collective([call], blocks, steps, opts)
+        return self._collective([call], blocks, fixups, opts)
 
     @_ordered(copies=False)
     def gather_single(self, output: Tensor, input: Tensor, opts: c10d.GatherOptions) -> Work:
-        steps: list[Step] = []
-        out = writable(output, steps) if opts.rootRank == self.rank() else None
+        fixups: list[Fixup] = []
+        out = writable(output, fixups) if opts.rootRank == self.rank() else None
         values = capsule(readable(input))
         call = self._group(opts).queue.gather(
             values, None if out is None else capsule(out), opts.rootRank
         )
-        return self._collective([call], [output], steps, opts)
+        return self._collective([call], [output], fixups, opts)
 
     @_ordered(copies=True)
     def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: c10d.ScatterOptions) -> Work:
-        steps: list[Step] = []
-        out = writable(only(outputs), steps)
+        fixups: list[Fixup] = []
+        out = writable(only(outputs), fixups)
         root = opts.rootRank
         values = None
         if root == self.rank():
             blocks = self._blocks(only(inputs))
             _check_even(blocks, out)
-            values = capsule(joined(blocks, out))
+            values = capsule(flat_copy(blocks, out))
         call = self._group(opts).queue.scatter(values, capsule(out), root)
-        return self._collective([call], outputs, steps, opts)
+        return self._collective([call], outputs, fixups, opts)
 
     @_ordered(copies=True)
     def reduce_scatter(
         self, outputs: Tensors, inputs: list[Tensors], opts: c10d.ReduceScatterOptions
     ) -> Work:
-        steps: list[Step] = []
-        out = writable(only(outputs), steps)
+        fixups: list[Fixup] = []
+        out = writable(only(outputs), fixups)
         blocks = self._blocks(only(inputs))
-        op, values = prepare(opts.reduceOp, joined(blocks, out))
+        op, values = prepare(opts.reduceOp, flat_copy(blocks, out))
         call = self._group(opts).queue.reduce_scatter(
             capsule(values), capsule(out), op, counts=_uneven(blocks)
         )
-        return self._collective([call], outputs, steps, opts)
+        return self._collective([call], outputs, fixups, opts)
 
     def reduce_scatter_single(
         self, output: Tensor, input: Tensor, opts: c10d.ReduceScatterOptions
@@ -214,26 +223,26 @@ class Backend(Base):
     def reduce_scatter_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: c10d.ReduceScatterOptions
     ) -> Work:
-        steps: list[Step] = []
+        fixups: list[Fixup] = []
         self._check_pairs(inputs, outputs)
         arguments = []
         for output, input in zip(outputs, inputs, strict=True):
-            out = writable(output, steps)
+            out = writable(output, fixups)
             op, values = prepare(opts.reduceOp, readable(input))
             arguments.append((capsule(values), capsule(out), op))
         queue = self._group(opts).queue
         calls = [queue.reduce_scatter(*each) for each in arguments]
-        return self._collective(calls, outputs, steps, opts)
+        return self._collective(calls, outputs, fixups, opts)
 
     @_ordered(copies=True)
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: c10d.AllToAllOptions) -> Work:
-        steps: list[Step] = []
-        values = joined(self._blocks(inputs), inputs[0])
-        out = parted(self._blocks(outputs), values, steps)
+        fixups: list[Fixup] = []
+        values = flat_copy(self._blocks(inputs), inputs[0])
+        out = flat_output(self._blocks(outputs), values, fixups)
         call = self._group(opts).queue.all_to_all(
             capsule(values), capsule(out), sends=_sizes(inputs), receives=_sizes(outputs)
         )
-        return self._collective([call], outputs, steps, opts)
+        return self._collective([call], outputs, fixups, opts)
 
     @_ordered(copies=False)
     def all_to_all_single(
@@ -244,8 +253,8 @@ class Backend(Base):
         input_rows: list[int],
         opts: c10d.AllToAllOptions,
     ) -> Work:
-        steps: list[Step] = []
-        out = writable(output, steps)
+        fixups: list[Fixup] = []
+        out = writable(output, fixups)
         values = readable(input)
         # Always uneven, since another rank may spell out splits that this one leaves to default.
         sends = self._split(input, input_rows)
@@ -253,7 +262,7 @@ class Backend(Base):
         call = self._group(opts).queue.all_to_all(
             capsule(values), capsule(out), sends=sends, receives=receives
         )
-        return self._collective([call], [output], steps, opts)
+        return self._collective([call], [output], fixups, opts)
 
     def send(self, tensors: Tensors, to: int, tag: int) -> Work:
         tensor = only(tensors)
@@ -261,10 +270,10 @@ class Backend(Base):
         return self._message(call, tensor, [])
 
     def recv(self, tensors: Tensors, source: int | None, tag: int) -> Work:
-        steps: list[Step] = []
+        fixups: list[Fixup] = []
         tensor = only(tensors)
-        call = self._messages().receive(capsule(writable(tensor, steps)), source, _unsigned(tag))
-        return self._message(call, tensor, steps)
+        call = self._messages().receive(capsule(writable(tensor, fixups)), source, _unsigned(tag))
+        return self._message(call, tensor, fixups)
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
         return self.recv(tensors, None, tag)
@@ -275,7 +284,7 @@ class Backend(Base):
         return blocks
 
     def _check_pairs(self, wholes: Tensors, parts: Tensors) -> None:
-        """Checks them all first, since a call that is refused must have queued nothing."""
+        """Checks all pairs before any is queued, since a refused call must have queued nothing."""
         if len(wholes) != len(parts):
             raise InvalidError("there must be as many outputs as inputs")
         for whole, part in zip(wholes, parts, strict=True):
@@ -287,7 +296,7 @@ class Backend(Base):
                 )
 
     def _split(self, tensor: Tensor, rows: list[int]) -> list[int]:
-        """The elements for each rank, given the rows for each or nothing for equal shares."""
+        """The elements for each rank, given the rows for each. No `rows` means equal shares."""
         total = tensor.size(0) if tensor.dim() else 1
         size = self.size()
         if not rows and total % size:

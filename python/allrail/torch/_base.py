@@ -14,16 +14,17 @@ from torch._C import _distributed_c10d as c10d
 import allrail
 from allrail import Group, Pending, Queue
 from allrail.torch._callbacks import CallbackOrder
-from allrail.torch._held import HeldWork, give_up
-from allrail.torch._job import Job
-from allrail.torch._order import Order
-from allrail.torch._work import Step, Work
+from allrail.torch._copy_order import CopyOrder
+from allrail.torch._held import HeldWork, abort_held_call
+from allrail.torch._job import TorchJob
+from allrail.torch._work import Fixup, Work
 
 _NO_TIME = timedelta(0)
-# A barrier that timed out stays open, so each has a name of its own. allrail limits their number.
+# A barrier that timed out stays open, so each barrier gets a new name. Names are reused after this
+# many, because allrail limits their number.
 _BARRIER_NAMES = 1 << 16
-# PyTorch's debugging wrapper holds only the C++ half of a backend.
-_in_use: set["Base"] = set()
+# Keeps backends alive, since PyTorch's debugging wrapper holds only their C++ half.
+_in_use: set["BackendBase"] = set()
 
 
 class Options(Protocol):
@@ -31,13 +32,13 @@ class Options(Protocol):
     asyncOp: bool
 
 
-class Latest(threading.local):
+class LatestWork(threading.local):
     """The last handle made on this thread. PyTorch hides it in a wrapper, which keeps it alive."""
 
     work: weakref.ref[Work] | None = None
 
 
-class Base(c10d.Backend):
+class BackendBase(c10d.Backend):
     # PyTorch recurses until it crashes when it reads one of these that a subclass leaves out.
     supports_coalescing = False
     supports_reconfigure = False
@@ -46,14 +47,14 @@ class Base(c10d.Backend):
     supports_time_estimate = False
     supports_window = False
 
-    def __init__(self, job: Job, group: Group, timeout: timedelta) -> None:
+    def __init__(self, job: TorchJob, group: Group, timeout: timedelta) -> None:
         super().__init__(group.rank, group.size)
         self.job = job
-        self.latest = Latest()
+        self.latest = LatestWork()
         self._owns_job = group is job.world
         self._handle: Group | None = group
         self._options = c10d.Backend.Options("allrail", timeout)
-        self._order = Order()
+        self._copy_order = CopyOrder()
         self._callbacks = CallbackOrder()
         job.backends.add(self)
         self._calls = 0
@@ -80,12 +81,12 @@ class Base(c10d.Backend):
         self._calls = 0
 
     def barrier(self, opts: Options) -> Work:
-        return self._in_turn(partial(self._barrier, opts), opts)
+        return self._call_in_order(partial(self._barrier, opts), opts)
 
     def _barrier(self, opts: Options) -> Work:
-        # The calls before it have ended when it has, but their results may not be in place yet.
-        steps: list[Step] = [work.settle for work in self._order.copying()]
-        return self._collective([self._group(opts).queue.barrier()], [], steps, opts)
+        # When the barrier ends, earlier calls have ended too, but may not have copied back yet.
+        fixups: list[Fixup] = [work.finish for work in self._copy_order.copying()]
+        return self._collective([self._group(opts).queue.barrier()], [], fixups, opts)
 
     def monitored_barrier(self, opts: Options, wait_all_ranks: bool = False) -> None:
         """A timeout names all the ranks that are missing, whatever `wait_all_ranks` is."""
@@ -93,14 +94,14 @@ class Base(c10d.Backend):
         self._group(opts).named_barrier(f"monitored barrier {self._barriers % _BARRIER_NAMES}")
 
     def make_held_calls(self) -> None:
-        """Waits for the calls that are held back to be queued, as closing finishes only those."""
+        """Waits until the held calls are queued, since closing finishes only queued calls."""
         program = self._callbacks.program
         self._callbacks.wait_for(lambda: not program.has_held_calls(), self._seconds)
 
     def shutdown(self) -> None:
         self.make_held_calls()
         self._handle = None
-        self._order = Order()
+        self._copy_order = CopyOrder()
         _in_use.discard(self)
         if self._owns_job:
             self.job.close()
@@ -115,53 +116,53 @@ class Base(c10d.Backend):
         if (group := self._handle) is None:
             raise allrail.ClosedError("the process group has been destroyed")
         if opts is not None and self._callbacks.is_in_another_groups_callback():
-            # Nothing orders it with the program's calls, so ranks must notice if they mix them up.
+            # This call may race with the program's. The shape makes a mix-up fail as a mismatch.
             group = group.with_shape([0])
         if opts is not None and (timeout := opts.timeout) >= _NO_TIME:
             return group.with_timeout(timeout.total_seconds())
         return group
 
-    def _in_turn(self, call: Callable[[], Work], opts: Options) -> Work:
-        """Makes a collective now, or else after those that earlier callbacks may make."""
+    def _call_in_order(self, call: Callable[[], Work], opts: Options) -> Work:
+        """Makes a collective, or holds it back until earlier callbacks have returned."""
         scope = self._callbacks.scope
-        if scope.is_clear():
+        if scope.is_unblocked():
             return call()
         if not opts.asyncOp:
-            if not self._callbacks.wait_for(scope.is_clear, self._seconds):
-                give_up(self.job.lanes, self._seconds)
+            if not self._callbacks.wait_for(scope.is_unblocked, self._seconds):
+                abort_held_call(self.job.watchers, self._seconds)
             return call()
-        held = HeldWork(self.job.lanes, id(self), self._seconds)
+        held = HeldWork(self.job.watchers, id(self), self._seconds)
         held.callbacks = self._callbacks
         scope.hold(partial(held.make, call))
         self.latest.work = weakref.ref(held)
         return held
 
     def _collective(
-        self, calls: Sequence[Pending], outputs: list[Tensor], steps: list[Step], opts: Options
+        self, calls: Sequence[Pending], outputs: list[Tensor], fixups: list[Fixup], opts: Options
     ) -> Work:
         self._calls += 1
-        # A group's collectives share a lane, so that callbacks run in the same order on all ranks.
-        work = Work(calls, outputs, steps, self.job.lanes, id(self))
+        # A group's collectives share one watcher, so callbacks run in the same order on all ranks.
+        work = Work(calls, outputs, fixups, self.job.watchers, id(self))
         work.callbacks = self._callbacks
         self.latest.work = weakref.ref(work)
         if not opts.asyncOp:
             work.wait()
             return work
         if outputs:
-            self._order.add(outputs, calls, work if steps else None)
-        if steps:
+            self._copy_order.add(outputs, calls, work if fixups else None)
+        if fixups:
             work.watch()
         return work
 
     def _messages(self) -> Queue:
-        """Where messages are queued. Their handles see to the timeout."""
+        """The queue for messages. It has no timeout, because their handles enforce one."""
         return self._group().with_timeout(math.inf).queue
 
-    def _message(self, call: Pending, tensor: Tensor, steps: list[Step]) -> Work:
-        # Messages end in any order, so none may queue behind another.
-        work = Work([call], [tensor], steps, self.job.lanes, None)
-        work.patience = self._seconds
+    def _message(self, call: Pending, tensor: Tensor, fixups: list[Fixup]) -> Work:
+        # Messages end in any order, so each gets a watcher of its own.
+        work = Work([call], [tensor], fixups, self.job.watchers, None)
+        work.message_timeout = self._seconds
         self.latest.work = weakref.ref(work)
-        if steps:
+        if fixups:
             work.watch()
         return work

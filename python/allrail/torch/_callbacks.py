@@ -1,9 +1,10 @@
-"""Gives the collectives that futures' callbacks make the same place in every rank's order.
+"""Orders the collectives that futures' callbacks make in the same way on every rank.
 
-A callback runs at once if its future is complete, and otherwise later on another thread, where its
-calls would race with the program's next. So attaching a callback takes a place in the group's
-order, and later calls are held back until it has returned. The order is then as if every callback
-had run at once. A group runs one collective at a time anyway, and the caller does not wait.
+A callback runs at once if its future is complete. Otherwise it runs later on another thread, where
+its calls would race with the program's next call. So attaching a callback reserves a position in
+the group's order, and later calls are held back until the callback has returned. The order is then
+as if every callback had run at once. This costs little: a group runs one collective at a time
+anyway, and an asynchronous call still returns at once.
 """
 
 import functools
@@ -22,12 +23,13 @@ class Scope:
     def __init__(self, order: "CallbackOrder", parent: "Scope | None") -> None:
         self._order = order
         self._parent = parent
-        # The calls that are held back, and the scopes of callbacks. Each stays until it is over.
+        # The held calls and the scopes of callbacks, in order. Each stays until it has finished.
         self._queue: deque[Callable[[], None] | Scope] = deque()
-        # The callbacks that may still make calls in it: its own, and other groups' inside that.
+        # How many callbacks may still make calls in this scope. These are the scope's own callback,
+        # and other groups' callbacks that were attached inside it.
         self._callbacks = 0
 
-    def is_clear(self) -> bool:
+    def is_unblocked(self) -> bool:
         """Whether a call may be made now."""
         if self._queue:
             return False
@@ -50,7 +52,7 @@ class Scope:
         self._order.release()
 
     def attach(self, callback: Callable[[Any], Any]) -> Callable[[Any], Any]:
-        """Takes a place for the calls of `callback`, and returns what is to run in its stead."""
+        """Reserves a position for the calls of `callback`, and returns a wrapper to run instead."""
         scope = Scope(self._order, self)
         scopes = {**_running.scopes, self._order: scope}
         for each in scopes.values():
@@ -73,7 +75,7 @@ class Scope:
             self._callbacks += change
 
     def next_held(self) -> "Scope | None":
-        """The scope whose first entry is a call that may be made. It drops those that are over."""
+        """The scope whose first entry is a held call that may run. Removes finished scopes."""
         while self._queue:
             if not isinstance(first := self._queue[0], Scope):
                 return self
@@ -113,7 +115,7 @@ class CallbackOrder:
 
     @property
     def scope(self) -> Scope:
-        """That of the calls which this thread makes."""
+        """The scope of the calls that this thread makes."""
         return _running.scopes.get(self, self.program)
 
     def is_in_another_groups_callback(self) -> bool:
@@ -149,7 +151,10 @@ class CallbackOrder:
 
 
 def _intercept(name: str) -> None:
-    """PyTorch's futures have no hook for this, and one that can carry an error has no subclass."""
+    """Patches the method of PyTorch's futures that is called `name`, to order its callbacks.
+
+    Futures have no hook for this, and a future that can carry an error cannot be of a subclass.
+    """
     original = getattr(torch._C.Future, name)
 
     @functools.wraps(original)

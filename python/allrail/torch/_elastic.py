@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.amp.grad_scaler import OptState
 
 from allrail import Elastic, Handover, InvalidError, RegroupedError, Step
-from allrail.torch._buffers import assign, blocks, capsule, joined, readable
+from allrail.torch._buffers import assign, blocks, capsule, flat_copy, readable
 
 
 class Stateful(Protocol):
@@ -67,7 +67,7 @@ class ElasticDataParallel:
     def steps(self, count: int | None = None) -> Iterator[Step]:
         """`Elastic.steps`. Run the backward pass in each, and then call `commit`."""
         for step in self._job.steps(count, self._share):
-            # A forward pass may change them, as in batch normalisation.
+            # A forward pass may change the buffers, as batch normalisation does.
             buffers = [(buffer, buffer.clone()) for buffer in self._model.buffers()]
             self._model.zero_grad()
             self._optimizer.zero_grad()
@@ -82,16 +82,16 @@ class ElasticDataParallel:
     def commit(self, step: Step, weight: float = 1.0) -> bool:
         """Averages the gradients, and steps the optimizer on all members or on none.
 
-        `weight` is this member's share, such as its number of samples. As in DDP, all take rank 0's
-        buffers. Returns whether the step is committed. All skip the optimizer's step if a gradient
-        has overflowed on any.
+        `weight` is this member's share, such as its number of samples. As in DDP, all members take
+        rank 0's buffers. If a gradient has overflowed on any member, all skip the optimizer's step.
+        Returns whether the step is committed.
         """
         if step.committed is not None:
             raise InvalidError("this step has been voted on already")
         try:
             self._average(step, weight)
             for buffers in _by_type(self._model.buffers()):
-                flat = joined(buffers, buffers[0])
+                flat = flat_copy(buffers, buffers[0])
                 step.broadcast(capsule(flat), 0)
                 for buffer, values in zip(buffers, blocks(flat, buffers), strict=True):
                     assign(buffer, values)
@@ -107,7 +107,7 @@ class ElasticDataParallel:
         return bool(step.committed)
 
     def _check_gradients(self) -> bool:
-        """Whether all are finite. Any scaler unscales them, and is told that for its `update`."""
+        """Whether all gradients are finite. Any scaler unscales them and is told the answer."""
         state = self._scaler._per_optimizer_states[id(self._optimizer)] if self._scaler else {}
         if self._scaler and state["stage"] is OptState.READY:
             # A member with no samples may not have made its scale yet.
@@ -115,7 +115,7 @@ class ElasticDataParallel:
             self._scaler.unscale_(self._optimizer)
         gradients = [p.grad for _, p in self._parameters() if p.grad is not None]
         is_finite = all(_is_finite(gradient) for gradient in gradients)
-        # What this member has found in its own gradients does not count.
+        # Replace the scaler's own finding, which may be from before the gradients were averaged.
         state["found_inf_per_device"] = {torch.device("cpu"): torch.tensor(float(not is_finite))}
         return is_finite
 
@@ -125,10 +125,10 @@ class ElasticDataParallel:
         counts = torch.tensor([*used, weight], dtype=torch.float64)
         step.all_reduce(capsule(counts))
         *users, total = counts.tolist()
-        # One that no member has used keeps no gradient, so that the optimizer leaves it alone.
+        # A parameter that no member has used gets no gradient, so that the optimizer skips it.
         for parameters in _by_type(p for p, n in zip(learning, users, strict=True) if n):
             gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in parameters]
-            flat = joined([gradient.to_dense() for gradient in gradients], gradients[0])
+            flat = flat_copy([gradient.to_dense() for gradient in gradients], gradients[0])
             # The mean over no samples is NaN.
             flat = flat.mul_(weight / total) if weight else flat.zero_()
             step.all_reduce(capsule(flat))
@@ -160,7 +160,7 @@ def _is_finite(gradient: Tensor) -> bool:
 
 
 def _end_scaled_step(scaler: torch.amp.GradScaler, earlier: dict[str, Any] | None) -> None:
-    """Updates the scale unless the program has, or goes back to the `earlier` one."""
+    """Restores the `earlier` state if given. Else updates the scale, unless the program has."""
     if earlier is not None:
         scaler._per_optimizer_states.clear()
         scaler.load_state_dict(earlier)

@@ -12,12 +12,12 @@ from torch.distributed import DistError
 import allrail
 from allrail import _native
 from allrail.torch import _rendezvous
-from allrail.torch._handover import Handover
-from allrail.torch._lanes import Lanes
+from allrail.torch._store_keeper import StoreKeeper
+from allrail.torch._watchers import Watchers
 
-# A job that has started does without its coordinator, so this need only cover the last replies.
+# A started job can run without its coordinator, so lingering need only cover the last replies.
 _LINGER_SECONDS = 2.0
-# The environment's coordinator serves one job at a time, so only a process's first may use it.
+# A standalone coordinator serves one job at a time, so only a process's first job may use it.
 _is_first = iter([True])
 _lingering: list[threading.Thread] = []
 
@@ -26,12 +26,12 @@ class Backend(Protocol):
     def make_held_calls(self) -> None: ...
 
 
-class Job:
+class TorchJob:
     def __init__(
         self, store: Store, rank: int, size: int, seconds: float, is_default: bool
     ) -> None:
         self._coordinator: _native.Coordinator | None = None
-        self._handover: Handover | None = None
+        self._store_keeper: StoreKeeper | None = None
         self.backends: weakref.WeakSet[Backend] = weakref.WeakSet()
         if rank == 0:
             # An earlier job's coordinator may still have the port.
@@ -40,9 +40,9 @@ class Job:
             standalone = is_default and _native.torch_standalone() and next(_is_first, False)
             invitation, self._coordinator = _rendezvous.invite(store, size, seconds, standalone)
             if is_default and size > 1:
-                self._handover = Handover(store)
+                self._store_keeper = StoreKeeper(store)
         else:
-            invitation = _rendezvous.be_invited(store, rank, seconds)
+            invitation = _rendezvous.await_invitation(store, rank, seconds)
         try:
             # Everything that identifies a job is given, since an outer launcher may have set it.
             self.world = allrail.connect(
@@ -58,12 +58,12 @@ class Job:
         except BaseException:
             self._stop_coordinator()
             raise
-        self.lanes = Lanes(self.world.abort)
+        self.watchers = Watchers(self.world.abort)
         # Unlike atexit, this also runs in workers of multiprocessing, and never in a forked child.
         self._finalizer = Finalize(None, self._leave, exitpriority=0)
 
     def close(self) -> None:
-        """Finishes the queued calls and leaves, once. Raises only a mismatch that no call has."""
+        """Finishes the queued calls and leaves. Raises only a mismatch that no call has raised."""
         self._finalizer()
 
     def _leave(self) -> None:
@@ -80,9 +80,9 @@ class Job:
             self._clean_up()
 
     def _clean_up(self) -> None:
-        self.lanes.close()
-        handover = self._handover
-        self._handover = None
+        self.watchers.close()
+        keeper = self._store_keeper
+        self._store_keeper = None
         if self._coordinator is None or not threading.main_thread().is_alive():
             self._stop_coordinator()
             return
@@ -90,10 +90,10 @@ class Job:
         linger = threading.Thread(None, self._stop_coordinator, "allrail-linger")
         linger.start()
         _lingering.append(linger)
-        if handover is not None:
+        if keeper is not None:
             # A store that is served elsewhere may have gone.
             with contextlib.suppress(DistError):
-                handover.begin(linger.join)
+                keeper.begin(linger.join)
 
     def _stop_coordinator(self) -> None:
         if self._coordinator is not None:

@@ -12,16 +12,14 @@ from torch.distributed.distributed_c10d import _create_process_group_wrapper
 
 from allrail import InvalidError
 from allrail.torch._backend import Backend
-from allrail.torch._buffers import refuse_device
-from allrail.torch._job import Job
+from allrail.torch._dispatch import DispatchingGroup
+from allrail.torch._job import TorchJob
 from allrail.torch._work import Work
 
 _CPU = torch.device("cpu")
 _is_profiling = torch._C._autograd._profiler_enabled
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_transforming = torch._C._are_functorch_transforms_active
-# For these the dispatcher would pass on a resolved copy, and an output would never get its result.
-_LAZY_VIEWS = torch.DispatchKeySet(torch.DispatchKey.Negative).add(torch.DispatchKey.Conjugate)
 
 
 def create(request: Any, options: object) -> "ProcessGroup | Backend":
@@ -37,18 +35,19 @@ def create(request: Any, options: object) -> "ProcessGroup | Backend":
     else:
         rank = request.group_rank
         size = request.group_size
-        job = Job(request.store, rank, size, timeout.total_seconds(), is_default=not ranks)
+        job = TorchJob(request.store, rank, size, timeout.total_seconds(), is_default=not ranks)
         group = job.world
     backend = Backend(job, group, timeout)
 
-    # Returning a group makes PyTorch drop the one it began, with the other devices' backends.
+    # If a group is returned, PyTorch drops the group that it began to build, and with it the
+    # backends of other devices. So return only a backend if there may be others.
     begun = request.process_group
     if begun._device_types or begun.name() != "custom":
         return backend
     return ProcessGroup(backend, request)
 
 
-def _job_of_default_group() -> Job | None:
+def _job_of_default_group() -> TorchJob | None:
     world = dist.group.WORLD
     if world is None or _CPU not in world._device_types:
         return None
@@ -60,8 +59,8 @@ def _job_of_default_group() -> Job | None:
 def allocate(shape: int | Sequence[int], dtype: torch.dtype = torch.float32) -> torch.Tensor:
     """A tensor of zeros from which large calls can send without a copy.
 
-    On shared memory it needs over 32 MiB for that. The default group's backend for CPU tensors must
-    be allrail. A forked child shares it too.
+    On shared memory, only tensors of over 32 MiB avoid the copy. The default group's backend for
+    CPU tensors must be allrail. A forked child shares the tensor's memory with its parent.
     """
     if (job := _job_of_default_group()) is None:
         raise InvalidError('allocate needs init_process_group("allrail") first')
@@ -70,50 +69,15 @@ def allocate(shape: int | Sequence[int], dtype: torch.dtype = torch.float32) -> 
     return torch.frombuffer(memory, dtype=dtype)[: size.numel()].view(size.shape)
 
 
-def _revealing(name: str) -> Callable[..., Any]:
-    """PyTorch's method, but returning allrail's own handle."""
-    inherited = getattr(dist.ProcessGroup, name)
-
-    def method(self: "ProcessGroup", *arguments: Any, **named: Any) -> Any:
-        latest = self._backend.latest
-        latest.work = None
-        try:
-            with torch._C._ExcludeDispatchKeyGuard(_LAZY_VIEWS):
-                wrapper = inherited(self, *arguments, **named)
-        except RuntimeError:
-            _check_devices([*arguments, *named.values()])
-            raise
-        # There is none if PyTorch only traced the call.
-        return wrapper if latest.work is None else latest.work()
-
-    # C++ calls the override again, unless the frame that called it has the override's name.
-    method.__code__ = method.__code__.replace(co_name=name)
-    return method
-
-
-def _check_devices(argument: object) -> None:
-    """PyTorch itself only says that the device has no backend."""
-    if isinstance(argument, Tensor) and not argument.is_cpu:
-        raise refuse_device(argument) from None
-    if isinstance(argument, list | tuple):
-        for item in argument:
-            _check_devices(item)
-
-
-class ProcessGroup(dist.ProcessGroup):
-    """A group that has allrail as its only backend.
-
-    PyTorch wraps a Python backend's handles in one that forwards only `wait` and `get_future`,
-    which breaks `is_completed` and receiving from any rank. This class undoes that. Calls still
-    pass the dispatcher, for the sake of the profiler, hooks and tensor subclasses.
-    """
+class ProcessGroup(DispatchingGroup):
+    """A group that has allrail as its only backend."""
 
     def __init__(self, backend: Backend, request: Any) -> None:
         rank = backend.rank()
         size = backend.size()
         super().__init__(request.process_group.get_group_store(), rank, size)
         self._backend = backend
-        self._done = Work((), [], (), backend.job.lanes, None)
+        self._done = Work((), [], (), backend.job.watchers, None)
         # Whether hooks or checks must see every call.
         self._checked = os.environ.get("TORCH_DIST_NAN_CHECK") == "1"
         registered: c10d.Backend = backend
@@ -138,8 +102,8 @@ class ProcessGroup(dist.ProcessGroup):
         super().register_post_hook(hook_id, hook)
 
     def allreduce(self, *arguments: Any, **named: Any) -> Any:
-        # The dispatcher and a handle cost several times what a small call does, so a blocking one
-        # that nothing observes does without both, and shares one handle that has no result.
+        # The dispatcher and a handle cost several times as much as a small call. So a blocking call
+        # that nothing observes skips both, and returns a shared handle that has no result.
         if (
             len(arguments) == 2
             and type(opts := arguments[1]) is c10d.AllreduceOptions
@@ -150,31 +114,10 @@ class ProcessGroup(dist.ProcessGroup):
             and self._backend.try_blocking_allreduce(tensor, opts)
         ):
             return self._done
-        return self._allreduce(*arguments, **named)
-
-    _allreduce = _revealing("allreduce")
+        return super().allreduce(*arguments, **named)
 
     def gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> dist.Work:
         # PyTorch does not pass this one on to a Python backend.
         return self._backend.gather_single(output, input, opts or c10d.GatherOptions())
 
     gather_into_tensor = gather_single
-
-    all_gather_single = _allgather_base = _revealing("all_gather_single")
-    all_gather_single_coalesced = _revealing("all_gather_single_coalesced")
-    all_to_all_single = _revealing("all_to_all_single")
-    allgather = _revealing("allgather")
-    allgather_coalesced = _revealing("allgather_coalesced")
-    allreduce_coalesced = _revealing("allreduce_coalesced")
-    alltoall = _revealing("alltoall")
-    barrier = _revealing("barrier")
-    broadcast = _revealing("broadcast")
-    gather = _revealing("gather")
-    recv = _revealing("recv")
-    recv_anysource = _revealing("recv_anysource")
-    reduce = _revealing("reduce")
-    reduce_scatter = _revealing("reduce_scatter")
-    reduce_scatter_single = _reduce_scatter_base = _revealing("reduce_scatter_single")
-    reduce_scatter_single_coalesced = _revealing("reduce_scatter_single_coalesced")
-    scatter = _revealing("scatter")
-    send = _revealing("send")

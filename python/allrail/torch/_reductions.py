@@ -4,7 +4,7 @@ from torch import Tensor
 from torch.distributed import ReduceOp
 
 from allrail import InvalidError, Op
-from allrail.torch._buffers import NUMBERS
+from allrail.torch._buffers import NUMERIC_DTYPES
 
 # By number, since hashing one of PyTorch's enums takes a microsecond.
 _OPS: dict[int, Op] = {
@@ -29,7 +29,7 @@ def _number(reduction: ReduceOp | ReduceOp.RedOpType) -> int:
 
 def prepare(reduction: ReduceOp | ReduceOp.RedOpType, values: Tensor) -> tuple[Op, Tensor]:
     """The op, and what this rank contributes: `values`, or a scaled copy for `PREMUL_SUM`."""
-    if values.dtype not in NUMBERS:
+    if values.dtype not in NUMERIC_DTYPES:
         raise InvalidError(f"allrail can move tensors of {values.dtype}, but not reduce them")
     if op := op_of(reduction):
         return op, values

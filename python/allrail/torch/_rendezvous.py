@@ -1,8 +1,9 @@
 """Passes the coordinator's address and the token through PyTorch's store.
 
 The store may hold the keys of an earlier attempt, so only a key with a fresh nonce in its name is
-believed. Rank 0 announces a round; each rank answers in it with a nonce of its own, and gets its
-invitation under that. A rank that saw an old round answers again when the new one appears.
+trusted. Rank 0 announces a round. Each other rank answers in that round with a nonce of its own,
+and reads its invitation from the key with that nonce. A rank that answered in an old round answers
+again when the new round appears.
 """
 
 import contextlib
@@ -24,7 +25,7 @@ _ARRIVALS = "allrail/arrivals"
 
 @dataclass
 class Invitation:
-    """Settings, of which None leaves one to the environment."""
+    """The settings for joining the job. None leaves a setting to the environment."""
 
     coordinator: str | None = None
     token: str | None = field(default=None, repr=False)
@@ -34,7 +35,7 @@ class Invitation:
 def invite(
     store: Store, size: int, seconds: float, standalone: bool
 ) -> tuple[Invitation, _native.Coordinator | None]:
-    """Rank 0's part, which starts any coordinator once it knows where the others are."""
+    """Rank 0's part. Unless `standalone`, it starts a coordinator once all ranks have answered."""
     prefix = f"allrail/{secrets.token_hex(16)}"
     store.set(_ROUND, prefix)
     keys = {rank: f"{prefix}/{rank}" for rank in range(1, size)}
@@ -60,7 +61,7 @@ def invite(
     return invitation, coordinator
 
 
-def be_invited(store: Store, rank: int, seconds: float) -> Invitation:
+def await_invitation(store: Store, rank: int, seconds: float) -> Invitation:
     """The part of every other rank."""
     store.add(_ARRIVALS, 1)
     mailbox = f"allrail/{secrets.token_hex(16)}"
@@ -69,7 +70,7 @@ def be_invited(store: Store, rank: int, seconds: float) -> Invitation:
     for _ in _attempts(seconds):
         if store.check([mailbox]):
             invitation = Invitation(**json.loads(store.get(mailbox)))
-            # The token should not lie about, but not every store can delete.
+            # Remove the token from the store. Not every kind of store can delete keys.
             with contextlib.suppress(RuntimeError):
                 store.delete_key(mailbox)
             return invitation
@@ -84,7 +85,7 @@ def be_invited(store: Store, rank: int, seconds: float) -> Invitation:
 
 
 def arrivals(store: Store) -> int:
-    """How often a rank has come to this store to be invited."""
+    """How many times any rank has asked this store for an invitation."""
     return store.add(_ARRIVALS, 0)
 
 

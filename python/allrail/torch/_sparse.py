@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from allrail import Group, MismatchError, Pending
-from allrail.torch._buffers import assign, capsule, readable, refuse_device
-from allrail.torch._work import Step
+from allrail.torch._buffers import assign, capsule, device_error, readable
+from allrail.torch._work import Fixup
 
 
-def all_reduce(group: Group, tensor: Tensor, steps: list[Step]) -> list[Pending]:
+def all_reduce(group: Group, tensor: Tensor, fixups: list[Fixup]) -> list[Pending]:
     """Waits for the ranks' numbers of entries, and queues the rest."""
     if not tensor.is_cpu:
-        raise refuse_device(tensor)
+        raise device_error(tensor)
     own = tensor.detach().coalesce()
     dimensions = own.sparse_dim()
     entry = own.shape[own.sparse_dim() :]
@@ -34,7 +34,7 @@ def all_reduce(group: Group, tensor: Tensor, steps: list[Step]) -> list[Pending]
         )
         assign(tensor, total.coalesce())
 
-    steps.append(add_up)
+    fixups.append(add_up)
     return [
         gather(own.indices().t(), indices, dimensions),
         gather(own.values(), values, math.prod(entry)),

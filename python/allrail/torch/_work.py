@@ -14,26 +14,27 @@ from torch.futures import Future
 import allrail
 from allrail import Pending, _native
 from allrail.torch._callbacks import CallbackOrder
-from allrail.torch._lanes import Lanes
+from allrail.torch._watchers import Watchers
 
-Step = Callable[[], None]
+Fixup = Callable[[], None]
+"""Runs after a call has ended, for example to copy its result into a strided tensor."""
 _SLICE_SECONDS = 0.25
 
 
 class Work(dist.Work):
-    """Queued calls, and the steps that put their results where the caller wants them.
+    """Queued calls, and the fixups that put their results where the caller wants them.
 
-    Whichever thread first sees the calls end takes the steps and completes the future.
+    The first thread to see the calls end runs the fixups and completes the future.
     """
 
-    # Defaults of the class cost a small call nothing.
-    _settled = False
+    # Class attributes as defaults keep `__init__` cheap for small calls.
+    _finished = False
     _watched = False
     _error: Exception | None = None
     _sender: int | None = None
     # As in Gloo, a message's timeout runs only while somebody waits for it, or has its future.
-    patience: float | None = None
-    # A collective's group keeps the calls of its future's callbacks in order.
+    message_timeout: float | None = None
+    # For a collective: orders the calls that its future's callbacks make.
     callbacks: CallbackOrder | None = None
     _promise: Future[object] | None = None
     _future: Future[list[Tensor]] | None = None
@@ -42,44 +43,47 @@ class Work(dist.Work):
         self,
         calls: Sequence[Pending],
         outputs: list[Tensor],
-        steps: Sequence[Step],
-        lanes: Lanes,
-        lane: Hashable | None,
+        fixups: Sequence[Fixup],
+        watchers: Watchers,
+        watcher: Hashable | None,
     ) -> None:
         super().__init__()
         self._calls = calls
         self._outputs = outputs
-        self._steps = steps
-        self._lanes = lanes
-        self._lane = lane
+        self._fixups = fixups
+        self._watchers = watchers
+        self._watcher = watcher
         self._lock = threading.Lock()
 
     @property
-    def is_settled(self) -> bool:
-        return self._settled
+    def is_finished(self) -> bool:
+        return self._finished
 
     def watch(self) -> None:
-        """Sees that it is settled even if nobody waits for it."""
+        """Has a background thread finish this work, even if nobody waits for it."""
         if not self._watched:
             self._watched = True
-            self._lanes.add(self._lane, partial(self._see_through, _interrupts()))
+            self._watchers.add(self._watcher, partial(self._wait_in_background, _interrupts()))
 
-    def _see_through(self, interrupts: int) -> None:
+    def _wait_in_background(self, interrupts: int) -> None:
         # A thread that waits for a future, as DDP's backward pass does, cannot see Ctrl-C itself.
         since = time.monotonic()
         while not all(call.wait_for(_SLICE_SECONDS) for call in self._calls):
             if self._future is None:
                 since = time.monotonic()
             elif _interrupts() > interrupts >= 0:
-                self._lanes.abort("interrupted by KeyboardInterrupt")
+                self._watchers.abort("interrupted by KeyboardInterrupt")
                 break
-            elif self.patience is not None and time.monotonic() - since >= self.patience:
+            elif (
+                self.message_timeout is not None
+                and time.monotonic() - since >= self.message_timeout
+            ):
                 for call in self._calls:
-                    call._time_out(self.patience)
-        self.settle()
+                    call._time_out(self.message_timeout)
+        self.finish()
 
-    def settle(self) -> None:
-        """Waits for the end, and keeps any error for those who ask."""
+    def finish(self) -> None:
+        """Waits for the calls, runs the fixups, and stores any error instead of raising it."""
         error: Exception | None = None
         sender = None
         for call in self._calls:
@@ -88,25 +92,25 @@ class Work(dist.Work):
             except allrail.Error as cause:
                 error = error or cause
         with self._lock:
-            if self._settled:
+            if self._finished:
                 return
             try:
-                for step in () if error else self._steps:
-                    step()
+                for fixup in () if error else self._fixups:
+                    fixup()
             except Exception as cause:
                 error = cause
             self._error = error
             self._sender = sender
             self._calls = ()
-            self._steps = ()
-            self._settled = True
+            self._fixups = ()
+            self._finished = True
             promise = self._promise
         if promise is not None:
-            self._keep(promise)
+            self._complete(promise)
 
     def check(self) -> None:
         """Waits for the end, and raises any error."""
-        self.settle()
+        self.finish()
         if self._error is not None:
             raise self._error
 
@@ -117,12 +121,12 @@ class Work(dist.Work):
             for call in self._calls:
                 if not call.wait_for(max(deadline - time.monotonic(), 0)):
                     raise allrail.TimeoutError(f"the wait timed out after {seconds:g}s")
-        elif self.patience is not None:
+        elif self.message_timeout is not None:
             for call in self._calls:
-                if not call.wait_for(self.patience):
-                    call._time_out(self.patience)
-        if not self._settled:
-            self.settle()
+                if not call.wait_for(self.message_timeout):
+                    call._time_out(self.message_timeout)
+        if not self._finished:
+            self.finish()
         if self._error is not None:
             raise self._error
         if self._future is not None:
@@ -130,9 +134,9 @@ class Work(dist.Work):
         return True
 
     def is_completed(self) -> bool:
-        if not self._settled and all(call.done() for call in self._calls):
-            self.settle()
-        return self._settled
+        if not self._finished and all(call.done() for call in self._calls):
+            self.finish()
+        return self._finished
 
     def is_success(self) -> bool:
         return self.exception() is None
@@ -157,26 +161,26 @@ class Work(dist.Work):
             if self._future is not None:
                 return self._future
             promise: Future[object] = Future()
-            # C++ takes the exception of `set_exception` for a value, and DDP then crashes. One
-            # that a callback raises is a real error.
+            # C++ treats an exception from `set_exception` as a value, and DDP then crashes. An
+            # exception that a callback raises is treated as an error.
             future: Future[list[Tensor]] = promise.then(_unwrap)
             if self.callbacks is not None:
                 self.callbacks.follow(future)
             self._promise = promise
             self._future = future
-            settled = self._settled
-        if settled:
-            self._keep(promise)
+            finished = self._finished
+        if finished:
+            self._complete(promise)
         else:
             self.watch()
         return future
 
-    def _keep(self, promise: Future[object]) -> None:
+    def _complete(self, promise: Future[object]) -> None:
         promise.set_result(self._error or self._outputs)
 
 
 def _interrupts() -> int:
-    """How often Ctrl-C has come, or -1 if the program handles that in its own way."""
+    """The number of Ctrl-Cs so far, or -1 if the program has its own SIGINT handler."""
     usual = signal.getsignal(signal.SIGINT) is signal.default_int_handler
     return _native.interrupts() if usual else -1
 

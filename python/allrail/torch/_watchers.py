@@ -1,4 +1,4 @@
-"""Threads that see calls to their end when nobody else may be waiting for them."""
+"""Background threads that wait for calls which the program may never wait for itself."""
 
 import threading
 import time
@@ -9,8 +9,8 @@ _IDLE_SECONDS = 5.0
 _CLOSE_SECONDS = 10.0
 
 
-class Lanes:
-    """Runs the tasks of each lane in order, on a thread that lasts while the lane is in use."""
+class Watchers:
+    """Each watcher runs its tasks in order, on a thread that ends when it has been idle."""
 
     def __init__(self, abort: Callable[[str], None]) -> None:
         self.abort = abort
@@ -19,25 +19,25 @@ class Lanes:
         self._threads: set[threading.Thread] = set()
         self._closed = False
 
-    def add(self, lane: Hashable | None, task: Callable[[], None]) -> None:
-        """With no lane, the task has a thread to itself."""
+    def add(self, watcher: Hashable | None, task: Callable[[], None]) -> None:
+        """Queues `task` for the watcher with this key. With None, it gets a thread of its own."""
         with self._changed:
             # A future's callback may wait for a call that it makes, as PowerSGD's hook does.
-            if lane is None or threading.current_thread() in self._threads:
-                lane = object()
+            if watcher is None or threading.current_thread() in self._threads:
+                watcher = object()
                 idle = 0.0
             else:
                 idle = _IDLE_SECONDS
-            if lane not in self._tasks:
-                thread = threading.Thread(None, self._run, "allrail", (lane, idle), daemon=True)
+            if watcher not in self._tasks:
+                thread = threading.Thread(None, self._run, "allrail", (watcher, idle), daemon=True)
                 thread.start()
                 self._threads.add(thread)
-                self._tasks[lane] = deque()
-            self._tasks[lane].append(task)
+                self._tasks[watcher] = deque()
+            self._tasks[watcher].append(task)
             self._changed.notify_all()
 
     def close(self) -> None:
-        """Waits for the threads, since one that is in PyTorch when Python ends would crash it."""
+        """Joins the threads. A thread that is inside PyTorch when Python exits would crash it."""
         with self._changed:
             self._closed = True
             self._changed.notify_all()
@@ -47,17 +47,17 @@ class Lanes:
         for thread in threads:
             thread.join(max(deadline - time.monotonic(), 0))
 
-    def _run(self, lane: Hashable, idle: float) -> None:
-        while task := self._next(lane, idle):
+    def _run(self, watcher: Hashable, idle: float) -> None:
+        while task := self._next(watcher, idle):
             task()
-            del task  # It would keep its tensors alive while the lane is idle.
+            del task  # It would keep its tensors alive while the watcher is idle.
 
-    def _next(self, lane: Hashable, idle: float) -> Callable[[], None] | None:
+    def _next(self, watcher: Hashable, idle: float) -> Callable[[], None] | None:
         with self._changed:
-            tasks = self._tasks[lane]
+            tasks = self._tasks[watcher]
             self._changed.wait_for(lambda: tasks or self._closed, idle)
             if tasks:
                 return tasks.popleft()
-            del self._tasks[lane]
+            del self._tasks[watcher]
             self._threads.remove(threading.current_thread())
             return None

@@ -1,7 +1,7 @@
-"""Keeps a group's queued collectives in order where a tensor goes through a copy.
+"""Keeps a group's queued collectives in order when a tensor goes through a copy.
 
-allrail runs them in order, but an input is copied when its call is made, and an output is copied
-back some time after its call has ended.
+allrail runs the collectives in order. But an input is copied when its call is made, and an output
+is copied back some time after its call has ended. So a call may have to wait for an earlier one.
 """
 
 import threading
@@ -21,29 +21,29 @@ from allrail.torch._work import Work
 class _Write(NamedTuple):
     """A queued collective, and the addresses of its outputs."""
 
-    places: list[range]
+    ranges: list[range]
     calls: Sequence[Pending]
-    # Its handle, if that has outputs to copy back. Its lane keeps it alive until it has.
+    # The handle, if it has outputs to copy back. Its watcher keeps it alive until that is done.
     copying: weakref.ref[Work] | None
 
     def work(self) -> Work | None:
         work = None if self.copying is None else self.copying()
-        return None if work is None or work.is_settled else work
+        return None if work is None or work.is_finished else work
 
     def has_ended(self) -> bool:
         return self.work() is None and all(call.done() for call in self.calls)
 
 
-class Order:
+class CopyOrder:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._writes: deque[_Write] = deque()
-        # Those of them that copy back, so that plain calls need not look at the others.
+        # The writes that copy back. A call on plain tensors can conflict only with these.
         self._copies: deque[_Write] = deque()
 
     def add(self, outputs: list[Tensor], calls: Sequence[Pending], copying: Work | None) -> None:
-        places = [_place(tensor) for tensor in outputs]
-        write = _Write(places, calls, None if copying is None else weakref.ref(copying))
+        ranges = [_address_range(tensor) for tensor in outputs]
+        write = _Write(ranges, calls, None if copying is None else weakref.ref(copying))
         with self._lock:
             self._writes.append(write)
             if copying is not None:
@@ -60,12 +60,12 @@ class Order:
         tensors = list(_tensors(arguments))
         is_direct = not copies and all(map(is_plain, tensors))
         writes = self._unfinished(self._copies if is_direct else self._writes)
-        places = [_place(tensor) for tensor in tensors] if writes else []
+        ranges = [_address_range(tensor) for tensor in tensors] if writes else []
         for write in writes:
-            if not any(_overlap(one, other) for one in write.places for other in places):
+            if not any(_overlap(one, other) for one in write.ranges for other in ranges):
                 continue
             if work := write.work():
-                work.settle()
+                work.finish()
             for call in write.calls:
                 while not call.wait_for(1):
                     pass
@@ -88,8 +88,8 @@ def _tensors(arguments: Iterable[object]) -> Iterator[Tensor]:
             yield from _tensors(argument)
 
 
-def _place(tensor: Tensor) -> range:
-    """From its first byte to its last. A sparse tensor has no one place, so it is itself."""
+def _address_range(tensor: Tensor) -> range:
+    """The tensor's address range. A sparse tensor has none, so its identity stands in."""
     if tensor.layout is not torch.strided:
         return range(tensor._cdata, tensor._cdata + 1)
     start = tensor.data_ptr()

@@ -1,8 +1,8 @@
-"""Keeps rank 0's TCP store up between one default group and the next.
+"""Keeps rank 0's TCP store running between one default group and the next.
 
-With `env://` or `tcp://`, rank 0 serves the store, and PyTorch stops it with the group. A quicker
-rank may by then have connected to it for the next group. If the store is still there, the next
-`init_process_group` of rank 0 takes it over.
+With `env://` or `tcp://`, rank 0 serves the store, and PyTorch stops the store with the group. By
+then a quicker rank may have connected to it for the next group. If the store is still running, rank
+0's next `init_process_group` reuses it.
 """
 
 import os
@@ -18,14 +18,14 @@ from allrail.torch import _rendezvous
 _ALL_GROUPS = "default_pg/"
 _DEFAULT_GROUP = "default_pg/0//cpu//"
 _OF_A_BACKEND = re.compile("//(cpu|cuda|xpu)//")
-# A rank that comes later than this after the last has left finds no store, and waits for the next.
+# How long the store is kept after the last rank has left. A later rank waits for the next store.
 _GRACE_SECONDS = 1.0
 
-_kept: set["Handover"] = set()
+_kept: set["StoreKeeper"] = set()
 
 
-class Handover:
-    """Made by rank 0 once all ranks of a default group have come."""
+class StoreKeeper:
+    """Rank 0 creates this once all ranks of a default group have arrived."""
 
     def __init__(self, store: Store) -> None:
         _kept.clear()
@@ -33,7 +33,7 @@ class Handover:
         self._arrivals = _rendezvous.arrivals(store)
 
     def begin(self, wait_for_leavers: Callable[[], None]) -> None:
-        """Keeps the store until the others have left, and after that only if one has come back."""
+        """Keeps the store until the other ranks have left, and longer if one has reconnected."""
         server = _rendezvous.underlying(self._store)
         is_torchruns = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
         if not isinstance(server, TCPStore) or is_torchruns:
