@@ -98,6 +98,7 @@ fn open_in(
     rank: usize,
 ) -> Result<Store> {
     let start = Instant::now();
+    let names = group.order_service().names.clone();
     let fresh = u64::from_le_bytes(allrail_wire::random()?) | 1;
     let exchange = |mut own: StoreOffer| {
         own.objection

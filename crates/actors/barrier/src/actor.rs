@@ -7,7 +7,7 @@ use allrail_grpc::Peers;
 use allrail_proto::barrier_client::BarrierClient;
 use allrail_proto::{Arrival, PendingCall};
 use allrail_telemetry::Caller;
-use allrail_telemetry::context::share;
+use allrail_telemetry::context::join_shared_trace;
 use allrail_types::{Error, GroupId, Member, MemberNames, Result, mix};
 use parking_lot::Mutex;
 use std::collections::BTreeSet;
@@ -220,7 +220,7 @@ impl Handler<Wait> for Barrier {
             otel.status_description = tracing::field::Empty,
         );
         let seed = name.bytes().map(u64::from).fold(mix(group.0, generation), mix);
-        let span = share(span, seed, caller);
+        let span = join_shared_trace(span, seed, caller);
         let _inside = span.clone().entered();
         self.step(context, |state, now| state.wait(barrier_call, (done, span), now));
     }

@@ -1,7 +1,5 @@
 //! Element types.
 
-use half::{bf16, f16};
-use num_complex::Complex;
 use std::fmt;
 
 mod sealed {
@@ -34,13 +32,38 @@ pub enum NumberKind {
     Bool = 6,
 }
 
-macro_rules! dtypes {
+/// The table of element types. It calls the macro `$then` with any further arguments, followed by
+/// the rows. Each row reads: variant = code on the wire, name, kind, Rust type.
+#[macro_export]
+macro_rules! element_types {
+    ($then:ident $($arguments:tt)*) => {
+        $then! { $($arguments)*
+            Bool = 1, "bool", Bool, bool;
+            U8 = 2, "u8", Unsigned, u8;
+            I8 = 3, "i8", Signed, i8;
+            U16 = 4, "u16", Unsigned, u16;
+            I16 = 5, "i16", Signed, i16;
+            U32 = 6, "u32", Unsigned, u32;
+            I32 = 7, "i32", Signed, i32;
+            U64 = 8, "u64", Unsigned, u64;
+            I64 = 9, "i64", Signed, i64;
+            F16 = 10, "f16", Float, $crate::f16;
+            BF16 = 11, "bf16", BFloat, $crate::bf16;
+            F32 = 12, "f32", Float, f32;
+            F64 = 13, "f64", Float, f64;
+            Complex64 = 14, "complex64", Complex, $crate::Complex<f32>;
+            Complex128 = 15, "complex128", Complex, $crate::Complex<f64>;
+        }
+    };
+}
+
+macro_rules! define_dtype {
     ($($variant:ident = $code:literal, $name:literal, $kind:ident, $type:ty;)*) => {
         /// The type of a buffer's elements.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
         #[non_exhaustive]
         pub enum DType {
-            $(#[doc = concat!("`", stringify!($type), "`")] $variant,)*
+            $(#[doc = concat!("`", $name, "`")] $variant,)*
             /// Plain data of this many bytes, which has no built-in arithmetic.
             Opaque(u16),
         }
@@ -105,24 +128,7 @@ macro_rules! dtypes {
     };
 }
 
-// Each row: variant = code on the wire, name, kind, Rust type.
-dtypes! {
-    Bool = 1, "bool", Bool, bool;
-    U8 = 2, "u8", Unsigned, u8;
-    I8 = 3, "i8", Signed, i8;
-    U16 = 4, "u16", Unsigned, u16;
-    I16 = 5, "i16", Signed, i16;
-    U32 = 6, "u32", Unsigned, u32;
-    I32 = 7, "i32", Signed, i32;
-    U64 = 8, "u64", Unsigned, u64;
-    I64 = 9, "i64", Signed, i64;
-    F16 = 10, "f16", Float, f16;
-    BF16 = 11, "bf16", BFloat, bf16;
-    F32 = 12, "f32", Float, f32;
-    F64 = 13, "f64", Float, f64;
-    Complex64 = 14, "complex64", Complex, Complex<f32>;
-    Complex128 = 15, "complex128", Complex, Complex<f64>;
-}
+element_types!(define_dtype);
 
 impl DType {
     /// Whether this is a real or complex float, whose sums round and so depend on their order.

@@ -1,8 +1,8 @@
 //! Agreements between ranks.
 
-use crate::arguments::{Whole, duration};
+use crate::arguments::{Unsigned, duration};
 use crate::error::invalid;
-use crate::fork::Local;
+use crate::fork::ProcessLocal;
 use crate::interrupt::{self, Interruptible};
 use crate::running::Running;
 use pyo3::prelude::*;
@@ -12,7 +12,7 @@ use pyo3::prelude::*;
 pub struct Agreement {
     inner: Running<allrail::Agreement>,
     /// The group to abort on an interrupt. There is none before the ranks have connected.
-    group: Option<Local<allrail::Group>>,
+    group: Option<ProcessLocal<allrail::Group>>,
 }
 
 impl Agreement {
@@ -25,7 +25,7 @@ impl Agreement {
             Some(seconds) => inner.with_timeout(duration(seconds)?),
             None => inner,
         };
-        Ok(Self { inner: Running::new(inner), group: group.cloned().map(Local::new) })
+        Ok(Self { inner: Running::new(inner), group: group.cloned().map(ProcessLocal::new) })
     }
 
     fn make<T: Send + 'static>(
@@ -34,7 +34,7 @@ impl Agreement {
         make: impl FnOnce(allrail::Agreement) -> allrail::Result<T> + Send + 'static,
     ) -> PyResult<T> {
         let inner = self.inner.take()?.ok_or_else(|| invalid("this agreement has been made"))?;
-        let group = self.group.as_ref().map(Local::get).transpose()?;
+        let group = self.group.as_ref().map(ProcessLocal::get).transpose()?;
         interrupt::run(
             py,
             group.map_or(Interruptible::Unknown, Interruptible::Running),
@@ -53,7 +53,7 @@ impl Agreement {
         self.make(py, |inner| inner.require_equal(value))
     }
 
-    fn minimum(&self, py: Python<'_>, capacities: Vec<Whole>) -> PyResult<Vec<u64>> {
+    fn minimum(&self, py: Python<'_>, capacities: Vec<Unsigned>) -> PyResult<Vec<u64>> {
         self.make(py, move |inner| {
             inner.minimum(&Vec::from_iter(capacities.iter().map(|whole| whole.0)))
         })

@@ -8,16 +8,16 @@ use std::time::Duration;
 
 /// A rank, count, tag or id. A value out of range raises `InvalidError`, not `OverflowError`.
 #[derive(Clone, Copy)]
-pub struct Whole(pub u64);
+pub struct Unsigned(pub u64);
 
-impl Whole {
+impl Unsigned {
     /// As a rank or a count.
     pub fn size(self) -> usize {
         self.0.try_into().unwrap_or(usize::MAX)
     }
 }
 
-impl FromPyObject<'_, '_> for Whole {
+impl FromPyObject<'_, '_> for Unsigned {
     type Error = PyErr;
 
     fn extract(object: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
@@ -32,8 +32,8 @@ impl FromPyObject<'_, '_> for Whole {
 }
 
 /// `numbers` as ranks or counts.
-pub fn sizes(numbers: Vec<Whole>) -> Vec<usize> {
-    numbers.into_iter().map(Whole::size).collect()
+pub fn sizes(numbers: Vec<Unsigned>) -> Vec<usize> {
+    numbers.into_iter().map(Unsigned::size).collect()
 }
 
 /// Converts seconds to a timeout. Infinity becomes the longest timeout that allrail allows.

@@ -1,7 +1,7 @@
 //! Checks a call's buffers, and queues it.
 
 use crate::buffer::{BadBuffer, Buffer};
-use crate::error::{invalid, raised};
+use crate::error::{invalid, to_exception};
 use crate::format::{Format, with_element};
 use crate::pending::{Pending, Value, erase};
 use allrail::unstable::{RawCall, Span, queue};
@@ -76,7 +76,7 @@ impl CallArguments<'_> {
             _ => erase(queued, |_| Value::Nothing),
         };
         let owners = [input, output].map(|buffer| Some(buffer?.owner));
-        Ok(Pending::new(py, group, call.map_err(raised)?, owners))
+        Ok(Pending::new(py, group, call.map_err(to_exception)?, owners))
     }
 
     fn refuse(&self, reason: impl std::fmt::Display) -> PyErr {
@@ -156,7 +156,7 @@ pub fn broadcast_array(py: Python<'_>, group: &Group, array: Object<'_, '_>) -> 
     let tensor =
         tensor.map_err(|refusal| refusal.raise(py, format_args!("broadcast-array: the array")))?;
     let value = |tensor: Option<_>| tensor.map_or(Value::Nothing, |t| Value::Tensor(Arc::new(t)));
-    let call = erase(group.queue().broadcast_tensor(tensor), value).map_err(raised)?;
+    let call = erase(group.queue().broadcast_tensor(tensor), value).map_err(to_exception)?;
     Ok(Pending::new(py, group, call, [None, None]))
 }
 

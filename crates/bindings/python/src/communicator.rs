@@ -1,9 +1,9 @@
 //! Joining a job, and leaving it.
 
 use crate::agreement::Agreement;
-use crate::arguments::{Whole, duration};
-use crate::error::{invalid, raised};
-use crate::fork::Local;
+use crate::arguments::{Unsigned, duration};
+use crate::error::{invalid, to_exception};
+use crate::fork::ProcessLocal;
 use crate::group::Group;
 use crate::interrupt::{self, Interruptible};
 use crate::pending;
@@ -16,7 +16,7 @@ use pyo3::prelude::*;
 /// Returns once every rank has been admitted. `settings` maps `ALLRAIL_*` names to values.
 #[pyfunction]
 pub fn admit(py: Python<'_>, settings: Environment) -> PyResult<Admitted> {
-    let settings = from_variables(&settings).map_err(raised)?;
+    let settings = from_variables(&settings).map_err(to_exception)?;
     let admitted =
         interrupt::run(py, Interruptible::Unknown, || allrail::Communicator::admit(settings))?;
     Ok(Admitted { rank: admitted.rank(), size: admitted.size(), inner: Running::new(admitted) })
@@ -27,10 +27,10 @@ pub fn admit(py: Python<'_>, settings: Environment) -> PyResult<Admitted> {
 pub fn connect_node(
     py: Python<'_>,
     settings: Environment,
-    nodes: Whole,
-    ids: Vec<Whole>,
+    nodes: Unsigned,
+    ids: Vec<Unsigned>,
 ) -> PyResult<Vec<Communicator>> {
-    let settings = from_variables(&settings).map_err(raised)?;
+    let settings = from_variables(&settings).map_err(to_exception)?;
     let ids: Vec<_> = ids.into_iter().map(|id| id.0).collect();
     let connect = move || allrail::Communicator::connect_node(settings, nodes.size(), &ids);
     Ok(interrupt::run(py, Interruptible::Unknown, connect)?
@@ -73,19 +73,19 @@ pub struct Communicator {
     #[pyo3(get)]
     rank: usize,
     /// Outlives `inner`, so that a close can be aborted.
-    world: Local<allrail::Group>,
+    world: ProcessLocal<allrail::Group>,
     inner: Running<allrail::Communicator>,
 }
 
 impl Communicator {
     fn new(inner: allrail::Communicator) -> Self {
-        let world = Local::new(allrail::Group::clone(&inner));
+        let world = ProcessLocal::new(allrail::Group::clone(&inner));
         Self { rank: inner.rank(), world, inner: Running::new(inner) }
     }
 
     fn with<T>(&self, action: impl FnOnce(&allrail::Communicator) -> Result<T>) -> PyResult<T> {
         let outcome = self.inner.lock()?.as_ref().ok_or_else(Error::closed).and_then(action);
-        outcome.map_err(raised)
+        outcome.map_err(to_exception)
     }
 }
 
@@ -108,7 +108,7 @@ impl Communicator {
         self.with(|inner| inner.set_timeout(timeout))
     }
 
-    fn rank_of(&self, id: Whole) -> PyResult<usize> {
+    fn rank_of(&self, id: Unsigned) -> PyResult<usize> {
         self.with(|inner| inner.rank_of(id.0))
     }
 
@@ -124,7 +124,7 @@ impl Communicator {
         let Some(inner) = self.inner.take()? else { return Ok(()) };
         let outcome =
             interrupt::run(py, Interruptible::Running(self.world.get()?), || inner.close());
-        pending::sweep_all(py);
+        pending::release_orphans(py);
         outcome
     }
 }

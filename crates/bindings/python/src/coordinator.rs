@@ -1,14 +1,14 @@
 //! A standalone coordinator inside a Python process.
 
 use crate::arguments::duration;
-use crate::error::{invalid, raised};
+use crate::error::{invalid, to_exception};
 use crate::interrupt::{self, Interruptible};
 use crate::running::Running;
 use allrail::{Error, Settings};
 use allrail_actor::ActorThread;
 use allrail_coordinator::Options;
 use allrail_grpc::Access;
-use allrail_settings::{Config, Place};
+use allrail_settings::{Config, PartialAddress};
 use allrail_wire::Token;
 use pyo3::prelude::*;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -18,23 +18,26 @@ fn config() -> allrail::Result<Config> {
 }
 
 /// The addresses for gRPC in `ALLRAIL_LISTEN` and in `ALLRAIL_ADVERTISE`.
-fn control_places() -> allrail::Result<[Place; 2]> {
-    let cabling = config()?.cabling()?;
-    let given = |place: Place| Place { ip: place.ip.filter(|ip| !ip.is_unspecified()), ..place };
-    Ok([cabling.listen.control(), cabling.advertise.control()].map(given))
+fn control_addresses() -> allrail::Result<[PartialAddress; 2]> {
+    let rail_settings = config()?.rail_settings()?;
+    let given = |address: PartialAddress| PartialAddress {
+        ip: address.ip.filter(|ip| !ip.is_unspecified()),
+        ..address
+    };
+    Ok([rail_settings.listen.control(), rail_settings.advertise.control()].map(given))
 }
 
 /// The IP address for gRPC in `ALLRAIL_ADVERTISE`, or else in `ALLRAIL_LISTEN`, if either has one.
 #[pyfunction]
 pub fn control_address() -> PyResult<Option<String>> {
-    let [listen, advertise] = control_places().map_err(raised)?;
+    let [listen, advertise] = control_addresses().map_err(to_exception)?;
     Ok(advertise.ip.or(listen.ip).map(|ip| ip.to_string()))
 }
 
 /// Whether `ALLRAIL_TORCH_STANDALONE` tells the PyTorch backend to use an existing coordinator.
 #[pyfunction]
 pub fn torch_standalone() -> PyResult<bool> {
-    Ok(config().map_err(raised)?.torch_standalone)
+    Ok(config().map_err(to_exception)?.torch_standalone)
 }
 
 /// A standalone coordinator in this process, which other hosts reach at `ip`.
@@ -54,7 +57,7 @@ impl Coordinator {
     #[new]
     fn new(py: Python<'_>, ip: &str, token: &str) -> PyResult<Self> {
         let ip: IpAddr = ip.parse().map_err(|_| invalid(format!("{ip:?} is not an IP address")))?;
-        let [listen, advertise] = control_places().map_err(raised)?;
+        let [listen, advertise] = control_addresses().map_err(to_exception)?;
         // Listen on all addresses, so that a rank can switch to another of them.
         let bound = listen.ip.unwrap_or(match ip {
             _ if ip.is_loopback() => ip,
@@ -63,7 +66,8 @@ impl Coordinator {
         });
         // An advertised port must be predictable, so it is the one after gRPC's and the rails'
         // ports.
-        let after_rails = |place: Place| place.port.and_then(|port| port.checked_add(2));
+        let after_rails =
+            |address: PartialAddress| address.port.and_then(|port| port.checked_add(2));
         let is_published = advertise.ip.is_some() || advertise.port.is_some();
         let bound =
             SocketAddr::new(bound, after_rails(listen).filter(|_| is_published).unwrap_or(0));

@@ -1,10 +1,10 @@
 //! A member of an elastic job. The package drives its loop, so that the state is shared from the
 //! program's own thread.
 
-use crate::arguments::Whole;
+use crate::arguments::Unsigned;
 use crate::buffer::Buffer;
-use crate::error::{invalid, raised};
-use crate::fork::Local;
+use crate::error::{invalid, to_exception};
+use crate::fork::ProcessLocal;
 use crate::format::with_element;
 use crate::group::Group;
 use crate::interrupt::{self, Interruptible};
@@ -20,9 +20,9 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 /// Takes a seat. `settings` has text by `ALLRAIL_*` variable.
 #[pyfunction]
 pub fn join(py: Python<'_>, settings: Environment) -> PyResult<Elastic> {
-    let settings = from_variables(&settings).map_err(raised)?;
+    let settings = from_variables(&settings).map_err(to_exception)?;
     let inner = interrupt::run(py, Interruptible::Unknown, || allrail::Elastic::join(settings))?;
-    let retire = Local::new(unstable::retirement(&inner));
+    let retire = ProcessLocal::new(unstable::retirement(&inner));
     let name = inner.name().into();
     let has_finished = AtomicBool::new(false);
     Ok(Elastic { name, has_finished, retire, inner: Running::new(inner) })
@@ -35,7 +35,7 @@ pub struct Elastic {
     name: String,
     /// It stays readable after closing.
     has_finished: AtomicBool,
-    retire: Local<Box<dyn Fn() + Send + Sync>>,
+    retire: ProcessLocal<Box<dyn Fn() + Send + Sync>>,
     inner: Running<allrail::Elastic>,
 }
 
@@ -46,18 +46,18 @@ impl Elastic {
         py: Python<'_>,
         work: impl FnOnce(&mut allrail::Elastic) -> Result<T> + Send + 'static,
     ) -> PyResult<T> {
-        let mut inner = self.inner.take()?.ok_or_else(|| raised(Error::closed()))?;
+        let mut inner = self.inner.take()?.ok_or_else(|| to_exception(Error::closed()))?;
         let (outcome, inner) =
             interrupt::run(py, Interruptible::Unknown, move || Ok((work(&mut inner), inner)))?;
         self.has_finished.store(inner.has_finished(), Relaxed);
         *self.inner.lock()? = Some(inner);
-        outcome.map_err(raised)
+        outcome.map_err(to_exception)
     }
 }
 
 #[pymethods]
 impl Elastic {
-    fn stop_after(&self, steps: Whole) -> PyResult<()> {
+    fn stop_after(&self, steps: Unsigned) -> PyResult<()> {
         self.inner.lock()?.iter_mut().for_each(|inner| inner.stop_after(steps.0));
         Ok(())
     }
@@ -72,7 +72,9 @@ impl Elastic {
                 step.names(),
             )
                 .into_py_any(py),
-            Turn::Handover(handover) => Handover(Local::new(Arc::new(handover))).into_py_any(py),
+            Turn::Handover(handover) => {
+                Handover(ProcessLocal::new(Arc::new(handover))).into_py_any(py)
+            }
             Turn::End => Ok(py.None()),
         }
     }
@@ -98,14 +100,14 @@ impl Elastic {
     fn close(&self, py: Python<'_>) -> PyResult<()> {
         let Some(inner) = self.inner.take()? else { return Ok(()) };
         let outcome = interrupt::run(py, Interruptible::Unknown, || inner.close());
-        crate::pending::sweep_all(py);
+        crate::pending::release_orphans(py);
         outcome
     }
 }
 
 /// One member that has the job's state, and some that are to get it.
 #[pyclass(frozen, module = "allrail._native")]
-pub struct Handover(Local<Arc<allrail::Handover>>);
+pub struct Handover(ProcessLocal<Arc<allrail::Handover>>);
 
 impl Handover {
     fn run<T: Send + 'static>(
@@ -126,7 +128,7 @@ impl Handover {
         let owner = buffer.owner;
         self.run(py, move |handover| Ok((handover.share::<T>(&name, view.as_mut()), owner)))?
             .0
-            .map_err(raised)
+            .map_err(to_exception)
     }
 }
 

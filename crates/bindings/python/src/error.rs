@@ -4,7 +4,7 @@ use allrail::{Error, ErrorKind};
 use pyo3::prelude::*;
 
 /// The exception for `error`.
-pub fn raised(error: Error) -> PyErr {
+pub fn to_exception(error: Error) -> PyErr {
     let class = match error.kind() {
         ErrorKind::Invalid => "InvalidError",
         ErrorKind::Refused => "RefusedError",
@@ -29,5 +29,5 @@ pub fn raised(error: Error) -> PyErr {
 
 /// An `InvalidError`.
 pub fn invalid(message: impl Into<String>) -> PyErr {
-    raised(Error::invalid(message))
+    to_exception(Error::invalid(message))
 }

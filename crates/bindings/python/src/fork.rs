@@ -3,7 +3,7 @@
 //! The child has none of allrail's threads, may have inherited locked mutexes, and shares the
 //! parent's shared-memory rings. So it must neither use nor drop those objects.
 
-use crate::error::raised;
+use crate::error::to_exception;
 use allrail::{Error, ErrorKind};
 use pyo3::PyResult;
 use std::mem::ManuallyDrop;
@@ -23,12 +23,12 @@ pub fn watch() {
 }
 
 /// A value that only the process that made it can reach. A child leaks it.
-pub struct Local<T> {
+pub struct ProcessLocal<T> {
     value: ManuallyDrop<T>,
     depth: u32,
 }
 
-impl<T> Local<T> {
+impl<T> ProcessLocal<T> {
     /// Ties `value` to this process.
     pub fn new(value: T) -> Self {
         Self { value: ManuallyDrop::new(value), depth: DEPTH.load(Relaxed) }
@@ -42,11 +42,11 @@ impl<T> Local<T> {
     /// The value, or a `ClosedError` in a child.
     pub fn get(&self) -> PyResult<&T> {
         let message = "the communicator belongs to the process that this one was forked from";
-        self.own().ok_or_else(|| raised(Error::new(ErrorKind::Closed, message)))
+        self.own().ok_or_else(|| to_exception(Error::new(ErrorKind::Closed, message)))
     }
 }
 
-impl<T> Drop for Local<T> {
+impl<T> Drop for ProcessLocal<T> {
     fn drop(&mut self) {
         if self.own().is_some() {
             // SAFETY: nothing uses the value after this.

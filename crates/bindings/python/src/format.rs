@@ -1,6 +1,6 @@
 //! The types of elements, as the buffer protocol and DLPack state them.
 
-use allrail::DType;
+use allrail_types::{DType, NumberKind};
 use std::fmt;
 
 /// The type of a buffer's elements.
@@ -12,40 +12,12 @@ pub enum Format {
     Plain(usize),
 }
 
-const INT: u8 = 0;
-const UINT: u8 = 1;
-const FLOAT: u8 = 2;
-const BFLOAT: u8 = 4;
-const COMPLEX: u8 = 5;
-const BOOL: u8 = 6;
-
-/// Each type, its DLPack code and its name in NumPy and PyTorch.
-const NUMBERS: [(DType, u8, &str); 15] = [
-    (DType::Bool, BOOL, "bool"),
-    (DType::U8, UINT, "uint8"),
-    (DType::I8, INT, "int8"),
-    (DType::U16, UINT, "uint16"),
-    (DType::I16, INT, "int16"),
-    (DType::U32, UINT, "uint32"),
-    (DType::I32, INT, "int32"),
-    (DType::U64, UINT, "uint64"),
-    (DType::I64, INT, "int64"),
-    (DType::F16, FLOAT, "float16"),
-    (DType::BF16, BFLOAT, "bfloat16"),
-    (DType::F32, FLOAT, "float32"),
-    (DType::F64, FLOAT, "float64"),
-    (DType::Complex64, COMPLEX, "complex64"),
-    (DType::Complex128, COMPLEX, "complex128"),
-];
-
 /// Evaluates `$body` with `$T` as the element type of a [`Format`].
 macro_rules! with_element {
     ($format:expr, $T:ident => $body:expr) => {
-        with_element!($format, $T => $body; Bool bool, U8 u8, I8 i8, U16 u16, I16 i16, U32 u32,
-            I32 i32, U64 u64, I64 i64, F16 allrail::f16, BF16 allrail::bf16, F32 f32, F64 f64,
-            Complex64 allrail::Complex<f32>, Complex128 allrail::Complex<f64>)
+        allrail_types::element_types!(with_element $format, $T => $body;)
     };
-    ($format:expr, $T:ident => $body:expr; $($variant:ident $type:ty),*) => {
+    ($format:expr, $T:ident => $body:expr; $($variant:ident = $code:literal, $name:literal, $kind:ident, $type:ty;)*) => {
         match $format {
             $($crate::format::Format::Number(allrail::DType::$variant) => {
                 type $T = $type;
@@ -63,8 +35,10 @@ pub(crate) use with_element;
 impl Format {
     /// The type with DLPack's `code`, of `size` bytes.
     pub fn of_code(code: u8, size: usize) -> Self {
-        let number = NUMBERS.iter().find(|number| number.1 == code && number.0.size() == size);
-        number.map_or(Self::Plain(size), |number| Self::Number(number.0))
+        let numbers = DType::ALL.iter().copied().map(Self::Number);
+        let mut found =
+            numbers.filter(|number| number.code() == Some(code) && number.size() == size);
+        found.next().unwrap_or(Self::Plain(size))
     }
 
     /// The type of `size` bytes that `text` describes in the syntax of `struct`.
@@ -81,20 +55,20 @@ impl Format {
         if foreign && size > 1 {
             return Err("is not in this machine's byte order".into());
         }
-        let code = match letters {
-            b"?" => BOOL,
-            b"b" | b"h" | b"i" | b"l" | b"q" | b"n" => INT,
-            b"B" | b"H" | b"I" | b"L" | b"Q" | b"N" => UINT,
-            b"e" | b"f" | b"d" => FLOAT,
-            b"Zf" | b"Zd" | b"F" | b"D" => COMPLEX,
+        let kind = match letters {
+            b"?" => NumberKind::Bool,
+            b"b" | b"h" | b"i" | b"l" | b"q" | b"n" => NumberKind::Signed,
+            b"B" | b"H" | b"I" | b"L" | b"Q" | b"N" => NumberKind::Unsigned,
+            b"e" | b"f" | b"d" => NumberKind::Float,
+            b"Zf" | b"Zd" | b"F" | b"D" => NumberKind::Complex,
             _ => return Ok(Self::Plain(size)),
         };
-        Ok(Self::of_code(code, size))
+        Ok(Self::of_code(kind as u8, size))
     }
 
     /// DLPack's code for it, if it is a number.
     pub fn code(self) -> Option<u8> {
-        self.number().map(|number| number.1)
+        self.dtype().kind().map(|kind| kind as u8)
     }
 
     /// The type as which it travels.
@@ -117,17 +91,20 @@ impl Format {
     pub fn alignment(self) -> usize {
         with_element!(self, T => align_of::<T>())
     }
-
-    fn number(self) -> Option<&'static (DType, u8, &'static str)> {
-        NUMBERS.iter().find(|number| self == Self::Number(number.0))
-    }
 }
 
+/// A number is shown by its name in NumPy and PyTorch.
 impl fmt::Display for Format {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.number() {
-            Some(number) => f.write_str(number.2),
-            None => write!(f, "{}-byte plain data", self.size()),
-        }
+        let prefix = match self.dtype().kind() {
+            None => return write!(f, "{}-byte plain data", self.size()),
+            Some(NumberKind::Bool) => return f.write_str("bool"),
+            Some(NumberKind::Signed) => "int",
+            Some(NumberKind::Unsigned) => "uint",
+            Some(NumberKind::Float) => "float",
+            Some(NumberKind::BFloat) => "bfloat",
+            Some(NumberKind::Complex) => "complex",
+        };
+        write!(f, "{prefix}{}", 8 * self.size())
     }
 }

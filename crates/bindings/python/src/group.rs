@@ -1,11 +1,11 @@
 //! A handle to a group.
 
 use crate::agreement::Agreement;
-use crate::arguments::{self, Whole, duration, sizes};
+use crate::arguments::{self, Unsigned, duration, sizes};
 use crate::calls::{self, CallArguments};
 use crate::diagnostics::in_callers_span;
-use crate::error::{invalid, raised};
-use crate::fork::Local;
+use crate::error::{invalid, to_exception};
+use crate::fork::ProcessLocal;
 use crate::pending::{Pending, Value, erase};
 use allrail::Op;
 use pyo3::prelude::*;
@@ -18,13 +18,13 @@ pub struct Group {
     rank: usize,
     #[pyo3(get)]
     size: usize,
-    inner: Local<allrail::Group>,
+    inner: ProcessLocal<allrail::Group>,
 }
 
 impl Group {
     /// Wraps `inner`.
     pub fn new(inner: allrail::Group) -> Self {
-        Self { rank: inner.rank(), size: inner.size(), inner: Local::new(inner) }
+        Self { rank: inner.rank(), size: inner.size(), inner: ProcessLocal::new(inner) }
     }
 }
 
@@ -35,7 +35,7 @@ impl Group {
         Ok(self.inner.get()?.world_ranks())
     }
 
-    fn allocate(&self, py: Python<'_>, bytes: Whole) -> PyResult<crate::memory::Memory> {
+    fn allocate(&self, py: Python<'_>, bytes: Unsigned) -> PyResult<crate::memory::Memory> {
         crate::memory::Memory::new(py, self.inner.get()?, bytes.size())
     }
 
@@ -55,7 +55,7 @@ impl Group {
 
     #[pyo3(signature = (
         operation, input=None, output=None, op="sum", peer=None, counts=None, receives=None,
-        tag=Whole(0)
+        tag=Unsigned(0)
     ))]
     #[expect(clippy::too_many_arguments, reason = "one entry serves every operation")]
     fn start(
@@ -65,17 +65,17 @@ impl Group {
         input: Option<&Bound<'_, PyAny>>,
         output: Option<&Bound<'_, PyAny>>,
         op: &str,
-        peer: Option<Whole>,
-        counts: Option<Vec<Whole>>,
-        receives: Option<Vec<Whole>>,
-        tag: Whole,
+        peer: Option<Unsigned>,
+        counts: Option<Vec<Unsigned>>,
+        receives: Option<Vec<Unsigned>>,
+        tag: Unsigned,
     ) -> PyResult<Pending> {
         // `parse_name` allocates, so it is kept for unusual spellings and mistakes.
         let exact = Op::ALL.iter().copied().find(|known| known.name() == op);
         let op = exact.map_or_else(|| allrail_types::parse_name(op, Op::ALL), Ok).map_err(
             |expected| invalid(format!("{operation}: the reduction is {op:?}: {expected}")),
         )?;
-        let peer = peer.map(Whole::size);
+        let peer = peer.map(Unsigned::size);
         let counts = counts.map(sizes);
         let receives = receives.map(sizes);
         let request = CallArguments { name: operation, op, peer, counts, receives, tag: tag.0 };
@@ -97,7 +97,7 @@ impl Group {
         let call = erase(in_callers_span(py, group, || group.queue().named_barrier(name)), |()| {
             Value::Nothing
         })
-        .map_err(raised)?;
+        .map_err(to_exception)?;
         Ok(Pending::new(py, group, call, [None, None]))
     }
 
@@ -106,8 +106,8 @@ impl Group {
         Agreement::new(group.agree(name), seconds, Some(group))
     }
 
-    fn subgroup(&self, ranks: Vec<Whole>) -> PyResult<Self> {
-        self.inner.get()?.subgroup(&sizes(ranks)).map(Self::new).map_err(raised)
+    fn subgroup(&self, ranks: Vec<Unsigned>) -> PyResult<Self> {
+        self.inner.get()?.subgroup(&sizes(ranks)).map(Self::new).map_err(to_exception)
     }
 
     fn with_algorithm(&self, algorithm: &str, within: Option<&str>) -> PyResult<Self> {
@@ -119,15 +119,15 @@ impl Group {
         }))
     }
 
-    fn with_shape(&self, shape: Vec<Whole>) -> PyResult<Self> {
+    fn with_shape(&self, shape: Vec<Unsigned>) -> PyResult<Self> {
         Ok(Self::new(self.inner.get()?.with_shape(&sizes(shape))))
     }
 
     fn with_timeout(&self, seconds: f64) -> PyResult<Self> {
-        self.inner.get()?.with_timeout(duration(seconds)?).map(Self::new).map_err(raised)
+        self.inner.get()?.with_timeout(duration(seconds)?).map(Self::new).map_err(to_exception)
     }
 
     fn with_rail(&self, name: &str) -> PyResult<Self> {
-        self.inner.get()?.with_rail(name).map(Self::new).map_err(raised)
+        self.inner.get()?.with_rail(name).map(Self::new).map_err(to_exception)
     }
 }

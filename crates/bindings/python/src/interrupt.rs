@@ -1,6 +1,6 @@
 //! Waits that release the GIL, and end when a signal handler raises.
 
-use crate::error::raised;
+use crate::error::to_exception;
 use allrail::{Error, ErrorKind, Result};
 use pyo3::prelude::*;
 use std::cell::{OnceCell, RefCell};
@@ -29,9 +29,9 @@ pub fn watch() {
         match CAUGHT.with_borrow(|caught| caught.as_ref().map(Option::is_some)) {
             None => Ok(()),
             Some(true) => Err(Error::new(ErrorKind::Aborted, "it was interrupted")),
-            Some(false) => {
-                Python::attach(|py| py.check_signals().map_err(|raised| catch(py, raised)))
-            }
+            Some(false) => Python::attach(|py| {
+                py.check_signals().map_err(|to_exception| catch(py, to_exception))
+            }),
         }
     });
 }
@@ -45,7 +45,9 @@ pub fn run_here<T: Send>(
 ) -> PyResult<T> {
     let outer = CAUGHT.replace(Some(None));
     let outcome = py.detach(work);
-    let Some(exception) = CAUGHT.replace(outer).flatten() else { return outcome.map_err(raised) };
+    let Some(exception) = CAUGHT.replace(outer).flatten() else {
+        return outcome.map_err(to_exception);
+    };
     abort(py, group, &exception);
     Err(exception)
 }
@@ -81,14 +83,17 @@ pub fn run<T: Send + 'static>(
         REASON.with(|reason| _ = reason.set(watched));
         let _ = done.send(work());
     })
-    .map_err(raised)?;
+    .map_err(to_exception)?;
     let exception = loop {
         let outcome = &mut outcome;
         match py.detach(move || outcome.recv_timeout(SIGNAL_INTERVAL)) {
-            Ok(outcome) => return outcome.map_err(raised),
+            Ok(outcome) => return outcome.map_err(to_exception),
             Err(RecvTimeoutError::Timeout) => {}
             Err(RecvTimeoutError::Disconnected) => {
-                return Err(raised(Error::new(ErrorKind::System, "a thread of allrail panicked")));
+                return Err(to_exception(Error::new(
+                    ErrorKind::System,
+                    "a thread of allrail panicked",
+                )));
             }
         }
         if let Err(exception) = py.check_signals() {

@@ -1,7 +1,7 @@
 //! Memory from allrail's allocator, which backs NumPy arrays and PyTorch tensors.
 
-use crate::error::raised;
-use crate::fork::Local;
+use crate::error::to_exception;
+use crate::fork::ProcessLocal;
 use pyo3::ffi;
 use pyo3::prelude::*;
 use std::ffi::c_int;
@@ -11,16 +11,16 @@ use std::ffi::c_int;
 pub struct Memory {
     address: usize,
     len: usize,
-    _buffer: Local<allrail::Buffer<u8>>,
+    _buffer: ProcessLocal<allrail::Buffer<u8>>,
 }
 
 impl Memory {
     pub fn new(py: Python<'_>, group: &allrail::Group, len: usize) -> PyResult<Self> {
-        let mut buffer = py.detach(|| group.allocate::<u8>(len)).map_err(raised)?;
+        let mut buffer = py.detach(|| group.allocate::<u8>(len)).map_err(to_exception)?;
         Ok(Self {
             address: buffer.as_mut_ptr().expose_provenance(),
             len,
-            _buffer: Local::new(buffer),
+            _buffer: ProcessLocal::new(buffer),
         })
     }
 }

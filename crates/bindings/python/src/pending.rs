@@ -5,8 +5,8 @@
 use crate::arguments::duration;
 use crate::array::Array;
 use crate::buffer::Owner;
-use crate::error::raised;
-use crate::fork::Local;
+use crate::error::to_exception;
+use crate::fork::ProcessLocal;
 use crate::interrupt::{self, SIGNAL_INTERVAL};
 use allrail::{Failed, Result, Tensor};
 use pyo3::IntoPyObjectExt;
@@ -81,7 +81,7 @@ struct Resources {
 
 /// The resources of running calls whose handles were dropped. The mutex is locked only under the
 /// GIL, so Python's `fork` never finds it locked.
-static ORPHANS: Mutex<VecDeque<Local<Resources>>> = Mutex::new(VecDeque::new());
+static ORPHANS: Mutex<VecDeque<ProcessLocal<Resources>>> = Mutex::new(VecDeque::new());
 
 /// Do not drop [`Resources`] under the guard, since that runs Python code.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -100,7 +100,7 @@ fn release_orphan() -> bool {
 }
 
 /// Releases every orphan whose call has ended.
-pub fn sweep_all(_: Python<'_>) {
+pub fn release_orphans(_: Python<'_>) {
     let count = lock(&ORPHANS).len();
     (0..count).for_each(|_| _ = release_orphan());
 }
@@ -108,8 +108,8 @@ pub fn sweep_all(_: Python<'_>) {
 /// A queued call.
 #[pyclass(frozen, weakref, module = "allrail._native")]
 pub struct Pending {
-    call: Local<Arc<dyn Call>>,
-    resources: Mutex<Option<Local<Resources>>>,
+    call: ProcessLocal<Arc<dyn Call>>,
+    resources: Mutex<Option<ProcessLocal<Resources>>>,
 }
 
 impl Pending {
@@ -122,7 +122,10 @@ impl Pending {
     ) -> Self {
         while release_orphan() {}
         let resources = Resources { call: call.clone(), group: group.clone(), _owners: owners };
-        Self { call: Local::new(call), resources: Mutex::new(Some(Local::new(resources))) }
+        Self {
+            call: ProcessLocal::new(call),
+            resources: Mutex::new(Some(ProcessLocal::new(resources))),
+        }
     }
 
     fn outcome(&self) -> PyResult<Option<&Result<Value>>> {
@@ -187,7 +190,7 @@ impl Pending {
                 break outcome.clone();
             }
         };
-        match outcome.map_err(raised)? {
+        match outcome.map_err(to_exception)? {
             Value::Nothing => Ok(py.None()),
             Value::Sender(rank) => rank.into_py_any(py),
             Value::Tensor(tensor) => Array(tensor).into_py_any(py),

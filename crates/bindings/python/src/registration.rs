@@ -1,8 +1,8 @@
 //! Keeps a Python object's memory registered for RDMA.
 
 use crate::buffer::{Buffer, Owner};
-use crate::error::{invalid, raised};
-use crate::fork::Local;
+use crate::error::{invalid, to_exception};
+use crate::fork::ProcessLocal;
 use pyo3::prelude::*;
 use std::sync::Mutex;
 
@@ -21,7 +21,7 @@ impl AsMut<[u8]> for Memory {
 
 /// A registered buffer. The tuple's order ends the registration before the owner is released.
 #[pyclass(frozen, module = "allrail._native")]
-pub struct Registration(Mutex<Option<(Local<Registered>, Owner)>>);
+pub struct Registration(Mutex<Option<(ProcessLocal<Registered>, Owner)>>);
 
 type Registered = allrail::Buffer<u8, Memory>;
 
@@ -42,9 +42,10 @@ impl Registration {
             return Ok(Self(Mutex::new(None)));
         }
         let memory = Memory(buffer.start, buffer.len);
-        let registered =
-            py.detach(|| world.register(memory).map_err(|failed| failed.error)).map_err(raised)?;
-        Ok(Self(Mutex::new(Some((Local::new(registered), buffer.owner)))))
+        let registered = py
+            .detach(|| world.register(memory).map_err(|failed| failed.error))
+            .map_err(to_exception)?;
+        Ok(Self(Mutex::new(Some((ProcessLocal::new(registered), buffer.owner)))))
     }
 }
 

@@ -1,17 +1,17 @@
 //! Holds an object that has threads of its own until Python closes it.
 
-use crate::fork::Local;
+use crate::fork::ProcessLocal;
 use crate::interrupt;
 use pyo3::prelude::*;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 /// An object with threads, such as a communicator. One caller takes it out to use or close it.
-pub struct Running<T: Send + 'static>(Local<Mutex<Option<T>>>);
+pub struct Running<T: Send + 'static>(ProcessLocal<Mutex<Option<T>>>);
 
 impl<T: Send + 'static> Running<T> {
     /// Holds `value`.
     pub fn new(value: T) -> Self {
-        Self(Local::new(Mutex::new(Some(value))))
+        Self(ProcessLocal::new(Mutex::new(Some(value))))
     }
 
     /// The value, if nobody has taken it yet.

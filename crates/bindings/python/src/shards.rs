@@ -1,7 +1,7 @@
 //! Moves a store's shards to and from Python's buffers and callbacks.
 
 use crate::buffer::{Buffer, Owner, View};
-use crate::error::{invalid, raised};
+use crate::error::{invalid, to_exception};
 use crate::interrupt;
 use allrail::{Error, ErrorKind, Key};
 use pyo3::IntoPyObjectExt;
@@ -106,7 +106,7 @@ impl Shard {
 }
 
 fn unreadable(cause: io::Error) -> PyErr {
-    raised(Error::new(ErrorKind::Storage, format!("the shard cannot be read: {cause}")))
+    to_exception(Error::new(ErrorKind::Storage, format!("the shard cannot be read: {cause}")))
 }
 
 /// A name, or a tuple of tokens.
@@ -162,8 +162,11 @@ impl allrail::Shards for Callbacks {
     fn failed(&mut self, key: &Key, error: &Error) {
         self.1 = None;
         let _ = call_back(|py| {
-            let told =
-                self.0.call_method1(py, "failed", (key_object(py, key)?, raised(error.clone())));
+            let told = self.0.call_method1(
+                py,
+                "failed",
+                (key_object(py, key)?, to_exception(error.clone())),
+            );
             told.map(drop).or_else(|exception| match exception.is_instance_of::<PyException>(py) {
                 true => {
                     exception.write_unraisable(py, None);

@@ -1,8 +1,8 @@
 //! A shard store. Its calls run on the calling thread, so that the program's callbacks do too.
 
-use crate::arguments::Whole;
-use crate::error::{invalid, raised};
-use crate::fork::Local;
+use crate::arguments::Unsigned;
+use crate::error::{invalid, to_exception};
+use crate::fork::ProcessLocal;
 use crate::interrupt;
 use crate::running::Running;
 use crate::shards::{Callbacks, Shard, ShardBuffers, call_back, key_object};
@@ -19,7 +19,7 @@ pub struct Offer(PathBuf, Budget, String, String, Option<String>);
 #[derive(FromPyObject)]
 enum Budget {
     Text(String),
-    Bytes(Whole),
+    Bytes(Unsigned),
 }
 
 /// The calls of `allrail.Store`, which makes them one at a time.
@@ -27,7 +27,7 @@ enum Budget {
 pub struct Store {
     #[pyo3(get)]
     capacity: u64,
-    group: Local<allrail::Group>,
+    group: ProcessLocal<allrail::Group>,
     inner: Running<allrail::Store>,
 }
 
@@ -57,7 +57,7 @@ impl Store {
         let inner = interrupt::run_here(py, group, || open(group, &offer))?;
         Ok(Self {
             capacity: inner.capacity(),
-            group: Local::new(group.clone()),
+            group: ProcessLocal::new(group.clone()),
             inner: Running::new(inner),
         })
     }
@@ -65,7 +65,7 @@ impl Store {
     fn take(&self) -> PyResult<allrail::Store> {
         self.inner
             .take()?
-            .ok_or_else(|| raised(Error::new(ErrorKind::Closed, "the store is closed")))
+            .ok_or_else(|| to_exception(Error::new(ErrorKind::Closed, "the store is closed")))
     }
 
     /// Converts the arguments. If that fails, the other ranks are told, so that they do not wait.
@@ -146,7 +146,7 @@ impl Store {
         shorter: &Bound<'_, PyAny>,
         length: &Bound<'_, PyAny>,
     ) -> PyResult<bool> {
-        let read = || Ok((self::key(key)?, self::key(shorter)?, length.extract::<Whole>()?));
+        let read = || Ok((self::key(key)?, self::key(shorter)?, length.extract::<Unsigned>()?));
         let (key, shorter, length) = self.check(py, read)?;
         self.with(py, |inner| inner.truncate(key, shorter, length.0))
     }

@@ -82,7 +82,7 @@ fn trace(request: &http::Request<()>) -> Span {
     let known =
         request.uri().path().strip_prefix("/allrail.v1.").filter(|method| method.len() < 32);
     parent.zip(known).map_or_else(Span::none, |(parent, method)| {
-        context::adopt(
+        context::with_remote_parent(
             tracing::info_span!("allrail.grpc", otel.kind = "server", rpc.method = method),
             parent,
         )

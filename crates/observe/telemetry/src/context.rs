@@ -38,7 +38,7 @@ impl std::fmt::Debug for SeededIds {
 
 /// Puts `span` in the trace that every rank derives from `seed`, and links it to `caller`. The span
 /// must be new and have no parent.
-pub fn share(span: Span, seed: u64, caller: Caller) -> Span {
+pub fn join_shared_trace(span: Span, seed: u64, caller: Caller) -> Span {
     caller.span_context().into_iter().for_each(|caller| span.add_link(caller));
     SEED.set(Some(seed));
     // The first request for a span's context generates its ids.
@@ -51,7 +51,7 @@ pub fn share(span: Span, seed: u64, caller: Caller) -> Span {
 ///
 /// A `tracing` parent would not do. It is released through the subscriber of the thread that drops
 /// the child, which may be the program's subscriber.
-pub fn below(span: Span, parent: &Span) -> Span {
+pub fn with_parent(span: Span, parent: &Span) -> Span {
     let _ = span.set_parent(parent.context());
     span
 }
@@ -64,7 +64,7 @@ pub fn traceparent() -> Option<String> {
 }
 
 /// Sets the parent of the new `span` from a [`TRACEPARENT`] value.
-pub fn adopt(span: Span, traceparent: &str) -> Span {
+pub fn with_remote_parent(span: Span, traceparent: &str) -> Span {
     let headers = HashMap::from([(TRACEPARENT.to_owned(), traceparent.to_owned())]);
     let _ = span.set_parent(TraceContextPropagator::new().extract(&headers));
     span

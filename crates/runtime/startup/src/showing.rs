@@ -24,7 +24,7 @@ impl Startup {
         let rank = self.config.rank;
         let caller = self.node.actors.plane.recorder().caller();
         let span = || info_span!(parent: None, "allrail.startup", allrail.rank = rank as i64);
-        self.span(|| context::share(span(), STARTUP_SEED, caller))
+        self.span(|| context::join_shared_trace(span(), STARTUP_SEED, caller))
     }
 
     /// The same for the phases in which an elastic job's epoch forms.
@@ -43,7 +43,9 @@ impl Startup {
                 otel.status_description = tracing::field::Empty,
             )
         };
-        self.span(|| context::share(span(), STARTUP_SEED + u64::from(epoch.number), caller))
+        self.span(|| {
+            context::join_shared_trace(span(), STARTUP_SEED + u64::from(epoch.number), caller)
+        })
     }
 
     /// Ends the span of the phase before, and begins one.
@@ -57,7 +59,7 @@ impl Startup {
         let rank = self.config.rank as i64;
         let span =
             || info_span!(parent: None, "allrail.phase", otel.name = name, allrail.rank = rank);
-        self.phase = context::below(self.span(span), &self.whole);
+        self.phase = context::with_parent(self.span(span), &self.whole);
     }
 
     pub(super) fn show_job(&self) {

@@ -7,7 +7,7 @@ use allrail_barrier::BarrierState;
 use allrail_engine::{Engine, Event, LinkEvent};
 use allrail_membership::{Action, MembershipConfig, MembershipState};
 use allrail_proto::{Application, Contact};
-use allrail_types::{Error, MemberNames, Timeout};
+use allrail_types::{MemberNames, Timeout};
 use std::collections::VecDeque;
 use std::time::Duration;
 

@@ -4,7 +4,7 @@ mod collector;
 
 use crate::config::Protocol::{self, Grpc, Http};
 use crate::{Caller, Exporter, Part, Record, Recorder};
-use allrail_types::{Algorithm, Call, DType, Error, ErrorKind, GroupId, Op, Operation, Rank};
+use allrail_types::{Algorithm, Call, DType, ErrorKind, GroupId, MemberNames, Op, Operation, Rank};
 use collector::Collector;
 use opentelemetry::trace::{SpanContext, TraceContextExt, TraceFlags, TraceState};
 use opentelemetry_proto::tonic::common::v1::{KeyValue, any_value::Value};
@@ -91,7 +91,7 @@ async fn dropping_inside_a_runtime_sends_the_record_with_its_fields() {
         let (collector, address) = Collector::start(protocol);
         let recorder = Arc::default();
         let exporter = export(&recorder, protocol, &address, 3);
-        let error = Error::lost(2, "its connection was reset");
+        let error = MemberNames::RANKS.lost(2, "its connection was reset");
         exporter.set_job(1, &["shm", "tcp:a", "tcp:b"].map(String::from));
         exporter.set_failure(&error);
         recorder.push(Record { failure: Some(ErrorKind::RankLost), ..record(7) });
