@@ -137,7 +137,7 @@ fn a_job_that_has_failed_is_explained_from_its_records_with_no_path() {
 
     let record = folder.join(&job).join("rank-0.json");
     for (contents, reason) in
-        [("{\"version\": 3}", "it has version 3"), ("{\"version\": 1, ", "line 1 column")]
+        [("{\"version\": 99}", "it has version 99"), ("{\"version\": 1, ", "line 1 column")]
     {
         std::fs::write(&record, contents).unwrap();
         let error = status(&["status", record.to_str().unwrap()]).2;

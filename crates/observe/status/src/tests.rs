@@ -173,3 +173,11 @@ fn records_of_version_2_open() {
         "{text}"
     );
 }
+
+#[test]
+fn records_of_version_3_open_with_the_names_of_elastic_members() {
+    let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/version-3");
+    let text = Flight::read(&[folder.into()]).unwrap().unwrap().says().0;
+    assert!(text.starts_with("worker-0 has waited"), "{text}");
+    assert!(text.ends_with("worker-1 on host-a left no record"), "{text}");
+}

@@ -47,30 +47,32 @@ impl Exporter {
     /// Starts to export if `OTEL_EXPORTER_OTLP_ENDPOINT` or `OTEL_EXPORTER_OTLP_TRACES_ENDPOINT`
     /// is set and `OTEL_SDK_DISABLED` is not true. It does not wait for the collector.
     ///
-    /// Telemetry never stops a job, so each problem goes to `warn`.
+    /// Telemetry never stops a job, so each problem goes to `warn`. The warnings call this rank `name`.
     pub fn from_env(
         rank: Rank,
+        name: &str,
         world_size: u32,
         recorder: Arc<Recorder>,
         warn: impl Fn(String),
     ) -> Option<Self> {
         let mut ignored = Vec::new();
-        let config = Config::read(&|name| std::env::var_os(name), &mut ignored);
-        ignored.iter().for_each(|problem| warn(format!("rank {rank} ignores {problem}")));
-        let start = |config| Self::start(config, rank, world_size, recorder);
+        let config = Config::read(&|variable| std::env::var_os(variable), &mut ignored);
+        ignored.iter().for_each(|problem| warn(format!("{name} ignores {problem}")));
+        let start = |config| Self::start(config, rank, name, world_size, recorder);
         let exporter = config.transpose()?.and_then(start);
-        exporter.map_err(|problem| warn(format!("rank {rank} exports no spans: {problem}"))).ok()
+        exporter.map_err(|problem| warn(format!("{name} exports no spans: {problem}"))).ok()
     }
 
     pub(crate) fn start(
         config: Config,
         rank: Rank,
+        name: &str,
         world_size: u32,
         recorder: Arc<Recorder>,
     ) -> Result<Self> {
         let resource = resource(&config, rank, world_size);
         let origin = Mutex::new(Origin { rank, skipped: 1.0 - config.ratio, ..Origin::default() });
-        let shared = Arc::new(Shared { recorder, origin, overflowed: AtomicU64::new(0) });
+        let shared = Arc::new(Shared { name: name.into(), recorder, origin, overflowed: AtomicU64::new(0) });
         let (queue, traced) = mpsc::sync_channel(TRACED_QUEUE);
         let (open, still_open) = watch::channel(());
         let (report, reports) = mpsc::channel();

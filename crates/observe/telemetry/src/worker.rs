@@ -29,6 +29,8 @@ pub(crate) const CLOSE_LIMIT: Duration = Duration::from_millis(1800);
 
 /// The state that the exporter's handle shares with its thread.
 pub(crate) struct Shared {
+    /// What warnings call this rank.
+    pub name: String,
     pub recorder: Arc<Recorder>,
     pub origin: Mutex<Origin>,
     /// Spans from `tracing` that found their queue full.
@@ -165,7 +167,7 @@ impl Worker {
     }
 
     fn warn(&self, text: &str) {
-        let line = format!("allrail: rank {}: {text}\n", self.shared.origin.lock().rank);
+        let line = format!("allrail: {}: {text}\n", self.shared.name);
         // One write keeps the line whole, and unlike `eprintln!` it survives a closed stderr.
         let _ = std::io::stderr().write_all(line.as_bytes());
     }

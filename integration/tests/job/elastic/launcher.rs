@@ -69,6 +69,16 @@ fn it_restarts_ranks_within_its_budget_and_its_coordinator_without_one() {
 }
 
 #[test]
+fn every_line_about_a_killed_member_calls_it_by_its_name() {
+    let flags = ["run", "-n3", "--min-size=2", "--restarts=0", EXAMPLE, "1000000000"];
+    let launcher = Process::start(&mut allrail(&flags));
+    while !launcher.logged("epoch").contains("has 3 members") {}
+    kill_child(&launcher, "ALLRAIL_NAME=worker-1");
+    let line = launcher.logged("has 2 members from step");
+    assert!(line.contains("since worker-1 is lost") && !line.contains("rank"), "{line}");
+}
+
+#[test]
 fn it_succeeds_when_the_job_finishes_and_refuses_sizes_that_do_not_fit() {
     let (status, lines, log) =
         Process::start(&mut allrail(&["run", "-n", "3", "--min-size", "3", EXAMPLE, "4"])).finish();

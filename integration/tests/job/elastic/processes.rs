@@ -25,7 +25,8 @@ fn survivors_keep_their_links_and_wait_below_the_minimum() {
     elastic_job.finish(&mut a);
     elastic_job.await_size([&b, &c], 2);
     assert!(!shared.is_empty() && rings(&b) == shared, "{shared:?} {:?}", rings(&b));
-    assert!(elastic_job.coordinator.logged("is lost").ends_with(" is a)"));
+    let line = elastic_job.coordinator.logged("is lost");
+    assert!(line.contains(": a is lost: ") && !line.contains("rank"), "{line}");
 
     c.signal(Signal::KILL);
     elastic_job.finish(&mut c);

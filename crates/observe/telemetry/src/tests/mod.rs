@@ -55,7 +55,7 @@ fn export(recorder: &Arc<Recorder>, protocol: Protocol, address: &str, rank: Ran
 fn start(variables: &[(&str, &str)], rank: Rank, recorder: &Arc<Recorder>) -> Exporter {
     let variables = [variables, &[("OTEL_EXPORTER_OTLP_INSECURE", "true")]].concat();
     let config = crate::config::Config::read(&lookup(&variables), &mut Vec::new());
-    Exporter::start(config.unwrap().unwrap(), rank, 4, recorder.clone()).unwrap()
+    Exporter::start(config.unwrap().unwrap(), rank, "this rank", 4, recorder.clone()).unwrap()
 }
 
 fn attribute(attributes: &[KeyValue], key: &str) -> Option<String> {
