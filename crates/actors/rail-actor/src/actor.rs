@@ -16,7 +16,7 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::sync::oneshot;
 
-/// How long a rail that has just had traffic keeps looking for more before it sleeps.
+/// How long a rail that has just had traffic keeps polling before it sleeps.
 const LINGER: Duration = Duration::from_micros(50);
 
 /// The rail's outbox has frames to post.
@@ -24,12 +24,12 @@ const LINGER: Duration = Duration::from_micros(50);
 #[rtype(result = "()")]
 pub struct Transfers;
 
-/// The driver or the links have changed, so the actor is to look again at what it watches.
+/// The driver or the links have changed, so the actor must check again what to wait for.
 #[derive(Message)]
 #[rtype(result = "()")]
 pub struct Watch;
 
-/// Makes one attempt to open a link, which ends when its sender stops waiting for it.
+/// Makes one attempt to open a link. The attempt ends when the receiver of `outcome` is dropped.
 #[derive(Message)]
 #[rtype(result = "()")]
 pub struct Dial {
@@ -37,7 +37,7 @@ pub struct Dial {
     pub endpoint: String,
     pub label: Label,
     pub outcome: oneshot::Sender<Result<Link, DialError>>,
-    /// The sender's.
+    /// The span of the message's sender.
     pub span: tracing::Span,
 }
 
@@ -46,9 +46,9 @@ pub struct RailActor {
     plane: Arc<DataPlane>,
     index: usize,
     credentials: Arc<Credentials>,
-    /// The rail's readiness, which tokio knows of only while the actors drive.
+    /// The rail's readiness descriptor, which is registered with tokio only while the actors drive.
     watch: Option<AsyncFd<OwnedFd>>,
-    /// The same descriptor while tokio does not. It is kept, since there may be none to be had later.
+    /// That descriptor while it is not registered. It stays open, since descriptors may run out.
     unwatched: Option<OwnedFd>,
     moved_at: Instant,
     _panic_guard: PanicGuard,
@@ -81,7 +81,7 @@ impl RailActor {
         self.plane.tell(PlaneEvent::Fault(error));
     }
 
-    /// Moves what can move. Returns whether to come straight back.
+    /// Sends and receives once. Returns whether to poll again at once.
     fn turn(&mut self, waker: &mut task::Context<'_>) -> io::Result<bool> {
         if self.plane.callers_drive() {
             self.unwatched = self.watch.take().map(AsyncFd::into_inner).or(self.unwatched.take());
@@ -103,7 +103,7 @@ impl RailActor {
             Some(watch) => watch,
             None => {
                 let readiness = self.unwatched.take().ok_or(io::ErrorKind::NotFound)?;
-                // SAFETY: an `OwnedFd` stays open, and the same, until the watch drops it.
+                // SAFETY: an `OwnedFd` keeps the same descriptor open until the `AsyncFd` drops it.
                 self.watch.insert(unsafe {
                     AsyncFd::register_with_interest(readiness, Interest::READABLE)
                 }?)
@@ -113,7 +113,7 @@ impl RailActor {
     }
 }
 
-/// Polled after every message, and whenever the rail is ready.
+/// The future that drives the rail. It is polled after every message, and whenever the rail is ready.
 struct Pump;
 
 impl ActorFuture<RailActor> for Pump {
@@ -196,7 +196,7 @@ impl Handler<Dial> for RailActor {
 impl Handler<Watch> for RailActor {
     type Result = ();
 
-    // The pump runs after every message.
+    // Nothing to do here, since `PollRail` is polled after every message.
     fn handle(&mut self, _: Watch, _: &mut Context<Self>) {}
 }
 

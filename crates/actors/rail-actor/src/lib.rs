@@ -1,4 +1,4 @@
-//! The actor that owns one rail, and the way to dial a peer through it.
+//! The actor that owns one rail, and the methods that dial a peer through it.
 #![allow(unsafe_code)]
 
 mod actor;
@@ -15,16 +15,16 @@ use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::oneshot;
 
-/// The rails' actors, and who they can dial.
+/// The rails' actors, and the peers that they can dial.
 pub struct RailActors {
     /// The other members.
     pub peers: Arc<Peers>,
-    /// By rail.
+    /// The actors, by rail.
     pub rails: Vec<Addr<RailActor>>,
 }
 
 impl RailActors {
-    /// Makes one attempt to open a link, for at most the stretched `limit`.
+    /// Makes one attempt to open a link. It may take `limit`, stretched for the job's round trip.
     pub async fn dial(
         &self,
         rail: usize,
@@ -43,7 +43,7 @@ impl RailActors {
         }
     }
 
-    /// Whether the right member answers behind `endpoint`, or else why not. No link is kept.
+    /// Checks that `member` answers at `endpoint`. No link is kept.
     pub async fn probe(
         &self,
         rail: usize,

@@ -1,4 +1,4 @@
-//! Tells the user of each rail that is lost or back.
+//! Tells the user of each rail that is lost or recovered.
 
 use crate::scheduler::{Announcement, Scheduler};
 use actix::prelude::*;
@@ -6,13 +6,14 @@ use allrail_engine::{ChannelId, LinkInfo, LinkState};
 use std::time::{Duration, Instant};
 use tracing::{Span, info_span};
 
-/// A peer that leaves or dies closes its links too. So each line is held for this long, and for up to the
-/// second while that peer has no link left and the news may yet come.
+/// How long each line is held back. A peer that leaves or dies closes its links too, and that is no
+/// loss of a rail.
 const HOLD: Duration = Duration::from_millis(150);
+/// The same while the peer has no working link, so that the news of its departure may still come.
 const LONGEST_HOLD: Duration = Duration::from_secs(5);
 
 impl Scheduler {
-    /// Says that a link's rail is lost, unless that is known. Returns the span of the failover.
+    /// Announces that a link's rail is lost, unless that is known. Returns the span of the failover.
     pub(crate) fn lose_rail(
         &mut self,
         channel: ChannelId,
@@ -41,7 +42,7 @@ impl Scheduler {
         )
     }
 
-    /// Says that a link's rail is back, if it was said to be lost.
+    /// Announces that a link's rail is back, if it was announced as lost.
     pub(crate) fn welcome(
         &mut self,
         channel: ChannelId,
@@ -69,7 +70,7 @@ impl Scheduler {
         }
     }
 
-    /// Lines go out in their order. Those about a peer that has gone are dropped.
+    /// Logs the lines that are due, in order. Drops those about a peer that has gone.
     fn announce(&mut self, context: &mut Context<Self>) {
         while let Some(Announcement { channel, may_have_left, since, .. }) =
             self.announcements.front()

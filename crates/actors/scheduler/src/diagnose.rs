@@ -14,19 +14,19 @@ use std::time::{Duration, Instant};
 
 const ANSWER_LIMIT: Duration = Duration::from_secs(1);
 const QUESTIONS_AT_ONCE: usize = 64;
-/// A stalled call asks at most this many of the peers that it waits for. If a disagreement stalls
-/// it, some rank is waiting for one that differs, so there is no need for all to ask all.
+/// A stalled call asks at most this many of the peers that it waits for. If a mismatch stalls it, some
+/// rank is waiting directly for one that differs, so not every rank needs to ask every other.
 const STALL_QUESTIONS: usize = 8;
-/// After a difference shows, how long the others get to make the call too, so that the odd ranks
-/// can be told from the rest.
+/// Once a mismatch shows, how long the other ranks get to make the call too, so that the error can name
+/// the minority.
 const GATHER_LIMIT: Duration = Duration::from_secs(1);
 
-/// What each member says. `None` if it did not answer.
+/// Each member's description of the call. `None` if the member did not answer.
 type Answers = BTreeMap<Member, Option<Description>>;
 
 const DROPPED: &str = "dropped the group";
 
-/// What this member passed to a call, if it made it and still knows.
+/// This member's description of a call, if it has made the call and still has a record of it.
 fn passed(
     plane: &DataPlane,
     group: GroupId,
@@ -40,7 +40,7 @@ fn passed(
     }
 }
 
-/// Where this member stands with a call, for its peers.
+/// Answers a peer that asks how far this member has got with a call, and what it passed.
 pub fn describe(plane: &DataPlane, group: GroupId, sequence: u64) -> Description {
     let call_status = plane.engine().call_status(group, sequence);
     let made = Description { made: true, ..Description::default() };
@@ -55,7 +55,7 @@ pub fn describe(plane: &DataPlane, group: GroupId, sequence: u64) -> Description
     }
 }
 
-/// An inquiry into one call.
+/// Finds out why one call is stuck, by asking the other members.
 pub struct Inquiry {
     pub me: Member,
     pub plane: Arc<DataPlane>,
@@ -65,14 +65,14 @@ pub struct Inquiry {
 }
 
 impl Inquiry {
-    /// The call has waited a while. Returns an error only if that is because ranks disagree.
+    /// Diagnoses a call that has stalled. Returns an error only if the ranks disagree about the call.
     pub async fn stalled(&self, waiting: &Waiting) -> Option<Error> {
-        // A different few each time, in case it waits for many.
+        // Ask a different few each time, in case the call waits for many peers.
         let skip = waiting.age.as_secs() as usize * STALL_QUESTIONS % waiting.peers.len().max(1);
         let some =
             waiting.peers.iter().cycle().skip(skip).take(STALL_QUESTIONS.min(waiting.peers.len()));
         let answers = self.ask(some.copied().chain([self.me]).collect()).await;
-        // Where a leaver's tally omits the group, only those that wait for the leaver itself can tell.
+        // If a leaver's completed calls omit this group, only the ranks that wait directly for it know.
         if let Some(leaver) = answers.values().flatten().find_map(|answer| answer.leaver) {
             self.plane.deserted(self.group, self.sequence, leaver);
             return None;
@@ -81,11 +81,12 @@ impl Inquiry {
         Some(self.mismatch(&self.gather(self.members()).await).unwrap_or(first))
     }
 
-    /// A frame from `peer` did not fit the call, or `peer` has left without sending one.
+    /// The error for a frame from `peer` that did not match the call, or for `peer` leaving without
+    /// one.
     #[tracing::instrument(name = "allrail.diagnose", skip_all)]
     pub async fn disagreed(&self, peer: Member) -> Error {
         let mut members = self.members();
-        // A dropped group has no list.
+        // A dropped group has no list of members.
         if members.is_empty() {
             members = vec![self.me, peer];
         }
@@ -107,7 +108,7 @@ impl Inquiry {
         })
     }
 
-    /// The call has run out of time.
+    /// The error for a call that has timed out.
     #[tracing::instrument(name = "allrail.diagnose", skip_all)]
     pub async fn timed_out(&self, waiting: &Waiting, timeout: Duration) -> Error {
         let answers = self.ask(self.members()).await;
@@ -124,7 +125,8 @@ impl Inquiry {
                     Vec::from_iter(self.is_cut_off(&answers).then_some(self.me)),
                     "hears no other host",
                 ),
-                // One that is stopped or cut off may be what the late ones are waiting for.
+                // These come first, since the late ranks may be waiting for one that is stopped or cut
+                // off.
                 (who(None), "did not answer"),
                 (who(Some(false)), "did not make the call"),
                 (waiting.peers.clone(), "did not finish it"),
@@ -141,6 +143,7 @@ impl Inquiry {
         })
     }
 
+    /// Whether no member on another host has answered, and this host has a minority of the members.
     fn is_cut_off(&self, answers: &Answers) -> bool {
         let beside = self.peers.beside(self.me);
         let remote =
@@ -157,6 +160,7 @@ impl Inquiry {
         self.plane.engine().members(self.group).to_vec()
     }
 
+    /// Asks `members`, and for a short while keeps asking those that have not made the call yet.
     async fn gather(&self, members: Vec<Member>) -> Answers {
         let deadline = Instant::now() + self.plane.round_trip.stretch(GATHER_LIMIT);
         let mut answers = self.ask(members).await;
@@ -191,7 +195,8 @@ impl Inquiry {
             .await
     }
 
-    /// A difference that the call will not settle by itself. A vote does, once all have joined it.
+    /// A mismatch that the call will not report by itself. A vote does, unless a rank dropped the
+    /// group.
     fn fatal_mismatch(&self, waiting: &Waiting, answers: &Answers) -> Option<Error> {
         let dropped = answers.values().flatten().any(|answer| answer.fields == [DROPPED]);
         self.mismatch(answers).filter(|_| dropped || !waiting.votes)

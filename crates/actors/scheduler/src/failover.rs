@@ -15,7 +15,8 @@ use tokio::time::Instant;
 use tracing::{Instrument, Span};
 
 impl Scheduler {
-    /// Sees to it that `channel` gets its links, having lost one of generation `lost`.
+    /// Starts or wakes the dialling task of `channel`. `lost` is the generation of a lost link, or
+    /// zero.
     pub(crate) fn keep_linked(
         &mut self,
         channel: ChannelId,
@@ -28,7 +29,7 @@ impl Scheduler {
         if Rc::strong_count(history) > 1 {
             return history.changed.notify_one();
         }
-        // As a future of the actor it would be polled whenever any other keeper is.
+        // A task of its own: a future of the actor would be polled whenever any of its others is.
         let own = history.clone();
         let address = context.address();
         let keep_linked = async move {
@@ -52,7 +53,7 @@ impl Scheduler {
         }
     }
 
-    /// A higher peer has no working link to this member.
+    /// Handles a request to dial, from a higher-numbered peer that has no working link to this member.
     pub(crate) fn on_request(&mut self, request: &LinkRequest, context: &mut Context<Self>) {
         let Some(dialler) = &self.dialler else { return };
         let pinned = request.rail.map(|rail| rail as usize);
@@ -98,7 +99,7 @@ impl Scheduler {
         let (peer, _) = self.plane.engine().ends_of(channel);
         let Some(links) = self.plane.links_of(channel) else { return };
         if info.lossless && in_use {
-            // Nothing was kept for a replay. The peer had answered on it, so it did not give up an attempt.
+            // A lossless link keeps nothing for a replay. It was in use, so this is no abandoned dial.
             return self.report(self.plane.names.seen_lost(peer, cause, me));
         }
         tracing::debug!(peer, ?info, cause, "link down");
@@ -114,8 +115,8 @@ impl Scheduler {
         span.in_scope(|| self.keep_linked(channel, info.generation, context));
     }
 
-    /// A link that is silent stays, unless another does better. So its rail is said to be lost only if the
-    /// silence lasts.
+    /// Handles a silent link. It stays open unless another works, so its rail is announced as lost only
+    /// if the silence lasts.
     pub(crate) fn on_silent(
         &mut self,
         channel: ChannelId,
@@ -139,7 +140,7 @@ impl Scheduler {
         earlier.into_iter().for_each(|check| _ = context.cancel_future(check));
     }
 
-    /// A link has begun to work, or works again.
+    /// Handles a link that has begun to work, or works again.
     pub(crate) fn on_up(
         &mut self,
         channel: ChannelId,
@@ -173,7 +174,7 @@ impl Scheduler {
         });
     }
 
-    /// A link has come that is meant for somebody further on.
+    /// Handles an accepted link that this member must relay onward.
     pub(crate) fn on_relay(&mut self, rail: usize, link: Link) {
         if let Some(dialler) = self.dialler.clone() {
             actix::spawn(async move { dialler.extend(rail, link).await });

@@ -15,7 +15,7 @@ use allrail_types::{ErrorKind, GroupId};
 #[rtype(result = "Description")]
 pub(crate) struct Describe(pub GroupId, pub u64);
 
-/// A higher peer asks this member to dial it.
+/// A higher-numbered peer asks this member to dial it.
 #[derive(Message)]
 #[rtype(result = "()")]
 pub(crate) struct LinkWanted(pub LinkRequest, pub tracing::Span);
@@ -100,7 +100,8 @@ impl Handler<Verdict> for Scheduler {
                 self.epoch = regroup.epoch;
                 self.plane.regroup(regroup);
                 self.forget_closed();
-                // Frames of the ended calls must leave, though their callers drive no more.
+                // The ended calls' frames must still be sent, though their callers have stopped
+                // driving.
                 self.plane.hand_to_actors();
             }
         }

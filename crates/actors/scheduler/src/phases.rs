@@ -18,53 +18,53 @@ use std::time::Duration;
 use tracing::{Instrument, Span};
 
 const PROBES_AT_ONCE: usize = 64;
-/// A busy listener may drop a connection that it has not got to yet.
+/// A busy listener may drop a connection before it has accepted it.
 const PROBE_ATTEMPTS: u32 = 3;
 /// How long start-up waits for a peer's further links once it has one.
 const SETTLE_LIMIT: Duration = Duration::from_secs(1);
-/// How long closing waits for data that is on its way, if calls have no timeout.
+/// How long closing waits for data in flight, if calls have no timeout.
 const LONGEST_DRAIN: Duration = Duration::from_secs(3600);
 
-/// Starts the rail actors, which then take the links that peers open. In a later epoch it only
-/// tells them of the new members. It queues behind that epoch's regroup, so a newcomer's link never
-/// joins the channel of the seat's last member.
+/// Starts the rail actors, which then accept the links that peers open. In a later epoch it only
+/// updates the members' incarnations. It is queued behind that epoch's regroup, so a new member's link
+/// never joins the channel of the seat's previous member.
 #[derive(Message)]
 #[rtype(result = "()")]
 pub struct Listen {
-    /// How many cores there are.
+    /// How many cores the ranks of this host have.
     pub core_supply: CoreSupply,
-    /// For the rails' handshakes.
+    /// The credentials for the rails' handshakes.
     pub credentials: Credentials,
-    /// Where each rail's actor runs. With none, they share the scheduler's thread.
+    /// The thread of each rail's actor. If this is empty, they share the scheduler's thread.
     pub threads: Vec<ArbiterHandle>,
 }
 
-/// Answers for each candidate whether the right peer answers behind it in this time, or else why not.
+/// Checks for each candidate that the right peer answers at its endpoint within this time.
 #[derive(Message)]
 #[rtype(result = "Vec<Result<(), DialError>>")]
 pub struct Probe(pub Vec<Candidate>, pub Duration, pub Span);
 
-/// Sets the ways to the peers, and the timeouts.
+/// Sets the paths to the peers, and the timeouts.
 #[derive(Message)]
 #[rtype(result = "()")]
 pub struct SetPaths(pub Arc<Topology>, pub Timeouts);
 
-/// Opens the links that a group's default schedules need. Answers with how many it has, by rail.
+/// Opens the links that a group's default schedules need. Returns the number of links, by rail.
 #[derive(Message)]
 #[rtype(result = "Result<BTreeMap<String, u32>>")]
 pub struct Connect {
     /// The group.
     pub group: GroupIndex,
-    /// Its epoch, whose end ends the wait.
+    /// The group's epoch. The wait fails if that ends.
     pub epoch: u32,
     /// How long to wait.
     pub timeout: Duration,
-    /// The sender's.
+    /// The span of the message's sender.
     pub span: Span,
 }
 
-/// Refuses new calls, then waits this long for the others to finish and for all that was sent to
-/// be received. A default timeout does not count the time in which data is on its way.
+/// Refuses new calls. Then waits this long for the unfinished ones, and for all sent data to be
+/// acknowledged. A default timeout does not count the time in which data is in flight.
 #[derive(Message)]
 #[rtype(result = "Result<()>")]
 pub struct Drain(pub Timeout);
@@ -193,7 +193,8 @@ impl Handler<Connect> for Scheduler {
                         );
                         return Err(Error::blaming(ErrorKind::Timeout, &[peer], message));
                     }
-                    // Only time that was asked for counts, so a suspended job does not give up on waking.
+                    // Count only the requested pauses, so that a suspended job does not time out on
+                    // resuming.
                     let pause = (waited / 8).clamp(Duration::from_millis(1), WATCH_TICK);
                     tokio::time::sleep(pause).await;
                     waited += pause;
@@ -216,7 +217,7 @@ impl Handler<Drain> for Scheduler {
         let plane = self.plane.clone();
         let me = self.wiring.me;
         Box::pin(async move {
-            // Each look asks the peers for an acknowledgement.
+            // Each iteration asks the peers for an acknowledgement.
             let mut backoff =
                 Backoff::new(Duration::from_millis(1), WATCH_TICK + plane.round_trip.get() / 2);
             let mut activity = plane.activity();
@@ -231,7 +232,7 @@ impl Handler<Drain> for Scheduler {
                 if owing.is_empty() && !busy {
                     return Ok(());
                 }
-                // A peer that acknowledges nothing is given up on by the heartbeat timeout.
+                // The heartbeat timeout deals with a peer that never acknowledges.
                 let has_moved = std::mem::replace(&mut activity, plane.activity()) != activity;
                 if (has_moved || !owing.is_empty())
                     && !limit.is_explicit

@@ -1,4 +1,4 @@
-//! The scheduler actor: it drives the engine while no caller does, and deals with what it reports.
+//! The scheduler's state, and the timer with which it watches calls and links.
 
 use crate::diagnose::Inquiry;
 use actix::prelude::*;
@@ -19,10 +19,10 @@ use std::time::{Duration, Instant};
 const REST_TICK: Duration = Duration::from_millis(4);
 /// After this many ticks with no caller, the actors go back to sleeping on the rails.
 const RESTS_BEFORE_SLEEP: u32 = 25;
-/// How often running calls and busy links are looked at.
+/// How often running calls and busy links are checked.
 pub(crate) const WATCH_TICK: Duration = Duration::from_millis(20);
-/// How long a call waits before it asks its peers whether they agree with it. It asks again less and less
-/// often, since the questions share a slow network with its data.
+/// How long a call waits before it compares its description with its peers'. It asks again less and
+/// less often, since the questions may share a slow network with its data.
 const STALL: Duration = Duration::from_secs(1);
 const LAST_STALL_PAUSE: Duration = Duration::from_secs(30);
 
@@ -41,7 +41,7 @@ pub(crate) struct Announcement {
     pub line: String,
     /// The rail, if it is lost.
     pub lost: Option<usize>,
-    /// Whether the peer's leaving would explain it.
+    /// Whether the cause could be that the peer has left.
     pub may_have_left: bool,
     pub since: Instant,
 }
@@ -52,13 +52,13 @@ pub struct Wiring {
     pub me: Member,
     /// The other members.
     pub peers: Arc<Peers>,
-    /// Hears of faults.
+    /// Receives the reports of faults.
     pub membership: Recipient<Report>,
-    /// Hears of the job's failure before any call does.
+    /// Called when the job fails, before any call does.
     pub on_failure: Box<dyn Fn(&Error) + Send>,
-    /// Hears of each rail that is lost or back, and of warnings, in words. It must not block.
+    /// Called with the text of each warning, and of each lost or recovered rail. It must not block.
     pub on_event: Box<dyn Fn(String) + Send>,
-    /// Pulled when this actor or a rail's goes.
+    /// Fails the communicator if the scheduler or a rail actor is dropped.
     pub panic_guard: PanicGuard,
 }
 
@@ -70,18 +70,19 @@ pub struct Scheduler {
     pub(crate) dialler: Option<Rc<Dialler>>,
     pub(crate) timeouts: Option<Timeouts>,
     pub(crate) credentials: Option<Arc<Credentials>>,
-    /// Zero in a fixed job.
+    /// The present epoch. Zero in a fixed job.
     pub(crate) epoch: u32,
-    /// A channel's keeper holds the other reference for as long as it runs.
+    /// A channel's dialling task holds a second reference to its history for as long as it runs.
     pub(crate) histories: HashMap<ChannelId, Rc<LinkHistory>>,
     /// The announcements that are on hold.
     pub(crate) announcements: VecDeque<Announcement>,
-    /// By channel and path, the timer after which a silent link's rail is said to be lost.
+    /// By channel and path, the timer after which a silent link's rail is announced as lost.
     pub(crate) silences: HashMap<(ChannelId, u16), SpawnHandle>,
     /// Whether any link may be silent.
     pub(crate) watches_links: bool,
-    /// The pending tick. There is none while everything is idle.
+    /// The pending tick and its period. There is none while everything is idle.
     timer: Option<(SpawnHandle, Duration)>,
+    /// How many ticks in a row have found that the callers have stopped driving.
     pub(crate) rests: u32,
     watched_at: Instant,
     /// For each stalled call, the age at which to ask its peers again.
@@ -117,8 +118,8 @@ impl Scheduler {
         &self.rail_actors.rails
     }
 
-    /// Acts on what is new in the engine. A caller that drives sees to it, and the timer does if that
-    /// caller has gone.
+    /// Dispatches the engine's work, unless callers drive. Then a caller does it, or else the next
+    /// tick.
     pub(crate) fn progress(&mut self, context: &mut Context<Self>) {
         if !self.plane.callers_drive() {
             self.dispatch(context);
@@ -128,7 +129,7 @@ impl Scheduler {
     /// Advances the engine, and hands its transfers to the rails' actors.
     pub(crate) fn dispatch(&mut self, context: &mut Context<Self>) {
         if self.plane.dispatch(|rail| self.rails()[rail].do_send(Transfers)) {
-            // Not through the mailbox, which actix empties before it lets other actors run.
+            // Send from a task, since actix empties the mailbox before it lets other actors run.
             let address = context.address();
             actix::spawn(async move { address.do_send(PlaneEvent::Progressed) });
         }
@@ -162,7 +163,7 @@ impl Scheduler {
         }
     }
 
-    /// Looks into calls that have stalled or timed out, and links that may be silent.
+    /// Checks for calls that have stalled or timed out, and for links that are silent.
     fn watch(&mut self, context: &mut Context<Self>) {
         let now = Instant::now();
         // A longer gap means that this process was suspended, probably along with its peers.
@@ -199,7 +200,7 @@ impl Scheduler {
         let Timeouts { link, heartbeat } = self.timeouts?;
         // Longer than the heartbeat timeout, so that a stopped peer is reported as that.
         let no_path = heartbeat.at(self.plane.round_trip.get()) * 5 / 4;
-        // A link may have been too unlucky to measure a queue that the heartbeats have found.
+        // The heartbeats may have measured a queueing delay that a link's own measurements missed.
         let least = if link.is_explicit {
             Duration::ZERO
         } else {
@@ -222,6 +223,7 @@ impl Scheduler {
         self.wiring.membership.do_send(Report::new(error, self.epoch));
     }
 
+    /// Runs `finding` in the background, and reports the error that it returns, if any.
     pub(crate) fn report_from(
         &self,
         finding: impl Future<Output = Option<Error>> + 'static,

@@ -1,4 +1,4 @@
-//! What peers ask of this member's scheduler.
+//! The gRPC service through which peers reach this member's scheduler.
 
 use crate::Scheduler;
 use crate::handlers::{Describe, LinkWanted};
@@ -28,7 +28,7 @@ impl scheduler_server::Scheduler for Service {
 
     async fn describe(&self, request: Request<CallId>) -> Result<Response<Description>, Status> {
         let CallId { group, sequence } = request.into_inner();
-        // Through the actor, so that the thread that sends heartbeats never waits for the engine.
+        // Ask the actor, so that the thread that sends heartbeats never waits for the engine's lock.
         let answer = self.0.send(Describe(GroupId(group), sequence)).await;
         Ok(Response::new(answer.map_err(|_| Status::unavailable("it is closing"))?))
     }

@@ -26,8 +26,9 @@ impl Channels {
         links.find_map(|link| Some((link.id, link.landing_of(header.number).filter(|_| piece)?)))
     }
 
-    /// Holds a replayed frame until the link that [`link_receiving`](Self::rival) found is fenced. The
-    /// sender has stopped using that link, but its rail may still write to the call's buffer.
+    /// Holds a replayed frame until the link that [`link_receiving`](Self::link_receiving) found is
+    /// fenced. The sender has stopped using that link, but its rail may still write to the call's
+    /// buffer.
     pub fn park(
         &mut self,
         (link_receiving, index): (LinkId, usize),

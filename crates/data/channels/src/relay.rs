@@ -128,7 +128,7 @@ impl Relays {
         Some(other)
     }
 
-    /// Does the same as [`part`](Self::part), and removes the leg, which must be fenced.
+    /// Does the same as [`unsplice`](Self::unsplice), and removes the leg, which must be fenced.
     pub fn down(&mut self, id: LinkId) -> Option<LinkId> {
         let other = self.unsplice(id);
         self.legs.remove(LinkIds::key(id));

@@ -16,11 +16,11 @@ pub use allrail_channels::CallId;
 /// The most segments of one call that ever run at once.
 pub(crate) const MAX_LANES: usize = 128;
 
-/// A call up to this size keeps copies for replay, so that it need not wait for
-/// acknowledgements. A larger one saves the copying.
+/// A call up to this size keeps copies for replay, so that it need not wait for acknowledgements. A
+/// larger call is sent zero-copy.
 const COPY_UP_TO_BYTES: usize = 256 << 10;
 
-/// What a call's frames are about.
+/// Which part of a call a frame belongs to: the call's data, or one of the two all-gathers of its vote.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stage {
     Main,
@@ -42,9 +42,9 @@ impl Stage {
 }
 
 pub struct Vote {
-    /// Every rank's part of this stage.
+    /// The output of this stage's all-gather.
     pub descriptions: Vec<u64>,
-    /// This rank's part of the next stage. Empty if there is none.
+    /// What this rank contributes to the next stage. Empty if there is no such stage.
     pub details: Vec<u64>,
     /// The plan and memory of the call itself, which runs after the vote.
     pub main: Option<(Plan, Memory)>,
@@ -54,13 +54,13 @@ pub struct Vote {
 #[derive(Clone, Copy)]
 pub struct MessageState {
     pub message: Message,
-    /// Its channel, once a receive has a message.
+    /// The message's channel. `None` while a receive has no message.
     pub channel: Option<ChannelId>,
     /// The message's number on that channel. Its pieces and its receipt carry this as their digest.
     pub number: u64,
     /// Whether a send waits to hear that its peer holds the message.
     pub awaits_receipt: bool,
-    /// How many of a receive's segments had started when it was last watched.
+    /// How many of a receive's segments had started at the last [`watch`](crate::Engine::watch).
     pub watched_segments: usize,
     /// Whether a receive has warned of a message that is pinned differently.
     pub warned: bool,
@@ -72,30 +72,31 @@ impl MessageState {
     }
 }
 
-/// A call that the engine has taken. These are reused in place, since moving one costs as much as the
-/// rest of a small call.
+/// A submitted call. These are reused in place, since moving one costs as much as the rest of a small
+/// call.
 pub struct RunningCall<T> {
     pub description: Call,
     pub executor: Executor,
     pub timeout: Option<Duration>,
-    /// `None` for the engine's own calls, which take in messages that nobody has asked for yet.
+    /// `None` for the engine's own receives, which move unmatched messages into the inbox.
     pub ticket: Option<T>,
     pub index: GroupIndex,
     pub group: GroupId,
     pub epoch: u32,
     pub sequence: u64,
     pub rank: Rank,
-    /// Whether the plan is what any equal call would get.
+    /// Whether the plan follows from the description alone, so that an equal call can reuse it.
     pub plan_is_plain: bool,
     pub stage: Stage,
-    /// While it votes, this has its own plan and memory.
+    /// Set during a vote. The executor then runs the vote's plan, and this holds the call's own.
     pub vote: Option<Box<Vote>>,
+    /// `None` for a collective.
     pub transit: Option<MessageState>,
-    /// How many frames and landings refer to its memory.
+    /// How many outgoing frames and incoming payloads refer to the call's memory.
     pub loans: u32,
-    /// Set when it is withdrawn. It then only waits for its loans.
+    /// Set when the call is withdrawn. It then only waits for `buffer_refs` to reach zero.
     pub error: Option<Error>,
-    /// How long it has been watched running.
+    /// How long [`watch`](crate::Engine::watch) has seen the call running.
     pub age: Option<Duration>,
     pub timing: Timing,
 }
@@ -108,13 +109,13 @@ impl<T> RunningCall<T> {
         let mut most = (rules.lanes * distance).min(MAX_LANES);
         let is_all_reduce = Pattern::from(self.description.operation) == Pattern::AllReduce;
         if *algorithm == Algorithm::Pairwise && is_all_reduce {
-            // A result that finds the credit spent must be asked for, and the request queues behind
-            // all the inputs, so the link falls idle. A lane holds the credit for an input, for
-            // its result, and for the result before.
+            // Once the credit is spent, a result needs a request to send. That queues behind all the
+            // inputs, so the link falls idle. Each lane therefore keeps credit for three pieces: an
+            // input, its result, and the previous result.
             let affordable =
                 (rules.limits.window_bytes / (3 * cost(layout.block_bytes()))) as usize;
-            // With less credit than that, pieces are asked for from the start, and the extra round
-            // trip needs all the lanes.
+            // With less credit, pieces go by rendezvous from the start, and the extra round trip needs
+            // all the lanes.
             if affordable >= rules.lanes {
                 most = most.min(affordable);
             }
@@ -122,8 +123,8 @@ impl<T> RunningCall<T> {
         ScheduleSpec::lanes(schedule, layout, most)
     }
 
-    /// The digest of frames to (`Input`) or from (`Output`) `peer`. In an uneven all-to-all only
-    /// those two know the size of their block, so it is added.
+    /// The digest of frames to (`Input`) or from (`Output`) `peer`. An uneven all-to-all adds the size
+    /// of the block between the two ranks, since only they know it.
     #[inline]
     pub fn digest(&self, side: Space, peer: Rank) -> u64 {
         if let Some(transit) = &self.transit {
@@ -135,7 +136,7 @@ impl<T> RunningCall<T> {
         self.executor.plan.digest.wrapping_add(bytes.unwrap_or(0) as u64)
     }
 
-    /// The header fields that name message `slot` of `lane`, to or from `peer`.
+    /// The header fields that identify piece `slot` of the segment in `lane`, to or from `peer`.
     #[inline]
     pub fn header(&self, lane: u32, peer: Rank, slot: u16) -> Header {
         let (wait, blame) = self.timing.excuse();

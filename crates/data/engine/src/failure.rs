@@ -1,4 +1,5 @@
-//! Ends calls early: all of them when the job fails, and those that need a member that has left.
+//! Ends calls early: all of them when the job fails, and those that need a *leaver*, which is a member
+//! that has left the job in good order.
 
 use crate::Engine;
 use crate::call::CallId;
@@ -13,7 +14,7 @@ impl<T> Engine<T> {
         self.groups.first_refusal.as_ref().or(self.failure.as_ref())
     }
 
-    /// Fails if no call of any group can be made any more.
+    /// Fails if the job has failed, or this member is closing.
     #[inline]
     pub fn check_open(&self) -> Result<()> {
         match &self.failure {
@@ -28,8 +29,8 @@ impl<T> Engine<T> {
         self.failure.is_some()
     }
 
-    /// Fails every call, now and from now on. Only the first error counts. If that is a lost rank,
-    /// data that has arrived is kept for the calls that it completes.
+    /// Fails every call, present and future. Only the first error counts. If that error is a lost rank,
+    /// data that has already arrived is kept, so calls that need nothing more can still succeed.
     ///
     /// # Safety
     /// Every link must be fenced, and none attached afterwards.
@@ -48,13 +49,14 @@ impl<T> Engine<T> {
         }
     }
 
-    /// A rank may exit as soon as it has sent, and that is no reason to drop what it sent.
+    /// Whether received data outlives the failure. A rank may exit as soon as it has sent its data.
     pub(crate) fn keeps_arrived_data(&self) -> bool {
         let is_loss = |error: &Error| error.kind() == ErrorKind::RankLost;
         self.failure.as_ref().is_some_and(is_loss) && !self.closing && !self.disagreed
     }
 
-    /// Whether the job has failed, but the senders of all that this call receives may have finished.
+    /// Whether this call might succeed though the job has failed, because its senders may have
+    /// finished.
     pub(crate) fn may_have_arrived(&self, request: &Request<'_>) -> bool {
         use Operation as O;
         let group = &self.groups[request.group];
@@ -68,7 +70,7 @@ impl<T> Engine<T> {
             && (!self.rules.strict || matches!(request.details, Details::Message(_)))
     }
 
-    /// Runs the call that was just submitted on the data that has arrived, and fails it if that is not enough.
+    /// Runs a newly submitted call on the data that has arrived, and fails it if that is not enough.
     #[cold]
     pub(crate) fn finish_from_arrived_data(&mut self) {
         while self.advance() {}
@@ -87,26 +89,26 @@ impl<T> Engine<T> {
         self.advance();
     }
 
-    /// Closes every channel, once it has drained and left.
+    /// Closes every channel, after this member has drained them and left the job.
     ///
     /// # Safety
-    /// Every link but those that it only relays must be fenced.
+    /// Every link must be fenced, except those that this member only relays.
     pub unsafe fn retire(&mut self) {
         self.channels.close(None);
     }
 
-    /// Whether it has found a reason to end the job, and has yet to hear the verdict.
+    /// Whether the engine has reported a disagreement or a violation, but the job has not failed yet.
     pub fn awaits_verdict(&self) -> bool {
         self.disagreed && !self.has_failed()
     }
 
-    /// Whether `member` has [`departed`](Self::departed).
+    /// Whether [`on_member_left`](Self::on_member_left) has been called for `member`.
     pub fn has_left(&self, member: Member) -> bool {
         self.groups.leavers.contains_key(&member)
     }
 
-    /// Refuses further calls, cancels the receives that have no message, asks for every outstanding
-    /// acknowledgement, and returns the peers that owe one.
+    /// Refuses further calls, cancels the receives that have no message, and asks for every outstanding
+    /// acknowledgement. Returns the peers that owe one.
     pub fn drain(&mut self) -> Vec<Member> {
         self.closing = true;
         for id in self.open_messages() {
@@ -114,23 +116,23 @@ impl<T> Engine<T> {
                 self.withdraw(id, Error::closed());
             }
         }
-        // Senders otherwise learn from the departure, which may be waiting for them to leave first.
+        // Otherwise the senders learn only when this member leaves, which may be waiting for them.
         if self.is_busy() {
             self.decline_unmatched();
         }
         self.channels.drain()
     }
 
-    /// How many calls this member has completed in each group, for its peers to know when it leaves.
+    /// How many calls this member has completed in each group. Its peers are told this when it leaves.
     pub fn tally(&self) -> Vec<(GroupId, u64)> {
         self.groups.tally()
     }
 
-    /// `member` has left with this [`tally`](Self::tally), and all that it sent has come. The
-    /// calls that it did not make fail, and the others go on.
+    /// Handles the departure of `member`, all of whose frames have arrived. The calls that it has not
+    /// `completed` fail, and the others go on.
     ///
     /// # Safety
-    /// The links to it must be fenced, and none attached afterwards.
+    /// The links to `member` must be fenced, and none attached afterwards.
     pub unsafe fn departed(&mut self, member: Member, tally: CompletedCalls) {
         self.channels.close(Some(member));
         for index in self.groups.indices() {
@@ -139,14 +141,14 @@ impl<T> Engine<T> {
             }
         }
         self.groups.leavers.insert(member, tally);
-        // Twice, since a send may be about to announce its last piece.
+        // Twice, since a send may be about to make the request to send its last piece.
         for _ in 0..2 {
             self.open_messages().into_iter().for_each(|id| self.end_if_deserted(id));
             self.advance();
         }
     }
 
-    /// A peer has found that this call needs `leaver`, and has given it up.
+    /// Fails a group's calls from `sequence` on, because a peer has found that they need `leaver`.
     pub fn deserted(&mut self, group: GroupId, sequence: u64, leaver: Member) {
         if let Some(index) = self.groups.index_of(group) {
             self.end_group(index, sequence, leaver);
@@ -169,7 +171,8 @@ impl<T> Engine<T> {
         self.discard_early(id, |sequence| sequence.wrapping_sub(first as u32) as i32 >= 0);
     }
 
-    /// Ends the collectives that wait for a leaver, since all that it sent has come.
+    /// Ends the collectives that wait for a leaver. They cannot finish, since all its frames have
+    /// arrived.
     pub(crate) fn end_waits_for_leavers(&mut self) {
         if self.groups.leavers.is_empty() || self.disagreed {
             return;
@@ -183,7 +186,7 @@ impl<T> Engine<T> {
                 continue;
             };
             if completed_in(&self.groups.leavers[&leaver], group.id).is_some() {
-                // Had it not completed this call, the call would have been refused. So it made another.
+                // The call was not refused, so the leaver completed it, but with another description.
                 self.disagree(call.group, call.sequence, leaver);
             } else {
                 self.end_group(index, call.sequence, leaver);
@@ -191,7 +194,7 @@ impl<T> Engine<T> {
         }
     }
 
-    /// Gives back the credit of early frames whose calls will never be made.
+    /// Drops the early frames of calls that will never be made, and frees their credit.
     pub(crate) fn discard_early(&mut self, group: GroupId, dead: impl Fn(u32) -> bool) {
         let all = PieceId::of_calls(group.0, 0..=u32::MAX);
         for (piece, early) in self.stash.extract_if(all, |_, early| dead(early.header.sequence)) {
@@ -199,7 +202,7 @@ impl<T> Engine<T> {
         }
     }
 
-    /// Stops a call that is in no queue. It finishes once its loans are back.
+    /// Fails a call that is in no queue. The call finishes once nothing refers to its buffers.
     pub(crate) fn withdraw(&mut self, id: CallId, error: Error) {
         let call = &mut self.calls[id as usize];
         call.error = Some(error);

@@ -10,10 +10,10 @@ use std::sync::Arc;
 
 /// How many dropped groups are remembered, for peers that are still finishing their calls.
 const REMEMBERED_GROUPS: usize = 256;
-/// The most groups in a tally, which has to fit in a gRPC request.
+/// The most groups in [`CompletedCalls`], which has to fit in a gRPC request.
 const MAX_TALLY: usize = 4096;
 
-/// A group's place in one engine.
+/// A group's index in one engine's table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct GroupIndex(usize);
 
@@ -22,10 +22,10 @@ impl GroupIndex {
     pub const WORLD: Self = Self(0);
 }
 
-/// How many calls a member has completed in each group. One of over 256 groups may leave some out.
+/// How many calls a member has completed in each group. A list of over 256 groups may be incomplete.
 pub type CompletedCalls = Arc<[(GroupId, u64)]>;
 
-/// How many calls the leaver completed in `group`, if its tally tells.
+/// How many calls a leaver completed in `group`. `None` if an incomplete list omits the group.
 pub fn completed_in(tally: &CompletedCalls, group: GroupId) -> Option<u64> {
     let listed = tally.iter().find(|(id, _)| *id == group).map(|&(_, calls)| calls);
     listed.or((tally.len() <= REMEMBERED_GROUPS).then_some(0))
@@ -43,12 +43,12 @@ pub struct Group {
     pub id: GroupId,
     pub epoch: u32,
     pub rank: Rank,
-    /// By rank.
+    /// The members, by rank.
     pub members: Vec<Member>,
-    /// Sorted by member.
+    /// Each member's rank, sorted by member.
     ranks: Vec<(Member, Rank)>,
     pub hosts: Arc<Hosts>,
-    /// The running call, then those that wait for it.
+    /// The running collective, followed by those that wait for it.
     pub queue: VecDeque<CallId>,
     pub submitted: u64,
     pub completed: u64,
@@ -63,12 +63,13 @@ impl Group {
         Some(self.ranks[index].1)
     }
 
-    /// The first call that `member` did not complete before it left, if it is in the group and that is known.
+    /// The first call that `member` did not complete before it left. `None` if the member is not in
+    /// this group, or if `completed` does not say.
     pub fn first_without(&self, member: Member, tally: &CompletedCalls) -> Option<u64> {
         self.rank_of(member).and_then(|_| completed_in(tally, self.id))
     }
 
-    /// Notes that the calls from `first` on cannot be made without `leaver`. Returns whether that is news.
+    /// Notes that the calls from `first` on need `leaver`. Returns false if they were refused already.
     pub fn end(&mut self, first: u64, leaver: Member) -> bool {
         let news = self.ends.is_none_or(|(earlier, _)| first < earlier);
         if news {
@@ -91,8 +92,9 @@ pub struct Groups {
     by_id: FxHashMap<GroupId, GroupIndex>,
     /// The latest groups that were dropped.
     dropped: VecDeque<Dropped>,
-    /// By member.
+    /// By member, its host and its place in the ring.
     pub seats: Vec<Position>,
+    /// The members that have left, and what each had completed.
     pub leavers: FxHashMap<Member, CompletedCalls>,
     /// The error of the world's first call that needed a member that had left.
     pub first_refusal: Option<Error>,
@@ -148,7 +150,7 @@ impl Groups {
         self.by_id.get(&id).copied()
     }
 
-    /// How a group stood when it was dropped, if that was lately.
+    /// What is remembered of a group, if it was dropped recently.
     pub fn dropped(&self, id: GroupId) -> Option<Dropped> {
         self.dropped.iter().find(|dropped| dropped.id == id).copied()
     }
@@ -177,7 +179,7 @@ impl Groups {
             .map_or(Ok(()), |error| Err(self.refused(index, error)))
     }
 
-    /// Notes that a call of this group has failed for want of a leaver.
+    /// Notes that a call of this group has failed because it needs a leaver. Returns `error`.
     pub fn refused(&mut self, index: GroupIndex, error: Error) -> Error {
         if index == GroupIndex::WORLD {
             self.first_refusal.get_or_insert_with(|| error.clone());

@@ -14,15 +14,16 @@ use allrail_wire::{Header, Kind, widen};
 enum Match {
     /// This step waits for the frame.
     Step(StepRef),
-    /// Its call, segment or step has yet to start.
+    /// The frame's call, segment or step has not started yet.
     Early,
-    /// Its step has already had a request to send, or is being filled by another frame.
+    /// The frame's step has already had a request to send, or another frame is being written for it.
     Repeat,
-    /// Its call has failed here, or its group was dropped before it.
+    /// The frame's call has failed here, or its group was dropped before the call was made.
     Unwanted,
-    /// It belongs to this running call, but does not fit it.
+    /// The frame belongs to this running call, but does not match it.
     Misfit(CallId),
-    /// It belongs to this call, which is over or has no place for its sender.
+    /// The frame belongs to the call with this sequence number, which is over or does not include the
+    /// sender.
     Stray(u64),
 }
 
@@ -100,7 +101,7 @@ impl<T> Engine<T> {
         })
     }
 
-    /// Acts on a whole frame. `owned` holds `payload` if that is the engine's own memory.
+    /// Acts on a whole frame. If `payload` is in a buffer of the pool, `owned` is that buffer.
     #[inline]
     pub(crate) fn arrive(
         &mut self,
@@ -154,7 +155,8 @@ impl<T> Engine<T> {
         Some(at)
     }
 
-    /// Finishes that step straight from the sender's memory, unless the sender has taken it back.
+    /// Finishes receive `at` straight from the sender's memory, unless the sender has changed that
+    /// meanwhile.
     pub(crate) fn arrive_on_loan(
         &mut self,
         (peer, rail): (ChannelId, usize),
@@ -169,14 +171,15 @@ impl<T> Engine<T> {
         self.note(at.call, peer, rail, header);
         match self.fill(at, peer, piece) {
             true if is_intact() => self.complete(at),
-            // The destination may have been an input too, so a replay would not mend it.
+            // The destination may also have been an input, so a replay could not repair it.
             true => self.violation(peer, "it took a piece back while that was being read"),
             false => {}
         }
         self.channels.consume(peer, header);
     }
 
-    /// The step that waits for this piece and its destination, if a rail may write straight to that.
+    /// Reserves this piece's destination, if a rail may write straight to it. Returns the step and the
+    /// span.
     pub(crate) fn lend_destination(
         &mut self,
         peer: ChannelId,
@@ -191,7 +194,7 @@ impl<T> Engine<T> {
         Some((at, span))
     }
 
-    /// The rail has written that piece.
+    /// Finishes receive `at`, whose piece a rail has written straight to its destination.
     pub(crate) fn arrive_in_place(
         &mut self,
         peer: ChannelId,
@@ -207,7 +210,7 @@ impl<T> Engine<T> {
         self.end_loan(at, new);
     }
 
-    /// A call has got a frame that it was waiting for.
+    /// Updates a call's timing for a frame that it was waiting for.
     #[inline]
     fn note(&mut self, id: CallId, peer: ChannelId, rail: usize, header: &Header) {
         let call = &mut self.calls[id as usize];
@@ -227,7 +230,7 @@ impl<T> Engine<T> {
         }
     }
 
-    /// Tells the sender of receive `at` to go ahead.
+    /// Tells the peer to send the piece of receive `at`.
     pub(crate) fn ask(&mut self, at: StepRef, peer: ChannelId, header: Header) {
         *self.calls[at.call as usize].executor.phase(at) = Phase::Cleared;
         self.channels.send(peer, Kind::ClearToSend, header, Source::None);
@@ -247,7 +250,7 @@ impl<T> Engine<T> {
     #[cold]
     pub(crate) fn loop_back(&mut self, transfer: &Transfer) -> usize {
         let Transfer { link, header, memory, .. } = transfer;
-        // SAFETY: a transfer's memory is good until it is reported sent.
+        // SAFETY: a transfer's memory is valid until it is reported sent.
         self.receive(
             *link,
             header,
@@ -258,7 +261,7 @@ impl<T> Engine<T> {
         header.len as usize
     }
 
-    /// A frame with this digest does not fit the running call `id`.
+    /// Reports that a frame with this digest does not match the running call `id`.
     #[cold]
     pub(crate) fn misfit(&mut self, id: CallId, peer: ChannelId, digest: u64) {
         let call = &self.calls[id as usize];
@@ -297,7 +300,7 @@ impl<T> Engine<T> {
         self.raise(Event::Fault(self.names.violation(peer, what)));
     }
 
-    /// The job ends either way, so only the first of these is passed on.
+    /// Queues an event that ends the job, unless one has been queued before.
     fn raise(&mut self, event: Event) {
         if !std::mem::replace(&mut self.disagreed, true) {
             self.events.push_back(event);

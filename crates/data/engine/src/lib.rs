@@ -1,12 +1,12 @@
 //! Queues each group's calls, and matches frames to their steps.
 //!
-//! Three parts do the rest, and none of them knows the others' business. Each call's
-//! [`Executor`](allrail_executor::Executor) runs its schedule. The [`Mailbox`] matches messages with
-//! receives. The frames travel on [`Channels`], which see to credit, replay and striping.
+//! Three independent parts do the rest. Each call's [`Executor`](allrail_executor::Executor) runs its
+//! schedule. The [`Mailbox`] matches messages with receives. [`Channels`] carry the frames, and handle
+//! credit, replay and striping.
 //!
-//! The engine has no sockets, threads or clock of its own. Calls and what the rails report go in; transfers,
-//! finished calls and [`Event`]s come out. It does touch the callers' memory, under one rule: a
-//! call finishes only when no rail and no frame in a replay log refers to its buffers.
+//! The engine has no sockets, threads or clock of its own. Its driver passes in calls and the rails'
+//! reports, and takes out transfers, finished calls and [`Event`]s. The engine does touch the callers'
+//! memory, so a call finishes only when no rail and no frame in a replay log refers to its buffers.
 #![allow(unsafe_code)]
 
 mod call;
@@ -54,41 +54,42 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-/// Something that the engine needs its owner to act on.
+/// Something that the engine's driver must act on.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Event {
-    /// Something about a link.
+    /// A link has changed, or one is needed.
     Link(LinkEvent),
-    /// A frame does not fit the call that it names, or a leaver completed that call without doing
-    /// its part. The call is left waiting.
+    /// A frame does not match the call that it names, or a member has left after completing that call
+    /// without sending its part. The call keeps waiting.
     Disagreement {
         /// The call's group.
         group: GroupId,
-        /// The call's position in it.
+        /// The call's position in that group.
         sequence: u64,
-        /// The frame's sender, or the leaver.
+        /// The frame's sender, or the member that has left.
         peer: Member,
     },
-    /// A call may be stuck for this reason, or may only be early.
+    /// A likely reason why a call is stuck. It is no error, since the call may still finish.
     Warning(String),
     /// The job cannot go on.
     Fault(Error),
 }
 
-/// How an elastic job stands.
+/// What the engine knows of an elastic job's members.
 struct ElasticJobState {
-    /// By seat, the epoch in which its member came in, or zero.
+    /// By seat, the epoch in which its member joined. Zero for a vacant seat.
     join_epochs: Arc<[u32]>,
     /// Why the last epoch ended.
     error: Error,
 }
 
-/// One member's calls and its traffic with every other member. `T` travels with each call.
+/// One member's calls and its traffic with every other member. `T` is the type of a call's *ticket*:
+/// data of the driver's that the engine keeps with the call.
 pub struct Engine<T> {
-    /// Nanoseconds since a moment before any call, as its driver last saw them. They only say where
-    /// a call's time went, which is not worth reading the clock for.
+    /// The time in nanoseconds, as the driver last set it. It is used only for [`Timing`], which is not
+    /// worth an extra read of the clock.
     pub now: u64,
-    /// What its errors call the members.
+    /// The members' names, for error messages.
     pub names: MemberNames,
     me: Member,
     /// The rails' names.
@@ -107,26 +108,28 @@ pub struct Engine<T> {
     relays: Relays,
     stash: Stash,
     mailbox: Mailbox,
-    /// The call that sends each message, and the call that takes each in.
+    /// By message, the call that sends it, and the call that receives its data.
     sending: FxHashMap<MessageId, CallId>,
     receiving: FxHashMap<MessageId, CallId>,
-    /// How many receives have been posted. This numbers those that never get a message.
+    /// How many receives have been posted. This gives a sequence number to those with no message yet.
     receives: u64,
     /// How many submitted calls have not been handed back.
     unfinished: usize,
-    /// By how much to multiply the lanes, so that they fill the most distant link.
+    /// The longest round trip of any link, as a multiple of a LAN's. Calls get that many times more
+    /// lanes.
     distance: usize,
     /// How often a rail has read part of a frame.
     partial_reads: u64,
     failure: Option<Error>,
     elastic: Option<ElasticJobState>,
     closing: bool,
+    /// Whether a disagreement or a protocol violation has been reported in this epoch.
     disagreed: bool,
 }
 
 impl<T> Engine<T> {
-    /// An engine for member `me` of `members`, with the world as its only group. `clock` tells the
-    /// time since any fixed moment, and is read only to time links that share traffic.
+    /// Creates the engine of member `me` of `members`, with the world as its only group. `clock` gives
+    /// the time since any fixed moment. It is read only to measure striped links.
     pub fn new(me: Member, members: u32, rails: Vec<String>, clock: fn() -> Duration) -> Self {
         let mut groups = Groups::default();
         groups.seats =
@@ -162,8 +165,8 @@ impl<T> Engine<T> {
         }
     }
 
-    /// Sets what the members agreed on, while no call is unfinished and the world is the only group
-    /// of this epoch.
+    /// Sets what the members agreed on, and each member's position. No call may be unfinished, and the
+    /// world must be the only group of this epoch.
     pub fn configure(&mut self, rules: Rules, seats: Vec<Position>) {
         self.groups.seats = seats;
         let world = self.groups.hosts_of(&self.groups[GroupIndex::WORLD].members);

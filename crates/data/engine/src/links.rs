@@ -1,4 +1,4 @@
-//! The engine's side of links: what its owner attaches, and what the rails report of them.
+//! The engine's links: how the driver adds and watches them, and what the rails report about them.
 
 use crate::Engine;
 use crate::call::MAX_LANES;
@@ -27,7 +27,7 @@ impl<T> Engine<T> {
         (self.channels.member(channel), self.channels.rail(channel))
     }
 
-    /// Whether a channel still has any use for links.
+    /// Whether a channel is open. A closed one needs no links.
     pub fn is_open(&self, channel: ChannelId) -> bool {
         !self.channels.is_closed(channel)
     }
@@ -39,7 +39,7 @@ impl<T> Engine<T> {
             .chain(self.relays.legs().map(|(id, rail)| (id, rail, None)))
     }
 
-    /// A channel's links, best first, and how each stands.
+    /// A channel's links and their states, best first.
     pub fn links_of(
         &self,
         channel: ChannelId,
@@ -60,35 +60,35 @@ impl<T> Engine<T> {
         self.links().fold(0u64, |used, (_, rail, _)| used | 1 << rail).count_ones() as usize
     }
 
-    /// Adds a link to an open channel, and returns the id to attach it under. It carries no frame before
-    /// its far end has answered, since that end may have given it up. Only then does it replace an older
-    /// link on its path.
+    /// Adds a link to an open channel, and returns the id under which to attach it to its rail. The
+    /// link carries no frame until the peer has answered on it, since the peer may have abandoned it.
+    /// Only then does it replace an older link on its path.
     pub fn link_up(&mut self, channel: ChannelId, info: LinkInfo) -> LinkId {
         self.channels.link_up(channel, info)
     }
 
-    /// Counts `channel` as waiting for a link until it has one, though no frame does.
+    /// Marks `channel` as needing a link until it has one, even though no frame waits.
     pub fn want_link(&mut self, channel: ChannelId) {
         self.channels.want(channel);
     }
 
-    /// The peer cannot get through on its links of `channel` up to this `generation`. They count as
-    /// silent unless something comes on them soon.
+    /// Handles the peer's report that it cannot get through on the links of `channel` up to this
+    /// `generation`. Those links count as silent unless something arrives on them soon.
     pub fn doubt_links(&mut self, channel: ChannelId, generation: u64) {
         self.channels.doubt_up_to(channel, generation);
     }
 
-    /// Whether nothing has got through on `channel` since its links began to give trouble.
+    /// Whether `channel` has lost a link or has none that works, and nothing has got through since.
     pub fn is_stalled(&self, channel: ChannelId) -> bool {
         self.channels.is_stalled(channel)
     }
 
-    /// The links, each with its rail, to [`observe`](Self::observe) before they are next watched.
+    /// The links to [`observe`](Self::observe) before the next `watch_links`, each with its rail.
     pub fn links_to_check(&self) -> Vec<(usize, LinkId)> {
         self.channels.links_to_check()
     }
 
-    /// Takes what a link's rail knows of it. The first time must be when it is attached.
+    /// Records a link's health, as its rail reports it. Call this first when the link is attached.
     pub fn observe(&mut self, link: LinkId, health: Health) {
         let distance = 1 + health.round_trip.as_micros() / LAN_ROUND_TRIP_US;
         self.distance = self.distance.max(distance.min(MAX_LANES as u128) as usize);
@@ -100,7 +100,8 @@ impl<T> Engine<T> {
         self.channels.totals().iter().flatten().sum::<u64>() + self.partial_reads
     }
 
-    /// Adds two links on these rails, each of which is to get what comes on the other.
+    /// Adds the two legs of a relayed link, on these rails. Frames that arrive on one go out on the
+    /// other.
     pub fn splice(&mut self, rails: [usize; 2]) -> [LinkId; 2] {
         self.relays.splice(rails)
     }
@@ -110,15 +111,15 @@ impl<T> Engine<T> {
         self.channels.prefer(rails);
     }
 
-    /// Lets `elapsed` pass for the links. Returns whether any still needs watching.
+    /// Advances the links' watchdogs by `elapsed`. Returns whether any link still needs watching.
     pub fn watch_links(&mut self, elapsed: Duration, timeouts: LinkTimeouts) -> bool {
         self.channels.watch(elapsed, timeouts)
     }
 
-    /// The next frame, and the number of the rail that is to take it. Each link must be given its
-    /// frames in this order.
+    /// The next frame to send, and the number of its rail. Each link must get its frames in this order.
     ///
-    /// Its memory stays valid until the engine hears that it was sent, or that its link is gone.
+    /// The frame's memory stays valid until the rail reports that it was sent, or that its link is
+    /// down.
     #[inline]
     pub fn next_transfer(&mut self) -> Option<(usize, Transfer)> {
         let relayed = || self.relays.next_transfer().map(|(rail, transfer)| (rail, transfer, None));
@@ -130,12 +131,13 @@ impl<T> Engine<T> {
         Some((rail, transfer))
     }
 
-    /// Sends the acknowledgements that were waiting for other traffic to ride on.
+    /// Sends the acknowledgements that were waiting to be piggybacked on other frames.
     pub fn acknowledge_all(&mut self) {
         self.channels.acknowledge_all();
     }
 
-    /// Takes a whole frame. `owned` holds `payload` if that is the engine's own memory.
+    /// Handles a whole frame from `link`. If `payload` is in a buffer of the pool, `owned` is that
+    /// buffer.
     #[inline]
     pub(crate) fn receive(
         &mut self,
@@ -172,7 +174,7 @@ impl<T> Engine<T> {
         }
         if !self.relays.forward(from, header, payload) {
             self.close_leg(from);
-            // What follows a dropped frame must not arrive either.
+            // Close the other leg too, so that no frame arrives after one that was dropped.
             self.relays.unsplice(from).into_iter().for_each(|other| self.close_leg(other));
         }
     }

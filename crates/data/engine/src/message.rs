@@ -1,7 +1,7 @@
 //! Sends and receives.
 //!
-//! A message is an envelope and then a call like any other, of one step. If no receive wants it yet
-//! and the budget allows, the engine runs a receive of its own, so that the sender can go on.
+//! A message is an envelope, followed by an ordinary call of one step. If no receive matches the
+//! envelope and the inbox has room, the engine runs a receive of its own, so that the sender can go on.
 
 use crate::Engine;
 use crate::call::{CallId, MessageState};
@@ -14,7 +14,7 @@ use allrail_rail::Span;
 use allrail_types::{Call, Error, ErrorKind, GroupId, Member, Operation, Result};
 use allrail_wire::{Header, Kind};
 
-/// In a receipt's slot: the receiver is closing, and will never take the message.
+/// In a receipt's `slot` field: the receiver is closing, and will never take the message.
 const DECLINED: u16 = 1;
 
 impl<T> Engine<T> {
@@ -70,13 +70,13 @@ impl<T> Engine<T> {
         }
     }
 
-    /// Channels overtake each other, so a receive hears only those that are pinned as it is.
+    /// Channels can overtake each other, so a receive matches only those that are pinned as it is.
     fn listens_to(&self, receive: CallId, channel: ChannelId) -> bool {
         let rail = self.calls[receive as usize].transit.and_then(|transit| transit.message.rail);
         rail == self.channels.rail(channel) && self.accepts_sender(receive, channel)
     }
 
-    /// Tells of a waiting message that a receive with none would take if it were pinned alike.
+    /// If `receive` has no message, describes a waiting one that would match but for its pinning.
     pub(crate) fn pinned_otherwise(&self, receive: CallId) -> Option<String> {
         let call = &self.calls[receive as usize];
         let message = call.transit.filter(|transit| transit.channel.is_none())?.message;
@@ -93,7 +93,7 @@ impl<T> Engine<T> {
         ))
     }
 
-    /// Ends a message with `error`, and with any hint at why it got none.
+    /// Fails a send or receive with `error`, adding the pinning hint if there is one.
     pub(crate) fn give_up(&mut self, id: CallId, error: Error) {
         let ranks: Vec<_> = error.ranks().iter().map(|&rank| rank as Member).collect();
         let explained = self
@@ -108,7 +108,7 @@ impl<T> Engine<T> {
         sender.is_some() && (call.description.root.is_none() || call.description.root == sender)
     }
 
-    /// Ties a call to a message.
+    /// Makes call `id` the send or receive of the message in `envelope`.
     fn bind(&mut self, id: CallId, envelope: &Envelope, awaits_receipt: bool) {
         let call = &mut self.calls[id as usize];
         let (channel, number) = envelope.id;
@@ -131,7 +131,7 @@ impl<T> Engine<T> {
         header: &Header,
         payload: &[u8],
     ) -> Result<(), &'static str> {
-        // Each message has a first piece, which takes credit or counts as a request to send.
+        // Each message's first piece takes credit or a request to send, which bounds how many can wait.
         let limit = self.rules.limits.window_bytes / cost(0) + u64::from(MAX_REQUESTS_TO_SEND);
         let mut next = self.mailbox.accept(channel, header, payload, limit)?;
         while let Some(envelope) = next {
@@ -141,7 +141,7 @@ impl<T> Engine<T> {
         Ok(())
     }
 
-    /// Gives a new message to the first receive that it suits, or else keeps it as unmatched.
+    /// Gives a new message to the first receive that matches, or else keeps it as unmatched.
     fn match_or_keep(&mut self, envelope: Envelope) {
         while let Some(receive) =
             self.mailbox.first_posted(envelope.address, |id| self.listens_to(id, envelope.id.0))
@@ -155,7 +155,7 @@ impl<T> Engine<T> {
         self.fill_inbox();
     }
 
-    /// Gives `receive` a message. If they differ it fails instead, and this returns false.
+    /// Gives `receive` a message. If their types or counts differ, fails the receive and returns false.
     fn assign(&mut self, receive: CallId, envelope: &Envelope) -> bool {
         if let Some(error) = self.difference(receive, envelope) {
             self.withdraw(receive, error);
@@ -169,13 +169,13 @@ impl<T> Engine<T> {
         if let (Helper::Source(source), Some(rank)) =
             (call.executor.memory.helper, call.description.root)
         {
-            // SAFETY: the helper is good until the call has finished.
+            // SAFETY: the helper is valid until the call has finished.
             unsafe { source.write(rank as usize) };
         }
         true
     }
 
-    /// Starts `receive` on an unmatched message, which stays if they differ.
+    /// Starts `receive` on an unmatched message. The message stays if their types or counts differ.
     fn claim(&mut self, receive: CallId, envelope: &Envelope) {
         if self.assign(receive, envelope) {
             match self.mailbox.claim(envelope, receive) {
@@ -211,7 +211,7 @@ impl<T> Engine<T> {
         self.start(call);
     }
 
-    /// Starts to take in as many unmatched messages as the inbox has room for.
+    /// Starts to receive as many unmatched messages as the inbox has room for.
     fn fill_inbox(&mut self) {
         while !self.closing
             && let Some((envelope, room)) = self.mailbox.hold_next(self.rules.limits.inbox_bytes)
@@ -229,7 +229,7 @@ impl<T> Engine<T> {
         }
     }
 
-    /// Tells the senders of the messages that wait for room that no receive will come.
+    /// For each message that waits for room in the inbox, tells its sender that no receive will come.
     pub(crate) fn decline_unmatched(&mut self) {
         for (channel, number) in self.mailbox.stop_matching() {
             let header = Header { digest: number, slot: DECLINED, ..Header::default() };
@@ -237,7 +237,7 @@ impl<T> Engine<T> {
         }
     }
 
-    /// Removes a whole message from the inbox, and copies it to the receive that has claimed it, if any has.
+    /// Removes a whole message from the inbox. If a receive has claimed it, copies the data there.
     fn hand_over(&mut self, id: MessageId) {
         if let Some((receive, data)) = self.mailbox.release(id) {
             let output = self.calls[receive as usize].executor.memory.output;
@@ -248,7 +248,7 @@ impl<T> Engine<T> {
         self.fill_inbox();
     }
 
-    /// Forgets every message. No call may be taking one in.
+    /// Forgets every message. No call may be receiving data.
     pub(crate) fn clear_mailbox(&mut self) {
         self.mailbox = Mailbox::default();
         self.sending.clear();
@@ -343,7 +343,8 @@ impl<T> Engine<T> {
             Some(rank) => Some(&members[rank as usize]).filter(|member| gone(member)),
             None => others.clone().all(gone).then(|| others.next()).flatten(),
         };
-        // A leaver has sent the whole of each message, and has had each piece that was sent in time.
+        // A leaver has sent all of its own messages, and has received every piece that was sent in
+        // time.
         let stuck = transit.channel.is_none()
             || (call.description.operation == Operation::Send
                 && (transit.awaits_receipt || call.executor.has_unsent_pieces()));
@@ -365,7 +366,8 @@ mod tests {
     use allrail_schedule::Position;
     use allrail_types::{Call, DType, Operation};
 
-    /// Sends `byte` to its own rank, or receives into it, as far as that can go.
+    /// Sends `byte` to this rank itself, or receives into it, and advances the engine as far as it
+    /// goes.
     fn post(engine: &mut Engine<()>, operation: Operation, tag: u64, byte: u8) -> Span {
         let output = Span::of_mut(vec![byte].leak());
         let request = Request {

@@ -8,14 +8,14 @@ use allrail_types::{Algorithm, Call, Rank, Result};
 use rustc_hash::FxHashMap;
 use std::sync::Arc;
 
-/// The most steps in all cached schedules. Past it the cache starts anew.
+/// The most steps in all cached schedules. Beyond this, the cache is emptied.
 const MAX_CACHED_STEPS: usize = 32_768;
 
 #[derive(Default)]
 pub struct Planner {
     pub networks: Networks,
     pub deterministic: bool,
-    /// The world's, since a message may come for a group that does not exist here yet.
+    /// The world's piece size, since a message may arrive for a group that does not exist here yet.
     pub message_piece_bytes: usize,
     schedules: FxHashMap<(ScheduleSpec, Rank, bool), Arc<Schedule>>,
     cached_steps: usize,

@@ -1,4 +1,4 @@
-//! A call's way through the engine: submitted, started, finished and handed back.
+//! The life of a call: submitted, started, finished and handed back.
 
 use crate::call::{CallId, RunningCall, Stage};
 use crate::request::{Details, Finished, Request};
@@ -10,17 +10,17 @@ use allrail_types::{Error, ErrorKind, Result};
 
 /// The most unfinished calls of one communicator.
 pub const MAX_QUEUED_CALLS: usize = 8192;
-/// How many finished calls are searched for the plan of a new one.
+/// How many finished calls are searched for a plan that a new call can reuse.
 const RECENT_CALLS: usize = 4;
 
 impl<T> Engine<T> {
-    /// Queues a call behind the others of its group, or posts a message, and returns a handle to
-    /// its ticket. A refused call takes no place in the group's order.
+    /// Queues a collective behind the others of its group, or posts a message. Returns a handle for
+    /// [`ticket`](Self::ticket). A refused call takes no place in the group's order.
     ///
     /// # Safety
-    /// Until the call comes out of [`next_finished`](Self::next_finished), or the engine is
-    /// dropped with every link fenced, its input must be readable and unchanged, its output must be
-    /// the engine's alone, and its helper must stay good.
+    /// The input must be readable and unchanged, the output must be the engine's alone, and the helper
+    /// must stay valid. This holds until the call comes out of [`next_finished`](Self::next_finished),
+    /// or until the engine is dropped with every link fenced.
     #[inline]
     pub unsafe fn submit(&mut self, request: &Request<'_>, ticket: T) -> Result<u32> {
         if let Err(error) = self.check_open() {
@@ -49,7 +49,7 @@ impl<T> Engine<T> {
             return self.submit_message(request, message, ticket);
         }
         if let Err(error) = self.groups.admit(request.group, &self.names) {
-            // A peer may have left because this very call was refused, and that is the better cause.
+            // A peer may have left because this same call cannot be planned. That is the better error.
             let group = &self.groups[request.group];
             let in_place = request.memory.input.is_none();
             self.planner.plan(group, &request.call, request.details, in_place)?;
@@ -69,7 +69,8 @@ impl<T> Engine<T> {
         Ok(id)
     }
 
-    /// Reuses the entry of a call that has finished lately. Programs repeat themselves, so its plan often fits.
+    /// Finds an entry in `calls` for a new call. Programs repeat themselves, so a recently finished
+    /// call's entry often has the right plan already.
     #[inline]
     pub(crate) fn call_for(&mut self, request: &Request<'_>, ticket: Option<T>) -> Result<CallId> {
         let group = &self.groups[request.group];
@@ -138,7 +139,7 @@ impl<T> Engine<T> {
         Ok(self.calls.len() as CallId - 1)
     }
 
-    /// Fails unless it could take a batch of this many calls.
+    /// Fails unless the engine could take a batch of this many calls.
     pub fn check_room(&self, calls: usize) -> Result<()> {
         if !self.keeps_arrived_data() {
             self.check_open()?;
@@ -183,7 +184,7 @@ impl<T> Engine<T> {
         }
     }
 
-    /// Compares the frames that came before a call with its description.
+    /// Checks the frames that came before a call against its description. Reports any mismatch.
     fn early_frames_fit(&mut self, id: CallId) -> bool {
         let call = &self.calls[id as usize];
         let group = &self.groups[call.index];
@@ -203,7 +204,8 @@ impl<T> Engine<T> {
         false
     }
 
-    /// Moves a call on if it has nothing left to wait for.
+    /// If a call has nothing left to wait for, finishes it, or starts what follows this stage of its
+    /// vote.
     #[inline]
     pub(crate) fn settle(&mut self, id: CallId) {
         let call = &mut self.calls[id as usize];
@@ -232,7 +234,7 @@ impl<T> Engine<T> {
         if call.transit.is_some() {
             return self.finish_message(id);
         }
-        // One that was withdrawn has left the queue already.
+        // A withdrawn call has left the queue already.
         let group = &mut self.groups[index];
         if group.queue.pop_front_if(|&mut front| front == id).is_some() {
             group.completed += 1;

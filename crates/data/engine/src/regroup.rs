@@ -1,7 +1,7 @@
 //! Takes an engine from one epoch of an elastic job to the next.
 //!
-//! The channels between members that stay keep their links, numbers and credit. Frames of the old
-//! epoch still travel on them, and are dropped when they come.
+//! The channels between members that stay keep their links, frame numbers and credit. Frames of the old
+//! epoch still travel on them, and are dropped on arrival.
 
 use crate::{ElasticJobState, Engine, GroupIndex};
 use allrail_types::{Error, Member, Result};
@@ -25,22 +25,22 @@ impl<T> Engine<T> {
         self.elastic.as_ref().is_some_and(|elastic| elastic.join_epochs[seat as usize] == 0)
     }
 
-    /// Whether the member that it knows on `seat` is not the one in `join_epochs`.
+    /// Whether the member that the engine knows on `seat` is gone, according to the new `join_epochs`.
     pub fn is_replaced(&self, seat: Member, join_epochs: &[u32]) -> bool {
         let known = self.elastic.as_ref().map(|elastic| elastic.join_epochs[seat as usize]);
         seat != self.me
             && known.is_some_and(|known| known != 0 && known != join_epochs[seat as usize])
     }
 
-    /// Whether a link that was dialled in `epoch` is between this member and the present `peer`.
+    /// Whether a link that was dialled in `epoch` is between the present members of the two seats.
     pub fn is_contemporary(&self, peer: Member, epoch: u32) -> bool {
         self.elastic.as_ref().is_none_or(|ElasticJobState { join_epochs, .. }| {
             epoch >= join_epochs[peer as usize].max(join_epochs[self.me as usize])
         })
     }
 
-    /// Ends the epoch: its calls fail with `error`, now and from now on. `join_epochs` has, by seat, the
-    /// epoch in which its member came in, or zero.
+    /// Enters `epoch`. All calls of the previous epoch fail with `error`, including any made later.
+    /// `join_epochs` has, by seat, the epoch in which its member joined, or zero if it is vacant.
     ///
     /// # Safety
     /// The links to every seat that [`is_replaced`](Self::is_replaced) must be fenced.
@@ -61,8 +61,8 @@ impl<T> Engine<T> {
         self.elastic = Some(ElasticJobState { join_epochs, error });
     }
 
-    /// Makes it ready for the epoch's traffic, which no member may send before all have done this.
-    /// Returns false, doing nothing, while a rail still has memory of a call that was ended.
+    /// Prepares for the new epoch's traffic. No member may send any before all have called this.
+    /// Returns false, and does nothing, while a rail still refers to the memory of an ended call.
     pub fn reseat(&mut self) -> bool {
         if self.is_busy() || self.has_failed() {
             return false;

@@ -1,16 +1,16 @@
-//! What the engine can tell of itself to somebody who is looking into a job.
+//! The engine's state, for status reports.
 
 use crate::Engine;
 use crate::call::RunningCall;
 use crate::request::Finished;
 use allrail_types::{GroupId, Member};
 
-/// How far this member is in one group.
+/// How far this member has got in one group.
 #[derive(Clone, Copy, Debug)]
 pub struct Progress {
     /// The group.
     pub group: GroupId,
-    /// How many collectives it has made.
+    /// How many collectives this member has submitted.
     pub made: u64,
     /// How many of those have finished.
     pub finished: u64,
@@ -18,31 +18,31 @@ pub struct Progress {
 
 /// A running collective, or an open message.
 pub struct Unfinished<'a, T> {
-    /// How it stands so far.
+    /// The call's description and timing so far.
     pub call: Finished<'a, T>,
-    /// Its group's.
+    /// The members of the call's group, by rank.
     pub members: &'a [Member],
-    /// Those that it needs something from next. Empty for a receive from any rank.
+    /// The members that the call needs something from next. Empty for a receive from any rank.
     pub peers: Vec<Member>,
-    /// A message's.
+    /// The tag, if the call is a send or a receive.
     pub tag: Option<u64>,
 }
 
 /// A message that no receive has asked for, and for which the inbox has no room.
 #[derive(Clone, Copy, Debug)]
 pub struct BlockedMessage {
-    /// Its sender.
+    /// The member that sent the message.
     pub sender: Member,
-    /// Its group.
+    /// The group in which it was sent.
     pub group: GroupId,
-    /// Its tag.
+    /// The message's tag.
     pub tag: u64,
-    /// Its length.
+    /// The length of the message's data.
     pub bytes: usize,
 }
 
 impl<T> RunningCall<T> {
-    /// `None` for a call of the engine's own.
+    /// Summarises the call, and takes its error. `None` for one of the engine's own receives.
     #[inline]
     pub(crate) fn summary(&mut self) -> Option<Finished<'_, T>> {
         Some(Finished {
@@ -62,7 +62,7 @@ impl<T> RunningCall<T> {
 }
 
 impl<T> Engine<T> {
-    /// How far it is in each group.
+    /// How far this member has got in each group.
     pub fn progress(&self) -> impl Iterator<Item = Progress> {
         self.groups.iter().map(|group| Progress {
             group: group.id,
@@ -71,12 +71,12 @@ impl<T> Engine<T> {
         })
     }
 
-    /// Shows each running collective, and then each open message, to `look`.
+    /// Calls `visit` for each running collective, and then for each open message.
     pub fn unfinished(&mut self, mut look: impl FnMut(Unfinished<'_, T>)) {
         let running = self.groups.iter().filter_map(|group| group.queue.front().copied());
         for id in running.chain(self.open_messages()) {
             let call = &mut self.calls[id as usize];
-            // Neither kind has an error, which a summary would take.
+            // These calls have no error, so `summary` cannot take one away.
             let Some(group) = call.ticket.as_ref().map(|_| &self.groups[call.index]) else {
                 continue;
             };
@@ -95,7 +95,7 @@ impl<T> Engine<T> {
         }
     }
 
-    /// The messages whose senders wait for want of room in the inbox, shortest first.
+    /// The messages whose senders are blocked because the inbox has no room, shortest first.
     pub fn crowded_out(&self) -> impl Iterator<Item = BlockedMessage> {
         self.mailbox.waiting_for_room().map(|envelope| BlockedMessage {
             sender: self.channels.member(envelope.id.0),
@@ -105,7 +105,7 @@ impl<T> Engine<T> {
         })
     }
 
-    /// The members to which frames are on their way, or wait to go.
+    /// The members for which frames are queued or in flight.
     pub fn sending_to(&self) -> impl Iterator<Item = Member> {
         self.channels.sending_to().into_iter()
     }

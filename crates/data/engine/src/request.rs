@@ -5,18 +5,18 @@ use allrail_executor::Memory;
 use allrail_types::{Algorithm, Call, DType, Error, GroupId, Rank};
 use std::time::Duration;
 
-/// How a send or a receive is matched. The other end is the call's root, or any rank without one.
+/// How a send or a receive is matched. The peer is the call's root. With no root, any sender matches.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Message {
     /// The tag.
     pub tag: u64,
-    /// The number of the rail that it is pinned to.
+    /// The number of the rail that the message is pinned to.
     pub rail: Option<usize>,
     /// Whether a send waits until its peer holds the message.
     pub acknowledged: bool,
 }
 
-/// What only some calls have.
+/// The arguments that only some calls have.
 #[derive(Clone, Copy, Debug)]
 pub enum Details<'a> {
     /// Nothing.
@@ -25,42 +25,42 @@ pub enum Details<'a> {
     Counts(&'a [usize], &'a [usize]),
     /// The type and shape of a tensor to broadcast, on the rank that has it.
     Tensor(Option<(DType, &'a [usize])>),
-    /// A send's or receive's.
+    /// The tag and options of a send or a receive.
     Message(Message),
 }
 
 /// A call and its memory.
 #[derive(Clone, Copy, Debug)]
 pub struct Request<'a> {
-    /// Its group.
+    /// The call's group.
     pub group: GroupIndex,
-    /// Its description.
+    /// The call's description.
     pub call: Call,
-    /// What it borrows. The buffers must have the lengths that the description implies.
+    /// The call's buffers. They must have the lengths that the description implies.
     pub memory: Memory,
-    /// What else it has.
+    /// Any further arguments.
     pub details: Details<'a>,
-    /// A timeout of its own.
+    /// A timeout for this call alone.
     pub timeout: Option<Duration>,
 }
 
-/// A call whose memory the engine and the rails have let go of.
+/// A finished call. Neither the engine nor a rail refers to its memory.
 #[derive(Debug)]
 pub struct Finished<'a, T> {
-    /// What was submitted with it. It stays in the engine until another call replaces it, so take
-    /// out whatever should be dropped now.
+    /// The ticket that was submitted with the call. It stays in the engine until another call replaces
+    /// it, so take out whatever should be dropped now.
     pub ticket: &'a mut T,
-    /// Why it failed, if it did.
+    /// Why the call failed, if it did.
     pub error: Option<Error>,
-    /// Its description.
+    /// The call's description.
     pub call: &'a Call,
-    /// The size of its larger buffer.
+    /// The size of the call's larger buffer.
     pub bytes: usize,
-    /// Its group.
+    /// The call's group.
     pub group: GroupId,
-    /// That group's.
+    /// The epoch to which that group belongs.
     pub epoch: u32,
-    /// Its position in that group, or a message's among those between its two ranks.
+    /// A collective's position in its group, or a message's position among those between its two ranks.
     pub sequence: u64,
     /// This member's rank in the group.
     pub rank: Rank,
@@ -68,6 +68,6 @@ pub struct Finished<'a, T> {
     pub ranks: u32,
     /// The algorithm that ran.
     pub algorithm: Algorithm,
-    /// Where its time went.
+    /// Where the call's time went.
     pub timing: &'a Timing,
 }

@@ -6,9 +6,9 @@ use allrail_schedule::Networks;
 /// How an engine runs its calls.
 #[derive(Clone, Copy, Debug)]
 pub struct Rules {
-    /// The view's epoch.
+    /// The present epoch. Zero in a fixed job.
     pub epoch: u32,
-    /// The model of the links.
+    /// The cost model of the links, from which algorithms are chosen.
     pub networks: Networks,
     /// The bounds on memory.
     pub limits: Limits,

@@ -9,10 +9,11 @@ use allrail_schedule::Action;
 use allrail_types::{Error, ErrorKind};
 use allrail_wire::{Header, Kind};
 
-/// How much local copying and reducing one [`Engine::advance`] does before others get a turn.
+/// How much one [`Engine::advance`] copies and reduces before it lets the driver do other work.
 const TURN_BYTES: usize = 1 << 20;
 
-/// At this distance, a round trip of 5 ms, an acknowledgement takes far longer than a copy.
+/// Beyond this `Engine::distance`, a round trip of 5 ms, an acknowledgement takes far longer than a
+/// copy.
 const FAR: usize = 10;
 
 impl<T> Engine<T> {
@@ -44,13 +45,13 @@ impl<T> Engine<T> {
         let channel = call.transit.and_then(|transit| transit.channel);
         let member =
             |rank| channel.unwrap_or_else(|| self.groups[call.index].members[rank as usize]);
-        // Only the first segment sends empty pieces: they carry the digest.
+        // Only the first segment sends empty pieces, so that the peer can compare their digest.
         let skipped = |span: Span| span.is_empty() && call.executor.segment(at.lane) > 0;
         let mut moved = 0;
         match *call.executor.action(at) {
             Action::Send { peer, slot, from } => {
                 let span = call.executor.span(at.lane, from);
-                // After a failure a call may still finish, but passes nothing on.
+                // After the job has failed, a call may still finish, but it sends nothing.
                 if !skipped(span) && self.failure.is_none() {
                     self.send(at, member(peer), call.header(at.lane, peer, slot), span);
                     return 0;
@@ -95,7 +96,7 @@ impl<T> Engine<T> {
         self.events.push_back(Event::Fault(Error::blaming(ErrorKind::Limit, &[peer], message)));
     }
 
-    /// Sends a piece. Its step finishes when the loan ends.
+    /// Queues a piece, zero-copy. Its step finishes when the channel no longer refers to the buffer.
     #[inline]
     pub(crate) fn lend(
         &mut self,
@@ -143,7 +144,7 @@ impl<T> Engine<T> {
         }
     }
 
-    /// Copies or reduces it into its destination, and returns whether that has worked.
+    /// Copies or reduces `piece` into the destination of receive `at`. Returns whether that worked.
     #[inline]
     pub(crate) fn fill(&mut self, at: StepRef, peer: ChannelId, piece: &[u8]) -> bool {
         let call = &self.calls[at.call as usize];
@@ -167,7 +168,8 @@ impl<T> Engine<T> {
         }
     }
 
-    /// The step is left unfinished, so that no rank gets a result.
+    /// Reports that a custom reduction panicked. The step stays unfinished, so that no rank gets a
+    /// result.
     #[cold]
     fn reduction_failed(&mut self) {
         let error = Error::blaming(

@@ -6,7 +6,7 @@ use allrail_wire::Header;
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
-/// Names a piece. The order keeps one call's pieces together, and one group's.
+/// Identifies a piece. The order keeps each call's pieces together, and each group's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct PieceId {
     group: u64,
@@ -15,7 +15,7 @@ pub struct PieceId {
     segment: u32,
     slot: u16,
     stage: u8,
-    /// A message's whole number. One may wait for its receive while 2³² others pass.
+    /// A message's 64-bit number, since one may wait for its receive while 2³² others pass.
     message: u64,
 }
 
@@ -55,5 +55,5 @@ pub struct Early {
     pub payload: Option<Buffer>,
 }
 
-/// Credit and the quota on requests to send bound its size.
+/// The early frames. Credit and the quota of requests to send bound their number.
 pub type Stash = BTreeMap<PieceId, Early>;

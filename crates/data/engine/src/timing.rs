@@ -4,7 +4,7 @@ use allrail_types::{Member, Rank};
 use allrail_wire::Header;
 use smallvec::SmallVec;
 
-/// A call that gets nothing for less than this is taken to be working, and not waiting.
+/// A shorter gap between a call's frames counts as work, and not as a wait.
 const LEAST_WAIT_NS: u64 = 200_000;
 
 /// One call's use of one rail.
@@ -14,27 +14,27 @@ pub struct Traffic {
     pub rail: usize,
     /// The payload bytes that were sent and received.
     pub bytes: [u64; 2],
-    /// When its first piece went or came.
+    /// When the first piece was sent or received.
     pub first: u64,
-    /// When its last did.
+    /// When the last piece was sent or received.
     pub last: u64,
 }
 
-/// Times are those of [`Engine::now`](crate::Engine::now).
+/// Where one call's time went. All times are in the nanoseconds of [`Engine::now`](crate::Engine::now).
 #[derive(Debug, Default)]
 pub struct Timing {
-    /// When the calls before it had ended. Zero until then.
+    /// When the call started to run, after those queued before it. Zero until then.
     pub began: u64,
-    /// When it last got a frame that it was waiting for.
+    /// When the call last got a frame that it was waiting for.
     pub heard: u64,
-    /// The sum of its waits.
+    /// The total time that the call has waited for frames.
     pub waited: u64,
-    /// When the longest of them began, and how long it was.
+    /// When the longest wait began, and how long it was.
     pub longest: (u64, u64),
-    /// Who caused that one.
+    /// The member that caused the longest wait.
     pub late: Option<Member>,
     late_rank: Rank,
-    /// In the order of first use.
+    /// The call's traffic on each rail, in the order of first use.
     pub traffic: SmallVec<[Traffic; 2]>,
 }
 
@@ -48,7 +48,7 @@ impl Timing {
         self.traffic.clear();
     }
 
-    /// A vote and the call after it begin together.
+    /// Notes the start. Only the first counts, so a call's time includes its vote.
     #[inline]
     pub(crate) fn begin(&mut self, now: u64) {
         if self.began == 0 {
@@ -57,7 +57,7 @@ impl Timing {
         }
     }
 
-    /// `direction` is 0 for a piece that is sent, and 1 for one that has come.
+    /// Counts a piece on `rail`. `direction` is 0 if the piece was sent, and 1 if it was received.
     #[inline]
     pub(crate) fn carry(&mut self, rail: usize, direction: usize, bytes: u32, now: u64) {
         let known = self.traffic.iter().position(|traffic| traffic.rail == rail);
@@ -70,7 +70,7 @@ impl Timing {
         traffic.last = now;
     }
 
-    /// A frame that the call waited for has come. Returns whether it ends the longest wait so far.
+    /// Notes that an awaited frame has arrived. Returns whether it ends the longest wait so far.
     #[inline]
     pub(crate) fn hear(&mut self, now: u64) -> bool {
         let since = std::mem::replace(&mut self.heard, now);
@@ -86,7 +86,8 @@ impl Timing {
         longest
     }
 
-    /// Puts the longest wait down to the frame's sender, or to whoever held that one up about as long.
+    /// Blames the longest wait on the frame's sender. If the sender itself waited about as long for a
+    /// third rank, blames that rank instead.
     #[cold]
     pub(crate) fn blame(&mut self, header: &Header, [own, sender]: [Rank; 2], members: &[Member]) {
         let theirs = header.flags >> Header::WAIT_SHIFT;
@@ -97,7 +98,7 @@ impl Timing {
         self.late = members.get(self.late_rank as usize).copied();
     }
 
-    /// What a frame's flags and blame are to say of this.
+    /// The longest wait and the rank that caused it, as a header's `flags` and `blame` fields.
     #[inline]
     pub(crate) fn excuse(&self) -> (u8, u16) {
         self.late.map_or((0, 0), |_| {

@@ -1,8 +1,8 @@
 //! Agreement before any data moves.
 //!
-//! A call that votes first all-gathers its description, and then any details that the ranks must
-//! check together. Every rank sees the same descriptions, so all go on or all refuse with the same error,
-//! and the group's order is kept either way.
+//! A call that votes first all-gathers its description, and then any details that the ranks must check
+//! together. Every rank sees the same descriptions, so all go on or all fail with the same error. The
+//! group's order is kept either way.
 
 use crate::call::{CallId, Stage, Vote};
 use crate::request::Details;
@@ -17,7 +17,8 @@ use std::mem::replace;
 /// The most dimensions of a tensor that is broadcast with its shape.
 pub const MAX_DIMENSIONS: usize = 64;
 
-/// The first field in which the ranks' phrases for one call differ, as an error.
+/// Compares the members' descriptions of one call, each given as one phrase per field. Returns an error
+/// for the first field that differs.
 pub fn mismatch(
     names: &MemberNames,
     group: GroupId,
@@ -81,7 +82,7 @@ impl<T> Engine<T> {
         self.cast(id, Stage::Descriptions, &description);
     }
 
-    /// Points the call at an all-gather of `own`.
+    /// Sets the call's executor up for an all-gather, to which this rank contributes `own`.
     fn cast(&mut self, id: CallId, stage: Stage, own: &[u64]) {
         let call = &mut self.calls[id as usize];
         let gather = Call::new(Operation::AllGather, DType::U64, own.len() as u64);
@@ -102,7 +103,7 @@ impl<T> Engine<T> {
         call.stage = stage;
     }
 
-    /// Ends a stage of a vote. Returns whether the call is over. If not, it has a new plan to run.
+    /// Ends a stage of a vote. Returns true if the call has failed. Otherwise it has a new plan to run.
     #[cold]
     pub(crate) fn count_vote(&mut self, id: CallId) -> bool {
         let call = &self.calls[id as usize];
@@ -200,9 +201,9 @@ impl<T> Engine<T> {
         if let (true, Helper::Allocator(mut allocator)) =
             (root != call.rank, call.executor.memory.helper)
         {
-            // SAFETY: the helper is good until the call has finished, and only this uses it.
+            // SAFETY: the helper is valid until the call has finished, and only this uses it.
             let room = unsafe { allocator.as_mut() }.allocate(dtype, &shape);
-            // The others have gone on, so this cannot be kept to one rank.
+            // The other ranks have gone on with the broadcast, so a failure here must end the job.
             call.executor.memory.output =
                 room.inspect_err(|error| self.events.push_back(Event::Fault(error.clone())))?;
         }

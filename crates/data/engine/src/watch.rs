@@ -6,33 +6,33 @@ use allrail_schedule::Networks;
 use allrail_types::{Call, DType, Error, ErrorKind, GroupId, Member, Op, Operation};
 use std::time::Duration;
 
-/// A collective that is running.
+/// A running collective that has stalled or timed out.
 #[derive(Clone, Debug)]
 pub struct Waiting {
-    /// Its description.
+    /// The call's description.
     pub call: Call,
-    /// Its group.
+    /// The call's group.
     pub group: GroupId,
-    /// Its position in that group.
+    /// The call's position in that group.
     pub sequence: u64,
-    /// How long it has been seen running.
+    /// How long the call has been seen running.
     pub age: Duration,
-    /// The timeout that it has exceeded, if it has.
+    /// The timeout that the call has exceeded, if any.
     pub overdue: Option<Duration>,
-    /// The members that it needs something from next.
+    /// The members that the call needs something from next.
     pub peers: Vec<Member>,
-    /// Whether it is in a vote that all ranks will join, and that settles any difference unharmed.
+    /// Whether the call is in a vote of strict mode. That finds any mismatch without ending the job.
     pub votes: bool,
 }
 
-/// Where one member stands with one call.
+/// How far one member has got with one call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum CallStatus {
-    /// It has not made the call.
+    /// The member has not made the call.
     Absent,
-    /// It has dropped the group without making the call.
+    /// The member has dropped the group without making the call.
     Dropped,
-    /// It has made the call, which is unfinished.
+    /// The member has made the call, which is unfinished.
     Pending(Call),
     /// The call cannot be made, since it needs this member, which has left.
     Deserted(Member),
@@ -41,7 +41,7 @@ pub enum CallStatus {
 }
 
 impl<T> RunningCall<T> {
-    /// Returns its age, and the timeout that it has exceeded.
+    /// Adds `elapsed` to the call's age. Returns the age, and the timeout that it has exceeded, if any.
     fn grow(
         &mut self,
         elapsed: Duration,
@@ -53,9 +53,9 @@ impl<T> RunningCall<T> {
 }
 
 impl<T> Engine<T> {
-    /// Ages the running calls that it has seen before by `elapsed`. Ends the messages that have
-    /// timed out and the collectives that wait for a leaver. Returns the collectives that have timed
-    /// out, or reached the age of `stalled`.
+    /// Adds `elapsed` to the age of each running call that was seen before. Ends the messages that have
+    /// timed out, and the collectives that wait for a leaver. Returns the collectives that have timed
+    /// out, or that are at least `stalled` old.
     pub fn watch(
         &mut self,
         elapsed: Duration,
@@ -88,7 +88,7 @@ impl<T> Engine<T> {
         waiting
     }
 
-    /// Has the message whose ticket `is_it` time out now, as if it had had this `timeout`.
+    /// Makes the message whose ticket satisfies `is_it` time out now, as if it had had this `timeout`.
     pub fn time_out(&mut self, timeout: Duration, is_it: impl Fn(&T) -> bool) {
         for id in self.open_messages() {
             let call = &mut self.calls[id as usize];
@@ -99,7 +99,7 @@ impl<T> Engine<T> {
         }
     }
 
-    /// Ages a message, and returns the timeout that it has exceeded.
+    /// Adds `elapsed` to a message's age, and returns the timeout that it has exceeded, if any.
     fn age_message(
         &mut self,
         id: CallId,
@@ -111,7 +111,7 @@ impl<T> Engine<T> {
         let (Some(mut transit), Some(_)) = (call.transit, &call.ticket) else { return None };
         let receiving =
             transit.channel.filter(|_| call.description.operation == Operation::Receive);
-        // The engine's own call takes in a message that is held in the inbox.
+        // If the data is going to the inbox, one of the engine's own calls is receiving it.
         let taker = receiving.and_then(|channel| self.receiving.get(&(channel, transit.number)));
         let segments =
             taker.map_or(0, |&taker| self.calls[taker as usize].executor.started_segments());
@@ -121,13 +121,13 @@ impl<T> Engine<T> {
         }
         let (age, mut overdue) = call.grow(elapsed, timeout);
         if receiving.is_some() {
-            // Giving up now would end the job, which a short timeout for polling does not ask for.
+            // A timeout in mid-message ends the job, which a short timeout for polling should not do.
             overdue = overdue
                 .zip(timeout)
                 .map(|(own, shared)| own.max(shared).max(stalled))
                 .filter(|&limit| age >= limit);
         }
-        // Once a second, since looking takes a search. A fitting message may still come, so it is no error.
+        // This is a search, so do it once a second. It only warns, since a match may still come.
         let looks = age >= stalled && age.as_secs() != age.saturating_sub(elapsed).as_secs();
         if looks
             && !transit.warned
@@ -169,7 +169,8 @@ impl<T> Engine<T> {
                 self.names.one(self.me)
             );
             let error = Error::blaming(ErrorKind::Timeout, peer.as_slice(), text);
-            // Half a message cannot be taken back, but a receive that has none is free to go.
+            // A message that has started cannot be cancelled, so the job fails. An unmatched receive
+            // can.
             if started {
                 self.events.push_back(Event::Fault(error))
             } else {
@@ -178,7 +179,7 @@ impl<T> Engine<T> {
         }
     }
 
-    /// Where this member stands with call `sequence` of `group`.
+    /// How far this member has got with call `sequence` of `group`.
     pub fn call_status(&self, group: GroupId, sequence: u64) -> CallStatus {
         let live = self.groups.find(group);
         let dropped = self.groups.dropped(group);
@@ -212,10 +213,10 @@ impl<T> Engine<T> {
     pub fn default_peers(&self, group: GroupIndex) -> Vec<Member> {
         let world = &self.groups[group];
         let mut peers = Vec::new();
-        // The other calls of a crowded host use the links that an all-reduce would otherwise.
+        // On a host with too few cores, other collectives still use the links of the usual all-reduce.
         let actual = self.planner.networks;
         let roomy = Networks { cores: None, ..self.planner.networks };
-        // Long sums of floats may need a link to every rank, so those are dialled when first used.
+        // Long sums of floats may need a link to every rank. Those links are dialled when first used.
         let calls = [(roomy, DType::F32, 0), (roomy, DType::U8, 1 << 40), (actual, DType::F32, 0)];
         for (networks, dtype, count) in calls {
             let spec = networks.choose(

@@ -1,4 +1,4 @@
-//! Frames that no sound peer sends.
+//! Frames that no correct peer sends.
 #![allow(unsafe_code)]
 
 use allrail_engine::{Details, Engine, Event, GroupIndex, Helper, Limits, Memory, Request};

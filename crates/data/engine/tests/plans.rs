@@ -1,4 +1,4 @@
-//! How calls are planned, and the plans that finished ones leave for later ones.
+//! How calls are planned, and when the plan of a finished call is reused.
 #![allow(unsafe_code)]
 
 use allrail_engine::{

@@ -1,4 +1,4 @@
-//! How a step writes its result: through the cache, or around it if that could not hold the call's.
+//! How a step writes its result: through the cache, or with streaming stores if the output is large.
 
 use crate::{Executor, Helper, StepRef};
 use allrail_copy::{LINE_BYTES, end_streams, prefetch, stream};
@@ -7,19 +7,19 @@ use allrail_reduce::{Form, Leaf, Operands};
 use allrail_schedule::{Region, Space};
 use std::mem::MaybeUninit;
 
-/// An output of this size would push itself out of the cache before its caller could read it.
+/// An output of this size would evict itself from the cache before the caller could read it.
 const STREAM_FROM_BYTES: usize = 16 << 20;
-/// So much is reduced or copied at a time. It is small, so that loads overlap with stores.
+/// How much is reduced or copied at a time. It is small, so that loads overlap with stores.
 const STRIDE_BYTES: usize = 1024;
-/// How far ahead a piece is fetched. It comes from memory or from another core's cache, and the CPU's
-/// own prefetcher stops at the end of each page.
+/// How far ahead a piece is prefetched. The piece comes from memory or from another core's cache, and
+/// the CPU's own prefetcher stops at the end of each page.
 const AHEAD_BYTES: usize = 4096;
 
 #[repr(align(64))]
 struct Stage([MaybeUninit<u8>; STRIDE_BYTES]);
 
 impl Executor {
-    /// Whether step `at` is the last to touch `into`, in an output that large.
+    /// Whether to use streaming stores: the output is large, and step `at` is the last to touch `into`.
     #[inline]
     pub(crate) fn streams(&self, at: StepRef, into: Region) -> bool {
         self.memory.output.len() >= STREAM_FROM_BYTES
@@ -27,8 +27,8 @@ impl Executor {
             && self.plan.schedule.steps[at.step as usize].unlocks.is_empty()
     }
 
-    /// The forms in a step with this many `sources`. The arrays describe the first source, each of
-    /// the others, and the result.
+    /// Describes the operands of a reduction with this many `sources`. Each array has an entry for the
+    /// first source and one for all the others. `wide` has a third, for the result.
     #[inline]
     pub(crate) fn operands(&self, inputs: [u32; 2], sources: usize, wide: [bool; 3]) -> Operands {
         Operands {
@@ -39,8 +39,8 @@ impl Executor {
         }
     }
 
-    /// Reduces `sources`, of which number `cold` is the least likely to be in the cache. Returns
-    /// false if the caller's reduction failed.
+    /// Reduces `sources`, and returns false if a custom reduction failed. The source at index `cold` is
+    /// the least likely to be in the cache, so it is prefetched.
     ///
     /// # Safety
     /// The schedule must allow the step to touch this memory now.
@@ -55,15 +55,15 @@ impl Executor {
         streams: bool,
     ) -> bool {
         let Operands { first, rest, result, .. } = *operands;
-        // From a length in the result to that in the call's own type, and in a source.
+        // These convert a length in the result to one in the call's own type, and to one in a source.
         let narrow = |bytes: usize| bytes >> u8::from(result.wide);
         let in_source = |form: Form, bytes| narrow(bytes) << u8::from(form.wide);
-        // SAFETY: the caller's promise. Regions are the same blocks or apart, and a helper lives
-        // as long as the buffers.
+        // SAFETY: the caller's promise. Regions are identical or disjoint, and a helper lives as long
+        // as the buffers.
         unsafe {
             match (self.memory.helper, sources) {
                 (Helper::Kernel(kernel), &[a, b]) if into.len() > STRIDE_BYTES => {
-                    // In place, the lines are in the cache already.
+                    // A reduction in place has the result's cache lines loaded already.
                     let streams = streams && !sources.contains(&into.start().cast_const());
                     let element_bytes = self.plan.dtype.size() << u8::from(result.wide);
                     let fetch = |at, len| {
@@ -97,9 +97,9 @@ impl Executor {
         let Helper::Kernel(kernel) = self.memory.helper else {
             unreachable!("only built-in reductions have wide partial results");
         };
-        // In place, the lines are in the cache already.
+        // A reduction in place has the result's cache lines loaded already.
         let streams = streams && leaves.iter().all(|leaf| leaf.start != into.start());
-        // SAFETY: the caller's promise. Regions are the same blocks or apart.
+        // SAFETY: the caller's promise. Regions are identical or disjoint.
         unsafe {
             in_strides(
                 into,
@@ -112,8 +112,8 @@ impl Executor {
     }
 }
 
-/// Fills `into` with what `make` puts at an address, given the offset and length of whole elements.
-/// `fetch` is given each offset and length ahead of that.
+/// Fills `into` one stride at a time. `make(to, offset, len)` writes one stride of whole elements to
+/// the address `to`. `fetch(offset, len)` is called earlier, to prefetch the sources.
 ///
 /// # Safety
 /// `into` must be writable, and `make` must fill what it is asked to.
@@ -127,19 +127,19 @@ unsafe fn in_strides(
 ) {
     let mut stage = Stage([MaybeUninit::uninit(); _]);
     let stage = stage.0.as_mut_ptr().cast();
-    // The first part ends at a line's end, so that the others have no ragged ones.
+    // The first stride ends at the end of a cache line, so that the others are aligned.
     let mut end = into.start().align_offset(LINE_BYTES) / element_bytes * element_bytes;
     let mut at = 0;
     let mut fetched = 0;
     while at < into.len() {
-        // What follows the piece may be about to be written by its sender.
+        // Never prefetch past the piece: its sender may be about to write there.
         let horizon = (end + AHEAD_BYTES).min(into.len());
         fetch(fetched, horizon - fetched);
         let to = into.start().wrapping_add(at);
         let len = end.min(into.len()) - at;
         make(if streams { stage } else { to }, at, len);
         if streams {
-            // SAFETY: the caller's promise. No two parts overlap, and the streams end below.
+            // SAFETY: the caller's promise. No two strides overlap, and `end_streams` follows below.
             unsafe { stream(to, std::slice::from_raw_parts(stage, len)) };
         }
         at = end;
@@ -157,7 +157,7 @@ unsafe fn in_strides(
 /// The schedule must allow the step to touch this memory now.
 #[inline]
 pub unsafe fn copy(to: *mut u8, from: *const u8, len: usize, streams: bool) {
-    // SAFETY: the caller's promise, and the streams end at once.
+    // SAFETY: the caller's promise, and `end_streams` follows at once.
     unsafe {
         if to.addr().abs_diff(from.addr()) < len || len == 0 {
             to.copy_from(from, len);

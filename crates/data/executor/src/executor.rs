@@ -11,7 +11,7 @@ use std::sync::Arc;
 /// An executor keeps a step table of up to this size for its next call.
 const KEPT_STEPS: usize = 256;
 
-/// All that follows from a call's description.
+/// Everything that follows from a call's description.
 pub struct Plan {
     /// This rank's steps for one segment.
     pub schedule: Arc<Schedule>,
@@ -55,15 +55,15 @@ impl From<BufferOwner> for StepRef {
 /// What an unfinished step is waiting for.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Phase {
-    /// Waits for other steps, or only for this member's own side.
+    /// A step that waits for no peer: only for other steps, or for its frame to be sent.
     Local,
     /// A receive that waits for its piece, or for the request to send it.
     Posted,
-    /// A receive that has told its sender to go ahead.
+    /// A receive that has sent its clear to send.
     Cleared,
     /// A receive whose destination a rail is writing to.
     Landing,
-    /// A send that waits to be told to go ahead.
+    /// A send that waits for a clear to send.
     AwaitingClearance,
 }
 
@@ -74,7 +74,7 @@ struct StepState {
     phase: Phase,
 }
 
-/// Runs one segment after another.
+/// A lane runs one segment after another.
 #[derive(Clone, Copy)]
 struct Lane {
     segment: u32,
@@ -83,11 +83,11 @@ struct Lane {
 
 /// Runs a plan on some memory. It can be started again once it has been stopped.
 pub struct Executor {
-    /// What it runs. This may change only while it is stopped.
+    /// The plan to run. It may change only while the executor is stopped.
     pub plan: Plan,
-    /// What it reads and writes. This may change only while it is stopped.
+    /// The memory to read and write. It may change only while the executor is stopped.
     pub memory: Memory,
-    /// Empty while it is stopped.
+    /// Empty while the executor is stopped.
     lanes: Vec<Lane>,
     busy_lanes: u32,
     next_segment: usize,
@@ -219,7 +219,7 @@ impl Executor {
             || self.steps.iter().any(|step| step.phase == Phase::AwaitingClearance)
     }
 
-    /// The ranks that its steps are waiting for, with repeats.
+    /// The ranks that the running steps are waiting for, with repeats.
     pub fn awaited_ranks(&self) -> impl Iterator<Item = Rank> {
         let steps = self.plan.schedule.steps.iter().cycle().zip(&self.steps);
         let waiting = steps.filter(|(_, state)| state.phase != Phase::Local);
@@ -229,7 +229,7 @@ impl Executor {
         })
     }
 
-    /// The size of its larger buffer.
+    /// The size of the call's larger buffer.
     #[inline]
     pub fn bytes(&self) -> usize {
         self.memory.output.len().max(self.memory.input.map_or(0, Span::len))

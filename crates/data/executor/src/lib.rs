@@ -1,7 +1,7 @@
 //! Runs one call's schedule on that call's memory.
 //!
 //! An [`Executor`] tracks which steps of which segments can run, and does their copying and
-//! arithmetic. It knows nothing of peers or frames: the engine sends the pieces and brings them.
+//! arithmetic. It knows nothing of links or frames: the engine sends and delivers the pieces.
 #![allow(unsafe_code)]
 
 mod arithmetic;

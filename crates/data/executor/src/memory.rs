@@ -14,16 +14,16 @@ pub trait Reduce: Sync {
     unsafe fn reduce(&self, into: Span, sources: &[*const u8]) -> bool;
 }
 
-/// Makes room for a tensor once its type and shape are known.
+/// Allocates a tensor's buffer once its type and shape are known.
 ///
 /// # Safety
-/// The room must hold that tensor, and be the call's alone for as long as its other memory is.
+/// The buffer must hold that tensor, and be the call's alone for as long as the call's other memory is.
 pub unsafe trait Allocate: Send {
-    /// Returns the room.
+    /// Returns the buffer.
     fn allocate(&mut self, dtype: DType, shape: &[usize]) -> Result<Span>;
 }
 
-/// What a call needs beside its buffers. Pointers are good for as long as those are.
+/// What a call needs besides its buffers. The pointers are valid for as long as the buffers are.
 #[derive(Clone, Copy, Debug)]
 pub enum Helper {
     /// Nothing.
@@ -34,20 +34,20 @@ pub enum Helper {
     Custom(NonNull<dyn Reduce>),
     /// Where a receive writes its sender's rank.
     Source(NonNull<usize>),
-    /// Makes the output.
+    /// Allocates the output of a tensor's broadcast.
     Allocator(NonNull<dyn Allocate>),
 }
 
-// SAFETY: what is shared is `Sync`, and what is exclusive is `Send`.
+// SAFETY: a `Reduce` is `Sync`. The other pointers are exclusive, and what they point to is `Send`.
 unsafe impl Send for Helper {}
 
-/// What a call borrows.
+/// The caller's memory that a call uses.
 #[derive(Clone, Copy, Debug)]
 pub struct Memory {
-    /// What it reads. `None` for a call in place.
+    /// The buffer to read. `None` for a call in place.
     pub input: Option<Span>,
-    /// What it writes.
+    /// The buffer to write.
     pub output: Span,
-    /// The rest.
+    /// The call's reduction, or whatever else it needs.
     pub helper: Helper,
 }

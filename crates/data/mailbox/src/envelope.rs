@@ -4,29 +4,30 @@ use allrail_channels::ChannelId;
 use allrail_types::{DType, GroupId};
 use allrail_wire::{Header, widen};
 
-/// Names a message among all that this member gets, or among all that it sends.
+/// A message's channel and number. It is unique among those that a member sends, or those that it gets.
 pub type MessageId = (ChannelId, u64);
 
-/// What a receive must name, beside the sender.
+/// A message's group and tag, which a receive must match as well as the sender.
 pub type Address = (GroupId, u64);
 
 /// Announces a message, ahead of its data.
 #[derive(Clone, Copy)]
 pub struct Envelope {
-    /// Its channel, and its number on that channel.
+    /// The message's channel, and its number on that channel.
     pub id: MessageId,
-    /// Its group and tag.
+    /// The message's group and tag.
     pub address: Address,
-    /// The type of its elements.
+    /// The type of the message's elements.
     pub dtype: DType,
-    /// How many elements it has.
+    /// The number of elements.
     pub count: u64,
-    /// Whether its sender waits for a receipt.
+    /// Whether the sender waits for a receipt.
     pub acknowledged: bool,
 }
 
 impl Envelope {
-    /// Its frame. The payload is short enough to share a cache line with the header.
+    /// Encodes the envelope as a frame. The payload is short enough to share a cache line with the
+    /// header.
     #[inline]
     pub fn frame(&self) -> (Header, [u8; 8]) {
         let header = Header {
@@ -40,7 +41,7 @@ impl Envelope {
         (header, self.count.to_le_bytes())
     }
 
-    /// Its frame has only the low half of its number, which is near the `expected` one.
+    /// Decodes a frame. That has only the low 32 bits of the number, so `expected` supplies the rest.
     #[inline]
     pub(crate) fn read(
         channel: ChannelId,
@@ -58,12 +59,12 @@ impl Envelope {
         })
     }
 
-    /// The length of its data.
+    /// The length of the message's data.
     pub fn bytes(&self) -> usize {
         (self.count as usize).saturating_mul(self.dtype.size())
     }
 
-    /// What holding it takes from the budget, bookkeeping included.
+    /// The room that the message takes in the inbox, bookkeeping included.
     pub(crate) fn cost(&self) -> usize {
         self.bytes().saturating_add(256)
     }

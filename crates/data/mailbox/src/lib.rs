@@ -1,6 +1,6 @@
 //! Matches messages with receives, and holds the data of messages that come first.
 //!
-//! The [`Mailbox`] only keeps the books. The engine moves the data, and decides which senders a
+//! The [`Mailbox`] only does the bookkeeping. The engine moves the data, and decides which senders a
 //! receive accepts.
 
 mod envelope;
@@ -18,9 +18,9 @@ use std::collections::BTreeMap;
 /// A message that came before its receive, and that no receive has finished with.
 struct UnmatchedMessage {
     envelope: Envelope,
-    /// How many unmatched messages came before it.
+    /// How many unmatched messages came before this one.
     arrival: u64,
-    /// Its data, if the inbox had room for it.
+    /// The message's data, if the inbox had room for it.
     held: Option<Vec<u8>>,
     /// Whether all of that data has come.
     whole: bool,
@@ -35,13 +35,13 @@ struct Counters {
     expected: u64,
     /// Envelopes that overtook an earlier one.
     ahead: BTreeMap<u64, Envelope>,
-    /// How many envelopes have come whose data no call is taking in yet.
+    /// How many envelopes have arrived whose data no call has begun to receive.
     unheld: u64,
 }
 
 /// Where the data of a message is when a receive claims it.
 pub enum Claimed {
-    /// Still with its sender, so the receive must take it in.
+    /// Still with the sender, so the receive must fetch the data itself.
     WithSender,
     /// On its way into the inbox.
     Arriving,
@@ -73,8 +73,9 @@ impl Mailbox {
         (channel, counters.sent - 1)
     }
 
-    /// Reads an envelope, and returns it if it is the next in its sender's order. Otherwise it comes
-    /// out of [`next_in_order`](Self::next_in_order) later. Fails if over `limit` wait for their data.
+    /// Decodes an envelope, and returns it if it is the next in its sender's order. Otherwise it comes
+    /// out of [`next_in_order`](Self::next_in_order) later. Fails if more than `limit` envelopes on
+    /// this channel wait for their data.
     #[inline]
     pub fn accept(
         &mut self,
@@ -98,14 +99,14 @@ impl Mailbox {
         Ok(Some(envelope))
     }
 
-    /// An envelope that came early on `channel`, and whose turn it now is.
+    /// The next envelope in order on `channel`, if it has arrived ahead of its turn.
     #[inline]
     pub fn next_in_order(&mut self, channel: ChannelId) -> Option<Envelope> {
         let counters = self.counters.get_mut(&channel)?;
         counters.ahead.remove(&counters.expected).inspect(|_| counters.expected += 1)
     }
 
-    /// Notes that a call has begun to take in the data of a message on `channel`.
+    /// Notes that a call has begun to receive the data of a message on `channel`.
     #[inline]
     pub fn begin_data(&mut self, channel: ChannelId) {
         self.counters.entry(channel).or_default().unheld -= 1;
@@ -117,19 +118,19 @@ impl Mailbox {
         self.posted.push(address, receive);
     }
 
-    /// Removes that receive.
+    /// Removes a posted receive.
     #[inline]
     pub fn unpost(&mut self, address: Address, receive: CallId) {
         self.posted.take(address, |other| other == receive);
     }
 
-    /// The earliest posted receive that `suits`.
+    /// The earliest posted receive at `address` for which `accepts` is true.
     #[inline]
     pub fn first_posted(&self, address: Address, suits: impl Fn(CallId) -> bool) -> Option<CallId> {
         self.posted.first(address, suits)
     }
 
-    /// The earliest unclaimed message whose channel `suits`.
+    /// The earliest unclaimed message at `address` for whose channel `accepts` is true.
     #[inline]
     pub fn first_unclaimed(
         &self,
@@ -140,7 +141,7 @@ impl Mailbox {
         Some(self.unmatched[&id].envelope)
     }
 
-    /// Keeps a message that no posted receive suits. Its data waits for room in the inbox.
+    /// Keeps a message that matches no posted receive. Its data waits for room in the inbox.
     pub fn keep(&mut self, envelope: Envelope) {
         let arrival = self.arrivals;
         self.arrivals += 1;
@@ -151,8 +152,8 @@ impl Mailbox {
         self.waiting_for_room.insert((envelope.cost(), arrival), envelope.id);
     }
 
-    /// Makes room for the shortest message that waits, if it fits in an inbox of `capacity` bytes.
-    /// The room stays where it is until the message is [released](Self::release).
+    /// Allocates a buffer for the shortest waiting message, if that fits in an inbox of `capacity`
+    /// bytes. The buffer keeps its address until the message is [released](Self::release).
     pub fn hold_next(&mut self, capacity: usize) -> Option<(Envelope, &mut [u8])> {
         let shortest = self.waiting_for_room.first_entry()?;
         let (cost, _) = *shortest.key();
@@ -182,7 +183,7 @@ impl Mailbox {
         Claimed::WithSender
     }
 
-    /// The receive that claimed this message has ended without it.
+    /// Notes that the receive that claimed this message has ended without it.
     #[inline]
     pub fn drop_claim(&mut self, id: MessageId) {
         if let Some(message) = self.unmatched.get_mut(&id) {
@@ -190,8 +191,8 @@ impl Mailbox {
         }
     }
 
-    /// All the data of a message has come. Returns whether to [release](Self::release) it from the
-    /// inbox, because a receive waits for it or its group `is_dropped`.
+    /// Notes that all the data of a message has arrived. Returns whether to [release](Self::release) it
+    /// from the inbox, because a receive waits for it or its group `is_dropped`.
     #[inline]
     pub fn mark_whole(&mut self, id: MessageId, is_dropped: impl Fn(GroupId) -> bool) -> bool {
         let Some(message) = self.unmatched.get_mut(&id) else { return false };
@@ -208,7 +209,7 @@ impl Mailbox {
             .collect()
     }
 
-    /// Removes a whole message from the inbox. Returns its claimant and its data, if it has a claimant.
+    /// Removes a whole message from the inbox. If a receive has claimed it, returns that and the data.
     pub fn release(&mut self, id: MessageId) -> Option<(CallId, Vec<u8>)> {
         let UnmatchedMessage { envelope, held, claimant, .. } = self.unmatched.remove(&id)?;
         self.held_bytes -= envelope.cost();

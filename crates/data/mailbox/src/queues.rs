@@ -4,10 +4,10 @@ use crate::envelope::Address;
 use rustc_hash::FxHashMap;
 use std::collections::VecDeque;
 
-/// Queues by address, of which only those that hold something take memory.
+/// A queue for each address. Only those that are not empty take memory.
 pub struct Queues<V> {
     queues: FxHashMap<Address, VecDeque<V>>,
-    /// An empty one, which saves the next its allocation.
+    /// An empty queue, kept so that the next new one needs no allocation.
     spare: VecDeque<V>,
 }
 
@@ -27,7 +27,7 @@ impl<V: Copy> Queues<V> {
         self.queues.get(&address)?.iter().copied().find(|&value| wanted(value))
     }
 
-    /// Takes out the first value that is wanted.
+    /// Removes and returns the first value for which `wanted` is true.
     pub fn take(&mut self, address: Address, wanted: impl Fn(V) -> bool) -> Option<V> {
         let queue = self.queues.get_mut(&address)?;
         let value = queue.remove(queue.iter().position(|&value| wanted(value))?);

@@ -1,4 +1,4 @@
-//! The driver that the scheduler and the rail actors make up between them.
+//! How the scheduler and the rail actors drive the engine.
 
 use crate::borrow::Borrow;
 use crate::ticket::Wakeups;
@@ -12,8 +12,8 @@ use std::io;
 use std::sync::atomic::Ordering::Relaxed;
 
 impl DataPlane {
-    /// Advances the engine, and puts its transfers into the rails' outboxes. `wake` is given each
-    /// rail whose outbox was empty. Returns whether the engine has more work.
+    /// Advances the engine, and puts its transfers into the rails' outboxes. Calls `wake` for each rail
+    /// whose outbox was empty. Returns whether the engine has more work.
     pub fn dispatch(&self, wake: impl FnMut(usize)) -> bool {
         let mut wakeups = Wakeups::default();
         let mut engine = self.engine.lock();
@@ -52,7 +52,7 @@ impl DataPlane {
         });
     }
 
-    /// Tells the engine how its doubtful links are doing, and then runs `watch` on it.
+    /// Updates the health of the links that may be silent, and then runs `watch` on the engine.
     pub fn watch<T>(&self, watch: impl FnOnce(&mut Engine<Ticket>) -> T) -> T {
         self.check_links();
         let mut wakeups = Wakeups::default();
@@ -62,12 +62,12 @@ impl DataPlane {
         outcome
     }
 
-    /// Whether a caller has driven since this was last asked.
+    /// Whether a caller has driven the engine since the last call of this method.
     pub fn was_borrowed(&self) -> bool {
         self.borrowed.swap(false, Relaxed)
     }
 
-    /// Takes one turn in place of callers that have stopped driving. The actors then take over, if
+    /// Polls once on behalf of callers that have stopped driving. The actors then take over, if
     /// anything moved or if `take_over` is set. Returns false if a caller holds the locks.
     pub fn stand_in(&self, take_over: bool) -> bool {
         let Some(mut borrow) = Borrow::if_free(self) else { return false };
@@ -77,13 +77,13 @@ impl DataPlane {
         true
     }
 
-    /// Has the actors drive from now on.
+    /// Makes the actors the drivers.
     pub fn hand_to_actors(&self) {
         self.hand_to(false, &mut self.engine.lock());
     }
 }
 
-/// The engine, locked only for each report, so that rails make their system calls side by side.
+/// A sink that locks the engine only for each report, so that rails can make system calls in parallel.
 struct SharedEngine<'a> {
     engine: &'a Mutex<Engine<Ticket>>,
     heard: bool,

@@ -1,4 +1,4 @@
-//! Adds links to the plane, and takes them away.
+//! Adds links to the data plane, and removes them.
 
 use crate::ticket::Wakeups;
 use crate::{DataPlane, PlaneEvent};
@@ -12,7 +12,7 @@ use std::io;
 const MAX_RELAYED: usize = 1024;
 
 impl DataPlane {
-    /// A channel's links, best first, and how each stands. `None` if it has no use for any.
+    /// A channel's links and their states, best first. `None` if the channel is closed.
     pub fn links_of(&self, channel: ChannelId) -> Option<Vec<(LinkInfo, LinkState)>> {
         let engine = self.engine.lock();
         engine
@@ -20,7 +20,7 @@ impl DataPlane {
             .then(|| engine.links_of(channel).map(|(_, info, state)| (info, state)).collect())
     }
 
-    /// Starts to use a link whose far end is `peer`, unless its path has a newer one.
+    /// Starts to use a link to `peer`, unless its path already has a newer link.
     pub fn attach(&self, rail: usize, peer: Member, link: Link) -> io::Result<()> {
         let mut device = self.rails.one(rail).lock();
         let mut engine = self.engine.lock();
@@ -47,7 +47,7 @@ impl DataPlane {
         outcome.inspect(|()| self.tell(PlaneEvent::Attached))
     }
 
-    /// Tells the engine what the rails know of the links that it is in doubt about.
+    /// Fetches from the rails the health of the links that may be silent, and gives it to the engine.
     pub(crate) fn check_links(&self) {
         let links = self.engine.lock().links_to_check();
         for (rail, link) in links {
@@ -74,7 +74,7 @@ impl DataPlane {
         self.tell(PlaneEvent::Attached);
     }
 
-    /// Ends a link, unless it is gone already.
+    /// Fences a link and reports it down, unless it is gone already.
     pub fn cut(&self, link: LinkId, cause: &str) {
         let mut wakeups = Wakeups::default();
         let mut rails = self.rails.lock();
@@ -91,7 +91,7 @@ impl DataPlane {
         self.engine.lock().activity()
     }
 
-    /// Whether it passes frames on for others at present.
+    /// Whether this member is relaying any link.
     pub fn is_relaying(&self) -> bool {
         self.engine.lock().links().any(|link| link.2.is_none())
     }

@@ -1,4 +1,4 @@
-//! The driver that runs on a caller's own thread.
+//! How a calling thread borrows the engine and the rails, and drives them itself.
 
 use crate::rails::AllRails;
 use crate::ticket::Wakeups;
@@ -15,18 +15,18 @@ use std::time::Instant;
 
 /// How long a thread keeps the locks before others get a chance at them.
 const SLICE_NS: u64 = 100_000;
-/// How long nothing may happen before the thread sleeps. Waking takes some 50 µs, which is small
-/// beside a wait this long.
+/// How long a thread spins with nothing moving before it sleeps. Waking takes about 50 µs, which is
+/// little compared with this.
 const SPIN_NS: u64 = 1_000_000;
 const CROWDED_SPIN_NS: u64 = 500_000;
-/// Sends may end without a look at what has come in, but acknowledgements are read at least this often.
+/// A send can finish without reading the rails. They are read this often anyway, for acknowledgements.
 const LISTEN_NS: u64 = 1_000_000;
-/// The longest last read of the rails, since the living ranks may go on sending.
+/// The time limit of [`DataPlane::read_arrived_data`], since surviving ranks may go on sending.
 const LAST_READ_NS: u64 = 100_000_000;
 /// A call of this size is worth handing to rail actors that have threads of their own.
 const BULK_BYTES: usize = 4 << 20;
 
-/// All the locks, and what must wait until they are released. Fields drop in this order.
+/// All the locks, and the wake-ups that must wait until they are released. Fields drop in this order.
 pub(crate) struct Borrow<'a> {
     plane: &'a DataPlane,
     pub engine: MutexGuard<'a, Engine<Ticket>>,
@@ -34,9 +34,9 @@ pub(crate) struct Borrow<'a> {
     wakeups: Wakeups,
 }
 
-/// One of the calls that a thread has submitted while holding the locks, and so without a waiter.
+/// A call that the driving thread has submitted itself. It needs no waiter while that holds the locks.
 enum Own {
-    /// Its handle.
+    /// The call's handle in the engine.
     Running(u32),
     Over(Result<()>),
 }
@@ -59,7 +59,7 @@ impl<'a> Borrow<'a> {
         Self { plane, engine, rails, wakeups: Wakeups::default() }
     }
 
-    /// The locks, if nobody has any of them.
+    /// Takes all the locks, if every one is free.
     pub fn if_free(plane: &'a DataPlane) -> Option<Self> {
         let rails = plane.rails.try_lock()?;
         Some(Self { plane, engine: plane.engine.try_lock()?, rails, wakeups: Wakeups::default() })
@@ -93,7 +93,7 @@ impl<'a> Borrow<'a> {
             .fold(false, |progress, rail| rail.receive(&mut *self.engine) | progress)
     }
 
-    /// One look at everything, for the scheduler's timer. Returns whether anything happened.
+    /// Receives and sends once, without waiting. Returns whether anything happened.
     pub fn turn(&mut self) -> bool {
         self.engine.now = nanoseconds();
         let progress = self.receive() | self.send();
@@ -101,8 +101,9 @@ impl<'a> Borrow<'a> {
         progress
     }
 
-    /// Drives until the `own` calls or another's end, or `end` passes. After a first `patient` slice, the peer may well
-    /// be waiting for this very core.
+    /// Drives until all `own` calls have ended, a call with a waiter has ended, or the time `end` has
+    /// passed. An idle loop spins only if `may_spin`, and otherwise yields: after an idle slice, the
+    /// peer may well be waiting for this very core.
     #[inline]
     fn drive(&mut self, own: &mut [Own], end: u64, patient: bool) -> Slice {
         let spin = patient && self.plane.core_supply() != CoreSupply::Crowded;
@@ -133,7 +134,7 @@ impl<'a> Borrow<'a> {
             if !progress {
                 if spin { std::hint::spin_loop() } else { self.plane.give_core() }
             }
-            // The clock costs more than an idle turn, so it is read only now and then.
+            // Reading the clock costs more than an idle iteration, so do it only now and then.
             effort += if progress || !spin { 16 } else { 1 };
             if effort >= 64 {
                 effort = 0;
@@ -166,7 +167,8 @@ impl<'a> Borrow<'a> {
         }
     }
 
-    /// Releases the locks before a wait. If a call has just ended, that wait may drive no more.
+    /// Releases the locks before a wait. If a call has just ended, the thread may not drive again, so
+    /// this hands any remaining work to the actors.
     fn pause(mut self) {
         self.plane.settle(&mut self.engine, &mut self.wakeups);
         if !self.wakeups.is_empty() {
@@ -182,7 +184,7 @@ impl<'a> Borrow<'a> {
     }
 }
 
-/// Takes the caller's buffers back from the engine if a panic unwinds past them.
+/// Fails the engine if a panic unwinds through a call, so that nothing refers to the caller's buffers.
 struct Unwinding<'a>(&'a DataPlane);
 
 impl Drop for Unwinding<'_> {
@@ -194,7 +196,8 @@ impl Drop for Unwinding<'_> {
 }
 
 impl DataPlane {
-    /// Reads what waits in the rails. The news that a rank has exited may overtake its last frames.
+    /// Reads the frames that wait in the rails. The news that a rank has exited may overtake its last
+    /// frames.
     pub fn take_in_arrived_data(&self) {
         let rails = self.rails.lock();
         let engine = self.engine.lock();
@@ -211,7 +214,7 @@ impl DataPlane {
     #[inline]
     pub unsafe fn call(&self, request: &Request<'_>) -> Result<()> {
         let unwinding = Unwinding(self);
-        // SAFETY: the caller's promise, which `unwinding` keeps true in a panic.
+        // SAFETY: the caller's promise, which `guard` keeps true in a panic.
         let outcome = unsafe { self.call_unguarded(request) };
         std::mem::forget(unwinding);
         outcome
@@ -228,7 +231,7 @@ impl DataPlane {
         // SAFETY: the caller's promise; every path below returns only once the call has finished.
         let handle =
             unsafe { borrow.engine.submit(request, ticket) }.inspect_err(|_| borrow.finish())?;
-        // One thread is as fast as the actors unless they have several rails to work side by side.
+        // One thread is as fast as the actors, unless they can work on several rails in parallel.
         let delegate = bulk && borrow.engine.rails_in_use() > 1;
         let mut own = Own::Running(handle);
         if !delegate {
@@ -250,7 +253,7 @@ impl DataPlane {
     /// Queues a call for the actors.
     ///
     /// # Safety
-    /// `waiter` must own the request's memory, and let nobody else at it until its signal is set.
+    /// `waiter` must own the request's memory, and give nobody else access until its signal is set.
     pub unsafe fn queue(&self, request: &Request<'_>, waiter: Arc<dyn Waiter>) -> Result<()> {
         let ticket = Ticket::new(nanoseconds(), self.recorder.caller(), Some(waiter));
         let mut engine = self.engine.lock();
@@ -261,15 +264,15 @@ impl DataPlane {
         Ok(())
     }
 
-    /// Posts all of these sends and receives, or none if there is no room for all, and drives them
-    /// for a while. Unless all have then succeeded, it returns a signal for each. The caller must
-    /// [`wait`](Self::wait) for those at once, since the actors are not woken.
+    /// Posts all of these sends and receives, or none if the engine has no room for all, and drives
+    /// them for one slice. Returns a signal for each, or an empty list if all have already succeeded.
+    /// The caller must [`wait`](Self::wait) for the signals at once, since the actors are not woken.
     ///
     /// # Safety
-    /// Each request's memory must be its own until the signal in the same place is set.
+    /// Nothing else may use a request's memory until the signal at the same index is set.
     pub unsafe fn post_all(&self, messages: &[Request<'_>]) -> Result<Vec<Arc<Signal>>> {
         let unwinding = Unwinding(self);
-        // SAFETY: the caller's promise, which `unwinding` keeps true in a panic.
+        // SAFETY: the caller's promise, which `guard` keeps true in a panic.
         let signals = unsafe { self.post_unguarded(messages) };
         std::mem::forget(unwinding);
         signals
@@ -323,7 +326,7 @@ impl DataPlane {
         outcome
     }
 
-    /// Lets another thread run, and leaves this core if that keeps happening though others are free.
+    /// Lets another thread run. Moves to another core if this one stays shared though there are enough.
     #[cold]
     fn give_core(&self) {
         if self.core_supply() == CoreSupply::Crowded {

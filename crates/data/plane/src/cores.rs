@@ -1,7 +1,7 @@
-//! Gets a waiting thread off a core that it shares with the peer it waits for.
+//! Moves a waiting thread off a core that it shares with the peer that it waits for.
 //!
-//! Linux tends to put a woken thread on its waker's core, and can take a second to part two that
-//! then never sleep. Meanwhile each call costs two time slices of spinning, not a cache miss.
+//! Linux tends to put a woken thread on its waker's core. If neither then sleeps, it can take a second
+//! to separate them. Meanwhile each call costs two time slices of spinning instead of a cache miss.
 
 use rustix::thread::{sched_getaffinity, sched_getcpu, sched_setaffinity};
 use std::cell::Cell;
@@ -9,19 +9,19 @@ use std::time::{Duration, Instant};
 
 /// A yield that takes this long has let another thread run.
 const SWITCHED: Duration = Duration::from_micros(30);
-/// Sharing shows as one such yield after another, with no more than this between them.
+/// A shared core shows as a streak of such yields, with no more than this between them.
 const STREAK_GAP: Duration = Duration::from_millis(1);
 const STREAK_TO_MOVE: u32 = 3;
 
 /// How many cores the ranks of this host have.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum CoreSupply {
-    /// Fewer than ranks: a waiting rank gives way at once.
+    /// Fewer cores than ranks. A waiting rank yields instead of spinning.
     Crowded,
-    /// One for each rank.
+    /// One core for each rank.
     #[default]
     Even,
-    /// Enough for each rail's actor to have a thread.
+    /// Enough cores for each rail's actor to have a thread.
     Spare,
 }
 
@@ -41,7 +41,7 @@ pub fn yield_or_move() {
     }
     let streak =
         earlier.filter(|&(_, at)| before - at < STREAK_GAP).map_or(1, |(count, _)| count + 1);
-    // The peer is counting too, so the clock tosses a coin, lest both move at once.
+    // The peer is counting too. A random bit from the clock makes it unlikely that both move at once.
     if streak >= STREAK_TO_MOVE && (after - before).subsec_nanos().count_ones().is_multiple_of(2) {
         leave_this_core();
     } else {
@@ -49,7 +49,7 @@ pub fn yield_or_move() {
     }
 }
 
-/// The thread's affinity is as it was when this returns.
+/// Moves the thread to another of its allowed cores, and then restores its affinity.
 fn leave_this_core() {
     let Ok(allowed) = sched_getaffinity(None) else { return };
     let mut others = allowed;

@@ -1,8 +1,8 @@
 //! One rank's engine and rails under their locks, and the driver that callers borrow.
 //!
 //! The engine has two drivers. The scheduler and the rail actors drive queued calls. A thread that
-//! waits for a call instead takes all the locks of the [`DataPlane`] and runs the same code itself,
-//! while the actors rest.
+//! waits for a call instead takes all the locks of the [`DataPlane`], and runs the same code itself
+//! while the actors are idle.
 #![allow(unsafe_code)]
 
 mod actors;

@@ -20,7 +20,7 @@ impl DataPlane {
         Ok(())
     }
 
-    /// Zeroed pages, which the peers on this host can read if there is a rail to them.
+    /// Allocates zeroed pages. The peers on this host can read them, if there is a shared-memory rail.
     pub fn allocate(&self, bytes: usize) -> io::Result<allrail_rail::Pages> {
         let mut pages = allrail_rail::Pages::new(bytes)?;
         self.registries.iter().try_for_each(|registry| registry.clone().adopt(&mut pages))?;
@@ -32,7 +32,7 @@ impl DataPlane {
         self.registries.iter().for_each(|registry| registry.deregister(memory));
     }
 
-    /// What all rails have spent so far.
+    /// The total usage of all rails so far.
     pub fn usage(&self) -> Usage {
         self.rails.lock().iter_mut().map(|rail| rail.usage()).fold(Usage::default(), |sum, own| {
             Usage {

@@ -20,7 +20,7 @@ use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-/// How long an abort waits to come back from membership.
+/// How long an abort waits for membership's verdict before it fails the engine itself.
 const ABORT_LIMIT: Duration = Duration::from_secs(2);
 
 /// What the data plane tells the scheduler.
@@ -33,7 +33,7 @@ pub enum PlaneEvent {
     DriverChanged,
     /// The engine needs the scheduler to act.
     Engine(Event),
-    /// A fault has been found, which membership must hear of.
+    /// A fault has been found, which the scheduler must report to membership.
     Fault(Error),
     /// A rail has a new link.
     Attached,
@@ -41,49 +41,50 @@ pub enum PlaneEvent {
     Relay(usize, Link),
 }
 
-/// The losses of one rail.
+/// The peers to which one rail has been lost.
 #[derive(Clone, Default)]
 pub struct RailLosses {
-    /// The peers that it does not reach at present.
+    /// The peers that the rail does not reach at present.
     pub peers: BTreeSet<Member>,
-    /// How often it has been lost to a peer.
+    /// How often the rail has been lost to any peer.
     pub count: u64,
 }
 
-/// One member's data plane. Locks are taken in the order of the rails, and the engine's last.
+/// One member's data plane. Lock the rails in order, and the engine last.
 pub struct DataPlane {
     pub(crate) rails: Rails,
     /// The name of each rail.
     pub rail_names: Vec<String>,
-    /// What messages call the members.
+    /// The members' names, for errors and logs.
     pub names: MemberNames,
     pub(crate) registries: Vec<Arc<dyn Registry>>,
-    /// One for each rail, and whether any may hold something. That is written under the engine's lock.
+    /// One outbox for each rail.
     pub(crate) outboxes: Vec<Outbox>,
+    /// Whether any outbox may hold a transfer. Written under the engine's lock.
     pub(crate) dispatched: AtomicBool,
     pub(crate) engine: Mutex<Engine<Ticket>>,
     pub(crate) recorder: Arc<Recorder>,
-    /// The job's.
+    /// The job's round-trip time.
     pub round_trip: RoundTrip,
     scheduler: OnceLock<Recipient<PlaneEvent>>,
     /// A [`CoreSupply`].
     core_supply: AtomicU8,
-    /// Whether the actors are resting because callers drive. Written under the engine's lock.
+    /// Whether callers drive the engine, and not the actors. Written under the engine's lock.
     callers_drive: AtomicBool,
-    /// Whether a caller has driven since the scheduler last looked.
+    /// Whether a caller has driven since the scheduler last checked.
     pub(crate) borrowed: AtomicBool,
-    /// When a caller is next to read the rails, whether or not its call needs that.
+    /// When a caller must next read the rails, whether or not its call needs that.
     pub(crate) listen_at: AtomicU64,
     /// Whether each call also gets a record for each rail.
     pub rail_spans: bool,
-    /// By rail. The scheduler keeps these for reports.
+    /// Each rail's losses. The scheduler updates them, for reports.
     pub losses: Mutex<Vec<RailLosses>>,
-    /// Zero for none.
+    /// The timeout of calls, or zero for none.
     timeout_ns: AtomicU64,
 }
 
 impl DataPlane {
-    /// The plane of member `me` of `members`. Its rails are in order of preference.
+    /// Creates the data plane of member `me` of `members`. `rails` is in order of preference.
     pub fn new(
         me: Member,
         members: u32,
@@ -125,14 +126,14 @@ impl DataPlane {
         self.engine.lock()
     }
 
-    /// Sets what the members agreed on and where each sits, while no call is unfinished. Fails if
-    /// the epoch of the rules has ended.
+    /// Sets what the members agreed on, and each member's position. No call may be unfinished. Fails if
+    /// `rules.epoch` has ended.
     pub fn configure(&self, rules: Rules, seats: Vec<Position>) -> Result<()> {
         let mut engine = self.engine.lock();
         engine.check_epoch(rules.epoch).map(|()| engine.configure(rules, seats))
     }
 
-    /// Fails if the job has, or this member has closed, or `epoch` has ended.
+    /// Fails if the job has failed, this member has closed, or `epoch` has ended.
     pub fn check_epoch(&self, epoch: u32) -> Result<()> {
         let engine = self.engine.lock();
         engine.check_open().and_then(|()| engine.check_epoch(epoch))
@@ -154,8 +155,8 @@ impl DataPlane {
         });
     }
 
-    /// Opens the channels to the new members of `epoch`. Returns false if it must be asked again,
-    /// since a call of the epoch before has yet to end.
+    /// Opens the channels to the new members of `epoch`. Returns false if a call of the previous epoch
+    /// has not ended yet, in which case try again later.
     pub fn reseat(&self, epoch: u32) -> Result<bool> {
         let mut engine = self.engine.lock();
         engine.check_open()?;
@@ -181,7 +182,7 @@ impl DataPlane {
         );
     }
 
-    /// Has the queued message with this signal time out now, as if it had had this `timeout`.
+    /// Makes the queued message with this signal time out now, as if it had had this `timeout`.
     pub fn time_out(&self, signal: &Signal, timeout: Duration) {
         let is_it = |waiter: &Arc<dyn Waiter>| std::ptr::eq(waiter.signal(), signal);
         self.engine.lock().time_out(timeout, |ticket| ticket.waiter.as_ref().is_some_and(is_it));
@@ -192,17 +193,18 @@ impl DataPlane {
         self.engine.lock().health().cloned().map_or(Ok(()), Err)
     }
 
-    /// Whether it can still move frames.
+    /// Whether the engine has not failed, and so can still move frames.
     pub fn is_sound(&self) -> bool {
         !self.engine.lock().has_failed()
     }
 
-    /// Fails if the job has, or this member has closed.
+    /// Fails if the job has failed, or this member has closed.
     pub fn check_open(&self) -> Result<()> {
         self.engine.lock().check_open()
     }
 
-    /// Ends the job for `error`, and returns once the others can know.
+    /// Fails the job with `error`. Waits briefly for the verdict, so that the other members learn the
+    /// cause.
     pub fn abort(&self, error: Error) {
         self.tell(PlaneEvent::Fault(error.clone()));
         let deadline = Instant::now() + self.round_trip.stretch(ABORT_LIMIT);
@@ -259,7 +261,7 @@ impl DataPlane {
         );
     }
 
-    /// Ends this member's own links, once it has left. It goes on relaying.
+    /// Closes this member's own links, once it has left the job. It goes on relaying for others.
     pub fn retire(&self) {
         let mut rails = self.rails.lock();
         let mut engine = self.engine.lock();
@@ -270,7 +272,7 @@ impl DataPlane {
         unsafe { engine.retire() };
     }
 
-    /// Fails a call that a peer has given up for want of `leaver`, and those after it.
+    /// Fails a group's calls from `sequence` on, because a peer has found that they need `leaver`.
     pub fn deserted(&self, group: GroupId, sequence: u64, leaver: Member) {
         let mut wakeups = Wakeups::default();
         let mut engine = self.engine.lock();
@@ -279,7 +281,7 @@ impl DataPlane {
         self.tell(PlaneEvent::Progressed);
     }
 
-    /// `leads_to` picks the links by their peers.
+    /// Fences the links whose peers `leads_to` selects, and runs `then` under the same locks.
     fn fence(
         &self,
         leads_to: impl Fn(&Engine<Ticket>, Option<Member>) -> bool,
@@ -295,12 +297,13 @@ impl DataPlane {
         self.settle(&mut engine, &mut wakeups);
     }
 
-    /// Records finished calls and passes events on.
+    /// Records the finished calls, adds their waiters to `wakeups`, and sends events to the scheduler.
     pub(crate) fn settle(&self, engine: &mut Engine<Ticket>, wakeups: &mut Wakeups) {
         self.settle_own(engine, wakeups, |_, _| {});
     }
 
-    /// The same, giving `own` the place and outcome of each call that has no waiter.
+    /// Like `collect_finished`. Also gives `own` the batch index and outcome of each call with no
+    /// waiter.
     #[inline]
     pub(crate) fn settle_own(
         &self,
@@ -337,13 +340,14 @@ impl DataPlane {
         self.core_supply.store(core_supply as u8, Relaxed);
     }
 
-    /// Whether the actors rest, because callers drive the engine.
+    /// Whether callers drive the engine, and not the actors.
     #[inline]
     pub fn callers_drive(&self) -> bool {
         self.callers_drive.load(Relaxed)
     }
 
-    /// Says who drives from now on, and tells the scheduler if that is news.
+    /// Sets who drives, and tells the scheduler of a change. `_locked` proves that the engine is
+    /// locked.
     #[inline]
     pub(crate) fn hand_to(&self, callers: bool, _locked: &mut Engine<Ticket>) {
         if self.callers_drive() != callers {

@@ -1,12 +1,12 @@
-//! The rails, each under a lock of its own so that their actors can work side by side.
+//! The rails, each under its own lock so that their actors can work in parallel.
 
 use allrail_rail::Rail;
 use parking_lot::Mutex;
 
 pub struct Rails(Vec<Mutex<Box<dyn Rail>>>);
 
-/// Holds the locks of these rails. It stands in for a list of guards, which a small call would
-/// spend a tenth of its time building and moving.
+/// Holds the locks of these rails. A small call would spend a tenth of its time building and moving a
+/// list of guards.
 pub struct AllRails<'a>(&'a [Mutex<Box<dyn Rail>>]);
 
 impl Rails {

@@ -5,7 +5,7 @@ use allrail_engine::Finished;
 use allrail_telemetry::{Part, Record, Recorder, nanoseconds};
 use allrail_types::Error;
 
-/// The record of a call, as it stands at the time `ended`.
+/// The record of a call at the time `ended`.
 #[inline]
 pub fn record(finished: &Finished<'_, Ticket>, ended: u64) -> Record {
     let Finished { call, ticket, timing, .. } = finished;

@@ -8,16 +8,17 @@ use allrail_telemetry::{Part, Record, Recorder, nanoseconds};
 use parking_lot::MutexGuard;
 use std::time::Duration;
 
-/// A call is shown as stuck after this long, and again whenever its age has doubled.
+/// A call is recorded as stuck after this long, and again whenever its age has doubled.
 const STUCK_NS: u64 = 1_000_000_000;
-/// The most unfinished calls in a report, or shown as stuck at once. Collectives come first.
+/// The most unfinished calls in a report, or recorded as stuck at once. Collectives come first.
 const MAX_PENDING: usize = 64;
 const MAX_GROUPS: usize = 4096;
-/// A driver lets go of the engine every 100 µs, unless a reduction of the user's holds it up.
+/// How long to wait for the engine. A driver unlocks it every 100 µs, unless a custom reduction is
+/// slow.
 const LOCK_LIMIT: Duration = Duration::from_millis(5);
 
 impl DataPlane {
-    /// Its flight recorder.
+    /// This member's flight recorder.
     pub fn recorder(&self) -> &Recorder {
         &self.recorder
     }
@@ -26,8 +27,8 @@ impl DataPlane {
         self.engine.try_lock_for(LOCK_LIMIT)
     }
 
-    /// Records the calls that are stuck. Returns how long the oldest has waited whose stall has not
-    /// been logged.
+    /// Records the calls that are stuck. Returns the age of the oldest call whose stall has not been
+    /// logged.
     pub fn mark_stuck(&self) -> Duration {
         let now = nanoseconds();
         let mut oldest = 0;
@@ -62,8 +63,8 @@ impl DataPlane {
         Duration::from_nanos(oldest)
     }
 
-    /// Adds its groups, calls and rails to `report`, unless the engine is too busy to tell. With
-    /// `logging`, those calls' stalls count as logged from now on.
+    /// Adds this member's groups, calls and rails to `report`. Returns false if the engine stays
+    /// locked. With `logging`, the stalled calls count as logged from then on.
     pub fn fill(&self, report: &mut RankReport, logging: bool) -> bool {
         let Some(mut engine) = self.peek() else { return false };
         let now = nanoseconds();

@@ -6,16 +6,17 @@ use allrail_types::Result;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
-/// What travels through the engine with a call.
+/// The data plane's own data about a call, which the engine keeps with it.
 pub struct Ticket {
-    /// In the records' nanoseconds.
+    /// When the call was made, by [`allrail_telemetry::nanoseconds`].
     pub(crate) started: u64,
-    /// When it is next shown as stuck, and whether its stall has been logged.
+    /// The age in nanoseconds at which the call is next recorded as stuck.
     pub(crate) stuck_after: u64,
+    /// Whether the call's stall has been logged.
     pub(crate) logged: bool,
     pub(crate) caller: Caller,
     pub(crate) queued: bool,
-    /// Its position in its batch.
+    /// The call's position in its batch.
     pub(crate) place: usize,
     /// `None` only while the call's own thread has held the engine ever since submitting it.
     pub(crate) waiter: Option<Arc<dyn Waiter>>,
@@ -36,8 +37,8 @@ impl Ticket {
     }
 }
 
-/// Finished calls whose waiters have yet to hear. They are told when this is dropped, which must
-/// be with no lock held: waking a task or freeing a buffer runs the user's code.
+/// Finished calls whose waiters have not been woken. Dropping this wakes them. No lock may be held
+/// then, since waking a task or freeing a buffer runs the user's code.
 #[derive(Default)]
 pub(crate) struct Wakeups(Vec<(Arc<dyn Waiter>, Result<()>)>);
 
@@ -60,7 +61,7 @@ impl Drop for Wakeups {
     #[inline]
     fn drop(&mut self) {
         if !self.0.is_empty() {
-            // One that panics must not keep the others from hearing.
+            // A waiter that panics must not keep the others from being woken.
             let wake = |(waiter, outcome): (Arc<dyn Waiter>, _)| {
                 catch_unwind(AssertUnwindSafe(move || waiter.signal().set(outcome)))
             };

@@ -9,12 +9,12 @@ use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use std::time::Duration;
 
-/// How many other hosts are tried before a member takes itself for cut off, and for how long.
+/// How many other hosts a member probes before it concludes that it is cut off, and for how long.
 const WITNESSES: usize = 4;
 const WITNESS_LIMIT: Duration = Duration::from_millis(1500);
 
 impl Dialler {
-    /// The error for having no descriptor left for a link to `peer`.
+    /// The error for having no file descriptor left for a link to `peer`.
     pub(crate) fn exhausted(&self, peer: Member, why: &str) -> Error {
         let doing = format!("open a link to {}", self.plane.names.one(peer));
         Error::system(doing, format_args!("{why}: raise `ulimit -n`"))
@@ -28,8 +28,8 @@ impl Dialler {
         }
     }
 
-    /// The error for a channel that has had no working link for `time`, and whether that rests only on
-    /// silence. `None` if it has got one meanwhile.
+    /// The error for a channel that has had no working link for `time`, and whether the only evidence
+    /// is silence. `None` if the channel has recovered meanwhile.
     pub async fn no_path(&self, channel: ChannelId, time: Duration) -> Option<(Error, bool)> {
         let names = &self.plane.names;
         let (peer, pinned) = self.plane.engine().ends_of(channel);
@@ -57,7 +57,7 @@ impl Dialler {
         (engine.is_open(channel) && engine.is_stalled(channel)).then_some((error, true))
     }
 
-    /// Whether no other host answers on any rail, and the rest of the job outnumbers this one.
+    /// Whether no other host answers on any rail, and this host has a minority of the members.
     async fn is_cut_off(&self) -> bool {
         let topology = self.topology();
         let is_present = |member: &Member| !self.plane.has_left(*member);

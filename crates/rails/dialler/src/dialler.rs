@@ -1,4 +1,4 @@
-//! Opens single links: a member's own, and the next step of those that it relays.
+//! Opens single links: a member's own, and the next hop of those that it relays.
 
 use allrail_engine::{ChannelId, LinkState};
 use allrail_plane::DataPlane;
@@ -16,16 +16,16 @@ use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::Semaphore;
 
-/// The most attempts that run at once from one rail to one site, and the most requests for a link. A dead
-/// rail or host thus holds up no other.
+/// The most dials at once from one rail to one site, and the most requests for a link to one site. The
+/// limits are separate so that a dead rail or host holds up no other.
 const DIALS_AT_ONCE: usize = 16;
 const REQUESTS_AT_ONCE: usize = 4;
-/// How long an attempt through relays has. The next may go another way.
+/// The time limit of an attempt through relays. The next attempt may take another route.
 pub const RELAY_LIMIT: Duration = Duration::from_secs(10);
-/// How long each of a relay's ways onward has before the next is tried beside it.
+/// How long a relay tries one path to the next hop before it also tries the next path.
 const RELAY_HEAD_START: Duration = Duration::from_millis(90);
 
-/// Requests have no rail.
+/// A site, and the rail that dials it. The rail is `None` for requests for a link.
 type SiteAndRail = (u32, Option<usize>);
 
 /// Opens one member's links.
@@ -33,7 +33,7 @@ pub struct Dialler {
     pub(crate) me: Member,
     pub(crate) plane: Arc<DataPlane>,
     pub(crate) rail_actors: Rc<RailActors>,
-    /// Each epoch of an elastic job has its own.
+    /// The paths to the peers. Each epoch of an elastic job has its own.
     topology: RefCell<Arc<Topology>>,
     /// Why each channel's latest attempt failed.
     pub(crate) problems: RefCell<HashMap<ChannelId, DialError>>,
@@ -75,7 +75,8 @@ impl Dialler {
         self.topology.borrow().clone()
     }
 
-    /// What bounds the dials from `rail` to the site of `member`, or else the requests to it.
+    /// The semaphore that limits dials from `rail` to the site of `member`. With no rail, it limits
+    /// requests.
     pub(crate) fn permits(&self, member: Member, rail: Option<usize>) -> Rc<Semaphore> {
         let count = if rail.is_some() { DIALS_AT_ONCE } else { REQUESTS_AT_ONCE };
         let mut all = self.permits.borrow_mut();
@@ -121,7 +122,7 @@ impl Dialler {
         self.rail_actors.dial(path.rail, next, &path.endpoint, label, limit).await
     }
 
-    /// Takes a relayed link one member further, or drops it.
+    /// Dials the next hop of a relayed link, and splices the two. Drops the link if that fails.
     pub async fn extend(&self, rail: usize, link: Link) {
         let label = link.label;
         let onward = label.route().windows(3).find(|step| step[..2] == [link.peer, self.me]);

@@ -4,15 +4,15 @@ use std::collections::HashMap;
 use std::time::Duration;
 use tokio::time::Instant;
 
-/// A link that lasts this long clears its path's record.
+/// A link that lasts this long resets its path's count of flaps.
 pub const PROBATION: Duration = Duration::from_secs(5);
-/// This many short-lived links in a row are taken for chance.
+/// This many flaps in a row may be chance, and cause no pause.
 const CHANCES: u32 = 3;
 const FIRST_PAUSE: Duration = Duration::from_millis(5);
 /// A path that has carried data does no harm, so its pause stops growing at 1.28 s.
 const MOST_IF_USEFUL: u32 = CHANCES + 9;
 
-/// For each of a channel's paths: its short-lived links in a row, and when it last got or lost one.
+/// By path: its flaps (short-lived links) in a row, and when it last got or lost a link.
 #[derive(Default)]
 pub struct Flaps(HashMap<u16, (u32, Instant)>);
 
@@ -33,7 +33,8 @@ impl Flaps {
         }
     }
 
-    /// When a path that has no link may be dialled, if it is to wait at all and at most `longest`.
+    /// When a path with no link may next be dialled, or `None` for no pause. The pause is at most
+    /// `longest`.
     pub fn due(&self, path: u16, longest: Duration) -> Option<Instant> {
         let &(count, changed) = self.0.get(&path)?;
         let pause = FIRST_PAUSE * (1 << count.checked_sub(CHANCES + 1)?.min(16));

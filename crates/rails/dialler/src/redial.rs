@@ -1,7 +1,8 @@
 //! Keeps a link open on every path that a channel should use.
 //!
-//! The lower member of a pair always dials, so two links never cross. The higher one asks it to. A silent
-//! link counts as missing here, so a new one is dialled beside it.
+//! The lower-numbered member of a pair always dials, so the two never dial each other at once. The
+//! higher-numbered one asks it to. A silent link counts as missing here, so a new one is dialled while
+//! it stays open.
 
 use crate::dialler::{Dialler, RELAY_LIMIT};
 use crate::flaps::Flaps;
@@ -22,37 +23,37 @@ use std::time::Duration;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep, sleep_until};
 
-/// The pause between attempts doubles from the first to the last, which is longer while the peer
-/// has another link.
+/// The pause between attempts doubles from `FIRST_PAUSE` to `LONGEST_PAUSE`, or to
+/// `LONGEST_LINKED_PAUSE` while the peer has another working link.
 const FIRST_PAUSE: Duration = Duration::from_millis(2);
 const LAST_PAUSE: Duration = Duration::from_millis(250);
 const LAST_IDLE_PAUSE: Duration = Duration::from_secs(1);
-/// The longest pause after a link that broke at once, while the peer has another. Trying such a path
-/// can hold up a call.
+/// The longest pause for a path that flaps, while the peer has another link. Trying such a path can
+/// hold up a call.
 const LAST_REST: Duration = Duration::from_secs(30);
-/// The time that an attempt has doubles from the first to the last, so that it fits any network.
+/// An attempt's time limit doubles from the first value to the longest, so that it fits any network.
 const FIRST_LIMIT: Duration = Duration::from_millis(2500);
 const LAST_LIMIT: Duration = Duration::from_secs(60);
-/// How long one tier has before the next is tried beside it: at first, and after a link was lost.
+/// How long one tier is tried before the next is too: at first, and after a link has been lost.
 const HEAD_START: Duration = Duration::from_millis(250);
 const HURRIED_HEAD_START: Duration = Duration::from_millis(30);
-/// The pause between requests for a link doubles from the first to the last.
+/// The pause between requests for a link doubles from the first value to the longest.
 const FIRST_REQUEST_PAUSE: Duration = Duration::from_millis(250);
 const LAST_REQUEST_PAUSE: Duration = Duration::from_secs(2);
 const PING_LIMIT: Duration = Duration::from_millis(250);
-/// How long a member with no link to a peer hopes for a descriptor to be freed.
+/// How long a member with no link to a peer waits for a file descriptor to be freed.
 const EXHAUSTION_LIMIT: Duration = Duration::from_secs(10);
 
-/// What the scheduler has seen of one channel's links. The task that dials for the channel reads it.
+/// What the scheduler has seen of one channel's links. The channel's dialling task reads it.
 #[derive(Default)]
 pub struct LinkHistory {
     /// The highest generation of the links that were lost or fell silent.
     pub lost: Cell<u64>,
-    /// The channel's links or the topology have changed.
+    /// Notified when the channel's links or the topology change.
     pub changed: Notify,
     /// The paths whose links keep breaking.
     pub flaps: RefCell<Flaps>,
-    /// Stops that task.
+    /// Stops the dialling task.
     pub task: Cell<Option<tokio::task::AbortHandle>>,
 }
 
@@ -63,7 +64,7 @@ struct DialState {
     running: bool,
     given_up: bool,
     failed: bool,
-    /// When the first began, and when the latest ended.
+    /// When the first attempt began, and when the latest ended.
     began: Option<Instant>,
     ended: Option<Instant>,
 }
@@ -86,14 +87,14 @@ struct Attempt {
 #[derive(Default)]
 struct NextActions {
     attempts: Vec<Attempt>,
-    /// When to look again, though nothing has happened.
+    /// When to plan again, if nothing happens before.
     wake: Option<Instant>,
-    /// Whether every path that it should use has a working link.
+    /// Whether every path that the channel should use has a working link.
     is_settled: bool,
 }
 
 impl NextActions {
-    /// Returns whether `time` has come. If not, it wakes then.
+    /// Returns whether `time` has come. If not, schedules a wake-up for then.
     fn has_come(&mut self, time: Instant, now: Instant) -> bool {
         if time > now {
             self.wake = Some(self.wake.map_or(time, |wake| wake.min(time)));
@@ -102,13 +103,13 @@ impl NextActions {
     }
 }
 
-/// The lower member's side of one channel.
+/// The state of the lower-numbered member's dialling for one channel.
 struct ChannelDialler<'a> {
     dialler: &'a Dialler,
     history: &'a LinkHistory,
     peer: Member,
     pinned: Option<usize>,
-    /// By tier, and then by path.
+    /// The attempts, by tier and then by path.
     tiers: Vec<Vec<DialState>>,
 }
 
@@ -130,7 +131,8 @@ impl ChannelDialler<'_> {
         }
     }
 
-    /// Attempts go on in a new epoch, since the peer may count on their links. Only relays have changed.
+    /// Adapts the relayed tiers to a new epoch's topology, in which only they can differ. Running
+    /// attempts go on, since the peer may count on their links.
     fn recount_relays(&mut self) {
         for tier in Kind::Tcp as usize + 1..self.tiers.len() {
             let count = self.paths(tier as u8, 0).len();
@@ -140,7 +142,8 @@ impl ChannelDialler<'_> {
         }
     }
 
-    /// Goes down the tiers as far as the best that works, or else as far as the better ones are late.
+    /// Plans attempts on every tier down to the best that works. If none works, a tier is tried once
+    /// all better ones have had their head start.
     fn plan(&mut self, links: &[(LinkInfo, LinkState)]) -> NextActions {
         let working = links.iter().filter(|(_, state)| *state == LinkState::Working);
         let best = working.map(|(info, _)| info.tier).min();
@@ -160,7 +163,7 @@ impl ChannelDialler<'_> {
         plan
     }
 
-    /// Returns whether the path has had its chance, so that worse ones may be tried beside it.
+    /// Plans an attempt on one path, if due. Returns whether worse paths may now be tried as well.
     fn plan_path(
         &mut self,
         tier: u8,
@@ -190,8 +193,8 @@ impl ChannelDialler<'_> {
                 plan.attempts.extend(self.begin_attempt(tier, index));
             }
         }
-        // Shared memory works or is refused, however long a busy peer takes to say. So does a direct link
-        // that has passed its handshake, unless it falls silent.
+        // Shared memory either works or is refused, however long a busy peer takes, so wait for it.
+        // Also wait for a direct link that has passed its handshake, unless it falls silent.
         if tier == Kind::Shm as u8 || (tier <= Kind::Tcp as u8 && has(LinkState::Opening)) {
             return false;
         }
@@ -225,7 +228,8 @@ impl ChannelDialler<'_> {
 }
 
 impl Dialler {
-    /// Ends when `channel` has all the links that it can have, or no use for any.
+    /// The dialling task of `channel`. It ends when the channel has all the links it can have, or
+    /// closes.
     #[tracing::instrument(name = "allrail.link.open", skip(self, history))]
     pub async fn keep_linked(&self, channel: ChannelId, history: &LinkHistory) -> Result<()> {
         let (peer, pinned) = self.plane.engine().ends_of(channel);
@@ -295,14 +299,15 @@ impl Dialler {
         Ok(())
     }
 
-    /// A firewall refuses connections too, so only the peer's gRPC port can show that it has ended.
+    /// Whether the peer's process has ended. Only its gRPC port can show that, since a firewall may
+    /// refuse a rail's connections too.
     async fn is_gone(&self, peer: Member) -> bool {
         let peers = &self.rail_actors.peers;
         let ping = async { MembershipClient::new(peers.connection(peer)?).ping(Empty {}).await };
         matches!(peers.round_trip().within(PING_LIMIT, ping).await, Some(Err(status)) if is_gone(&status))
     }
 
-    /// Has the peer dial, until a link works.
+    /// Asks the peer to dial, again and again until a link works.
     async fn ask(
         &self,
         channel: ChannelId,
