@@ -60,8 +60,8 @@ BUGS = [
     (
         "a link is closed for its silence, though it is the last",
         "crates/data/channels/src/monitor.rs",
-        "LinkEvent::LinkSilent(peer, link.way)",
-        "LinkEvent::Fence(link.id, Reason::Silent)",
+        "LinkEvent::LinkSilent(peer, link.info)",
+        "LinkEvent::Fence(link.id, FenceReason::Silent)",
     ),
     (
         "only the peer's program can show that a link lives",

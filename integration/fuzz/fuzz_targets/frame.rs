@@ -6,8 +6,8 @@
 #![no_main]
 
 use allrail_engine::{
-    Allocate, Details, Engine, Event, GroupIndex, Helper, Limits, LinkEvent, LinkTimeouts, Memory,
-    Message, Request, Rules, LinkInfo,
+    Allocate, Details, Engine, Event, GroupIndex, Helper, Limits, LinkEvent, LinkInfo,
+    LinkTimeouts, Memory, Message, Request, Rules,
 };
 use allrail_rail::{LinkId, Sink, Span, Transfer};
 use allrail_reduce::Kernel;
@@ -155,13 +155,18 @@ impl World {
         for me in 0..size {
             let clock = || Duration::from_nanos(NOW_NS.load(Relaxed));
             let engine = this.engines.push_mut(Engine::new(me, size, vec!["wire".into()], clock));
-            let seats = (0..size).map(|place| Position { host: place / 2, place });
-            engine.configure(rules, seats.collect());
+            let positions = (0..size).map(|place| Position { host: place / 2, place });
+            engine.configure(rules, positions.collect());
             this.groups.push((me < 2).then(|| engine.add_group(GroupId(1), 1, 1 - me, vec![1, 0])));
         }
         for (a, b) in [(0, 1), (1, 2), (0, 2)].into_iter().filter(|pair| pair.1 < size as usize) {
             let relay = Some(1).filter(|_| b - a == 2 && bits & 4 != 0);
-            this.connect(a, b, None, LinkInfo { relay, lossless: bits & 8 != 0, ..LinkInfo::default() });
+            this.connect(
+                a,
+                b,
+                None,
+                LinkInfo { relay, lossless: bits & 8 != 0, ..LinkInfo::default() },
+            );
         }
         this.connect(0, 1, Some(0), LinkInfo::default());
         // A link carries frames once its far end has answered, perhaps through a relay.

@@ -24,11 +24,11 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
 
     // As start-up applies it, and as the first calls then use it.
     let labels = profile.labels();
-    let mut seats = vec![None; size];
+    let mut positions = vec![None; size];
     for (place, &rank) in (0..).zip(&profile.ring) {
-        seats[rank as usize] = Some(Position { host: labels[rank as usize], place });
+        positions[rank as usize] = Some(Position { host: labels[rank as usize], place });
     }
-    let hosts = Arc::new(Hosts::positioned(seats.into_iter().map(Option::unwrap)));
+    let hosts = Arc::new(Hosts::positioned(positions.into_iter().map(Option::unwrap)));
     let mut networks = Networks::default();
     let models = [(&mut networks.within, profile.within), (&mut networks.across, profile.across)];
     for (network, speed) in models {

@@ -50,7 +50,7 @@ pub struct Cluster<T> {
     pub step_time: Duration,
     /// The rules that all engines share.
     rules: Rules,
-    seats: Vec<Position>,
+    positions: Vec<Position>,
     connections: Vec<Connection>,
     /// How many links each pair is to have.
     paths: u16,
@@ -94,7 +94,9 @@ impl<T> Cluster<T> {
             starvation: Duration::ZERO,
             step_time: Duration::from_micros(100),
             rules: Rules { epoch: 0, networks, limits, strict, deterministic, lanes: 1 },
-            seats: (0..size).map(|_| Position { host: rng.u32(..3), place: rng.u32(..) }).collect(),
+            positions: (0..size)
+                .map(|_| Position { host: rng.u32(..3), place: rng.u32(..) })
+                .collect(),
             connections: Vec::new(),
             paths: rng.u16(1..=3),
             relays: rng.bool(),
@@ -119,7 +121,7 @@ impl<T> Cluster<T> {
     }
 
     pub fn size(&self) -> u32 {
-        self.seats.len() as u32
+        self.positions.len() as u32
     }
 
     pub fn now(&self) -> Duration {
@@ -129,7 +131,7 @@ impl<T> Cluster<T> {
     /// Adds an engine.
     pub fn start(&mut self, seat: u32) -> usize {
         self.engines.push(Engine::new(seat, self.size(), vec!["wire".into()], || NOW.get()));
-        self.hosts.push(Host { seat, peers: vec![None; self.seats.len()], ..Host::default() });
+        self.hosts.push(Host { seat, peers: vec![None; self.positions.len()], ..Host::default() });
         *self.living.push_mut(self.engines.len() - 1)
     }
 
@@ -137,7 +139,7 @@ impl<T> Cluster<T> {
         let mut rules = Rules { epoch, lanes: self.rng.usize(1..=4), ..self.rules };
         rules.limits.replay_bytes = [0, 500, 1 << 20][self.rng.usize(..3)];
         rules.limits.inbox_bytes = [0, 2000, 1 << 20][self.rng.usize(..3)];
-        self.engines[member].configure(rules, self.seats.clone());
+        self.engines[member].configure(rules, self.positions.clone());
     }
 
     /// Ends a member's process: its links close, and it never runs again.

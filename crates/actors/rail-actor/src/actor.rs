@@ -73,7 +73,7 @@ impl RailActor {
         }
     }
 
-    fn broken(&self, doing: &str, cause: &io::Error) {
+    fn report_fault(&self, doing: &str, cause: &io::Error) {
         let error = Error::system(
             format_args!("{doing} on the {} rail", self.plane.rail_names[self.index]),
             cause,
@@ -82,7 +82,7 @@ impl RailActor {
     }
 
     /// Sends and receives once. Returns whether to poll again at once.
-    fn turn(&mut self, waker: &mut task::Context<'_>) -> io::Result<bool> {
+    fn poll_once(&mut self, waker: &mut task::Context<'_>) -> io::Result<bool> {
         if self.plane.callers_drive() {
             self.unwatched = self.watch.take().map(AsyncFd::into_inner).or(self.unwatched.take());
             return Ok(false);
@@ -114,9 +114,9 @@ impl RailActor {
 }
 
 /// The future that drives the rail. It is polled after every message, and whenever the rail is ready.
-struct Pump;
+struct PollRail;
 
-impl ActorFuture<RailActor> for Pump {
+impl ActorFuture<RailActor> for PollRail {
     type Output = ();
 
     fn poll(
@@ -125,11 +125,11 @@ impl ActorFuture<RailActor> for Pump {
         _: &mut Context<RailActor>,
         waker: &mut task::Context<'_>,
     ) -> Poll<()> {
-        match actor.turn(waker) {
+        match actor.poll_once(waker) {
             // Waking rather than looping lets the thread's other actors run in between.
             Ok(true) => waker.waker().wake_by_ref(),
             Ok(false) => {}
-            Err(cause) => actor.broken("wait", &cause),
+            Err(cause) => actor.report_fault("wait", &cause),
         }
         Poll::Pending
     }
@@ -149,9 +149,9 @@ impl Actor for RailActor {
             Ok((readiness, links)) => {
                 self.unwatched = Some(readiness);
                 context.add_stream(links);
-                context.spawn(Pump);
+                context.spawn(PollRail);
             }
-            Err(cause) => self.broken("listen", &cause),
+            Err(cause) => self.report_fault("listen", &cause),
         }
     }
 }
@@ -170,7 +170,7 @@ impl StreamHandler<Link> for RailActor {
             _ => return self.plane.tell(PlaneEvent::Relay(self.index, link)),
         };
         if let Err(cause) = self.plane.attach(self.index, peer, link) {
-            self.broken("accept a link", &cause);
+            self.report_fault("accept a link", &cause);
         }
     }
 }

@@ -14,7 +14,7 @@ const LONGEST_HOLD: Duration = Duration::from_secs(5);
 
 impl Scheduler {
     /// Announces that a link's rail is lost, unless that is known. Returns the span of the failover.
-    pub(crate) fn lose_rail(
+    pub(crate) fn announce_rail_lost(
         &mut self,
         channel: ChannelId,
         info: LinkInfo,
@@ -23,7 +23,7 @@ impl Scheduler {
         context: &mut Context<Self>,
     ) -> Span {
         let me = self.wiring.me;
-        let (peer, _) = self.plane.engine().ends_of(channel);
+        let (peer, _) = self.plane.engine().peer_and_rail(channel);
         if info.relay.is_some() || !self.plane.losses.lock()[info.rail].peers.insert(peer) {
             return Span::none();
         }
@@ -43,14 +43,14 @@ impl Scheduler {
     }
 
     /// Announces that a link's rail is back, if it was announced as lost.
-    pub(crate) fn welcome(
+    pub(crate) fn announce_rail_back(
         &mut self,
         channel: ChannelId,
         info: LinkInfo,
         context: &mut Context<Self>,
     ) {
         let me = self.wiring.me;
-        let (peer, _) = self.plane.engine().ends_of(channel);
+        let (peer, _) = self.plane.engine().peer_and_rail(channel);
         if info.relay.is_none() && self.plane.losses.lock()[info.rail].peers.remove(&peer) {
             let rail = &self.plane.rail_names[info.rail];
             let names = &self.plane.names;
@@ -66,24 +66,24 @@ impl Scheduler {
     fn hold(&mut self, announcement: Announcement, context: &mut Context<Self>) {
         self.announcements.push_back(announcement);
         if self.announcements.len() == 1 {
-            context.run_later(HOLD, Self::announce);
+            context.run_later(HOLD, Self::flush_announcements);
         }
     }
 
     /// Logs the lines that are due, in order. Drops those about a peer that has gone.
-    fn announce(&mut self, context: &mut Context<Self>) {
+    fn flush_announcements(&mut self, context: &mut Context<Self>) {
         while let Some(Announcement { channel, may_have_left, since, .. }) =
             self.announcements.front()
         {
             let links = self.plane.links_of(*channel);
-            let is_cut =
+            let has_no_link =
                 |links: &Vec<(LinkInfo, _)>| links.iter().all(|link| link.1 != LinkState::Working);
-            let hold = match *may_have_left && links.as_ref().is_some_and(is_cut) {
+            let hold = match *may_have_left && links.as_ref().is_some_and(has_no_link) {
                 true => self.plane.round_trip.stretch(LONGEST_HOLD),
                 false => HOLD,
             };
             if links.is_some() && since.elapsed() < hold {
-                context.run_later(HOLD / 3, Self::announce);
+                context.run_later(HOLD / 3, Self::flush_announcements);
                 return;
             }
             if let Some(Announcement { line, lost, .. }) =

@@ -1,7 +1,7 @@
 //! Explains a call that is stuck, by comparing what the ranks passed to it.
 
 use allrail_actor::is_outnumbered;
-use allrail_engine::{CallStatus, Waiting};
+use allrail_engine::{CallStatus, StalledCall};
 use allrail_grpc::Peers;
 use allrail_plane::DataPlane;
 use allrail_proto::scheduler_client::SchedulerClient;
@@ -27,7 +27,7 @@ type Answers = BTreeMap<Member, Option<Description>>;
 const DROPPED: &str = "dropped the group";
 
 /// This member's description of a call, if it has made the call and still has a record of it.
-fn passed(
+fn own_description(
     plane: &DataPlane,
     group: GroupId,
     sequence: u64,
@@ -47,16 +47,16 @@ pub fn describe(plane: &DataPlane, group: GroupId, sequence: u64) -> Description
     match call_status {
         CallStatus::Absent => Description::default(),
         CallStatus::Dropped => Description { fields: vec![DROPPED.into()], ..made },
-        CallStatus::Deserted(leaver) => Description { leaver: Some(leaver), ..made },
+        CallStatus::NeedsLeaver(leaver) => Description { leaver: Some(leaver), ..made },
         _ => {
-            let call = passed(plane, group, sequence, call_status);
+            let call = own_description(plane, group, sequence, call_status);
             Description { fields: call.map(|call| call.phrases()).unwrap_or_default(), ..made }
         }
     }
 }
 
 /// Finds out why one call is stuck, by asking the other members.
-pub struct Inquiry {
+pub struct Diagnosis {
     pub me: Member,
     pub plane: Arc<DataPlane>,
     pub peers: Arc<Peers>,
@@ -64,9 +64,9 @@ pub struct Inquiry {
     pub sequence: u64,
 }
 
-impl Inquiry {
+impl Diagnosis {
     /// Diagnoses a call that has stalled. Returns an error only if the ranks disagree about the call.
-    pub async fn stalled(&self, waiting: &Waiting) -> Option<Error> {
+    pub async fn stalled(&self, waiting: &StalledCall) -> Option<Error> {
         // Ask a different few each time, in case the call waits for many peers.
         let skip = waiting.age.as_secs() as usize * STALL_QUESTIONS % waiting.peers.len().max(1);
         let some =
@@ -74,7 +74,7 @@ impl Inquiry {
         let answers = self.ask(some.copied().chain([self.me]).collect()).await;
         // If a leaver's completed calls omit this group, only the ranks that wait directly for it know.
         if let Some(leaver) = answers.values().flatten().find_map(|answer| answer.leaver) {
-            self.plane.deserted(self.group, self.sequence, leaver);
+            self.plane.fail_calls_from(self.group, self.sequence, leaver);
             return None;
         }
         let first = self.fatal_mismatch(waiting, &answers)?;
@@ -96,7 +96,7 @@ impl Inquiry {
                 (engine.call_status(self.group, self.sequence), engine.has_left(peer))
             };
             let what = if left { "has left, having made a call" } else { "sent data" };
-            let own = passed(&self.plane, self.group, self.sequence, call_status);
+            let own = own_description(&self.plane, self.group, self.sequence, call_status);
             let message = format!(
                 "{}: {} {what} that does not fit the call of {}{}",
                 self.title(),
@@ -110,7 +110,7 @@ impl Inquiry {
 
     /// The error for a call that has timed out.
     #[tracing::instrument(name = "allrail.diagnose", skip_all)]
-    pub async fn timed_out(&self, waiting: &Waiting, timeout: Duration) -> Error {
+    pub async fn timed_out(&self, waiting: &StalledCall, timeout: Duration) -> Error {
         let answers = self.ask(self.members()).await;
         self.fatal_mismatch(waiting, &answers).unwrap_or_else(|| {
             let who = |wanted: Option<bool>| {
@@ -197,7 +197,7 @@ impl Inquiry {
 
     /// A mismatch that the call will not report by itself. A vote does, unless a rank dropped the
     /// group.
-    fn fatal_mismatch(&self, waiting: &Waiting, answers: &Answers) -> Option<Error> {
+    fn fatal_mismatch(&self, waiting: &StalledCall, answers: &Answers) -> Option<Error> {
         let dropped = answers.values().flatten().any(|answer| answer.fields == [DROPPED]);
         self.mismatch(answers).filter(|_| dropped || !waiting.votes)
     }

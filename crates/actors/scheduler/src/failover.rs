@@ -82,7 +82,7 @@ impl Scheduler {
             FenceReason::Replaced => "a newer one has replaced it",
             FenceReason::Needless => "it is not needed",
         };
-        self.plane.cut(link, cause);
+        self.plane.close_link(link, cause);
         self.progress(context);
     }
 
@@ -96,7 +96,7 @@ impl Scheduler {
         context: &mut Context<Self>,
     ) {
         let me = self.wiring.me;
-        let (peer, _) = self.plane.engine().ends_of(channel);
+        let (peer, _) = self.plane.engine().peer_and_rail(channel);
         let Some(links) = self.plane.links_of(channel) else { return };
         if info.lossless && in_use {
             // A lossless link keeps nothing for a replay. It was in use, so this is no abandoned dial.
@@ -110,7 +110,11 @@ impl Scheduler {
         if !links.iter().any(is_replaced) {
             let flaps = &self.histories.entry(channel).or_default().flaps;
             flaps.borrow_mut().down(info.path, has_carried_data, Instant::now());
-            span = if in_use { self.lose_rail(channel, info, cause, true, context) } else { span };
+            span = if in_use {
+                self.announce_rail_lost(channel, info, cause, true, context)
+            } else {
+                span
+            };
         }
         span.in_scope(|| self.keep_linked(channel, info.generation, context));
     }
@@ -130,13 +134,13 @@ impl Scheduler {
             false => self.plane.round_trip.stretch(SILENCE_WARNING),
         };
         let check = context.run_later(delay, move |this, context| {
-            this.silences.remove(&(channel, info.path));
+            this.silence_timers.remove(&(channel, info.path));
             let links = this.plane.links_of(channel).unwrap_or_default();
             if links.contains(&(info, LinkState::Silent)) {
-                this.lose_rail(channel, info, "it has fallen silent", false, context);
+                this.announce_rail_lost(channel, info, "it has fallen silent", false, context);
             }
         });
-        let earlier = self.silences.insert((channel, info.path), check);
+        let earlier = self.silence_timers.insert((channel, info.path), check);
         earlier.into_iter().for_each(|check| _ = context.cancel_future(check));
     }
 
@@ -151,12 +155,12 @@ impl Scheduler {
         let history = self.histories.entry(channel).or_default();
         history.changed.notify_one();
         if history.flaps.borrow_mut().up(info.path, Instant::now()) {
-            return self.welcome(channel, info, context);
+            return self.announce_rail_back(channel, info, context);
         }
         context.run_later(PROBATION, move |this, context| {
             let links = this.plane.links_of(channel).unwrap_or_default();
             if links.contains(&(info, LinkState::Working)) {
-                this.welcome(channel, info, context);
+                this.announce_rail_back(channel, info, context);
             }
         });
     }
@@ -177,7 +181,7 @@ impl Scheduler {
     /// Handles an accepted link that this member must relay onward.
     pub(crate) fn on_relay(&mut self, rail: usize, link: Link) {
         if let Some(dialler) = self.dialler.clone() {
-            actix::spawn(async move { dialler.extend(rail, link).await });
+            actix::spawn(async move { dialler.relay_onward(rail, link).await });
         }
     }
 }

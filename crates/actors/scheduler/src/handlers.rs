@@ -34,8 +34,8 @@ impl Scheduler {
             Event::Link(LinkEvent::Fence(link, reason)) => self.on_fence(link, reason, context),
             Event::Link(LinkEvent::NoPath(channel)) => self.on_no_path(channel),
             Event::Disagreement { group, sequence, peer } => {
-                let inquiry = self.inquiry(group, sequence);
-                self.report_from(async move { Some(inquiry.disagreed(peer).await) }, context);
+                let diagnosis = self.diagnosis(group, sequence);
+                self.report_from(async move { Some(diagnosis.disagreed(peer).await) }, context);
             }
             Event::Warning(text) => (self.wiring.on_event)(text),
             Event::Fault(error) => self.report(error),
@@ -55,7 +55,7 @@ impl Handler<PlaneEvent> for Scheduler {
             }
             PlaneEvent::Relay(rail, link) => self.on_relay(rail, link),
             PlaneEvent::DriverChanged => {
-                self.rests = 0;
+                self.idle_ticks = 0;
                 if !self.plane.callers_drive() {
                     self.dispatch(context);
                 }
@@ -87,13 +87,13 @@ impl Handler<Verdict> for Scheduler {
             Verdict::Failed(error) => {
                 (self.wiring.on_failure)(&error);
                 if error.kind() == ErrorKind::RankLost {
-                    self.plane.take_in_arrived_data();
+                    self.plane.read_arrived_data();
                 }
                 self.plane.fail(error);
                 self.histories.values().for_each(|history| history.changed.notify_one());
             }
-            Verdict::Left(member, tally) => {
-                self.plane.departed(member, tally);
+            Verdict::Left(member, completed) => {
+                self.plane.on_member_left(member, completed);
                 self.forget_closed();
             }
             Verdict::Regrouped(regroup) => {

@@ -103,7 +103,7 @@ impl Handler<Probe> for Scheduler {
         _: &mut Context<Self>,
     ) -> Self::Result {
         let rail_actors = self.rail_actors.clone();
-        let prove = move |Candidate { cable, peer, endpoint }| {
+        let probe = move |Candidate { cable, peer, endpoint }| {
             let rail_actors = rail_actors.clone();
             async move {
                 let mut first = None;
@@ -127,7 +127,7 @@ impl Handler<Probe> for Scheduler {
                 outcome.unwrap_or_else(|| Err(first.unwrap_or_else(silence)))
             }
         };
-        let outcomes = futures_util::stream::iter(candidates).map(prove).buffered(PROBES_AT_ONCE);
+        let outcomes = futures_util::stream::iter(candidates).map(probe).buffered(PROBES_AT_ONCE);
         Box::pin(outcomes.collect().instrument(span))
     }
 }
@@ -169,19 +169,19 @@ impl Handler<Connect> for Scheduler {
         wanted.iter().for_each(|&peer| plane.engine().want_link(peer));
         plane.tell(PlaneEvent::Progressed);
         span.in_scope(|| wanted.iter().for_each(|&peer| self.keep_linked(peer, 0, context)));
-        let tasks: Vec<_> =
+        let histories: Vec<_> =
             wanted.into_iter().map(|peer| (peer, Rc::downgrade(&self.histories[&peer]))).collect();
         Box::pin(async move {
             let mut counts = BTreeMap::new();
             let mut waited = Duration::ZERO;
-            for (peer, channel_dialler) in tasks {
+            for (peer, history) in histories {
                 let links = loop {
                     plane.health()?;
                     plane.check_epoch(epoch)?;
                     let mut links = plane.links_of(peer).unwrap_or_default();
                     links.retain(|&(_, state)| state == LinkState::Working);
                     let is_late = waited >= plane.round_trip.stretch(SETTLE_LIMIT);
-                    if !links.is_empty() && (channel_dialler.strong_count() <= 1 || is_late) {
+                    if !links.is_empty() && (history.strong_count() <= 1 || is_late) {
                         break links;
                     }
                     if waited >= timeout {

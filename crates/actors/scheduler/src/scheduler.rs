@@ -1,10 +1,10 @@
 //! The scheduler's state, and the timer with which it watches calls and links.
 
-use crate::diagnose::Inquiry;
+use crate::diagnose::Diagnosis;
 use actix::prelude::*;
 use allrail_actor::{PanicGuard, Report};
 use allrail_dialler::{Dialler, LinkHistory};
-use allrail_engine::{ChannelId, LinkTimeouts, Waiting};
+use allrail_engine::{ChannelId, LinkTimeouts, StalledCall};
 use allrail_grpc::Peers;
 use allrail_plane::{DataPlane, PlaneEvent};
 use allrail_rail::Credentials;
@@ -16,15 +16,15 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 /// While callers drive, how often the scheduler checks that they still do.
-const REST_TICK: Duration = Duration::from_millis(4);
+const CALLER_TICK: Duration = Duration::from_millis(4);
 /// After this many ticks with no caller, the actors go back to sleeping on the rails.
-const RESTS_BEFORE_SLEEP: u32 = 25;
+const IDLE_TICKS_BEFORE_SLEEP: u32 = 25;
 /// How often running calls and busy links are checked.
 pub(crate) const WATCH_TICK: Duration = Duration::from_millis(20);
 /// How long a call waits before it compares its description with its peers'. It asks again less and
 /// less often, since the questions may share a slow network with its data.
 const STALL: Duration = Duration::from_secs(1);
-const LAST_STALL_PAUSE: Duration = Duration::from_secs(30);
+const LONGEST_STALL_PAUSE: Duration = Duration::from_secs(30);
 
 /// How long a link or a peer may be silent.
 #[derive(Clone, Copy)]
@@ -77,13 +77,13 @@ pub struct Scheduler {
     /// The announcements that are on hold.
     pub(crate) announcements: VecDeque<Announcement>,
     /// By channel and path, the timer after which a silent link's rail is announced as lost.
-    pub(crate) silences: HashMap<(ChannelId, u16), SpawnHandle>,
+    pub(crate) silence_timers: HashMap<(ChannelId, u16), SpawnHandle>,
     /// Whether any link may be silent.
     pub(crate) watches_links: bool,
     /// The pending tick and its period. There is none while everything is idle.
     timer: Option<(SpawnHandle, Duration)>,
     /// How many ticks in a row have found that the callers have stopped driving.
-    pub(crate) rests: u32,
+    pub(crate) idle_ticks: u32,
     watched_at: Instant,
     /// For each stalled call, the age at which to ask its peers again.
     stalls: HashMap<(GroupId, u64), Duration>,
@@ -103,10 +103,10 @@ impl Scheduler {
             epoch: 0,
             histories: HashMap::new(),
             announcements: VecDeque::new(),
-            silences: HashMap::new(),
+            silence_timers: HashMap::new(),
             watches_links: false,
             timer: None,
-            rests: 0,
+            idle_ticks: 0,
             watched_at: Instant::now(),
             stalls: HashMap::new(),
         });
@@ -136,7 +136,7 @@ impl Scheduler {
     }
 
     pub(crate) fn keep_ticking(&mut self, context: &mut Context<Self>) {
-        let period = if self.plane.callers_drive() { REST_TICK } else { WATCH_TICK };
+        let period = if self.plane.callers_drive() { CALLER_TICK } else { WATCH_TICK };
         if self.timer.is_none_or(|(_, pending)| pending > period) {
             self.timer.inspect(|&(handle, _)| _ = context.cancel_future(handle));
             self.timer = Some((context.run_later(period, Self::tick), period));
@@ -151,9 +151,9 @@ impl Scheduler {
             self.dispatch(context);
             busy = self.plane.engine().is_busy();
         } else if self.plane.was_borrowed() {
-            self.rests = 0;
-        } else if self.plane.stand_in(self.rests + 1 >= RESTS_BEFORE_SLEEP) {
-            self.rests += 1;
+            self.idle_ticks = 0;
+        } else if self.plane.poll_for_callers(self.idle_ticks + 1 >= IDLE_TICKS_BEFORE_SLEEP) {
+            self.idle_ticks += 1;
         }
         if self.watched_at.elapsed() >= WATCH_TICK {
             self.watch(context);
@@ -169,29 +169,29 @@ impl Scheduler {
         // A longer gap means that this process was suspended, probably along with its peers.
         let elapsed = (now - std::mem::replace(&mut self.watched_at, now)).min(10 * WATCH_TICK);
         // This member's own delays must not count against a link.
-        let heeded = elapsed.min(3 * WATCH_TICK);
+        let link_elapsed = elapsed.min(3 * WATCH_TICK);
         let timeouts = self.link_timeouts();
         let calls = self.plane.watch(|engine| {
             let calls = engine.watch(elapsed, STALL, self.plane.timeout());
             self.watches_links =
-                timeouts.is_some_and(|timeouts| engine.watch_links(heeded, timeouts));
+                timeouts.is_some_and(|timeouts| engine.watch_links(link_elapsed, timeouts));
             calls
         });
         self.progress(context);
         self.stalls.retain(|&key, _| calls.iter().any(|call| (call.group, call.sequence) == key));
         for call in calls {
-            let Waiting { group, sequence, age, .. } = call;
-            let inquiry = self.inquiry(group, sequence);
+            let StalledCall { group, sequence, age, .. } = call;
+            let diagnosis = self.diagnosis(group, sequence);
             let due = self.stalls.entry((group, sequence)).or_insert(STALL);
             if let Some(timeout) = call.overdue.filter(|_| *due != Duration::MAX) {
                 *due = Duration::MAX;
                 self.report_from(
-                    async move { Some(inquiry.timed_out(&call, timeout).await) },
+                    async move { Some(diagnosis.timed_out(&call, timeout).await) },
                     context,
                 );
             } else if age >= self.plane.round_trip.stretch(*due) {
-                *due = age + (age / 2).clamp(STALL, LAST_STALL_PAUSE);
-                self.report_from(async move { inquiry.stalled(&call).await }, context);
+                *due = age + (age / 2).clamp(STALL, LONGEST_STALL_PAUSE);
+                self.report_from(async move { diagnosis.stalled(&call).await }, context);
             }
         }
     }
@@ -209,8 +209,8 @@ impl Scheduler {
         Some(LinkTimeouts { silence: Timeout { time: link.time.max(least), ..link }, no_path })
     }
 
-    pub(crate) fn inquiry(&self, group: GroupId, sequence: u64) -> Inquiry {
-        Inquiry {
+    pub(crate) fn diagnosis(&self, group: GroupId, sequence: u64) -> Diagnosis {
+        Diagnosis {
             me: self.wiring.me,
             plane: self.plane.clone(),
             peers: self.wiring.peers.clone(),

@@ -23,23 +23,20 @@ impl Channels {
     pub fn link_receiving(&self, peer: ChannelId, header: &Header) -> Option<(LinkId, usize)> {
         let piece = header.kind == Kind::Eager as u8 || header.kind == Kind::Rendezvous as u8;
         let mut links = self.links_in(peer);
-        links.find_map(|link| Some((link.id, link.landing_of(header.number).filter(|_| piece)?)))
+        links.find_map(|link| {
+            Some((link.id, link.direct_payload_index(header.number).filter(|_| piece)?))
+        })
     }
 
     /// Holds a replayed frame until the link that [`link_receiving`](Self::link_receiving) found is
     /// fenced. The sender has stopped using that link, but its rail may still write to the call's
     /// buffer.
-    pub fn park(
-        &mut self,
-        (link_receiving, index): (LinkId, usize),
-        header: Header,
-        payload: Buffer,
-    ) {
+    pub fn park(&mut self, (link, index): (LinkId, usize), header: Header, payload: Buffer) {
         if let IncomingPayload::Direct { parked, .. } =
-            &mut self.link(link_receiving).incoming_payloads[index]
+            &mut self.link(link).incoming_payloads[index]
         {
             *parked = Some((header, payload));
         }
-        self.raise(LinkEvent::Fence(link_receiving, FenceReason::Left));
+        self.raise(LinkEvent::Fence(link, FenceReason::Left));
     }
 }

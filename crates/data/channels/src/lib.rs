@@ -154,7 +154,7 @@ impl Channels {
             let channel = &mut self.channels[id as usize];
             if channel.closed {
                 *channel = Channel { listed: channel.listed, ..Channel::default() };
-                self.opened.retain(|monitor| monitor.channel != id);
+                self.opened.retain(|state| state.channel != id);
             }
         }
     }
@@ -413,7 +413,7 @@ impl Channels {
 
     /// The members for which frames are queued or in flight.
     pub fn sending_to(&self) -> BTreeSet<Member> {
-        let channels = self.opened.iter().map(|monitor| monitor.channel);
+        let channels = self.opened.iter().map(|state| state.channel);
         let busy = channels.filter(|&peer| !self.channels[peer as usize].log.is_empty());
         busy.map(|peer| self.member(peer)).collect()
     }

@@ -140,7 +140,7 @@ impl Link {
 
     /// The index of frame number `frame` in `incoming_payloads`, if it goes straight into a call's buffer.
     #[inline]
-    pub fn landing_of(&self, frame: u32) -> Option<usize> {
+    pub fn direct_payload_index(&self, frame: u32) -> Option<usize> {
         let is_it = |incoming: &_| matches!(incoming, IncomingPayload::Direct { number, .. } if *number == frame);
         self.incoming_payloads.iter().position(is_it)
     }

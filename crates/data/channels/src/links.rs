@@ -64,7 +64,7 @@ impl Channels {
 
     /// The links to other members.
     pub(crate) fn links(&self) -> impl Iterator<Item = &Link> {
-        self.opened.iter().flat_map(|monitor| self.links_in(monitor.channel))
+        self.opened.iter().flat_map(|state| self.links_in(state.channel))
     }
 
     /// A channel's links, best first.

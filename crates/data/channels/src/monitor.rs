@@ -79,17 +79,17 @@ impl Channels {
     }
 
     fn tick_watchdogs(&mut self, index: usize, elapsed: Duration, timeout: Timeout) -> bool {
-        let monitor = &mut self.opened[index];
-        let peer = monitor.channel;
-        let channel = &mut self.channels[monitor.channel as usize];
+        let state = &mut self.opened[index];
+        let peer = state.channel;
+        let channel = &mut self.channels[state.channel as usize];
         let frames = channel.log.end() + channel.arrivals.count();
-        let moved = std::mem::replace(&mut monitor.frames, frames) != frames;
+        let moved = std::mem::replace(&mut state.frames, frames) != frames;
         let is_needed = moved || channel.is_stalled || !channel.log.is_empty();
-        monitor.watch_for =
-            if is_needed { WATCH_AFTER_TRAFFIC } else { monitor.watch_for.saturating_sub(elapsed) };
+        state.watch_for =
+            if is_needed { WATCH_AFTER_TRAFFIC } else { state.watch_for.saturating_sub(elapsed) };
         let is_alone = channel.links.len() == 1;
         let has_silent = channel.links.iter().any(|&at| self.links[at as usize].watchdog.is_silent);
-        let watches_all = !is_alone && (has_silent || !monitor.watch_for.is_zero());
+        let watches_all = !is_alone && (has_silent || !state.watch_for.is_zero());
         let mut watching = false;
         let mut owes = false;
         let mut has_recovered = false;
@@ -110,8 +110,8 @@ impl Channels {
                 is_alone,
             };
             // A relay passes on only whole frames, so the sender cannot see this progress.
-            let is_landing = link.watchdog.heard && !link.incoming_payloads.is_empty();
-            if observation.is_relayed && is_landing && self.watched >= link.report_at {
+            let is_mid_payload = link.watchdog.heard && !link.incoming_payloads.is_empty();
+            if observation.is_relayed && is_mid_payload && self.watched >= link.report_at {
                 link.report_at = self.watched + REPORT_PERIOD;
                 link.schedule_ack(AckDue::Standalone);
             }
@@ -168,8 +168,8 @@ impl Channels {
 
     /// Reports a channel that has had no working link for too long. Returns whether the channel is stalled.
     fn check_for_stall(&mut self, index: usize, elapsed: Duration, limit: Duration) -> bool {
-        let monitor = &mut self.opened[index];
-        let channel = &mut self.channels[monitor.channel as usize];
+        let state = &mut self.opened[index];
+        let channel = &mut self.channels[state.channel as usize];
         let mut links = channel.links.iter().map(|&key| &self.links[key as usize]);
         let has_link = links.clone().any(|link| link.state() == LinkState::Working);
         // TCP's acknowledgements reach only the first relay, and the peer's own queue behind its
@@ -178,17 +178,15 @@ impl Channels {
         let limit =
             relayed.map(|link| RELAYED_TIMEOUTS * link.watchdog.limit()).fold(limit, Duration::max);
         // A new link is no progress: it may pass its handshake and nothing more.
-        let has_moved = std::mem::replace(&mut monitor.acked, channel.log.acked)
-            != channel.log.acked
+        let has_moved = std::mem::replace(&mut state.acked, channel.log.acked) != channel.log.acked
             || links.any(|link| link.confirmed && link.watchdog.is_flowing);
         channel.wanted &= !has_link && !channel.closed;
         let is_needed = channel.wanted || !channel.log.is_empty();
         channel.is_stalled = is_needed && (!has_link || (channel.is_stalled && !has_moved));
-        monitor.stalled =
-            if channel.is_stalled { monitor.stalled + elapsed } else { Duration::ZERO };
-        if monitor.stalled >= limit && !has_link {
-            monitor.stalled = Duration::ZERO;
-            self.events.push_back(LinkEvent::NoPath(monitor.channel));
+        state.stalled = if channel.is_stalled { state.stalled + elapsed } else { Duration::ZERO };
+        if state.stalled >= limit && !has_link {
+            state.stalled = Duration::ZERO;
+            self.events.push_back(LinkEvent::NoPath(state.channel));
         }
         channel.is_stalled
     }

@@ -43,7 +43,7 @@ impl Stage {
 
 pub struct Vote {
     /// The output of this stage's all-gather.
-    pub descriptions: Vec<u64>,
+    pub gathered: Vec<u64>,
     /// What this rank contributes to the next stage. Empty if there is no such stage.
     pub details: Vec<u64>,
     /// The plan and memory of the call itself, which runs after the vote.
@@ -53,7 +53,7 @@ pub struct Vote {
 /// The state of a send or a receive.
 #[derive(Clone, Copy)]
 pub struct MessageState {
-    pub message: Message,
+    pub options: Message,
     /// The message's channel. `None` while a receive has no message.
     pub channel: Option<ChannelId>,
     /// The message's number on that channel. Its pieces and its receipt carry this as their digest.
@@ -67,8 +67,8 @@ pub struct MessageState {
 }
 
 impl MessageState {
-    pub fn new(message: Message, channel: Option<ChannelId>, awaits_receipt: bool) -> Self {
-        Self { message, channel, number: 0, awaits_receipt, watched_segments: 0, warned: false }
+    pub fn new(options: Message, channel: Option<ChannelId>, awaits_receipt: bool) -> Self {
+        Self { options, channel, number: 0, awaits_receipt, watched_segments: 0, warned: false }
     }
 }
 
@@ -86,14 +86,14 @@ pub struct RunningCall<T> {
     pub sequence: u64,
     pub rank: Rank,
     /// Whether the plan follows from the description alone, so that an equal call can reuse it.
-    pub plan_is_plain: bool,
+    pub plan_is_reusable: bool,
     pub stage: Stage,
     /// Set during a vote. The executor then runs the vote's plan, and this holds the call's own.
     pub vote: Option<Box<Vote>>,
     /// `None` for a collective.
-    pub transit: Option<MessageState>,
+    pub message: Option<MessageState>,
     /// How many outgoing frames and incoming payloads refer to the call's memory.
-    pub loans: u32,
+    pub buffer_refs: u32,
     /// Set when the call is withdrawn. It then only waits for `buffer_refs` to reach zero.
     pub error: Option<Error>,
     /// How long [`watch`](crate::Engine::watch) has seen the call running.
@@ -127,8 +127,8 @@ impl<T> RunningCall<T> {
     /// of the block between the two ranks, since only they know it.
     #[inline]
     pub fn digest(&self, side: Space, peer: Rank) -> u64 {
-        if let Some(transit) = &self.transit {
-            return transit.number;
+        if let Some(state) = &self.message {
+            return state.number;
         }
         let pairwise = self.description.operation == Operation::AllToAllUneven;
         let bytes =
@@ -139,10 +139,10 @@ impl<T> RunningCall<T> {
     /// The header fields that identify piece `slot` of the segment in `lane`, to or from `peer`.
     #[inline]
     pub fn header(&self, lane: u32, peer: Rank, slot: u16) -> Header {
-        let (wait, blame) = self.timing.excuse();
+        let (wait, blame) = self.timing.wait_report();
         Header {
             blame,
-            group: if self.transit.is_some() { Header::MESSAGES } else { self.group.0 },
+            group: if self.message.is_some() { Header::MESSAGES } else { self.group.0 },
             sequence: self.sequence as u32,
             segment: self.executor.segment(lane),
             flags: self.stage.flags() | wait,

@@ -3,9 +3,9 @@
 
 use crate::Engine;
 use crate::call::CallId;
+use crate::early_frames::PieceId;
 use crate::group::{CompletedCalls, GroupIndex, completed_in};
 use crate::request::{Details, Request};
-use crate::stash::PieceId;
 use allrail_types::{Error, ErrorKind, GroupId, Member, Operation, Result};
 
 impl<T> Engine<T> {
@@ -39,7 +39,7 @@ impl<T> Engine<T> {
         let error = self.failure.get_or_insert(error).clone();
         self.ready.clear();
         if !self.keeps_arrived_data() {
-            self.stash.clear();
+            self.early_frames.clear();
         }
         self.channels.close(None);
         self.relays.clear();
@@ -52,7 +52,7 @@ impl<T> Engine<T> {
     /// Whether received data outlives the failure. A rank may exit as soon as it has sent its data.
     pub(crate) fn keeps_arrived_data(&self) -> bool {
         let is_loss = |error: &Error| error.kind() == ErrorKind::RankLost;
-        self.failure.as_ref().is_some_and(is_loss) && !self.closing && !self.disagreed
+        self.failure.as_ref().is_some_and(is_loss) && !self.closing && !self.fault_reported
     }
 
     /// Whether this call might succeed though the job has failed, because its senders may have
@@ -99,7 +99,7 @@ impl<T> Engine<T> {
 
     /// Whether the engine has reported a disagreement or a violation, but the job has not failed yet.
     pub fn awaits_verdict(&self) -> bool {
-        self.disagreed && !self.has_failed()
+        self.fault_reported && !self.has_failed()
     }
 
     /// Whether [`on_member_left`](Self::on_member_left) has been called for `member`.
@@ -112,7 +112,7 @@ impl<T> Engine<T> {
     pub fn drain(&mut self) -> Vec<Member> {
         self.closing = true;
         for id in self.open_messages() {
-            if self.calls[id as usize].transit.is_some_and(|transit| transit.channel.is_none()) {
+            if self.calls[id as usize].message.is_some_and(|state| state.channel.is_none()) {
                 self.withdraw(id, Error::closed());
             }
         }
@@ -124,8 +124,8 @@ impl<T> Engine<T> {
     }
 
     /// How many calls this member has completed in each group. Its peers are told this when it leaves.
-    pub fn tally(&self) -> Vec<(GroupId, u64)> {
-        self.groups.tally()
+    pub fn completed_calls(&self) -> Vec<(GroupId, u64)> {
+        self.groups.completed_calls()
     }
 
     /// Handles the departure of `member`, all of whose frames have arrived. The calls that it has not
@@ -133,23 +133,23 @@ impl<T> Engine<T> {
     ///
     /// # Safety
     /// The links to `member` must be fenced, and none attached afterwards.
-    pub unsafe fn departed(&mut self, member: Member, tally: CompletedCalls) {
+    pub unsafe fn on_member_left(&mut self, member: Member, completed: CompletedCalls) {
         self.channels.close(Some(member));
         for index in self.groups.indices() {
-            if let Some(first) = self.groups[index].first_without(member, &tally) {
+            if let Some(first) = self.groups[index].first_missed_by(member, &completed) {
                 self.end_group(index, first, member);
             }
         }
-        self.groups.leavers.insert(member, tally);
+        self.groups.leavers.insert(member, completed);
         // Twice, since a send may be about to make the request to send its last piece.
         for _ in 0..2 {
-            self.open_messages().into_iter().for_each(|id| self.end_if_deserted(id));
+            self.open_messages().into_iter().for_each(|id| self.fail_if_peer_left(id));
             self.advance();
         }
     }
 
     /// Fails a group's calls from `sequence` on, because a peer has found that they need `leaver`.
-    pub fn deserted(&mut self, group: GroupId, sequence: u64, leaver: Member) {
+    pub fn fail_calls_from(&mut self, group: GroupId, sequence: u64, leaver: Member) {
         if let Some(index) = self.groups.index_of(group) {
             self.end_group(index, sequence, leaver);
         }
@@ -158,14 +158,14 @@ impl<T> Engine<T> {
     /// Fails a group's calls from `first` on.
     fn end_group(&mut self, index: GroupIndex, first: u64, leaver: Member) {
         let group = &mut self.groups[index];
-        if !group.end(first, leaver) {
+        if !group.refuse_from(first, leaver) {
             return;
         }
         let kept = group.queue.partition_point(|&id| self.calls[id as usize].sequence < first);
         let id = group.id;
         let error = group.refusal(first, &self.names).expect("it was just set");
         for call in group.queue.split_off(kept) {
-            let error = self.groups.refused(index, error.clone());
+            let error = self.groups.note_refusal(index, error.clone());
             self.withdraw(call, error);
         }
         self.discard_early(id, |sequence| sequence.wrapping_sub(first as u32) as i32 >= 0);
@@ -174,7 +174,7 @@ impl<T> Engine<T> {
     /// Ends the collectives that wait for a leaver. They cannot finish, since all its frames have
     /// arrived.
     pub(crate) fn end_waits_for_leavers(&mut self) {
-        if self.groups.leavers.is_empty() || self.disagreed {
+        if self.groups.leavers.is_empty() || self.fault_reported {
             return;
         }
         for index in self.groups.indices() {
@@ -187,7 +187,7 @@ impl<T> Engine<T> {
             };
             if completed_in(&self.groups.leavers[&leaver], group.id).is_some() {
                 // The call was not refused, so the leaver completed it, but with another description.
-                self.disagree(call.group, call.sequence, leaver);
+                self.report_disagreement(call.group, call.sequence, leaver);
             } else {
                 self.end_group(index, call.sequence, leaver);
             }
@@ -195,9 +195,11 @@ impl<T> Engine<T> {
     }
 
     /// Drops the early frames of calls that will never be made, and frees their credit.
-    pub(crate) fn discard_early(&mut self, group: GroupId, dead: impl Fn(u32) -> bool) {
+    pub(crate) fn discard_early(&mut self, group: GroupId, is_abandoned: impl Fn(u32) -> bool) {
         let all = PieceId::of_calls(group.0, 0..=u32::MAX);
-        for (piece, early) in self.stash.extract_if(all, |_, early| dead(early.header.sequence)) {
+        for (piece, early) in
+            self.early_frames.extract_if(all, |_, early| is_abandoned(early.header.sequence))
+        {
             self.channels.consume(piece.peer, &early.header);
         }
     }
@@ -209,6 +211,6 @@ impl<T> Engine<T> {
         if call.executor.is_running() {
             self.ready.retain(|step| step.call != id);
         }
-        if call.loans == 0 { self.settle(id) } else { self.channels.withdraw(id) }
+        if call.buffer_refs == 0 { self.finish_if_done(id) } else { self.channels.withdraw(id) }
     }
 }

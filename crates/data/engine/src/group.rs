@@ -11,7 +11,7 @@ use std::sync::Arc;
 /// How many dropped groups are remembered, for peers that are still finishing their calls.
 const REMEMBERED_GROUPS: usize = 256;
 /// The most groups in [`CompletedCalls`], which has to fit in a gRPC request.
-const MAX_TALLY: usize = 4096;
+const MAX_LISTED_GROUPS: usize = 4096;
 
 /// A group's index in one engine's table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -26,9 +26,9 @@ impl GroupIndex {
 pub type CompletedCalls = Arc<[(GroupId, u64)]>;
 
 /// How many calls a leaver completed in `group`. `None` if an incomplete list omits the group.
-pub fn completed_in(tally: &CompletedCalls, group: GroupId) -> Option<u64> {
-    let listed = tally.iter().find(|(id, _)| *id == group).map(|&(_, calls)| calls);
-    listed.or((tally.len() <= REMEMBERED_GROUPS).then_some(0))
+pub fn completed_in(completed: &CompletedCalls, group: GroupId) -> Option<u64> {
+    let listed = completed.iter().find(|(id, _)| *id == group).map(|&(_, calls)| calls);
+    listed.or((completed.len() <= REMEMBERED_GROUPS).then_some(0))
 }
 
 /// What is remembered of a dropped group.
@@ -36,7 +36,7 @@ pub fn completed_in(tally: &CompletedCalls, group: GroupId) -> Option<u64> {
 pub struct Dropped {
     id: GroupId,
     pub completed: u64,
-    pub ends: Option<(u64, Member)>,
+    pub first_refused: Option<(u64, Member)>,
 }
 
 pub struct Group {
@@ -53,7 +53,7 @@ pub struct Group {
     pub submitted: u64,
     pub completed: u64,
     /// The first call that cannot be made because a member has left, and that member.
-    pub ends: Option<(u64, Member)>,
+    pub first_refused: Option<(u64, Member)>,
 }
 
 impl Group {
@@ -65,23 +65,23 @@ impl Group {
 
     /// The first call that `member` did not complete before it left. `None` if the member is not in
     /// this group, or if `completed` does not say.
-    pub fn first_without(&self, member: Member, tally: &CompletedCalls) -> Option<u64> {
-        self.rank_of(member).and_then(|_| completed_in(tally, self.id))
+    pub fn first_missed_by(&self, member: Member, completed: &CompletedCalls) -> Option<u64> {
+        self.rank_of(member).and_then(|_| completed_in(completed, self.id))
     }
 
     /// Notes that the calls from `first` on need `leaver`. Returns false if they were refused already.
-    pub fn end(&mut self, first: u64, leaver: Member) -> bool {
-        let news = self.ends.is_none_or(|(earlier, _)| first < earlier);
-        if news {
-            self.ends = Some((first, leaver));
+    pub fn refuse_from(&mut self, first: u64, leaver: Member) -> bool {
+        let is_earlier = self.first_refused.is_none_or(|(earlier, _)| first < earlier);
+        if is_earlier {
+            self.first_refused = Some((first, leaver));
         }
-        news
+        is_earlier
     }
 
     /// Why call `sequence` cannot be made, if it cannot.
     #[inline]
     pub fn refusal(&self, sequence: u64, names: &MemberNames) -> Option<Error> {
-        let (first, leaver) = self.ends.filter(|&(first, _)| sequence >= first)?;
+        let (first, leaver) = self.first_refused.filter(|&(first, _)| sequence >= first)?;
         Some(names.left(leaver, format_args!("call {first} of group {}", self.id)))
     }
 }
@@ -93,7 +93,7 @@ pub struct Groups {
     /// The latest groups that were dropped.
     dropped: VecDeque<Dropped>,
     /// By member, its host and its place in the ring.
-    pub seats: Vec<Position>,
+    pub positions: Vec<Position>,
     /// The members that have left, and what each had completed.
     pub leavers: FxHashMap<Member, CompletedCalls>,
     /// The error of the world's first call that needed a member that had left.
@@ -115,11 +115,11 @@ impl Groups {
             queue: VecDeque::new(),
             submitted: 0,
             completed: 0,
-            ends: None,
+            first_refused: None,
         };
-        for (&member, tally) in &self.leavers {
-            if let Some(first) = group.first_without(member, tally) {
-                group.end(first, member);
+        for (&member, completed) in &self.leavers {
+            if let Some(first) = group.first_missed_by(member, completed) {
+                group.refuse_from(first, member);
             }
         }
         let index = GroupIndex(self.groups.insert(group));
@@ -128,16 +128,16 @@ impl Groups {
     }
 
     pub fn hosts_of(&self, members: &[Member]) -> Arc<Hosts> {
-        Arc::new(Hosts::positioned(members.iter().map(|&member| self.seats[member as usize])))
+        Arc::new(Hosts::positioned(members.iter().map(|&member| self.positions[member as usize])))
     }
 
     pub fn remove(&mut self, index: GroupIndex) -> GroupId {
-        let Group { id, completed, ends, .. } = self.groups.remove(index.0);
+        let Group { id, completed, first_refused, .. } = self.groups.remove(index.0);
         self.by_id.remove(&id);
         if self.dropped.len() == REMEMBERED_GROUPS {
             self.dropped.pop_front();
         }
-        self.dropped.push_back(Dropped { id, completed, ends });
+        self.dropped.push_back(Dropped { id, completed, first_refused });
         id
     }
 
@@ -155,10 +155,10 @@ impl Groups {
         self.dropped.iter().find(|dropped| dropped.id == id).copied()
     }
 
-    pub fn tally(&self) -> Vec<(GroupId, u64)> {
+    pub fn completed_calls(&self) -> Vec<(GroupId, u64)> {
         self.iter()
             .map(|group| (group.id, group.completed))
-            .take(MAX_TALLY - self.dropped.len())
+            .take(MAX_LISTED_GROUPS - self.dropped.len())
             .chain(self.dropped.iter().map(|dropped| (dropped.id, dropped.completed)))
             .collect()
     }
@@ -176,11 +176,11 @@ impl Groups {
     pub fn admit(&mut self, index: GroupIndex, names: &MemberNames) -> Result<()> {
         self[index]
             .refusal(self[index].submitted, names)
-            .map_or(Ok(()), |error| Err(self.refused(index, error)))
+            .map_or(Ok(()), |error| Err(self.note_refusal(index, error)))
     }
 
     /// Notes that a call of this group has failed because it needs a leaver. Returns `error`.
-    pub fn refused(&mut self, index: GroupIndex, error: Error) -> Error {
+    pub fn note_refusal(&mut self, index: GroupIndex, error: Error) -> Error {
         if index == GroupIndex::WORLD {
             self.first_refusal.get_or_insert_with(|| error.clone());
         }

@@ -1,7 +1,7 @@
 //! Matches what the rails deliver with the steps that wait for it.
 
 use crate::call::{CallId, Stage};
-use crate::stash::{Early, PieceId};
+use crate::early_frames::{EarlyFrame, PieceId};
 use crate::vote::count_mismatch;
 use crate::{Engine, Event};
 use allrail_channels::{Buffer, ChannelId, Source};
@@ -21,7 +21,7 @@ enum Match {
     /// The frame's call has failed here, or its group was dropped before the call was made.
     Unwanted,
     /// The frame belongs to this running call, but does not match it.
-    Misfit(CallId),
+    Mismatch(CallId),
     /// The frame belongs to the call with this sequence number, which is over or does not include the
     /// sender.
     Stray(u64),
@@ -30,8 +30,8 @@ enum Match {
 impl<T> Engine<T> {
     #[inline]
     fn find(&mut self, peer: ChannelId, header: &Header) -> Match {
-        let asks = header.kind == Kind::ClearToSend as u8;
-        let (id, rank) = match self.find_call(peer, header, asks) {
+        let is_clear_to_send = header.kind == Kind::ClearToSend as u8;
+        let (id, rank) = match self.find_call(peer, header, is_clear_to_send) {
             Ok(found) => found,
             Err(other) => return other,
         };
@@ -39,20 +39,20 @@ impl<T> Engine<T> {
         let (step, phase) = match Stage::of(header) {
             _ if call.error.is_some() => return Match::Unwanted,
             stage if stage != call.stage && call.stage != Stage::Main => return Match::Early,
-            stage if stage != call.stage => return Match::Misfit(id),
-            _ if asks => {
+            stage if stage != call.stage => return Match::Mismatch(id),
+            _ if is_clear_to_send => {
                 (call.executor.plan.schedule.send_step(rank, header.slot), Phase::AwaitingClearance)
             }
-            _ if header.digest != call.digest(Space::Output, rank) => return Match::Misfit(id),
+            _ if header.digest != call.digest(Space::Output, rank) => return Match::Mismatch(id),
             _ => (call.executor.plan.schedule.receive_step(rank, header.slot), Phase::Posted),
         };
-        let Some(step) = step else { return Match::Misfit(id) };
+        let Some(step) = step else { return Match::Mismatch(id) };
         let Some(lane) = call.executor.lane_of(header.segment) else { return Match::Early };
         let at = StepRef { call: id, lane, step };
         match *call.executor.phase(at) {
             now if now == phase => Match::Step(at),
             Phase::Cleared if header.kind != Kind::RequestToSend as u8 => Match::Step(at),
-            Phase::Cleared | Phase::Landing => Match::Repeat,
+            Phase::Cleared | Phase::Receiving => Match::Repeat,
             _ => Match::Early,
         }
     }
@@ -63,10 +63,10 @@ impl<T> Engine<T> {
         &self,
         peer: ChannelId,
         header: &Header,
-        asks: bool,
+        is_clear_to_send: bool,
     ) -> Result<(CallId, Rank), Match> {
         if header.group == Header::MESSAGES {
-            let (calls, otherwise) = if asks {
+            let (calls, otherwise) = if is_clear_to_send {
                 (&self.sending, Match::Unwanted)
             } else {
                 (&self.receiving, Match::Early)
@@ -77,11 +77,11 @@ impl<T> Engine<T> {
             let dropped = self.groups.dropped(GroupId(header.group)).ok_or(Match::Early)?;
             let sequence = widen(header.sequence, dropped.completed);
             let stray = sequence < dropped.completed
-                && dropped.ends.is_none_or(|(first, _)| sequence < first);
+                && dropped.first_refused.is_none_or(|(first, _)| sequence < first);
             return Err(if stray { Match::Stray(sequence) } else { Match::Unwanted });
         };
         let sequence = widen(header.sequence, group.completed);
-        if group.ends.is_some_and(|(first, _)| sequence >= first) {
+        if group.first_refused.is_some_and(|(first, _)| sequence >= first) {
             return Err(Match::Unwanted);
         }
         let rank = group
@@ -96,14 +96,14 @@ impl<T> Engine<T> {
     #[inline]
     fn admit(&mut self, peer: ChannelId, header: &Header) -> Option<Kind> {
         self.channels.admit(peer, header).unwrap_or_else(|what| {
-            self.violation(peer, what);
+            self.report_violation(peer, what);
             None
         })
     }
 
     /// Acts on a whole frame. If `payload` is in a buffer of the pool, `owned` is that buffer.
     #[inline]
-    pub(crate) fn arrive(
+    pub(crate) fn on_frame(
         &mut self,
         peer: ChannelId,
         rail: usize,
@@ -115,33 +115,40 @@ impl<T> Engine<T> {
         match kind {
             Kind::Envelope => {
                 return self
-                    .envelope(peer, header, payload)
-                    .unwrap_or_else(|what| self.violation(peer, what));
+                    .on_envelope(peer, header, payload)
+                    .unwrap_or_else(|what| self.report_violation(peer, what));
             }
-            Kind::Receipt => return self.receipt(peer, header),
+            Kind::Receipt => return self.on_receipt(peer, header),
             _ => {}
         }
         let found = self.find(peer, header);
         if let Match::Step(at) = found {
-            self.note(at.call, peer, rail, header);
+            self.time_arrival(at.call, peer, rail, header);
         }
         match (found, kind) {
-            (Match::Step(at), Kind::RequestToSend) => self.ask(at, peer, *header),
-            (Match::Step(at), Kind::ClearToSend) => self.grant(at, peer),
+            (Match::Step(at), Kind::RequestToSend) => self.send_clear_to_send(at, peer, *header),
+            (Match::Step(at), Kind::ClearToSend) => self.send_cleared_piece(at, peer),
             (Match::Step(at), _) => self.deliver(at, peer, payload),
             (Match::Early, Kind::Eager | Kind::RequestToSend) => {
                 let keep = || owned.take().unwrap_or_else(|| self.channels.pool().copy(payload));
                 let early =
-                    Early { header: *header, rail, payload: (kind == Kind::Eager).then(keep) };
-                if let Some(twin) = self.stash.insert(PieceId::new(peer, header), early) {
-                    self.disagree(GroupId(header.group), twin.header.sequence.into(), peer);
+                    EarlyFrame { header: *header, rail, payload: (kind == Kind::Eager).then(keep) };
+                if let Some(duplicate) = self.early_frames.insert(PieceId::new(peer, header), early)
+                {
+                    self.report_disagreement(
+                        GroupId(header.group),
+                        duplicate.header.sequence.into(),
+                        peer,
+                    );
                 }
                 return;
             }
-            (Match::Early, _) => self.violation(peer, "an answer that nothing asked for"),
-            (Match::Repeat, _) => self.violation(peer, "the same piece under two numbers"),
-            (Match::Misfit(id), _) => self.misfit(id, peer, header.digest),
-            (Match::Stray(sequence), _) => self.disagree(GroupId(header.group), sequence, peer),
+            (Match::Early, _) => self.report_violation(peer, "an answer that nothing asked for"),
+            (Match::Repeat, _) => self.report_violation(peer, "the same piece under two numbers"),
+            (Match::Mismatch(id), _) => self.report_mismatch(id, peer, header.digest),
+            (Match::Stray(sequence), _) => {
+                self.report_disagreement(GroupId(header.group), sequence, peer)
+            }
             (Match::Unwanted, _) => {}
         }
         self.channels.consume(peer, header);
@@ -157,7 +164,7 @@ impl<T> Engine<T> {
 
     /// Finishes receive `at` straight from the sender's memory, unless the sender has changed that
     /// meanwhile.
-    pub(crate) fn arrive_on_loan(
+    pub(crate) fn on_zero_copy_piece(
         &mut self,
         (peer, rail): (ChannelId, usize),
         header: &Header,
@@ -168,11 +175,11 @@ impl<T> Engine<T> {
         if self.admit(peer, header).is_none() {
             return;
         }
-        self.note(at.call, peer, rail, header);
-        match self.fill(at, peer, piece) {
+        self.time_arrival(at.call, peer, rail, header);
+        match self.write_piece(at, peer, piece) {
             true if is_intact() => self.complete(at),
             // The destination may also have been an input, so a replay could not repair it.
-            true => self.violation(peer, "it took a piece back while that was being read"),
+            true => self.report_violation(peer, "it took a piece back while that was being read"),
             false => {}
         }
         self.channels.consume(peer, header);
@@ -180,7 +187,7 @@ impl<T> Engine<T> {
 
     /// Reserves this piece's destination, if a rail may write straight to it. Returns the step and the
     /// span.
-    pub(crate) fn lend_destination(
+    pub(crate) fn claim_destination(
         &mut self,
         peer: ChannelId,
         header: &Header,
@@ -189,34 +196,34 @@ impl<T> Engine<T> {
         let call = &mut self.calls[at.call as usize];
         let span =
             call.executor.destination(at).filter(|span| span.len() == header.len as usize)?;
-        call.loans += 1;
-        *call.executor.phase(at) = Phase::Landing;
+        call.buffer_refs += 1;
+        *call.executor.phase(at) = Phase::Receiving;
         Some((at, span))
     }
 
     /// Finishes receive `at`, whose piece a rail has written straight to its destination.
-    pub(crate) fn arrive_in_place(
+    pub(crate) fn on_piece_written(
         &mut self,
         peer: ChannelId,
         rail: usize,
         header: &Header,
         at: StepRef,
     ) {
-        self.note(at.call, peer, rail, header);
+        self.time_arrival(at.call, peer, rail, header);
         let new = self.admit(peer, header).is_some();
         if new {
             self.channels.consume(peer, header);
         }
-        self.end_loan(at, new);
+        self.release_buffer_ref(at, new);
     }
 
     /// Updates a call's timing for a frame that it was waiting for.
     #[inline]
-    fn note(&mut self, id: CallId, peer: ChannelId, rail: usize, header: &Header) {
+    fn time_arrival(&mut self, id: CallId, peer: ChannelId, rail: usize, header: &Header) {
         let call = &mut self.calls[id as usize];
-        call.timing.carry(rail, 1, header.len, self.now);
-        if call.timing.hear(self.now) {
-            match call.transit {
+        call.timing.count_traffic(rail, 1, header.len, self.now);
+        if call.timing.end_wait(self.now) {
+            match call.message {
                 Some(_) => call.timing.late = Some(self.channels.member(peer)),
                 None => {
                     let group = &self.groups[call.index];
@@ -231,18 +238,18 @@ impl<T> Engine<T> {
     }
 
     /// Tells the peer to send the piece of receive `at`.
-    pub(crate) fn ask(&mut self, at: StepRef, peer: ChannelId, header: Header) {
+    pub(crate) fn send_clear_to_send(&mut self, at: StepRef, peer: ChannelId, header: Header) {
         *self.calls[at.call as usize].executor.phase(at) = Phase::Cleared;
         self.channels.send(peer, Kind::ClearToSend, header, Source::None);
     }
 
-    fn grant(&mut self, at: StepRef, peer: ChannelId) {
+    fn send_cleared_piece(&mut self, at: StepRef, peer: ChannelId) {
         let call = &mut self.calls[at.call as usize];
         *call.executor.phase(at) = Phase::Local;
         if let Action::Send { peer: rank, slot, from } = *call.executor.action(at) {
             let header = call.header(at.lane, rank, slot);
             let span = call.executor.span(at.lane, from);
-            self.lend(at, peer, Kind::Rendezvous, header, span);
+            self.send_piece(at, peer, Kind::Rendezvous, header, span);
         }
     }
 
@@ -263,7 +270,7 @@ impl<T> Engine<T> {
 
     /// Reports that a frame with this digest does not match the running call `id`.
     #[cold]
-    pub(crate) fn misfit(&mut self, id: CallId, peer: ChannelId, digest: u64) {
+    pub(crate) fn report_mismatch(&mut self, id: CallId, peer: ChannelId, digest: u64) {
         let call = &self.calls[id as usize];
         let block = |rank| {
             call.executor
@@ -277,7 +284,7 @@ impl<T> Engine<T> {
         match self.groups[call.index].rank_of(peer).and_then(block) {
             // The rest of the digest is equal, so the difference is the size of the sender's block.
             Some(expected) if sent < 1 << 48 => {
-                self.raise(Event::Fault(count_mismatch(
+                self.raise_once(Event::Fault(count_mismatch(
                     &self.names,
                     call.group,
                     call.sequence,
@@ -285,24 +292,24 @@ impl<T> Engine<T> {
                     (self.me, expected as u64 / size),
                 )));
             }
-            _ => self.disagree(call.group, call.sequence, peer),
+            _ => self.report_disagreement(call.group, call.sequence, peer),
         }
     }
 
     #[cold]
-    pub(crate) fn disagree(&mut self, group: GroupId, sequence: u64, peer: ChannelId) {
-        self.raise(Event::Disagreement { group, sequence, peer: self.channels.member(peer) });
+    pub(crate) fn report_disagreement(&mut self, group: GroupId, sequence: u64, peer: ChannelId) {
+        self.raise_once(Event::Disagreement { group, sequence, peer: self.channels.member(peer) });
     }
 
     #[cold]
-    pub(crate) fn violation(&mut self, peer: ChannelId, what: impl std::fmt::Display) {
+    pub(crate) fn report_violation(&mut self, peer: ChannelId, what: impl std::fmt::Display) {
         let peer = self.channels.member(peer);
-        self.raise(Event::Fault(self.names.violation(peer, what)));
+        self.raise_once(Event::Fault(self.names.violation(peer, what)));
     }
 
     /// Queues an event that ends the job, unless one has been queued before.
-    fn raise(&mut self, event: Event) {
-        if !std::mem::replace(&mut self.disagreed, true) {
+    fn raise_once(&mut self, event: Event) {
+        if !std::mem::replace(&mut self.fault_reported, true) {
             self.events.push_back(event);
         }
     }

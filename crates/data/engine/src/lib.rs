@@ -10,6 +10,7 @@
 #![allow(unsafe_code)]
 
 mod call;
+mod early_frames;
 mod failure;
 mod group;
 mod inbound;
@@ -22,7 +23,6 @@ mod report;
 mod request;
 mod rules;
 mod run;
-mod stash;
 mod timing;
 mod vote;
 mod watch;
@@ -38,7 +38,7 @@ pub use request::{Details, Finished, Message, Request};
 pub use rules::Rules;
 pub use timing::{Timing, Traffic};
 pub use vote::{MAX_DIMENSIONS, mismatch};
-pub use watch::{CallStatus, Waiting};
+pub use watch::{CallStatus, StalledCall};
 
 use allrail_channels::{Channels, Relays};
 use allrail_executor::StepRef;
@@ -46,10 +46,10 @@ use allrail_mailbox::{Mailbox, MessageId};
 use allrail_schedule::Position;
 use allrail_types::{Error, GroupId, Member, MemberNames, Rank};
 use call::{CallId, RunningCall};
+use early_frames::EarlyFrames;
 use group::Groups;
 use plan::Planner;
 use rustc_hash::FxHashMap;
-use stash::Stash;
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
@@ -106,7 +106,7 @@ pub struct Engine<T> {
     events: VecDeque<Event>,
     channels: Channels,
     relays: Relays,
-    stash: Stash,
+    early_frames: EarlyFrames,
     mailbox: Mailbox,
     /// By message, the call that sends it, and the call that receives its data.
     sending: FxHashMap<MessageId, CallId>,
@@ -124,7 +124,7 @@ pub struct Engine<T> {
     elastic: Option<ElasticJobState>,
     closing: bool,
     /// Whether a disagreement or a protocol violation has been reported in this epoch.
-    disagreed: bool,
+    fault_reported: bool,
 }
 
 impl<T> Engine<T> {
@@ -132,7 +132,7 @@ impl<T> Engine<T> {
     /// the time since any fixed moment. It is read only to measure striped links.
     pub fn new(me: Member, members: u32, rails: Vec<String>, clock: fn() -> Duration) -> Self {
         let mut groups = Groups::default();
-        groups.seats =
+        groups.positions =
             (0..members).map(|member| Position { host: member, place: member }).collect();
         groups.add(GroupId::WORLD, 0, me, (0..members).collect());
         Self {
@@ -150,7 +150,7 @@ impl<T> Engine<T> {
             free: Vec::new(),
             ready: VecDeque::new(),
             finished: VecDeque::new(),
-            stash: Stash::default(),
+            early_frames: EarlyFrames::default(),
             mailbox: Mailbox::default(),
             sending: FxHashMap::default(),
             receiving: FxHashMap::default(),
@@ -161,14 +161,14 @@ impl<T> Engine<T> {
             failure: None,
             elastic: None,
             closing: false,
-            disagreed: false,
+            fault_reported: false,
         }
     }
 
     /// Sets what the members agreed on, and each member's position. No call may be unfinished, and the
     /// world must be the only group of this epoch.
-    pub fn configure(&mut self, rules: Rules, seats: Vec<Position>) {
-        self.groups.seats = seats;
+    pub fn configure(&mut self, rules: Rules, positions: Vec<Position>) {
+        self.groups.positions = positions;
         let world = self.groups.hosts_of(&self.groups[GroupIndex::WORLD].members);
         self.planner.networks = rules.networks;
         self.planner.deterministic = rules.deterministic;
@@ -176,7 +176,7 @@ impl<T> Engine<T> {
         self.groups[GroupIndex::WORLD].hosts = world;
         self.groups[GroupIndex::WORLD].epoch = rules.epoch;
         self.channels.configure(rules.epoch, rules.limits);
-        self.calls.iter_mut().for_each(|call| call.plan_is_plain = false);
+        self.calls.iter_mut().for_each(|call| call.plan_is_reusable = false);
         self.rules = rules;
     }
 

@@ -23,7 +23,7 @@ impl<T> Engine<T> {
     }
 
     /// The inverse of [`channel`](Self::channel).
-    pub fn ends_of(&self, channel: ChannelId) -> (Member, Option<usize>) {
+    pub fn peer_and_rail(&self, channel: ChannelId) -> (Member, Option<usize>) {
         (self.channels.member(channel), self.channels.rail(channel))
     }
 
@@ -126,7 +126,7 @@ impl<T> Engine<T> {
         let (rail, transfer, call) = self.channels.next_transfer().or_else(relayed)?;
         self.channels.count_sent(rail, transfer.header.len);
         if let Some(call) = call {
-            self.calls[call as usize].timing.carry(rail, 0, transfer.header.len, self.now);
+            self.calls[call as usize].timing.count_traffic(rail, 0, transfer.header.len, self.now);
         }
         Some((rail, transfer))
     }
@@ -148,10 +148,10 @@ impl<T> Engine<T> {
     ) {
         let (peer, rail) = self.channels.on_frame(link, header);
         match self.channels.link_receiving(peer, header) {
-            None => self.arrive(peer, rail, header, payload, owned),
-            Some(link_receiving) => {
+            None => self.on_frame(peer, rail, header, payload, owned),
+            Some(other_link) => {
                 let copy = owned.take().unwrap_or_else(|| self.channels.pool().copy(payload));
-                self.channels.park(link_receiving, *header, copy);
+                self.channels.park(other_link, *header, copy);
             }
         }
     }
@@ -206,7 +206,7 @@ impl<T> Sink for Engine<T> {
         let peer = peer.filter(|&peer| self.channels.link_receiving(peer, header).is_none());
         if let Some(at) = peer.and_then(|peer| self.waiting_step(peer, header)) {
             let (peer, rail) = self.channels.on_frame(link, header);
-            self.arrive_on_loan((peer, rail), header, at, payload, is_intact);
+            self.on_zero_copy_piece((peer, rail), header, at, payload, is_intact);
         } else {
             let copy = self.channels.pool().copy(payload);
             match is_intact() {
@@ -237,7 +237,7 @@ impl<T> Sink for Engine<T> {
         self.heard(link);
         let peer = (!is_leg(link)).then(|| self.channels.channel_of(link))?;
         let free = self.channels.link_receiving(peer, header).is_none();
-        let (step, span) = free.then(|| self.lend_destination(peer, header))??;
+        let (step, span) = free.then(|| self.claim_destination(peer, header))??;
         let incoming =
             IncomingPayload::Direct { owner: step.into(), number: header.number, parked: None };
         self.channels.begin_payload(link, incoming);
@@ -259,7 +259,7 @@ impl<T> Sink for Engine<T> {
         match self.channels.end_payload(link) {
             Some(IncomingPayload::Direct { owner, .. }) => {
                 let (peer, rail) = self.channels.on_frame(link, header);
-                self.arrive_in_place(peer, rail, header, owner.into());
+                self.on_piece_written(peer, rail, header, owner.into());
             }
             Some(IncomingPayload::Buffer(buffer)) => self
                 .with_buffer(buffer, |this, payload, owned| {
@@ -291,12 +291,12 @@ impl<T> Sink for Engine<T> {
             *self.calls[step.call as usize].executor.phase(step) = Phase::Posted;
             if let Some((header, buffer)) = parked {
                 self.with_buffer(buffer, |this, payload, owned| {
-                    this.arrive(channel, info.rail, &header, payload, owned)
+                    this.on_frame(channel, info.rail, &header, payload, owned)
                 });
             }
         }
         match cause.kind() {
-            io::ErrorKind::InvalidData => self.violation(channel, cause),
+            io::ErrorKind::InvalidData => self.report_violation(channel, cause),
             _ => self.channels.raise(LinkEvent::LinkDown {
                 channel,
                 info,

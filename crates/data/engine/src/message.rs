@@ -27,9 +27,9 @@ impl<T> Engine<T> {
         let group = &self.groups[request.group];
         let peer = request.call.root.map(|rank| group.members[rank as usize]);
         let address = (group.id, message.tag);
-        let id = self.call_for(request, Some(ticket))?;
+        let id = self.allocate_call(request, Some(ticket))?;
         self.calls[id as usize].timing.begin(self.now);
-        self.calls[id as usize].transit = Some(MessageState::new(message, None, false));
+        self.calls[id as usize].message = Some(MessageState::new(message, None, false));
         match peer.filter(|_| request.call.operation == Operation::Send) {
             Some(peer) => self.post_send(id, peer, address, message),
             None => self.post_receive_for(id, address),
@@ -61,27 +61,27 @@ impl<T> Engine<T> {
     fn post_receive_for(&mut self, id: CallId, address: Address) {
         self.receives += 1;
         self.calls[id as usize].sequence = 1 << 62 | self.receives;
-        match self.mailbox.first_unclaimed(address, |channel| self.listens_to(id, channel)) {
+        match self.mailbox.first_unclaimed(address, |channel| self.accepts_channel(id, channel)) {
             Some(envelope) => self.claim(id, &envelope),
             None => {
                 self.mailbox.post(address, id);
-                self.end_if_deserted(id);
+                self.fail_if_peer_left(id);
             }
         }
     }
 
     /// Channels can overtake each other, so a receive matches only those that are pinned as it is.
-    fn listens_to(&self, receive: CallId, channel: ChannelId) -> bool {
-        let rail = self.calls[receive as usize].transit.and_then(|transit| transit.message.rail);
+    fn accepts_channel(&self, receive: CallId, channel: ChannelId) -> bool {
+        let rail = self.calls[receive as usize].message.and_then(|state| state.options.rail);
         rail == self.channels.rail(channel) && self.accepts_sender(receive, channel)
     }
 
     /// If `receive` has no message, describes a waiting one that would match but for its pinning.
-    pub(crate) fn pinned_otherwise(&self, receive: CallId) -> Option<String> {
+    pub(crate) fn pinning_hint(&self, receive: CallId) -> Option<String> {
         let call = &self.calls[receive as usize];
-        let message = call.transit.filter(|transit| transit.channel.is_none())?.message;
+        let options = call.message.filter(|state| state.channel.is_none())?.options;
         let accepts = |channel| self.accepts_sender(receive, channel);
-        let (channel, _) = self.mailbox.first_unclaimed((call.group, message.tag), accepts)?.id;
+        let (channel, _) = self.mailbox.first_unclaimed((call.group, options.tag), accepts)?.id;
         let show = |rail: Option<usize>| {
             rail.map_or("not pinned".into(), |rail| format!("pinned to {}", self.rails[rail]))
         };
@@ -89,15 +89,15 @@ impl<T> Engine<T> {
             "a message from {} with that tag is {}, but the receive is {}",
             self.names.one(self.channels.member(channel)),
             show(self.channels.rail(channel)),
-            show(message.rail)
+            show(options.rail)
         ))
     }
 
     /// Fails a send or receive with `error`, adding the pinning hint if there is one.
-    pub(crate) fn give_up(&mut self, id: CallId, error: Error) {
+    pub(crate) fn fail_message(&mut self, id: CallId, error: Error) {
         let ranks: Vec<_> = error.ranks().iter().map(|&rank| rank as Member).collect();
         let explained = self
-            .pinned_otherwise(id)
+            .pinning_hint(id)
             .map(|hint| Error::blaming(error.kind(), &ranks, format!("{error}; {hint}")));
         self.withdraw(id, explained.unwrap_or(error));
     }
@@ -119,13 +119,13 @@ impl<T> Engine<T> {
             rail: self.channels.rail(channel),
             acknowledged: envelope.acknowledged,
         };
-        call.transit = Some(MessageState {
+        call.message = Some(MessageState {
             number,
             ..MessageState::new(message, Some(channel), awaits_receipt)
         });
     }
 
-    pub(crate) fn envelope(
+    pub(crate) fn on_envelope(
         &mut self,
         channel: ChannelId,
         header: &Header,
@@ -143,12 +143,13 @@ impl<T> Engine<T> {
 
     /// Gives a new message to the first receive that matches, or else keeps it as unmatched.
     fn match_or_keep(&mut self, envelope: Envelope) {
-        while let Some(receive) =
-            self.mailbox.first_posted(envelope.address, |id| self.listens_to(id, envelope.id.0))
+        while let Some(receive) = self
+            .mailbox
+            .first_posted(envelope.address, |id| self.accepts_channel(id, envelope.id.0))
         {
             self.mailbox.unpost(envelope.address, receive);
             if self.assign(receive, &envelope) {
-                return self.take_in(receive, envelope.id);
+                return self.start_receiving(receive, envelope.id);
             }
         }
         self.mailbox.keep(envelope);
@@ -157,7 +158,7 @@ impl<T> Engine<T> {
 
     /// Gives `receive` a message. If their types or counts differ, fails the receive and returns false.
     fn assign(&mut self, receive: CallId, envelope: &Envelope) -> bool {
-        if let Some(error) = self.difference(receive, envelope) {
+        if let Some(error) = self.message_mismatch(receive, envelope) {
             self.withdraw(receive, error);
             return false;
         }
@@ -179,14 +180,14 @@ impl<T> Engine<T> {
     fn claim(&mut self, receive: CallId, envelope: &Envelope) {
         if self.assign(receive, envelope) {
             match self.mailbox.claim(envelope, receive) {
-                Claimed::WithSender => self.take_in(receive, envelope.id),
+                Claimed::WithSender => self.start_receiving(receive, envelope.id),
                 Claimed::Arriving => {}
-                Claimed::Whole => self.hand_over(envelope.id),
+                Claimed::Whole => self.release_from_inbox(envelope.id),
             }
         }
     }
 
-    fn difference(&self, receive: CallId, envelope: &Envelope) -> Option<Error> {
+    fn message_mismatch(&self, receive: CallId, envelope: &Envelope) -> Option<Error> {
         let call = &self.calls[receive as usize];
         let expected = (call.description.count, call.description.dtype);
         let sent = (envelope.count, envelope.dtype);
@@ -205,7 +206,7 @@ impl<T> Engine<T> {
         })
     }
 
-    fn take_in(&mut self, call: CallId, id: MessageId) {
+    fn start_receiving(&mut self, call: CallId, id: MessageId) {
         self.mailbox.begin_data(id.0);
         self.receiving.insert(id, call);
         self.start(call);
@@ -223,9 +224,9 @@ impl<T> Engine<T> {
                 details: Details::Message(Message::default()),
                 timeout: None,
             };
-            let call = self.call_for(&request, None).expect("a message forces no algorithm");
+            let call = self.allocate_call(&request, None).expect("a message forces no algorithm");
             self.bind(call, &envelope, false);
-            self.take_in(call, envelope.id);
+            self.start_receiving(call, envelope.id);
         }
     }
 
@@ -238,12 +239,12 @@ impl<T> Engine<T> {
     }
 
     /// Removes a whole message from the inbox. If a receive has claimed it, copies the data there.
-    fn hand_over(&mut self, id: MessageId) {
+    fn release_from_inbox(&mut self, id: MessageId) {
         if let Some((receive, data)) = self.mailbox.release(id) {
             let output = self.calls[receive as usize].executor.memory.output;
             // SAFETY: the output is the engine's until the call has finished.
             unsafe { output.bytes_mut() }.copy_from_slice(&data);
-            self.settle(receive);
+            self.finish_if_done(receive);
         }
         self.fill_inbox();
     }
@@ -257,26 +258,26 @@ impl<T> Engine<T> {
 
     pub(crate) fn finish_message(&mut self, id: CallId) {
         let call = &mut self.calls[id as usize];
-        let Some(MessageState { message, channel, number, .. }) = call.transit.take() else {
+        let Some(MessageState { options, channel, number, .. }) = call.message.take() else {
             return;
         };
         let Some(key) = channel.map(|channel| (channel, number)) else {
-            self.mailbox.unpost((call.group, message.tag), id);
+            self.mailbox.unpost((call.group, options.tag), id);
             return;
         };
         if call.description.operation == Operation::Send {
             self.sending.remove(&key);
             return;
         }
-        let took_it_in = self.receiving.get(&key) == Some(&id);
+        let received_data = self.receiving.get(&key) == Some(&id);
         let failed = call.error.is_some();
         if call.ticket.is_none() {
             call.error = None;
         }
-        if took_it_in {
+        if received_data {
             self.receiving.remove(&key);
         }
-        if took_it_in && !failed && message.acknowledged {
+        if received_data && !failed && options.acknowledged {
             self.channels.send(
                 key.0,
                 Kind::Receipt,
@@ -284,16 +285,16 @@ impl<T> Engine<T> {
                 Source::None,
             );
         }
-        if !took_it_in {
+        if !received_data {
             self.mailbox.drop_claim(key);
         } else if !failed
             && self.mailbox.mark_whole(key, |group| self.groups.dropped(group).is_some())
         {
-            self.hand_over(key);
+            self.release_from_inbox(key);
         }
     }
 
-    pub(crate) fn receipt(&mut self, channel: ChannelId, header: &Header) {
+    pub(crate) fn on_receipt(&mut self, channel: ChannelId, header: &Header) {
         let Some(&id) = self.sending.get(&(channel, header.digest)) else { return };
         let call = &mut self.calls[id as usize];
         if call.error.is_some() {
@@ -304,10 +305,9 @@ impl<T> Engine<T> {
                 id,
                 self.names.left(self.channels.member(channel), self.describe_message(id)),
             );
-        } else if let Some(transit) = call.transit.as_mut().filter(|transit| transit.awaits_receipt)
-        {
-            transit.awaits_receipt = false;
-            self.settle(id);
+        } else if let Some(state) = call.message.as_mut().filter(|state| state.awaits_receipt) {
+            state.awaits_receipt = false;
+            self.finish_if_done(id);
         }
     }
 
@@ -315,7 +315,7 @@ impl<T> Engine<T> {
     pub(crate) fn open_messages(&self) -> Vec<CallId> {
         (0..)
             .zip(&self.calls)
-            .filter(|(_, call)| call.transit.is_some() && call.error.is_none())
+            .filter(|(_, call)| call.message.is_some() && call.error.is_none())
             .map(|(id, _)| id)
             .collect()
     }
@@ -325,15 +325,15 @@ impl<T> Engine<T> {
         format!(
             "a {} with tag {} in group {}",
             call.description.operation,
-            call.transit.map_or(0, |transit| transit.message.tag),
+            call.message.map_or(0, |state| state.options.tag),
             call.group
         )
     }
 
     /// Fails a message that cannot finish because its other end has left.
-    pub(crate) fn end_if_deserted(&mut self, id: CallId) {
+    pub(crate) fn fail_if_peer_left(&mut self, id: CallId) {
         let call = &self.calls[id as usize];
-        let Some(transit) = call.transit.filter(|_| !self.groups.leavers.is_empty()) else {
+        let Some(state) = call.message.filter(|_| !self.groups.leavers.is_empty()) else {
             return;
         };
         let members = &self.groups[call.index].members;
@@ -345,17 +345,17 @@ impl<T> Engine<T> {
         };
         // A leaver has sent all of its own messages, and has received every piece that was sent in
         // time.
-        let stuck = transit.channel.is_none()
+        let stuck = state.channel.is_none()
             || (call.description.operation == Operation::Send
-                && (transit.awaits_receipt || call.executor.has_unsent_pieces()));
+                && (state.awaits_receipt || call.executor.has_unsent_pieces()));
         if let (Some(&leaver), true) = (leaver, stuck) {
-            self.give_up(id, self.names.left(leaver, self.describe_message(id)));
+            self.fail_message(id, self.names.left(leaver, self.describe_message(id)));
         }
     }
 
     /// Frees the messages that are held for a group that is gone.
     pub(crate) fn discard_unmatched(&mut self, group: GroupId) {
-        self.mailbox.whole_in(group).into_iter().for_each(|id| self.hand_over(id));
+        self.mailbox.whole_in(group).into_iter().for_each(|id| self.release_from_inbox(id));
     }
 }
 

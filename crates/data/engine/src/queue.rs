@@ -1,8 +1,8 @@
 //! The life of a call: submitted, started, finished and handed back.
 
 use crate::call::{CallId, RunningCall, Stage};
+use crate::early_frames::PieceId;
 use crate::request::{Details, Finished, Request};
-use crate::stash::PieceId;
 use crate::{Engine, GroupIndex};
 use allrail_executor::Executor;
 use allrail_schedule::Space;
@@ -55,9 +55,9 @@ impl<T> Engine<T> {
             self.planner.plan(group, &request.call, request.details, in_place)?;
             return Err(error);
         }
-        let id = self.call_for(request, Some(ticket))?;
+        let id = self.allocate_call(request, Some(ticket))?;
         if self.rules.strict || matches!(request.details, Details::Tensor(_)) {
-            self.call_vote(id, request.details);
+            self.begin_vote(id, request.details);
         }
         let group = &mut self.groups[request.group];
         self.calls[id as usize].sequence = group.submitted;
@@ -72,13 +72,17 @@ impl<T> Engine<T> {
     /// Finds an entry in `calls` for a new call. Programs repeat themselves, so a recently finished
     /// call's entry often has the right plan already.
     #[inline]
-    pub(crate) fn call_for(&mut self, request: &Request<'_>, ticket: Option<T>) -> Result<CallId> {
+    pub(crate) fn allocate_call(
+        &mut self,
+        request: &Request<'_>,
+        ticket: Option<T>,
+    ) -> Result<CallId> {
         let group = &self.groups[request.group];
         let in_place = request.memory.input.is_none();
-        let plain = matches!(request.details, Details::None | Details::Message(_));
+        let reusable = matches!(request.details, Details::None | Details::Message(_));
         let fits = |call: &RunningCall<T>| {
-            call.plan_is_plain
-                && plain
+            call.plan_is_reusable
+                && reusable
                 && (call.group, call.epoch) == (group.id, group.epoch)
                 && call.description == request.call
                 && call.executor.memory.input.is_none() == in_place
@@ -94,7 +98,7 @@ impl<T> Engine<T> {
         call.executor.memory = request.memory;
         call.timeout = request.timeout;
         call.ticket = ticket;
-        call.plan_is_plain = plain;
+        call.plan_is_reusable = reusable;
         call.timing.reset();
         Ok(id)
     }
@@ -127,11 +131,11 @@ impl<T> Engine<T> {
             epoch: group.epoch,
             sequence: 0,
             rank,
-            plan_is_plain: false,
+            plan_is_reusable: false,
             stage: Stage::Main,
             vote: None,
-            transit: None,
-            loans: 0,
+            message: None,
+            buffer_refs: 0,
             error: None,
             age: None,
             timing: Default::default(),
@@ -174,12 +178,12 @@ impl<T> Engine<T> {
         call.timing.begin(self.now);
         let lanes = call.lanes_at(self.distance, &self.rules);
         call.executor.start(lanes, self.channels.pool());
-        if !self.stash.is_empty() && call.transit.is_none() && !self.early_frames_fit(id) {
+        if !self.early_frames.is_empty() && call.message.is_none() && !self.early_frames_fit(id) {
             return;
         }
         for lane in 0..lanes as u32 {
             if !self.calls[id as usize].executor.next_segment(id, lane, &mut self.ready) {
-                self.settle(id);
+                self.finish_if_done(id);
             }
         }
     }
@@ -189,33 +193,34 @@ impl<T> Engine<T> {
         let call = &self.calls[id as usize];
         let group = &self.groups[call.index];
         let sequence = call.sequence as u32;
-        let odd = self.stash.range(PieceId::of_calls(call.group.0, sequence..=sequence)).find(
-            |(piece, early)| {
+        let odd = self
+            .early_frames
+            .range(PieceId::of_calls(call.group.0, sequence..=sequence))
+            .find(|(piece, early)| {
                 let fits = |rank| early.header.digest == call.digest(Space::Output, rank);
                 if Stage::of(&early.header) == call.stage {
                     !group.rank_of(piece.peer).is_some_and(fits)
                 } else {
                     call.stage == Stage::Main
                 }
-            },
-        );
+            });
         let Some((&PieceId { peer, .. }, early)) = odd else { return true };
-        self.misfit(id, peer, early.header.digest);
+        self.report_mismatch(id, peer, early.header.digest);
         false
     }
 
     /// If a call has nothing left to wait for, finishes it, or starts what follows this stage of its
     /// vote.
     #[inline]
-    pub(crate) fn settle(&mut self, id: CallId) {
+    pub(crate) fn finish_if_done(&mut self, id: CallId) {
         let call = &mut self.calls[id as usize];
         let waits = call.executor.is_running()
-            || call.transit.as_ref().is_some_and(|transit| transit.awaits_receipt);
-        if call.loans > 0 || (waits && call.error.is_none()) {
+            || call.message.as_ref().is_some_and(|state| state.awaits_receipt);
+        if call.buffer_refs > 0 || (waits && call.error.is_none()) {
             return;
         }
         call.executor.stop(self.channels.pool());
-        if call.vote.is_some() && !self.count_vote(id) {
+        if call.vote.is_some() && !self.end_vote_stage(id) {
             return self.start(id);
         }
         self.finish(id);
@@ -231,7 +236,7 @@ impl<T> Engine<T> {
         } else {
             self.free.push(id)
         }
-        if call.transit.is_some() {
+        if call.message.is_some() {
             return self.finish_message(id);
         }
         // A withdrawn call has left the queue already.

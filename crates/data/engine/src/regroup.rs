@@ -33,7 +33,7 @@ impl<T> Engine<T> {
     }
 
     /// Whether a link that was dialled in `epoch` is between the present members of the two seats.
-    pub fn is_contemporary(&self, peer: Member, epoch: u32) -> bool {
+    pub fn is_current_link(&self, peer: Member, epoch: u32) -> bool {
         self.elastic.as_ref().is_none_or(|ElasticJobState { join_epochs, .. }| {
             epoch >= join_epochs[peer as usize].max(join_epochs[self.me as usize])
         })
@@ -51,9 +51,9 @@ impl<T> Engine<T> {
             }
         }
         self.rules.epoch = epoch;
-        self.disagreed = false;
+        self.fault_reported = false;
         self.channels.enter(epoch);
-        for (piece, early) in std::mem::take(&mut self.stash) {
+        for (piece, early) in std::mem::take(&mut self.early_frames) {
             self.channels.consume(piece.peer, &early.header);
         }
         self.mailbox.stop_matching();
@@ -63,7 +63,7 @@ impl<T> Engine<T> {
 
     /// Prepares for the new epoch's traffic. No member may send any before all have called this.
     /// Returns false, and does nothing, while a rail still refers to the memory of an ended call.
-    pub fn reseat(&mut self) -> bool {
+    pub fn open_epoch(&mut self) -> bool {
         if self.is_busy() || self.has_failed() {
             return false;
         }

@@ -72,7 +72,7 @@ impl<T> Engine<T> {
     }
 
     /// Calls `visit` for each running collective, and then for each open message.
-    pub fn unfinished(&mut self, mut look: impl FnMut(Unfinished<'_, T>)) {
+    pub fn unfinished(&mut self, mut visit: impl FnMut(Unfinished<'_, T>)) {
         let running = self.groups.iter().filter_map(|group| group.queue.front().copied());
         for id in running.chain(self.open_messages()) {
             let call = &mut self.calls[id as usize];
@@ -80,7 +80,7 @@ impl<T> Engine<T> {
             let Some(group) = call.ticket.as_ref().map(|_| &self.groups[call.index]) else {
                 continue;
             };
-            let mut peers: Vec<_> = match call.transit {
+            let mut peers: Vec<_> = match call.message {
                 Some(_) => {
                     call.description.root.iter().map(|&rank| group.members[rank as usize]).collect()
                 }
@@ -88,15 +88,15 @@ impl<T> Engine<T> {
             };
             peers.sort_unstable();
             peers.dedup();
-            let tag = call.transit.map(|transit| transit.message.tag);
+            let tag = call.message.map(|state| state.options.tag);
             if let Some(summary) = call.summary() {
-                look(Unfinished { call: summary, members: &group.members, peers, tag });
+                visit(Unfinished { call: summary, members: &group.members, peers, tag });
             }
         }
     }
 
     /// The messages whose senders are blocked because the inbox has no room, shortest first.
-    pub fn crowded_out(&self) -> impl Iterator<Item = BlockedMessage> {
+    pub fn blocked_messages(&self) -> impl Iterator<Item = BlockedMessage> {
         self.mailbox.waiting_for_room().map(|envelope| BlockedMessage {
             sender: self.channels.member(envelope.id.0),
             group: envelope.address.0,

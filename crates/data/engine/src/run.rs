@@ -1,6 +1,6 @@
 //! Carries out the steps of running calls.
 
-use crate::stash::PieceId;
+use crate::early_frames::PieceId;
 use crate::{Engine, Event};
 use allrail_channels::{ChannelId, MAX_REQUESTS_TO_SEND, Replay, Source};
 use allrail_executor::{Phase, StepError, StepRef};
@@ -24,7 +24,7 @@ impl<T> Engine<T> {
         let mut progress = false;
         loop {
             if let Some((owner, finishes)) = self.channels.next_returned() {
-                self.end_loan(owner.into(), finishes);
+                self.release_buffer_ref(owner.into(), finishes);
             } else if bytes >= TURN_BYTES {
                 return progress;
             } else if let Some(step) = self.ready.pop_front() {
@@ -42,7 +42,7 @@ impl<T> Engine<T> {
     #[inline]
     fn run(&mut self, at: StepRef) -> usize {
         let call = &self.calls[at.call as usize];
-        let channel = call.transit.and_then(|transit| transit.channel);
+        let channel = call.message.and_then(|state| state.channel);
         let member =
             |rank| channel.unwrap_or_else(|| self.groups[call.index].members[rank as usize]);
         // Only the first segment sends empty pieces, so that the peer can compare their digest.
@@ -78,7 +78,7 @@ impl<T> Engine<T> {
     #[inline]
     fn send(&mut self, at: StepRef, peer: ChannelId, header: Header, span: Span) {
         if self.channels.spend(peer, span.len()) {
-            return self.lend(at, peer, Kind::Eager, header, span);
+            return self.send_piece(at, peer, Kind::Eager, header, span);
         }
         if !self.channels.request_to_send(peer) {
             return self.too_many_requests(peer);
@@ -98,7 +98,7 @@ impl<T> Engine<T> {
 
     /// Queues a piece, zero-copy. Its step finishes when the channel no longer refers to the buffer.
     #[inline]
-    pub(crate) fn lend(
+    pub(crate) fn send_piece(
         &mut self,
         at: StepRef,
         peer: ChannelId,
@@ -107,7 +107,7 @@ impl<T> Engine<T> {
         span: Span,
     ) {
         let call = &mut self.calls[at.call as usize];
-        call.loans += 1;
+        call.buffer_refs += 1;
         let replay = match call.copies_for_replay() {
             true => Replay::Copy,
             false if self.distance > FAR => Replay::CopyIfRoom,
@@ -119,14 +119,19 @@ impl<T> Engine<T> {
     #[inline]
     fn post_receive(&mut self, at: StepRef, peer: ChannelId, header: Header) -> usize {
         *self.calls[at.call as usize].executor.phase(at) = Phase::Posted;
-        if self.stash.is_empty() {
+        if self.early_frames.is_empty() {
             return 0;
         }
-        let Some(early) = self.stash.remove(&PieceId::new(peer, &header)) else { return 0 };
+        let Some(early) = self.early_frames.remove(&PieceId::new(peer, &header)) else { return 0 };
         self.channels.consume(peer, &early.header);
-        self.calls[at.call as usize].timing.carry(early.rail, 1, early.header.len, self.now);
+        self.calls[at.call as usize].timing.count_traffic(
+            early.rail,
+            1,
+            early.header.len,
+            self.now,
+        );
         match early.payload {
-            None => self.ask(at, peer, header),
+            None => self.send_clear_to_send(at, peer, header),
             Some(buffer) => {
                 // SAFETY: the buffer is whole, and no rail has it.
                 self.deliver(at, peer, unsafe { buffer.span().bytes() });
@@ -139,32 +144,34 @@ impl<T> Engine<T> {
     /// Finishes the posted receive `at` with a whole piece.
     #[inline]
     pub(crate) fn deliver(&mut self, at: StepRef, peer: ChannelId, piece: &[u8]) {
-        if self.fill(at, peer, piece) {
+        if self.write_piece(at, peer, piece) {
             self.complete(at);
         }
     }
 
     /// Copies or reduces `piece` into the destination of receive `at`. Returns whether that worked.
     #[inline]
-    pub(crate) fn fill(&mut self, at: StepRef, peer: ChannelId, piece: &[u8]) -> bool {
+    pub(crate) fn write_piece(&mut self, at: StepRef, peer: ChannelId, piece: &[u8]) -> bool {
         let call = &self.calls[at.call as usize];
         // SAFETY: the receive is posted, and a call's memory is valid until the call has finished.
         match unsafe { call.executor.receive(at, piece) } {
             Ok(()) => return true,
-            Err(StepError::WrongLength) => self.disagree(call.group, call.sequence, peer),
+            Err(StepError::WrongLength) => {
+                self.report_disagreement(call.group, call.sequence, peer)
+            }
             Err(StepError::ReductionFailed) => self.reduction_failed(),
         }
         false
     }
 
     #[inline]
-    pub(crate) fn end_loan(&mut self, at: StepRef, finishes_step: bool) {
+    pub(crate) fn release_buffer_ref(&mut self, at: StepRef, finishes_step: bool) {
         let call = &mut self.calls[at.call as usize];
-        call.loans -= 1;
+        call.buffer_refs -= 1;
         if call.error.is_none() && finishes_step {
             self.complete(at);
         } else {
-            self.settle(at.call);
+            self.finish_if_done(at.call);
         }
     }
 
@@ -183,7 +190,7 @@ impl<T> Engine<T> {
     #[inline]
     pub(crate) fn complete(&mut self, at: StepRef) {
         if !self.calls[at.call as usize].executor.complete(at, &mut self.ready) {
-            self.settle(at.call);
+            self.finish_if_done(at.call);
         }
     }
 }

@@ -5,7 +5,7 @@ use allrail_wire::Header;
 use smallvec::SmallVec;
 
 /// A shorter gap between a call's frames counts as work, and not as a wait.
-const LEAST_WAIT_NS: u64 = 200_000;
+const MIN_WAIT_NS: u64 = 200_000;
 
 /// One call's use of one rail.
 #[derive(Clone, Copy, Debug, Default)]
@@ -26,7 +26,7 @@ pub struct Timing {
     /// When the call started to run, after those queued before it. Zero until then.
     pub began: u64,
     /// When the call last got a frame that it was waiting for.
-    pub heard: u64,
+    pub last_arrival: u64,
     /// The total time that the call has waited for frames.
     pub waited: u64,
     /// When the longest wait began, and how long it was.
@@ -53,13 +53,13 @@ impl Timing {
     pub(crate) fn begin(&mut self, now: u64) {
         if self.began == 0 {
             self.began = now;
-            self.heard = now;
+            self.last_arrival = now;
         }
     }
 
     /// Counts a piece on `rail`. `direction` is 0 if the piece was sent, and 1 if it was received.
     #[inline]
-    pub(crate) fn carry(&mut self, rail: usize, direction: usize, bytes: u32, now: u64) {
+    pub(crate) fn count_traffic(&mut self, rail: usize, direction: usize, bytes: u32, now: u64) {
         let known = self.traffic.iter().position(|traffic| traffic.rail == rail);
         let index = known.unwrap_or_else(|| {
             self.traffic.push(Traffic { rail, first: now, ..Traffic::default() });
@@ -72,10 +72,10 @@ impl Timing {
 
     /// Notes that an awaited frame has arrived. Returns whether it ends the longest wait so far.
     #[inline]
-    pub(crate) fn hear(&mut self, now: u64) -> bool {
-        let since = std::mem::replace(&mut self.heard, now);
+    pub(crate) fn end_wait(&mut self, now: u64) -> bool {
+        let since = std::mem::replace(&mut self.last_arrival, now);
         let wait = now.saturating_sub(since);
-        if wait < LEAST_WAIT_NS {
+        if wait < MIN_WAIT_NS {
             return false;
         }
         self.waited += wait;
@@ -100,7 +100,7 @@ impl Timing {
 
     /// The longest wait and the rank that caused it, as a header's `flags` and `blame` fields.
     #[inline]
-    pub(crate) fn excuse(&self) -> (u8, u16) {
+    pub(crate) fn wait_report(&self) -> (u8, u16) {
         self.late.map_or((0, 0), |_| {
             (bit_length(self.longest.1) << Header::WAIT_SHIFT, self.late_rank as u16)
         })
@@ -118,7 +118,7 @@ mod tests {
     fn waited(milliseconds: u64, sender: Rank, (flags, blame): (u8, u16)) -> Timing {
         let mut timing = Timing::default();
         timing.begin(1);
-        assert!(!timing.hear(1000) && timing.hear(1000 + milliseconds * 1_000_000));
+        assert!(!timing.end_wait(1000) && timing.end_wait(1000 + milliseconds * 1_000_000));
         timing.blame(&Header { flags, blame, ..Header::default() }, [0, sender], &[10, 11, 12, 13]);
         timing
     }
@@ -127,10 +127,10 @@ mod tests {
     fn blame_passes_through_a_rank_that_waited_as_long_and_stops_at_one_that_was_late_itself() {
         let second = waited(500, 3, (0, 0));
         assert_eq!((second.late, second.waited), (Some(13), 500_000_000));
-        assert_eq!(waited(510, 2, second.excuse()).late, Some(13));
-        assert_eq!(waited(5000, 2, second.excuse()).late, Some(12));
+        assert_eq!(waited(510, 2, second.wait_report()).late, Some(13));
+        assert_eq!(waited(5000, 2, second.wait_report()).late, Some(12));
         assert_eq!(
-            waited(5, 2, waited(500, 0, (0, 0)).excuse()).late,
+            waited(5, 2, waited(500, 0, (0, 0)).wait_report()).late,
             Some(12),
             "it blames itself"
         );

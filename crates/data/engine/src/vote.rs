@@ -58,7 +58,7 @@ pub fn count_mismatch(
 impl<T> Engine<T> {
     /// Makes a call vote before it runs.
     #[cold]
-    pub(crate) fn call_vote(&mut self, id: CallId, details: Details<'_>) {
+    pub(crate) fn begin_vote(&mut self, id: CallId, details: Details<'_>) {
         let call = &mut self.calls[id as usize];
         let details = match details {
             Details::Counts(sends, receives)
@@ -77,13 +77,13 @@ impl<T> Engine<T> {
             }
             _ => Vec::new(),
         };
-        call.vote = Some(Box::new(Vote { descriptions: Vec::new(), details, main: None }));
+        call.vote = Some(Box::new(Vote { gathered: Vec::new(), details, main: None }));
         let description = call.description.encode();
-        self.cast(id, Stage::Descriptions, &description);
+        self.plan_all_gather(id, Stage::Descriptions, &description);
     }
 
     /// Sets the call's executor up for an all-gather, to which this rank contributes `own`.
-    fn cast(&mut self, id: CallId, stage: Stage, own: &[u64]) {
+    fn plan_all_gather(&mut self, id: CallId, stage: Stage, own: &[u64]) {
         let call = &mut self.calls[id as usize];
         let gather = Call::new(Operation::AllGather, DType::U64, own.len() as u64);
         let plan = self
@@ -91,12 +91,9 @@ impl<T> Engine<T> {
             .plan(&self.groups[call.index], &gather, Details::None, true)
             .expect("it forces no algorithm");
         let vote = call.vote.as_mut().expect("it votes");
-        vote.descriptions = own.repeat(call.executor.plan.ranks as usize);
-        let memory = Memory {
-            input: None,
-            output: Span::of_mut(&mut vote.descriptions),
-            helper: Helper::None,
-        };
+        vote.gathered = own.repeat(call.executor.plan.ranks as usize);
+        let memory =
+            Memory { input: None, output: Span::of_mut(&mut vote.gathered), helper: Helper::None };
         let before =
             (replace(&mut call.executor.plan, plan), replace(&mut call.executor.memory, memory));
         vote.main.get_or_insert(before);
@@ -105,7 +102,7 @@ impl<T> Engine<T> {
 
     /// Ends a stage of a vote. Returns true if the call has failed. Otherwise it has a new plan to run.
     #[cold]
-    pub(crate) fn count_vote(&mut self, id: CallId) -> bool {
+    pub(crate) fn end_vote_stage(&mut self, id: CallId) -> bool {
         let call = &self.calls[id as usize];
         let mut verdict = match call.error {
             Some(ref error) => Err(error.clone()),
@@ -115,15 +112,15 @@ impl<T> Engine<T> {
         let call = &mut self.calls[id as usize];
         let details = std::mem::take(&mut call.vote.as_mut().expect("it votes").details);
         if verdict.is_ok() && !details.is_empty() {
-            self.cast(id, Stage::Details, &details);
+            self.plan_all_gather(id, Stage::Details, &details);
             return false;
         }
-        let Vote { descriptions, main, .. } = *call.vote.take().expect("it votes");
+        let Vote { gathered, main, .. } = *call.vote.take().expect("it votes");
         (call.executor.plan, call.executor.memory) = main.expect("it has sent its description");
         if replace(&mut call.stage, Stage::Main) == Stage::Details && verdict.is_ok() {
             verdict = match call.description.operation {
-                Operation::BroadcastTensor => self.find_tensor(id, &descriptions),
-                _ => self.compare_counts(id, &descriptions),
+                Operation::BroadcastTensor => self.find_tensor(id, &gathered),
+                _ => self.compare_counts(id, &gathered),
             };
         }
         self.calls[id as usize].error = verdict.err();
@@ -132,7 +129,7 @@ impl<T> Engine<T> {
 
     fn compare_descriptions(&self, id: CallId) -> Result<()> {
         let call = &self.calls[id as usize];
-        let (descriptions, _) = call.vote.as_ref().expect("it votes").descriptions.as_chunks();
+        let (descriptions, _) = call.vote.as_ref().expect("it votes").gathered.as_chunks();
         if descriptions.iter().all(|description| *description == descriptions[0]) {
             return Ok(());
         }
@@ -152,13 +149,13 @@ impl<T> Engine<T> {
         }))
     }
 
-    fn compare_counts(&self, id: CallId, descriptions: &[u64]) -> Result<()> {
+    fn compare_counts(&self, id: CallId, details: &[u64]) -> Result<()> {
         let call = &self.calls[id as usize];
         let members = &self.groups[call.index].members;
         let ranks = call.executor.plan.ranks as usize;
         for (from, to) in (0..ranks).flat_map(|from| (0..ranks).map(move |to| (from, to))) {
-            let sent = descriptions[2 * ranks * from + to];
-            let expected = descriptions[2 * ranks * to + ranks + from];
+            let sent = details[2 * ranks * from + to];
+            let expected = details[2 * ranks * to + ranks + from];
             if sent != expected {
                 return Err(count_mismatch(
                     &self.names,
@@ -173,14 +170,14 @@ impl<T> Engine<T> {
     }
 
     /// Plans the broadcast from the one rank that has a tensor.
-    fn find_tensor(&mut self, id: CallId, descriptions: &[u64]) -> Result<()> {
+    fn find_tensor(&mut self, id: CallId, details: &[u64]) -> Result<()> {
         let call = &mut self.calls[id as usize];
         let group = &self.groups[call.index];
         let sources: Vec<_> = (0..)
-            .zip(descriptions.chunks(2 + MAX_DIMENSIONS))
-            .filter(|(_, description)| description[0] != 0)
+            .zip(details.chunks(2 + MAX_DIMENSIONS))
+            .filter(|(_, tensor)| tensor[0] != 0)
             .collect();
-        let [(root, description)] = sources[..] else {
+        let [(root, tensor)] = sources[..] else {
             let mut members: Vec<_> =
                 sources.iter().map(|&(rank, _): &(u32, _)| group.members[rank as usize]).collect();
             members.sort_unstable();
@@ -190,12 +187,9 @@ impl<T> Engine<T> {
             );
             return Err(mismatch_of(call.group, call.sequence, &members, text));
         };
-        let shape: Vec<_> = description[2..]
-            .iter()
-            .take(description[1] as usize)
-            .map(|&size| size as usize)
-            .collect();
-        let dtype = DType::from_code(description[0] as u32)
+        let shape: Vec<_> =
+            tensor[2..].iter().take(tensor[1] as usize).map(|&size| size as usize).collect();
+        let dtype = DType::from_code(tensor[0] as u32)
             .filter(|dtype| dtype.size() > 0)
             .unwrap_or(DType::U8);
         if let (true, Helper::Allocator(mut allocator)) =

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 /// A running collective that has stalled or timed out.
 #[derive(Clone, Debug)]
-pub struct Waiting {
+pub struct StalledCall {
     /// The call's description.
     pub call: Call,
     /// The call's group.
@@ -35,14 +35,14 @@ pub enum CallStatus {
     /// The member has made the call, which is unfinished.
     Pending(Call),
     /// The call cannot be made, since it needs this member, which has left.
-    Deserted(Member),
+    NeedsLeaver(Member),
     /// The call is over.
     Past,
 }
 
 impl<T> RunningCall<T> {
     /// Adds `elapsed` to the call's age. Returns the age, and the timeout that it has exceeded, if any.
-    fn grow(
+    fn add_age(
         &mut self,
         elapsed: Duration,
         timeout: Option<Duration>,
@@ -61,21 +61,21 @@ impl<T> Engine<T> {
         elapsed: Duration,
         stalled: Duration,
         timeout: Option<Duration>,
-    ) -> Vec<Waiting> {
+    ) -> Vec<StalledCall> {
         self.watch_messages(elapsed, stalled, timeout);
         self.end_waits_for_leavers();
         let mut waiting = Vec::new();
         for group in self.groups.iter() {
             let Some(&id) = group.queue.front() else { continue };
             let call = &mut self.calls[id as usize];
-            let (age, overdue) = call.grow(elapsed, timeout);
+            let (age, overdue) = call.add_age(elapsed, timeout);
             if age < stalled && overdue.is_none() {
                 continue;
             }
             let mut peers: Vec<_> = call.awaited(group).collect();
             peers.sort_unstable();
             peers.dedup();
-            waiting.push(Waiting {
+            waiting.push(StalledCall {
                 call: call.description,
                 group: group.id,
                 sequence: call.sequence,
@@ -108,18 +108,17 @@ impl<T> Engine<T> {
         timeout: Option<Duration>,
     ) -> Option<Duration> {
         let call = &self.calls[id as usize];
-        let (Some(mut transit), Some(_)) = (call.transit, &call.ticket) else { return None };
-        let receiving =
-            transit.channel.filter(|_| call.description.operation == Operation::Receive);
+        let (Some(mut state), Some(_)) = (call.message, &call.ticket) else { return None };
+        let receiving = state.channel.filter(|_| call.description.operation == Operation::Receive);
         // If the data is going to the inbox, one of the engine's own calls is receiving it.
-        let taker = receiving.and_then(|channel| self.receiving.get(&(channel, transit.number)));
-        let segments =
-            taker.map_or(0, |&taker| self.calls[taker as usize].executor.started_segments());
+        let receiver = receiving.and_then(|channel| self.receiving.get(&(channel, state.number)));
+        let segments = receiver
+            .map_or(0, |&receiver| self.calls[receiver as usize].executor.started_segments());
         let call = &mut self.calls[id as usize];
-        if std::mem::replace(&mut transit.watched_segments, segments) != segments {
+        if std::mem::replace(&mut state.watched_segments, segments) != segments {
             call.age = None;
         }
-        let (age, mut overdue) = call.grow(elapsed, timeout);
+        let (age, mut overdue) = call.add_age(elapsed, timeout);
         if receiving.is_some() {
             // A timeout in mid-message ends the job, which a short timeout for polling should not do.
             overdue = overdue
@@ -128,12 +127,12 @@ impl<T> Engine<T> {
                 .filter(|&limit| age >= limit);
         }
         // This is a search, so do it once a second. It only warns, since a match may still come.
-        let looks = age >= stalled && age.as_secs() != age.saturating_sub(elapsed).as_secs();
-        if looks
-            && !transit.warned
-            && let Some(hint) = self.pinned_otherwise(id)
+        let is_due = age >= stalled && age.as_secs() != age.saturating_sub(elapsed).as_secs();
+        if is_due
+            && !state.warned
+            && let Some(hint) = self.pinning_hint(id)
         {
-            transit.warned = true;
+            state.warned = true;
             let text = format!(
                 "{} still waits on {}: {hint}",
                 self.describe_message(id),
@@ -141,7 +140,7 @@ impl<T> Engine<T> {
             );
             self.events.push_back(Event::Warning(text));
         }
-        self.calls[id as usize].transit = Some(transit);
+        self.calls[id as usize].message = Some(state);
         overdue
     }
 
@@ -152,7 +151,7 @@ impl<T> Engine<T> {
             let call = &mut self.calls[id as usize];
             let peer =
                 call.description.root.map(|rank| self.groups[call.index].members[rank as usize]);
-            let started = call.transit.is_some_and(|transit| transit.channel.is_some());
+            let started = call.message.is_some_and(|state| state.channel.is_some());
             let sends = call.description.operation == Operation::Send;
             call.age = None;
             let who = peer.map_or("no rank sent it".into(), |peer| {
@@ -174,7 +173,7 @@ impl<T> Engine<T> {
             if started {
                 self.events.push_back(Event::Fault(error))
             } else {
-                self.give_up(id, error)
+                self.fail_message(id, error)
             }
         }
     }
@@ -183,9 +182,11 @@ impl<T> Engine<T> {
     pub fn call_status(&self, group: GroupId, sequence: u64) -> CallStatus {
         let live = self.groups.find(group);
         let dropped = self.groups.dropped(group);
-        let ends = live.and_then(|live| live.ends).or(dropped.and_then(|dropped| dropped.ends));
-        if let Some((_, leaver)) = ends.filter(|&(first, _)| sequence >= first) {
-            return CallStatus::Deserted(leaver);
+        let first_refused = live
+            .and_then(|live| live.first_refused)
+            .or(dropped.and_then(|dropped| dropped.first_refused));
+        if let Some((_, leaver)) = first_refused.filter(|&(first, _)| sequence >= first) {
+            return CallStatus::NeedsLeaver(leaver);
         }
         if let Some(dropped) = dropped {
             return if sequence < dropped.completed {
@@ -215,9 +216,10 @@ impl<T> Engine<T> {
         let mut peers = Vec::new();
         // On a host with too few cores, other collectives still use the links of the usual all-reduce.
         let actual = self.planner.networks;
-        let roomy = Networks { cores: None, ..self.planner.networks };
+        let uncrowded = Networks { cores: None, ..self.planner.networks };
         // Long sums of floats may need a link to every rank. Those links are dialled when first used.
-        let calls = [(roomy, DType::F32, 0), (roomy, DType::U8, 1 << 40), (actual, DType::F32, 0)];
+        let calls =
+            [(uncrowded, DType::F32, 0), (uncrowded, DType::U8, 1 << 40), (actual, DType::F32, 0)];
         for (networks, dtype, count) in calls {
             let spec = networks.choose(
                 &Call { op: Some(Op::Sum), ..Call::new(Operation::AllReduce, dtype, count) },

@@ -1,12 +1,14 @@
 //! Frames that no correct peer sends.
 #![allow(unsafe_code)]
 
-use allrail_engine::{Details, Engine, Event, GroupIndex, Helper, Limits, Memory, Request};
-use allrail_engine::{LinkInfo, Rules};
-use allrail_rail::{LinkId, Sink, Span};
+mod common;
+
+use allrail_engine::{Engine, Event, Limits, LinkInfo, Rules};
+use allrail_rail::{LinkId, Sink};
 use allrail_schedule::Position;
 use allrail_types::{Call, DType, ErrorKind, GroupId, Operation};
 use allrail_wire::{Header, Kind};
+use common::submit;
 use std::iter::from_fn;
 use std::time::Duration;
 
@@ -17,6 +19,13 @@ fn engine() -> Engine<()> {
     engine
 }
 
+/// The header of the only piece of `call`, whose elements have one byte.
+fn piece_of(call: Call) -> Header {
+    let kind = Kind::Eager as u8;
+    let len = call.count as u32;
+    Header { kind, len, group: GroupId::WORLD.0, digest: call.digest(), ..Header::default() }
+}
+
 /// An engine with two links to the root of a broadcast, and the piece that it waits for.
 fn waiting() -> (Engine<()>, [LinkId; 2], Header) {
     let mut engine = engine();
@@ -24,17 +33,9 @@ fn waiting() -> (Engine<()>, [LinkId; 2], Header) {
     let answer = Header { kind: Kind::Ack as u8, ..Header::default() };
     links.iter().for_each(|&link| engine.frame(link, &answer, &[]));
     let call = Call { root: Some(1), ..Call::new(Operation::Broadcast, DType::U8, 8) };
-    let output = Span::of_mut(vec![0u8; 8].leak());
-    let memory = Memory { input: None, output, helper: Helper::None };
-    let request =
-        Request { group: GroupIndex::WORLD, call, memory, details: Details::None, timeout: None };
-    // SAFETY: the output is leaked, and nothing else uses it.
-    unsafe { engine.submit(&request, ()) }.unwrap();
+    submit(&mut engine, call);
     engine.advance();
-    let kind = Kind::Eager as u8;
-    let group = GroupId::WORLD.0;
-    let digest = call.digest();
-    (engine, links, Header { kind, len: 8, group, digest, ..Header::default() })
+    (engine, links, piece_of(call))
 }
 
 fn is_violated(engine: &mut Engine<()>) -> bool {
@@ -43,18 +44,18 @@ fn is_violated(engine: &mut Engine<()>) -> bool {
 }
 
 #[test]
-fn a_piece_that_is_landing_is_not_taken_again_under_another_number() {
+fn a_piece_that_is_being_written_is_not_taken_again_under_another_number() {
     let (mut engine, [first, second], piece) = waiting();
-    let twin = Header { number: 1, ..piece };
+    let duplicate = Header { number: 1, ..piece };
     assert!(engine.claim(first, &piece).is_some());
-    assert!(engine.claim(second, &twin).is_none());
-    engine.frame(second, &twin, &[0; 8]);
+    assert!(engine.claim(second, &duplicate).is_none());
+    engine.frame(second, &duplicate, &[0; 8]);
     engine.landed(first, &piece);
     assert!(is_violated(&mut engine));
 }
 
 #[test]
-fn a_piece_whose_link_broke_while_it_was_landing_is_taken_from_another() {
+fn a_piece_whose_link_broke_while_it_was_being_written_is_taken_from_another() {
     let (mut engine, [first, second], piece) = waiting();
     assert!(engine.claim(first, &piece).is_some());
     engine.frame(second, &piece, &[0; 8]);
@@ -65,7 +66,7 @@ fn a_piece_whose_link_broke_while_it_was_landing_is_taken_from_another() {
 }
 
 #[test]
-fn a_piece_is_asked_for_once_however_often_it_is_offered() {
+fn a_piece_is_cleared_once_however_many_requests_to_send_come() {
     let (mut engine, [link, _], piece) = waiting();
     for number in 0..100 {
         engine.frame(
@@ -106,17 +107,9 @@ fn any_byte_from_a_peer_becomes_a_valid_bool() {
     let mut engine = engine();
     let link = engine.link_up(1, LinkInfo::default());
     let call = Call { root: Some(1), ..Call::new(Operation::Broadcast, DType::Bool, 4) };
-    let output = Span::of_mut(vec![0u8; 4].leak());
-    let memory = Memory { input: None, output, helper: Helper::None };
-    let request =
-        Request { group: GroupIndex::WORLD, call, memory, details: Details::None, timeout: None };
-    // SAFETY: the output is leaked, and nothing else uses it.
-    unsafe { engine.submit(&request, ()) }.unwrap();
+    let output = submit(&mut engine, call);
     engine.advance();
-    let kind = Kind::Eager as u8;
-    let group = GroupId::WORLD.0;
-    let digest = call.digest();
-    let piece = Header { kind, len: 4, group, digest, ..Header::default() };
+    let piece = piece_of(call);
     assert!(engine.claim(link, &piece).is_none());
     engine.frame(link, &piece, &[0, 1, 2, 255]);
     assert!(engine.next_finished().unwrap().error.is_none());

@@ -1,13 +1,14 @@
 //! How calls are planned, and when the plan of a finished call is reused.
 #![allow(unsafe_code)]
 
-use allrail_engine::{
-    Details, Engine, GroupIndex, Helper, Limits, LinkInfo, Memory, Request, Rules,
-};
-use allrail_rail::{Health, Sink, Span};
+mod common;
+
+use allrail_engine::{Engine, Limits, LinkInfo, Rules};
+use allrail_rail::{Health, Sink};
 use allrail_schedule::Position;
 use allrail_types::{Algorithm, Call, DType, Operation};
 use allrail_wire::{Header, Kind};
+use common::submit;
 use std::iter::from_fn;
 use std::time::Duration;
 
@@ -17,12 +18,7 @@ fn pieces(engine: &mut Engine<()>, piece_bytes: usize) -> usize {
     rules.networks.within.piece_bytes = piece_bytes;
     engine.configure(rules, vec![Position { host: 0, place: 0 }, Position { host: 0, place: 1 }]);
     let call = Call { root: Some(0), ..Call::new(Operation::Broadcast, DType::U8, 1024) };
-    let output = Span::of_mut(vec![0u8; 1024].leak());
-    let memory = Memory { input: None, output, helper: Helper::None };
-    let request =
-        Request { group: GroupIndex::WORLD, call, memory, details: Details::None, timeout: None };
-    // SAFETY: the output is leaked, and nothing else uses it.
-    unsafe { engine.submit(&request, ()) }.unwrap();
+    submit(engine, call);
     let mut pieces = 0;
     while engine.advance() {
         while let Some((_, transfer)) = engine.next_transfer() {
@@ -60,12 +56,7 @@ fn a_distant_pairwise_all_reduce_keeps_credit_for_its_results() {
         algorithm: Algorithm::Pairwise,
         ..Call::new(Operation::AllReduce, DType::U8, 48 << 20)
     };
-    let output = Span::of_mut(vec![0u8; 48 << 20].leak());
-    let memory = Memory { input: None, output, helper: Helper::None };
-    let request =
-        Request { group: GroupIndex::WORLD, call, memory, details: Details::None, timeout: None };
-    // SAFETY: the output is leaked, and nothing else uses it.
-    unsafe { engine.submit(&request, ()) }.unwrap();
+    submit(&mut engine, call);
     while engine.advance() {}
     let sent: u64 = from_fn(|| engine.next_transfer())
         .map(|(_, transfer)| u64::from(transfer.header.len))

@@ -16,7 +16,7 @@ const STRIDE_BYTES: usize = 1024;
 const AHEAD_BYTES: usize = 4096;
 
 #[repr(align(64))]
-struct Stage([MaybeUninit<u8>; STRIDE_BYTES]);
+struct StagingBuffer([MaybeUninit<u8>; STRIDE_BYTES]);
 
 impl Executor {
     /// Whether to use streaming stores: the output is large, and step `at` is the last to touch `into`.
@@ -125,8 +125,8 @@ unsafe fn in_strides(
     fetch: impl Fn(usize, usize),
     make: impl Fn(*mut u8, usize, usize),
 ) {
-    let mut stage = Stage([MaybeUninit::uninit(); _]);
-    let stage = stage.0.as_mut_ptr().cast();
+    let mut staging = StagingBuffer([MaybeUninit::uninit(); _]);
+    let staging = staging.0.as_mut_ptr().cast();
     // The first stride ends at the end of a cache line, so that the others are aligned.
     let mut end = into.start().align_offset(LINE_BYTES) / element_bytes * element_bytes;
     let mut at = 0;
@@ -137,10 +137,10 @@ unsafe fn in_strides(
         fetch(fetched, horizon - fetched);
         let to = into.start().wrapping_add(at);
         let len = end.min(into.len()) - at;
-        make(if streams { stage } else { to }, at, len);
+        make(if streams { staging } else { to }, at, len);
         if streams {
             // SAFETY: the caller's promise. No two strides overlap, and `end_streams` follows below.
-            unsafe { stream(to, std::slice::from_raw_parts(stage, len)) };
+            unsafe { stream(to, std::slice::from_raw_parts(staging, len)) };
         }
         at = end;
         end += STRIDE_BYTES;

@@ -62,7 +62,7 @@ pub enum Phase {
     /// A receive that has sent its clear to send.
     Cleared,
     /// A receive whose destination a rail is writing to.
-    Landing,
+    Receiving,
     /// A send that waits for a clear to send.
     AwaitingClearance,
 }

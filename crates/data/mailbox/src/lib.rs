@@ -36,7 +36,7 @@ struct Counters {
     /// Envelopes that overtook an earlier one.
     ahead: BTreeMap<u64, Envelope>,
     /// How many envelopes have arrived whose data no call has begun to receive.
-    unheld: u64,
+    awaiting_data: u64,
 }
 
 /// Where the data of a message is when a receive claims it.
@@ -87,10 +87,10 @@ impl Mailbox {
         let counters = self.counters.entry(channel).or_default();
         let envelope = Envelope::read(channel, counters.expected, header, payload);
         let envelope = envelope.ok_or("a malformed envelope")?;
-        if counters.unheld > limit {
+        if counters.awaiting_data > limit {
             return Err("more messages than it has credit for");
         }
-        counters.unheld += 1;
+        counters.awaiting_data += 1;
         if envelope.id.1 != counters.expected {
             counters.ahead.insert(envelope.id.1, envelope);
             return Ok(None);
@@ -109,7 +109,7 @@ impl Mailbox {
     /// Notes that a call has begun to receive the data of a message on `channel`.
     #[inline]
     pub fn begin_data(&mut self, channel: ChannelId) {
-        self.counters.entry(channel).or_default().unheld -= 1;
+        self.counters.entry(channel).or_default().awaiting_data -= 1;
     }
 
     /// Adds a receive that has no message yet.
@@ -126,8 +126,12 @@ impl Mailbox {
 
     /// The earliest posted receive at `address` for which `accepts` is true.
     #[inline]
-    pub fn first_posted(&self, address: Address, suits: impl Fn(CallId) -> bool) -> Option<CallId> {
-        self.posted.first(address, suits)
+    pub fn first_posted(
+        &self,
+        address: Address,
+        accepts: impl Fn(CallId) -> bool,
+    ) -> Option<CallId> {
+        self.posted.first(address, accepts)
     }
 
     /// The earliest unclaimed message at `address` for whose channel `accepts` is true.
@@ -135,9 +139,9 @@ impl Mailbox {
     pub fn first_unclaimed(
         &self,
         address: Address,
-        suits: impl Fn(ChannelId) -> bool,
+        accepts: impl Fn(ChannelId) -> bool,
     ) -> Option<Envelope> {
-        let id = self.unclaimed.first(address, |(channel, _)| suits(channel))?;
+        let id = self.unclaimed.first(address, |(channel, _)| accepts(channel))?;
         Some(self.unmatched[&id].envelope)
     }
 

@@ -25,7 +25,7 @@ impl DataPlane {
             rails.extend(self.outboxes[rail].push(transfer).then_some(rail));
         }
         rails.into_iter().for_each(wake);
-        self.settle(&mut engine, &mut wakeups);
+        self.collect_finished(&mut engine, &mut wakeups);
         engine.has_work()
     }
 
@@ -36,9 +36,9 @@ impl DataPlane {
         work: impl FnOnce(&mut dyn Rail, &mut dyn Sink) -> T,
     ) -> T {
         let mut rail = self.rails.one(rail).lock();
-        let mut sink = SharedEngine { engine: &self.engine, heard: false };
+        let mut sink = SharedEngine { engine: &self.engine, reported: false };
         let outcome = work(&mut **rail, &mut sink);
-        if sink.heard {
+        if sink.reported {
             self.tell(PlaneEvent::Progressed);
         }
         outcome
@@ -58,7 +58,7 @@ impl DataPlane {
         let mut wakeups = Wakeups::default();
         let mut engine = self.engine.lock();
         let outcome = watch(&mut engine);
-        self.settle(&mut engine, &mut wakeups);
+        self.collect_finished(&mut engine, &mut wakeups);
         outcome
     }
 
@@ -69,29 +69,29 @@ impl DataPlane {
 
     /// Polls once on behalf of callers that have stopped driving. The actors then take over, if
     /// anything moved or if `take_over` is set. Returns false if a caller holds the locks.
-    pub fn stand_in(&self, take_over: bool) -> bool {
-        let Some(mut borrow) = Borrow::if_free(self) else { return false };
-        if borrow.turn() || take_over {
-            self.hand_to(false, &mut borrow.engine);
+    pub fn poll_for_callers(&self, take_over: bool) -> bool {
+        let Some(mut borrow) = Borrow::try_new(self) else { return false };
+        if borrow.poll() || take_over {
+            self.set_callers_drive(false, &mut borrow.engine);
         }
         true
     }
 
     /// Makes the actors the drivers.
     pub fn hand_to_actors(&self) {
-        self.hand_to(false, &mut self.engine.lock());
+        self.set_callers_drive(false, &mut self.engine.lock());
     }
 }
 
 /// A sink that locks the engine only for each report, so that rails can make system calls in parallel.
 struct SharedEngine<'a> {
     engine: &'a Mutex<Engine<Ticket>>,
-    heard: bool,
+    reported: bool,
 }
 
 impl SharedEngine<'_> {
     fn lock(&mut self) -> MutexGuard<'_, Engine<Ticket>> {
-        self.heard = true;
+        self.reported = true;
         let mut engine = self.engine.lock();
         engine.now = nanoseconds();
         engine

@@ -28,7 +28,7 @@ impl DataPlane {
         let channel = engine.channel(peer, link.label.has(Label::PINNED).then_some(rail));
         let is_newer = |info: LinkInfo| info.path == path && info.generation >= generation;
         let is_current =
-            engine.is_open(channel) && engine.is_contemporary(peer, (generation >> 32) as u32);
+            engine.is_open(channel) && engine.is_current_link(peer, (generation >> 32) as u32);
         if !is_current || engine.links_of(channel).any(|(_, info, _)| is_newer(info)) {
             return Ok(());
         }
@@ -75,14 +75,14 @@ impl DataPlane {
     }
 
     /// Fences a link and reports it down, unless it is gone already.
-    pub fn cut(&self, link: LinkId, cause: &str) {
+    pub fn close_link(&self, link: LinkId, cause: &str) {
         let mut wakeups = Wakeups::default();
         let mut rails = self.rails.lock();
         let mut engine = self.engine.lock();
         if let Some(rail) = engine.rail_of(link) {
             rails.get(rail).fence(link);
             engine.down(link, io::Error::other(cause));
-            self.settle(&mut engine, &mut wakeups);
+            self.collect_finished(&mut engine, &mut wakeups);
         }
     }
 

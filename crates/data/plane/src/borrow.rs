@@ -20,7 +20,7 @@ const SLICE_NS: u64 = 100_000;
 const SPIN_NS: u64 = 1_000_000;
 const CROWDED_SPIN_NS: u64 = 500_000;
 /// A send can finish without reading the rails. They are read this often anyway, for acknowledgements.
-const LISTEN_NS: u64 = 1_000_000;
+const READ_PERIOD_NS: u64 = 1_000_000;
 /// The time limit of [`DataPlane::read_arrived_data`], since surviving ranks may go on sending.
 const LAST_READ_NS: u64 = 100_000_000;
 /// A call of this size is worth handing to rail actors that have threads of their own.
@@ -35,14 +35,14 @@ pub(crate) struct Borrow<'a> {
 }
 
 /// A call that the driving thread has submitted itself. It needs no waiter while that holds the locks.
-enum Own {
+enum OwnCall {
     /// The call's handle in the engine.
     Running(u32),
-    Over(Result<()>),
+    Finished(Result<()>),
 }
 
 #[derive(PartialEq)]
-enum Slice {
+enum SliceEnd {
     /// All of the thread's own calls have ended.
     Finished,
     Moved,
@@ -55,12 +55,12 @@ impl<'a> Borrow<'a> {
         let rails = plane.rails.lock();
         let mut engine = plane.engine.lock();
         plane.borrowed.store(true, Relaxed);
-        plane.hand_to(true, &mut engine);
+        plane.set_callers_drive(true, &mut engine);
         Self { plane, engine, rails, wakeups: Wakeups::default() }
     }
 
     /// Takes all the locks, if every one is free.
-    pub fn if_free(plane: &'a DataPlane) -> Option<Self> {
+    pub fn try_new(plane: &'a DataPlane) -> Option<Self> {
         let rails = plane.rails.try_lock()?;
         Some(Self { plane, engine: plane.engine.try_lock()?, rails, wakeups: Wakeups::default() })
     }
@@ -94,10 +94,10 @@ impl<'a> Borrow<'a> {
     }
 
     /// Receives and sends once, without waiting. Returns whether anything happened.
-    pub fn turn(&mut self) -> bool {
+    pub fn poll(&mut self) -> bool {
         self.engine.now = nanoseconds();
         let progress = self.receive() | self.send();
-        self.plane.settle(&mut self.engine, &mut self.wakeups);
+        self.plane.collect_finished(&mut self.engine, &mut self.wakeups);
         progress
     }
 
@@ -105,34 +105,38 @@ impl<'a> Borrow<'a> {
     /// passed. An idle loop spins only if `may_spin`, and otherwise yields: after an idle slice, the
     /// peer may well be waiting for this very core.
     #[inline]
-    fn drive(&mut self, own: &mut [Own], end: u64, patient: bool) -> Slice {
-        let spin = patient && self.plane.core_supply() != CoreSupply::Crowded;
+    fn drive(&mut self, own: &mut [OwnCall], end: u64, may_spin: bool) -> SliceEnd {
+        let spin = may_spin && self.plane.core_supply() != CoreSupply::Crowded;
         let mut moved = false;
         let mut effort = 0;
         let mut progress = true;
-        if self.engine.now >= self.plane.listen_at.load(Relaxed) {
-            self.plane.listen_at.store(self.engine.now + LISTEN_NS, Relaxed);
+        if self.engine.now >= self.plane.next_read_at.load(Relaxed) {
+            self.plane.next_read_at.store(self.engine.now + READ_PERIOD_NS, Relaxed);
             moved = self.receive();
         }
-        let mut running = own.iter().filter(|own| matches!(own, Own::Running(_))).count();
+        let mut running = own.iter().filter(|own| matches!(own, OwnCall::Running(_))).count();
         loop {
             if progress || self.rails.iter_mut().any(|rail| rail.backlogged()) {
                 moved |= self.send();
-                self.plane.settle_own(&mut self.engine, &mut self.wakeups, |place, outcome| {
-                    own[place] = Own::Over(outcome);
-                    running -= 1;
-                });
+                self.plane.collect_finished_with(
+                    &mut self.engine,
+                    &mut self.wakeups,
+                    |index, outcome| {
+                        own[index] = OwnCall::Finished(outcome);
+                        running -= 1;
+                    },
+                );
                 if running == 0 && !own.is_empty() {
-                    return Slice::Finished;
+                    return SliceEnd::Finished;
                 }
                 if !self.wakeups.is_empty() {
-                    return Slice::Moved;
+                    return SliceEnd::Moved;
                 }
             }
             progress = self.receive() || self.engine.has_work();
             moved |= progress;
             if !progress {
-                if spin { std::hint::spin_loop() } else { self.plane.give_core() }
+                if spin { std::hint::spin_loop() } else { self.plane.yield_core() }
             }
             // Reading the clock costs more than an idle iteration, so do it only now and then.
             effort += if progress || !spin { 16 } else { 1 };
@@ -140,18 +144,18 @@ impl<'a> Borrow<'a> {
                 effort = 0;
                 self.engine.now = nanoseconds();
                 if self.engine.now >= end {
-                    return if moved { Slice::Moved } else { Slice::Idle };
+                    return if moved { SliceEnd::Moved } else { SliceEnd::Idle };
                 }
             }
         }
     }
 
     /// Gives a call a waiter, so that the locks can be released.
-    fn signal_for(&mut self, own: Own) -> Arc<Signal> {
+    fn signal_for(&mut self, own: OwnCall) -> Arc<Signal> {
         let signal = Arc::new(Signal::default());
         match own {
-            Own::Running(handle) => self.engine.ticket(handle).waiter = Some(signal.clone()),
-            Own::Over(outcome) => signal.set(outcome),
+            OwnCall::Running(handle) => self.engine.ticket(handle).waiter = Some(signal.clone()),
+            OwnCall::Finished(outcome) => signal.set(outcome),
         }
         signal
     }
@@ -163,31 +167,31 @@ impl<'a> Borrow<'a> {
             || self.engine.has_work()
             || self.rails.iter_mut().any(|rail| rail.backlogged())
         {
-            self.plane.hand_to(false, &mut self.engine);
+            self.plane.set_callers_drive(false, &mut self.engine);
         }
     }
 
     /// Releases the locks before a wait. If a call has just ended, the thread may not drive again, so
     /// this hands any remaining work to the actors.
     fn pause(mut self) {
-        self.plane.settle(&mut self.engine, &mut self.wakeups);
+        self.plane.collect_finished(&mut self.engine, &mut self.wakeups);
         if !self.wakeups.is_empty() {
             self.finish();
         }
-        self.give_way();
+        self.unlock_fair();
     }
 
     /// Releases the locks to whoever has waited longest.
-    fn give_way(self) {
+    fn unlock_fair(self) {
         MutexGuard::unlock_fair(self.engine);
         self.rails.unlock_fair();
     }
 }
 
 /// Fails the engine if a panic unwinds through a call, so that nothing refers to the caller's buffers.
-struct Unwinding<'a>(&'a DataPlane);
+struct FailOnPanic<'a>(&'a DataPlane);
 
-impl Drop for Unwinding<'_> {
+impl Drop for FailOnPanic<'_> {
     fn drop(&mut self) {
         let error = Error::new(ErrorKind::System, "a thread panicked while it was driving a call");
         self.0.tell(PlaneEvent::Fault(error.clone()));
@@ -198,12 +202,12 @@ impl Drop for Unwinding<'_> {
 impl DataPlane {
     /// Reads the frames that wait in the rails. The news that a rank has exited may overtake its last
     /// frames.
-    pub fn take_in_arrived_data(&self) {
+    pub fn read_arrived_data(&self) {
         let rails = self.rails.lock();
         let engine = self.engine.lock();
         let mut borrow = Borrow { plane: self, engine, rails, wakeups: Wakeups::default() };
         let end = nanoseconds() + LAST_READ_NS;
-        while borrow.turn() && borrow.engine.now < end {}
+        while borrow.poll() && borrow.engine.now < end {}
     }
 
     /// Makes a call, and drives it to its end.
@@ -213,10 +217,10 @@ impl DataPlane {
     /// be the call's alone.
     #[inline]
     pub unsafe fn call(&self, request: &Request<'_>) -> Result<()> {
-        let unwinding = Unwinding(self);
+        let guard = FailOnPanic(self);
         // SAFETY: the caller's promise, which `guard` keeps true in a panic.
         let outcome = unsafe { self.call_unguarded(request) };
-        std::mem::forget(unwinding);
+        std::mem::forget(guard);
         outcome
     }
 
@@ -233,20 +237,20 @@ impl DataPlane {
             unsafe { borrow.engine.submit(request, ticket) }.inspect_err(|_| borrow.finish())?;
         // One thread is as fast as the actors, unless they can work on several rails in parallel.
         let delegate = bulk && borrow.engine.rails_in_use() > 1;
-        let mut own = Own::Running(handle);
+        let mut own = OwnCall::Running(handle);
         if !delegate {
             borrow.drive(std::slice::from_mut(&mut own), started + SLICE_NS, true);
         }
-        if let Own::Over(outcome) = own {
+        if let OwnCall::Finished(outcome) = own {
             borrow.finish();
             return outcome;
         }
         let signal = borrow.signal_for(own);
         if delegate {
-            self.hand_to(false, &mut borrow.engine);
+            self.set_callers_drive(false, &mut borrow.engine);
         }
         borrow.pause();
-        let outcome = if delegate { signal.wait(None) } else { self.help(&signal, None) };
+        let outcome = if delegate { signal.wait(None) } else { self.drive_and_wait(&signal, None) };
         outcome.expect("a wait with no deadline has an outcome")
     }
 
@@ -260,7 +264,7 @@ impl DataPlane {
         engine.now = ticket.started;
         // SAFETY: the ticket keeps the waiter, and so the memory, until the call has finished.
         unsafe { engine.submit(request, ticket) }?;
-        self.call_actors(&mut engine);
+        self.wake_actors(&mut engine);
         Ok(())
     }
 
@@ -271,10 +275,10 @@ impl DataPlane {
     /// # Safety
     /// Nothing else may use a request's memory until the signal at the same index is set.
     pub unsafe fn post_all(&self, messages: &[Request<'_>]) -> Result<Vec<Arc<Signal>>> {
-        let unwinding = Unwinding(self);
+        let guard = FailOnPanic(self);
         // SAFETY: the caller's promise, which `guard` keeps true in a panic.
         let signals = unsafe { self.post_unguarded(messages) };
-        std::mem::forget(unwinding);
+        std::mem::forget(guard);
         signals
     }
 
@@ -284,16 +288,17 @@ impl DataPlane {
         let mut borrow = Borrow::new(self);
         borrow.engine.now = started;
         borrow.engine.check_room(messages.len()).inspect_err(|_| borrow.finish())?;
-        let mut own = SmallVec::<[Own; 4]>::new();
-        for (place, request) in messages.iter().enumerate() {
-            let ticket = Ticket { place, ..Ticket::new(started, caller, None) };
+        let mut own = SmallVec::<[OwnCall; 4]>::new();
+        for (index, request) in messages.iter().enumerate() {
+            let ticket = Ticket { batch_index: index, ..Ticket::new(started, caller, None) };
             // SAFETY: the caller's promise.
             let handle = unsafe { borrow.engine.submit(request, ticket) };
-            own.push(handle.map_or_else(|error| Own::Over(Err(error)), Own::Running));
+            own.push(handle.map_or_else(|error| OwnCall::Finished(Err(error)), OwnCall::Running));
         }
-        if own.is_empty() || borrow.drive(&mut own, started + SLICE_NS, true) == Slice::Finished {
+        if own.is_empty() || borrow.drive(&mut own, started + SLICE_NS, true) == SliceEnd::Finished
+        {
             borrow.finish();
-            if own.iter().all(|own| matches!(own, Own::Over(Ok(())))) {
+            if own.iter().all(|own| matches!(own, OwnCall::Finished(Ok(())))) {
                 return Ok(Vec::new());
             }
         }
@@ -302,9 +307,9 @@ impl DataPlane {
         Ok(signals)
     }
 
-    fn call_actors(&self, engine: &mut Engine<Ticket>) {
+    fn wake_actors(&self, engine: &mut Engine<Ticket>) {
         if self.callers_drive() {
-            self.hand_to(false, engine);
+            self.set_callers_drive(false, engine);
         } else {
             self.tell(PlaneEvent::Progressed);
         }
@@ -315,20 +320,20 @@ impl DataPlane {
         if self.core_supply() == CoreSupply::Spare && signal.get().is_none() {
             let mut engine = self.engine.lock();
             if engine.rails_in_use() > 1 {
-                self.call_actors(&mut engine);
+                self.wake_actors(&mut engine);
                 drop(engine);
                 return signal.wait(deadline);
             }
         }
-        let unwinding = Unwinding(self);
-        let outcome = self.help(signal, deadline);
-        std::mem::forget(unwinding);
+        let guard = FailOnPanic(self);
+        let outcome = self.drive_and_wait(signal, deadline);
+        std::mem::forget(guard);
         outcome
     }
 
     /// Lets another thread run. Moves to another core if this one stays shared though there are enough.
     #[cold]
-    fn give_core(&self) {
+    fn yield_core(&self) {
         if self.core_supply() == CoreSupply::Crowded {
             std::thread::yield_now()
         } else {
@@ -336,23 +341,23 @@ impl DataPlane {
         }
     }
 
-    fn help(&self, signal: &Signal, deadline: Option<Instant>) -> Option<Result<()>> {
+    fn drive_and_wait(&self, signal: &Signal, deadline: Option<Instant>) -> Option<Result<()>> {
         if let Some(outcome) = signal.get() {
             return Some(outcome);
         }
         let spin =
             if self.core_supply() == CoreSupply::Crowded { CROWDED_SPIN_NS } else { SPIN_NS };
         let mut moved_at = nanoseconds();
-        let mut patient = true;
+        let mut may_spin = true;
         loop {
             let mut borrow = Borrow::new(self);
             if signal.get().is_none() {
                 let now = nanoseconds();
                 borrow.engine.now = now;
-                patient = borrow.drive(&mut [], now + SLICE_NS, patient) != Slice::Idle;
+                may_spin = borrow.drive(&mut [], now + SLICE_NS, may_spin) != SliceEnd::Idle;
             }
             let now = nanoseconds();
-            moved_at = if patient { now } else { moved_at };
+            moved_at = if may_spin { now } else { moved_at };
             let last = signal.get().is_some()
                 || borrow.wakeups.has(signal)
                 || now - moved_at >= spin
@@ -360,7 +365,7 @@ impl DataPlane {
             if last {
                 borrow.finish();
             }
-            borrow.give_way();
+            borrow.unlock_fair();
             if last {
                 return signal.wait(deadline);
             }

@@ -10,11 +10,11 @@ impl DataPlane {
     /// # Safety
     /// It must stay mapped and writable until [`deregister`](Self::deregister).
     pub unsafe fn register(&self, memory: Span) -> io::Result<()> {
-        for (place, registry) in self.registries.iter().enumerate().filter(|_| !memory.is_empty()) {
+        for (index, registry) in self.registries.iter().enumerate().filter(|_| !memory.is_empty()) {
             // SAFETY: the caller's promise.
             let outcome = unsafe { registry.register(memory) };
             outcome.inspect_err(|_| {
-                self.registries[..place].iter().for_each(|done| done.deregister(memory))
+                self.registries[..index].iter().for_each(|done| done.deregister(memory))
             })?;
         }
         Ok(())

@@ -74,7 +74,7 @@ pub struct DataPlane {
     /// Whether a caller has driven since the scheduler last checked.
     pub(crate) borrowed: AtomicBool,
     /// When a caller must next read the rails, whether or not its call needs that.
-    pub(crate) listen_at: AtomicU64,
+    pub(crate) next_read_at: AtomicU64,
     /// Whether each call also gets a record for each rail.
     pub rail_spans: bool,
     /// Each rail's losses. The scheduler updates them, for reports.
@@ -111,7 +111,7 @@ impl DataPlane {
             core_supply: AtomicU8::new(CoreSupply::Even as u8),
             callers_drive: AtomicBool::new(false),
             borrowed: AtomicBool::new(false),
-            listen_at: AtomicU64::new(0),
+            next_read_at: AtomicU64::new(0),
             timeout_ns: AtomicU64::new(0),
         }
     }
@@ -128,9 +128,9 @@ impl DataPlane {
 
     /// Sets what the members agreed on, and each member's position. No call may be unfinished. Fails if
     /// `rules.epoch` has ended.
-    pub fn configure(&self, rules: Rules, seats: Vec<Position>) -> Result<()> {
+    pub fn configure(&self, rules: Rules, positions: Vec<Position>) -> Result<()> {
         let mut engine = self.engine.lock();
-        engine.check_epoch(rules.epoch).map(|()| engine.configure(rules, seats))
+        engine.check_epoch(rules.epoch).map(|()| engine.configure(rules, positions))
     }
 
     /// Fails if the job has failed, this member has closed, or `epoch` has ended.
@@ -160,7 +160,7 @@ impl DataPlane {
     pub fn reseat(&self, epoch: u32) -> Result<bool> {
         let mut engine = self.engine.lock();
         engine.check_open()?;
-        engine.check_epoch(epoch).map(|()| engine.reseat())
+        engine.check_epoch(epoch).map(|()| engine.open_epoch())
     }
 
     /// Sets the order of rails, best first.
@@ -236,7 +236,7 @@ impl DataPlane {
 
     /// How many calls have completed in each group.
     pub fn tally(&self) -> Vec<(GroupId, u64)> {
-        self.engine.lock().tally()
+        self.engine.lock().completed_calls()
     }
 
     /// Fences every link, then fails every call.
@@ -251,12 +251,12 @@ impl DataPlane {
     }
 
     /// Fences the links to a member that has left, then fails the calls that need it.
-    pub fn departed(&self, member: Member, tally: CompletedCalls) {
+    pub fn on_member_left(&self, member: Member, completed: CompletedCalls) {
         self.fence(
             |_, peer| peer == Some(member),
             |engine| {
                 // SAFETY: its links are fenced, and the engine takes no new one to a leaver.
-                unsafe { engine.departed(member, tally) }
+                unsafe { engine.on_member_left(member, completed) }
             },
         );
     }
@@ -273,11 +273,11 @@ impl DataPlane {
     }
 
     /// Fails a group's calls from `sequence` on, because a peer has found that they need `leaver`.
-    pub fn deserted(&self, group: GroupId, sequence: u64, leaver: Member) {
+    pub fn fail_calls_from(&self, group: GroupId, sequence: u64, leaver: Member) {
         let mut wakeups = Wakeups::default();
         let mut engine = self.engine.lock();
-        engine.deserted(group, sequence, leaver);
-        self.settle(&mut engine, &mut wakeups);
+        engine.fail_calls_from(group, sequence, leaver);
+        self.collect_finished(&mut engine, &mut wakeups);
         self.tell(PlaneEvent::Progressed);
     }
 
@@ -294,18 +294,18 @@ impl DataPlane {
             rails.get(rail).fence(link);
         }
         then(&mut engine);
-        self.settle(&mut engine, &mut wakeups);
+        self.collect_finished(&mut engine, &mut wakeups);
     }
 
     /// Records the finished calls, adds their waiters to `wakeups`, and sends events to the scheduler.
-    pub(crate) fn settle(&self, engine: &mut Engine<Ticket>, wakeups: &mut Wakeups) {
-        self.settle_own(engine, wakeups, |_, _| {});
+    pub(crate) fn collect_finished(&self, engine: &mut Engine<Ticket>, wakeups: &mut Wakeups) {
+        self.collect_finished_with(engine, wakeups, |_, _| {});
     }
 
     /// Like `collect_finished`. Also gives `own` the batch index and outcome of each call with no
     /// waiter.
     #[inline]
-    pub(crate) fn settle_own(
+    pub(crate) fn collect_finished_with(
         &self,
         engine: &mut Engine<Ticket>,
         wakeups: &mut Wakeups,
@@ -320,7 +320,7 @@ impl DataPlane {
             let outcome = finished.error.map_or(Ok(()), Err);
             match finished.ticket.waiter.take() {
                 Some(waiter) => wakeups.push(waiter, outcome),
-                None => own(finished.ticket.place, outcome),
+                None => own(finished.ticket.batch_index, outcome),
             }
         }
         while let Some(event) = engine.next_event() {
@@ -349,7 +349,7 @@ impl DataPlane {
     /// Sets who drives, and tells the scheduler of a change. `_locked` proves that the engine is
     /// locked.
     #[inline]
-    pub(crate) fn hand_to(&self, callers: bool, _locked: &mut Engine<Ticket>) {
+    pub(crate) fn set_callers_drive(&self, callers: bool, _locked: &mut Engine<Ticket>) {
         if self.callers_drive() != callers {
             self.callers_drive.store(callers, Relaxed);
             self.tell(PlaneEvent::DriverChanged);

@@ -23,7 +23,7 @@ impl DataPlane {
         &self.recorder
     }
 
-    fn peek(&self) -> Option<MutexGuard<'_, Engine<Ticket>>> {
+    fn try_lock_engine(&self) -> Option<MutexGuard<'_, Engine<Ticket>>> {
         self.engine.try_lock_for(LOCK_LIMIT)
     }
 
@@ -32,8 +32,8 @@ impl DataPlane {
     pub fn mark_stuck(&self) -> Duration {
         let now = nanoseconds();
         let mut oldest = 0;
-        let mut shown = 0;
-        let look = |Unfinished { call, peers, tag, .. }: Unfinished<'_, Ticket>| {
+        let mut recorded = 0;
+        let visit = |Unfinished { call, peers, tag, .. }: Unfinished<'_, Ticket>| {
             let mut record = record(&call, now);
             let ticket = call.ticket;
             let age = now.saturating_sub(record.began);
@@ -42,12 +42,12 @@ impl DataPlane {
             }
             oldest = oldest.max(if ticket.logged { 0 } else { age });
             if age >= ticket.stuck_after.max(STUCK_NS)
-                && shown < MAX_PENDING
+                && recorded < MAX_PENDING
                 && self.recorder.is_exported()
             {
                 ticket.stuck_after = 2 * age;
-                shown += 1;
-                let since = call.timing.heard.clamp(record.began, now);
+                recorded += 1;
+                let since = call.timing.last_arrival.clamp(record.began, now);
                 record.late = peers.first().copied();
                 record.longest = (since, now - since);
                 self.recorder.push(Record {
@@ -57,8 +57,8 @@ impl DataPlane {
                 });
             }
         };
-        if let Some(mut engine) = self.peek().filter(|engine| engine.is_busy()) {
-            engine.unfinished(look);
+        if let Some(mut engine) = self.try_lock_engine().filter(|engine| engine.is_busy()) {
+            engine.unfinished(visit);
         }
         Duration::from_nanos(oldest)
     }
@@ -66,7 +66,7 @@ impl DataPlane {
     /// Adds this member's groups, calls and rails to `report`. Returns false if the engine stays
     /// locked. With `logging`, the stalled calls count as logged from then on.
     pub fn fill(&self, report: &mut RankReport, logging: bool) -> bool {
-        let Some(mut engine) = self.peek() else { return false };
+        let Some(mut engine) = self.try_lock_engine() else { return false };
         let now = nanoseconds();
         engine.unfinished(|Unfinished { call, members, peers, tag }| {
             let age = now.saturating_sub(call.timing.began.max(call.ticket.started));
@@ -108,7 +108,7 @@ impl DataPlane {
             });
         }
         report.sending_to = engine.sending_to().collect();
-        report.crowded_out.extend(engine.crowded_out().take(MAX_PENDING).map(|message| {
+        report.crowded_out.extend(engine.blocked_messages().take(MAX_PENDING).map(|message| {
             BlockedMessage {
                 sender: message.sender,
                 group: message.group.to_string(),

@@ -17,7 +17,7 @@ pub struct Ticket {
     pub(crate) caller: Caller,
     pub(crate) queued: bool,
     /// The call's position in its batch.
-    pub(crate) place: usize,
+    pub(crate) batch_index: usize,
     /// `None` only while the call's own thread has held the engine ever since submitting it.
     pub(crate) waiter: Option<Arc<dyn Waiter>>,
 }
@@ -31,7 +31,7 @@ impl Ticket {
             logged: false,
             caller,
             queued: waiter.is_some(),
-            place: 0,
+            batch_index: 0,
             waiter,
         }
     }

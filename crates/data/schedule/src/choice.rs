@@ -1,4 +1,4 @@
-//! Chooses the recipe for a call: the order of its reduction, its levels and their algorithms.
+//! Chooses a call's schedule spec: the order of its reduction, its levels and their algorithms.
 
 use crate::cost::Workload;
 use crate::{Hosts, Network, Order, Pattern, ScheduleSpec};
@@ -51,7 +51,7 @@ impl Networks {
         if hosts.count() == 1 { &self.within } else { &self.across }
     }
 
-    /// The recipe for `call`. It depends only on what all ranks agree on.
+    /// The spec for `call`. It depends only on what all ranks agree on.
     pub fn choose(
         &self,
         call: &Call,

@@ -108,7 +108,7 @@ impl ScheduleSpec {
         }
     }
 
-    /// The algorithm that this recipe runs.
+    /// The algorithm that this spec runs.
     pub fn algorithm(&self) -> Algorithm {
         if self.hosts.is_some() { Algorithm::Hierarchical } else { self.levels[0] }
     }

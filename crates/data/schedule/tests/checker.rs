@@ -68,23 +68,23 @@ fn every_algorithm_is_right_for_1_to_33_ranks() {
     });
 }
 
-/// Proves every recipe that a sum of floats gets by default, at any size.
+/// Proves every spec that a sum of floats gets by default, at any size.
 fn prove_defaults(positions: impl IntoIterator<Item = Position>) {
     let positions = Vec::from_iter(positions);
     let ranks = positions.len() as u32;
     let hosts = Arc::new(Hosts::positioned(positions));
-    let mut recipes = std::collections::HashSet::new();
+    let mut specs = std::collections::HashSet::new();
     for operation in [Operation::AllReduce, Operation::Reduce, Operation::ReduceScatter] {
         for (dtype, cores) in [(DType::F32, None), (DType::BF16, None), (DType::F16, Some(2))] {
             let networks =
                 Networks { cores: cores.filter(|_| hosts.count() == 1), ..Networks::default() };
             for count in (0..30).map(|power| 1 << power) {
                 let call = Call { op: Some(Op::Sum), ..Call::new(operation, dtype, count) };
-                recipes.insert(networks.choose(&call, &hosts, false).unwrap());
+                specs.insert(networks.choose(&call, &hosts, false).unwrap());
             }
         }
     }
-    for spec in recipes {
+    for spec in specs {
         assert!(spec.order == Order::Balanced || ranks <= 2, "{spec:?}");
         assert_eq!(spec.hosts.is_some(), (2..ranks).contains(&hosts.count()), "{spec:?}");
         prove(spec);

@@ -10,8 +10,8 @@ use futures_util::stream::FuturesUnordered;
 use std::time::Duration;
 
 /// How many other hosts a member probes before it concludes that it is cut off, and for how long.
-const WITNESSES: usize = 4;
-const WITNESS_LIMIT: Duration = Duration::from_millis(1500);
+const PROBED_HOSTS: usize = 4;
+const PROBE_LIMIT: Duration = Duration::from_millis(1500);
 
 impl Dialler {
     /// The error for having no file descriptor left for a link to `peer`.
@@ -32,13 +32,13 @@ impl Dialler {
     /// is silence. `None` if the channel has recovered meanwhile.
     pub async fn no_path(&self, channel: ChannelId, time: Duration) -> Option<(Error, bool)> {
         let names = &self.plane.names;
-        let (peer, pinned) = self.plane.engine().ends_of(channel);
+        let (peer, pinned) = self.plane.engine().peer_and_rail(channel);
         let [own_name, peer_name] = [self.me, peer].map(|member| names.one(member));
         let relays = self.topology().relays(peer, 0).into_iter().next().unwrap_or_default();
         let leaver = relays.into_iter().find(|&relay| self.plane.has_left(relay));
         if let Some(relay) = leaver.filter(|_| self.topology().direct_paths(peer, 0).is_empty()) {
-            let info = format_args!("the way from {own_name} to {peer_name}");
-            return Some((names.left(relay, info), false));
+            let needed_by = format_args!("the way from {own_name} to {peer_name}");
+            return Some((names.left(relay, needed_by), false));
         }
         if let Some(DialError::Exhausted(why)) = self.problems.borrow().get(&channel) {
             return Some((self.exhausted(peer, why), false));
@@ -63,13 +63,13 @@ impl Dialler {
         let is_present = |member: &Member| !self.plane.has_left(*member);
         let members: Vec<_> = topology.ring.iter().copied().filter(is_present).collect();
         let local = members.iter().filter(|&&member| topology.is_local(member)).count();
-        let witnesses =
+        let targets =
             topology.neighbours().filter_map(|site| site.iter().copied().find(is_present));
-        let ways = witnesses.take(WITNESSES).flat_map(|witness| {
-            topology.direct_paths(witness, 0).into_iter().map(move |path| (witness, path))
+        let paths = targets.take(PROBED_HOSTS).flat_map(|target| {
+            topology.direct_paths(target, 0).into_iter().map(move |path| (target, path))
         });
-        let probes = ways.map(async |(witness, path)| {
-            self.rail_actors.probe(path.rail, witness, &path.endpoint, WITNESS_LIMIT).await.is_ok()
+        let probes = paths.map(async |(target, path)| {
+            self.rail_actors.probe(path.rail, target, &path.endpoint, PROBE_LIMIT).await.is_ok()
         });
         is_outnumbered(local, members.len())
             && !FuturesUnordered::from_iter(probes).any(std::future::ready).await

@@ -92,7 +92,7 @@ impl Dialler {
         mut label: Label,
         limit: Duration,
     ) -> Result<(), DialError> {
-        let (peer, _) = self.plane.engine().ends_of(channel);
+        let (peer, _) = self.plane.engine().peer_and_rail(channel);
         let next = path.route.get(1).copied().unwrap_or(peer);
         let permits = self.permits(next, Some(path.rail));
         let _permit = permits.acquire().await;
@@ -123,7 +123,7 @@ impl Dialler {
     }
 
     /// Dials the next hop of a relayed link, and splices the two. Drops the link if that fails.
-    pub async fn extend(&self, rail: usize, link: Link) {
+    pub async fn relay_onward(&self, rail: usize, link: Link) {
         let label = link.label;
         let onward = label.route().windows(3).find(|step| step[..2] == [link.peer, self.me]);
         let Some(next) = onward
@@ -132,9 +132,9 @@ impl Dialler {
         else {
             return;
         };
-        let attempt = |(place, path): (u32, Path)| async move {
-            if place > 0 {
-                self.plane.round_trip.sleep(place * RELAY_HEAD_START).await;
+        let attempt = |(index, path): (u32, Path)| async move {
+            if index > 0 {
+                self.plane.round_trip.sleep(index * RELAY_HEAD_START).await;
             }
             let onward = self.dial(next, &path, label, RELAY_LIMIT).await;
             onward.ok().map(|onward| (path.rail, onward))

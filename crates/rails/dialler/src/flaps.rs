@@ -7,10 +7,10 @@ use tokio::time::Instant;
 /// A link that lasts this long resets its path's count of flaps.
 pub const PROBATION: Duration = Duration::from_secs(5);
 /// This many flaps in a row may be chance, and cause no pause.
-const CHANCES: u32 = 3;
+const TOLERATED_FLAPS: u32 = 3;
 const FIRST_PAUSE: Duration = Duration::from_millis(5);
 /// A path that has carried data does no harm, so its pause stops growing at 1.28 s.
-const MOST_IF_USEFUL: u32 = CHANCES + 9;
+const MAX_FLAPS_WITH_DATA: u32 = TOLERATED_FLAPS + 9;
 
 /// By path: its flaps (short-lived links) in a row, and when it last got or lost a link.
 #[derive(Default)]
@@ -21,14 +21,14 @@ impl Flaps {
     pub fn up(&mut self, path: u16, now: Instant) -> bool {
         let (count, changed) = self.0.entry(path).or_insert((0, now));
         *changed = now;
-        *count <= CHANCES
+        *count <= TOLERATED_FLAPS
     }
 
     /// Notes that the path has lost its link.
     pub fn down(&mut self, path: u16, has_carried_data: bool, now: Instant) {
         if let Some((count, changed)) = self.0.get_mut(&path) {
             *count = if now - *changed < PROBATION { count.saturating_add(1) } else { 0 };
-            *count = if has_carried_data { MOST_IF_USEFUL.min(*count) } else { *count };
+            *count = if has_carried_data { MAX_FLAPS_WITH_DATA.min(*count) } else { *count };
             *changed = now;
         }
     }
@@ -37,7 +37,7 @@ impl Flaps {
     /// `longest`.
     pub fn due(&self, path: u16, longest: Duration) -> Option<Instant> {
         let &(count, changed) = self.0.get(&path)?;
-        let pause = FIRST_PAUSE * (1 << count.checked_sub(CHANCES + 1)?.min(16));
+        let pause = FIRST_PAUSE * (1 << count.checked_sub(TOLERATED_FLAPS + 1)?.min(16));
         Some(changed + pause.min(longest))
     }
 }

@@ -26,20 +26,20 @@ use tokio::time::{Instant, sleep, sleep_until};
 /// The pause between attempts doubles from `FIRST_PAUSE` to `LONGEST_PAUSE`, or to
 /// `LONGEST_LINKED_PAUSE` while the peer has another working link.
 const FIRST_PAUSE: Duration = Duration::from_millis(2);
-const LAST_PAUSE: Duration = Duration::from_millis(250);
-const LAST_IDLE_PAUSE: Duration = Duration::from_secs(1);
+const LONGEST_PAUSE: Duration = Duration::from_millis(250);
+const LONGEST_LINKED_PAUSE: Duration = Duration::from_secs(1);
 /// The longest pause for a path that flaps, while the peer has another link. Trying such a path can
 /// hold up a call.
-const LAST_REST: Duration = Duration::from_secs(30);
+const LONGEST_FLAP_PAUSE: Duration = Duration::from_secs(30);
 /// An attempt's time limit doubles from the first value to the longest, so that it fits any network.
 const FIRST_LIMIT: Duration = Duration::from_millis(2500);
-const LAST_LIMIT: Duration = Duration::from_secs(60);
+const LONGEST_LIMIT: Duration = Duration::from_secs(60);
 /// How long one tier is tried before the next is too: at first, and after a link has been lost.
 const HEAD_START: Duration = Duration::from_millis(250);
-const HURRIED_HEAD_START: Duration = Duration::from_millis(30);
+const FAILOVER_HEAD_START: Duration = Duration::from_millis(30);
 /// The pause between requests for a link doubles from the first value to the longest.
 const FIRST_REQUEST_PAUSE: Duration = Duration::from_millis(250);
-const LAST_REQUEST_PAUSE: Duration = Duration::from_secs(2);
+const LONGEST_REQUEST_PAUSE: Duration = Duration::from_secs(2);
 const PING_LIMIT: Duration = Duration::from_millis(250);
 /// How long a member with no link to a peer waits for a file descriptor to be freed.
 const EXHAUSTION_LIMIT: Duration = Duration::from_secs(10);
@@ -113,7 +113,7 @@ struct ChannelDialler<'a> {
     tiers: Vec<Vec<DialState>>,
 }
 
-fn number(tier: u8, index: usize) -> u16 {
+fn path_id(tier: u8, index: usize) -> u16 {
     u16::from(tier) << 12 | index as u16
 }
 
@@ -171,7 +171,7 @@ impl ChannelDialler<'_> {
         links: &[(LinkInfo, LinkState)],
         plan: &mut NextActions,
     ) -> bool {
-        let path = number(tier, index);
+        let path = path_id(tier, index);
         let now = Instant::now();
         let has = |wanted| links.iter().any(|&(info, state)| (info.path, state) == (path, wanted));
         let state = &mut self.tiers[usize::from(tier)][index];
@@ -184,11 +184,11 @@ impl ChannelDialler<'_> {
         }
         plan.is_settled = false;
         if !state.running && !has(LinkState::Opening) {
-            let (pause, rest) = match is_working(links) {
-                true => (LAST_IDLE_PAUSE, LAST_REST),
-                false => (LAST_PAUSE, LAST_PAUSE),
+            let (pause, flap_pause) = match is_working(links) {
+                true => (LONGEST_LINKED_PAUSE, LONGEST_FLAP_PAUSE),
+                false => (LONGEST_PAUSE, LONGEST_PAUSE),
             };
-            let due = state.due(pause).max(self.history.flaps.borrow().due(path, rest));
+            let due = state.due(pause).max(self.history.flaps.borrow().due(path, flap_pause));
             if due.is_none_or(|due| plan.has_come(due, now)) {
                 plan.attempts.extend(self.begin_attempt(tier, index));
             }
@@ -198,7 +198,7 @@ impl ChannelDialler<'_> {
         if tier == Kind::Shm as u8 || (tier <= Kind::Tcp as u8 && has(LinkState::Opening)) {
             return false;
         }
-        let head_start = if self.history.lost.get() > 0 { HURRIED_HEAD_START } else { HEAD_START };
+        let head_start = if self.history.lost.get() > 0 { FAILOVER_HEAD_START } else { HEAD_START };
         let head_start = self.dialler.plane.round_trip.stretch(head_start);
         let state = &self.tiers[usize::from(tier)][index];
         state.failed || state.began.is_some_and(|began| plan.has_come(began + head_start, now))
@@ -208,16 +208,16 @@ impl ChannelDialler<'_> {
         let states = &self.tiers[usize::from(tier)];
         let path = self.paths(tier, states[index].attempts).into_iter().nth(index);
         let mut label = Label::default();
-        label.path = number(tier, index);
+        label.path = path_id(tier, index);
         label.tier = tier;
         label.lane = index as u16;
         label.flags |= if states.len() > 1 { Label::STRIPED } else { 0 };
         label.flags |= if self.pinned.is_some() { Label::PINNED } else { 0 };
         let state = &mut self.tiers[usize::from(tier)][index];
         let limit = match &path {
-            _ if tier == Kind::Shm as u8 && self.pinned.is_none() => LAST_LIMIT,
+            _ if tier == Kind::Shm as u8 && self.pinned.is_none() => LONGEST_LIMIT,
             Some(path) if !path.route.is_empty() => RELAY_LIMIT,
-            _ => LAST_LIMIT.min(FIRST_LIMIT * (1 << state.attempts.min(8))),
+            _ => LONGEST_LIMIT.min(FIRST_LIMIT * (1 << state.attempts.min(8))),
         };
         state.attempts = state.attempts.saturating_add(1);
         state.running = path.is_some();
@@ -232,9 +232,9 @@ impl Dialler {
     /// closes.
     #[tracing::instrument(name = "allrail.link.open", skip(self, history))]
     pub async fn keep_linked(&self, channel: ChannelId, history: &LinkHistory) -> Result<()> {
-        let (peer, pinned) = self.plane.engine().ends_of(channel);
+        let (peer, pinned) = self.plane.engine().peer_and_rail(channel);
         if peer < self.me {
-            self.ask(channel, peer, pinned, history).await?;
+            self.request_link(channel, peer, pinned, history).await?;
         } else {
             let channel_dialler =
                 ChannelDialler { dialler: self, history, peer, pinned, tiers: Vec::new() };
@@ -250,11 +250,11 @@ impl Dialler {
         mut channel_dialler: ChannelDialler<'_>,
     ) -> Result<()> {
         let peer = channel_dialler.peer;
-        let mut has_paths = self.topology();
+        let mut topology = self.topology();
         let mut running = FuturesUnordered::new();
         let mut exhausted_at = None;
         while let Some(links) = self.plane.links_of(channel) {
-            if !Arc::ptr_eq(&std::mem::replace(&mut has_paths, self.topology()), &has_paths) {
+            if !Arc::ptr_eq(&std::mem::replace(&mut topology, self.topology()), &topology) {
                 channel_dialler.recount_relays();
             }
             let NextActions { attempts, wake, is_settled } = channel_dialler.plan(&links);
@@ -267,7 +267,7 @@ impl Dialler {
             let (label, outcome) = tokio::select! {
                 Some(attempt) = running.next() => attempt,
                 () = channel_dialler.history.changed.notified() => continue,
-                () = sleep_until(wake.unwrap_or_else(|| Instant::now() + LAST_LIMIT)) => continue,
+                () = sleep_until(wake.unwrap_or_else(|| Instant::now() + LONGEST_LIMIT)) => continue,
             };
             let state =
                 &mut channel_dialler.tiers[usize::from(label.tier)][usize::from(label.lane)];
@@ -308,7 +308,7 @@ impl Dialler {
     }
 
     /// Asks the peer to dial, again and again until a link works.
-    async fn ask(
+    async fn request_link(
         &self,
         channel: ChannelId,
         peer: Member,
@@ -347,7 +347,7 @@ impl Dialler {
             Ok(())
         };
         let requests = async {
-            let mut backoff = Backoff::new(FIRST_REQUEST_PAUSE, LAST_REQUEST_PAUSE);
+            let mut backoff = Backoff::new(FIRST_REQUEST_PAUSE, LONGEST_REQUEST_PAUSE);
             loop {
                 request().await?;
                 sleep(backoff.pause()).await;

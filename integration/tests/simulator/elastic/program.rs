@@ -20,7 +20,7 @@ pub enum Phase {
     Joining,
     Entering,
     Discovering,
-    Reseating,
+    OpeningEpoch,
     Reseated,
     Receiving,
     Computing,
@@ -235,10 +235,12 @@ impl Simulation {
                 }
                 program.state_source =
                     values.iter().position(|value| value[4] == 1).unwrap_or(0) as u32;
-                program.phase = Phase::Reseating;
+                program.phase = Phase::OpeningEpoch;
             }
-            (Phase::Reseating, None) if member.epoch > number => member.enter(number + 1),
-            (Phase::Reseating, None) if member.epoch == number && cluster.engines[id].reseat() => {
+            (Phase::OpeningEpoch, None) if member.epoch > number => member.enter(number + 1),
+            (Phase::OpeningEpoch, None)
+                if member.epoch == number && cluster.engines[id].open_epoch() =>
+            {
                 cluster.configure(id, number);
                 member.contribute(2, Phase::Reseated);
             }

@@ -1,4 +1,4 @@
-//! Writes one rank's schedule for any recipe.
+//! Writes one rank's schedule for any [`ScheduleSpec`].
 
 mod doubling;
 mod forward;

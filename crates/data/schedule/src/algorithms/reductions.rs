@@ -36,7 +36,7 @@ impl<'a> Writer<'a> {
     }
 
     /// Reduces `own` over the group, towards `owner`, which gets the result. The leaders are those
-    /// of [`ScheduleSpec::node`](crate::Recipe::node).
+    /// of [`ScheduleSpec::node`](crate::ScheduleSpec::node).
     fn reduce_to(&mut self, owner: Rank, own: Region, into: Option<Region>) -> Option<Operand> {
         let spec = self.spec;
         let Some(hosts) = &spec.hosts else {

@@ -41,7 +41,7 @@ pub fn outputs(spec: &ScheduleSpec, rank: Rank) -> Vec<Expected> {
     }
 }
 
-/// The expected reduction of `block`, if the recipe fixes its order.
+/// The expected reduction of `block`, if the spec fixes its order.
 pub fn ordered_reduction(spec: &ScheduleSpec, block: u32) -> Option<Value> {
     let inputs = |ranks: &Vec<Rank>| ranks.iter().map(|&rank| Value::input(rank, block)).collect();
     let all: Vec<_> = inputs(&(0..spec.ranks).collect());

@@ -49,11 +49,11 @@ impl PieceId {
 }
 
 /// An eager frame with its payload, or a request to send.
-pub struct Early {
+pub struct EarlyFrame {
     pub header: Header,
     pub rail: usize,
     pub payload: Option<Buffer>,
 }
 
 /// The early frames. Credit and the quota of requests to send bound their number.
-pub type Stash = BTreeMap<PieceId, Early>;
+pub type EarlyFrames = BTreeMap<PieceId, EarlyFrame>;
