@@ -16,7 +16,7 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::sync::oneshot;
 
-/// How long a rail that has just had traffic keeps looking for more before it sleeps.
+/// How long a rail that has just had traffic keeps polling before it sleeps.
 const LINGER: Duration = Duration::from_micros(50);
 
 /// The rail's outbox has frames to post.
@@ -24,12 +24,12 @@ const LINGER: Duration = Duration::from_micros(50);
 #[rtype(result = "()")]
 pub struct Transfers;
 
-/// The driver or the links have changed, so the actor is to look again at what it watches.
+/// The driver or the links have changed, so the actor must check again what to wait for.
 #[derive(Message)]
 #[rtype(result = "()")]
 pub struct Watch;
 
-/// Makes one attempt to open a link, which ends when its sender stops waiting for it.
+/// Makes one attempt to open a link. The attempt ends when the receiver of `outcome` is dropped.
 #[derive(Message)]
 #[rtype(result = "()")]
 pub struct Dial {
@@ -37,7 +37,7 @@ pub struct Dial {
     pub endpoint: String,
     pub label: Label,
     pub outcome: oneshot::Sender<Result<Link, DialError>>,
-    /// The sender's.
+    /// The span of the message's sender.
     pub span: tracing::Span,
 }
 
@@ -46,9 +46,9 @@ pub struct RailActor {
     plane: Arc<DataPlane>,
     index: usize,
     credentials: Arc<Credentials>,
-    /// The rail's readiness, which tokio knows of only while the actors drive.
+    /// The rail's readiness descriptor, which is registered with tokio only while the actors drive.
     watch: Option<AsyncFd<OwnedFd>>,
-    /// The same descriptor while tokio does not. It is kept, since there may be none to be had later.
+    /// That descriptor while it is not registered. It stays open, since descriptors may run out.
     unwatched: Option<OwnedFd>,
     moved_at: Instant,
     _panic_guard: PanicGuard,
@@ -73,7 +73,7 @@ impl RailActor {
         }
     }
 
-    fn broken(&self, doing: &str, cause: &io::Error) {
+    fn report_fault(&self, doing: &str, cause: &io::Error) {
         let error = Error::system(
             format_args!("{doing} on the {} rail", self.plane.rail_names[self.index]),
             cause,
@@ -81,8 +81,8 @@ impl RailActor {
         self.plane.tell(PlaneEvent::Fault(error));
     }
 
-    /// Moves what can move. Returns whether to come straight back.
-    fn turn(&mut self, waker: &mut task::Context<'_>) -> io::Result<bool> {
+    /// Sends and receives once. Returns whether to poll again at once.
+    fn poll_once(&mut self, waker: &mut task::Context<'_>) -> io::Result<bool> {
         if self.plane.callers_drive() {
             self.unwatched = self.watch.take().map(AsyncFd::into_inner).or(self.unwatched.take());
             return Ok(false);
@@ -103,7 +103,7 @@ impl RailActor {
             Some(watch) => watch,
             None => {
                 let readiness = self.unwatched.take().ok_or(io::ErrorKind::NotFound)?;
-                // SAFETY: an `OwnedFd` stays open, and the same, until the watch drops it.
+                // SAFETY: an `OwnedFd` keeps the same descriptor open until the `AsyncFd` drops it.
                 self.watch.insert(unsafe {
                     AsyncFd::register_with_interest(readiness, Interest::READABLE)
                 }?)
@@ -113,10 +113,10 @@ impl RailActor {
     }
 }
 
-/// Polled after every message, and whenever the rail is ready.
-struct Pump;
+/// The future that drives the rail. It is polled after every message, and whenever the rail is ready.
+struct PollRail;
 
-impl ActorFuture<RailActor> for Pump {
+impl ActorFuture<RailActor> for PollRail {
     type Output = ();
 
     fn poll(
@@ -125,11 +125,11 @@ impl ActorFuture<RailActor> for Pump {
         _: &mut Context<RailActor>,
         waker: &mut task::Context<'_>,
     ) -> Poll<()> {
-        match actor.turn(waker) {
+        match actor.poll_once(waker) {
             // Waking rather than looping lets the thread's other actors run in between.
             Ok(true) => waker.waker().wake_by_ref(),
             Ok(false) => {}
-            Err(cause) => actor.broken("wait", &cause),
+            Err(cause) => actor.report_fault("wait", &cause),
         }
         Poll::Pending
     }
@@ -149,9 +149,9 @@ impl Actor for RailActor {
             Ok((readiness, links)) => {
                 self.unwatched = Some(readiness);
                 context.add_stream(links);
-                context.spawn(Pump);
+                context.spawn(PollRail);
             }
-            Err(cause) => self.broken("listen", &cause),
+            Err(cause) => self.report_fault("listen", &cause),
         }
     }
 }
@@ -170,7 +170,7 @@ impl StreamHandler<Link> for RailActor {
             _ => return self.plane.tell(PlaneEvent::Relay(self.index, link)),
         };
         if let Err(cause) = self.plane.attach(self.index, peer, link) {
-            self.broken("accept a link", &cause);
+            self.report_fault("accept a link", &cause);
         }
     }
 }
@@ -196,7 +196,7 @@ impl Handler<Dial> for RailActor {
 impl Handler<Watch> for RailActor {
     type Result = ();
 
-    // The pump runs after every message.
+    // Nothing to do here, since `PollRail` is polled after every message.
     fn handle(&mut self, _: Watch, _: &mut Context<Self>) {}
 }
 

@@ -15,7 +15,8 @@ use tokio::time::Instant;
 use tracing::{Instrument, Span};
 
 impl Scheduler {
-    /// Sees to it that `channel` gets its links, having lost one of generation `lost`.
+    /// Starts or wakes the dialling task of `channel`. `lost` is the generation of a lost link, or
+    /// zero.
     pub(crate) fn keep_linked(
         &mut self,
         channel: ChannelId,
@@ -28,7 +29,7 @@ impl Scheduler {
         if Rc::strong_count(history) > 1 {
             return history.changed.notify_one();
         }
-        // As a future of the actor it would be polled whenever any other keeper is.
+        // A task of its own: a future of the actor would be polled whenever any of its others is.
         let own = history.clone();
         let address = context.address();
         let keep_linked = async move {
@@ -52,7 +53,7 @@ impl Scheduler {
         }
     }
 
-    /// A higher peer has no working link to this member.
+    /// Handles a request to dial, from a higher-numbered peer that has no working link to this member.
     pub(crate) fn on_request(&mut self, request: &LinkRequest, context: &mut Context<Self>) {
         let Some(dialler) = &self.dialler else { return };
         let pinned = request.rail.map(|rail| rail as usize);
@@ -81,7 +82,7 @@ impl Scheduler {
             FenceReason::Replaced => "a newer one has replaced it",
             FenceReason::Needless => "it is not needed",
         };
-        self.plane.cut(link, cause);
+        self.plane.close_link(link, cause);
         self.progress(context);
     }
 
@@ -95,10 +96,10 @@ impl Scheduler {
         context: &mut Context<Self>,
     ) {
         let me = self.wiring.me;
-        let (peer, _) = self.plane.engine().ends_of(channel);
+        let (peer, _) = self.plane.engine().peer_and_rail(channel);
         let Some(links) = self.plane.links_of(channel) else { return };
         if info.lossless && in_use {
-            // Nothing was kept for a replay. The peer had answered on it, so it did not give up an attempt.
+            // A lossless link keeps nothing for a replay. It was in use, so this is no abandoned dial.
             return self.report(self.plane.names.seen_lost(peer, cause, me));
         }
         tracing::debug!(peer, ?info, cause, "link down");
@@ -109,13 +110,17 @@ impl Scheduler {
         if !links.iter().any(is_replaced) {
             let flaps = &self.histories.entry(channel).or_default().flaps;
             flaps.borrow_mut().down(info.path, has_carried_data, Instant::now());
-            span = if in_use { self.lose_rail(channel, info, cause, true, context) } else { span };
+            span = if in_use {
+                self.announce_rail_lost(channel, info, cause, true, context)
+            } else {
+                span
+            };
         }
         span.in_scope(|| self.keep_linked(channel, info.generation, context));
     }
 
-    /// A link that is silent stays, unless another does better. So its rail is said to be lost only if the
-    /// silence lasts.
+    /// Handles a silent link. It stays open unless another works, so its rail is announced as lost only
+    /// if the silence lasts.
     pub(crate) fn on_silent(
         &mut self,
         channel: ChannelId,
@@ -129,17 +134,17 @@ impl Scheduler {
             false => self.plane.round_trip.stretch(SILENCE_WARNING),
         };
         let check = context.run_later(delay, move |this, context| {
-            this.silences.remove(&(channel, info.path));
+            this.silence_timers.remove(&(channel, info.path));
             let links = this.plane.links_of(channel).unwrap_or_default();
             if links.contains(&(info, LinkState::Silent)) {
-                this.lose_rail(channel, info, "it has fallen silent", false, context);
+                this.announce_rail_lost(channel, info, "it has fallen silent", false, context);
             }
         });
-        let earlier = self.silences.insert((channel, info.path), check);
+        let earlier = self.silence_timers.insert((channel, info.path), check);
         earlier.into_iter().for_each(|check| _ = context.cancel_future(check));
     }
 
-    /// A link has begun to work, or works again.
+    /// Handles a link that has begun to work, or works again.
     pub(crate) fn on_up(
         &mut self,
         channel: ChannelId,
@@ -150,12 +155,12 @@ impl Scheduler {
         let history = self.histories.entry(channel).or_default();
         history.changed.notify_one();
         if history.flaps.borrow_mut().up(info.path, Instant::now()) {
-            return self.welcome(channel, info, context);
+            return self.announce_rail_back(channel, info, context);
         }
         context.run_later(PROBATION, move |this, context| {
             let links = this.plane.links_of(channel).unwrap_or_default();
             if links.contains(&(info, LinkState::Working)) {
-                this.welcome(channel, info, context);
+                this.announce_rail_back(channel, info, context);
             }
         });
     }
@@ -173,10 +178,10 @@ impl Scheduler {
         });
     }
 
-    /// A link has come that is meant for somebody further on.
+    /// Handles an accepted link that this member must relay onward.
     pub(crate) fn on_relay(&mut self, rail: usize, link: Link) {
         if let Some(dialler) = self.dialler.clone() {
-            actix::spawn(async move { dialler.extend(rail, link).await });
+            actix::spawn(async move { dialler.relay_onward(rail, link).await });
         }
     }
 }

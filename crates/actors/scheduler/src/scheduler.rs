@@ -1,10 +1,10 @@
-//! The scheduler actor: it drives the engine while no caller does, and deals with what it reports.
+//! The scheduler's state, and the timer with which it watches calls and links.
 
-use crate::diagnose::Inquiry;
+use crate::diagnose::Diagnosis;
 use actix::prelude::*;
 use allrail_actor::{PanicGuard, Report};
 use allrail_dialler::{Dialler, LinkHistory};
-use allrail_engine::{ChannelId, LinkTimeouts, Waiting};
+use allrail_engine::{ChannelId, LinkTimeouts, StalledCall};
 use allrail_grpc::Peers;
 use allrail_plane::{DataPlane, PlaneEvent};
 use allrail_rail::Credentials;
@@ -16,15 +16,15 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 /// While callers drive, how often the scheduler checks that they still do.
-const REST_TICK: Duration = Duration::from_millis(4);
+const CALLER_TICK: Duration = Duration::from_millis(4);
 /// After this many ticks with no caller, the actors go back to sleeping on the rails.
-const RESTS_BEFORE_SLEEP: u32 = 25;
-/// How often running calls and busy links are looked at.
+const IDLE_TICKS_BEFORE_SLEEP: u32 = 25;
+/// How often running calls and busy links are checked.
 pub(crate) const WATCH_TICK: Duration = Duration::from_millis(20);
-/// How long a call waits before it asks its peers whether they agree with it. It asks again less and less
-/// often, since the questions share a slow network with its data.
+/// How long a call waits before it compares its description with its peers'. It asks again less and
+/// less often, since the questions may share a slow network with its data.
 const STALL: Duration = Duration::from_secs(1);
-const LAST_STALL_PAUSE: Duration = Duration::from_secs(30);
+const LONGEST_STALL_PAUSE: Duration = Duration::from_secs(30);
 
 /// How long a link or a peer may be silent.
 #[derive(Clone, Copy)]
@@ -41,7 +41,7 @@ pub(crate) struct Announcement {
     pub line: String,
     /// The rail, if it is lost.
     pub lost: Option<usize>,
-    /// Whether the peer's leaving would explain it.
+    /// Whether the cause could be that the peer has left.
     pub may_have_left: bool,
     pub since: Instant,
 }
@@ -52,13 +52,13 @@ pub struct Wiring {
     pub me: Member,
     /// The other members.
     pub peers: Arc<Peers>,
-    /// Hears of faults.
+    /// Receives the reports of faults.
     pub membership: Recipient<Report>,
-    /// Hears of the job's failure before any call does.
+    /// Called when the job fails, before any call does.
     pub on_failure: Box<dyn Fn(&Error) + Send>,
-    /// Hears of each rail that is lost or back, and of warnings, in words. It must not block.
+    /// Called with the text of each warning, and of each lost or recovered rail. It must not block.
     pub on_event: Box<dyn Fn(String) + Send>,
-    /// Pulled when this actor or a rail's goes.
+    /// Fails the communicator if the scheduler or a rail actor is dropped.
     pub panic_guard: PanicGuard,
 }
 
@@ -70,19 +70,20 @@ pub struct Scheduler {
     pub(crate) dialler: Option<Rc<Dialler>>,
     pub(crate) timeouts: Option<Timeouts>,
     pub(crate) credentials: Option<Arc<Credentials>>,
-    /// Zero in a fixed job.
+    /// The present epoch. Zero in a fixed job.
     pub(crate) epoch: u32,
-    /// A channel's keeper holds the other reference for as long as it runs.
+    /// A channel's dialling task holds a second reference to its history for as long as it runs.
     pub(crate) histories: HashMap<ChannelId, Rc<LinkHistory>>,
     /// The announcements that are on hold.
     pub(crate) announcements: VecDeque<Announcement>,
-    /// By channel and path, the timer after which a silent link's rail is said to be lost.
-    pub(crate) silences: HashMap<(ChannelId, u16), SpawnHandle>,
+    /// By channel and path, the timer after which a silent link's rail is announced as lost.
+    pub(crate) silence_timers: HashMap<(ChannelId, u16), SpawnHandle>,
     /// Whether any link may be silent.
     pub(crate) watches_links: bool,
-    /// The pending tick. There is none while everything is idle.
+    /// The pending tick and its period. There is none while everything is idle.
     timer: Option<(SpawnHandle, Duration)>,
-    pub(crate) rests: u32,
+    /// How many ticks in a row have found that the callers have stopped driving.
+    pub(crate) idle_ticks: u32,
     watched_at: Instant,
     /// For each stalled call, the age at which to ask its peers again.
     stalls: HashMap<(GroupId, u64), Duration>,
@@ -102,10 +103,10 @@ impl Scheduler {
             epoch: 0,
             histories: HashMap::new(),
             announcements: VecDeque::new(),
-            silences: HashMap::new(),
+            silence_timers: HashMap::new(),
             watches_links: false,
             timer: None,
-            rests: 0,
+            idle_ticks: 0,
             watched_at: Instant::now(),
             stalls: HashMap::new(),
         });
@@ -117,8 +118,8 @@ impl Scheduler {
         &self.rail_actors.rails
     }
 
-    /// Acts on what is new in the engine. A caller that drives sees to it, and the timer does if that
-    /// caller has gone.
+    /// Dispatches the engine's work, unless callers drive. Then a caller does it, or else the next
+    /// tick.
     pub(crate) fn progress(&mut self, context: &mut Context<Self>) {
         if !self.plane.callers_drive() {
             self.dispatch(context);
@@ -128,14 +129,14 @@ impl Scheduler {
     /// Advances the engine, and hands its transfers to the rails' actors.
     pub(crate) fn dispatch(&mut self, context: &mut Context<Self>) {
         if self.plane.dispatch(|rail| self.rails()[rail].do_send(Transfers)) {
-            // Not through the mailbox, which actix empties before it lets other actors run.
+            // Send from a task, since actix empties the mailbox before it lets other actors run.
             let address = context.address();
             actix::spawn(async move { address.do_send(PlaneEvent::Progressed) });
         }
     }
 
     pub(crate) fn keep_ticking(&mut self, context: &mut Context<Self>) {
-        let period = if self.plane.callers_drive() { REST_TICK } else { WATCH_TICK };
+        let period = if self.plane.callers_drive() { CALLER_TICK } else { WATCH_TICK };
         if self.timer.is_none_or(|(_, pending)| pending > period) {
             self.timer.inspect(|&(handle, _)| _ = context.cancel_future(handle));
             self.timer = Some((context.run_later(period, Self::tick), period));
@@ -150,9 +151,9 @@ impl Scheduler {
             self.dispatch(context);
             busy = self.plane.engine().is_busy();
         } else if self.plane.was_borrowed() {
-            self.rests = 0;
-        } else if self.plane.stand_in(self.rests + 1 >= RESTS_BEFORE_SLEEP) {
-            self.rests += 1;
+            self.idle_ticks = 0;
+        } else if self.plane.poll_for_callers(self.idle_ticks + 1 >= IDLE_TICKS_BEFORE_SLEEP) {
+            self.idle_ticks += 1;
         }
         if self.watched_at.elapsed() >= WATCH_TICK {
             self.watch(context);
@@ -162,35 +163,35 @@ impl Scheduler {
         }
     }
 
-    /// Looks into calls that have stalled or timed out, and links that may be silent.
+    /// Checks for calls that have stalled or timed out, and for links that are silent.
     fn watch(&mut self, context: &mut Context<Self>) {
         let now = Instant::now();
         // A longer gap means that this process was suspended, probably along with its peers.
         let elapsed = (now - std::mem::replace(&mut self.watched_at, now)).min(10 * WATCH_TICK);
         // This member's own delays must not count against a link.
-        let heeded = elapsed.min(3 * WATCH_TICK);
+        let link_elapsed = elapsed.min(3 * WATCH_TICK);
         let timeouts = self.link_timeouts();
         let calls = self.plane.watch(|engine| {
             let calls = engine.watch(elapsed, STALL, self.plane.timeout());
             self.watches_links =
-                timeouts.is_some_and(|timeouts| engine.watch_links(heeded, timeouts));
+                timeouts.is_some_and(|timeouts| engine.watch_links(link_elapsed, timeouts));
             calls
         });
         self.progress(context);
         self.stalls.retain(|&key, _| calls.iter().any(|call| (call.group, call.sequence) == key));
         for call in calls {
-            let Waiting { group, sequence, age, .. } = call;
-            let inquiry = self.inquiry(group, sequence);
+            let StalledCall { group, sequence, age, .. } = call;
+            let diagnosis = self.diagnosis(group, sequence);
             let due = self.stalls.entry((group, sequence)).or_insert(STALL);
             if let Some(timeout) = call.overdue.filter(|_| *due != Duration::MAX) {
                 *due = Duration::MAX;
                 self.report_from(
-                    async move { Some(inquiry.timed_out(&call, timeout).await) },
+                    async move { Some(diagnosis.timed_out(&call, timeout).await) },
                     context,
                 );
             } else if age >= self.plane.round_trip.stretch(*due) {
-                *due = age + (age / 2).clamp(STALL, LAST_STALL_PAUSE);
-                self.report_from(async move { inquiry.stalled(&call).await }, context);
+                *due = age + (age / 2).clamp(STALL, LONGEST_STALL_PAUSE);
+                self.report_from(async move { diagnosis.stalled(&call).await }, context);
             }
         }
     }
@@ -199,7 +200,7 @@ impl Scheduler {
         let Timeouts { link, heartbeat } = self.timeouts?;
         // Longer than the heartbeat timeout, so that a stopped peer is reported as that.
         let no_path = heartbeat.at(self.plane.round_trip.get()) * 5 / 4;
-        // A link may have been too unlucky to measure a queue that the heartbeats have found.
+        // The heartbeats may have measured a queueing delay that a link's own measurements missed.
         let least = if link.is_explicit {
             Duration::ZERO
         } else {
@@ -208,8 +209,8 @@ impl Scheduler {
         Some(LinkTimeouts { silence: Timeout { time: link.time.max(least), ..link }, no_path })
     }
 
-    pub(crate) fn inquiry(&self, group: GroupId, sequence: u64) -> Inquiry {
-        Inquiry {
+    pub(crate) fn diagnosis(&self, group: GroupId, sequence: u64) -> Diagnosis {
+        Diagnosis {
             me: self.wiring.me,
             plane: self.plane.clone(),
             peers: self.wiring.peers.clone(),
@@ -222,6 +223,7 @@ impl Scheduler {
         self.wiring.membership.do_send(Report::new(error, self.epoch));
     }
 
+    /// Runs `finding` in the background, and reports the error that it returns, if any.
     pub(crate) fn report_from(
         &self,
         finding: impl Future<Output = Option<Error>> + 'static,

@@ -1,8 +1,8 @@
-//! A call's way through the engine: submitted, started, finished and handed back.
+//! The life of a call: submitted, started, finished and handed back.
 
 use crate::call::{CallId, RunningCall, Stage};
+use crate::early_frames::PieceId;
 use crate::request::{Details, Finished, Request};
-use crate::stash::PieceId;
 use crate::{Engine, GroupIndex};
 use allrail_executor::Executor;
 use allrail_schedule::Space;
@@ -10,17 +10,17 @@ use allrail_types::{Error, ErrorKind, Result};
 
 /// The most unfinished calls of one communicator.
 pub const MAX_QUEUED_CALLS: usize = 8192;
-/// How many finished calls are searched for the plan of a new one.
+/// How many finished calls are searched for a plan that a new call can reuse.
 const RECENT_CALLS: usize = 4;
 
 impl<T> Engine<T> {
-    /// Queues a call behind the others of its group, or posts a message, and returns a handle to
-    /// its ticket. A refused call takes no place in the group's order.
+    /// Queues a collective behind the others of its group, or posts a message. Returns a handle for
+    /// [`ticket`](Self::ticket). A refused call takes no place in the group's order.
     ///
     /// # Safety
-    /// Until the call comes out of [`next_finished`](Self::next_finished), or the engine is
-    /// dropped with every link fenced, its input must be readable and unchanged, its output must be
-    /// the engine's alone, and its helper must stay good.
+    /// The input must be readable and unchanged, the output must be the engine's alone, and the helper
+    /// must stay valid. This holds until the call comes out of [`next_finished`](Self::next_finished),
+    /// or until the engine is dropped with every link fenced.
     #[inline]
     pub unsafe fn submit(&mut self, request: &Request<'_>, ticket: T) -> Result<u32> {
         if let Err(error) = self.check_open() {
@@ -49,15 +49,15 @@ impl<T> Engine<T> {
             return self.submit_message(request, message, ticket);
         }
         if let Err(error) = self.groups.admit(request.group, &self.names) {
-            // A peer may have left because this very call was refused, and that is the better cause.
+            // A peer may have left because this same call cannot be planned. That is the better error.
             let group = &self.groups[request.group];
             let in_place = request.memory.input.is_none();
             self.planner.plan(group, &request.call, request.details, in_place)?;
             return Err(error);
         }
-        let id = self.call_for(request, Some(ticket))?;
+        let id = self.allocate_call(request, Some(ticket))?;
         if self.rules.strict || matches!(request.details, Details::Tensor(_)) {
-            self.call_vote(id, request.details);
+            self.begin_vote(id, request.details);
         }
         let group = &mut self.groups[request.group];
         self.calls[id as usize].sequence = group.submitted;
@@ -69,15 +69,20 @@ impl<T> Engine<T> {
         Ok(id)
     }
 
-    /// Reuses the entry of a call that has finished lately. Programs repeat themselves, so its plan often fits.
+    /// Finds an entry in `calls` for a new call. Programs repeat themselves, so a recently finished
+    /// call's entry often has the right plan already.
     #[inline]
-    pub(crate) fn call_for(&mut self, request: &Request<'_>, ticket: Option<T>) -> Result<CallId> {
+    pub(crate) fn allocate_call(
+        &mut self,
+        request: &Request<'_>,
+        ticket: Option<T>,
+    ) -> Result<CallId> {
         let group = &self.groups[request.group];
         let in_place = request.memory.input.is_none();
-        let plain = matches!(request.details, Details::None | Details::Message(_));
+        let reusable = matches!(request.details, Details::None | Details::Message(_));
         let fits = |call: &RunningCall<T>| {
-            call.plan_is_plain
-                && plain
+            call.plan_is_reusable
+                && reusable
                 && (call.group, call.epoch) == (group.id, group.epoch)
                 && call.description == request.call
                 && call.executor.memory.input.is_none() == in_place
@@ -93,7 +98,7 @@ impl<T> Engine<T> {
         call.executor.memory = request.memory;
         call.timeout = request.timeout;
         call.ticket = ticket;
-        call.plan_is_plain = plain;
+        call.plan_is_reusable = reusable;
         call.timing.reset();
         Ok(id)
     }
@@ -126,11 +131,11 @@ impl<T> Engine<T> {
             epoch: group.epoch,
             sequence: 0,
             rank,
-            plan_is_plain: false,
+            plan_is_reusable: false,
             stage: Stage::Main,
             vote: None,
-            transit: None,
-            loans: 0,
+            message: None,
+            buffer_refs: 0,
             error: None,
             age: None,
             timing: Default::default(),
@@ -138,7 +143,7 @@ impl<T> Engine<T> {
         Ok(self.calls.len() as CallId - 1)
     }
 
-    /// Fails unless it could take a batch of this many calls.
+    /// Fails unless the engine could take a batch of this many calls.
     pub fn check_room(&self, calls: usize) -> Result<()> {
         if !self.keeps_arrived_data() {
             self.check_open()?;
@@ -173,47 +178,49 @@ impl<T> Engine<T> {
         call.timing.begin(self.now);
         let lanes = call.lanes_at(self.distance, &self.rules);
         call.executor.start(lanes, self.channels.pool());
-        if !self.stash.is_empty() && call.transit.is_none() && !self.early_frames_fit(id) {
+        if !self.early_frames.is_empty() && call.message.is_none() && !self.early_frames_fit(id) {
             return;
         }
         for lane in 0..lanes as u32 {
             if !self.calls[id as usize].executor.next_segment(id, lane, &mut self.ready) {
-                self.settle(id);
+                self.finish_if_done(id);
             }
         }
     }
 
-    /// Compares the frames that came before a call with its description.
+    /// Checks the frames that came before a call against its description. Reports any mismatch.
     fn early_frames_fit(&mut self, id: CallId) -> bool {
         let call = &self.calls[id as usize];
         let group = &self.groups[call.index];
         let sequence = call.sequence as u32;
-        let odd = self.stash.range(PieceId::of_calls(call.group.0, sequence..=sequence)).find(
-            |(piece, early)| {
+        let odd = self
+            .early_frames
+            .range(PieceId::of_calls(call.group.0, sequence..=sequence))
+            .find(|(piece, early)| {
                 let fits = |rank| early.header.digest == call.digest(Space::Output, rank);
                 if Stage::of(&early.header) == call.stage {
                     !group.rank_of(piece.peer).is_some_and(fits)
                 } else {
                     call.stage == Stage::Main
                 }
-            },
-        );
+            });
         let Some((&PieceId { peer, .. }, early)) = odd else { return true };
-        self.misfit(id, peer, early.header.digest);
+        self.report_mismatch(id, peer, early.header.digest);
         false
     }
 
-    /// Moves a call on if it has nothing left to wait for.
+    /// If a call has nothing left to wait for, finishes it, or starts what follows this stage of its
+    /// vote.
     #[inline]
-    pub(crate) fn settle(&mut self, id: CallId) {
+    pub(crate) fn finish_if_done(&mut self, id: CallId) {
         let call = &mut self.calls[id as usize];
         let waits = call.executor.is_running()
-            || call.transit.as_ref().is_some_and(|transit| transit.awaits_receipt);
-        if call.loans > 0 || (waits && call.error.is_none()) {
+            || call.message.as_ref().is_some_and(|state| state.awaits_receipt);
+        if call.buffer_refs > 0 || (waits && call.error.is_none()) {
             return;
         }
         call.executor.stop(self.channels.pool());
-        if call.vote.is_some() && !self.count_vote(id) {
+        if call.vote.is_some() && !self.end_vote_stage(id) {
             return self.start(id);
         }
         self.finish(id);
@@ -229,10 +236,10 @@ impl<T> Engine<T> {
         } else {
             self.free.push(id)
         }
-        if call.transit.is_some() {
+        if call.message.is_some() {
             return self.finish_message(id);
         }
-        // One that was withdrawn has left the queue already.
+        // A withdrawn call has left the queue already.
         let group = &mut self.groups[index];
         if group.queue.pop_front_if(|&mut front| front == id).is_some() {
             group.completed += 1;

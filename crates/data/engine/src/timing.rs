@@ -4,8 +4,8 @@ use allrail_types::{Member, Rank};
 use allrail_wire::Header;
 use smallvec::SmallVec;
 
-/// A call that gets nothing for less than this is taken to be working, and not waiting.
-const LEAST_WAIT_NS: u64 = 200_000;
+/// A shorter gap between a call's frames counts as work, and not as a wait.
+const MIN_WAIT_NS: u64 = 200_000;
 
 /// One call's use of one rail.
 #[derive(Clone, Copy, Debug, Default)]
@@ -14,27 +14,27 @@ pub struct Traffic {
     pub rail: usize,
     /// The payload bytes that were sent and received.
     pub bytes: [u64; 2],
-    /// When its first piece went or came.
+    /// When the first piece was sent or received.
     pub first: u64,
-    /// When its last did.
+    /// When the last piece was sent or received.
     pub last: u64,
 }
 
-/// Times are those of [`Engine::now`](crate::Engine::now).
+/// Where one call's time went. All times are in the nanoseconds of [`Engine::now`](crate::Engine::now).
 #[derive(Debug, Default)]
 pub struct Timing {
-    /// When the calls before it had ended. Zero until then.
+    /// When the call started to run, after those queued before it. Zero until then.
     pub began: u64,
-    /// When it last got a frame that it was waiting for.
-    pub heard: u64,
-    /// The sum of its waits.
+    /// When the call last got a frame that it was waiting for.
+    pub last_arrival: u64,
+    /// The total time that the call has waited for frames.
     pub waited: u64,
-    /// When the longest of them began, and how long it was.
+    /// When the longest wait began, and how long it was.
     pub longest: (u64, u64),
-    /// Who caused that one.
+    /// The member that caused the longest wait.
     pub late: Option<Member>,
     late_rank: Rank,
-    /// In the order of first use.
+    /// The call's traffic on each rail, in the order of first use.
     pub traffic: SmallVec<[Traffic; 2]>,
 }
 
@@ -48,18 +48,18 @@ impl Timing {
         self.traffic.clear();
     }
 
-    /// A vote and the call after it begin together.
+    /// Notes the start. Only the first counts, so a call's time includes its vote.
     #[inline]
     pub(crate) fn begin(&mut self, now: u64) {
         if self.began == 0 {
             self.began = now;
-            self.heard = now;
+            self.last_arrival = now;
         }
     }
 
-    /// `direction` is 0 for a piece that is sent, and 1 for one that has come.
+    /// Counts a piece on `rail`. `direction` is 0 if the piece was sent, and 1 if it was received.
     #[inline]
-    pub(crate) fn carry(&mut self, rail: usize, direction: usize, bytes: u32, now: u64) {
+    pub(crate) fn count_traffic(&mut self, rail: usize, direction: usize, bytes: u32, now: u64) {
         let known = self.traffic.iter().position(|traffic| traffic.rail == rail);
         let index = known.unwrap_or_else(|| {
             self.traffic.push(Traffic { rail, first: now, ..Traffic::default() });
@@ -70,12 +70,12 @@ impl Timing {
         traffic.last = now;
     }
 
-    /// A frame that the call waited for has come. Returns whether it ends the longest wait so far.
+    /// Notes that an awaited frame has arrived. Returns whether it ends the longest wait so far.
     #[inline]
-    pub(crate) fn hear(&mut self, now: u64) -> bool {
-        let since = std::mem::replace(&mut self.heard, now);
+    pub(crate) fn end_wait(&mut self, now: u64) -> bool {
+        let since = std::mem::replace(&mut self.last_arrival, now);
         let wait = now.saturating_sub(since);
-        if wait < LEAST_WAIT_NS {
+        if wait < MIN_WAIT_NS {
             return false;
         }
         self.waited += wait;
@@ -86,7 +86,8 @@ impl Timing {
         longest
     }
 
-    /// Puts the longest wait down to the frame's sender, or to whoever held that one up about as long.
+    /// Blames the longest wait on the frame's sender. If the sender itself waited about as long for a
+    /// third rank, blames that rank instead.
     #[cold]
     pub(crate) fn blame(&mut self, header: &Header, [own, sender]: [Rank; 2], members: &[Member]) {
         let theirs = header.flags >> Header::WAIT_SHIFT;
@@ -97,9 +98,9 @@ impl Timing {
         self.late = members.get(self.late_rank as usize).copied();
     }
 
-    /// What a frame's flags and blame are to say of this.
+    /// The longest wait and the rank that caused it, as a header's `flags` and `blame` fields.
     #[inline]
-    pub(crate) fn excuse(&self) -> (u8, u16) {
+    pub(crate) fn wait_report(&self) -> (u8, u16) {
         self.late.map_or((0, 0), |_| {
             (bit_length(self.longest.1) << Header::WAIT_SHIFT, self.late_rank as u16)
         })
@@ -117,7 +118,7 @@ mod tests {
     fn waited(milliseconds: u64, sender: Rank, (flags, blame): (u8, u16)) -> Timing {
         let mut timing = Timing::default();
         timing.begin(1);
-        assert!(!timing.hear(1000) && timing.hear(1000 + milliseconds * 1_000_000));
+        assert!(!timing.end_wait(1000) && timing.end_wait(1000 + milliseconds * 1_000_000));
         timing.blame(&Header { flags, blame, ..Header::default() }, [0, sender], &[10, 11, 12, 13]);
         timing
     }
@@ -126,10 +127,10 @@ mod tests {
     fn blame_passes_through_a_rank_that_waited_as_long_and_stops_at_one_that_was_late_itself() {
         let second = waited(500, 3, (0, 0));
         assert_eq!((second.late, second.waited), (Some(13), 500_000_000));
-        assert_eq!(waited(510, 2, second.excuse()).late, Some(13));
-        assert_eq!(waited(5000, 2, second.excuse()).late, Some(12));
+        assert_eq!(waited(510, 2, second.wait_report()).late, Some(13));
+        assert_eq!(waited(5000, 2, second.wait_report()).late, Some(12));
         assert_eq!(
-            waited(5, 2, waited(500, 0, (0, 0)).excuse()).late,
+            waited(5, 2, waited(500, 0, (0, 0)).wait_report()).late,
             Some(12),
             "it blames itself"
         );

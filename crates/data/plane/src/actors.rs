@@ -1,4 +1,4 @@
-//! The driver that the scheduler and the rail actors make up between them.
+//! How the scheduler and the rail actors drive the engine.
 
 use crate::borrow::Borrow;
 use crate::ticket::Wakeups;
@@ -12,8 +12,8 @@ use std::io;
 use std::sync::atomic::Ordering::Relaxed;
 
 impl DataPlane {
-    /// Advances the engine, and puts its transfers into the rails' outboxes. `wake` is given each
-    /// rail whose outbox was empty. Returns whether the engine has more work.
+    /// Advances the engine, and puts its transfers into the rails' outboxes. Calls `wake` for each rail
+    /// whose outbox was empty. Returns whether the engine has more work.
     pub fn dispatch(&self, wake: impl FnMut(usize)) -> bool {
         let mut wakeups = Wakeups::default();
         let mut engine = self.engine.lock();
@@ -25,7 +25,7 @@ impl DataPlane {
             rails.extend(self.outboxes[rail].push(transfer).then_some(rail));
         }
         rails.into_iter().for_each(wake);
-        self.settle(&mut engine, &mut wakeups);
+        self.collect_finished(&mut engine, &mut wakeups);
         engine.has_work()
     }
 
@@ -36,9 +36,9 @@ impl DataPlane {
         work: impl FnOnce(&mut dyn Rail, &mut dyn Sink) -> T,
     ) -> T {
         let mut rail = self.rails.one(rail).lock();
-        let mut sink = SharedEngine { engine: &self.engine, heard: false };
+        let mut sink = SharedEngine { engine: &self.engine, reported: false };
         let outcome = work(&mut **rail, &mut sink);
-        if sink.heard {
+        if sink.reported {
             self.tell(PlaneEvent::Progressed);
         }
         outcome
@@ -52,46 +52,46 @@ impl DataPlane {
         });
     }
 
-    /// Tells the engine how its doubtful links are doing, and then runs `watch` on it.
+    /// Updates the health of the links that may be silent, and then runs `watch` on the engine.
     pub fn watch<T>(&self, watch: impl FnOnce(&mut Engine<Ticket>) -> T) -> T {
         self.check_links();
         let mut wakeups = Wakeups::default();
         let mut engine = self.engine.lock();
         let outcome = watch(&mut engine);
-        self.settle(&mut engine, &mut wakeups);
+        self.collect_finished(&mut engine, &mut wakeups);
         outcome
     }
 
-    /// Whether a caller has driven since this was last asked.
+    /// Whether a caller has driven the engine since the last call of this method.
     pub fn was_borrowed(&self) -> bool {
         self.borrowed.swap(false, Relaxed)
     }
 
-    /// Takes one turn in place of callers that have stopped driving. The actors then take over, if
+    /// Polls once on behalf of callers that have stopped driving. The actors then take over, if
     /// anything moved or if `take_over` is set. Returns false if a caller holds the locks.
-    pub fn stand_in(&self, take_over: bool) -> bool {
-        let Some(mut borrow) = Borrow::if_free(self) else { return false };
-        if borrow.turn() || take_over {
-            self.hand_to(false, &mut borrow.engine);
+    pub fn poll_for_callers(&self, take_over: bool) -> bool {
+        let Some(mut borrow) = Borrow::try_new(self) else { return false };
+        if borrow.poll() || take_over {
+            self.set_callers_drive(false, &mut borrow.engine);
         }
         true
     }
 
-    /// Has the actors drive from now on.
+    /// Makes the actors the drivers.
     pub fn hand_to_actors(&self) {
-        self.hand_to(false, &mut self.engine.lock());
+        self.set_callers_drive(false, &mut self.engine.lock());
     }
 }
 
-/// The engine, locked only for each report, so that rails make their system calls side by side.
+/// A sink that locks the engine only for each report, so that rails can make system calls in parallel.
 struct SharedEngine<'a> {
     engine: &'a Mutex<Engine<Ticket>>,
-    heard: bool,
+    reported: bool,
 }
 
 impl SharedEngine<'_> {
     fn lock(&mut self) -> MutexGuard<'_, Engine<Ticket>> {
-        self.heard = true;
+        self.reported = true;
         let mut engine = self.engine.lock();
         engine.now = nanoseconds();
         engine

@@ -8,31 +8,32 @@ use allrail_telemetry::{Part, Record, Recorder, nanoseconds};
 use parking_lot::MutexGuard;
 use std::time::Duration;
 
-/// A call is shown as stuck after this long, and again whenever its age has doubled.
+/// A call is recorded as stuck after this long, and again whenever its age has doubled.
 const STUCK_NS: u64 = 1_000_000_000;
-/// The most unfinished calls in a report, or shown as stuck at once. Collectives come first.
+/// The most unfinished calls in a report, or recorded as stuck at once. Collectives come first.
 const MAX_PENDING: usize = 64;
 const MAX_GROUPS: usize = 4096;
-/// A driver lets go of the engine every 100 µs, unless a reduction of the user's holds it up.
+/// How long to wait for the engine. A driver unlocks it every 100 µs, unless a custom reduction is
+/// slow.
 const LOCK_LIMIT: Duration = Duration::from_millis(5);
 
 impl DataPlane {
-    /// Its flight recorder.
+    /// This member's flight recorder.
     pub fn recorder(&self) -> &Recorder {
         &self.recorder
     }
 
-    fn peek(&self) -> Option<MutexGuard<'_, Engine<Ticket>>> {
+    fn try_lock_engine(&self) -> Option<MutexGuard<'_, Engine<Ticket>>> {
         self.engine.try_lock_for(LOCK_LIMIT)
     }
 
-    /// Records the calls that are stuck. Returns how long the oldest has waited whose stall has not
-    /// been logged.
+    /// Records the calls that are stuck. Returns the age of the oldest call whose stall has not been
+    /// logged.
     pub fn mark_stuck(&self) -> Duration {
         let now = nanoseconds();
         let mut oldest = 0;
-        let mut shown = 0;
-        let look = |Unfinished { call, peers, tag, .. }: Unfinished<'_, Ticket>| {
+        let mut recorded = 0;
+        let visit = |Unfinished { call, peers, tag, .. }: Unfinished<'_, Ticket>| {
             let mut record = record(&call, now);
             let ticket = call.ticket;
             let age = now.saturating_sub(record.began);
@@ -41,12 +42,12 @@ impl DataPlane {
             }
             oldest = oldest.max(if ticket.logged { 0 } else { age });
             if age >= ticket.stuck_after.max(STUCK_NS)
-                && shown < MAX_PENDING
+                && recorded < MAX_PENDING
                 && self.recorder.is_exported()
             {
                 ticket.stuck_after = 2 * age;
-                shown += 1;
-                let since = call.timing.heard.clamp(record.began, now);
+                recorded += 1;
+                let since = call.timing.last_arrival.clamp(record.began, now);
                 record.late = peers.first().copied();
                 record.longest = (since, now - since);
                 self.recorder.push(Record {
@@ -56,16 +57,16 @@ impl DataPlane {
                 });
             }
         };
-        if let Some(mut engine) = self.peek().filter(|engine| engine.is_busy()) {
-            engine.unfinished(look);
+        if let Some(mut engine) = self.try_lock_engine().filter(|engine| engine.is_busy()) {
+            engine.unfinished(visit);
         }
         Duration::from_nanos(oldest)
     }
 
-    /// Adds its groups, calls and rails to `report`, unless the engine is too busy to tell. With
-    /// `logging`, those calls' stalls count as logged from now on.
+    /// Adds this member's groups, calls and rails to `report`. Returns false if the engine stays
+    /// locked. With `logging`, the stalled calls count as logged from then on.
     pub fn fill(&self, report: &mut RankReport, logging: bool) -> bool {
-        let Some(mut engine) = self.peek() else { return false };
+        let Some(mut engine) = self.try_lock_engine() else { return false };
         let now = nanoseconds();
         engine.unfinished(|Unfinished { call, members, peers, tag }| {
             let age = now.saturating_sub(call.timing.began.max(call.ticket.started));
@@ -107,7 +108,7 @@ impl DataPlane {
             });
         }
         report.sending_to = engine.sending_to().collect();
-        report.crowded_out.extend(engine.crowded_out().take(MAX_PENDING).map(|message| {
+        report.crowded_out.extend(engine.blocked_messages().take(MAX_PENDING).map(|message| {
             BlockedMessage {
                 sender: message.sender,
                 group: message.group.to_string(),

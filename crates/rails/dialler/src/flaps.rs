@@ -4,15 +4,15 @@ use std::collections::HashMap;
 use std::time::Duration;
 use tokio::time::Instant;
 
-/// A link that lasts this long clears its path's record.
+/// A link that lasts this long resets its path's count of flaps.
 pub const PROBATION: Duration = Duration::from_secs(5);
-/// This many short-lived links in a row are taken for chance.
-const CHANCES: u32 = 3;
+/// This many flaps in a row may be chance, and cause no pause.
+const TOLERATED_FLAPS: u32 = 3;
 const FIRST_PAUSE: Duration = Duration::from_millis(5);
 /// A path that has carried data does no harm, so its pause stops growing at 1.28 s.
-const MOST_IF_USEFUL: u32 = CHANCES + 9;
+const MAX_FLAPS_WITH_DATA: u32 = TOLERATED_FLAPS + 9;
 
-/// For each of a channel's paths: its short-lived links in a row, and when it last got or lost one.
+/// By path: its flaps (short-lived links) in a row, and when it last got or lost a link.
 #[derive(Default)]
 pub struct Flaps(HashMap<u16, (u32, Instant)>);
 
@@ -21,22 +21,23 @@ impl Flaps {
     pub fn up(&mut self, path: u16, now: Instant) -> bool {
         let (count, changed) = self.0.entry(path).or_insert((0, now));
         *changed = now;
-        *count <= CHANCES
+        *count <= TOLERATED_FLAPS
     }
 
     /// Notes that the path has lost its link.
     pub fn down(&mut self, path: u16, has_carried_data: bool, now: Instant) {
         if let Some((count, changed)) = self.0.get_mut(&path) {
             *count = if now - *changed < PROBATION { count.saturating_add(1) } else { 0 };
-            *count = if has_carried_data { MOST_IF_USEFUL.min(*count) } else { *count };
+            *count = if has_carried_data { MAX_FLAPS_WITH_DATA.min(*count) } else { *count };
             *changed = now;
         }
     }
 
-    /// When a path that has no link may be dialled, if it is to wait at all and at most `longest`.
+    /// When a path with no link may next be dialled, or `None` for no pause. The pause is at most
+    /// `longest`.
     pub fn due(&self, path: u16, longest: Duration) -> Option<Instant> {
         let &(count, changed) = self.0.get(&path)?;
-        let pause = FIRST_PAUSE * (1 << count.checked_sub(CHANCES + 1)?.min(16));
+        let pause = FIRST_PAUSE * (1 << count.checked_sub(TOLERATED_FLAPS + 1)?.min(16));
         Some(changed + pause.min(longest))
     }
 }
