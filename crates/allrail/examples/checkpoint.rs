@@ -28,7 +28,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         world.all_reduce(&mut mean, Op::Mean)?;
         weights.iter_mut().for_each(|weight| *weight += 0.01 * (1.0 + mean[0] - *weight));
         if step % 10 == 0 {
-            // The checkpoint before stays until this one is whole on every rank.
+            // The previous checkpoint stays until this one is complete on every rank.
             store.put_with("latest", 8 + size_of_val(&weights[..]) as u64, |out| {
                 out.write_all(&step.to_le_bytes())?;
                 out.write_all(bytemuck::cast_slice(&weights))

@@ -22,7 +22,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         state.share("weights", &mut weights)?;
         state.share("applied", &mut applied)
     })? {
-        // A step has the same batch however many take it, and each takes its part of that.
+        // A step's batch does not depend on the number of members. Each takes a share of it.
         let first = step.number() as usize * BATCH;
         // One more element counts the samples.
         let mut gradient = vec![0f32; FEATURES + 1];

@@ -9,12 +9,14 @@ use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
 use std::sync::Arc;
 
-/// A slice that is registered with the communicator's RDMA rails, for as long as this lives.
+/// A slice that large calls can send from without a copy. It comes from [`Group::allocate`] or
+/// [`Group::register`].
 ///
-/// Large calls on it, or on a part of it, send from it with no copy into the rails' own memory. It
-/// owns the memory, so no registration can outlast that.
+/// The memory is registered with the communicator's RDMA rails until the buffer is dropped. A call
+/// on a part of the buffer gains in the same way. The buffer owns the memory, so the memory cannot
+/// be freed while it is registered.
 pub struct Buffer<T, B = ()> {
-    // Dropped in this order.
+    // Fields are dropped in order, so the registration ends before the memory is freed.
     registration: Registration,
     owner: Owner<B>,
     _pages: Option<Pages>,
@@ -38,29 +40,32 @@ impl<B> Owner<B> {
     }
 
     fn take(self) -> B {
-        // SAFETY: it was a box, and is not freed a second time.
+        // SAFETY: the pointer came from a box, and `ManuallyDrop` prevents a second free.
         *unsafe { Box::from_raw(std::mem::ManuallyDrop::new(self).0.as_ptr()) }
     }
 }
 
 impl<B> Drop for Owner<B> {
     fn drop(&mut self) {
-        // SAFETY: it was a box.
+        // SAFETY: the pointer came from a box.
         drop(unsafe { Box::from_raw(self.0.as_ptr()) });
     }
 }
 
-// SAFETY: it is a box.
+// SAFETY: an `Owner` owns its value as a box does.
 unsafe impl<B: Send> Send for Owner<B> {}
 // SAFETY: a shared reference gives no way to its contents.
 unsafe impl<B> Sync for Owner<B> {}
-// SAFETY: the span is only an address, and the plane is `Sync`.
+// SAFETY: the span is only an address, and `DataPlane` is `Sync`.
 unsafe impl Sync for Registration {}
 
 impl Group {
-    /// A [`Buffer`] of `count` zeros, which the ranks on this host can also read where it lies. They
-    /// do in large calls that are not striped, if it has over 32 MiB, below which a copy is faster.
-    /// A forked child shares it too, and gets no copy.
+    /// Allocates a [`Buffer`] of `count` zeros, which the other ranks on this host can read
+    /// directly.
+    ///
+    /// They do so in large calls that are not striped, if the buffer has over 32 MiB. For a smaller
+    /// buffer a copy is faster. A forked child shares the buffer with its parent, instead of
+    /// getting a copy.
     pub fn allocate<T: Element>(&self, count: usize) -> Result<Buffer<T>> {
         let bytes = count.saturating_mul(size_of::<T>());
         let pages = self
@@ -78,8 +83,10 @@ impl Group {
         })
     }
 
-    /// Makes a [`Buffer`] of `values`, such as a `Vec`, where they lie. This locks their pages,
-    /// which takes far longer than a copy, so it pays for buffers that are used many times.
+    /// Turns `values`, such as a `Vec`, into a [`Buffer`] without moving them.
+    ///
+    /// Registering locks the pages in memory, which takes far longer than a copy. So it pays only
+    /// for a buffer that is used many times. If it fails, the error gives `values` back.
     pub fn register<T: Element, B: AsMut<[T]> + 'static>(
         &self,
         values: B,
@@ -98,7 +105,7 @@ impl Group {
     /// `memory` must stay mapped and writable until the registration is dropped.
     unsafe fn registration(&self, memory: Span) -> Result<Registration> {
         let plane = self.0.plane();
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller keeps the memory mapped and writable.
         unsafe { plane.register(memory) }.map_err(|cause| {
             let cause =
                 allrail_startup::explain_registration(cause, memory.len(), &plane.rail_names);
@@ -125,14 +132,14 @@ impl<T, B> Deref for Buffer<T, B> {
     type Target = [T];
 
     fn deref(&self) -> &[T] {
-        // SAFETY: the span is the owner's slice, or whole pages of zeros, which any element may be.
+        // SAFETY: the span is the owner's slice, or zeroed pages. Zeros are valid for any element.
         unsafe { &*self.values() }
     }
 }
 
 impl<T, B> DerefMut for Buffer<T, B> {
     fn deref_mut(&mut self) -> &mut [T] {
-        // SAFETY: as above, and only this leads to it.
+        // SAFETY: as in `deref`, and `&mut self` is the only way to the memory.
         unsafe { &mut *self.values() }
     }
 }

@@ -11,13 +11,14 @@ use std::time::Duration;
 
 /// One rank's membership of a job. It dereferences to the [`Group`] of all ranks.
 ///
-/// Dropping it closes it. Several in one process are independent ranks.
+/// Dropping a communicator [closes](Self::close) it. A process may hold several, each of which is a
+/// rank of its own.
 pub struct Communicator {
     world: Group,
-    /// Every rank's peer id. Empty if those are the ranks.
+    /// The peer id of each rank. Empty if the job was joined by rank.
     ids: Arc<[u64]>,
     transport: Transport,
-    /// `None` only while it is dropped. The host outlasts the node.
+    /// `None` only during `drop`. The coordinator is dropped after the node.
     parts: Option<(Node, Option<Arc<Host>>)>,
 }
 
@@ -32,15 +33,18 @@ impl Communicator {
         Self::admit(settings)?.connect()
     }
 
-    /// The first half of [`connect`](Self::connect): returns once every rank has been admitted.
-    /// A program can then load its model, knowing that the job is whole, and connect afterwards.
+    /// The first half of [`connect`](Self::connect): returns once every rank has been admitted. The
+    /// program then knows that all ranks have started. It can load its model, and call
+    /// [`Admitted::connect`] afterwards.
     pub fn admit(settings: Settings) -> Result<Admitted> {
         Startup::admit(settings, Vec::new()).map(Admitted)
     }
 
-    /// Joins a job of `nodes` processes with one rank for each of this process's peer `ids`, such
-    /// as one for each device, and returns them in that order. The settings need no rank or world
-    /// size: the coordinator orders the processes by their first id, and numbers the ranks.
+    /// Joins a job of `nodes` processes that each hold one or more ranks, such as one for each
+    /// device. Returns a communicator for each of this process's peer `ids`, in that order.
+    ///
+    /// The settings need no rank or world size. The coordinator orders the processes by their first
+    /// id, and numbers the ranks. [`rank_of`](Self::rank_of) gives any peer's rank.
     pub fn connect_node(settings: Settings, nodes: usize, ids: &[u64]) -> Result<Vec<Self>> {
         if nodes == 0 || ids.is_empty() {
             return Err(Error::invalid(
@@ -72,8 +76,8 @@ impl Communicator {
         })
     }
 
-    /// The rank of the peer with this id, to name it as a root or in a message. In a job that was
-    /// joined by rank, each rank's id is that rank.
+    /// The rank of the peer with this `id`, for use as a root or in a message. Ids come from
+    /// [`connect_node`](Self::connect_node). In any other job, each rank's id is its rank.
     pub fn rank_of(&self, id: u64) -> Result<usize> {
         if self.ids.is_empty() && id < self.size() as u64 {
             Ok(id as usize)
@@ -82,11 +86,11 @@ impl Communicator {
         }
     }
 
-    /// Measures the links between all ranks, and returns the text of a
-    /// [profile](Settings::profile) for later jobs. This one stays as it is.
+    /// Measures the links between all ranks, and returns the text of a [profile](Settings::profile)
+    /// for later jobs. The running job is not tuned.
     ///
-    /// Every rank must call it, with the same transport, and all get the same text. Other traffic
-    /// spoils the figures. There may be at most 128 ranks.
+    /// Every rank must call it, and all must have the same transport. All get the same text. Other
+    /// traffic spoils the measurements. The job may have at most 128 ranks.
     pub fn tune(&self) -> Result<String> {
         let (node, _) = self.parts.as_ref().ok_or_else(Error::closed)?;
         let profile =
@@ -94,12 +98,13 @@ impl Communicator {
         Ok(profile.to_string())
     }
 
-    /// The first cause of failure, if there has been one.
+    /// Returns the first cause of the job's failure, or `Ok` if it has not failed.
     pub fn health(&self) -> Result<()> {
         self.world.0.plane().health()
     }
 
-    /// Sets how long a call may wait for live peers, for running calls too. `None` is no limit.
+    /// Sets how long a call may wait for live peers. It also applies to calls that are already
+    /// running. `None` means no limit.
     pub fn set_timeout(&self, timeout: impl Into<Option<Duration>>) -> Result<()> {
         self.world.0.plane().set_timeout(
             timeout.into().map(|timeout| check_timeout("the timeout", timeout)).transpose()?,
@@ -107,8 +112,9 @@ impl Communicator {
         Ok(())
     }
 
-    /// Finishes the queued calls, sees that all it sent has arrived, and leaves. On other ranks
-    /// only the calls that still need this one fail. Returns the job's failure, if it had one.
+    /// Finishes the queued calls, waits until all that this rank sent has arrived, and leaves the
+    /// job. On other ranks, only the calls that still need this rank fail. Returns the job's
+    /// failure, if it had one.
     pub fn close(mut self) -> Result<()> {
         self.parts
             .as_mut()
@@ -125,7 +131,8 @@ fn rank_in(ids: &[u64], id: u64) -> Result<usize> {
 
 impl Drop for Communicator {
     fn drop(&mut self) {
-        // A buffer's destructor or a waker may let go of it on one of the threads that closing waits for.
+        // A buffer's destructor or a waker may drop the communicator on an actor's thread. Closing
+        // waits for those threads, so it must run on another.
         if ActorThread::is_current() {
             let parts = self.parts.take();
             std::thread::spawn(move || drop(parts));
@@ -147,11 +154,12 @@ impl fmt::Debug for Communicator {
     }
 }
 
-/// A rank of a job that is whole but has no links yet. Dropping it fails the others' start-up.
+/// A rank of a job whose ranks have all been admitted, but have no links yet. It comes from
+/// [`Communicator::admit`]. Dropping it makes the other ranks' start-up fail.
 pub struct Admitted(pub(crate) Startup);
 
 impl Admitted {
-    /// This rank.
+    /// This rank's number in the world.
     pub fn rank(&self) -> usize {
         self.0.config().rank
     }
@@ -161,7 +169,8 @@ impl Admitted {
         self.0.config().world_size
     }
 
-    /// [`Group::agree`] for the group of all ranks, which needs no links.
+    /// [`Group::agree`] for the group of all ranks. An agreement needs no links, so it can be made
+    /// before connecting.
     pub fn agree(&self, name: &str) -> Agreement {
         self.0.agreement(name)
     }

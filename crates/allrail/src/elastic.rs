@@ -4,7 +4,7 @@ use crate::{Group, Handover, Result, Settings};
 use allrail_elastic::{ElasticMember, RawStep, Turn};
 use std::sync::Arc;
 
-/// One member of an elastic job, which carries on when others are lost, leave or join.
+/// One member of an elastic job. The job carries on when members are lost, leave or join.
 ///
 /// The job takes one step after another. Each is committed on all of its members or on none:
 ///
@@ -25,11 +25,12 @@ use std::sync::Arc;
 /// # }
 /// ```
 ///
-/// Dropping it closes it.
+/// Dropping the member [closes](Self::close) it.
 pub struct Elastic(pub(crate) ElasticMember);
 
-/// One step of an elastic job. It dereferences to the [`Group`] of the members that take it, whose
-/// calls fail with [`Regrouped`](crate::ErrorKind::Regrouped) once its epoch has ended.
+/// One step of an elastic job. It dereferences to the [`Group`] of the members that take the step.
+/// That group's calls fail with [`Regrouped`](crate::ErrorKind::Regrouped) once the step's epoch
+/// has ended.
 #[derive(Clone, Debug)]
 pub struct Step {
     group: Group,
@@ -39,12 +40,13 @@ pub struct Step {
 }
 
 impl Step {
-    /// How many steps have been committed before it.
+    /// How many steps were committed before this one.
     pub fn number(&self) -> u64 {
         self.number
     }
 
-    /// It grows whenever the members change or a step fails. Sub-groups last for one epoch.
+    /// The step's epoch, which increases whenever the members change or a step fails. A sub-group
+    /// lasts for one epoch.
     pub fn epoch(&self) -> u32 {
         self.epoch
     }
@@ -70,30 +72,32 @@ impl std::ops::Deref for Step {
 }
 
 impl Elastic {
-    /// Takes a seat in the job that the settings describe. It becomes a member in
+    /// Takes a seat in the job that the settings describe. The process becomes a member in
     /// [`next_step`](Self::next_step).
     ///
-    /// From now on the first SIGTERM does not end the process, but has it [`retire`](Self::retire).
+    /// After this call, the first SIGTERM does not end the process. It makes the member
+    /// [`retire`](Self::retire) instead.
     pub fn join(settings: Settings) -> Result<Self> {
         ElasticMember::join(settings).map(Self)
     }
 
-    /// What the job calls this member.
+    /// This member's name, such as `worker-2`.
     pub fn name(&self) -> &str {
         self.0.name()
     }
 
-    /// Has the job finish, for all members, with the commit that brings it to this many steps. If it
-    /// has that many already, that is the next commit.
+    /// Makes the job finish, for all members, once it has committed this many `steps`. If it
+    /// already has, it finishes with the next commit.
     pub fn stop_after(&mut self, steps: u64) {
         self.0.stop_after(steps);
     }
 
-    /// Waits until the job has enough members, this one among them, and returns the step to take.
-    /// `None` means that the job has finished, or that this member is to leave it as planned.
+    /// Waits until the job has enough members, including this one, and returns the step to take.
+    /// `None` means that the job has finished, or that this member is to leave as planned.
     ///
-    /// `share` runs only when this member gets the job's state or gives it, and must name the same
-    /// buffers in the same order on all. At the start all get the state of whichever came first.
+    /// `share` runs only when this member sends or receives the job's state. It must name the same
+    /// buffers in the same order on every member. When the job starts, all members get the state of
+    /// the one that came first.
     pub fn next_step(
         &mut self,
         mut share: impl FnMut(&Handover) -> Result<()>,
@@ -107,28 +111,31 @@ impl Elastic {
         }
     }
 
-    /// Votes on the step, and returns whether it is committed, which all members learn alike. If so,
-    /// apply it before asking for the next. If not, the next step has the same number.
+    /// Votes on the step, and returns whether it is committed. Every member gets the same answer.
+    /// Apply a committed step before asking for the next. A step that is not committed is repeated,
+    /// with the same number.
     ///
-    /// A step is committed if every member has approved it. One that fails here cannot tell.
+    /// A step is committed if every member has approved it. If this call returns an error, the
+    /// member cannot know whether the step was committed.
     pub fn commit(&mut self, approve: bool) -> Result<bool> {
         self.0.commit(approve)
     }
 
-    /// Whether the steps have ended because the job has finished, with this member in its last step.
-    /// Only then is its state the final one: it may also have left early, or never have come in.
+    /// Whether the job has finished, and this member took its last step. Only then does this member
+    /// hold the final state. [`next_step`](Self::next_step) also returns `None` to a member that
+    /// left early, or that never took part.
     pub fn has_finished(&self) -> bool {
         self.0.has_finished()
     }
 
-    /// Asks to leave at the next step boundary, which costs the others no failed step. Go on until
-    /// there is no next step.
+    /// Asks to leave between two steps, so that no step fails on the other members. Keep taking
+    /// steps until [`next_step`](Self::next_step) returns `None`.
     pub fn retire(&self) {
         self.0.retirement()();
     }
 
-    /// Leaves at once. If the job had a next step for this member, that fails on the others. Returns
-    /// the job's failure or this member's, if there was one.
+    /// Leaves the job at once. If this member was to take another step, that step fails on the
+    /// others. Returns the job's failure or this member's, if there was one.
     pub fn close(mut self) -> Result<()> {
         self.0.close()
     }

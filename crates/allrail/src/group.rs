@@ -10,8 +10,8 @@ use std::time::Duration;
 /// Every rank must make a group's collectives in the same order. Any thread may call, and calls
 /// count in the order in which they are made. Different groups progress independently.
 ///
-/// A clone is another handle to the same group. The `with_` methods give handles whose calls have
-/// other options.
+/// A clone is another handle to the same group. Each `with_` method returns a handle whose calls
+/// have other options.
 #[derive(Clone)]
 pub struct Group(pub(crate) RawGroup);
 
@@ -26,24 +26,29 @@ impl Group {
         self.0.size()
     }
 
-    /// Each rank's rank in the world, or its seat in an elastic job. [`Error::ranks`] has the same numbers.
+    /// For each rank of the group, its rank in the world, or its seat in an elastic job.
+    /// [`Error::ranks`] uses the same numbers.
     pub fn world_ranks(&self) -> Vec<usize> {
         self.0.members().iter().map(|&member| member as usize).collect()
     }
 
-    /// The group of these of this group's ranks, in this order. Only they call it, and it waits for
-    /// nobody. Making the same list again gives a new group.
+    /// Makes a group of the listed `ranks` of this group, in that order.
+    ///
+    /// Only the listed ranks call it, and they do not wait for each other. Each call gives a new
+    /// group, even for the same list, so all of them must call it equally often.
     pub fn subgroup(&self, ranks: &[usize]) -> Result<Self> {
         self.0.subgroup(ranks).map(Self)
     }
 
-    /// The next agreement called `name`. Like a named barrier, it takes no place in the order of calls.
+    /// Begins an [`Agreement`] called `name`. Like a named barrier, it is not ordered with the
+    /// group's other calls.
     pub fn agree(&self, name: &str) -> Agreement {
         self.0.agree(name)
     }
 
-    /// A collective that gives each rank the group of those with its `color`, ordered by `key` and
-    /// then by rank. A rank with no colour gets no group.
+    /// Splits the group, like `MPI_Comm_split`. Every rank must call it. Each gets the group of the
+    /// ranks with its `color`, ordered by `key` and then by rank. A rank whose colour is `None`
+    /// gets no group.
     pub fn split(&self, color: impl Into<Option<u64>>, key: i64) -> Result<Option<Self>> {
         let color = color.into();
         let own = [i64::from(color.is_some()), color.unwrap_or(0) as i64, key];
@@ -83,7 +88,8 @@ impl Group {
         })
     }
 
-    /// A handle whose even collectives state their `shape`, so that ranks compare that too.
+    /// A handle whose collectives also check that all ranks give the same `shape`. Uneven
+    /// collectives ignore it.
     #[must_use]
     pub fn with_shape(&self, shape: &[usize]) -> Self {
         self.with(Options { shape: Extents::of(shape), ..self.0.options })
@@ -102,9 +108,11 @@ impl Group {
         self.0.rails()
     }
 
-    /// A handle whose sends and receives are pinned to one of this rank's [`rails`](Self::rails), and
-    /// never move to another. `eth0` will do for `tcp:eth0`, and `tcp` for the first such rail. The
-    /// other end must pin the message to the rail at its end of that cable.
+    /// A handle whose sends and receives are pinned to one of this rank's [`rails`](Self::rails). A
+    /// pinned message never moves to another rail.
+    ///
+    /// `name` may be shortened: `eth0` stands for `tcp:eth0`, and `tcp` for the first TCP rail. The
+    /// peer must pin its side of the message to the rail at the other end of that cable.
     pub fn with_rail(&self, name: &str) -> Result<Self> {
         let rails = self.rails();
         let typed = name.trim();

@@ -27,7 +27,7 @@ impl<B> Slot<B> {
         Arc::new(Self { signal, buffers, group: group.clone(), _helper: helper })
     }
 
-    /// Good until [`take`](Self::take).
+    /// Points to the buffers. It is valid until [`take`](Self::take).
     pub fn buffers(&self) -> *mut B {
         self.buffers.lock().as_mut().expect(GONE)
     }
@@ -43,9 +43,9 @@ impl<B: Send> Waiter for Slot<B> {
     }
 }
 
-/// A queued call. It can be polled, waited for, or awaited in any async runtime.
+/// The handle of a queued call. It can be polled, waited for, or awaited in any async runtime.
 ///
-/// Dropping it does not cancel the call, which frees its buffers when it ends.
+/// Dropping the handle does not cancel the call, which frees its buffers when it ends.
 #[must_use = "the call's buffers and its error come back through this"]
 pub struct Pending<B>(pub(crate) Arc<Slot<B>>);
 
@@ -66,7 +66,8 @@ impl<B> Pending<B> {
         )
     }
 
-    /// Waits at most `timeout`, and returns whether the call has ended. If not, it goes on.
+    /// Waits for at most `timeout`, and returns whether the call has ended. The call is not
+    /// cancelled.
     pub fn wait_timeout(&self, timeout: Duration) -> bool {
         self.0.group.plane().wait(&self.0.signal, Instant::now().checked_add(timeout)).is_some()
     }

@@ -20,15 +20,15 @@ enum Kind {
 impl<T: Element> Reduction<T> {
     /// A reduction that calls `combine(totals, next)` to fold `next` into `totals`, element by element.
     ///
-    /// It must be associative and commutative, unless the job is
-    /// [deterministic](crate::Settings::deterministic), which folds in rank order. It runs on any
-    /// thread, on pieces of any length, and must not call the communicator. If it panics, the job
-    /// is aborted.
+    /// `combine` must be associative and commutative, unless the job is
+    /// [deterministic](crate::Settings::deterministic) and so folds in rank order. It may run on
+    /// any thread, and on pieces of any length. It must not call the communicator. If it panics,
+    /// the job is aborted.
     pub fn custom(combine: impl Fn(&mut [T], &[T]) + Send + Sync + 'static) -> Self {
         Self(Kind::Custom(Arc::new(Custom(combine, PhantomData))), PhantomData)
     }
 
-    /// Gives it to `call`, which must be a reduction of elements of type `T`.
+    /// Sets this as the reduction of `call`, which must reduce elements of type `T`.
     #[inline]
     pub(crate) fn attach<'a>(&'a self, call: RawCall<'a>) -> RawCall<'a> {
         assert!(call.dtype() == T::DTYPE);
@@ -76,7 +76,7 @@ impl<T> std::fmt::Debug for Reduction<T> {
 struct Custom<T, F>(F, PhantomData<fn(T)>);
 
 impl<T: Element, F: Fn(&mut [T], &[T]) + Sync> Reduce for Custom<T, F> {
-    // Sources may be unaligned or be the destination, so the function gets copies.
+    // A source may be unaligned, or be the destination itself. So the function gets copies.
     unsafe fn reduce(&self, into: Span, sources: &[*const u8]) -> bool {
         let count = into.len() / size_of::<T>();
         let load = |values: &mut Vec<T>, source: *const u8| {
@@ -100,7 +100,7 @@ impl<T: Element, F: Fn(&mut [T], &[T]) + Sync> Reduce for Custom<T, F> {
                 return false;
             }
         }
-        // SAFETY: the caller's promise, and `totals` is as long.
+        // SAFETY: the caller promises that `into` is writable, and `totals` has the same length.
         unsafe { into.start().copy_from_nonoverlapping(totals.as_ptr().cast(), into.len()) };
         true
     }

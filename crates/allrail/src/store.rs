@@ -10,14 +10,15 @@ use std::time::Duration;
 impl Group {
     /// Opens the [`Store`] that this group's ranks keep together. Every rank must call it.
     ///
-    /// Unless the offers match each other and what their directories hold, it changes nothing, and
-    /// fails on all with [`Refused`](crate::ErrorKind::Refused), which says who declined and why.
+    /// The ranks' offers must match each other, and what their directories hold. Otherwise nothing
+    /// is changed, and every rank gets a [`Refused`](crate::ErrorKind::Refused) error that says who
+    /// declined and why.
     pub fn open_store(&self, offer: &Offer) -> Result<Store> {
         allrail_store::open(Box::new(GroupOfStore(self.0.clone())), offer)
     }
 
-    /// Opens a store of this rank's own, in which it makes its calls alone. It lies beside any
-    /// shared one in that directory, and has a budget of its own.
+    /// Opens a [`Store`] for this rank alone, whose calls need no other rank. It can use the same
+    /// directory as a shared store, and has a budget of its own.
     pub fn open_local_store(&self, offer: &Offer) -> Result<Store> {
         allrail_store::open_local(Box::new(GroupOfStore(self.0.clone())), offer)
     }

@@ -17,7 +17,8 @@ pub struct Tensor {
 unsafe impl Sync for Tensor {}
 
 impl Tensor {
-    /// Takes `values`, which must be as many as `shape` says. A shape has at most 64 dimensions.
+    /// Makes a tensor of `values`, whose length must be the product of `shape`. A shape has at most
+    /// 64 dimensions.
     pub fn new<T: Element>(mut values: Vec<T>, shape: &[usize]) -> Result<Self> {
         if shape.len() > MAX_DIMENSIONS || elements(shape) != Some(values.len()) {
             return Err(Error::invalid(format!(
@@ -38,12 +39,12 @@ impl Tensor {
         self.dtype
     }
 
-    /// Its shape.
+    /// The size of each dimension.
     pub fn shape(&self) -> &[usize] {
         &self.shape
     }
 
-    /// Its values, if they are of type `T`.
+    /// The values. Fails unless they are of type `T`.
     pub fn values<T: Element>(&self) -> Result<&[T]> {
         let start = self.data.start().cast::<T>();
         if T::DTYPE != self.dtype || !start.is_aligned() {
@@ -57,13 +58,13 @@ impl Tensor {
         Ok(unsafe { std::slice::from_raw_parts(start, self.data.len() / size_of::<T>()) })
     }
 
-    /// Its values as bytes.
+    /// The values as bytes.
     pub fn bytes(&self) -> &[u8] {
-        // SAFETY: the tensor owns them, and elements have no padding.
+        // SAFETY: the tensor owns the bytes, and elements have no padding.
         unsafe { self.data.bytes() }
     }
 
-    /// The call that gives the tensor in `place` to all ranks, or else puts another rank's there.
+    /// The call that broadcasts the tensor in `place`. If `place` is empty, it receives the tensor.
     pub(crate) fn broadcast(place: &mut Option<Self>) -> RawCall<'_> {
         match place {
             // SAFETY: the data fits the shape, and the tensor is borrowed exclusively.
@@ -83,7 +84,7 @@ fn elements(shape: &[usize]) -> Option<usize> {
     shape.iter().try_fold(1usize, |count, &size| count.checked_mul(size))
 }
 
-/// The place where a tensor that is received is put.
+/// Where a received tensor is put.
 #[repr(transparent)]
 struct Room(Option<Tensor>);
 
@@ -91,7 +92,8 @@ struct Room(Option<Tensor>);
 #[repr(C, align(64))]
 struct Line([u8; 64]);
 
-// SAFETY: the room is fresh memory of that size, which it keeps until the call has ended.
+// SAFETY: the span is fresh memory of the right size, which the slot keeps until the call has
+// ended.
 unsafe impl Allocate for Room {
     fn allocate(&mut self, dtype: DType, shape: &[usize]) -> Result<Span> {
         let bytes =

@@ -1,9 +1,9 @@
 //! Rails of your own, and what the command and the Python package need beyond the API.
 //! Anything here may change in any release.
 //!
-//! Implement [`Rail`], prove it with the `allrail-conformance` crate, and give it to [`admit`] on
-//! every rank. Two ranks that offer a rail of one name use it in preference to TCP, and fall back on
-//! TCP if its link breaks.
+//! To add a rail, implement [`Rail`], test it with the `allrail-conformance` crate, and pass it to
+//! [`admit`] on every rank. Two ranks that offer a rail with the same name prefer it to TCP. They
+//! fall back on TCP if its link breaks.
 
 pub use allrail_group::RawCall;
 pub use allrail_rail::{
@@ -17,7 +17,7 @@ pub use allrail_elastic::Turn;
 use crate::{Admitted, Communicator, Elastic, Failed, Group, Handover, Pending, Result, Settings};
 use allrail_startup::Startup;
 
-/// [`Communicator::admit`], with up to 8 further rails.
+/// [`Communicator::admit`], with up to 8 rails of your own.
 pub fn admit(settings: Settings, rails: Vec<Box<dyn Rail>>) -> Result<Admitted> {
     Startup::admit(settings, rails).map(Admitted)
 }
@@ -28,7 +28,7 @@ pub fn call(group: &Group, call: RawCall<'_>) -> Result<()> {
     group.0.call(call)
 }
 
-/// Queues the call that `describe` makes of `buffers`, which it owns until it has ended.
+/// Queues the call that `describe` builds from `buffers`. The call owns them until it has ended.
 pub fn queue<B: Send + 'static>(
     group: &Group,
     buffers: B,
@@ -37,12 +37,12 @@ pub fn queue<B: Send + 'static>(
     group.queue().submit(buffers, None, describe)
 }
 
-/// What this rank's rails have spent so far, together.
+/// The total [`Usage`] of this rank's rails so far.
 pub fn usage(world: &Communicator) -> Usage {
     world.0.plane().usage()
 }
 
-/// Has a queued send or receive time out now, as if it had had this `timeout`.
+/// Makes a queued send or receive time out now, as if it had been given this `timeout`.
 pub fn time_out<B>(message: &Pending<B>, timeout: std::time::Duration) {
     message.time_out(timeout);
 }
@@ -52,22 +52,22 @@ pub fn is_traced(group: &Group) -> bool {
     group.0.plane().recorder().is_exported()
 }
 
-/// Takes this member out of an elastic job for `reason`, and aborts a fixed one.
+/// In an elastic job, takes this member out for `reason`. In a fixed job, aborts the job.
 pub fn interrupt(group: &Group, reason: &str) {
     group.0.interrupt(reason);
 }
 
-/// One turn of the loop in [`Elastic::next_step`].
+/// Runs the loop of [`Elastic::next_step`] once, and leaves any handover to the caller.
 pub fn turn(job: &mut Elastic) -> Result<Turn<crate::Step>> {
     job.0.turn()
 }
 
-/// Must follow a [`Turn::Handover`], with the outcome of sharing the buffers.
+/// Ends a [`Turn::Handover`], and must follow each. `outcome` is the result of sharing the buffers.
 pub fn end_handover(job: &mut Elastic, handover: &Handover, outcome: Result<()>) -> Result<()> {
     job.0.end_handover(handover, outcome)
 }
 
-/// [`Elastic::retire`], for when the job itself is in use.
+/// Returns a function that does [`Elastic::retire`], and can be called while `job` is borrowed.
 pub fn retirement(job: &Elastic) -> Box<dyn Fn() + Send + Sync> {
     Box::new(job.0.retirement())
 }

@@ -8,7 +8,8 @@ use std::time::{Duration, Instant};
 
 /// The most messages in one batch.
 const MAX_MESSAGES: usize = 4096;
-/// How often a waiting batch looks for a mismatch, and how long it then waits for its other messages.
+/// How often a waiting batch checks for a mismatch. After finding one, it gives its other messages
+/// this long again.
 const GRACE: Duration = Duration::from_secs(1);
 
 /// Sends and receives that all run at once, so that their order cannot deadlock.
@@ -25,14 +26,14 @@ const GRACE: Duration = Duration::from_secs(1);
 #[must_use = "nothing is sent before `run`"]
 pub struct Batch<'a> {
     group: &'a Group,
-    /// Their memory is borrowed for `'a`.
+    /// The sends and receives, whose memory is borrowed for `'a`.
     messages: Vec<Request<'a>>,
-    /// What was wrong with the first that could not be added.
+    /// The error of the first message that had a wrong argument.
     refusal: Option<Error>,
 }
 
 impl Group {
-    /// An empty batch of sends and receives.
+    /// Starts an empty [`Batch`] of sends and receives.
     pub fn batch(&self) -> Batch<'_> {
         Batch { group: self, messages: Vec::new(), refusal: None }
     }
@@ -62,10 +63,14 @@ impl<'a> Batch<'a> {
         self.add(RawCall::receive(values, from.into(), tag))
     }
 
-    /// Runs them all to their end. Returns the sender of each receive, or else the first error. If
-    /// an argument of one is wrong, or there is no room for all, none is posted.
+    /// Posts all messages, and waits until all have ended. Returns the sender of each receive, in
+    /// the order in which the receives were added, or else the first error.
     ///
-    /// If a receive differs from its message and the others then stall, that mismatch ends the job.
+    /// No message is posted if one has a wrong argument, or if there is no room for them all. A
+    /// batch has at most 4,096 messages.
+    ///
+    /// If a receive's type or count differs from its message's, and the batch's other messages then
+    /// stall, that mismatch ends the job.
     pub fn run(self) -> Result<Vec<usize>> {
         if self.messages.len() > MAX_MESSAGES {
             return Err(Error::new(
@@ -86,14 +91,15 @@ impl<'a> Batch<'a> {
         let errors = || signals.iter().filter_map(|signal| signal.get()?.err());
         let mismatch = || errors().find(|error| error.kind() == ErrorKind::Mismatch);
         let mut noticed = None;
-        // A wait that leaves a message unfinished wakes the actors, so the likely last comes first.
+        // A wait that returns while other messages are unfinished wakes the actors. So wait first
+        // for the message that is likely to finish last.
         let of = |operation| {
             let all = signals.iter().zip(&messages).rev();
             all.filter(move |(_, message)| message.call.operation == operation)
         };
         for (signal, _) in of(Operation::Receive).chain(of(Operation::Send)) {
             while plane.wait(signal, Some(Instant::now() + GRACE)).is_none() {
-                // The peers' batches may be stuck likewise, and a send cannot be taken back.
+                // The peers' batches may be stuck too, and a send cannot be cancelled.
                 match noticed.take() {
                     Some(error) => plane.abort(error),
                     None => noticed = mismatch(),

@@ -15,7 +15,7 @@ impl Group {
         self.0.call(op.into().attach(RawCall::new(AllReduce, None, values)))
     }
 
-    /// Writes the reduction of every rank's `input` to `output`, which is as long.
+    /// Writes the reduction of every rank's `input` to `output`, which must have the same length.
     pub fn all_reduce_into<T: Element>(
         &self,
         input: &[T],
@@ -25,7 +25,8 @@ impl Group {
         self.0.call(op.into().attach(RawCall::new(AllReduce, Some(input), output)))
     }
 
-    /// Replaces the root's `values` with their reduction over all ranks. The others' stay as they are.
+    /// Replaces the root's `values` with their reduction over all ranks. On other ranks, `values`
+    /// is left unchanged.
     pub fn reduce<T: Element>(
         &self,
         values: &mut [T],
@@ -35,7 +36,8 @@ impl Group {
         self.0.call(op.into().attach(RawCall::new(Reduce, None, values).root(root)))
     }
 
-    /// Writes the reduction of every rank's `input` to the root's `output`. The others' is not used.
+    /// Writes the reduction of every rank's `input` to the root's `output`. Other ranks do not use
+    /// `output`, and may pass an empty one.
     pub fn reduce_into<T: Element>(
         &self,
         input: &[T],
@@ -46,30 +48,33 @@ impl Group {
         self.0.call(op.into().attach(RawCall::new(Reduce, Some(input), output).root(root)))
     }
 
-    /// Replaces `values` with the root's.
+    /// Replaces every rank's `values` with the root's.
     pub fn broadcast<T: Element>(&self, values: &mut [T], root: usize) -> Result<()> {
         self.0.call(RawCall::new(Broadcast, None, values).root(root))
     }
 
-    /// Gives every rank the tensor that exactly one of them passes. The others pass `None`, and need
-    /// not know its type, shape or source. With no source, or two, every rank gets an error and the
-    /// group stays usable.
+    /// Broadcasts a tensor whose type, shape and source the other ranks need not know.
+    ///
+    /// Exactly one rank passes `Some`. The others pass `None`, which the call fills in. If no rank
+    /// or several pass a tensor, every rank gets an error and the group stays usable.
     pub fn broadcast_tensor(&self, tensor: &mut Option<Tensor>) -> Result<()> {
         self.0.call(Tensor::broadcast(tensor))
     }
 
-    /// Writes every rank's `input` to `output`, in rank order.
+    /// Writes every rank's `input` to `output`, in rank order. `output` must be
+    /// [`size`](Self::size) times as long as `input`.
     pub fn all_gather<T: Element>(&self, input: &[T], output: &mut [T]) -> Result<()> {
         self.0.call(RawCall::new(AllGather, Some(input), output))
     }
 
-    /// The same, where each rank's input already lies in its block of `values`.
+    /// [`all_gather`](Self::all_gather) in one buffer, where the input of rank `r` is already in
+    /// block `r` of `values`.
     pub fn all_gather_in_place<T: Element>(&self, values: &mut [T]) -> Result<()> {
         self.0.call(RawCall::new(AllGather, None, values))
     }
 
-    /// [`all_gather`](Self::all_gather), where rank `r` has `counts[r]` elements. As in all uneven
-    /// calls but all-to-all, every rank passes the same counts.
+    /// [`all_gather`](Self::all_gather), where rank `r` has `counts[r]` elements. Every rank passes
+    /// the same `counts`.
     pub fn all_gather_uneven<T: Element>(
         &self,
         input: &[T],
@@ -79,12 +84,14 @@ impl Group {
         self.0.call(RawCall::new(AllGatherUneven, Some(input), output).counts(counts))
     }
 
-    /// Writes every rank's `input` to the root's `output`, in rank order. The others' is not used.
+    /// Writes every rank's `input` to the root's `output`, in rank order. Other ranks do not use
+    /// `output`, and may pass an empty one.
     pub fn gather<T: Element>(&self, input: &[T], output: &mut [T], root: usize) -> Result<()> {
         self.0.call(RawCall::new(Gather, Some(input), output).root(root))
     }
 
-    /// [`gather`](Self::gather), where rank `r` has `counts[r]` elements.
+    /// [`gather`](Self::gather), where rank `r` has `counts[r]` elements. Every rank passes the
+    /// same `counts`.
     pub fn gather_uneven<T: Element>(
         &self,
         input: &[T],
@@ -95,12 +102,14 @@ impl Group {
         self.0.call(RawCall::new(GatherUneven, Some(input), output).counts(counts).root(root))
     }
 
-    /// Writes block `r` of the root's `input` to the `output` of rank `r`. The others' input is not used.
+    /// Cuts the root's `input` into a block for each rank, and writes block `r` to the `output` of
+    /// rank `r`. Other ranks do not use `input`, and may pass an empty one.
     pub fn scatter<T: Element>(&self, input: &[T], output: &mut [T], root: usize) -> Result<()> {
         self.0.call(RawCall::new(Scatter, Some(input), output).root(root))
     }
 
-    /// [`scatter`](Self::scatter), where block `r` has `counts[r]` elements.
+    /// [`scatter`](Self::scatter), where block `r` has `counts[r]` elements. Every rank passes the
+    /// same `counts`.
     pub fn scatter_uneven<T: Element>(
         &self,
         input: &[T],
@@ -111,7 +120,8 @@ impl Group {
         self.0.call(RawCall::new(ScatterUneven, Some(input), output).counts(counts).root(root))
     }
 
-    /// Writes block `r` of the reduction of every rank's `input` to the `output` of rank `r`.
+    /// Reduces every rank's `input`, and writes block `r` of the result to the `output` of rank
+    /// `r`. `input` must be [`size`](Self::size) times as long as `output`.
     pub fn reduce_scatter<T: Element>(
         &self,
         input: &[T],
@@ -121,7 +131,8 @@ impl Group {
         self.0.call(op.into().attach(RawCall::new(ReduceScatter, Some(input), output)))
     }
 
-    /// [`reduce_scatter`](Self::reduce_scatter), where block `r` has `counts[r]` elements.
+    /// [`reduce_scatter`](Self::reduce_scatter), where block `r` has `counts[r]` elements. Every
+    /// rank passes the same `counts`.
     pub fn reduce_scatter_uneven<T: Element>(
         &self,
         input: &[T],
@@ -153,27 +164,30 @@ impl Group {
         )
     }
 
-    /// Returns once every rank has called it, and the calls before it have finished.
+    /// Returns once every rank has called it, and the group's earlier collectives have finished.
     pub fn barrier(&self) -> Result<()> {
         self.0.call(RawCall::barrier())
     }
 
-    /// Returns once every rank has reached the barrier called `name`, which takes no place in the
-    /// order of calls. A timeout names the ranks that are missing, and leaves the group usable.
+    /// Returns once every rank has reached the barrier called `name`.
+    ///
+    /// The barrier is matched by its name, and is not ordered with the group's other calls. If it
+    /// times out, the error names the missing ranks, and the group stays usable.
     pub fn named_barrier(&self, name: &str) -> Result<()> {
         Ok(self.queue().named_barrier(name)?.wait()?)
     }
 
-    /// Sends `values` to rank `to`, which may be this one. It returns when they may be changed,
-    /// which may be before the peer has them, or only once the peer receives them.
+    /// Sends `values` to rank `to`, which may be this rank. Returns when `values` may be changed.
+    /// That may be before the peer has them, or only after the peer has posted its receive.
     ///
-    /// Messages take no place in the order of calls. Those from one rank with one tag keep their order.
+    /// Messages are not ordered with collectives. Messages from one rank with one tag keep their
+    /// order.
     pub fn send<T: Element>(&self, values: &[T], to: usize, tag: u64) -> Result<()> {
         self.0.call(RawCall::send(values, to, tag))
     }
 
-    /// [`send`](Self::send), which returns once the peer holds the whole message. That needs no
-    /// receive while the peer's [inbox](crate::Settings::inbox) has room.
+    /// Like [`send`](Self::send), but returns only once the peer holds the whole message. The peer
+    /// need not have posted a receive, if its [inbox](crate::Settings::inbox) has room.
     pub fn send_acknowledged<T: Element>(&self, values: &[T], to: usize, tag: u64) -> Result<()> {
         self.0.call(RawCall::send(values, to, tag).acknowledged(true))
     }
@@ -181,8 +195,9 @@ impl Group {
     /// Receives the next message with `tag` from rank `from`, or from any rank with `None`, and
     /// returns its sender.
     ///
-    /// If the message's type or count differ, that is an error, and the message stays for another
-    /// receive. So does one that comes after a timeout. Either way the group stays usable.
+    /// If the message's type or count differs from that of `values`, the call fails, and the
+    /// message stays for another receive. A message that begins to arrive after the call has timed
+    /// out also stays. In both cases the group stays usable.
     pub fn receive<T: Element>(
         &self,
         values: &mut [T],

@@ -1,4 +1,5 @@
-//! The calls of a group. Each is a [`RawCall`](allrail_group::RawCall) that is made blocking, queued or in a batch.
+//! A group's calls in their blocking, queued and batched forms. Each builds a
+//! [`RawCall`](allrail_group::RawCall).
 
 mod batch;
 mod blocking;

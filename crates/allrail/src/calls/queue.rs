@@ -7,12 +7,13 @@ use allrail_types::Operation;
 use allrail_types::{Element, Result};
 use std::sync::Arc;
 
-/// Makes a [`Group`](crate::Group)'s calls without waiting for them. They run in the background, in order with
-/// the group's other calls.
+/// Makes a [`Group`](crate::Group)'s calls without waiting for them. Each returns a [`Pending`]
+/// handle, and runs in the background. Queued and blocking collectives run in the order in which
+/// they were made.
 ///
-/// A queued call owns its buffers, such as a `Vec` or a boxed slice, and gives them back when it
-/// ends, whether it worked or not. So no buffer can be freed or reused early, whatever becomes of
-/// the handle. At most 8,192 calls of a communicator can be unfinished at once.
+/// A queued call owns its buffers, such as a `Vec` or a boxed slice. It gives them back when it
+/// ends, whether it succeeded or not. So no buffer can be freed or reused early, even if the handle
+/// is dropped. At most 8,192 calls of a communicator can be unfinished at once.
 #[derive(Clone, Copy, Debug)]
 pub struct Queue<'a>(&'a RawGroup);
 
@@ -156,7 +157,8 @@ impl Queue<'_> {
         })
     }
 
-    /// `helper` keeps alive whatever else the request points to.
+    /// Queues the call that `describe` builds from `buffers`. `keep_alive` owns anything else that
+    /// the call points to.
     pub(crate) fn submit<'a, B: Send + 'static>(
         self,
         buffers: B,
@@ -164,7 +166,7 @@ impl Queue<'_> {
         describe: impl FnOnce(&'a mut B) -> RawCall<'a>,
     ) -> Queued<B> {
         let slot = Slot::new(self.0, buffers, helper);
-        // SAFETY: the buffers stay where they are, inside the slot, which lets nobody else at them
+        // SAFETY: the buffers have a fixed address inside `queued`. Nothing else can reach them
         // until its signal is set or the call has been refused. `describe` keeps no reference.
         let queued = unsafe {
             let request = self.0.prepare(describe(&mut *slot.buffers()));

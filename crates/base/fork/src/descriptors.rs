@@ -8,8 +8,8 @@ use std::sync::Once;
 
 const F_SETSIG: libc::c_int = 10;
 const F_GETSIG: libc::c_int = 11;
-/// The mark is the signal for asynchronous I/O, which these sockets never ask for. glibc keeps
-/// this one to itself, so no other code uses it there.
+/// A descriptor is marked by setting its signal for asynchronous I/O to this number. allrail never
+/// uses asynchronous I/O. glibc reserves this signal, so no other code sets it.
 const MARK: libc::c_int = 33;
 
 /// Makes `socket`, and every duplicate of it, refer to `/dev/null` in a forked child.
@@ -21,6 +21,7 @@ pub fn keep_from_children(socket: &impl AsFd) {
     unsafe { libc::fcntl(socket.as_fd().as_raw_fd(), F_SETSIG, MARK) };
 }
 
+/// Runs in a forked child, and replaces each marked descriptor with `/dev/null`.
 extern "C" fn let_go() {
     let open = |path| rustix::fs::open(path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty());
     let (Ok(null), Ok(all)) = (open(c"/dev/null"), open(c"/proc/self/fd")) else { return };
@@ -31,7 +32,8 @@ extern "C" fn let_go() {
         else {
             continue;
         };
-        // SAFETY: neither takes a pointer. The number stays open, so its owner may still close it.
+        // SAFETY: neither call takes a pointer. The descriptor's number stays in use, so its owner
+        // may still close it.
         unsafe {
             if libc::fcntl(number, F_GETSIG) == MARK {
                 libc::dup3(null.as_raw_fd(), number, libc::O_CLOEXEC);

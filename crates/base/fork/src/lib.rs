@@ -1,8 +1,8 @@
 //! Keeps a forked child from holding its parent's sockets open, which would hide the parent's
 //! death from its peers.
 //!
-//! The sockets carry a mark in the kernel rather than an entry in a table, so no lock is held
-//! across a fork, and nothing has to be told when one closes. The child finds them by reading
+//! The sockets are marked in the kernel, not listed in a table. So no lock is held across a fork,
+//! and closing a socket needs no bookkeeping. The child finds the marked sockets by reading
 //! `/proc/self/fd`. Linux has no close-on-fork flag that would do this instead.
 
 mod descriptors;

@@ -1,4 +1,4 @@
-//! A lock on a file that no child of its holder can prolong.
+//! A file lock that is released with its holder, even if the holder has children.
 
 use std::fs::{File, TryLockError};
 use std::io;
@@ -9,7 +9,8 @@ use std::path::Path;
 pub struct FileLock(File);
 
 impl FileLock {
-    /// Locks the file at `path`, which it creates if need be. If it is locked, the error is `taken`.
+    /// Locks the file at `path`, creating it if need be. If the file is already locked, the error
+    /// has the message `taken`.
     pub fn take(path: &Path, taken: &str) -> io::Result<Self> {
         let file = File::options().append(true).create(true).open(path)?;
         crate::keep_from_children(&file);

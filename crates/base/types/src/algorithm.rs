@@ -15,7 +15,7 @@ pub enum Algorithm {
     Tree(u16),
     /// Data passes from neighbour to neighbour.
     Ring,
-    /// Partners exchange all that they have, which doubles in each round.
+    /// Partners exchange all the data that they have, which doubles in each round.
     RecursiveDoubling,
     /// Partners at halving distances exchange half of what they have.
     RecursiveHalving,
@@ -26,7 +26,7 @@ pub enum Algorithm {
 }
 
 impl Algorithm {
-    /// Every algorithm, with a binary tree.
+    /// Every algorithm. The tree in this list is binary.
     pub const ALL: &[Self] = &[
         Self::Auto,
         Self::Centralized,

@@ -3,10 +3,11 @@
 use crate::{Algorithm, DType, Op, Operation, Rank, mix};
 use std::fmt;
 
-/// A list of sizes in a fixed amount of room: enough of it to show, and a digest of all of it.
+/// A fixed-size summary of a list of sizes: its first entries for messages, and a digest of the
+/// whole list for comparing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Extents {
-    /// One more than its length. Zero for no list.
+    /// The list's length plus one, or zero if there is no list.
     len: u32,
     head: [u32; 5],
     digest: u64,
@@ -46,20 +47,20 @@ pub struct Call {
     pub operation: Operation,
     /// The type of its elements.
     pub dtype: DType,
-    /// How many elements it has: in one block if it has a block for each rank, and in all if those
-    /// are uneven. Zero where ranks may rightly differ in it.
+    /// The number of elements. If the call has a block for each rank, this counts one block, or all
+    /// blocks if they are uneven. It is zero where ranks may have different counts.
     pub count: u64,
-    /// Its reduction, if it has a built-in one.
+    /// The built-in reduction, if the call has one.
     pub op: Option<Op>,
-    /// Whether it has the caller's own reduction.
+    /// Whether the call has a custom reduction.
     pub custom: bool,
-    /// Its root, or the other end of a message.
+    /// The root of a collective, or the peer of a message.
     pub root: Option<Rank>,
     /// The algorithm that the caller asked for.
     pub algorithm: Algorithm,
-    /// For a hierarchical one, the algorithms within and across hosts.
+    /// The algorithms within and across hosts, if `algorithm` is hierarchical.
     pub levels: [Algorithm; 2],
-    /// The counts of an uneven call, or the shape of any other, if it was given.
+    /// The counts of an uneven call. For any other call, the shape, if the caller gave one.
     pub extents: Extents,
 }
 
@@ -67,7 +68,7 @@ impl Call {
     /// How many words [`encode`](Self::encode) gives.
     pub const WORDS: usize = 8;
 
-    /// A call that names nothing but its operation and its elements.
+    /// A call with only an operation, an element type and a count.
     #[inline]
     pub const fn new(operation: Operation, dtype: DType, count: u64) -> Self {
         let algorithm = Algorithm::Auto;
@@ -130,13 +131,14 @@ impl Call {
         self.encode().into_iter().fold(0, mix)
     }
 
-    /// Whether it combines elements.
+    /// Whether the call has a reduction.
     #[inline]
     pub fn reduces(&self) -> bool {
         self.op.is_some() || self.custom
     }
 
-    /// The [`phrases`](Self::phrases) in one line, without those for what the caller left out.
+    /// The [`phrases`](Self::phrases) in one line, leaving out the arguments that the caller did
+    /// not give.
     pub fn summary(&self) -> String {
         let bare = Self::new(self.operation, self.dtype, self.count).phrases();
         let phrases = self.phrases().into_iter().zip(bare).enumerate();
@@ -145,8 +147,8 @@ impl Call {
         given.map(|(_, (own, _))| own).collect::<Vec<_>>().join(", ")
     }
 
-    /// One phrase for each field, to follow "rank 3", in the order in which a difference is
-    /// reported.
+    /// One phrase for each field, such as "passed f32", to follow a rank's name. They are in the
+    /// order in which differences are reported.
     pub fn phrases(&self) -> Vec<String> {
         let [within, across] = self.levels;
         let (counts, shape) = match self.extents {

@@ -8,10 +8,10 @@ mod sealed {
 
 /// A type that collectives can carry. Wrap any other plain type in [`Plain`].
 ///
-/// The trait is sealed: an element has no padding, and only ever receives bytes that another
-/// rank took from the same type.
+/// The trait is sealed, because allrail relies on two things. An element has no padding. It only
+/// ever receives bytes that another rank took from the same type.
 pub trait Element: sealed::Sealed + Copy + Send + Sync + 'static {
-    /// The tag that ranks compare.
+    /// The element type's tag, which must be the same on all ranks of a call.
     const DTYPE: DType;
 }
 

@@ -14,7 +14,7 @@ pub enum ErrorKind {
     Invalid,
     /// The coordinator would not admit this rank.
     Refused,
-    /// A wait ran out, though the ranks it waited for may be alive.
+    /// A wait timed out. The ranks that it waited for may still be alive.
     Timeout,
     /// A rank died, froze or cannot be reached.
     RankLost,
@@ -56,12 +56,13 @@ impl Error {
         self.0.kind
     }
 
-    /// The ranks at fault, as ranks of the world, or as seats in an elastic job. Empty if the cause lies with none.
+    /// The ranks at fault, as ranks of the world, or as seats in an elastic job. Empty if no rank
+    /// is at fault.
     pub fn ranks(&self) -> &[usize] {
         &self.0.ranks
     }
 
-    /// An error of the caller's own, for a callback to return. It blames no rank.
+    /// Makes an error of your own, such as for a callback to return. It blames no rank.
     pub fn new(kind: ErrorKind, message: impl Into<String>) -> Self {
         Self::blaming(kind, &[], message)
     }

@@ -9,8 +9,9 @@ pub const MAX_WORLD_SIZE: u32 = 16_384;
 /// The longest name of a member or a barrier.
 pub const MAX_NAME_BYTES: usize = 256;
 
-/// A participant's stable id. Links and frame numbers belong to members, because every group
-/// numbers its ranks anew. It is the rank in a fixed job, and the seat in an elastic one.
+/// The number that identifies a process in all groups: its world rank in a fixed job, and its seat
+/// in an elastic one. Links and frame numbers are kept by member, because each group numbers its
+/// ranks differently.
 pub type Member = u32;
 
 /// Identifies a group on all of its members.
@@ -26,7 +27,8 @@ impl GroupId {
         Self(epoch.into())
     }
 
-    /// The id of the `uses`-th group that was made from this one with these members.
+    /// The id of a sub-group with these `members`. `uses` counts the earlier sub-groups of this
+    /// group that had the same members.
     pub fn child(self, members: &[Member], uses: u64) -> Self {
         let seed = mix(mix(self.0, uses), members.len() as u64);
         Self(members.iter().fold(seed, |hash, &member| mix(hash, member.into())))
@@ -43,8 +45,8 @@ impl std::fmt::Display for GroupId {
     }
 }
 
-/// Folds `word` into `hash`. The results travel between hosts, so this is part of the protocol,
-/// which rules out a library hasher that may change between versions.
+/// Folds `word` into `hash`. Hosts compare the results, so this function is part of the protocol. A
+/// library's hasher would not do, since it may change between versions.
 #[inline]
 pub const fn mix(hash: u64, word: u64) -> u64 {
     let x = (hash.rotate_left(23) ^ word).wrapping_add(0x9e37_79b9_7f4a_7c15);

@@ -11,8 +11,9 @@ const LISTED: usize = 8;
 
 /// What messages call the processes of a job. Clones share one table.
 ///
-/// A fixed job, which is the default, says `rank 3`. In an elastic job a number would be ambiguous,
-/// since ranks change with every epoch and seats are reused. So it says `worker-2`.
+/// A fixed job, which is the default, uses ranks, as in `rank 3`. An elastic job uses names, as in
+/// `worker-2`. A number would be ambiguous there, since ranks change with every epoch and seats are
+/// reused.
 #[derive(Clone, Debug, Default)]
 pub struct MemberNames(Option<Arc<RwLock<BTreeMap<Member, String>>>>);
 
@@ -32,7 +33,7 @@ impl MemberNames {
         }
     }
 
-    /// Forgets the name on a seat, which a new member has taken.
+    /// Forgets the name on `seat`, because a new member has taken the seat.
     pub fn forget(&self, seat: Member) {
         if let Some(table) = &self.0 {
             table.write().remove(&seat);
@@ -49,13 +50,14 @@ impl MemberNames {
         if table.is_empty() { Self::RANKS } else { Self::elastic(table) }
     }
 
-    /// Such as `rank 3` or `worker-2`.
+    /// Names one member, as in `rank 3` or `worker-2`.
     pub fn one(&self, member: Member) -> String {
         let Some(table) = &self.0 else { return format!("rank {member}") };
         table.read().get(&member).cloned().unwrap_or_else(|| format!("the member on seat {member}"))
     }
 
-    /// Such as `ranks 0 and 2-7` or `worker-1 and worker-2`. The members must be in ascending order.
+    /// Names several members, as in `ranks 0 and 2-7` or `worker-1 and worker-2`. They must be in
+    /// ascending order.
     pub fn many(&self, members: &[Member]) -> String {
         if self.0.is_none() {
             return Ranks(members).to_string();
@@ -80,7 +82,7 @@ impl MemberNames {
         self.blame(ErrorKind::RankLost, member, format_args!("is lost: {how}"))
     }
 
-    /// The same, with the `witness` that has noticed it.
+    /// Like [`lost`](Self::lost), and also names the `witness` that noticed the loss.
     pub fn seen_lost(&self, member: Member, how: impl Display, witness: Member) -> Error {
         self.lost(member, format_args!("{how} (seen by {})", self.one(witness)))
     }
@@ -95,9 +97,11 @@ impl MemberNames {
         self.blame(ErrorKind::Protocol, member, format_args!("broke the protocol: {what}"))
     }
 
-    /// Compares what ranks said, given in ascending order of rank. If they differ, returns the odd
-    /// ranks and a text such as `rank 1 passed f64, ranks 0 and 2-7 passed f32`. With no largest side,
-    /// all are odd.
+    /// Compares one phrase from each member, given in ascending order of member.
+    ///
+    /// If the phrases differ, returns the members to blame and a text such as `rank 1 passed f64,
+    /// ranks 0 and 2-7 passed f32`. All are blamed except those with the most common phrase. If
+    /// there is a tie for that, all are blamed.
     pub fn differences<'a>(
         &self,
         said: impl Iterator<Item = (Member, &'a str)>,

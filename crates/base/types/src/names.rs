@@ -34,15 +34,15 @@ macro_rules! named {
 named! {
     /// How the elements of different ranks are combined.
     Op {
-        /// Integers wrap. For `bool`, or.
+        /// The sum. Integers wrap on overflow. For `bool`, logical or.
         Sum = 1, "sum";
         /// The sum, divided once by the number of ranks. Integers round towards zero.
         Mean = 2, "mean";
-        /// Integers wrap. For `bool`, and.
+        /// The product. Integers wrap on overflow. For `bool`, logical and.
         Product = 3, "product";
-        /// NaN wins. For `bool`, and.
+        /// The minimum, which is NaN if any input is. For `bool`, logical and.
         Min = 4, "min";
-        /// NaN wins. For `bool`, or.
+        /// The maximum, which is NaN if any input is. For `bool`, logical or.
         Max = 5, "max";
         /// Bitwise and.
         And = 6, "and";
@@ -68,23 +68,23 @@ named! {
         BroadcastTensor = 5, "broadcast-tensor";
         /// Every rank gets all inputs, in rank order.
         AllGather = 6, "all-gather";
-        /// The same, with a count for each rank.
+        /// An all-gather with a count for each rank.
         AllGatherUneven = 7, "all-gather-uneven";
         /// The root gets all inputs, in rank order.
         Gather = 8, "gather";
-        /// The same, with a count for each rank.
+        /// A gather with a count for each rank.
         GatherUneven = 9, "gather-uneven";
         /// Each rank gets its block of the root's input.
         Scatter = 10, "scatter";
-        /// The same, with a count for each rank.
+        /// A scatter with a count for each rank.
         ScatterUneven = 11, "scatter-uneven";
         /// Each rank gets its block of the reduction of all inputs.
         ReduceScatter = 12, "reduce-scatter";
-        /// The same, with a count for each rank.
+        /// A reduce-scatter with a count for each rank.
         ReduceScatterUneven = 13, "reduce-scatter-uneven";
         /// Each rank gets its block of every input.
         AllToAll = 14, "all-to-all";
-        /// The same, with a count for each pair of ranks.
+        /// An all-to-all with a count for each pair of ranks.
         AllToAllUneven = 15, "all-to-all-uneven";
         /// Sends a message to one rank.
         Send = 16, "send";

@@ -32,18 +32,18 @@ impl Holds {
 /// The arguments of an operation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Signature {
-    /// The buffer that it reads.
+    /// What the input buffer holds.
     pub input: Holds,
-    /// The buffer that it writes.
+    /// What the output buffer holds.
     pub output: Holds,
-    /// Whether it needs a reduction.
+    /// Whether the operation needs a reduction.
     pub reduces: bool,
-    /// Whether it needs a root. The other end of a message is not one.
+    /// Whether the operation needs a root. A message's peer does not count as one.
     pub has_root: bool,
 }
 
 impl Operation {
-    /// Its arguments.
+    /// The arguments that this operation takes.
     #[inline]
     pub const fn signature(self) -> Signature {
         use {Holds::*, Operation::*};
@@ -58,13 +58,14 @@ impl Operation {
             AllToAll | AllToAllUneven => (AllBlocks, AllBlocks, false, false),
             Send => (OneBlock, Nothing, false, false),
             Receive => (Nothing, OneBlock, false, false),
-            // A tensor's length is found by a vote, and its buffer is made then.
+            // A tensor's buffer is allocated later, once a vote has given its length.
             Barrier | BroadcastTensor => (Nothing, Nothing, false, false),
         };
         Signature { input, output, reduces, has_root }
     }
 
-    /// Its form in which each block has a count of its own, if it has blocks for all ranks.
+    /// The form of this operation with a count for each block. `None` if it has no block for each
+    /// rank.
     #[inline]
     pub const fn uneven(self) -> Option<Self> {
         use Operation::*;
@@ -78,13 +79,13 @@ impl Operation {
         }
     }
 
-    /// Whether its blocks have counts of their own.
+    /// Whether this operation has a count for each block.
     #[inline]
     pub fn is_uneven(self) -> bool {
         self.uneven() == Some(self)
     }
 
-    /// Whether it is between two ranks, and so outside the order of its group's calls.
+    /// Whether this is a send or a receive. Those are not ordered with the group's collectives.
     #[inline]
     pub const fn is_message(self) -> bool {
         matches!(self, Self::Send | Self::Receive)

@@ -3,40 +3,40 @@
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use std::time::Duration;
 
-/// A timeout, and whether the user chose it. One that was chosen is obeyed exactly. A default is
-/// stretched on a slow network.
+/// A timeout, and whether the user set it. One that the user set is obeyed exactly. A default is
+/// [stretched](stretch) on a slow network.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Timeout {
-    /// Its length, before any stretching.
+    /// The length, before any stretching.
     pub time: Duration,
-    /// Whether the user chose it.
+    /// Whether the user set this timeout.
     pub is_explicit: bool,
 }
 
 impl Timeout {
-    /// One that the user has chosen.
+    /// A timeout that the user set.
     pub const fn explicit(time: Duration) -> Self {
         Self { time, is_explicit: true }
     }
 
-    /// One that may be stretched.
+    /// A default timeout, which may be stretched.
     pub const fn by_default(time: Duration) -> Self {
         Self { time, is_explicit: false }
     }
 
-    /// Its length where a round trip takes `round_trip`.
+    /// The timeout's length on a network with this `round_trip`.
     pub fn at(self, round_trip: Duration) -> Duration {
         if self.is_explicit { self.time } else { stretch(self.time, round_trip) }
     }
 }
 
-/// A wait that suits an idle LAN, made long enough for a network with this `round_trip`. That allows
-/// for a new connection with TLS, a request, and a few lost packets.
+/// Lengthens a `wait` that suits an idle LAN, for a network with this `round_trip`. The extra time
+/// allows for a new connection with TLS, a request, and a few lost packets.
 pub fn stretch(wait: Duration, round_trip: Duration) -> Duration {
     wait.saturating_add(round_trip.saturating_mul(8))
 }
 
-/// The pauses between retries. Each is twice the one before, up to a longest.
+/// The pauses between retries, which double up to a maximum.
 #[derive(Debug)]
 pub struct Backoff(ExponentialBackoff);
 

@@ -1,5 +1,5 @@
-//! A member of an elastic job. The package drives its loop, so that the state is shared from the
-//! program's own thread.
+//! A member of an elastic job. Python code runs the member's loop, so that the job's state is
+//! shared from the program's own thread.
 
 use crate::arguments::Unsigned;
 use crate::buffer::Buffer;
@@ -17,7 +17,8 @@ use pyo3::prelude::*;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-/// Takes a seat. `settings` has text by `ALLRAIL_*` variable.
+/// Takes a seat in an elastic job. `settings` maps the names of `ALLRAIL_*` variables to their
+/// text.
 #[pyfunction]
 pub fn join(py: Python<'_>, settings: Environment) -> PyResult<Elastic> {
     let settings = from_variables(&settings).map_err(to_exception)?;
@@ -33,14 +34,15 @@ pub fn join(py: Python<'_>, settings: Environment) -> PyResult<Elastic> {
 pub struct Elastic {
     #[pyo3(get)]
     name: String,
-    /// It stays readable after closing.
+    /// A copy of the member's flag, which can still be read after closing.
     has_finished: AtomicBool,
     retire: ProcessLocal<Box<dyn Fn() + Send + Sync>>,
     inner: Running<allrail::Elastic>,
 }
 
 impl Elastic {
-    /// An interruption leaves the member with the waiting thread, which closes it.
+    /// Runs `work` on the member. If the wait is interrupted, the thread that runs `work` keeps the
+    /// member, and closes it.
     fn with<T: Send + 'static>(
         &self,
         py: Python<'_>,
@@ -62,7 +64,8 @@ impl Elastic {
         Ok(())
     }
 
-    /// A step's group, number, epoch and names; or a handover; or `None`.
+    /// Returns what to do next: a step as `(group, number, epoch, names)`, a `Handover`, or `None`
+    /// to leave.
     fn turn(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
         match self.with(py, unstable::turn)? {
             Turn::Step(step) => (
@@ -105,7 +108,7 @@ impl Elastic {
     }
 }
 
-/// One member that has the job's state, and some that are to get it.
+/// A transfer of the job's state from one member that has it to some that lack it.
 #[pyclass(frozen, module = "allrail._native")]
 pub struct Handover(ProcessLocal<Arc<allrail::Handover>>);
 
@@ -123,7 +126,8 @@ impl Handover {
     }
 
     fn share_as<T: Element>(&self, py: Python<'_>, name: String, buffer: Buffer) -> PyResult<()> {
-        // SAFETY: it is writable, and its owner goes wherever the view does.
+        // SAFETY: `share` has checked that the buffer is writable, and its owner moves with the
+        // view.
         let mut view = unsafe { buffer.view() };
         let owner = buffer.owner;
         self.run(py, move |handover| Ok((handover.share::<T>(&name, view.as_mut()), owner)))?
@@ -134,13 +138,13 @@ impl Handover {
 
 #[pymethods]
 impl Handover {
-    /// Whether this member gets the state, and does not give it.
+    /// Whether this member receives the state. If not, it sends it.
     #[getter]
     fn is_receiver(&self) -> PyResult<bool> {
         Ok(self.0.get()?.is_receiver())
     }
 
-    /// Gives this buffer, or has it overwritten.
+    /// Sends `values`, or overwrites them on a receiver.
     fn share(&self, py: Python<'_>, name: String, values: &Bound<'_, PyAny>) -> PyResult<()> {
         let buffer = Buffer::of(values)
             .map_err(|refusal| refusal.raise(py, format_args!("the state {name:?}")))?;
@@ -150,7 +154,7 @@ impl Handover {
         with_element!(buffer.format, T => self.share_as::<T>(py, name, buffer))
     }
 
-    /// Returns the giver's bytes.
+    /// Sends `data`, or receives it. Returns the sender's bytes.
     #[pyo3(signature = (name, data=Vec::new()))]
     fn share_bytes(&self, py: Python<'_>, name: String, mut data: Vec<u8>) -> PyResult<Vec<u8>> {
         self.run(py, move |handover| handover.share_bytes(&name, &mut data).map(|()| data))

@@ -27,7 +27,7 @@ pub fn to_exception(error: Error) -> PyErr {
     })
 }
 
-/// An `InvalidError`.
+/// An `InvalidError` with this message.
 pub fn invalid(message: impl Into<String>) -> PyErr {
     to_exception(Error::invalid(message))
 }

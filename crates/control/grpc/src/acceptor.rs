@@ -1,4 +1,5 @@
-//! Takes connections for a gRPC server, and bounds those that have yet to prove the token.
+//! Accepts connections for a gRPC server. A connection is *unproven* until one of its calls has
+//! shown the job's token. This module limits how many are unproven, and for how long.
 
 use futures_util::Stream;
 use parking_lot::Mutex;
@@ -11,14 +12,16 @@ use std::time::{Duration, Instant};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::sleep;
 
-/// Clients leave a silent connection much sooner. This only frees what they left.
+/// The kernel drops a connection whose host is silent for this long. Clients give up much sooner,
+/// so this only frees the connections that they have abandoned.
 const SILENCE_LIMIT: Duration = Duration::from_secs(60);
-/// No connection is pushed out sooner, or the members of a large job would push out each other. Later
-/// ones wait in the kernel meanwhile.
+/// An unproven connection is not closed to make room until it is this old. Otherwise the members of
+/// a large job would evict each other. New connections wait in the kernel meanwhile.
 const GRACE: Duration = Duration::from_millis(250);
+/// How often a full acceptor checks for room.
 const ROOM_TICK: Duration = Duration::from_millis(1);
 
-/// A second handle to a socket, kept until its connection has proved the token.
+/// A second handle to an unproven connection's socket, through which the acceptor can close it.
 pub struct Unproven(Mutex<Option<Socket>>);
 
 impl Unproven {
@@ -35,10 +38,11 @@ impl Unproven {
 
 pub struct Acceptor {
     listener: TcpListener,
-    /// How many connections may be unproven at once, and for how long each may be.
+    /// How many connections may be unproven at once.
     max_unproven: usize,
+    /// How long a connection may stay unproven.
     proof_limit: Duration,
-    /// Oldest first.
+    /// The connections that may still be unproven, with when each was accepted, oldest first.
     unproven: VecDeque<(Instant, Weak<Unproven>)>,
 }
 

@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 pub struct Access {
     /// The job's secret.
     pub token: Token,
-    /// Its certificates, if the job uses TLS.
+    /// The process's certificates, if the job uses TLS.
     pub tls: Option<Tls>,
 }
 
@@ -23,8 +23,9 @@ impl Access {
         Ok(Self { token, tls: tls.map(Tls::load).transpose()? })
     }
 
-    /// The same from a user's settings. With no token, only this user's processes on this host are
-    /// let in, unless the job is `insecure`.
+    /// Like [`new`](Self::new), from a user's settings. An empty token is replaced by one that is
+    /// kept in the user's private folder, unless the job is `insecure`. Only this user's processes
+    /// on this host are then let in.
     pub fn from_settings(token: &Token, tls: Option<&Path>, insecure: bool) -> Result<Self> {
         if insecure || !token.reveal().is_empty() {
             return Self::new(token.clone(), tls);
@@ -40,7 +41,7 @@ impl Access {
     }
 }
 
-/// Reads the token at `path`, after making one up if there is none.
+/// Reads the token at `path`. If there is none, generates one first.
 fn stored_token(path: &Path) -> io::Result<Token> {
     if !path.try_exists()? {
         let mut draft = tempfile::NamedTempFile::new_in(path.with_file_name(""))?;
@@ -61,13 +62,15 @@ fn stored_token(path: &Path) -> io::Result<Token> {
     Ok(token)
 }
 
-/// `name` in the user's own folder. That is under `/tmp` and not the runtime folder, since a job and
-/// the shell that looks into it seldom have the same variables.
+/// The path of `name` in the user's private folder, which is created if need be.
+///
+/// The folder is under `/tmp`, not `XDG_RUNTIME_DIR`, because a job and the shell that inspects it
+/// seldom have the same variables.
 pub fn private_path(name: &str) -> io::Result<PathBuf> {
     let user = rustix::process::geteuid().as_raw();
     let folder = PathBuf::from(format!("/tmp/allrail-{user}"));
     DirBuilder::new().recursive(true).mode(0o700).create(&folder)?;
-    // Anybody could have made it first.
+    // Another user could have created the folder first.
     let facts = folder.symlink_metadata()?;
     if !facts.is_dir() || facts.uid() != user || facts.mode() & 0o077 != 0 {
         return Err(io::Error::other(format!(

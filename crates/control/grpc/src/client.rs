@@ -15,17 +15,18 @@ use tonic::service::interceptor::InterceptedService;
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Request, Status};
 
-/// Callers that cannot wait this long have limits of their own.
+/// How long connecting may take. Callers that cannot wait this long have their own timeouts.
 const CONNECT_LIMIT: Duration = Duration::from_secs(60);
-/// The kernel drops a connection whose host stays silent this long. That loses nothing, since calls are made
-/// again. A distant host gets longer.
+/// The kernel drops a connection whose host is silent for this long, or longer if the host is
+/// distant. Nothing is lost by that, since calls are retried.
 const LEAST_SILENCE_LIMIT: Duration = Duration::from_secs(10);
 /// The most addresses that are tried for one host.
 const MAX_ADDRESSES: usize = 64;
 
-/// A channel whose calls carry the job's credentials.
+/// A gRPC connection whose calls carry the job's credentials.
 pub type Connection = InterceptedService<Channel, Stamp>;
 
+/// Adds the token, the trace context and the callee's incarnation to each call.
 #[derive(Clone)]
 pub struct Stamp {
     bearer: AsciiMetadataValue,
@@ -45,9 +46,12 @@ impl Interceptor for Stamp {
     }
 }
 
-/// A connection that is made on first use, and again when it breaks: to the first of `addresses`,
-/// or if that does not answer to another. With `incarnation`, only that member will answer, and
-/// only its nearby addresses are tried. Must be called inside tokio.
+/// Returns a connection that opens on first use, and again whenever it breaks. Must be called
+/// inside tokio.
+///
+/// It goes to the first of `addresses`, or to another if the first does not answer. With an
+/// `incarnation`, only that process will answer, and the other addresses are tried only if they are
+/// [nearby](allrail_devices::nearby).
 pub fn connect(
     addresses: Vec<SocketAddr>,
     access: &Access,
@@ -71,7 +75,7 @@ pub(crate) trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
 
-/// Reaches the first of `addresses`, or another that is nearby or `proved` to be that host's.
+/// Connects to the first of `addresses`, or else to another that is nearby or `is_verified`.
 pub(crate) async fn dial(
     addresses: &[SocketAddr],
     tls: Option<&Tls>,
@@ -109,15 +113,15 @@ where
     )
 }
 
-/// `first`, and then those of `others` that can be read.
+/// Lists `first`, and then those of `others` that parse as addresses.
 pub fn addresses(first: SocketAddr, others: &[String]) -> Vec<SocketAddr> {
     let others = others.iter().take(MAX_ADDRESSES).filter_map(|other| other.parse().ok());
     [first].into_iter().chain(others.filter(|&other| other != first)).collect()
 }
 
-/// Whether a call failed for its token or its TLS, which no further attempt will change.
+/// Whether a call failed because of its token or its TLS, so that retrying is useless.
 pub fn is_unwelcome(status: &Status) -> bool {
-    // The HTTP/2 layer keeps only the words of an alert that comes after the handshake.
+    // If a TLS alert comes after the handshake, the HTTP/2 layer keeps only its text.
     let alert = describe(status).starts_with("received fatal alert");
     let refused = |cause: &(dyn std::error::Error + 'static)| {
         cause.downcast_ref().is_some_and(allrail_net::is_tls_refusal)

@@ -1,4 +1,6 @@
-//! Finds a way to a member or the coordinator: directly, or else through other members.
+//! Opens a stream to a member or the coordinator: directly, or else through other members.
+//!
+//! A `target` is a member, or `None` for the coordinator.
 
 use crate::client::{Io, connect_by, describe, dial};
 use crate::tunnel::{CHUNK_BYTES, OPEN_LIMIT, chunks, pour};
@@ -17,30 +19,33 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-/// How long the direct way has before each detour is tried beside it.
+/// How long a direct connection is tried alone, before relayed ones are tried too.
 const HEAD_START: Duration = Duration::from_millis(400);
-/// The pause between rounds of detours doubles up to this.
+/// The pause between rounds of relayed attempts doubles up to this.
 const LAST_PAUSE: Duration = Duration::from_secs(4);
 
-/// What start-up has found out about the cables.
+/// The routes between members, as start-up has discovered them.
 pub trait Map: Send + Sync {
-    /// The members between this one and `member` on some ways there. They differ between attempts.
+    /// Some routes to `member`, each as the list of its relays. The routes differ between attempts.
     fn detours(&self, member: Member, attempt: u64) -> Vec<Vec<Member>>;
 
-    /// Whether a handshake has shown a member behind `ip`.
+    /// Whether a handshake has shown that `ip` leads to a member of this job.
     fn is_proved(&self, ip: IpAddr) -> bool;
 }
 
-/// By member, its addresses and its incarnation. A vacant seat has no address.
+/// Each member's addresses and incarnation. A vacant seat has no address.
 pub type Contacts = Arc<[(Vec<SocketAddr>, u64)]>;
 
-/// What attempts to connect need to know. They outlive a borrow of [`Peers`](crate::Peers).
+/// The part of [`Peers`](crate::Peers) that connection attempts use. It is shared, since they
+/// outlive any borrow.
 pub(crate) struct Directory {
     pub access: Access,
     pub round_trip: RoundTrip,
     pub contacts: Mutex<Contacts>,
     pub coordinator: Mutex<Vec<SocketAddr>>,
+    /// This process's own member number and the routes, once start-up has found them.
     pub map: Mutex<Option<(Member, Arc<dyn Map>)>>,
+    /// Counts the relayed attempts, so that each tries other routes.
     pub attempts: AtomicU64,
 }
 
@@ -50,7 +55,7 @@ impl Directory {
         Ok(contact.filter(|contact| !contact.0.is_empty()).ok_or(io::ErrorKind::NotFound)?)
     }
 
-    /// A stream straight to `next`, as the first step to `goal`. Each is a member, or else the coordinator.
+    /// Opens a stream directly to `next`, which is the first hop to `target`, or `target` itself.
     pub async fn direct(
         self: Arc<Self>,
         next: Option<Member>,
@@ -68,13 +73,14 @@ impl Directory {
         Ok(Box::new(Watched::new(stream, round_trip, another)))
     }
 
-    /// Whether a new connection to `goal` is accepted or refused.
+    /// Whether a new connection to `target` gets any answer, even a refusal.
     fn is_answered(self: Arc<Self>, goal: Option<Member>) -> BoxFuture<'static, bool> {
         let is_refusal = |cause: io::Error| cause.kind() == io::ErrorKind::ConnectionRefused;
         self.reach(goal).map(move |outcome| outcome.err().is_none_or(is_refusal)).boxed()
     }
 
-    /// A stream to `goal` by any way. A refusal is final, since it shows that the direct way works.
+    /// Opens a stream to `target`, directly or through relays. A refusal is final, since it shows
+    /// that the direct route works.
     pub async fn reach(self: Arc<Self>, goal: Option<Member>) -> io::Result<Box<dyn Io>> {
         let mut direct = self.clone().direct(goal, goal).boxed();
         let mut backoff = Backoff::new(HEAD_START, LAST_PAUSE);
@@ -94,7 +100,7 @@ impl Directory {
                 },
             };
             if self.map.lock().is_some() {
-                // The direct way may fail at once, and many times in a row.
+                // A direct attempt may fail at once, many times in a row.
                 tokio::time::sleep(HEAD_START).await;
             }
             let detour = self.round_trip.within(OPEN_LIMIT, self.clone().detour(goal));
@@ -106,7 +112,7 @@ impl Directory {
         let (me, map) = self.map.lock().clone()?;
         let attempt = self.attempts.fetch_add(1, Relaxed);
         let members = self.contacts.lock().len().max(1) as u64;
-        // The coordinator is mostly on rank 0's host. If not, any other rank may still reach it.
+        // The coordinator is usually on rank 0's host. If not, any other rank may still reach it.
         let any = me == 0 || self.contact(0).is_err();
         let last = goal.unwrap_or(if any { (attempt % members) as Member } else { 0 });
         let mut routes = map.detours(last, attempt);
@@ -123,7 +129,8 @@ impl Directory {
         Some((!attempts.is_empty()).then(|| select_ok(attempts))?.await.ok()?.0)
     }
 
-    /// A stream to the last of `route`, or through all of it to the coordinator.
+    /// Opens a stream to the last member of `route`. With `to_coordinator`, the stream passes
+    /// through all of `route`, and ends at the coordinator.
     pub async fn tunnel(
         self: Arc<Self>,
         route: Vec<Member>,
@@ -147,7 +154,7 @@ impl Directory {
         let (reader, writer) = tokio::io::split(far);
         let first = Passage { route: rest, to_coordinator, bytes: Vec::new() };
         let answer = client.open(stream::iter([first]).chain(chunks(reader)).boxed()).boxed().await;
-        // What a step says of the next must not be taken for the goal's own refusal.
+        // A relay's error must not be mistaken for a refusal by the target itself.
         let incoming = answer.map_err(|status| io::Error::other(describe(&status)))?.into_inner();
         tokio::spawn(pour(incoming, writer).map(|()| drop(client)));
         Ok(Box::new(near))

@@ -27,4 +27,5 @@ pub const MAX_REQUEST_BYTES: usize = 256 << 10;
 /// The most bytes in a gRPC response, which may describe every member.
 pub const MAX_RESPONSE_BYTES: usize = 32 << 20;
 
+/// The metadata key that names the incarnation for which a call is meant.
 const INCARNATION_KEY: &str = "allrail-incarnation";

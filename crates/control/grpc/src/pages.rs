@@ -1,4 +1,4 @@
-//! Plain HTTP for metrics and probes, which need no token.
+//! Plain HTTP for metrics and health checks, which need no token.
 
 use crate::acceptor::Acceptor;
 use crate::server::Guarded;
@@ -12,12 +12,14 @@ use std::sync::Arc;
 use std::time::Duration;
 use tonic::transport::Server;
 
-/// The most connections at once, and how long each may take.
+/// The most connections at once.
 const MAX_CONNECTIONS: usize = 8;
+/// How long a connection may stay open.
 const CONNECTION_LIMIT: Duration = Duration::from_secs(5);
 const FORMAT: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
-/// Answers each path with what `page` has for it, for as long as the current tokio runtime runs.
+/// Answers each request with `page(path)`, or with 404 for `None`. Runs for as long as the current
+/// tokio runtime does.
 pub fn serve_pages(
     listener: TcpListener,
     page: impl Fn(&str) -> Option<String> + Send + Sync + 'static,
@@ -29,7 +31,8 @@ pub fn serve_pages(
             page(uri.path()).ok_or(StatusCode::NOT_FOUND),
         )
     });
-    // `axum::serve` would set no limits. These connections never prove a token, so the acceptor's limits hold.
+    // `axum::serve` would set no limits. These connections stay unproven, so the acceptor's limits
+    // always apply to them.
     let incoming = Acceptor::new(listener, MAX_CONNECTIONS, CONNECTION_LIMIT)?.incoming();
     let incoming = incoming.map(|(stream, unproven)| {
         io::Result::Ok(Guarded { stream: Stream::Plain(stream), unproven })

@@ -1,4 +1,4 @@
-//! Connections to the other members and the coordinator, by whatever way is left.
+//! Connections to the other members and the coordinator, over any route that works.
 
 use crate::client::{Connection, connect_by};
 use crate::directory::{Contacts, Directory, Map};
@@ -10,19 +10,19 @@ use std::sync::Arc;
 use tokio::runtime::Handle;
 use tonic::Status;
 
-/// Past this many open connections to peers, all are dropped, to be made again when needed.
+/// When this many connections to peers are open, all are dropped. They are reopened when needed.
 const MAX_CONNECTIONS: usize = 256;
 
 /// Connections to the other members, shared by the actors.
 pub struct Peers {
     pub(crate) directory: Arc<Directory>,
-    /// The control thread's, so that no connection waits for a thread that is moving data.
+    /// The control thread's runtime, so that no connection waits for a thread that is moving data.
     runtime: Handle,
     connections: DashMap<Member, Connection>,
 }
 
 impl Peers {
-    /// A directory that is empty until [`introduce`](Self::introduce).
+    /// Knows no member until [`introduce`](Self::introduce) is called.
     pub fn new(access: Access, round_trip: RoundTrip, runtime: Handle) -> Self {
         let directory = Arc::new(Directory {
             access,
@@ -35,7 +35,8 @@ impl Peers {
         Self { directory, runtime, connections: DashMap::new() }
     }
 
-    /// Sets every member's addresses and incarnation.
+    /// Sets every member's addresses and incarnation, and drops the connections to those that
+    /// changed.
     pub fn introduce(&self, contacts: Vec<(Vec<SocketAddr>, u64)>) {
         let contacts = Contacts::from(contacts);
         let before = std::mem::replace(&mut *self.directory.contacts.lock(), contacts.clone());
@@ -43,7 +44,7 @@ impl Peers {
             .retain(|&member, _| before.get(member as usize) == contacts.get(member as usize));
     }
 
-    /// From now on a connection of member `me` that has no direct way goes through other members.
+    /// Lets connections go through other members when no direct route works. `me` is this member.
     pub fn follow(&self, me: Member, map: Arc<dyn Map>) {
         *self.directory.map.lock() = Some((me, map));
     }
@@ -53,7 +54,7 @@ impl Peers {
         self.directory.contacts.lock().clone()
     }
 
-    /// By member, whether it has the address of `me`, and so is on its host.
+    /// For each member, whether it has the same IP address as `me`, and so is on the same host.
     pub fn beside(&self, me: Member) -> Vec<bool> {
         let contacts = self.contacts();
         let ip = |member: usize| contacts.get(member)?.0.first().map(SocketAddr::ip);

@@ -1,4 +1,4 @@
-//! A gRPC server that keeps only connections that prove the token.
+//! A gRPC server that refuses calls without the job's token, and soon closes their connections.
 
 use crate::acceptor::{Acceptor, Unproven};
 use crate::{Access, INCARNATION_KEY};
@@ -25,19 +25,20 @@ const MAX_CALLS_PER_CONNECTION: u32 = 256;
 /// The longest request that needs no token.
 const PUBLIC_BYTES: usize = 1024;
 
-/// What a call must show.
+/// Checks each incoming call's TLS, token and incarnation.
 #[derive(Clone)]
 pub struct Guard {
     /// The job's secret and certificates.
     pub access: Access,
-    /// The only incarnation that it may be addressed to, if the server is a member's.
+    /// On a member's server, that member's incarnation. Calls meant for another are refused.
     pub incarnation: Option<u64>,
 }
 
 impl Interceptor for Guard {
     fn call(&mut self, request: Request<()>) -> Result<Request<()>, Status> {
         let metadata = |key| request.metadata().get(key).map_or(&[][..], |value| value.as_bytes());
-        // Probes have no token. They prove nothing, so their connections are soon closed.
+        // Health checks and reflection need no token. Their connections stay unproven, and so are
+        // soon closed.
         if request.extensions().get::<Public>().is_some() {
             return Ok(request);
         }
@@ -89,8 +90,8 @@ fn trace(request: &http::Request<()>) -> Span {
     })
 }
 
-/// Serves `routes`, health and reflection on the current actix system for as long as that runs.
-/// It is healthy until it is told otherwise through the result.
+/// Serves `routes`, health checks and reflection for as long as the current actix system runs. The
+/// server reports itself healthy until the returned reporter says otherwise.
 pub fn serve(listener: TcpListener, guard: Guard, routes: Routes) -> io::Result<HealthReporter> {
     let (reporter, health) = tonic_health::server::health_reporter();
     let schema = || {
@@ -118,7 +119,7 @@ pub fn serve(listener: TcpListener, guard: Guard, routes: Routes) -> io::Result<
                 .map(|stream| Guarded { stream, unproven })
         }
     };
-    // The acceptor bounds how many of these there are, and how long each takes.
+    // The acceptor limits how many handshakes run at once, and how long each takes.
     let incoming = incoming
         .map(secure)
         .buffer_unordered(usize::MAX)
@@ -132,14 +133,14 @@ pub fn serve(listener: TcpListener, guard: Guard, routes: Routes) -> io::Result<
     Ok(reporter)
 }
 
-/// A connection, and the acceptor's hold on it.
+/// An accepted connection, with the handle through which the acceptor can close it.
 pub(crate) struct Guarded {
     pub stream: Stream,
     pub unproven: Arc<Unproven>,
 }
 
 impl Connected for Guarded {
-    /// With whether it has TLS.
+    /// The acceptor's handle, and whether the connection uses TLS.
     type ConnectInfo = (Arc<Unproven>, bool);
 
     fn connect_info(&self) -> Self::ConnectInfo {

@@ -1,6 +1,6 @@
-//! Carries a gRPC connection through other members, for one that has lost its own way.
+//! Carries a gRPC connection through other members, when no direct route works.
 //!
-//! Each step is a connection of its own, with the job's token and TLS.
+//! Each hop is a gRPC connection of its own, with the job's token and TLS.
 
 use allrail_proto::Passage;
 use futures_util::{Stream, stream};
@@ -9,6 +9,7 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tonic::Streaming;
 
 pub const CHUNK_BYTES: usize = 16 << 10;
+/// How long opening a tunnel may take, before stretching.
 pub const OPEN_LIMIT: Duration = Duration::from_secs(5);
 
 /// Turns what `reader` gives into a stream of messages.

@@ -1,4 +1,4 @@
-//! The service that passes another member's gRPC connection on.
+//! The service that relays another member's gRPC connection.
 
 use crate::directory::Directory;
 use crate::tunnel::{OPEN_LIMIT, chunks, pour};
@@ -13,7 +13,7 @@ use tonic::{Request, Response, Status, Streaming};
 
 pub struct Service(Arc<Directory>);
 
-/// The service through which other members reach what this one can.
+/// The service through which other members use this one as a relay.
 pub fn tunnel_service(peers: &Peers) -> TunnelServer<Service> {
     TunnelServer::new(Service(peers.directory.clone())).max_decoding_message_size(MAX_REQUEST_BYTES)
 }

@@ -1,4 +1,4 @@
-//! A gRPC connection that is given up for its silence only once another way to its goal works.
+//! A gRPC stream that is dropped for silence only once a new connection to its target works.
 
 use crate::RoundTrip;
 use allrail_net::Stream;
@@ -12,22 +12,24 @@ use std::time::Duration;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::time::{Instant, Sleep};
 
-/// How long a host on a LAN may acknowledge nothing before another way is tried.
+/// How long a host on a LAN may acknowledge nothing before a new connection is tried.
 const SILENCE_LIMIT: Duration = Duration::from_secs(2);
-/// How often a connection that waits for an acknowledgement is looked at.
+/// How often a silent connection is checked while a new one is being tried.
 const STEP: Duration = Duration::from_millis(250);
 
-/// Opens another connection to the same goal, and says whether that was answered.
+/// Opens another connection to the same target, and returns whether that was answered.
 pub(crate) type Dial = Arc<dyn Fn() -> BoxFuture<'static, bool> + Send + Sync>;
 
-/// Fails its reads when a new connection gets through while this one does not. That loses nothing, since calls
-/// are made again. Behind a long queue the old one is answered first, and stays.
+/// A stream that fails when it is silent while a new connection gets through. Nothing is lost by
+/// that, since calls are retried. If the silence is only a long queue, the old connection is
+/// answered first, and is kept.
 pub(crate) struct Watched {
     stream: Stream,
     round_trip: RoundTrip,
     dial: Dial,
-    /// When to look next. It is set only after a write, so that an idle connection costs nothing.
+    /// When to check next. It is set only after a write, so that an idle connection costs nothing.
     timer: Option<Pin<Box<Sleep>>>,
+    /// The new connection that is being tried.
     attempt: Option<BoxFuture<'static, bool>>,
 }
 

@@ -5,13 +5,13 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 use std::time::Duration;
 
-/// Linux never retransmits sooner than this after the round trip.
+/// Linux waits for at least the round trip plus this before it retransmits.
 const LEAST_RETRANSMISSION_MARGIN: Duration = Duration::from_millis(200);
-/// How likely it may be that a working connection needs longer than its recovery time.
+/// The accepted probability that a working connection needs longer than its recovery time.
 const BAD_LUCK: f64 = 1e-5;
 
-/// How a connection is doing, as seen below the program at its other end. That program may be busy or
-/// stopped, and its kernel still acknowledges.
+/// The state of a connection, as the kernels see it. The peer's kernel acknowledges data even while
+/// the peer's program is busy or stopped.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Health {
     /// Changes whenever the other end acknowledges something new.
@@ -22,7 +22,7 @@ pub struct Health {
     pub is_waiting: bool,
     /// The shortest round trip so far, which has no queueing in it.
     pub round_trip: Duration,
-    /// How long it may wait for an acknowledgement though it works, given its queues and losses.
+    /// How long a working connection may wait for an acknowledgement, given its queues and losses.
     pub recovery_time: Duration,
 }
 
@@ -38,13 +38,14 @@ pub fn health(socket: &impl AsFd) -> io::Result<Health> {
         return Err(io::Error::last_os_error());
     }
     let micros = |count: u32| Duration::from_micros(count.into());
-    // Bytes that could go and have not are held up by a device that is down.
+    // If the window has room but bytes stay unsent, the device is down.
     let is_blocked = info.tcpi_notsent_bytes > 0 && info.tcpi_snd_wnd >= info.tcpi_snd_mss;
-    // A young connection says little, and may have begun to retransmit into a silence just now.
+    // Discount the first retransmissions. A new connection has sent too little for a loss rate, and
+    // may be retransmitting into an outage that has just begun.
     let loss = f64::from(info.tcpi_total_retrans.saturating_sub(2))
         / (f64::from(info.tcpi_segs_out) + 50.0);
     Ok(Health {
-        // The second also counts what is acknowledged out of order.
+        // `tcpi_delivered` also counts what is acknowledged out of order.
         acknowledged: info.tcpi_bytes_acked + u64::from(info.tcpi_delivered),
         since_acknowledgement: Duration::from_millis(info.tcpi_last_ack_recv.into()),
         is_waiting: info.tcpi_unacked > 0 || info.tcpi_probes > 0 || is_blocked,
@@ -53,7 +54,8 @@ pub fn health(socket: &impl AsFd) -> io::Result<Health> {
     })
 }
 
-/// The time for as many retransmissions, each after twice as long, as this `loss` may well take.
+/// The time for all the retransmissions that a packet may need at this `loss` rate. The timeout
+/// doubles with each.
 fn recovery_time(round_trip: Duration, variation: Duration, loss: f64) -> Duration {
     let timeout = round_trip + (4 * variation).max(LEAST_RETRANSMISSION_MARGIN);
     // Either the packet or its acknowledgement may be lost.

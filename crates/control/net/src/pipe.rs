@@ -1,4 +1,4 @@
-//! A connection that has left tokio, for threads that poll it themselves.
+//! A connection outside tokio's reactor, for threads that poll it themselves.
 
 use crate::Stream;
 use rustix::net::{RecvFlags, SendAncillaryBuffer, SendFlags};
@@ -7,7 +7,7 @@ use std::net::TcpStream;
 use std::os::fd::{AsFd, BorrowedFd};
 use tokio_rustls::TlsStream;
 
-/// A non-blocking connection. With TLS it holds back some bytes in each direction.
+/// A non-blocking connection. With TLS it buffers some bytes in each direction.
 pub struct Pipe {
     socket: Socket,
     tls: Option<Box<rustls::Connection>>,
@@ -50,7 +50,7 @@ impl Pipe {
         Ok(Self { socket: Socket(socket.into_std()?), tls })
     }
 
-    /// Returns how many bytes it has finished with, or `None` if nothing could be done.
+    /// Returns how many bytes of `slices` were taken, or `None` if no progress was possible.
     #[inline]
     pub fn send(&mut self, slices: &[IoSlice<'_>]) -> io::Result<Option<usize>> {
         let Some(tls) = &mut self.tls else {
@@ -61,13 +61,14 @@ impl Pipe {
         Ok((taken > 0 || written.is_some()).then_some(taken))
     }
 
-    /// Whether bytes that it has taken wait for another [`send`](Self::send).
+    /// Whether buffered bytes are waiting for another [`send`](Self::send).
     #[inline]
     pub fn has_unsent(&self) -> bool {
         self.tls.as_ref().is_some_and(|tls| tls.wants_write())
     }
 
-    /// Returns how many bytes came, or `None` if none has. The end of the stream is an error.
+    /// Returns how many bytes were read, or `None` if none has arrived. The end of the stream is an
+    /// error.
     #[inline]
     pub fn receive(&mut self, rooms: &mut [IoSliceMut<'_>]) -> io::Result<Option<usize>> {
         let outcome = match (&mut self.tls, rooms) {
@@ -83,7 +84,8 @@ impl Pipe {
         }
     }
 
-    /// Whether [`receive`](Self::receive) has something though the socket may not be readable.
+    /// Whether [`receive`](Self::receive) has buffered bytes to return, even if the socket is not
+    /// readable.
     #[inline]
     pub fn has_unread(&self) -> bool {
         self.tls.as_ref().is_some_and(|tls| !tls.wants_read())
@@ -99,7 +101,8 @@ fn decrypt(
         if tls.read_tls(socket)? == 0 {
             return Ok(0);
         }
-        // Damage on the way is the link's fault and not the peer's, so it is no `InvalidData`.
+        // Corruption in transit is the link's fault, not the peer's. So it must not be reported as
+        // `InvalidData`.
         tls.process_new_packets().map_err(io::Error::other)?;
     }
     tls.reader().read_vectored(rooms)

@@ -9,22 +9,23 @@ use std::time::{Duration, Instant};
 use tokio::net::{TcpSocket, TcpStream};
 use tokio::task::JoinSet;
 
-/// How long one address has to answer before the next is tried beside it.
+/// How long a host's first address is tried alone, before its others are tried too.
 const HEAD_START: Duration = Duration::from_millis(200);
-/// A refusal means that the process has ended, unless another address answers in this time, or in
-/// twice as long as the refusal took: then it came from a firewall.
+/// How long a host's other addresses get to answer after the first has refused. They get twice as
+/// long as the refusal took, if that is more. If one answers, the refusal came from a firewall. If
+/// none does, the process has ended.
 const SECOND_OPINION: Duration = Duration::from_millis(150);
-/// How often a host that does not answer is tried anew.
+/// How often a host that does not answer is dialled again.
 const REDIAL: Duration = Duration::from_secs(1);
-/// An idle connection is probed no more often, since a large job has thousands.
+/// The shortest idle time before a keep-alive probe. A large job has thousands of connections.
 const IDLE_PROBE: Duration = Duration::from_secs(10);
 
-/// Where a connection starts from. What is left out is up to the routing table.
+/// The local end of a connection. The routing table chooses whatever is not given.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Origin<'a> {
-    /// Its address.
+    /// The source address.
     pub ip: Option<IpAddr>,
-    /// The device that all its packets must use.
+    /// The device that all of the connection's packets must use.
     pub device: Option<&'a str>,
 }
 
@@ -34,14 +35,14 @@ fn socket(address: SocketAddr, device: Option<&str>) -> io::Result<Socket> {
     socket.set_nonblocking(true)?;
     socket.set_tcp_nodelay(true)?;
     match device.map(|device| socket.bind_device(Some(device.as_bytes()))) {
-        // Before Linux 5.7 this takes privileges, and the routing table has to do.
+        // Before Linux 5.7 this needs privileges. Without them, the routing table decides.
         Some(Err(cause)) if cause.kind() != io::ErrorKind::PermissionDenied => Err(cause),
         _ => Ok(socket),
     }
 }
 
-/// Binds `address`, even if an earlier job's connections to it still linger in the kernel. An
-/// unspecified address stands for all, of both families.
+/// Listens on `address`, even if the kernel still holds an earlier job's connections to it. An
+/// unspecified address stands for all addresses, both IPv4 and IPv6.
 pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
     if address.ip().is_unspecified() {
         match listen_on((Ipv6Addr::UNSPECIFIED, address.port()).into(), None) {
@@ -64,8 +65,10 @@ pub fn listen_on(address: SocketAddr, device: Option<&str>) -> io::Result<TcpLis
     Ok(socket.into())
 }
 
-/// Connects to `address`. The kernel tries less and less often, so short attempts run beside the first:
-/// that one gets through a slow network, and those notice at once when an outage ends.
+/// Connects to `address`.
+///
+/// One long attempt gets through a slow network, but the kernel retries it less and less often. So
+/// short attempts run alongside it, which notice at once when an outage ends.
 pub async fn dial(address: SocketAddr, origin: Origin<'_>) -> io::Result<TcpStream> {
     let short_attempts = async {
         tokio::time::sleep(REDIAL).await;
@@ -90,8 +93,8 @@ async fn connect(address: SocketAddr, origin: Origin<'_>) -> io::Result<TcpStrea
     TcpSocket::from_std_stream(socket.into()).connect(address).await
 }
 
-/// Connects to whichever of one host's addresses answers. Only `first` is known to be that host's,
-/// so the error is always its own.
+/// Connects to whichever of one host's addresses answers. Only `first` is known to belong to that
+/// host, so any error that is returned is the one from `first`.
 pub async fn dial_first(first: SocketAddr, others: Vec<SocketAddr>) -> io::Result<TcpStream> {
     let any_other = async |pause: Duration| {
         let mut attempts = JoinSet::new();
@@ -121,7 +124,7 @@ pub async fn dial_first(first: SocketAddr, others: Vec<SocketAddr>) -> io::Resul
     } else {
         Duration::MAX
     };
-    // Its outage may end while the others are still silent.
+    // The outage of `first` may end while the others are still silent.
     let first_again = async {
         loop {
             tokio::time::sleep(REDIAL).await;
@@ -138,21 +141,22 @@ pub async fn dial_first(first: SocketAddr, others: Vec<SocketAddr>) -> io::Resul
     }
 }
 
-/// Has the kernel probe a connection that has been idle for `idle`, and again each `interval`. It
-/// resets the connection when nine probes in a row go unanswered.
+/// Makes the kernel probe a connection that has been idle for `idle`, and again after each
+/// `interval`. The kernel resets the connection when nine probes in a row go unanswered.
 pub fn keep_alive(stream: &impl AsFd, idle: Duration, interval: Duration) -> io::Result<()> {
     let probes = TcpKeepalive::new().with_time(idle).with_interval(interval).with_retries(9);
     SockRef::from(stream).set_tcp_keepalive(&probes)
 }
 
-/// Sets up a connection that carries a few short messages. The kernel resets it when its host has
-/// acknowledged nothing for `limit`. A process that is merely busy or stopped is not silent, since its kernel
-/// answers.
+/// Sets up a connection that carries a few short messages. The kernel resets it when the peer's
+/// host has acknowledged nothing for `limit`. A busy or stopped peer does not cause that, since its
+/// kernel still acknowledges.
 pub fn tune_for_control(stream: &impl AsFd, limit: Duration) -> io::Result<()> {
     keep_alive(stream, limit.max(IDLE_PROBE), limit / 10)?;
     let socket = SockRef::from(stream);
-    // Where bulk data overflows a queue, it gets through only if it retransmits without backing off. Linux
-    // does that only after slow start, which BBR never leaves on such a connection. A sandbox may have neither.
+    // Where bulk data overflows a queue, this connection gets through only if it retransmits
+    // without backing off. Linux does that only after slow start, which BBR never leaves on so
+    // quiet a connection. A sandbox may lack both options.
     let _ = socket.set_tcp_congestion(b"reno");
     let _ = socket.set_tcp_thin_linear_timeouts(true);
     socket.set_tcp_user_timeout(Some(limit))

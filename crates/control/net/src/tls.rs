@@ -33,7 +33,7 @@ impl Tls {
         })
     }
 
-    /// [`load`](Self::load) from wherever `open` finds each file.
+    /// Like [`load`](Self::load), but gets each file's contents from `open`.
     pub fn read(open: impl Fn(&str) -> io::Result<Vec<u8>>) -> Result<Self, Problem> {
         let open = |name| open(name).map_err(|cause| format!("cannot read {name}: {cause}"));
         let certificates = |name| -> Result<Vec<_>, Problem> {
@@ -53,7 +53,8 @@ impl Tls {
         let provider = tls_provider();
         let clients =
             WebPkiClientVerifier::builder_with_provider(roots.clone(), provider.clone()).build()?;
-        // Every process is both a client and a server, so say now if it cannot be.
+        // Every process is both a client and a server, so check now that the certificate allows
+        // both.
         let servers = Signed(roots, provider.signature_verification_algorithms);
         clients
             .verify_client_cert(&chain[0], &chain[1..], UnixTime::now())
@@ -83,19 +84,20 @@ impl std::fmt::Debug for Tls {
     }
 }
 
-/// The cryptography of all TLS.
+/// The cryptography provider for all of allrail's TLS.
 #[allow(deprecated, reason = "the provider with post-quantum exchange takes minutes to build")]
 pub fn tls_provider() -> Arc<rustls::crypto::CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
 }
 
-/// Whether a connection failed because its two ends do not accept each other's TLS, or lack of it.
+/// Whether a connection failed because one end rejected the other's TLS, or only one end uses TLS.
 pub fn is_tls_refusal(cause: &io::Error) -> bool {
     cause.get_ref().is_some_and(|inner| inner.is::<rustls::Error>())
 }
 
-/// Accepts any server that the authority has signed for. Addresses are discovered, so no
-/// certificate could name them; the token's handshake shows which member it is.
+/// Accepts any server whose certificate the authority has signed, whatever name it has. Addresses
+/// are discovered at run time, so no certificate could list them. The token's handshake shows which
+/// member the server is.
 #[derive(Debug)]
 struct Signed(Arc<RootCertStore>, WebPkiSupportedAlgorithms);
 
@@ -152,27 +154,28 @@ impl ServerCertVerifier for Signed {
 
 /// A connection, with or without TLS.
 pub enum Stream {
-    /// Without.
+    /// A connection without TLS.
     Plain(TcpStream),
-    /// With.
+    /// A connection with TLS.
     Secure(Box<TlsStream<TcpStream>>),
 }
 
 impl Stream {
-    /// The dialler's side.
+    /// Wraps a dialled `stream`. With `tls`, runs the client's side of the handshake.
     pub async fn connect(stream: TcpStream, tls: Option<&Tls>) -> io::Result<Self> {
         let Some(tls) = tls else { return Ok(Self::Plain(stream)) };
         let name = ServerName::from(stream.peer_addr()?.ip());
         Ok(Self::Secure(Box::new(tls.0.connect(name, stream).await?.into())))
     }
 
-    /// The acceptor's side.
+    /// Wraps an accepted `stream`. With `tls`, runs the server's side of the handshake.
     pub async fn accept(stream: TcpStream, tls: Option<&Tls>) -> io::Result<Self> {
         let Some(tls) = tls else { return Ok(Self::Plain(stream)) };
         Ok(Self::Secure(Box::new(tls.1.accept(stream).await?.into())))
     }
 
-    /// The same, but a client that starts without TLS is let through, to be told that it needs it.
+    /// Like [`accept`](Self::accept), but lets in a client without TLS, so that it can be told that
+    /// it needs TLS.
     pub async fn accept_either(stream: TcpStream, tls: Option<&Tls>) -> io::Result<Self> {
         let mut first = [0];
         if tls.is_some() {
@@ -181,7 +184,7 @@ impl Stream {
         Self::accept(stream, tls.filter(|_| first == [HANDSHAKE])).await
     }
 
-    /// Its socket.
+    /// The underlying socket.
     pub fn socket(&self) -> &TcpStream {
         match self {
             Self::Plain(stream) => stream,

@@ -10,7 +10,7 @@ pub use generated::*;
 /// The contracts as an encoded `FileDescriptorSet`, for reflection.
 pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors"));
 
-/// The round that a [`Waiting`] names for the vote on a step.
+/// The round number in a [`Waiting`] that stands for the vote on a step.
 pub const VOTE_ROUND: u32 = u32::MAX;
 
 use allrail_types::{Error, ErrorKind};
@@ -66,7 +66,7 @@ impl From<notice::News> for Notice {
 }
 
 impl RankReport {
-    /// Says why the job has failed, and who is at fault.
+    /// Records why the job has failed, and who is at fault.
     pub fn set_failure(&mut self, error: &Error) {
         Fault { message: self.failure, ranks: self.blamed, .. } = error.into();
     }

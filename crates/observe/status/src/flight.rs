@@ -9,21 +9,21 @@ use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
 
-/// Version 1 lacks `round_trip_seconds`, `sending_to` and `crowded_out`, which are then empty.
-/// Versions 1 and 2 lack `names`.
+/// The format's version. Version 1 lacks `round_trip_seconds`, `sending_to` and `crowded_out`,
+/// which then read as empty. Versions 1 and 2 lack `names`.
 const VERSION: u32 = 3;
-/// How many jobs' records the default folder keeps. One that the user names keeps all.
+/// How many jobs' records the default folder keeps. A folder that the user names keeps all.
 const KEPT_JOBS: usize = 32;
 
-/// One rank's record.
+/// One rank's flight record.
 #[derive(Serialize, Deserialize)]
 pub struct Flight {
     version: u32,
-    /// What had it written.
+    /// Why the record was written: a failure, or SIGTERM.
     reason: String,
-    /// By rank.
+    /// Each rank's host.
     hosts: Vec<String>,
-    /// An elastic job's members, by seat.
+    /// The names of an elastic job's members, by seat.
     #[serde(default)]
     names: BTreeMap<Member, String>,
     report: RankReport,
@@ -40,7 +40,8 @@ impl Flight {
         Self { version: VERSION, reason: reason.into(), hosts, names: names.table(), report }
     }
 
-    /// Writes it, and returns its job's folder.
+    /// Writes the record under the `chosen` folder or the default one, and returns its job's
+    /// folder.
     pub fn save(&self, chosen: Option<&Path>) -> io::Result<PathBuf> {
         let all = flights_folder(chosen)?;
         let own = all.join(&self.report.job);
@@ -55,8 +56,9 @@ impl Flight {
         Ok(own)
     }
 
-    /// Reads the records in `paths`, and returns the latest job's. A folder stands for its records,
-    /// or else for those of its latest subfolder that has any.
+    /// Reads the records in `paths`, and returns a snapshot of the latest job among them. A folder
+    /// stands for the records in it. If it has none, it stands for those of its latest subfolder
+    /// that has any.
     pub fn read(paths: &[PathBuf]) -> Result<Option<JobSnapshot>> {
         let mut flights = Vec::new();
         for path in paths.iter().flat_map(|path| files(path)) {

@@ -1,4 +1,4 @@
-//! Files that only their user can read.
+//! Reads and writes versioned JSON files that only their owner can read.
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};

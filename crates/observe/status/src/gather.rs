@@ -1,4 +1,4 @@
-//! Asks every rank for its report. None of it needs the coordinator, or any one rank.
+//! Asks every rank for its report. This does not depend on the coordinator, or on any one rank.
 
 use allrail_grpc::{MAX_RESPONSE_BYTES, Peers};
 use allrail_proto::inspector_client::InspectorClient;
@@ -9,7 +9,8 @@ use std::time::Duration;
 const ANSWER_LIMIT: Duration = Duration::from_secs(2);
 const QUESTIONS_AT_ONCE: usize = 128;
 
-/// By rank. Those for which there is no `request`, or that do not answer, get `None`.
+/// Returns each rank's report. A rank's entry is `None` if `request` gives nothing for it, or if it
+/// does not answer.
 pub async fn gather(
     peers: &Peers,
     request: impl Fn(u32) -> Option<ReportRequest>,

@@ -1,4 +1,4 @@
-//! How a job is found on any of its hosts.
+//! The job file, through which `allrail status` finds a job on any of its hosts.
 
 use crate::folder;
 use allrail_grpc::{Access, Peers};
@@ -15,33 +15,33 @@ const VERSION: u32 = 1;
 /// Where one rank serves gRPC.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Address {
-    /// For people.
+    /// The host's name, for display.
     pub host: String,
-    /// The first is the one that it advertises.
+    /// The rank's gRPC addresses. The first is the one that it advertises.
     pub addresses: Vec<SocketAddr>,
-    /// What tells it from a later process there.
+    /// The rank's incarnation, which tells it from a later process at the same address.
     pub incarnation: u64,
 }
 
-/// All that it takes to ask a job's ranks. Each rank keeps one while it runs.
+/// Everything needed to ask a job's ranks for reports. Each rank keeps such a file while it runs.
 #[derive(Serialize, Deserialize)]
 pub struct JobFile {
     version: u32,
-    /// The job's run, in hexadecimal.
+    /// The id of this run of the job, in hexadecimal.
     pub job: String,
     token: String,
     tls: Option<PathBuf>,
-    /// Its address, if the job is elastic.
+    /// The coordinator's address, if the job is elastic.
     #[serde(default)]
     pub coordinator: Option<String>,
-    /// An elastic job's members, by seat.
+    /// The names of an elastic job's members, by seat.
     #[serde(default)]
     pub names: BTreeMap<Member, String>,
-    /// By rank.
+    /// Where each rank serves gRPC.
     pub ranks: Vec<Address>,
 }
 
-/// Removes its file when it is dropped.
+/// A guard that removes a published job file when it is dropped.
 pub struct Posted(PathBuf);
 
 impl Posted {
@@ -72,7 +72,7 @@ impl JobFile {
         }
     }
 
-    /// Saves it for `rank`, which is in this process.
+    /// Writes the file for `rank`, which is in this process.
     pub fn post(&self, rank: u32) -> io::Result<Posted> {
         let folder = allrail_grpc::private_path("jobs")?;
         living(&folder);
@@ -85,7 +85,7 @@ impl JobFile {
         let mut jobs = Vec::<Self>::new();
         for path in living(&allrail_grpc::private_path("jobs")?) {
             match folder::load::<Self>(&path, VERSION) {
-                // The newest has an elastic job's present members.
+                // Of an elastic job's files, the newest has the current members.
                 Ok(file) => match jobs.iter_mut().find(|known| known.job == file.job) {
                     Some(known) => *known = file,
                     None => jobs.push(file),
@@ -99,12 +99,12 @@ impl JobFile {
         Ok(jobs)
     }
 
-    /// What lets a caller in.
+    /// The token and certificates with which to call the job's ranks.
     pub fn access(&self) -> Result<Access> {
         Access::new(Token::new(&self.token), self.tls.as_deref())
     }
 
-    /// Connections to its ranks, inside tokio.
+    /// Connections to the job's ranks. Must be called inside tokio.
     pub fn peers(&self) -> Result<Peers> {
         let peers =
             Peers::new(self.access()?, Default::default(), tokio::runtime::Handle::current());
@@ -115,12 +115,12 @@ impl JobFile {
     }
 }
 
-/// The files whose processes still run. The others are removed.
+/// Removes the job files whose processes have ended, and returns the rest.
 fn living(folder: &Path) -> Vec<PathBuf> {
     let is_alive = |path: &Path| {
         let pid = path.file_name()?.to_str()?.split('-').next()?.parse().ok()?;
         rustix::process::test_kill_process(rustix::process::Pid::from_raw(pid)?).ok()?;
-        // One that has ended takes signals until its parent has waited for it.
+        // A zombie process still accepts signals.
         let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
         (!(status.contains("\nState:\tZ") && status.contains("\nThreads:\t1\n"))).then_some(())
     };

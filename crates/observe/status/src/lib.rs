@@ -20,14 +20,14 @@ use allrail_proto::RankReport;
 /// What is known of a job at one moment.
 #[derive(Clone, Debug, Default)]
 pub struct JobSnapshot {
-    /// The job's run, in hexadecimal.
+    /// The id of this run of the job, in hexadecimal.
     pub job: String,
-    /// By rank.
+    /// Each rank's host.
     pub hosts: Vec<String>,
     /// What the verdict calls the ranks.
     pub names: allrail_types::MemberNames,
-    /// By rank. `None` for one that did not answer, or left no record.
+    /// Each rank's report. `None` if the rank did not answer, or left no flight record.
     pub reports: Vec<Option<RankReport>>,
-    /// Why the records were written, if it comes from flight records.
+    /// Why the flight records were written, if the snapshot comes from those.
     pub recorded: Option<String>,
 }

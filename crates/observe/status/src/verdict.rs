@@ -9,9 +9,9 @@ use std::collections::{BTreeMap, BTreeSet};
 pub const STALLED_SECONDS: f64 = 1.0;
 /// The most of each kind of thing that a verdict lists.
 const LISTED: usize = 4;
-/// Ranks slow the job if the others spend this share of their time on them, and that is most of
-/// all waiting.
+/// A few ranks count as stragglers if the others spend this share of their time waiting for them.
 const SLOW_SHARE: f64 = 0.1;
+/// The stragglers must also cause this share of all waiting.
 const MOST: f64 = 2.0 / 3.0;
 
 /// What is wrong with a job, if anything is.
@@ -23,21 +23,21 @@ pub struct Verdict {
     pub culprits: Vec<Rank>,
 }
 
-/// Ranks that wait in one call.
+/// A stalled call, and the ranks that wait in it.
 struct Stall<'a> {
     call: &'a PendingCall,
     waiters: Vec<Rank>,
-    /// Those of them that are doing nothing else.
+    /// The waiters that are doing nothing else.
     blocked: Vec<Rank>,
     seconds: f64,
-    /// Those without whom it cannot go on.
+    /// The ranks without which the call cannot go on.
     missing: Vec<Rank>,
-    /// Whether it is a message that waits only for the network.
+    /// Whether the call is a message that waits only for the network.
     is_in_transit: bool,
 }
 
 impl JobSnapshot {
-    /// Draws its verdict.
+    /// Works out what is wrong with the job, and which ranks to look at.
     pub fn verdict(&self) -> Verdict {
         let mut lines = Vec::new();
         let mut culprits = BTreeSet::new();
@@ -108,6 +108,7 @@ impl JobSnapshot {
         self.answers().any(|(_, report)| report.left.contains(&rank))
     }
 
+    /// The ranks that should have given a report, but did not.
     fn silent(&self) -> Vec<Rank> {
         (0..self.reports.len() as Rank)
             .filter(|&rank| self.report(rank).is_none() && !self.has_left(rank))
@@ -121,7 +122,7 @@ impl JobSnapshot {
         Some((own.made, own.finished))
     }
 
-    /// Longest first.
+    /// The stalled calls, longest first.
     fn stalls(&self) -> Vec<Stall<'_>> {
         let mut all = BTreeMap::new();
         for (rank, call) in self
@@ -181,7 +182,7 @@ impl JobSnapshot {
         if call.members.is_empty() {
             return call.needs.clone();
         }
-        // One that has not finished the call before has not got to this one.
+        // A rank that has not finished the previous call has not reached this one.
         let is_behind = |&rank: &Rank| {
             self.progress(rank, &call.group)
                 .is_none_or(|(made, finished)| made <= call.sequence || finished < call.sequence)
@@ -227,7 +228,8 @@ impl JobSnapshot {
         )
     }
 
-    /// What a rank that `call` is missing does instead. `None` if nothing is known of it.
+    /// Says what `rank`, for which `call` waits, is doing instead. `None` if nothing is known of
+    /// it.
     fn state(&self, rank: Rank, call: &PendingCall, all: &[Stall]) -> Option<String> {
         let Some(report) = self.report(rank) else {
             return self.has_left(rank).then(|| "left the job".into());
@@ -274,8 +276,8 @@ impl JobSnapshot {
         )
     }
 
-    /// The few ranks that the others' latest calls have mostly waited for, and the share of their
-    /// time.
+    /// The few ranks that the others' latest calls have mostly waited for. Also returns the share
+    /// of their time that the others spent on that.
     fn laggards(&self) -> Option<(Vec<Rank>, f64)> {
         let mut caused = BTreeMap::<Rank, f64>::new();
         let mut suffered = BTreeMap::<_, f64>::new();
@@ -304,7 +306,7 @@ impl JobSnapshot {
             .answers()
             .flat_map(|(rank, report)| report.rails.iter().map(move |rail| (rank, rail)));
         let mut lost: Vec<_> = rails.filter(|(_, rail)| !rail.lost.is_empty()).collect();
-        // The rank whose cable it is has lost the most peers.
+        // The rank whose own cable has failed has lost the most peers.
         lost.sort_by_key(|(_, rail)| std::cmp::Reverse(rail.lost.len()));
         lost.iter()
             .map(|(rank, rail)| {
@@ -331,19 +333,20 @@ fn stall_of<'a, 'b>(stalls: &'a [Stall<'b>], rank: Rank) -> Option<&'a Stall<'b>
     stalls.iter().find(|stall| stall.blocked.binary_search(&rank).is_ok())
 }
 
-/// Ranks of which each is blocked for want of the next, and the last of the first.
+/// Finds a deadlock: ranks that are each blocked waiting for the next, and the last for the first.
 fn cycle<'a, 'b>(stalls: &'a [Stall<'b>]) -> Option<Vec<(Rank, &'a Stall<'b>)>> {
     let mut blocked: BTreeMap<Rank, _> = stalls
         .iter()
         .rev()
         .flat_map(|stall| stall.blocked.iter().map(move |&rank| (rank, stall)))
         .collect();
-    // Reports are not taken at one instant, so a call may still miss a rank that has reached it since.
+    // Reports are taken at different times, so a call may seem to wait for a rank that has reached
+    // it.
     let next = |blocked: &BTreeMap<_, _>, stall: &Stall| {
         let has_come = |rank| stall.call.tag.is_none() && stall.waiters.contains(rank);
         stall.missing.iter().find(|&rank| blocked.contains_key(rank) && !has_come(rank)).copied()
     };
-    // Whoever is left when no more can be taken out leads into a cycle.
+    // Keep removing the ranks that wait for no blocked rank. Any that remain lead into a cycle.
     while let ends @ [_, ..] = &Vec::from_iter(
         blocked.iter().filter(|(_, stall)| next(&blocked, stall).is_none()).map(|(&rank, _)| rank),
     )[..]

@@ -10,17 +10,17 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 /// A network device that is up and has a carrier.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Device {
-    /// Its name.
+    /// The device's name, such as `eth0`.
     pub name: String,
-    /// Its addresses, each with the length of its subnet's prefix.
+    /// The device's addresses, each with its subnet's prefix length.
     pub addresses: Vec<IpNet>,
 }
 
-/// Every device that has an address, by name.
+/// Every device that is up and has an address, sorted by name.
 pub fn devices() -> io::Result<Vec<Device>> {
     let mut all = BTreeMap::<String, Vec<IpNet>>::new();
     for entry in nix::ifaddrs::getifaddrs()? {
-        // The kernel takes up to a second to call a device with a new carrier running.
+        // After a carrier appears, the kernel takes up to a second to set `IFF_RUNNING`.
         let up = entry.flags.intersects(InterfaceFlags::IFF_RUNNING | InterfaceFlags::IFF_LOWER_UP);
         let ip = |address: SockaddrStorage| {
             let v4 = address.as_sockaddr_in().map(|address| IpAddr::from(address.ip()));
@@ -52,8 +52,9 @@ pub fn source_for(target: IpAddr) -> io::Result<IpAddr> {
     Ok(probe.local_addr()?.ip())
 }
 
-/// Those of another host's `addresses` that lie in one of this host's subnets without being its
-/// own. Any other may be private to that host, and lead to a stranger from here.
+/// Those of another host's `addresses` that are in one of this host's subnets, and are not this
+/// host's own. Any other address may be private to that host, and lead to an unrelated one from
+/// here.
 pub fn nearby(addresses: &[SocketAddr]) -> Vec<SocketAddr> {
     let devices = if addresses.is_empty() { Vec::new() } else { devices().unwrap_or_default() };
     let own = || devices.iter().flat_map(|device| &device.addresses);

@@ -10,32 +10,32 @@ pub struct RdmaPort {
     pub device: String,
     /// The port's number, from 1.
     pub number: u8,
-    /// Why it cannot be used now, if it cannot.
+    /// Why the port cannot be used at present, if it cannot.
     pub problem: Option<String>,
-    /// Whether it is RoCE, and not InfiniBand.
+    /// Whether the port is RoCE. If not, it is InfiniBand.
     pub ethernet: bool,
-    /// Its rate in Gbit/s.
+    /// The port's rate in Gbit/s.
     pub gbit: f32,
     /// The entries of its GID table that are in use.
     pub gids: Vec<Gid>,
-    /// Where the kernel describes it.
+    /// The port's folder in sysfs.
     pub folder: PathBuf,
 }
 
 /// One of a port's addresses.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Gid {
-    /// Its place in the table, which can change when the link goes down.
+    /// The index in the port's GID table, which can change when the link goes down.
     pub index: u8,
     /// The GID itself.
     pub ip: IpAddr,
-    /// Whether it is for RoCE v2.
+    /// Whether the GID is for RoCE v2.
     pub v2: bool,
     /// The network device that has this address.
     pub netdev: Option<String>,
 }
 
-/// Every port of every RDMA device, by name.
+/// Every port of every RDMA device, sorted by name.
 pub fn rdma_ports() -> Vec<RdmaPort> {
     rdma_ports_in(Path::new("/sys/class/infiniband"))
 }
@@ -75,8 +75,9 @@ impl RdmaPort {
         }
     }
 
-    /// The GIDs to offer to peers, of those that are `wanted`. For RoCE those are the first IPv4 and
-    /// the first routable IPv6 address of the newest version, or else a link-local one.
+    /// Chooses which of the `wanted` GIDs to offer to peers. For RoCE, these are the first IPv4
+    /// address and the first routable IPv6 address of the newest RoCE version. Failing those, and
+    /// for InfiniBand, it is the first GID.
     pub fn best_gids(&self, wanted: impl Fn(&Gid) -> bool) -> Vec<Gid> {
         let v2 = self.gids.iter().any(|gid| gid.v2);
         let first = |fits: fn(IpAddr) -> bool| {
@@ -88,7 +89,7 @@ impl RdmaPort {
         if routable.is_empty() { Vec::from_iter(first(|_| true)) } else { routable }
     }
 
-    /// Where in the table `gid` is now.
+    /// The current index of `gid` in the port's table.
     pub fn index_of(&self, gid: &Gid) -> Option<u8> {
         let same = |now: &Gid| *now == Gid { index: now.index, ..gid.clone() };
         let moved = || gids(&self.folder).into_iter().find(same);
@@ -112,7 +113,7 @@ fn entry(folder: &Path, index: u8) -> Option<Gid> {
     })
 }
 
-/// A file's one line, less a number in front such as that of `4: ACTIVE`.
+/// Reads a one-line file, and strips any leading number, as in `4: ACTIVE`.
 fn read(path: &Path) -> Option<String> {
     let text = std::fs::read_to_string(path).ok()?;
     Some(text.rsplit(": ").next()?.trim().to_owned())

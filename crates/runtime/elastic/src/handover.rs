@@ -10,16 +10,17 @@ use bytemuck::{Pod, Zeroable};
 use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 
-/// One member that has the job's state, and some that are to get it.
+/// A transfer of the job's state from one member that has it to some that lack it. Each of them
+/// shares the same buffers, in the same order.
 #[derive(Debug)]
 pub struct Handover {
-    /// Its rank 0 gives.
+    /// The members that take part. Rank 0 is the sender.
     group: RawGroup,
-    /// Kept, so that a state with a gap does not pass for whole.
+    /// The first error. All later calls return it, so that an incomplete state is never accepted.
     failure: Mutex<Option<Error>>,
 }
 
-/// Goes ahead of each buffer. One of all zeros follows the last.
+/// Describes a buffer, and is sent before it. A header of all zeros follows the last buffer.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 struct Label {
@@ -57,7 +58,7 @@ impl Label {
         }
     }
 
-    /// Checks that this, which is the giver's, announces what the taker expects.
+    /// Checks that this header, from `sender`, describes the buffer that this member expects.
     fn check(&self, giver: u32, expected: &Self) -> Result<()> {
         let theirs = self.describe();
         let own = expected.describe();
@@ -89,13 +90,13 @@ impl Handover {
         Self { group, failure: Mutex::default() }
     }
 
-    /// Whether this member gets the state, and does not give it.
+    /// Whether this member receives the state. If not, it sends it.
     pub fn is_receiver(&self) -> bool {
         self.group.rank() != 0
     }
 
-    /// Gives this buffer, or has it overwritten and checked against the giver's hash. Its name, type
-    /// and length must be the same on both.
+    /// Sends `values`. On a receiver, overwrites them, and checks them against the sender's hash.
+    /// The name, type and length must be the same on the sender and its receivers.
     pub fn share<T: Element>(&self, name: &str, values: &mut [T]) -> Result<()> {
         self.attempt(|| {
             let own = Label::new(name, values)?;
@@ -105,7 +106,8 @@ impl Handover {
         })
     }
 
-    /// The same for bytes whose length only the giver knows.
+    /// Like [`share`](Self::share), for bytes whose length only the sender knows. A receiver's
+    /// `bytes` is resized.
     pub fn share_bytes(&self, name: &str, bytes: &mut Vec<u8>) -> Result<()> {
         self.attempt(|| {
             let own = Label::new(name, bytes)?;
@@ -160,8 +162,8 @@ impl Handover {
     }
 }
 
-/// The ranks in the handover that `rank` belongs to, with the giver first. Those that need the state
-/// are dealt out to those that have it. `None` if nobody has any that is whole.
+/// The ranks of the handover in which `rank` takes part, with the sender first. The ranks that need
+/// the state are divided evenly among those that have it. `None` if no rank has a complete state.
 pub(super) fn party(holding: &[Holding], rank: usize) -> Option<Vec<usize>> {
     let ranks = |wanted| (0..holding.len()).filter(move |&rank| holding[rank] == wanted);
     let mut givers: Vec<_> = ranks(Holding::Current).collect();

@@ -19,11 +19,14 @@ use std::sync::Arc;
 pub struct ElasticMember {
     /// The latest step, whose group lasts for its epoch.
     step: Option<RawStep>,
-    /// Whether that step awaits this member's vote.
+    /// Whether the latest step awaits this member's vote.
     is_open: bool,
-    /// Epochs below this are known to be of no use.
+    /// The lowest epoch that this member may still enter. Earlier ones have failed.
     least_epoch: u32,
+    /// Which state this member has: its initial one, the job's current one, or a partly overwritten
+    /// one.
     holding: Holding,
+    /// The number of committed steps at which the job finishes.
     steps: u64,
     has_finished: bool,
     startup: Startup,
@@ -32,11 +35,11 @@ pub struct ElasticMember {
 /// One step of an elastic job.
 #[derive(Clone)]
 pub struct RawStep {
-    /// The members that take it.
+    /// The members that take the step.
     pub group: RawGroup,
-    /// How many steps have been committed before it.
+    /// How many steps were committed before this one.
     pub number: u64,
-    /// Its epoch.
+    /// The epoch to which the step belongs.
     pub epoch: u32,
     /// The members' names, by rank.
     pub names: Arc<[String]>,
@@ -46,9 +49,9 @@ pub struct RawStep {
 pub enum Turn<S> {
     /// Take this step.
     Step(S),
-    /// Share the state through this.
+    /// Send or receive the job's state, and then end the handover.
     Handover(Handover),
-    /// Leave.
+    /// Leave the job, which has finished or has dismissed this member.
     End,
 }
 
@@ -69,17 +72,17 @@ impl ElasticMember {
         })
     }
 
-    /// What the job calls this member.
+    /// This member's name.
     pub fn name(&self) -> &str {
         &self.startup.config().name
     }
 
-    /// Has the job finish with the commit that brings it to this many steps.
+    /// Makes the job finish once it has committed this many `steps`.
     pub fn stop_after(&mut self, steps: u64) {
         self.steps = steps;
     }
 
-    /// Votes on the open step, and returns whether it is committed.
+    /// Votes on the latest step, and returns whether it is committed.
     pub fn commit(&mut self, approve: bool) -> Result<bool> {
         let step = self.step.as_ref().filter(|_| std::mem::take(&mut self.is_open));
         let step =
@@ -99,7 +102,7 @@ impl ElasticMember {
         self.has_finished
     }
 
-    /// A function that asks for this member to leave at the next step boundary.
+    /// Returns a function that asks for this member to leave between two steps.
     pub fn retirement(&self) -> impl Fn() + use<> {
         let membership = self.startup.actors().membership.clone();
         move || membership.do_send(Retire)
@@ -110,7 +113,8 @@ impl ElasticMember {
         self.startup.close()
     }
 
-    /// Waits until this member has something to do. It forms any new epoch on the way.
+    /// Waits until this member has something to do. If a new epoch has begun, connects its members
+    /// first.
     pub fn turn<S: From<RawStep>>(&mut self) -> Result<Turn<S>> {
         if self.is_open {
             return Err(Error::invalid(
@@ -152,7 +156,7 @@ impl ElasticMember {
                 .startup
                 .wait("admit", async move || membership.send(enter).await.map_err(stopped)?)
             {
-                // A coordinator that was restarted has given its seat away.
+                // A restarted coordinator has given this member's seat to another.
                 Err(error) if error == allrail_membership::displaced() => {
                     self.startup = self.startup.apply_again()?
                 }
@@ -161,7 +165,8 @@ impl ElasticMember {
         }
     }
 
-    /// Returns the handover in which this member has a part, if any.
+    /// Prepares the epoch's first step. Returns the handover in which this member takes part, if
+    /// any.
     fn begin_epoch(
         &mut self,
         group: RawGroup,
@@ -182,7 +187,8 @@ impl ElasticMember {
         Ok(handover)
     }
 
-    /// Must follow a [`Turn::Handover`], with the `outcome` of sharing the buffers.
+    /// Ends a [`Turn::Handover`], and must follow each. `outcome` is the result of sharing the
+    /// buffers.
     pub fn end_handover(&mut self, handover: &Handover, outcome: Result<()>) -> Result<()> {
         match outcome.and_then(|()| handover.end()) {
             Ok(()) => self.holding = Holding::Current,
@@ -194,7 +200,8 @@ impl ElasticMember {
         Ok(())
     }
 
-    /// Sees to it that an epoch which could not form has a successor, or else leaves.
+    /// Handles an `epoch` that could not form. If another epoch can mend the `error`, makes sure
+    /// that one follows. Otherwise this member leaves.
     fn recover(&mut self, error: Error, epoch: u32) -> Result<()> {
         self.least_epoch = epoch + 1;
         match error.kind() {
@@ -207,7 +214,8 @@ impl ElasticMember {
         Ok(())
     }
 
-    /// All members have found that the hosts do not fit together. The newcomers give way.
+    /// Handles an `epoch` whose hosts cannot be connected, which all of its members find alike. The
+    /// members without the job's state leave. If all have the state, the job fails.
     fn cannot_connect(&mut self, error: Error, epoch: u32, members: &[Introduction]) -> Result<()> {
         if self.holding != Holding::Current {
             return Err(self.quit(error));
@@ -220,7 +228,8 @@ impl ElasticMember {
         Ok(())
     }
 
-    /// Takes this member out of the job for `error`, and returns the first cause.
+    /// Takes this member out of the job because of `error`. Returns the first cause of failure,
+    /// which may be an earlier error.
     fn quit(&self, error: Error) -> Error {
         let plane = &self.startup.actors().plane;
         plane.health().err().unwrap_or_else(|| {

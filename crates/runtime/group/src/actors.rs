@@ -1,4 +1,4 @@
-//! The ways into one rank's actors.
+//! The addresses of one rank's actors.
 
 use actix::{Addr, MailboxError};
 use allrail_barrier::{Barrier, BarrierCall, Wait, WaitOutcome};
@@ -21,7 +21,7 @@ pub struct Actors {
     pub membership: Addr<Membership>,
     /// The barrier actor.
     pub barrier: Addr<Barrier>,
-    /// Carries the shard store's orders.
+    /// Sends and receives the shard store's orders.
     pub order_service: OrderService,
     /// How progress is shown.
     pub progress: Progress,
@@ -30,7 +30,7 @@ pub struct Actors {
 }
 
 impl Actors {
-    /// Has this rank reach a named barrier.
+    /// Tells the barrier actor that this rank has reached a named barrier.
     pub(crate) fn reach(&self, barrier_call: BarrierCall, done: WaitOutcome) -> Result<()> {
         self.plane.check_epoch(barrier_call.epoch)?;
         self.barrier.do_send(Wait { barrier_call, done, caller: self.plane.recorder().caller() });

@@ -10,7 +10,7 @@ use sha2::{Digest, Sha256};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-/// What each kind of agreement is said to have done, by the byte that its values start with.
+/// How an error describes each kind of agreement. The index is the first byte of a rank's value.
 const KINDS: [&str; 5] = [
     "made a named barrier",
     "exchanged a record",
@@ -21,11 +21,15 @@ const KINDS: [&str; 5] = [
 /// An error shows this much of a value.
 const SHOWN_BYTES: usize = 80;
 
-/// One agreement that every rank of a group is about to make, under one name and of one kind.
+/// An agreement on small values, which needs no links. Every rank of the group must begin it with
+/// the same name, and then call the same method.
 ///
-/// It returns once all have made it, and with the same outcome on all. A rank's part has at most
-/// 64 KiB. A timeout names the ranks that are missing. It does not take this rank's part back, so
-/// those may still pass; make the agreement again, with the same part, to learn its outcome.
+/// The method returns once all ranks have called it, with the same outcome on all. Each rank's
+/// value may have at most 64 KiB.
+///
+/// A timeout names the ranks that are missing. It does not withdraw this rank's value, so the
+/// agreement may still complete for the others. To learn its outcome, make it again with the same
+/// value.
 #[must_use = "nothing happens until one of its methods is called"]
 pub struct Agreement {
     actors: Actors,
@@ -55,24 +59,25 @@ impl Agreement {
         Self { actors, barrier_call }
     }
 
-    /// Gives it this timeout instead of that of calls.
+    /// Uses this `timeout` instead of the timeout of calls.
     pub fn with_timeout(mut self, timeout: Duration) -> Self {
         self.barrier_call.timeout = Some(timeout);
         self
     }
 
-    /// Returns every rank's record, by rank.
+    /// Gives `record` to all ranks, and returns every rank's record, in rank order.
     pub fn exchange(self, record: impl AsRef<[u8]>) -> Result<Vec<Vec<u8>>> {
         self.gather(1, record.as_ref())
     }
 
-    /// Fails with [`Mismatch`](ErrorKind::Mismatch), naming the odd ranks, unless all give the same value.
+    /// Checks that all ranks give the same `value`. If not, fails with
+    /// [`Mismatch`](ErrorKind::Mismatch), and names the ranks that differ.
     pub fn require_equal(self, value: impl AsRef<[u8]>) -> Result<()> {
         let all = self.gather(2, value.as_ref())?;
         self.compare(all.iter().map(|value| format!("gave {}", show(value))))
     }
 
-    /// Returns the smallest of the ranks' capacities, component by component. A zero is an error.
+    /// Returns the element-wise minimum of all ranks' `capacities`. A capacity of zero is an error.
     pub fn minimum(self, capacities: &[u64]) -> Result<Vec<u64>> {
         let own: Vec<_> = capacities.iter().flat_map(|capacity| capacity.to_le_bytes()).collect();
         let read = |bytes: &Vec<u8>| {
@@ -97,7 +102,7 @@ impl Agreement {
         (0..capacities.len()).map(least).collect()
     }
 
-    /// Approves, or else objects for this reason. It passes only if no rank objects.
+    /// Votes. `None` approves, and `Some(reason)` objects. The vote passes only if no rank objects.
     pub fn vote(self, objection: Option<&str>) -> Result<Vote> {
         let own = objection.map(|reason| format!("!{reason}")).unwrap_or_default();
         let objection = |(rank, vote): (_, Vec<u8>)| {
@@ -108,6 +113,7 @@ impl Agreement {
         ))
     }
 
+    /// Returns every rank's value, after checking that all made the same `kind` of agreement.
     fn gather(&self, kind: u8, value: &[u8]) -> Result<Vec<Vec<u8>>> {
         let timeout =
             self.barrier_call.timeout.map(|time| check_timeout("the timeout", time)).transpose()?;
@@ -159,7 +165,8 @@ impl std::fmt::Debug for Agreement {
     }
 }
 
-/// Different values never read alike.
+/// Shows a value in an error. A long one is cut short and given a hash, so that different values
+/// never look alike.
 fn show(value: &[u8]) -> String {
     let start = value[..value.len().min(SHOWN_BYTES)].escape_ascii();
     if value.len() <= SHOWN_BYTES {

@@ -1,11 +1,12 @@
-//! The arguments of any operation, with no element type in theirs.
+//! The arguments of any operation, in a form that is not generic over the element type.
 
 use allrail_engine::{Allocate, Details, Helper, Reduce};
 use allrail_rail::Span;
 use allrail_types::{DType, Element, Op, Operation};
 use std::ptr::NonNull;
 
-/// A call as its caller states it. It borrows its input for `'a`, and its output exclusively.
+/// A call's arguments, not yet checked. It borrows its input and its output for `'a`, the output
+/// exclusively.
 ///
 /// Arguments that the operation does not take are ignored.
 #[derive(Debug)]
@@ -35,7 +36,7 @@ impl<'a> RawCall<'a> {
         unsafe { Self::from_spans(operation, T::DTYPE, input.map(Span::of), Span::of_mut(output)) }
     }
 
-    /// The same on raw memory.
+    /// A call on raw memory. With no `input`, it is in place.
     ///
     /// # Safety
     /// Both spans must hold whole elements of `dtype`, and must not overlap. For `'a`, the input
@@ -89,26 +90,26 @@ impl<'a> RawCall<'a> {
         Self { operation: Operation::BroadcastTensor, output: data, details, ..Self::barrier() }
     }
 
-    /// The broadcast of a tensor, on a rank that gets it.
+    /// The broadcast of a tensor, on a rank that receives it. `allocator` provides the memory.
     pub fn take_tensor(allocator: &'a mut (dyn Allocate + 'static)) -> Self {
         let helper = Helper::Allocator(NonNull::from(allocator));
         let details = Details::Tensor(None);
         Self { operation: Operation::BroadcastTensor, helper, details, ..Self::barrier() }
     }
 
-    /// The type of its elements.
+    /// The type of the call's elements.
     #[inline]
     pub fn dtype(&self) -> DType {
         self.dtype
     }
 
-    /// Gives it a built-in reduction.
+    /// Sets a built-in reduction.
     #[inline]
     pub fn op(self, op: Op) -> Self {
         Self { op: Some(op), ..self }
     }
 
-    /// Gives it the caller's own reduction.
+    /// Sets a custom reduction.
     ///
     /// # Safety
     /// `reduction` must be for this call's type, and the operation must be one that reduces.
@@ -117,37 +118,37 @@ impl<'a> RawCall<'a> {
         Self { helper: Helper::Custom(NonNull::from(reduction)), ..self }
     }
 
-    /// Names its root, or the other end of a message.
+    /// Sets the root of a collective, or the peer of a message.
     #[inline]
     pub fn root(self, root: impl Into<Option<usize>>) -> Self {
         Self { root: root.into(), ..self }
     }
 
-    /// Gives the count of each block of an uneven call.
+    /// Sets the count of each block of an uneven call.
     #[inline]
     pub fn counts(self, counts: &'a [usize]) -> Self {
         self.counts_each_way(counts, counts)
     }
 
-    /// The same for an all-to-all, where the blocks of the input and of the output differ.
+    /// Sets the counts of an uneven all-to-all, whose input and output have different blocks.
     #[inline]
     pub fn counts_each_way(self, sends: &'a [usize], receives: &'a [usize]) -> Self {
         Self { details: Details::Counts(sends, receives), ..self }
     }
 
-    /// Gives a message its tag.
+    /// Sets a message's tag.
     #[inline]
     pub fn tag(self, tag: u64) -> Self {
         Self { tag, ..self }
     }
 
-    /// Says whether a send waits until its peer holds the message.
+    /// Sets whether a send waits until its peer holds the message.
     #[inline]
     pub fn acknowledged(self, acknowledged: bool) -> Self {
         Self { acknowledged, ..self }
     }
 
-    /// Has a receive write its sender's rank to `sender`.
+    /// Makes a receive write its sender's rank to `sender`.
     #[inline]
     pub fn report_sender(self, sender: &'a mut usize) -> Self {
         match self.operation {

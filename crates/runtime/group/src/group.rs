@@ -16,22 +16,22 @@ use std::time::Duration;
 #[derive(Clone)]
 pub struct RawGroup {
     shared: Arc<Shared>,
-    /// What this handle's calls have in common.
+    /// The options of all calls that are made through this handle.
     pub options: Options,
 }
 
 /// The options of a handle.
 #[derive(Clone, Copy)]
 pub struct Options {
-    /// The algorithm of its collectives.
+    /// The algorithm for collectives.
     pub algorithm: Algorithm,
-    /// For a hierarchical one, the algorithms within and across hosts.
+    /// The algorithms within and across hosts, if `algorithm` is hierarchical.
     pub levels: [Algorithm; 2],
-    /// The shape that its even collectives state.
+    /// The shape that ranks compare in collectives, except in uneven ones.
     pub shape: Extents,
     /// A timeout in place of the communicator's.
     pub timeout: Option<Duration>,
-    /// The number of the rail that its messages are pinned to.
+    /// The index of the rail to which messages are pinned.
     pub rail: Option<usize>,
 }
 
@@ -55,11 +55,12 @@ struct Shared {
     epoch: u32,
     rank: usize,
     members: Vec<Member>,
-    /// How many sub-groups have been made of each list of members, by the id of the first.
+    /// Counts the sub-groups with each list of members. The key is the id of the first such
+    /// sub-group.
     children: Mutex<HashMap<GroupId, u64>>,
 }
 
-// A queued call holds a handle, so none is unfinished by now.
+// A queued call holds a handle to its group, so all calls have finished by now.
 impl Drop for Shared {
     fn drop(&mut self) {
         if self.index != GroupIndex::WORLD {
@@ -70,7 +71,7 @@ impl Drop for Shared {
 }
 
 impl RawGroup {
-    /// The group `id` of these `members`, in which this one has `rank`.
+    /// The group `id` of these `members`, in which this member has `rank`.
     pub fn new(
         actors: Actors,
         topology: Arc<Topology>,
@@ -102,11 +103,11 @@ impl RawGroup {
     /// Makes `call`, and returns when it has finished.
     #[inline(always)]
     pub fn call(&self, call: RawCall<'_>) -> Result<()> {
-        // SAFETY: the memory is borrowed for longer than this takes.
+        // SAFETY: `call` borrows its memory until this function returns.
         unsafe { self.plane().call(&self.prepare(call)?) }
     }
 
-    /// A new group of these of its ranks, with the default options.
+    /// Makes a group of the listed `ranks` of this group, with the default options.
     pub fn subgroup(&self, ranks: &[usize]) -> Result<Self> {
         let Shared { actors, topology, id, epoch, members, children, .. } = &*self.shared;
         actors.plane.check_epoch(*epoch)?;
@@ -137,7 +138,7 @@ impl RawGroup {
         ))
     }
 
-    /// The next agreement called `name`.
+    /// Begins an agreement called `name`.
     pub fn agree(&self, name: &str) -> Agreement {
         Agreement::new(self.shared.actors.clone(), self.barrier_call(name))
     }
@@ -154,7 +155,7 @@ impl RawGroup {
         &self.plane().rail_names
     }
 
-    /// Each rank's rank in the world, or its seat in an elastic job.
+    /// For each rank of the group, its rank in the world, or its seat in an elastic job.
     pub fn members(&self) -> &[Member] {
         &self.shared.members
     }
@@ -174,7 +175,8 @@ impl RawGroup {
         &self.shared.topology
     }
 
-    /// The peer's rail at the other end of `rail`, if messages can be pinned to that.
+    /// The rail of `rank` at the other end of this rank's `rail`. `None` if messages to `rank`
+    /// cannot be pinned to `rail`.
     pub fn peer_rail(&self, rank: usize, rail: usize) -> Option<usize> {
         let topology = &self.shared.topology;
         if rank == self.rank() {
@@ -192,14 +194,14 @@ impl RawGroup {
         BarrierCall { group: *id, epoch: *epoch, members, name, value: Vec::new(), timeout }
     }
 
-    /// Has this rank reach the barrier called `name`. `waiter` hears when all have.
+    /// Enters the barrier called `name`. `waiter` is signalled when all ranks have.
     pub fn reach_barrier(&self, name: &str, waiter: Arc<dyn Waiter>) -> Result<()> {
         self.shared
             .actors
             .reach(self.barrier_call(name), WaitOutcome { waiter, values: Arc::default() })
     }
 
-    /// Takes this member out of an elastic job, and ends a fixed one.
+    /// In an elastic job, takes this member out. In a fixed job, aborts the job.
     pub fn interrupt(&self, reason: &str) {
         if self.shared.actors.is_elastic {
             self.plane().abort(Error::new(ErrorKind::System, reason));
@@ -214,7 +216,7 @@ impl RawGroup {
         &self.shared.actors.plane
     }
 
-    /// The engine's name for it.
+    /// The group's index in the engine.
     #[inline]
     pub fn index(&self) -> GroupIndex {
         self.shared.index

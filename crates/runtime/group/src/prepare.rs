@@ -23,7 +23,7 @@ fn expect_len(operation: Operation, buffer: &str, len: usize, expected: usize) -
 }
 
 impl RawGroup {
-    /// Checks `call`. The request borrows its memory for as long as `call` did.
+    /// Checks `call`, and turns it into a request for the engine, which borrows the same memory.
     // Inlined so that a typed call, whose operation is a constant, keeps only its own checks.
     #[inline(always)]
     pub fn prepare<'a>(&self, call: RawCall<'a>) -> Result<Request<'a>> {
@@ -65,7 +65,7 @@ impl RawGroup {
         Ok(Request { group: self.index(), call: description, memory, details, timeout })
     }
 
-    /// The root, or the other end of a message.
+    /// Checks and returns the root of a collective, or the peer of a message.
     #[inline(always)]
     fn root_of(&self, call: &RawCall<'_>, signature: Signature) -> Result<Option<Rank>> {
         let operation = call.operation;
@@ -121,8 +121,9 @@ impl RawGroup {
         }
     }
 
-    /// Checks the buffer that has this rank's `own` block, and any that has `all` blocks. Each comes
-    /// as its name and length.
+    /// Checks the lengths of the buffer with this rank's own block, and of the buffer with `all`
+    /// blocks if this rank uses one. Each is given as its name and length. Returns the call's
+    /// count.
     fn check_blocks(
         &self,
         operation: Operation,
@@ -156,7 +157,7 @@ impl RawGroup {
         expect_len(operation, "output", output, self.total(operation, receives)?)?;
         let me = self.rank();
         expect_len(operation, "block that this rank gets from itself", receives[me], sends[me])?;
-        // Ranks may rightly differ in their totals.
+        // Ranks may have different totals, so the description has no count.
         Ok(0)
     }
 

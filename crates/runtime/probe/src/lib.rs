@@ -10,11 +10,11 @@ use allrail_topology::Kind;
 use allrail_types::{Element, Error, ErrorKind, Operation, Rank, Result};
 use std::collections::HashMap;
 
-/// Hears what the probe is doing.
+/// A callback that is told what the probe is doing.
 pub type Progress<'a> = Option<&'a mut dyn FnMut(&str)>;
 
-/// What is timed in one walk through all pairs. Streams would delay pings, and relayed streams
-/// would take from the cables of direct ones.
+/// What one pass over all pairs measures. The passes are separate, because bandwidth tests would
+/// delay pings, and relayed tests would use the cables of direct ones.
 #[derive(Clone, Copy, PartialEq)]
 enum Pass {
     Ping,
@@ -22,8 +22,10 @@ enum Pass {
     Relayed,
 }
 
-/// Measures the `world`, and returns the same profile on all ranks. `planned` names the rails that
-/// this rank tried to open, which is what a later job has when it checks the profile.
+/// Measures the `world`, and returns the same profile on all ranks.
+///
+/// `planned` names the rails that this rank tried to open. The profile lists those, because a later
+/// job checks it before opening any rail.
 pub fn run(
     world: &RawGroup,
     transport: Transport,
@@ -31,7 +33,7 @@ pub fn run(
     progress: Progress<'_>,
 ) -> Result<Profile> {
     check_probed_ranks(world.size())?;
-    // A group of its own leaves the world's tags and call numbers to the program.
+    // A separate group keeps the probe from using the world's tags and call numbers.
     let mut group = world.subgroup(&Vec::from_iter(0..world.size()))?;
     group.options.timeout = world.options.timeout;
     let absent = planned.iter().filter(|name| !world.rails().contains(name));
@@ -57,7 +59,8 @@ pub fn run(
     Ok(ProbeResults { transport, rails, hosts, ring, samples }.derive())
 }
 
-/// The samples of the pairs in which this is the lower rank. Some have no bandwidth yet.
+/// Returns the samples of the pairs in which this rank is the lower. Where another pair measures
+/// the bandwidth for a sample, it is left at zero.
 fn measure(group: &RawGroup, mut progress: Progress<'_>) -> Result<Vec<Sample>> {
     let me = group.rank();
     let size = group.size();
@@ -73,7 +76,7 @@ fn measure(group: &RawGroup, mut progress: Progress<'_>) -> Result<Vec<Sample>> 
             }
             group.call(RawCall::barrier())?;
             let Some(peer) = rounds::partner(me, size, round) else { continue };
-            // Ranks of one host would compete for its cables, so one streams for them all.
+            // The ranks of one host share its cables, so only its leader measures their bandwidth.
             let ends = [me, peer].map(|rank| rank as Rank);
             let leaders = ends.map(|rank| topology.leader(rank));
             let streams = leaders == ends || leaders[0] == leaders[1];
@@ -98,7 +101,7 @@ fn measure(group: &RawGroup, mut progress: Progress<'_>) -> Result<Vec<Sample>> 
     Ok(samples[me + 1..].concat())
 }
 
-/// What is to be measured with `peer`. Both ends list the same, in the same order.
+/// The samples to take with `peer`, with no speeds yet. Both ends list the same, in the same order.
 fn blanks(group: &RawGroup, peer: usize) -> Vec<Sample> {
     let me = group.rank();
     let kind = |rail: usize| Kind::of(&group.rails()[rail]);
@@ -124,7 +127,8 @@ fn blanks(group: &RawGroup, peer: usize) -> Vec<Sample> {
     all
 }
 
-/// All ranks' samples. Those that had no stream get the bandwidth of the pair that had it for them.
+/// Gathers all ranks' samples. Fills in each missing bandwidth from the pair that measured the same
+/// cable.
 fn gather(group: &RawGroup, own: &[Sample]) -> Result<Vec<Sample>> {
     let pack = |&Sample { ranks: [a, b], rails, standby, speed }: &Sample| {
         let [x, y] = rails.map_or([-1.0; 2], |rails| rails.map(|rail| rail as f64));
@@ -153,7 +157,7 @@ fn gather(group: &RawGroup, own: &[Sample]) -> Result<Vec<Sample>> {
     Ok(samples)
 }
 
-/// Every rank's values, however many.
+/// Gathers every rank's values. The ranks may have different numbers of them.
 fn share<T: Element + Default>(group: &RawGroup, own: &[T]) -> Result<Vec<Vec<T>>> {
     let mut counts = vec![0; group.size()];
     group.call(RawCall::new(Operation::AllGather, Some(&[own.len() as u32]), &mut counts))?;

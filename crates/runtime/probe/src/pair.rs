@@ -1,14 +1,16 @@
-//! Times one link. One rank gives orders and holds the clock, and the other answers.
+//! Times one link. One rank sends commands and keeps the time, and the other echoes them.
 //!
-//! Each order is echoed. It is a number of bytes that follow the echo, and are echoed in turn.
-//! Noise only adds time, so the best try counts.
+//! A command is `PING`, `STOP` or a number of bytes. After a number, that many bytes follow, and
+//! the command is echoed again when they have arrived. Noise only adds time, so the best try
+//! counts.
 
 use allrail_group::{RawCall, RawGroup};
 use allrail_types::{Element, Error, ErrorKind, Rank, Result};
 use std::time::{Duration, Instant};
 
-/// The longest transfer, and the first: a rail may be as slow as 1 Mbit/s.
+/// The longest transfer.
 pub const MAX_BYTES: usize = 8 << 20;
+/// The first transfer is short, since a rail may be as slow as 1 Mbit/s.
 const FIRST_BYTES: usize = 2 << 10;
 /// Transfers grow until one takes this long, and are then repeated for `STREAM_TIME`.
 const TRANSFER_TIME: Duration = Duration::from_millis(20);
@@ -21,7 +23,7 @@ const PING: u64 = 0;
 const STOP: u64 = u64::MAX;
 const TAG: u64 = 0;
 
-/// Follows the orders of `peer` until it has its figure.
+/// Echoes the commands of `peer`, until it sends `STOP`.
 pub fn answer(link: &RawGroup, peer: usize, buffer: &mut [u8]) -> Result<()> {
     let mut order = [PING];
     while order != [STOP] {
@@ -41,7 +43,7 @@ pub fn answer(link: &RawGroup, peer: usize, buffer: &mut [u8]) -> Result<()> {
 
 /// Half of the shortest round trip.
 pub fn latency_us(link: &RawGroup, peer: usize) -> Result<f64> {
-    // The first opens the link.
+    // The first ping also opens the link.
     let mut best = round_trip(link, peer, &[PING])?;
     let began = Instant::now();
     let mut pings = 0;
@@ -53,12 +55,14 @@ pub fn latency_us(link: &RawGroup, peer: usize) -> Result<f64> {
     Ok(best.as_secs_f64() * 1e6 / 2.0)
 }
 
-/// The best rate of transfers that are long beside the latency. `buffer` has [`MAX_BYTES`].
+/// The best rate among transfers that take much longer than the latency. `buffer` must have
+/// [`MAX_BYTES`].
 pub fn bandwidth_mbit(link: &RawGroup, peer: usize, latency_us: f64, buffer: &[u8]) -> Result<f64> {
     let echo = Duration::from_secs_f64(2.0 * latency_us / 1e6);
     let mut bytes = FIRST_BYTES;
     let mut times = Vec::new();
-    // The first of a size does not count: a shaper may have let part of it through as a burst.
+    // The first transfer of each size does not count, since a traffic shaper may let part of it
+    // through as a burst.
     while times.len() < 3 || times[1..].iter().sum::<Duration>() < STREAM_TIME {
         round_trip(link, peer, &[bytes as u64])?;
         let time = round_trip(link, peer, &buffer[..bytes])?;

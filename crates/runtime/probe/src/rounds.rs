@@ -7,7 +7,7 @@ pub fn count(size: usize) -> usize {
 
 /// Whom `rank` meets in `round`. If the size is odd, one sits each round out.
 pub fn partner(rank: usize, size: usize, round: usize) -> Option<usize> {
-    // The others pair off around a circle, and the one that is left over meets the last.
+    // All ranks but the last pair off around a circle. The one that is left over meets the last.
     let last = count(size);
     let partner = match rank {
         _ if rank == last => round,

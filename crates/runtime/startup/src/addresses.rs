@@ -10,7 +10,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, ToSocketAddrs, UdpSocket}
 use std::time::{Duration, Instant};
 
 /// How long the coordinator's addresses get to answer before its name is looked up again. Each
-/// round gets a second more, for a slow network.
+/// round gets a second more, up to `MAX_LIMIT`, for a slow network.
 const FIRST_LIMIT: Duration = Duration::from_secs(1);
 const LAST_LIMIT: Duration = Duration::from_secs(10);
 /// The longest pause between rounds.
@@ -18,25 +18,31 @@ const LAST_PAUSE: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Addresses {
+    /// Where this rank reaches the coordinator.
     pub coordinator: SocketAddr,
-    /// What rank 0 binds to run the coordinator.
+    /// Where an embedded coordinator listens.
     pub embed: SocketAddr,
     /// This host's end of the route to the coordinator.
     pub routed: IpAddr,
     /// Whether the job may have other hosts.
     pub outward: bool,
+    /// Where this rank's gRPC server listens.
     pub listen: SocketAddr,
-    /// Unspecified for "wherever you reach the coordinator".
+    /// The address that peers are told. If it is unspecified, they use the address at which they
+    /// reach the coordinator.
     pub advertise: IpAddr,
-    /// If it is not the one that is listened on.
+    /// The port that peers are told, if it differs from the port in `listen`.
     pub advertised_port: Option<u16>,
     /// Whether the advertised address is not this host's, as behind a NAT.
     pub is_translated: bool,
 }
 
 impl Addresses {
-    /// Finds the address of the coordinator that this host can use. A name may have several, or a
-    /// stale one, or none yet. So it waits for one that answers, or that is its own if it `may_host`.
+    /// Finds an address of the coordinator that this host can use.
+    ///
+    /// The coordinator's name may have several addresses, a stale one, or none yet. So this waits
+    /// until one answers. If this process `may_host` the coordinator, an address of this host will
+    /// also do.
     pub fn find(config: &Config, may_host: bool, reporter: &mut Reporter) -> Result<Self> {
         let rail_settings = config.rail_settings()?;
         let deadline = Instant::now() + config.startup_timeout;
@@ -52,7 +58,7 @@ impl Addresses {
                     {
                         return own.check_exposure(config).map(|()| *own);
                     }
-                    // The refusal of one must not always cut the others' time short.
+                    // A refusal from the first address cuts the others' time short, so rotate them.
                     let first = round as usize % all.len();
                     all.rotate_left(first);
                     let limit = LAST_LIMIT.min(FIRST_LIMIT * (round + 1));
@@ -85,8 +91,8 @@ impl Addresses {
         check_exposure(exposed.ip(), &config.token, config.insecure)
     }
 
-    /// One for each of the coordinator's addresses that has a route, and at least one. They are
-    /// sorted, so that the ranks of a host pick the same.
+    /// One candidate for each of the coordinator's addresses that has a route. Fails if there is
+    /// none. They are sorted, so that the ranks of a host pick the same.
     fn candidates(config: &Config, rail_settings: &RailSettings) -> io::Result<Vec<Self>> {
         let mut all = Vec::new();
         let mut cause = io::ErrorKind::NotFound.into();
@@ -111,7 +117,7 @@ impl Addresses {
         };
         let routed = allrail_devices::source_for(coordinator.ip())?;
         // Debian resolves a host's own name to loopback, though the other hosts see its real
-        // address. Only a token makes it safe to listen there unasked.
+        // address. Listening on that address by default is safe only with a token.
         let own_name = is_name(config)
             && routed.is_loopback()
             && (config.insecure || !config.token.reveal().is_empty());
@@ -120,10 +126,12 @@ impl Addresses {
         let outward =
             own_name || !routed.is_loopback() || listen.ip.is_some_and(|ip| !ip.is_loopback());
         let ip = listen.ip.unwrap_or(if outward { any } else { routed });
-        // On all addresses, so that ranks can move to another. It must still be this host's.
+        // The coordinator listens on all addresses, so that ranks can fail over to another. Its own
+        // address must still be this host's.
         let everywhere = (ip.is_unspecified() || own_name) && is_local(coordinator.ip());
         let is_translated = advertise.ip.is_some_and(|ip| !is_local(ip));
-        // Rank 0 can neither listen on its published address, nor count on reaching it from inside.
+        // Behind a NAT, rank 0 cannot listen on its public address, and may not be able to reach
+        // it.
         let is_published = is_translated
             && advertise.ip == Some(coordinator.ip())
             && config.rank == 0
@@ -160,7 +168,8 @@ fn is_local(ip: IpAddr) -> bool {
     UdpSocket::bind((ip, 0)).is_ok()
 }
 
-/// The one whose coordinator accepts a connection within `limit`. The outer error is an interrupt.
+/// The candidate whose coordinator accepts a connection within `limit`. The outer error means that
+/// the wait was interrupted.
 fn first_to_answer(all: Vec<Addresses>, limit: Duration) -> Result<io::Result<Addresses>> {
     let dial = async move || {
         let others = all[1..].iter().map(|other| other.coordinator).collect();

@@ -1,4 +1,4 @@
-//! The last phase of start-up: sets the ways to the peers, and opens the first links.
+//! The connect phase of start-up: sets the paths to the peers, and opens the first links.
 
 use crate::Startup;
 use crate::progress::count;
@@ -18,13 +18,14 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-/// Over such a round trip the kernel's buffer limits a connection, so a ring gains from using two.
+/// From this round trip on, the kernel's buffer limits a connection. A ring then gains from sending
+/// in both directions.
 const FAR: Duration = Duration::from_millis(200);
-/// Links side by side need many short pieces on their way, so that each can get its share.
+/// Striping needs many short pieces in flight, so that each link can get its share.
 const STRIPED_PIECE_BYTES: usize = 64 << 10;
 const STRIPED_LANES: usize = 96;
 
-/// Lets gRPC take the ways that data takes.
+/// Lets gRPC use the same relays as data.
 struct Cables(Arc<Topology>);
 
 impl allrail_grpc::Map for Cables {
@@ -38,7 +39,7 @@ impl allrail_grpc::Map for Cables {
 }
 
 impl Startup {
-    /// Tells the engine, gRPC and the scheduler of the ways to the peers.
+    /// Gives the paths to the peers to the engine, gRPC and the scheduler.
     pub(super) fn set_paths(&mut self, topology: &Arc<Topology>) -> Result<()> {
         self.configure(topology)?;
         self.node.peers.follow(self.config.rank as Member, Arc::new(Cables(topology.clone())));
@@ -49,7 +50,7 @@ impl Startup {
         self.run(async move || scheduler.send(set_paths).await.map_err(stopped))
     }
 
-    /// Returns once every rank has its first links, and says on which rails.
+    /// Returns once every rank has its first links. The result lists the rails in use, for the log.
     pub(super) fn open_links(&mut self, group: &RawGroup) -> Result<String> {
         let connect = Connect {
             group: group.index(),
@@ -75,13 +76,14 @@ impl Startup {
         Ok(if rails.is_empty() { "none needed".into() } else { rails.join(", ") })
     }
 
+    /// Makes the rails accept links. With spare cores, each rail's actor gets a thread of its own.
     pub(super) fn listen(&mut self, core_supply: CoreSupply) -> Result<()> {
         let core_supply = match (self.config.rail_threads, core_supply) {
             (RailThreads::On, _) => CoreSupply::Spare,
             (RailThreads::Off, CoreSupply::Spare) => CoreSupply::Even,
             (_, core_supply) => core_supply,
         };
-        // The rails' actors stay where the first epoch has put them.
+        // The rails' actors stay on the threads that the first epoch chose.
         let is_first = !std::mem::replace(&mut self.listens, true);
         let core_supply =
             if core_supply == CoreSupply::Spare && !is_first && self.node.rail_threads.is_empty() {
@@ -127,7 +129,7 @@ impl Startup {
             Rules { epoch: self.view.epoch, limits, strict, deterministic, ..Rules::default() };
         rules.networks.across.hops = topology.hops;
         rules.networks.cores = self.shared_cores;
-        // Two directions would only get in each other's way on one port.
+        // Behind a switch, both directions of a ring would compete for one port.
         rules.networks.across.one_way = topology.switched && topology.round_trip < FAR;
         if topology.striped {
             rules.networks.across.piece_bytes = STRIPED_PIECE_BYTES;

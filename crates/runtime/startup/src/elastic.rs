@@ -16,11 +16,11 @@ use allrail_wire::PROTOCOL_VERSION;
 use std::time::Duration;
 use tracing::Span;
 
-/// The longest pause between looks at whether the old epoch's calls have ended.
+/// The longest pause between checks of whether the previous epoch's calls have ended.
 const LAST_PAUSE: Duration = Duration::from_millis(20);
 
 impl Startup {
-    /// Returns once it has a seat. The first epoch waits a little for `expected` members.
+    /// Returns once this process has a seat. The first epoch waits a little for `expected` members.
     pub fn apply(mut config: Config, expected: usize) -> Result<Self> {
         rdma::check(&config)?;
         if config.name.is_empty() {
@@ -88,13 +88,13 @@ impl Startup {
         }
     }
 
-    /// Another try, for one that has lost its seat before it became a member.
+    /// Starts over, for a process that lost its seat before it became a member.
     pub fn apply_again(&self) -> Result<Self> {
         Self::apply(self.config.clone(), self.expected)
     }
 
-    /// Connects the members of `epoch`, and returns their group. It fills in `members`, by rank, as
-    /// soon as it knows them.
+    /// Connects the members of `epoch`, and returns their group. `members` is filled in by rank as
+    /// soon as they are known, even if connecting then fails.
     pub fn regroup(
         &mut self,
         job: u64,
@@ -141,10 +141,11 @@ impl Startup {
         self.listen(core_supply)?;
         let survey = Survey::new(all, self.names().clone());
         if survey.hosts() > 1 {
-            // A member would take the probes of one that it does not know yet for a stranger's.
+            // A member would reject the probes of a new member that it has not heard of yet.
             self.exchange(&(), "learnt of the new members")?;
         }
-        // A newcomer that does not fit is turned away, rather than hold up those that have the state.
+        // If a new member cannot be connected, fail at once. Retrying would hold up the members
+        // that have the job's state.
         let holders = members.iter().filter(|member| member.holding() == Holding::Current).count();
         let is_mixed = (1..members.len()).contains(&holders);
         let patience = if is_mixed { Duration::ZERO } else { self.config.startup_timeout };
@@ -172,7 +173,7 @@ impl Startup {
         Ok(group)
     }
 
-    /// Leaves.
+    /// Leaves the job.
     pub fn close(&mut self) -> Result<()> {
         self.node.close()
     }

@@ -41,22 +41,26 @@ use progress::{Reporter, count};
 use std::collections::{BTreeSet, HashMap};
 use tracing::{Instrument, Span};
 
-/// A rank between admission and readiness. A member of an elastic job stays one, for each new epoch.
+/// A rank that has been admitted, but is not yet connected. A member of an elastic job keeps its
+/// `Startup`, and uses it again for each new epoch.
 pub struct Startup {
     config: Config,
-    /// The spans of the present phase and of all, which end before the node's exporter.
+    /// The span of the current phase. Both spans are dropped before `node`, which has their
+    /// exporter.
     phase: Span,
+    /// The span of all phases after admission.
     whole: Span,
     node: Node,
     view: View,
-    /// Who takes part in the rounds, by rank.
+    /// The seat of each rank that takes part in the rounds.
     seats: Vec<Member>,
     /// How many members the launcher of an elastic job has started.
     expected: usize,
-    /// Whether an earlier epoch has got it through discovery, and has started its rails' actors.
+    /// Whether an earlier epoch has completed the discover phase.
     has_discovered: bool,
+    /// Whether an earlier epoch has started the rails' actors.
     listens: bool,
-    /// What its probes have shown, by rail, incarnation and endpoint.
+    /// The outcome of each cable that has been tried, by rail, peer's incarnation and endpoint.
     tried: HashMap<(u32, u64, String), Result<(), DialError>>,
     /// How many processors the members have between them, if they are on one host.
     shared_cores: Option<u32>,
@@ -131,7 +135,8 @@ impl Startup {
         Ok(startup)
     }
 
-    /// Learns the other ranks' addresses, unless it has. In a large job they come only when asked for.
+    /// Gets the other ranks' addresses, unless they are known. In a large job, the coordinator
+    /// sends them only on request.
     fn meet(&self) -> Result<()> {
         if self.node.peers.contacts().is_empty() {
             self.introduce(self.view.clone())
@@ -140,6 +145,8 @@ impl Startup {
         }
     }
 
+    /// Gives the addresses in `view` to the membership actor, which fetches them if `view` has
+    /// none. Then publishes the job file.
     fn introduce(&self, view: View) -> Result<()> {
         let membership = self.actors().membership.clone();
         let introduce = Introduce(view, self.config.startup_timeout);
@@ -150,9 +157,9 @@ impl Startup {
             .map(|view| self.show_members(&view))
     }
 
-    /// The next agreement of all ranks that is called `name`.
+    /// Begins an agreement of all ranks that is called `name`.
     pub fn agreement(&self, name: &str) -> Agreement {
-        // The failure would come again in connecting, and the agreement has it at once.
+        // Connecting would fail in the same way. Aborting now makes the agreement return the error.
         let _ = self.meet().map_err(|error| self.actors().plane.abort(error));
         let epoch = self.view.epoch;
         let members = self.seats.clone();
@@ -168,7 +175,7 @@ impl Startup {
         Agreement::new(self.actors().clone(), barrier_call)
     }
 
-    /// Returns the rank, and the group of all.
+    /// Runs the remaining phases. Returns the running rank, and the group of all ranks.
     pub fn connect(mut self) -> Result<(Node, RawGroup)> {
         self.whole = self.whole_span();
         let world =
@@ -202,7 +209,8 @@ impl Startup {
         Ok(world)
     }
 
-    /// Returns every member's placement, by seat.
+    /// The discover phase. Returns every member's placement by seat, and this rank's supply of
+    /// cores.
     fn discover(
         &mut self,
         introduction: Option<Introduction>,
@@ -248,6 +256,7 @@ impl Startup {
         }
     }
 
+    /// The agree phase: checks the settings that must be the same on all ranks.
     fn agree(&mut self) -> Result<()> {
         self.begin("agree");
         let all = self.exchange(&Terms { settings: self.terms() }, "got to comparing settings")?;
@@ -271,8 +280,9 @@ impl Startup {
         Ok(())
     }
 
-    /// One round through the coordinator. It returns the parts by seat, with the default for a vacant
-    /// one. A timeout says that the missing ranks never did `task`.
+    /// Sends `own` to all ranks through the coordinator, and returns their values by seat. A vacant
+    /// seat gets the default value. A timeout's message says that the missing ranks never did
+    /// `task`.
     fn exchange<M: prost::Message + Default>(
         &mut self,
         own: &M,
@@ -300,7 +310,8 @@ impl Startup {
         Ok(all)
     }
 
-    /// Runs `task` on the control thread, as a phase of its own that ends without a word.
+    /// Runs `task` on the control thread. A long wait is reported under `phase`, but its end is
+    /// not.
     pub fn wait<T: Send + 'static>(
         &mut self,
         phase: &'static str,
@@ -312,8 +323,8 @@ impl Startup {
         outcome
     }
 
-    /// Runs a task on the control thread. Progress is written from this one, since standard error
-    /// may block and heartbeats must not.
+    /// Runs `task` on the control thread. The calling thread writes the progress, since standard
+    /// error may block and heartbeats must not.
     fn run<T: Send + 'static>(
         &mut self,
         task: impl AsyncFnOnce() -> Result<T> + Send + 'static,

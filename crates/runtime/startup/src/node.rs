@@ -25,7 +25,7 @@ use std::time::{Duration, Instant};
 use tokio::sync::watch;
 use tonic::service::Routes;
 
-/// One rank's threads and actors. Dropping it closes it.
+/// One rank's threads and actors. Dropping the node closes it.
 // The threads are dropped in the order of their fields, and the exporter after them.
 pub struct Node {
     pub(crate) actors: Actors,
@@ -36,7 +36,7 @@ pub struct Node {
     pub(crate) rails: Offers,
     pub(crate) contact: Contact,
     pub(crate) token: Token,
-    /// Set when start-up has ended, so that leaving harms nobody else's.
+    /// Set when start-up has ended. A rank that closes before then fails the others' start-up.
     pub(crate) topology: Option<Arc<Topology>>,
     pub(crate) rail_threads: Vec<ActorThread>,
     _scheduler_thread: ActorThread,
@@ -244,10 +244,11 @@ impl Node {
         let leave = async move || {
             let mut drained_at = None;
             if is_elastic {
-                // What a committed step has sent has arrived, and any other step is void.
+                // Nothing needs draining. A committed step's data has arrived, and any other step
+                // is discarded.
                 return membership.send(Leave(Vec::new(), limit)).await.map_err(stopped);
             }
-            // Draining again each time, since peers go on sending meanwhile.
+            // Drain again in each round, since peers go on sending meanwhile.
             loop {
                 scheduler.send(Drain(limit)).await.map_err(stopped)??;
                 if !barrier.send(IsWaiting).await.map_err(stopped)? {
@@ -306,7 +307,8 @@ impl Drop for Node {
     }
 }
 
-/// Keeps a coordinator up for the others, who can do without it but find a dead rank sooner with it.
+/// Keeps an embedded coordinator running for the remaining ranks. They can do without it, but
+/// notice a dead rank sooner with it.
 pub(crate) fn linger(
     thread: &ActorThread,
     mut coordinator: Coordinator,
@@ -319,7 +321,8 @@ pub(crate) fn linger(
     });
 }
 
-/// `sockets` is how many links a peer may take. Running out of descriptors later would look like peers that never came.
+/// Fails early if the limit on file descriptors is too low. Running out later would look like peers
+/// that never connected. `sockets` is the number of links to each peer.
 fn check_descriptors(config: &Config, sockets: usize, names: &MemberNames) -> Result<()> {
     let seats = if config.rank == 0 && !config.standalone { config.world_size } else { 0 };
     let needed = (36 + seats + sockets * (4 + 4 * config.world_size.ilog2() as usize)) as u64;
@@ -335,7 +338,7 @@ fn check_descriptors(config: &Config, sockets: usize, names: &MemberNames) -> Re
     }
 }
 
-/// If any actor dies, the others and all callers hear of it.
+/// The guard that tells the other actors and all callers if an actor panics.
 fn poison(
     plane: Arc<DataPlane>,
     membership: Addr<Membership>,
@@ -349,8 +352,11 @@ fn poison(
     PanicGuard::new("membership", Arc::new(poison))
 }
 
-/// Rank 0 starts the coordinator as soon as it can have the address. Until then it asks whoever
-/// does have it, who may be a coordinator that can say what is wrong.
+/// Returns the function that gives the membership actor the coordinator's address.
+///
+/// On rank 0, each call also tries to start the embedded coordinator, until the address can be
+/// bound. Meanwhile rank 0 calls whichever process holds the address. That may be another
+/// coordinator, which can say what is wrong.
 fn locator(
     config: &Config,
     access: &Access,

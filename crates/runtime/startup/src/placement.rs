@@ -1,11 +1,11 @@
-//! Where the ranks run, and what follows for waiting.
+//! Where the ranks run, and how many cores each has.
 
 use allrail_plane::CoreSupply;
 use allrail_proto::{Offer, Placement};
 use rustix::thread::CpuSet;
 
-/// Where this process runs. If `/proc` does not say, it offers shared memory to all that cannot
-/// tell either, and falls back to TCP where that fails.
+/// Where this process runs. If `/proc` does not say, all such processes look like one host. They
+/// then try shared memory, and fall back on TCP where that fails.
 pub fn own(rails: Vec<Offer>) -> Placement {
     let machine = std::fs::read_to_string("/proc/sys/kernel/random/boot_id")
         .unwrap_or_default()
@@ -30,7 +30,7 @@ pub fn shared_cores(ranks: &[&Placement]) -> Option<u32> {
     is_one_host.then(|| (0..bytes).map(union).map(u8::count_ones).sum())
 }
 
-/// `cores` is what affinity and CPU quota leave this process.
+/// How well this rank is supplied with cores. `cores` is how many its affinity and CPU quota allow.
 pub fn core_supply(own: &Placement, all: &[Placement], cores: usize) -> CoreSupply {
     let processors: usize = own.processors.iter().map(|byte| byte.count_ones() as usize).sum();
     let overlaps = |other: &&Placement| {
@@ -43,7 +43,7 @@ pub fn core_supply(own: &Placement, all: &[Placement], cores: usize) -> CoreSupp
         .min(cores / neighbours.filter(|other| other.host == own.host).count().max(1));
     match each {
         0 => CoreSupply::Crowded,
-        // A core for each rail would be more than a host with many NICs has.
+        // Count at most three rails, since a host with many NICs may not have a core for each.
         each if each > own.rails.len().min(3) + 1 => CoreSupply::Spare,
         _ => CoreSupply::Even,
     }

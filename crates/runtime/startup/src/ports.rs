@@ -7,11 +7,13 @@ use allrail_types::{Error, Result};
 use ipnet::IpNet;
 use std::net::{IpAddr, Ipv4Addr};
 
-/// The most rails on network devices, and the most addresses of each family that one listens on.
+/// The most rails on network devices.
 const MAX_DEVICES: usize = 16;
+/// The most addresses of each IP version on which one rail listens.
 const MAX_ADDRESSES: usize = 2;
 
-/// The place of the rail `name`. A shared port is gRPC's, and rails take the next.
+/// The address and port that `settings` give to the rail `name`. A shared IP address applies only
+/// with `shares_ip`. A shared port is for gRPC, so rails take the next one.
 pub fn place(places: &PerRail<PartialAddress>, name: &str, shares_ip: bool) -> PartialAddress {
     let own = places.of(name).unwrap_or_default();
     let shared = places.shared.unwrap_or_default();
@@ -21,8 +23,9 @@ pub fn place(places: &PerRail<PartialAddress>, name: &str, shares_ip: bool) -> P
     }
 }
 
-/// The rails in order of preference, with those on loopback last. `routed` is the address that
-/// leads to the coordinator. Unless the job is `outward`, only a device that is asked for is used.
+/// Chooses the rails, in order of preference, with those on loopback last. `route_source` is this
+/// host's address on the route to the coordinator. Unless the job `may_span_hosts`, a device is
+/// used only if the settings name it.
 pub fn choose(
     rail_settings: &RailSettings,
     devices: &[Device],
@@ -55,7 +58,8 @@ pub fn choose(
             list(devices)
         )));
     }
-    // The one that leads to the coordinator is likeliest to be for management. It is never cut off.
+    // The device that leads to the coordinator is likeliest to be for management, so it goes last
+    // among equals. It goes first while the list is truncated, so that it is kept.
     let leads = |port: &Port| port.addresses.iter().any(|net| net.addr() == routed);
     ranked.sort_by_key(|(place, port)| (*place, !leads(port)));
     ranked.truncate(MAX_DEVICES);
@@ -80,7 +84,8 @@ pub fn choose(
     check_names(rail_settings, &ports, devices).map(|()| ports)
 }
 
-/// The rail on `device` if it is to have one, and the position of the selector that asks for it.
+/// The rail on `device`, if the settings allow one, with the position of the selector that names
+/// it.
 fn on_device(
     rail_settings: &RailSettings,
     device: &Device,
@@ -116,7 +121,8 @@ fn on_device(
     Some((place, Port { device: Some(name.clone()), name, addresses, number, has_twin, tls: None }))
 }
 
-/// A value for a rail that there is none of is a slip, and would otherwise do nothing.
+/// Refuses a setting for a rail that does not exist. That is a mistake, and would otherwise be
+/// ignored silently.
 fn check_names(rail_settings: &RailSettings, ports: &[Port], devices: &[Device]) -> Result<()> {
     fn names<T>(values: &PerRail<T>) -> impl Iterator<Item = (&str, &str)> {
         values.named.iter().map(|(name, _)| (values.variable, name.as_str()))

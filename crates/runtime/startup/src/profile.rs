@@ -6,7 +6,7 @@ use allrail_types::{Error, Result};
 use std::io::{self, Read};
 use std::path::Path;
 
-/// The profile that the settings name, checked as far as that needs no world size.
+/// Reads the profile that the settings name, and makes the checks that need no world size.
 pub(super) fn open(config: &Config) -> Result<Option<ProfileFile>> {
     let Some(path) = &config.profile else { return Ok(None) };
     let file = path.display().to_string();
@@ -17,7 +17,8 @@ pub(super) fn open(config: &Config) -> Result<Option<ProfileFile>> {
     Ok(Some(stored))
 }
 
-/// The same, checked in all but its rails. It also refuses a probe that is too large.
+/// Like [`open`], and also checks the profile's world size. Its rails are checked later. Refuses a
+/// job that asks for the probe but has too many ranks for it.
 pub(super) fn check(config: &Config) -> Result<Option<ProfileFile>> {
     if config.probe {
         check_probed_ranks(config.world_size)?;

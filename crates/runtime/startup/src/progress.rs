@@ -5,21 +5,25 @@ use indicatif::ProgressBar;
 use std::io::{IsTerminal, Write};
 use std::time::{Duration, Instant};
 
-/// How long a phase runs before a log says what it waits for, and the least time between such lines.
+/// How long a phase runs before a log says what it is waiting for. Such lines are also at least
+/// this far apart.
 const LOG_AFTER: Duration = Duration::from_secs(5);
 
 pub struct Reporter {
-    /// Such as `rank 3`.
+    /// This process's name in messages, such as `rank 3`.
     who: String,
+    /// Whether the job is elastic.
     is_member: bool,
-    /// Whether this rank reports every phase, and whether it reports long waits.
+    /// Whether this rank reports every phase.
     phases: bool,
+    /// Whether this rank reports long waits and warnings.
     waits: bool,
     phase: &'static str,
     began: Instant,
     /// The time in all finished phases, which leaves out what the program did in between.
     total: Duration,
     spinner: Option<ProgressBar>,
+    /// When a wait was last logged, and what it was for.
     logged: (Instant, String),
 }
 
@@ -39,7 +43,8 @@ impl Reporter {
         }
     }
 
-    /// An elastic job would repeat the phases for every epoch, so it shows them only if asked.
+    /// A reporter for a member of an elastic job. The phases repeat in every epoch, so they are
+    /// shown only if the user asks.
     pub fn of_member(config: &Config) -> Self {
         Self {
             who: config.name.clone(),
@@ -55,7 +60,8 @@ impl Reporter {
         }
     }
 
-    /// Says it on one rank, or on any member of an elastic job, where none is first for long.
+    /// Writes a line that applies to the whole job. In a fixed job, only ranks that report phases
+    /// write it. An elastic job has no lasting rank 0, so every member does.
     pub fn remark(&self, line: &str) {
         if self.is_member { self.warn(line) } else { self.say(line) }
     }
@@ -103,13 +109,14 @@ impl Reporter {
         self.say(&format!("{} ready in {:.1?}; rails: {rails}", count(ranks, "rank"), self.total));
     }
 
-    /// Says it on any rank.
+    /// Writes `line` on any rank, unless progress is off.
     pub fn warn(&self, line: &str) {
         if self.waits {
             write(&format!("allrail: {line}"));
         }
     }
 
+    /// Writes `line` if this rank reports phases.
     pub fn say(&self, line: &str) {
         if self.phases {
             write(&format!("allrail: {line}"));
@@ -121,19 +128,20 @@ fn shows_phases(progress: Progress, rank: usize) -> bool {
     progress == Progress::On || (progress == Progress::Auto && rank == 0)
 }
 
-/// Reports a phase that comes after the communicator's own.
+/// Reports a phase that comes after start-up, such as opening a store.
 pub fn announce(progress: Progress, rank: usize, line: &str) {
     if shows_phases(progress, rank) {
         write(&format!("allrail: {line}"));
     }
 }
 
-/// One write, so that ranks that share a log do not mix their lines. A closed log is no failure.
+/// Uses a single write, so that ranks that share a log do not mix their lines. Errors are ignored.
 fn write(line: &str) {
     let _ = std::io::stderr().write_all(format!("{line}\n").as_bytes());
 }
 
-/// Writes a line without ever waiting for standard error. It is dropped if too many are waiting.
+/// Writes a line without ever waiting for standard error. The line is dropped if too many are
+/// queued.
 pub fn say_soon(line: String) {
     static LINES: std::sync::OnceLock<std::sync::mpsc::SyncSender<String>> =
         std::sync::OnceLock::new();

@@ -21,14 +21,15 @@ pub(crate) struct RailPlan {
     ports: Vec<Port>,
 }
 
-/// What a rank knows of its rails once they listen, in their order.
+/// What a rank knows of its rails once they listen.
 #[derive(Default)]
 pub(crate) struct Offers {
+    /// What each rail offers to the peers, in the order of the rails.
     pub offers: Vec<Offer>,
     /// The TCP rails' own addresses.
     pub addresses: Vec<IpAddr>,
     pub rdma: rdma::Outcome,
-    /// The [names](Plan::names) of all that were planned, even those that could not listen.
+    /// The [names](RailPlan::names) of all planned rails, even those that could not listen.
     pub planned: Vec<String>,
 }
 
@@ -78,7 +79,7 @@ impl RailPlan {
         shm.into_iter().chain(custom).chain(self.rdma.names()).chain(tcp).collect()
     }
 
-    /// How many links it may have to one peer, if each device has one connection.
+    /// How many links this rank may have to one peer, if each device has one connection.
     pub fn sockets(&self) -> usize {
         self.ports.iter().filter(|port| port.device.is_some()).count().max(1)
     }
@@ -151,7 +152,8 @@ fn shares_memory(config: &Config) -> bool {
     matches!(config.transport, Transport::Auto | Transport::Shm)
 }
 
-/// An address that is not the rail's own stands for its first, and has no subnet.
+/// Rewrites the endpoints of `offer` to the `advertised` address and port. An address that is not
+/// one of the rail's own, as behind a NAT, stands for the rail's first, and has no subnet.
 fn advertise(offer: &mut Offer, place: PartialAddress) {
     let mut all: Vec<(SocketAddr, String)> = offer
         .endpoints

@@ -1,4 +1,4 @@
-//! Keeps a rank that has left in place for those whose links pass through it.
+//! Keeps a rank that has left running as a relay, while other ranks' links pass through it.
 
 use allrail_actor::Clock;
 use allrail_grpc::{Peers, is_gone};
@@ -10,7 +10,8 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-/// Ends when it is not needed any more, or after `limit`. A default limit counts only while nothing passes.
+/// Returns when this rank is no longer needed as a relay, or after `limit`. A default limit
+/// restarts whenever data passes.
 pub(crate) async fn stay(
     dependents: Vec<[Vec<Member>; 2]>,
     plane: Arc<DataPlane>,
@@ -33,8 +34,8 @@ pub(crate) async fn stay(
     }
 }
 
-/// Ends when one side of each pair of `dependents` has left, and no link passes through any more.
-/// A rank that has left hears no news, so it asks.
+/// Returns when one side of each pair of `dependents` has left, and no link passes through this
+/// rank. A rank that has left is not told of departures, so it has to poll.
 async fn needless(dependents: Vec<[Vec<Member>; 2]>, plane: &DataPlane, peers: &Peers) {
     let mut gone = HashSet::new();
     for sides in dependents {

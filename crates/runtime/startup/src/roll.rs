@@ -1,4 +1,5 @@
-//! Start-up for a process that knows only its own peers: the coordinator numbers the ranks.
+//! Calls to the coordinator from a process that has no rank yet. A process with peer ids asks for
+//! its ranks, and a new member of an elastic job asks for a seat.
 
 use crate::Addresses;
 use crate::progress::Reporter;
@@ -15,8 +16,8 @@ use tonic::{Code, Response, Status};
 
 pub(super) type Client = CoordinatorClient<Connection>;
 
-/// A coordinator that belongs to a process rather than to a rank. It lingers when the last of the
-/// process's ranks has let go of it.
+/// The coordinator that a process with peer ids may run. The process's ranks share it. When the
+/// last of them drops it, it stays up for a while for the other processes.
 pub struct Host {
     coordinator: Option<Coordinator>,
     close_timeout: Timeout,
@@ -37,8 +38,8 @@ impl Drop for Host {
     }
 }
 
-/// Returns every peer's id by rank. No rank is known yet, so whichever process can bind the
-/// coordinator's address runs it.
+/// Asks the coordinator to number the ranks, and returns each rank's peer id. No process knows that
+/// it has rank 0 yet, so whichever can bind the coordinator's address runs the coordinator.
 pub fn call(config: &Config, nodes: usize, ids: &[u64]) -> Result<(Vec<u64>, Host)> {
     super::rdma::check(config)?;
     super::profile::open(config)?;
@@ -85,7 +86,7 @@ pub fn call(config: &Config, nodes: usize, ids: &[u64]) -> Result<(Vec<u64>, Hos
     Ok((ids, host))
 }
 
-/// A question to the coordinator from a process that has no rank yet.
+/// A request to the coordinator from a process that has no rank yet.
 pub(super) struct RollRequest<'a> {
     pub config: &'a Config,
     pub access: &'a Access,
@@ -94,8 +95,8 @@ pub(super) struct RollRequest<'a> {
 }
 
 impl RollRequest<'_> {
-    /// Asks until there is an answer, a refusal or no time left, and calls `prepare` before each
-    /// attempt. `ask` is told how much time that is.
+    /// Calls `ask` until the coordinator answers or refuses, or start-up times out. `ask` is given
+    /// the time that is left. `prepare` runs before each attempt.
     pub fn run<T: Send + 'static>(
         &self,
         reporter: &mut Reporter,

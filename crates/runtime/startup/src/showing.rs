@@ -7,7 +7,7 @@ use allrail_telemetry::context;
 use allrail_types::{Error, Result};
 use tracing::{Span, info_span};
 
-/// Stands for start-up among the things that trace ids derive from.
+/// The seed from which the id of start-up's trace is derived. An epoch's trace adds the epoch.
 const STARTUP_SEED: u64 = 0;
 
 impl Startup {
@@ -19,7 +19,8 @@ impl Startup {
         }
     }
 
-    /// The span of all phases after admission, which is in one trace with the other ranks'.
+    /// Makes the span of all phases after admission, which is in one trace with the other ranks'
+    /// spans.
     pub(super) fn whole_span(&self) -> Span {
         let rank = self.config.rank;
         let caller = self.node.actors.plane.recorder().caller();
@@ -27,7 +28,8 @@ impl Startup {
         self.span(|| context::join_shared_trace(span(), STARTUP_SEED, caller))
     }
 
-    /// The same for the phases in which an elastic job's epoch forms.
+    /// Makes the span of all phases in which an elastic job's `epoch` forms, also in a shared
+    /// trace.
     pub(super) fn regroup_span(&self, epoch: &Epoch) -> Span {
         let caller = self.node.actors.plane.recorder().caller();
         let span = || {
@@ -48,7 +50,7 @@ impl Startup {
         })
     }
 
-    /// Ends the span of the phase before, and begins one.
+    /// Ends the previous phase's span, and begins `phase` in the log and in the trace.
     pub(super) fn begin(&mut self, phase: &'static str) {
         self.reporter.begin(phase);
         self.trace(phase);
@@ -62,11 +64,13 @@ impl Startup {
         self.phase = context::with_parent(self.span(span), &self.whole);
     }
 
+    /// Tells the span exporter the job's id and the rails' names.
     pub(super) fn show_job(&self) {
         let names = &self.node.actors.plane.rail_names;
         self.node.exporter.iter().for_each(|exporter| exporter.set_job(self.view.job, names));
     }
 
+    /// Publishes the job file, through which `allrail status` finds the members.
     pub(super) fn show_members(&self, view: &View) {
         let node = &self.node;
         let address =
@@ -87,7 +91,7 @@ impl Startup {
         node.inspector.admitted(view.epoch, &file);
     }
 
-    /// The ranks of one host take ports in turn.
+    /// Serves metrics, if the settings ask for that. The ranks of one host take consecutive ports.
     pub(super) fn serve_metrics(&self, all: &[Placement]) -> Result<()> {
         let Some(mut address) = self.config.metrics_address()? else { return Ok(()) };
         let earlier =

@@ -10,9 +10,10 @@ use allrail_types::{Error, Member, Result};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-/// How long a cable has to answer at first, before stretching. It is short because many lead nowhere.
+/// How long a cable has to answer in the first round, before stretching. It is short because many
+/// cables lead nowhere.
 const FIRST_LIMIT: Duration = Duration::from_millis(1500);
-/// The same in each later round.
+/// How long a cable has to answer in each later round.
 const LATER_LIMIT: Duration = Duration::from_secs(10);
 /// The pause before the third round and each after it, since a cable may also fail at once.
 const PAUSE: Duration = Duration::from_millis(500);
@@ -20,8 +21,12 @@ const PAUSE: Duration = Duration::from_millis(500);
 const MAX_SILENT: usize = 1024;
 
 impl Startup {
-    /// Cables get a second round if one is silent that should work. While the hosts do not fit together and
-    /// a silent cable may be the cause, rounds go on for `patience`. All ranks decide alike, from the same reports.
+    /// Tries the cables in rounds, and returns the topology. All ranks decide alike, from the same
+    /// reports.
+    ///
+    /// A second round follows if a cable that should work was silent, or if the cables make no
+    /// usable shape. While there is still no such shape and some cable is silent, rounds go on for
+    /// up to `retry_for`.
     pub(super) fn survey_cables(
         &mut self,
         survey: Survey,
@@ -91,8 +96,9 @@ impl Startup {
         self.exchange(&own, "tried its rails")
     }
 
-    /// Tries only those whose outcome is not known, since one that leads nowhere takes the whole `limit`.
-    /// It adds those of them that are silent to `silent`.
+    /// Returns the outcome of each candidate, and adds the newly silent ones to `silent`.
+    /// Candidates with a known outcome are not tried again, since one that leads nowhere takes the
+    /// whole `limit`.
     fn try_cables(
         &mut self,
         candidates: Vec<Candidate>,

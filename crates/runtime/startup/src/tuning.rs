@@ -11,7 +11,8 @@ use allrail_types::Result;
 use std::collections::BTreeMap;
 
 impl Startup {
-    /// What all ranks must share. The profile's path need not be.
+    /// The settings that all ranks must share. Profiles are compared by digest, so their paths may
+    /// differ.
     pub(super) fn terms(&self) -> BTreeMap<String, String> {
         let mut terms = self.config.terms();
         if let Some(digest) = self.profile.as_ref().map(Profile::digest) {
@@ -20,7 +21,7 @@ impl Startup {
         terms
     }
 
-    /// Gives the engine its rules, as the profile has them if there is one.
+    /// Gives the engine its rules, adjusted by the profile if there is one.
     pub(super) fn configure(&self, topology: &Topology) -> Result<()> {
         let plane = &self.node.actors.plane;
         let mut rules = self.rules(topology);
@@ -32,7 +33,7 @@ impl Startup {
         plane.configure(rules, positions)
     }
 
-    /// Measures the links, and goes over to the profile that follows.
+    /// The probe phase: measures the links, and switches to the resulting profile.
     pub(super) fn probe(&mut self, world: &RawGroup) -> Result<()> {
         self.begin("probe");
         let Config { transport, startup_timeout, .. } = self.config;
@@ -46,7 +47,8 @@ impl Startup {
         )?;
         let result = count(profile.measurements.len(), "measurement");
         self.profile = Some(profile);
-        // The rules say how calls are cut into pieces, so no rank may hear from one that has others.
+        // The rules say how calls are cut into pieces, so ranks with different rules must not
+        // exchange frames.
         self.exchange(&(), "finished probing")?;
         self.configure(world.topology())?;
         self.exchange(&(), "applied what the probe found")?;
@@ -68,7 +70,7 @@ fn apply(profile: &Profile, networks: &mut Networks, positions: &mut [Position])
     let labels = profile.labels();
     let leaves_host =
         |(position, &first): (&Position, &u32)| position.host != positions[first as usize].host;
-    // Such a group has network links inside it.
+    // A profile's group that spans hosts has network links inside it.
     if positions.iter().zip(&labels).any(leaves_host) {
         networks.within = networks.across;
     }

@@ -20,7 +20,7 @@ impl fmt::Debug for Metrics {
     }
 }
 
-/// A metric's name, help and value, of each of some things.
+/// A metric's name and help text, and the function that reads its value from a `T`.
 type Row<T> = (&'static str, &'static str, fn(&T) -> f64);
 
 impl Collector for Metrics {
@@ -92,6 +92,8 @@ impl Collector for Metrics {
     }
 }
 
+/// Encodes the metric of each row, with one series for each of `items`. `label` holds the item's
+/// name.
 fn family<T>(
     out: &mut DescriptorEncoder,
     counts: bool,
@@ -103,7 +105,7 @@ fn family<T>(
         let mut metric =
             out.encode_descriptor(name, help, None, if counts { Counter } else { Gauge })?;
         for (own, thing) in things {
-            // The encoder writes a label as it is, and a device may have any name.
+            // The encoder does not escape labels, and a device may have any name.
             let labels =
                 [(label, own.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n"))];
             let mut series = metric.encode_family(&labels)?;

@@ -21,34 +21,36 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-/// How many of its last calls a flight record has.
+/// How many of a rank's latest calls its flight record holds.
 const RECORDED_CALLS: usize = 1024;
-/// A failure this soon after SIGTERM is taken for its consequence.
+/// A failure this soon after SIGTERM is assumed to be caused by it. So it does not replace a flight
+/// record that shows a stall.
 const AFTERMATH: Duration = Duration::from_secs(60);
 
-/// What an inspector is made from.
+/// The settings of an [`Inspector`].
 pub struct InspectorConfig {
-    /// Its rank.
+    /// The rank that is inspected.
     pub rank: u32,
     /// The number of ranks.
     pub world_size: u32,
-    /// Its pod or host.
+    /// The name of the rank's pod or host.
     pub host: String,
-    /// Whether it writes a job file and flight records.
+    /// Whether to write a job file and flight records.
     pub writes: bool,
-    /// Where the records go, if not to the default folder.
+    /// The folder for flight records, if not the default.
     pub folder: Option<PathBuf>,
     /// Writes a line of the log without blocking.
     pub say: fn(String),
 }
 
-/// Knows one rank's parts, and needs none of its actors.
+/// Reports on one rank. It reads shared state directly, and so works even if the rank's actors are
+/// stuck.
 pub struct Inspector {
     config: InspectorConfig,
     plane: Arc<DataPlane>,
-    /// Of the barrier and the membership actor.
+    /// The unfinished calls of the barrier actor and of the membership actor.
     pending_calls: [PendingCalls; 2],
-    /// The job, its epoch and its ranks' hosts, once it is admitted.
+    /// The job's id, its epoch and each rank's host, once this rank is admitted.
     view: Mutex<Option<(String, u32, Vec<String>)>>,
     /// What the first SIGTERM does in an elastic job, instead of ending the process.
     retire: Mutex<Option<Box<dyn FnOnce() + Send>>>,
@@ -56,18 +58,18 @@ pub struct Inspector {
     /// The named barriers whose stalls have been logged.
     logged: Mutex<HashSet<(String, Option<String>, u64)>>,
     posted: Mutex<Option<Posted>>,
-    /// It is held while a record is written.
+    /// What has been recorded so far. The lock is held while a record is written.
     recorded: Mutex<Recorded>,
 }
 
-/// What the flight record has that a later one must not replace.
+/// What the last flight record shows, which decides whether a later one may replace it.
 #[derive(Default)]
 enum Recorded {
     #[default]
     Nothing,
-    /// Calls that were stalled at SIGTERM, at this time.
+    /// The record shows calls that were stalled when SIGTERM came, at this time.
     Stall(Instant),
-    /// A failure, or else the rank has left.
+    /// The record shows a failure, or the rank has left. No more records are written.
     End,
 }
 
@@ -91,40 +93,41 @@ impl Inspector {
         })
     }
 
-    /// Has the next SIGTERM call `retire`, which must not block, and spare the process.
+    /// Makes the next SIGTERM call `retire` instead of ending the process. `retire` must not block.
     pub fn retire_at_sigterm(self: &Arc<Self>, retire: impl FnOnce() + Send + 'static) {
         *self.retire.lock() = Some(Box::new(retire));
         sigterm::watch(Arc::downgrade(self));
     }
 
-    /// The rank is in this epoch, so from now on it can be found, and leaves a record at SIGTERM.
+    /// Notes that the rank has been admitted to `epoch`. From then on `allrail status` can find the
+    /// rank, and SIGTERM writes its flight record.
     pub fn admitted(self: &Arc<Self>, epoch: u32, file: &JobFile) {
         let hosts = file.ranks.iter().map(|rank| rank.host.clone()).collect();
         *self.view.lock() = Some((file.job.clone(), epoch, hosts));
         if self.config.writes {
             sigterm::watch(Arc::downgrade(self));
             match file.post(self.config.rank) {
-                // An earlier epoch's has the same path.
+                // An earlier epoch's file had the same path, so its guard must not remove it.
                 Ok(posted) => self.posted.lock().replace(posted).into_iter().for_each(Posted::keep),
                 Err(cause) => tracing::warn!(%cause, "`allrail status` will not find this rank"),
             }
         }
     }
 
-    /// Start-up has ended.
+    /// Notes that start-up has ended.
     pub fn set_ready(&self) {
         self.ready.store(true, Relaxed);
     }
 
-    /// The rank has left, and is not to be found or recorded any more.
+    /// Notes that the rank has left. This removes its job file, and stops further flight records.
     pub fn close(&self) {
         self.posted.lock().take();
         self.retire.lock().take();
         *self.recorded.lock() = Recorded::End;
     }
 
-    /// Writes the flight record, unless that of a `failure` has been. It must come before the calls
-    /// fail, so that they are in it as they stood.
+    /// Writes the flight record, unless an earlier one must be kept. Call this before the rank's
+    /// calls fail, so that the record shows them as they were.
     pub fn record(&self, failure: Option<&Error>) {
         let mut recorded = self.recorded.lock();
         let is_kept = match *recorded {

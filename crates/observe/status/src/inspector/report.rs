@@ -8,12 +8,12 @@ use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::SystemTime;
 
-/// Delays are summed over at most this many of the latest calls, and this long.
+/// Delays are summed over at most this many of the latest calls, and over at most `WINDOW_NS`.
 const WINDOW_CALLS: usize = 1024;
 const WINDOW_NS: u64 = 60_000_000_000;
-/// The most ranks that a report has delays of.
+/// A report lists the delays caused by at most this many ranks.
 const MAX_DELAYS: usize = 8;
-/// How often the engine's lock is waited for before the rank counts as blocked.
+/// How many times a report waits for the engine's lock before the rank counts as blocked.
 const ATTEMPTS: usize = 40;
 
 fn unix(time: SystemTime) -> f64 {
@@ -21,7 +21,8 @@ fn unix(time: SystemTime) -> f64 {
 }
 
 impl Inspector {
-    /// With this many `finished` calls. With `logging`, stalled calls count as logged from now on.
+    /// Builds a report with up to this many `finished` calls. With `logging`, the calls that are
+    /// stalled are also marked as logged.
     pub(super) fn report(&self, finished: usize, logging: bool) -> RankReport {
         let (job, epoch) = self
             .view
@@ -83,7 +84,8 @@ fn show(record: &Record, clock: &Clock) -> FinishedCall {
     }
 }
 
-/// Of collectives only, since a receive may rightly wait for ever.
+/// Sums how long recent collectives waited for each rank. Also returns the seconds that `records`
+/// span. Messages do not count, since a receive may be meant to wait for ever.
 fn delays(records: &[Record]) -> (Vec<Delay>, f64) {
     let now = nanoseconds();
     let mut sums = BTreeMap::<_, u64>::new();

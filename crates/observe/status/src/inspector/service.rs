@@ -7,13 +7,14 @@ use allrail_proto::{RankReport, ReportRequest};
 use std::sync::{Arc, OnceLock};
 use tonic::{Request, Response, Status};
 
-/// How many of its last calls a rank tells of.
+/// How many of a rank's latest calls its report lists.
 const REPORTED_CALLS: usize = 4;
 const MAX_STACK_BYTES: usize = 64 << 10;
 
 static STACKS: OnceLock<fn() -> String> = OnceLock::new();
 
-/// Has every rank of this process show what `stacks` returns, which must be within a second.
+/// Sets the function that gives the stack traces in the reports of this process's ranks. It must
+/// return within a second.
 pub fn provide_stacks(stacks: fn() -> String) {
     let _ = STACKS.set(stacks);
 }

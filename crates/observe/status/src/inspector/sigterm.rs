@@ -1,5 +1,5 @@
-//! Writes the flight records at SIGTERM, and otherwise lets the signal do what it would have,
-//! unless a member of an elastic job takes it as notice to leave.
+//! Writes the flight records at SIGTERM, and then lets the signal have its usual effect. A member
+//! of an elastic job instead takes the signal as a request to leave.
 //!
 //! signal-hook cannot do this for a library. It runs an earlier handler first, which may exit before
 //! the records are written. And it would hide a handler that the program adds later through tokio or
@@ -16,12 +16,13 @@ use std::time::Duration;
 
 /// How long the records may hold up the end of the process.
 const WRITE_LIMIT: Duration = Duration::from_secs(1);
-/// How long the interrupted thread waits for them. It may hold a lock that they need.
+/// How long the signal handler waits for the records. The wait is short, because the interrupted
+/// thread may hold a lock that writing them needs.
 const HOLD_MILLISECONDS: u32 = 100;
 
 /// What a rank does at SIGTERM.
 pub trait OnSigterm: Send + Sync {
-    /// Asks to leave an elastic job. Returns whether the process is to be spared for that.
+    /// Asks to leave an elastic job. Returns whether the process must keep running to do so.
     fn retire(&self) -> bool;
 
     /// Writes the flight record.
@@ -29,11 +30,13 @@ pub trait OnSigterm: Send + Sync {
 }
 
 static RANKS: Mutex<Vec<Weak<dyn OnSigterm>>> = Mutex::new(Vec::new());
-/// What the signal did before.
+/// SIGTERM's action before this module's handler was installed.
 static BEFORE: OnceLock<libc::sigaction> = OnceLock::new();
-/// The process that has the thread, which a forked child does not, and what wakes that.
+/// The process that runs the writer thread. A forked child inherits this value, but not the thread.
 static OWNER: AtomicI32 = AtomicI32::new(0);
+/// The eventfd that wakes the writer thread.
 static BELL: AtomicI32 = AtomicI32::new(-1);
+/// Whether the writer thread must end the process once the records are written.
 static FATAL: AtomicBool = AtomicBool::new(false);
 static WRITING: AtomicBool = AtomicBool::new(false);
 
@@ -43,7 +46,7 @@ pub fn watch(rank: Weak<impl OnSigterm + 'static>) {
     let mut ranks = RANKS.lock();
     let pid = std::process::id() as i32;
     if OWNER.load(SeqCst) != pid {
-        // Any others are a parent's, and must not even be dropped.
+        // Any ranks in the list belong to the parent process, and must not even be dropped.
         std::mem::forget(std::mem::take(&mut *ranks));
         let Ok(bell) = eventfd(0, EventfdFlags::CLOEXEC) else { return };
         BELL.store(bell.as_raw_fd(), SeqCst);
@@ -62,7 +65,7 @@ pub fn watch(rank: Weak<impl OnSigterm + 'static>) {
 }
 
 fn current() -> libc::sigaction {
-    // SAFETY: zeros are a valid action, which this only fills in.
+    // SAFETY: zeros are a valid `sigaction`, and the call only fills it in.
     unsafe {
         let mut action = std::mem::zeroed();
         libc::sigaction(SIGTERM, std::ptr::null(), &mut action);
@@ -77,14 +80,14 @@ fn install() {
         action.sa_flags |=
             SA_SIGINFO | if action.sa_sigaction == SIG_DFL { libc::SA_RESTART } else { 0 };
         action.sa_sigaction = handle as *const () as usize;
-        // SAFETY: the handler does only what a handler may.
+        // SAFETY: the handler makes only async-signal-safe calls.
         unsafe { libc::sigaction(SIGTERM, &action, std::ptr::null_mut()) };
     }
 }
 
 extern "C" fn handle(signal: c_int, info: *mut siginfo_t, context: *mut c_void) {
     let Some(before) = BEFORE.get() else { return };
-    // A later handler that passes the signal on to this one has taken it over.
+    // If a later handler has passed the signal on, that handler decides whether the process ends.
     let fatal =
         before.sa_sigaction == SIG_DFL && current().sa_sigaction == handle as *const () as usize;
     FATAL.fetch_or(fatal, SeqCst);

@@ -1,4 +1,4 @@
-//! Shows stuck calls while they are stuck, and logs one verdict for each stall.
+//! Records stuck calls while they are still stuck, and logs one verdict for each stall.
 
 use super::Inspector;
 use crate::{JobSnapshot, gather};
@@ -10,9 +10,10 @@ use std::time::Duration;
 const PERIOD: Duration = Duration::from_millis(500);
 
 impl Inspector {
-    /// Runs for ever. A call that has waited for `patience` gets a verdict, unless that is `None`.
+    /// Runs for ever, and logs a verdict when a call has waited for `threshold`. `None` logs
+    /// nothing.
     pub async fn watch(self: Arc<Self>, peers: Arc<Peers>, patience: Option<Duration>) {
-        // Lower ranks go first, so that few ever ask.
+        // Higher ranks wait longer, so that few ranks ever gather reports.
         let patience = patience.map(|patience| patience + PERIOD * (self.config.rank + 1).ilog2());
         loop {
             tokio::time::sleep(PERIOD).await;
@@ -33,9 +34,9 @@ impl Inspector {
         };
         let own = self.report(0, false).pending.into_iter().find(is_due)?;
         let reports = gather(peers, |_| Some(ReportRequest { stack: false, logging: true })).await;
-        // The calls are marked even if this rank could not reach itself.
+        // Mark this rank's calls as logged, even if it could not reach itself.
         self.report(0, true);
-        // Of several that ask at once, the one that first reaches the call's lowest rank speaks.
+        // If several ranks gather at once, only the first to reach the call's lowest rank logs.
         let is_same = |call: &&PendingCall| {
             (&call.group, call.sequence, &call.barrier, call.tag)
                 == (&own.group, own.sequence, &own.barrier, own.tag)

@@ -23,18 +23,18 @@ const REBUILD: &str = "this build has no RDMA: build it with `--features rdma`, 
 #[derive(Default)]
 pub(crate) struct RdmaPlan {
     choices: Vec<Choice>,
-    /// Why each other port is not among them. Empty if the user has left them all out.
+    /// Why each other port was not chosen. Empty if the user has excluded them all.
     problems: Vec<String>,
-    /// Whether it is an error to have none.
+    /// Whether it is an error to have no RDMA rail.
     required: bool,
 }
 
-/// What is left of that once they are open.
+/// What a rank knows of its RDMA rails once they are open.
 #[derive(Clone, Default)]
 pub(crate) struct Outcome {
-    /// Why it has none, if its user may expect that it has.
+    /// Why the rank has no RDMA rail, if its user may expect one.
     pub lack: String,
-    /// Why it has fewer than it might.
+    /// Why some ports were left out, if the rank uses others.
     pub left_out: String,
     #[cfg(feature = "rdma")]
     exchange: allrail_rail_rdma::Exchange,
@@ -54,7 +54,7 @@ pub(crate) fn check(config: &Config) -> Result<()> {
 }
 
 impl RdmaPlan {
-    /// Takes the entries that name RDMA devices out of `rail_settings`.
+    /// Chooses the ports. This removes the entries that name RDMA devices from `rail_settings`.
     pub fn new(
         config: &Config,
         rail_settings: &mut RailSettings,
@@ -128,7 +128,7 @@ impl Outcome {
     }
 }
 
-/// The one line for a job that uses TCP where it might have used RDMA.
+/// The warning for a job that uses TCP where it might have used RDMA.
 pub(crate) fn warning(
     names: &MemberNames,
     all: &[Placement],
@@ -149,7 +149,8 @@ pub(crate) fn warning(
     ))
 }
 
-/// Why `me` has no RDMA to the first peer to which it has `tried` that in vain. Empty if there is none.
+/// Explains the first peer to which all RDMA cables that `me` has `tried` failed. Empty if there is
+/// no such peer.
 pub(crate) fn problem(
     names: &MemberNames,
     me: Member,
@@ -169,8 +170,8 @@ pub(crate) fn problem(
     )
 }
 
-/// A rail of the user's own says for itself why it cannot register memory.
-/// With no RDMA rail, there is nothing to add to the `cause` of a failed registration.
+/// Returns the `cause` of a failed registration unchanged. In a build without RDMA it comes from a
+/// rail of the user's own, which gives its own reason.
 #[cfg(not(feature = "rdma"))]
 pub fn explain(cause: std::io::Error, _bytes: usize, _rails: &[String]) -> std::io::Error {
     cause

@@ -39,7 +39,8 @@ impl Names {
     }
 }
 
-/// The rails in order of preference, and what is wrong with the other ports that were wanted.
+/// Returns the chosen ports in order of preference, and what is wrong with other ports that were
+/// wanted.
 pub fn choose(
     names: &Names,
     rail_settings: &RailSettings,
@@ -80,7 +81,7 @@ pub fn choose(
                 .iter()
                 .position(|selector| selector.matches(gid.netdev.as_deref().unwrap_or(""), gid.ip))
         };
-        // What is said of network devices holds for the RoCE on them, unless its device is named.
+        // Selectors for network devices also apply to RoCE on them, unless RDMA devices are named.
         let free = !port.ethernet || rail_settings.include.is_empty() || !names.include.is_empty();
         let wanted = |gid: &Gid| {
             !port.ethernet

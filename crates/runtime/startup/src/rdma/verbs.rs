@@ -1,4 +1,4 @@
-//! Opens the chosen ports, in a build that can.
+//! Opens the chosen ports. Only a build with the `rdma` feature has this module.
 #![allow(unsafe_code)]
 
 use super::Choice;
@@ -11,7 +11,7 @@ use std::io;
 /// The most links that one rail makes room for.
 const MAX_LINKS: usize = 2048;
 
-/// Adds each port to `rails`, or else why it cannot be opened to `problems`.
+/// Opens each port, and adds it to `rails`. If that fails, adds the reason to `problems`.
 pub fn open(
     config: &Config,
     choices: Vec<Choice>,
@@ -28,7 +28,8 @@ pub fn open(
     let first_links = 2 + 2 * config.world_size.ilog2() as usize;
     let links = MAX_LINKS.min(2 * config.world_size);
     let need = locked_now() + choices.len() * (rail_bytes(links) + first_links * LINK_BYTES);
-    // Stands for the first links until all rails are open, so that a low limit shows now.
+    // Each rail registers as much memory as its first links will need, until all rails are open. So
+    // a low limit on locked memory shows now.
     let mut reserves = Vec::new();
     for Choice { port, gids } in choices {
         let name = port.name();
@@ -40,7 +41,7 @@ pub fn open(
                 exchange,
             )?;
             if let Some(registry) = rail.registry() {
-                // SAFETY: it is deregistered below, before it is dropped.
+                // SAFETY: the pages are deregistered below, before they are dropped.
                 unsafe { registry.register(reserve.span()) }?;
             }
             io::Result::Ok((rail, reserve))
@@ -63,7 +64,8 @@ pub fn open(
     });
 }
 
-/// Says so if the limit on locked memory is why `bytes` more cannot be registered with `rails`.
+/// Adds an explanation to `cause`, if the limit on locked memory is why `bytes` more cannot be
+/// registered with `rails`.
 pub fn explain(cause: io::Error, bytes: usize, rails: &[String]) -> io::Error {
     let times = rails.iter().filter(|name| name.starts_with("rdma:")).count();
     allrail_rail_rdma::explain(cause, locked_now() + times * bytes.next_multiple_of(4096))
