@@ -70,7 +70,7 @@ impl Group {
         let bytes = count.saturating_mul(size_of::<T>());
         let pages = self
             .0
-            .plane()
+            .data_plane()
             .allocate(bytes)
             .map_err(|cause| Error::system(format_args!("allocate {count} elements"), cause))?;
         // SAFETY: the buffer keeps the pages for longer than the registration.
@@ -104,14 +104,14 @@ impl Group {
     /// # Safety
     /// `memory` must stay mapped and writable until the registration is dropped.
     unsafe fn registration(&self, memory: Span) -> Result<Registration> {
-        let plane = self.0.plane();
+        let data_plane = self.0.data_plane();
         // SAFETY: the caller keeps the memory mapped and writable.
-        unsafe { plane.register(memory) }.map_err(|cause| {
+        unsafe { data_plane.register(memory) }.map_err(|cause| {
             let cause =
-                allrail_startup::explain_registration(cause, memory.len(), &plane.rail_names);
+                allrail_startup::explain_registration(cause, memory.len(), &data_plane.rail_names);
             Error::system(format_args!("register {} bytes", memory.len()), cause)
         })?;
-        Ok(Registration(plane.clone(), memory))
+        Ok(Registration(data_plane.clone(), memory))
     }
 }
 

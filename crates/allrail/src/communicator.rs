@@ -3,7 +3,7 @@
 use crate::{Agreement, Group, Settings};
 use allrail_actor::ActorThread;
 use allrail_settings::{Config, Transport, check_timeout};
-use allrail_startup::{Host, Node, Startup};
+use allrail_startup::{Node, SharedCoordinator, Startup};
 use allrail_types::{Error, Result};
 use std::fmt;
 use std::sync::Arc;
@@ -19,7 +19,7 @@ pub struct Communicator {
     ids: Arc<[u64]>,
     transport: Transport,
     /// `None` only during `drop`. The coordinator is dropped after the node.
-    parts: Option<(Node, Option<Arc<Host>>)>,
+    parts: Option<(Node, Option<Arc<SharedCoordinator>>)>,
 }
 
 impl Communicator {
@@ -54,15 +54,15 @@ impl Communicator {
         let environment = allrail_settings::environment();
         let config = Config::resolve_node(settings.clone(), &environment)?;
         let settings = settings.job(config.job.clone());
-        let (all, host) = allrail_startup::call_roll(&config, nodes, ids)?;
+        let (all, coordinator) = allrail_startup::assign_ranks(&config, nodes, ids)?;
         let all = Arc::<[u64]>::from(all);
-        let host = Arc::new(host);
+        let coordinator = Arc::new(coordinator);
         let connect = |id| {
             let rank = rank_in(&all, id)?;
             let mut world =
                 Self::connect(settings.clone().rank(rank).world_size(all.len()).standalone(true))?;
             world.ids = all.clone();
-            world.parts.iter_mut().for_each(|parts| parts.1 = Some(host.clone()));
+            world.parts.iter_mut().for_each(|parts| parts.1 = Some(coordinator.clone()));
             Ok(world)
         };
         std::thread::scope(|scope| {
@@ -100,13 +100,13 @@ impl Communicator {
 
     /// Returns the first cause of the job's failure, or `Ok` if it has not failed.
     pub fn health(&self) -> Result<()> {
-        self.world.0.plane().health()
+        self.world.0.data_plane().health()
     }
 
     /// Sets how long a call may wait for live peers. It also applies to calls that are already
     /// running. `None` means no limit.
     pub fn set_timeout(&self, timeout: impl Into<Option<Duration>>) -> Result<()> {
-        self.world.0.plane().set_timeout(
+        self.world.0.data_plane().set_timeout(
             timeout.into().map(|timeout| check_timeout("the timeout", timeout)).transpose()?,
         );
         Ok(())

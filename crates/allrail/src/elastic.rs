@@ -131,7 +131,7 @@ impl Elastic {
     /// Asks to leave between two steps, so that no step fails on the other members. Keep taking
     /// steps until [`next_step`](Self::next_step) returns `None`.
     pub fn retire(&self) {
-        self.0.retirement()();
+        self.0.retire_handle()();
     }
 
     /// Leaves the job at once. If this member was to take another step, that step fails on the

@@ -11,20 +11,24 @@ use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 /// Holds a queued call's buffers at a fixed address. The call and its handle share it.
-pub(crate) struct Slot<B> {
+pub(crate) struct QueuedCall<B> {
     signal: Signal,
     buffers: Mutex<Option<B>>,
     group: RawGroup,
-    _helper: Option<Arc<dyn Send + Sync>>,
+    _keep_alive: Option<Arc<dyn Send + Sync>>,
 }
 
 const GONE: &str = "a finished future is not used again";
 
-impl<B> Slot<B> {
-    pub fn new(group: &RawGroup, buffers: B, helper: Option<Arc<dyn Send + Sync>>) -> Arc<Self> {
+impl<B> QueuedCall<B> {
+    pub fn new(
+        group: &RawGroup,
+        buffers: B,
+        keep_alive: Option<Arc<dyn Send + Sync>>,
+    ) -> Arc<Self> {
         let signal = Signal::default();
         let buffers = Mutex::new(Some(buffers));
-        Arc::new(Self { signal, buffers, group: group.clone(), _helper: helper })
+        Arc::new(Self { signal, buffers, group: group.clone(), _keep_alive: keep_alive })
     }
 
     /// Points to the buffers. It is valid until [`take`](Self::take).
@@ -37,7 +41,7 @@ impl<B> Slot<B> {
     }
 }
 
-impl<B: Send> Waiter for Slot<B> {
+impl<B: Send> Waiter for QueuedCall<B> {
     fn signal(&self) -> &Signal {
         &self.signal
     }
@@ -47,7 +51,7 @@ impl<B: Send> Waiter for Slot<B> {
 ///
 /// Dropping the handle does not cancel the call, which frees its buffers when it ends.
 #[must_use = "the call's buffers and its error come back through this"]
-pub struct Pending<B>(pub(crate) Arc<Slot<B>>);
+pub struct Pending<B>(pub(crate) Arc<QueuedCall<B>>);
 
 impl<B> Pending<B> {
     /// Whether the call has ended, so that [`wait`](Self::wait) returns at once.
@@ -57,24 +61,20 @@ impl<B> Pending<B> {
 
     /// Waits for the call to end, and returns its buffers.
     pub fn wait(self) -> Result<B, Failed<B>> {
-        self.finish(
-            self.0
-                .group
-                .plane()
-                .wait(&self.0.signal, None)
-                .expect("a wait with no deadline has an outcome"),
-        )
+        let outcome = self.0.group.data_plane().wait(&self.0.signal, None);
+        self.finish(outcome.expect("a wait with no deadline has an outcome"))
     }
 
     /// Waits for at most `timeout`, and returns whether the call has ended. The call is not
     /// cancelled.
     pub fn wait_timeout(&self, timeout: Duration) -> bool {
-        self.0.group.plane().wait(&self.0.signal, Instant::now().checked_add(timeout)).is_some()
+        let deadline = Instant::now().checked_add(timeout);
+        self.0.group.data_plane().wait(&self.0.signal, deadline).is_some()
     }
 
     #[cfg(feature = "unstable")]
     pub(crate) fn time_out(&self, timeout: Duration) {
-        self.0.group.plane().time_out(&self.0.signal, timeout);
+        self.0.group.data_plane().time_out(&self.0.signal, timeout);
     }
 
     fn finish(&self, outcome: Result<()>) -> Result<B, Failed<B>> {

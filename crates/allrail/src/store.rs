@@ -45,15 +45,15 @@ impl StoreGroup for GroupOfStore {
 
     fn check(&self, member: Member) -> Result<()> {
         self.0.check_epoch()?;
-        if self.0.plane().has_left(member) {
-            Err(self.0.plane().names.left(member, "the store"))
+        if self.0.data_plane().has_left(member) {
+            Err(self.0.data_plane().names.left(member, "the store"))
         } else {
             Ok(())
         }
     }
 
     fn timeout(&self) -> Option<Duration> {
-        self.0.options.timeout.or_else(|| self.0.plane().timeout())
+        self.0.options.timeout.or_else(|| self.0.data_plane().timeout())
     }
 
     fn report(&self, line: &str) {

@@ -69,12 +69,12 @@ impl Tensor {
         match place {
             // SAFETY: the data fits the shape, and the tensor is borrowed exclusively.
             Some(tensor) => unsafe {
-                RawCall::give_tensor(tensor.dtype, &tensor.shape, tensor.data)
+                RawCall::send_tensor(tensor.dtype, &tensor.shape, tensor.data)
             },
             empty => {
-                // SAFETY: `Room` is transparent.
-                let room = unsafe { &mut *std::ptr::from_mut(empty).cast::<Room>() };
-                RawCall::take_tensor(room)
+                // SAFETY: `TensorSlot` is transparent.
+                let slot = unsafe { &mut *std::ptr::from_mut(empty).cast::<TensorSlot>() };
+                RawCall::receive_tensor(slot)
             }
         }
     }
@@ -86,15 +86,15 @@ fn elements(shape: &[usize]) -> Option<usize> {
 
 /// Where a received tensor is put.
 #[repr(transparent)]
-struct Room(Option<Tensor>);
+struct TensorSlot(Option<Tensor>);
 
 #[derive(Clone, Copy)]
 #[repr(C, align(64))]
-struct Line([u8; 64]);
+struct CacheLine([u8; 64]);
 
 // SAFETY: the span is fresh memory of the right size, which the slot keeps until the call has
 // ended.
-unsafe impl Allocate for Room {
+unsafe impl Allocate for TensorSlot {
     fn allocate(&mut self, dtype: DType, shape: &[usize]) -> Result<Span> {
         let bytes =
             elements(shape).and_then(|count| count.checked_mul(dtype.size())).unwrap_or(usize::MAX);
@@ -103,7 +103,7 @@ unsafe impl Allocate for Room {
         reserved.map_err(|cause| {
             Error::system(format_args!("allocate a {dtype} tensor of shape {shape:?}"), cause)
         })?;
-        lines.resize(bytes.div_ceil(64), Line([0; 64]));
+        lines.resize(bytes.div_ceil(64), CacheLine([0; 64]));
         let data = Span::of_mut(&mut lines).slice(0..bytes);
         self.0 = Some(Tensor { dtype, shape: shape.to_vec(), data, _owner: Box::new(lines) });
         Ok(data)

@@ -39,7 +39,7 @@ pub fn queue<B: Send + 'static>(
 
 /// The total [`Usage`] of this rank's rails so far.
 pub fn usage(world: &Communicator) -> Usage {
-    world.0.plane().usage()
+    world.0.data_plane().usage()
 }
 
 /// Makes a queued send or receive time out now, as if it had been given this `timeout`.
@@ -49,7 +49,7 @@ pub fn time_out<B>(message: &Pending<B>, timeout: std::time::Duration) {
 
 /// Whether the spans of `group`'s calls are exported.
 pub fn is_traced(group: &Group) -> bool {
-    group.0.plane().recorder().is_exported()
+    group.0.data_plane().recorder().is_exported()
 }
 
 /// In an elastic job, takes this member out for `reason`. In a fixed job, aborts the job.
@@ -68,8 +68,8 @@ pub fn end_handover(job: &mut Elastic, handover: &Handover, outcome: Result<()>)
 }
 
 /// Returns a function that does [`Elastic::retire`], and can be called while `job` is borrowed.
-pub fn retirement(job: &Elastic) -> Box<dyn Fn() + Send + Sync> {
-    Box::new(job.0.retirement())
+pub fn retire_handle(job: &Elastic) -> Box<dyn Fn() + Send + Sync> {
+    Box::new(job.0.retire_handle())
 }
 
 /// The group in which a handover's calls are made.

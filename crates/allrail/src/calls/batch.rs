@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 const MAX_MESSAGES: usize = 4096;
 /// How often a waiting batch checks for a mismatch. After finding one, it gives its other messages
 /// this long again.
-const GRACE: Duration = Duration::from_secs(1);
+const MISMATCH_GRACE: Duration = Duration::from_secs(1);
 
 /// Sends and receives that all run at once, so that their order cannot deadlock.
 ///
@@ -29,13 +29,13 @@ pub struct Batch<'a> {
     /// The sends and receives, whose memory is borrowed for `'a`.
     messages: Vec<Request<'a>>,
     /// The error of the first message that had a wrong argument.
-    refusal: Option<Error>,
+    first_error: Option<Error>,
 }
 
 impl Group {
     /// Starts an empty [`Batch`] of sends and receives.
     pub fn batch(&self) -> Batch<'_> {
-        Batch { group: self, messages: Vec::new(), refusal: None }
+        Batch { group: self, messages: Vec::new(), first_error: None }
     }
 }
 
@@ -43,7 +43,7 @@ impl<'a> Batch<'a> {
     fn add(mut self, call: RawCall<'a>) -> Self {
         match self.group.0.prepare(call) {
             Ok(message) => self.messages.push(message),
-            Err(error) => _ = self.refusal.get_or_insert(error),
+            Err(error) => _ = self.first_error.get_or_insert(error),
         }
         self
     }
@@ -78,30 +78,30 @@ impl<'a> Batch<'a> {
                 format!("a batch has at most {MAX_MESSAGES} messages, not {}", self.messages.len()),
             ));
         }
-        let plane = self.group.0.plane();
+        let data_plane = self.group.0.data_plane();
         let mut messages = self.messages;
-        self.refusal.map_or(Ok(()), Err)?;
+        self.first_error.map_or(Ok(()), Err)?;
         let receives = |message: &Request<'_>| message.call.operation == Operation::Receive;
         let mut sources: Vec<_> = messages.iter().filter(|m| receives(m)).map(|_| 0).collect();
         for (message, source) in messages.iter_mut().filter(|m| receives(m)).zip(&mut sources) {
             message.memory.helper = Helper::Source(source.into());
         }
         // SAFETY: the batch borrows the memory, and waits for every signal below before it returns.
-        let signals = unsafe { plane.post_all(&messages) }?;
+        let signals = unsafe { data_plane.post_all(&messages) }?;
         let errors = || signals.iter().filter_map(|signal| signal.get()?.err());
         let mismatch = || errors().find(|error| error.kind() == ErrorKind::Mismatch);
         let mut noticed = None;
         // A wait that returns while other messages are unfinished wakes the actors. So wait first
         // for the message that is likely to finish last.
-        let of = |operation| {
+        let newest_first = |operation| {
             let all = signals.iter().zip(&messages).rev();
             all.filter(move |(_, message)| message.call.operation == operation)
         };
-        for (signal, _) in of(Operation::Receive).chain(of(Operation::Send)) {
-            while plane.wait(signal, Some(Instant::now() + GRACE)).is_none() {
+        for (signal, _) in newest_first(Operation::Receive).chain(newest_first(Operation::Send)) {
+            while data_plane.wait(signal, Some(Instant::now() + MISMATCH_GRACE)).is_none() {
                 // The peers' batches may be stuck too, and a send cannot be cancelled.
                 match noticed.take() {
-                    Some(error) => plane.abort(error),
+                    Some(error) => data_plane.abort(error),
                     None => noticed = mismatch(),
                 }
             }

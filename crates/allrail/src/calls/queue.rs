@@ -1,6 +1,6 @@
 //! Calls that return at once, with a handle.
 
-use crate::pending::Slot;
+use crate::pending::QueuedCall;
 use crate::{Failed, Pending, Reduction, Tensor};
 use allrail_group::{RawCall, RawGroup};
 use allrail_types::Operation;
@@ -115,9 +115,11 @@ impl Queue<'_> {
 
     /// Starts [`Group::named_barrier`](crate::Group::named_barrier).
     pub fn named_barrier(self, name: &str) -> Queued<()> {
-        let slot = Slot::new(self.0, (), None);
-        self.0.reach_barrier(name, slot.clone()).map_err(|error| Failed { error, buffers: () })?;
-        Ok(Pending(slot))
+        let queued = QueuedCall::new(self.0, (), None);
+        self.0
+            .enter_named_barrier(name, queued.clone())
+            .map_err(|error| Failed { error, buffers: () })?;
+        Ok(Pending(queued))
     }
 
     /// Posts [`Group::send`](crate::Group::send). Posted sends and receives never wait for each other.
@@ -162,19 +164,19 @@ impl Queue<'_> {
     pub(crate) fn submit<'a, B: Send + 'static>(
         self,
         buffers: B,
-        helper: Option<Arc<dyn Send + Sync>>,
+        keep_alive: Option<Arc<dyn Send + Sync>>,
         describe: impl FnOnce(&'a mut B) -> RawCall<'a>,
     ) -> Queued<B> {
-        let slot = Slot::new(self.0, buffers, helper);
+        let queued = QueuedCall::new(self.0, buffers, keep_alive);
         // SAFETY: the buffers have a fixed address inside `queued`. Nothing else can reach them
         // until its signal is set or the call has been refused. `describe` keeps no reference.
-        let queued = unsafe {
-            let request = self.0.prepare(describe(&mut *slot.buffers()));
-            request.and_then(|request| self.0.plane().queue(&request, slot.clone()))
+        let outcome = unsafe {
+            let request = self.0.prepare(describe(&mut *queued.buffers()));
+            request.and_then(|request| self.0.data_plane().queue(&request, queued.clone()))
         };
-        match queued {
-            Ok(()) => Ok(Pending(slot)),
-            Err(error) => Err(Failed { error, buffers: slot.take() }),
+        match outcome {
+            Ok(()) => Ok(Pending(queued)),
+            Err(error) => Err(Failed { error, buffers: queued.take() }),
         }
     }
 }

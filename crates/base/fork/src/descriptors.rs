@@ -16,17 +16,17 @@ const MARK: libc::c_int = 33;
 pub fn keep_from_children(socket: &impl AsFd) {
     static HOOK: Once = Once::new();
     // SAFETY: the handler only makes system calls, which a forked child may.
-    HOOK.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(let_go)) });
+    HOOK.call_once(|| _ = unsafe { libc::pthread_atfork(None, None, Some(replace_marked)) });
     // SAFETY: the descriptor is open, and this takes no pointer.
     unsafe { libc::fcntl(socket.as_fd().as_raw_fd(), F_SETSIG, MARK) };
 }
 
 /// Runs in a forked child, and replaces each marked descriptor with `/dev/null`.
-extern "C" fn let_go() {
+extern "C" fn replace_marked() {
     let open = |path| rustix::fs::open(path, OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty());
     let (Ok(null), Ok(all)) = (open(c"/dev/null"), open(c"/proc/self/fd")) else { return };
-    let mut room = [MaybeUninit::uninit(); 2048];
-    let mut entries = RawDir::new(&all, &mut room);
+    let mut buffer = [MaybeUninit::uninit(); 2048];
+    let mut entries = RawDir::new(&all, &mut buffer);
     while let Some(Ok(entry)) = entries.next() {
         let Some(number) = entry.file_name().to_str().ok().and_then(|name| name.parse().ok())
         else {

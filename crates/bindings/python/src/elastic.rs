@@ -23,7 +23,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 pub fn join(py: Python<'_>, settings: Environment) -> PyResult<Elastic> {
     let settings = from_variables(&settings).map_err(to_exception)?;
     let inner = interrupt::run(py, Interruptible::Unknown, || allrail::Elastic::join(settings))?;
-    let retire = ProcessLocal::new(unstable::retirement(&inner));
+    let retire = ProcessLocal::new(unstable::retire_handle(&inner));
     let name = inner.name().into();
     let has_finished = AtomicBool::new(false);
     Ok(Elastic { name, has_finished, retire, inner: Running::new(inner) })

@@ -17,19 +17,19 @@ use tokio::time::sleep;
 const SILENCE_LIMIT: Duration = Duration::from_secs(60);
 /// An unproven connection is not closed to make room until it is this old. Otherwise the members of
 /// a large job would evict each other. New connections wait in the kernel meanwhile.
-const GRACE: Duration = Duration::from_millis(250);
+const EVICTION_GRACE: Duration = Duration::from_millis(250);
 /// How often a full acceptor checks for room.
-const ROOM_TICK: Duration = Duration::from_millis(1);
+const ROOM_CHECK_INTERVAL: Duration = Duration::from_millis(1);
 
 /// A second handle to an unproven connection's socket, through which the acceptor can close it.
 pub struct Unproven(Mutex<Option<Socket>>);
 
 impl Unproven {
-    pub fn pass(&self) {
+    pub fn mark_proven(&self) {
         self.0.lock().take();
     }
 
-    fn end(this: &Weak<Self>) {
+    fn close(this: &Weak<Self>) {
         if let Some(socket) = this.upgrade().and_then(|this| this.0.lock().take()) {
             let _ = socket.shutdown(Shutdown::Both);
         }
@@ -78,12 +78,12 @@ impl Acceptor {
         allrail_net::tune_for_control(&stream, SILENCE_LIMIT)?;
         self.make_room().await;
         let unproven = Arc::new(Unproven(Mutex::new(Some(SockRef::from(&stream).try_clone()?))));
-        let watched = Arc::downgrade(&unproven);
-        self.unproven.push_back((Instant::now(), watched.clone()));
+        let handle = Arc::downgrade(&unproven);
+        self.unproven.push_back((Instant::now(), handle.clone()));
         let proof_limit = self.proof_limit;
         tokio::spawn(async move {
             sleep(proof_limit).await;
-            Unproven::end(&watched);
+            Unproven::close(&handle);
         });
         Ok((stream, unproven))
     }
@@ -94,9 +94,9 @@ impl Acceptor {
             self.unproven
                 .retain(|(_, other)| other.upgrade().is_some_and(|other| other.0.lock().is_some()));
             if self.unproven.len() == before {
-                match self.unproven.pop_front_if(|(since, _)| since.elapsed() >= GRACE) {
-                    Some((_, oldest)) => Unproven::end(&oldest),
-                    None => sleep(ROOM_TICK).await,
+                match self.unproven.pop_front_if(|(since, _)| since.elapsed() >= EVICTION_GRACE) {
+                    Some((_, oldest)) => Unproven::close(&oldest),
+                    None => sleep(ROOM_CHECK_INTERVAL).await,
                 }
             }
         }

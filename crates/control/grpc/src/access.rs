@@ -71,8 +71,8 @@ pub fn private_path(name: &str) -> io::Result<PathBuf> {
     let folder = PathBuf::from(format!("/tmp/allrail-{user}"));
     DirBuilder::new().recursive(true).mode(0o700).create(&folder)?;
     // Another user could have created the folder first.
-    let facts = folder.symlink_metadata()?;
-    if !facts.is_dir() || facts.uid() != user || facts.mode() & 0o077 != 0 {
+    let metadata = folder.symlink_metadata()?;
+    if !metadata.is_dir() || metadata.uid() != user || metadata.mode() & 0o077 != 0 {
         return Err(io::Error::other(format!(
             "{} is not this user's alone: remove it",
             folder.display()

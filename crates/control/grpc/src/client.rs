@@ -19,21 +19,21 @@ use tonic::{Code, Request, Status};
 const CONNECT_LIMIT: Duration = Duration::from_secs(60);
 /// The kernel drops a connection whose host is silent for this long, or longer if the host is
 /// distant. Nothing is lost by that, since calls are retried.
-const LEAST_SILENCE_LIMIT: Duration = Duration::from_secs(10);
+const MIN_SILENCE_LIMIT: Duration = Duration::from_secs(10);
 /// The most addresses that are tried for one host.
 const MAX_ADDRESSES: usize = 64;
 
 /// A gRPC connection whose calls carry the job's credentials.
-pub type Connection = InterceptedService<Channel, Stamp>;
+pub type Connection = InterceptedService<Channel, AddCredentials>;
 
 /// Adds the token, the trace context and the callee's incarnation to each call.
 #[derive(Clone)]
-pub struct Stamp {
+pub struct AddCredentials {
     bearer: AsciiMetadataValue,
     incarnation: Option<u64>,
 }
 
-impl Interceptor for Stamp {
+impl Interceptor for AddCredentials {
     fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
         request.metadata_mut().insert("authorization", self.bearer.clone());
         if let Some(Ok(parent)) = context::traceparent().map(|parent| parent.parse()) {
@@ -62,12 +62,12 @@ pub fn connect(
         let addresses = addresses.clone();
         let tls = tls.clone();
         async move {
-            let is_trusted = |_| incarnation.is_none();
-            let stream = dial(&addresses, tls.as_ref(), &RoundTrip::default(), is_trusted).await?;
+            let is_verified = |_| incarnation.is_none();
+            let stream = dial(&addresses, tls.as_ref(), &RoundTrip::default(), is_verified).await?;
             Ok(Box::new(stream) as Box<dyn Io>)
         }
     };
-    connect_by(open, access, incarnation)
+    connect_with(open, access, incarnation)
 }
 
 /// Any stream of bytes.
@@ -80,22 +80,23 @@ pub(crate) async fn dial(
     addresses: &[SocketAddr],
     tls: Option<&Tls>,
     round_trip: &RoundTrip,
-    proved: impl Fn(IpAddr) -> bool,
+    is_verified: impl Fn(IpAddr) -> bool,
 ) -> io::Result<Stream> {
     let (&first, others) = addresses.split_first().ok_or(io::ErrorKind::AddrNotAvailable)?;
     let near = allrail_devices::nearby(others);
-    let others = others.iter().copied().filter(|other| near.contains(other) || proved(other.ip()));
+    let others =
+        others.iter().copied().filter(|other| near.contains(other) || is_verified(other.ip()));
     let stream = allrail_net::dial_first(first, others.collect()).await?;
     let recovery_time = allrail_net::health(&stream)?.recovery_time;
     allrail_net::tune_for_control(
         &stream,
-        round_trip.stretch(LEAST_SILENCE_LIMIT).max(3 * recovery_time),
+        round_trip.stretch(MIN_SILENCE_LIMIT).max(3 * recovery_time),
     )?;
     Stream::connect(stream, tls).await
 }
 
 /// A connection that calls `open` whenever it needs a stream.
-pub(crate) fn connect_by<F>(
+pub(crate) fn connect_with<F>(
     open: impl Fn() -> F + Send + 'static,
     access: &Access,
     incarnation: Option<u64>,
@@ -109,7 +110,7 @@ where
     let endpoint = Endpoint::from_static("http://allrail").connect_timeout(CONNECT_LIMIT);
     InterceptedService::new(
         endpoint.connect_with_connector_lazy(dial),
-        Stamp { bearer, incarnation },
+        AddCredentials { bearer, incarnation },
     )
 }
 

@@ -3,19 +3,19 @@
 mod acceptor;
 mod access;
 mod client;
-mod directory;
+mod connector;
+mod monitored;
 mod pages;
 mod peers;
 mod round_trip;
 mod server;
 mod tunnel;
 mod tunnel_service;
-mod watched;
 
 pub use access::{Access, private_path};
 pub use allrail_net::listen;
 pub use client::{Connection, addresses, connect, describe, is_gone, is_unwelcome};
-pub use directory::{Contacts, Map};
+pub use connector::{Contacts, Routing};
 pub use pages::serve_pages;
 pub use peers::Peers;
 pub use round_trip::RoundTrip;

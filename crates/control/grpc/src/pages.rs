@@ -1,7 +1,7 @@
 //! Plain HTTP for metrics and health checks, which need no token.
 
 use crate::acceptor::Acceptor;
-use crate::server::Guarded;
+use crate::server::AcceptedStream;
 use allrail_net::Stream;
 use axum::http::header::{CONNECTION, CONTENT_TYPE};
 use axum::http::{StatusCode, Uri};
@@ -35,7 +35,7 @@ pub fn serve_pages(
     // always apply to them.
     let incoming = Acceptor::new(listener, MAX_CONNECTIONS, CONNECTION_LIMIT)?.incoming();
     let incoming = incoming.map(|(stream, unproven)| {
-        io::Result::Ok(Guarded { stream: Stream::Plain(stream), unproven })
+        io::Result::Ok(AcceptedStream { stream: Stream::Plain(stream), unproven })
     });
     let mut server = Server::builder().accept_http1(true);
     tokio::spawn(server.add_routes(router.into()).serve_with_incoming(incoming));

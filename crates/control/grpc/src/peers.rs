@@ -1,7 +1,7 @@
 //! Connections to the other members and the coordinator, over any route that works.
 
-use crate::client::{Connection, connect_by};
-use crate::directory::{Contacts, Directory, Map};
+use crate::client::{Connection, connect_with};
+use crate::connector::{Connector, Contacts, Routing};
 use crate::{Access, RoundTrip};
 use allrail_types::Member;
 use dashmap::DashMap;
@@ -15,7 +15,7 @@ const MAX_CONNECTIONS: usize = 256;
 
 /// Connections to the other members, shared by the actors.
 pub struct Peers {
-    pub(crate) directory: Arc<Directory>,
+    pub(crate) connector: Arc<Connector>,
     /// The control thread's runtime, so that no connection waits for a thread that is moving data.
     runtime: Handle,
     connections: DashMap<Member, Connection>,
@@ -24,34 +24,34 @@ pub struct Peers {
 impl Peers {
     /// Knows no member until [`introduce`](Self::introduce) is called.
     pub fn new(access: Access, round_trip: RoundTrip, runtime: Handle) -> Self {
-        let directory = Arc::new(Directory {
+        let connector = Arc::new(Connector {
             access,
             round_trip,
             contacts: Default::default(),
             coordinator: Default::default(),
-            map: Default::default(),
+            routing: Default::default(),
             attempts: Default::default(),
         });
-        Self { directory, runtime, connections: DashMap::new() }
+        Self { connector, runtime, connections: DashMap::new() }
     }
 
     /// Sets every member's addresses and incarnation, and drops the connections to those that
     /// changed.
     pub fn introduce(&self, contacts: Vec<(Vec<SocketAddr>, u64)>) {
         let contacts = Contacts::from(contacts);
-        let before = std::mem::replace(&mut *self.directory.contacts.lock(), contacts.clone());
+        let before = std::mem::replace(&mut *self.connector.contacts.lock(), contacts.clone());
         self.connections
             .retain(|&member, _| before.get(member as usize) == contacts.get(member as usize));
     }
 
     /// Lets connections go through other members when no direct route works. `me` is this member.
-    pub fn follow(&self, me: Member, map: Arc<dyn Map>) {
-        *self.directory.map.lock() = Some((me, map));
+    pub fn set_routing(&self, me: Member, routing: Arc<dyn Routing>) {
+        *self.connector.routing.lock() = Some((me, routing));
     }
 
     /// Every member's addresses and incarnation.
     pub fn contacts(&self) -> Contacts {
-        self.directory.contacts.lock().clone()
+        self.connector.contacts.lock().clone()
     }
 
     /// For each member, whether it has the same IP address as `me`, and so is on the same host.
@@ -63,13 +63,13 @@ impl Peers {
 
     /// The job's round trip.
     pub fn round_trip(&self) -> &RoundTrip {
-        &self.directory.round_trip
+        &self.connector.round_trip
     }
 
     /// The connection to `member`.
     pub fn connection(&self, member: Member) -> Result<Connection, Status> {
         let incarnation =
-            self.directory.contact(member).map_err(|_| Status::unavailable("no view yet"))?.1;
+            self.connector.contact(member).map_err(|_| Status::unavailable("no view yet"))?.1;
         if self.connections.len() >= MAX_CONNECTIONS && !self.connections.contains_key(&member) {
             self.connections.clear();
         }
@@ -82,13 +82,13 @@ impl Peers {
 
     /// A new connection to the coordinator, which has these addresses.
     pub fn coordinator(&self, addresses: Vec<SocketAddr>) -> Connection {
-        *self.directory.coordinator.lock() = addresses;
+        *self.connector.coordinator.lock() = addresses;
         self.connect(None, None)
     }
 
-    fn connect(&self, goal: Option<Member>, incarnation: Option<u64>) -> Connection {
+    fn connect(&self, target: Option<Member>, incarnation: Option<u64>) -> Connection {
         let _inside = self.runtime.enter();
-        let directory = self.directory.clone();
-        connect_by(move || directory.clone().reach(goal), &self.directory.access, incarnation)
+        let connector = self.connector.clone();
+        connect_with(move || connector.clone().connect(target), &self.connector.access, incarnation)
     }
 }

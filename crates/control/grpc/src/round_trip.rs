@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 /// How often a wait reads the round trip again.
-const STEP: Duration = Duration::from_millis(250);
+const CHECK_INTERVAL: Duration = Duration::from_millis(250);
 
 /// The longest round trip that heartbeats have recently measured between any member and the
 /// coordinator. It includes time spent in queues and waiting for a processor. Clones share one
@@ -37,7 +37,7 @@ impl RoundTrip {
     pub async fn sleep(&self, wait: Duration) {
         let mut slept = Duration::ZERO;
         while slept < self.stretch(wait) {
-            let step = self.stretch(wait).saturating_sub(slept).min(STEP);
+            let step = self.stretch(wait).saturating_sub(slept).min(CHECK_INTERVAL);
             tokio::time::sleep(step).await;
             slept += step;
         }

@@ -59,7 +59,7 @@ impl Interceptor for Guard {
             return Err(Status::not_found("another process has taken its address"));
         }
         if let Some((unproven, _)) = connection {
-            unproven.pass();
+            unproven.mark_proven();
         }
         Ok(request)
     }
@@ -69,7 +69,7 @@ impl Interceptor for Guard {
 #[derive(Clone)]
 struct Public;
 
-fn mark<B>(mut request: http::Request<B>) -> http::Request<B> {
+fn mark_public<B>(mut request: http::Request<B>) -> http::Request<B> {
     if request.uri().path().starts_with("/grpc.") {
         request.extensions_mut().insert(Public);
     }
@@ -116,7 +116,7 @@ pub fn serve(listener: TcpListener, guard: Guard, routes: Routes) -> io::Result<
         async move {
             Stream::accept_either(stream, tls.as_ref())
                 .await
-                .map(|stream| Guarded { stream, unproven })
+                .map(|stream| AcceptedStream { stream, unproven })
         }
     };
     // The acceptor limits how many handshakes run at once, and how long each takes.
@@ -127,19 +127,19 @@ pub fn serve(listener: TcpListener, guard: Guard, routes: Routes) -> io::Result<
     let mut server = Server::builder()
         .max_concurrent_streams(MAX_CALLS_PER_CONNECTION)
         .trace_fn(trace)
-        .layer(tower::util::MapRequestLayer::new(mark))
+        .layer(tower::util::MapRequestLayer::new(mark_public))
         .layer(InterceptorLayer::new(guard));
     actix::spawn(server.add_routes(routes).serve_with_incoming(incoming));
     Ok(reporter)
 }
 
 /// An accepted connection, with the handle through which the acceptor can close it.
-pub(crate) struct Guarded {
+pub(crate) struct AcceptedStream {
     pub stream: Stream,
     pub unproven: Arc<Unproven>,
 }
 
-impl Connected for Guarded {
+impl Connected for AcceptedStream {
     /// The acceptor's handle, and whether the connection uses TLS.
     type ConnectInfo = (Arc<Unproven>, bool);
 
@@ -148,7 +148,7 @@ impl Connected for Guarded {
     }
 }
 
-impl AsyncRead for Guarded {
+impl AsyncRead for AcceptedStream {
     fn poll_read(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
@@ -158,7 +158,7 @@ impl AsyncRead for Guarded {
     }
 }
 
-impl AsyncWrite for Guarded {
+impl AsyncWrite for AcceptedStream {
     fn poll_write(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,

@@ -13,7 +13,7 @@ pub const CHUNK_BYTES: usize = 16 << 10;
 pub const OPEN_LIMIT: Duration = Duration::from_secs(5);
 
 /// Turns what `reader` gives into a stream of messages.
-pub fn chunks(reader: impl AsyncRead + Unpin) -> impl Stream<Item = Passage> {
+pub fn read_chunks(reader: impl AsyncRead + Unpin) -> impl Stream<Item = Passage> {
     stream::unfold(reader, |mut reader| async {
         let mut bytes = Vec::with_capacity(CHUNK_BYTES);
         reader.read_buf(&mut bytes).await.ok().filter(|&count| count > 0)?;
@@ -22,7 +22,7 @@ pub fn chunks(reader: impl AsyncRead + Unpin) -> impl Stream<Item = Passage> {
 }
 
 /// Writes the bytes of each incoming message to `writer`, until either side ends.
-pub async fn pour(mut incoming: Streaming<Passage>, mut writer: impl AsyncWrite + Unpin) {
+pub async fn write_chunks(mut incoming: Streaming<Passage>, mut writer: impl AsyncWrite + Unpin) {
     while let Ok(Some(Passage { bytes, .. })) = incoming.message().await
         && writer.write_all(&bytes).await.is_ok()
         && writer.flush().await.is_ok()

@@ -1,7 +1,7 @@
 //! The service that relays another member's gRPC connection.
 
-use crate::directory::Directory;
-use crate::tunnel::{OPEN_LIMIT, chunks, pour};
+use crate::connector::Connector;
+use crate::tunnel::{OPEN_LIMIT, read_chunks, write_chunks};
 use crate::{MAX_REQUEST_BYTES, Peers};
 use allrail_proto::Passage;
 use allrail_proto::tunnel_server::{self, TunnelServer};
@@ -11,11 +11,11 @@ use std::io;
 use std::sync::Arc;
 use tonic::{Request, Response, Status, Streaming};
 
-pub struct Service(Arc<Directory>);
+pub struct Service(Arc<Connector>);
 
 /// The service through which other members use this one as a relay.
 pub fn tunnel_service(peers: &Peers) -> TunnelServer<Service> {
-    TunnelServer::new(Service(peers.directory.clone())).max_decoding_message_size(MAX_REQUEST_BYTES)
+    TunnelServer::new(Service(peers.connector.clone())).max_decoding_message_size(MAX_REQUEST_BYTES)
 }
 
 #[tonic::async_trait]
@@ -35,7 +35,7 @@ impl tunnel_server::Tunnel for Service {
         let onward = onward.unwrap_or_else(|| Err(io::ErrorKind::TimedOut.into()));
         let (reader, writer) =
             tokio::io::split(onward.map_err(|cause| Status::unavailable(cause.to_string()))?);
-        tokio::spawn(pour(incoming, writer));
-        Ok(Response::new(chunks(reader).map(Ok).boxed()))
+        tokio::spawn(write_chunks(incoming, writer));
+        Ok(Response::new(read_chunks(reader).map(Ok).boxed()))
     }
 }

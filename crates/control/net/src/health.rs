@@ -6,9 +6,9 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::time::Duration;
 
 /// Linux waits for at least the round trip plus this before it retransmits.
-const LEAST_RETRANSMISSION_MARGIN: Duration = Duration::from_millis(200);
+const MIN_RETRANSMISSION_MARGIN: Duration = Duration::from_millis(200);
 /// The accepted probability that a working connection needs longer than its recovery time.
-const BAD_LUCK: f64 = 1e-5;
+const FALSE_ALARM_PROBABILITY: f64 = 1e-5;
 
 /// The state of a connection, as the kernels see it. The peer's kernel acknowledges data even while
 /// the peer's program is busy or stopped.
@@ -32,9 +32,10 @@ pub fn health(socket: &impl AsFd) -> io::Result<Health> {
     let mut info: libc::tcp_info = unsafe { std::mem::zeroed() };
     let mut len = size_of_val(&info) as libc::socklen_t;
     let socket = socket.as_fd().as_raw_fd();
-    let room = (&raw mut info).cast();
-    // SAFETY: the kernel writes at most `len` bytes to `room`.
-    if unsafe { libc::getsockopt(socket, libc::IPPROTO_TCP, libc::TCP_INFO, room, &mut len) } != 0 {
+    let buffer = (&raw mut info).cast();
+    // SAFETY: the kernel writes at most `len` bytes to `buffer`.
+    if unsafe { libc::getsockopt(socket, libc::IPPROTO_TCP, libc::TCP_INFO, buffer, &mut len) } != 0
+    {
         return Err(io::Error::last_os_error());
     }
     let micros = |count: u32| Duration::from_micros(count.into());
@@ -57,9 +58,10 @@ pub fn health(socket: &impl AsFd) -> io::Result<Health> {
 /// The time for all the retransmissions that a packet may need at this `loss` rate. The timeout
 /// doubles with each.
 fn recovery_time(round_trip: Duration, variation: Duration, loss: f64) -> Duration {
-    let timeout = round_trip + (4 * variation).max(LEAST_RETRANSMISSION_MARGIN);
+    let timeout = round_trip + (4 * variation).max(MIN_RETRANSMISSION_MARGIN);
     // Either the packet or its acknowledgement may be lost.
-    let retransmissions = BAD_LUCK.log((2.0 * loss).clamp(1e-9, 0.5)).round().clamp(2.0, 6.0);
+    let retransmissions =
+        FALSE_ALARM_PROBABILITY.log((2.0 * loss).clamp(1e-9, 0.5)).round().clamp(2.0, 6.0);
     timeout * ((1 << retransmissions as u32) - 1) + round_trip
 }
 

@@ -70,13 +70,15 @@ impl Pipe {
     /// Returns how many bytes were read, or `None` if none has arrived. The end of the stream is an
     /// error.
     #[inline]
-    pub fn receive(&mut self, rooms: &mut [IoSliceMut<'_>]) -> io::Result<Option<usize>> {
-        let outcome = match (&mut self.tls, rooms) {
-            (None, [room]) => rustix::net::recv(&self.socket.0, &mut **room, RecvFlags::empty())
-                .map(|(count, _)| count)
-                .map_err(Into::into),
-            (None, rooms) => rustix::io::readv(&self.socket.0, rooms).map_err(Into::into),
-            (Some(tls), rooms) => decrypt(tls, &mut self.socket.0, rooms),
+    pub fn receive(&mut self, buffers: &mut [IoSliceMut<'_>]) -> io::Result<Option<usize>> {
+        let outcome = match (&mut self.tls, buffers) {
+            (None, [buffer]) => {
+                rustix::net::recv(&self.socket.0, &mut **buffer, RecvFlags::empty())
+                    .map(|(count, _)| count)
+                    .map_err(Into::into)
+            }
+            (None, buffers) => rustix::io::readv(&self.socket.0, buffers).map_err(Into::into),
+            (Some(tls), buffers) => decrypt(tls, &mut self.socket.0, buffers),
         };
         match unless_blocked(outcome)? {
             Some(0) => Err(io::Error::new(io::ErrorKind::UnexpectedEof, "the connection closed")),
@@ -95,7 +97,7 @@ impl Pipe {
 fn decrypt(
     tls: &mut rustls::Connection,
     socket: &mut TcpStream,
-    rooms: &mut [IoSliceMut<'_>],
+    buffers: &mut [IoSliceMut<'_>],
 ) -> io::Result<usize> {
     while tls.wants_read() {
         if tls.read_tls(socket)? == 0 {
@@ -105,7 +107,7 @@ fn decrypt(
         // `InvalidData`.
         tls.process_new_packets().map_err(io::Error::other)?;
     }
-    tls.reader().read_vectored(rooms)
+    tls.reader().read_vectored(buffers)
 }
 
 impl AsFd for Pipe {

@@ -14,7 +14,7 @@ const HEAD_START: Duration = Duration::from_millis(200);
 /// How long a host's other addresses get to answer after the first has refused. They get twice as
 /// long as the refusal took, if that is more. If one answers, the refusal came from a firewall. If
 /// none does, the process has ended.
-const SECOND_OPINION: Duration = Duration::from_millis(150);
+const REFUSAL_GRACE: Duration = Duration::from_millis(150);
 /// How often a host that does not answer is dialled again.
 const REDIAL: Duration = Duration::from_secs(1);
 /// The shortest idle time before a keep-alive probe. A large job has thousands of connections.
@@ -98,9 +98,9 @@ async fn connect(address: SocketAddr, origin: Origin<'_>) -> io::Result<TcpStrea
 pub async fn dial_first(first: SocketAddr, others: Vec<SocketAddr>) -> io::Result<TcpStream> {
     let any_other = async |pause: Duration| {
         let mut attempts = JoinSet::new();
-        for (place, &address) in (4..).zip(&others) {
+        for (position, &address) in (4..).zip(&others) {
             attempts.spawn(async move {
-                tokio::time::sleep(pause / 4 * place).await;
+                tokio::time::sleep(pause / 4 * position).await;
                 dial(address, Origin::default()).await
             });
         }
@@ -120,7 +120,7 @@ pub async fn dial_first(first: SocketAddr, others: Vec<SocketAddr>) -> io::Resul
         Some(stream) = any_other(HEAD_START) => return Ok(stream),
     };
     let limit = if cause.kind() == io::ErrorKind::ConnectionRefused {
-        SECOND_OPINION.max(2 * start.elapsed().min(REDIAL))
+        REFUSAL_GRACE.max(2 * start.elapsed().min(REDIAL))
     } else {
         Duration::MAX
     };

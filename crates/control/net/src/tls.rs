@@ -55,7 +55,7 @@ impl Tls {
             WebPkiClientVerifier::builder_with_provider(roots.clone(), provider.clone()).build()?;
         // Every process is both a client and a server, so check now that the certificate allows
         // both.
-        let servers = Signed(roots, provider.signature_verification_algorithms);
+        let servers = SignedByCa(roots, provider.signature_verification_algorithms);
         clients
             .verify_client_cert(&chain[0], &chain[1..], UnixTime::now())
             .and(servers.check(&chain[0], &chain[1..], UnixTime::now()))
@@ -99,11 +99,11 @@ pub fn is_tls_refusal(cause: &io::Error) -> bool {
 /// are discovered at run time, so no certificate could list them. The token's handshake shows which
 /// member the server is.
 #[derive(Debug)]
-struct Signed(Arc<RootCertStore>, WebPkiSupportedAlgorithms);
+struct SignedByCa(Arc<RootCertStore>, WebPkiSupportedAlgorithms);
 
 type Checked<T> = Result<T, rustls::Error>;
 
-impl Signed {
+impl SignedByCa {
     fn check(
         &self,
         own: &CertificateDer<'_>,
@@ -117,7 +117,7 @@ impl Signed {
     }
 }
 
-impl ServerCertVerifier for Signed {
+impl ServerCertVerifier for SignedByCa {
     fn verify_server_cert(
         &self,
         own: &CertificateDer<'_>,
@@ -205,7 +205,7 @@ macro_rules! forward {
 }
 
 impl AsyncRead for Stream {
-    forward!(poll_read(room: &mut ReadBuf<'_>) -> ());
+    forward!(poll_read(buffer: &mut ReadBuf<'_>) -> ());
 }
 
 impl AsyncWrite for Stream {

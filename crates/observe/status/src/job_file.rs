@@ -14,7 +14,7 @@ const VERSION: u32 = 1;
 
 /// Where one rank serves gRPC.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Address {
+pub struct RankAddress {
     /// The host's name, for display.
     pub host: String,
     /// The rank's gRPC addresses. The first is the one that it advertises.
@@ -38,20 +38,20 @@ pub struct JobFile {
     #[serde(default)]
     pub names: BTreeMap<Member, String>,
     /// Where each rank serves gRPC.
-    pub ranks: Vec<Address>,
+    pub ranks: Vec<RankAddress>,
 }
 
 /// A guard that removes a published job file when it is dropped.
-pub struct Posted(PathBuf);
+pub struct PublishedFile(PathBuf);
 
-impl Posted {
+impl PublishedFile {
     /// Leaves the file where it is.
     pub fn keep(mut self) {
         self.0.clear();
     }
 }
 
-impl Drop for Posted {
+impl Drop for PublishedFile {
     fn drop(&mut self) {
         let _ = std::fs::remove_file(&self.0);
     }
@@ -59,7 +59,7 @@ impl Drop for Posted {
 
 impl JobFile {
     /// The file of a job with this token and TLS folder.
-    pub fn new(job: String, token: &Token, tls: Option<&Path>, ranks: Vec<Address>) -> Self {
+    pub fn new(job: String, token: &Token, tls: Option<&Path>, ranks: Vec<RankAddress>) -> Self {
         let tls = tls.and_then(|tls| std::path::absolute(tls).ok());
         Self {
             version: VERSION,
@@ -73,17 +73,17 @@ impl JobFile {
     }
 
     /// Writes the file for `rank`, which is in this process.
-    pub fn post(&self, rank: u32) -> io::Result<Posted> {
+    pub fn publish(&self, rank: u32) -> io::Result<PublishedFile> {
         let folder = allrail_grpc::private_path("jobs")?;
-        living(&folder);
+        prune_dead(&folder);
         let path = folder.join(format!("{}-{}-{rank}.json", std::process::id(), self.job));
-        folder::save(&path, self).map(|()| Posted(path))
+        folder::save(&path, self).map(|()| PublishedFile(path))
     }
 
     /// This user's jobs that have a rank on this host, oldest first.
     pub fn find() -> io::Result<Vec<Self>> {
         let mut jobs = Vec::<Self>::new();
-        for path in living(&allrail_grpc::private_path("jobs")?) {
+        for path in prune_dead(&allrail_grpc::private_path("jobs")?) {
             match folder::load::<Self>(&path, VERSION) {
                 // Of an elastic job's files, the newest has the current members.
                 Ok(file) => match jobs.iter_mut().find(|known| known.job == file.job) {
@@ -116,7 +116,7 @@ impl JobFile {
 }
 
 /// Removes the job files whose processes have ended, and returns the rest.
-fn living(folder: &Path) -> Vec<PathBuf> {
+fn prune_dead(folder: &Path) -> Vec<PathBuf> {
     let is_alive = |path: &Path| {
         let pid = path.file_name()?.to_str()?.split('-').next()?.parse().ok()?;
         rustix::process::test_kill_process(rustix::process::Pid::from_raw(pid)?).ok()?;
@@ -125,7 +125,7 @@ fn living(folder: &Path) -> Vec<PathBuf> {
         (!(status.contains("\nState:\tZ") && status.contains("\nThreads:\t1\n"))).then_some(())
     };
     let mut all = folder::entries(folder);
-    all.extract_if(.., |path| is_alive(path).is_none()).for_each(|path| drop(Posted(path)));
+    all.extract_if(.., |path| is_alive(path).is_none()).for_each(|path| drop(PublishedFile(path)));
     all.retain(|path| folder::is_json(path));
     all
 }

@@ -1,7 +1,7 @@
 //! Looks into a job from outside its calls: finds it, asks its ranks or reads their flight records,
 //! and says who is holding it up. The [`inspector`] is the part inside each rank that answers.
 
-mod flight;
+mod flight_record;
 mod folder;
 mod gather;
 pub mod inspector;
@@ -10,10 +10,10 @@ mod job_file;
 mod tests;
 mod verdict;
 
-pub use flight::{Flight, flights_folder};
+pub use flight_record::{Flight, flight_records_folder};
 pub use gather::gather;
-pub use job_file::{Address, JobFile, Posted};
-pub use verdict::{STALLED_SECONDS, Verdict, title};
+pub use job_file::{JobFile, PublishedFile, RankAddress};
+pub use verdict::{STALLED_SECONDS, Verdict, call_title};
 
 use allrail_proto::RankReport;
 

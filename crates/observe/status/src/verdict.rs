@@ -10,9 +10,9 @@ pub const STALLED_SECONDS: f64 = 1.0;
 /// The most of each kind of thing that a verdict lists.
 const LISTED: usize = 4;
 /// A few ranks count as stragglers if the others spend this share of their time waiting for them.
-const SLOW_SHARE: f64 = 0.1;
+const STRAGGLER_TIME_SHARE: f64 = 0.1;
 /// The stragglers must also cause this share of all waiting.
-const MOST: f64 = 2.0 / 3.0;
+const STRAGGLER_WAIT_SHARE: f64 = 2.0 / 3.0;
 
 /// What is wrong with a job, if anything is.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -46,17 +46,17 @@ impl JobSnapshot {
             lines.push(format!("the job has failed: {}", report.failure));
             culprits.extend(&report.blamed);
         }
-        if let Some(cycle) = cycle(&stalls) {
+        if let Some(deadlock) = deadlock(&stalls) {
             let step = |(place, (rank, stall)): (usize, &(Rank, &Stall))| {
                 format!(
                     "{} waits in {} for {}",
                     self.names.one(*rank),
-                    title(stall.call, &self.names),
-                    self.names.one(cycle[(place + 1) % cycle.len()].0)
+                    call_title(stall.call, &self.names),
+                    self.names.one(deadlock[(place + 1) % deadlock.len()].0)
                 )
             };
-            let steps: Vec<_> = cycle.iter().enumerate().map(step).collect();
-            let ranks = Vec::from_iter(BTreeSet::from_iter(cycle.iter().map(|step| step.0)));
+            let steps: Vec<_> = deadlock.iter().enumerate().map(step).collect();
+            let ranks = Vec::from_iter(BTreeSet::from_iter(deadlock.iter().map(|step| step.0)));
             culprits.extend(&ranks);
             lines.push(format!(
                 "{} wait for each other: {}",
@@ -82,7 +82,7 @@ impl JobSnapshot {
         if lines.is_empty() {
             let starting = self.answers().any(|(_, report)| !report.ready);
             lines.push(if starting { "the job is starting" } else { "no call is stalled" }.into());
-            if let Some((ranks, share)) = self.laggards() {
+            if let Some((ranks, share)) = self.stragglers() {
                 lines.push(format!(
                     "the others have lately spent {:.0}% of their time waiting for {}",
                     100.0 * share,
@@ -224,7 +224,7 @@ impl JobSnapshot {
             "{} {have} waited {:.0} s in {}{why}",
             self.names.many(&stall.waiters),
             stall.seconds,
-            title(stall.call, &self.names)
+            call_title(stall.call, &self.names)
         )
     }
 
@@ -237,14 +237,19 @@ impl JobSnapshot {
         let last = || {
             let last = report.finished.first();
             last.map(|last| {
-                format!("last finished {}", numbered(last.sequence, &last.group, &last.operation))
+                format!(
+                    "last finished {}",
+                    numbered_call(last.sequence, &last.group, &last.operation)
+                )
             })
         };
         let finished = self.progress(rank, &call.group).filter(|_| !call.members.is_empty());
         Some(match (stall_of(all, rank), finished) {
             _ if report.blocked => "stopped inside a custom reduction or a rail".into(),
             _ if !report.ready => "never finished start-up".into(),
-            (Some(other), _) => format!("went into {} instead", title(other.call, &self.names)),
+            (Some(other), _) => {
+                format!("went into {} instead", call_title(other.call, &self.names))
+            }
             (_, Some((_, finished @ 1..))) => format!("last finished {}", finished - 1),
             (_, Some(_)) => "made no call in that group yet".into(),
             (_, None) if !call.members.is_empty() => "never made that group".into(),
@@ -278,7 +283,7 @@ impl JobSnapshot {
 
     /// The few ranks that the others' latest calls have mostly waited for. Also returns the share
     /// of their time that the others spent on that.
-    fn laggards(&self) -> Option<(Vec<Rank>, f64)> {
+    fn stragglers(&self) -> Option<(Vec<Rank>, f64)> {
         let mut caused = BTreeMap::<Rank, f64>::new();
         let mut suffered = BTreeMap::<_, f64>::new();
         for (rank, report) in self.answers().filter(|(_, report)| report.window_seconds > 0.0) {
@@ -291,13 +296,14 @@ impl JobSnapshot {
         let mut worst = Vec::from_iter(caused);
         worst.sort_by(|a, b| b.1.total_cmp(&a.1));
         let sum = |count: usize| worst[..count].iter().map(|rank| rank.1).sum::<f64>();
-        let count = (1..=worst.len().min(LISTED)).find(|&count| sum(count) >= MOST * all)?;
+        let count = (1..=worst.len().min(LISTED))
+            .find(|&count| sum(count) >= STRAGGLER_WAIT_SHARE * all)?;
         let ranks = Vec::from_iter(BTreeSet::from_iter(worst[..count].iter().map(|rank| rank.0)));
         let others = self.answers().filter(|(other, _)| !ranks.contains(other)).count();
         let share = sum(count) / others.max(1) as f64;
         // Ranks that wait as much as they are waited for are only taking turns.
         let waits_little = |rank| suffered.get(rank).is_none_or(|&own| own < share / 2.0);
-        (others > 0 && share >= SLOW_SHARE && ranks.iter().all(waits_little))
+        (others > 0 && share >= STRAGGLER_TIME_SHARE && ranks.iter().all(waits_little))
             .then_some((ranks, share.min(1.0)))
     }
 
@@ -334,7 +340,7 @@ fn stall_of<'a, 'b>(stalls: &'a [Stall<'b>], rank: Rank) -> Option<&'a Stall<'b>
 }
 
 /// Finds a deadlock: ranks that are each blocked waiting for the next, and the last for the first.
-fn cycle<'a, 'b>(stalls: &'a [Stall<'b>]) -> Option<Vec<(Rank, &'a Stall<'b>)>> {
+fn deadlock<'a, 'b>(stalls: &'a [Stall<'b>]) -> Option<Vec<(Rank, &'a Stall<'b>)>> {
     let mut blocked: BTreeMap<Rank, _> = stalls
         .iter()
         .rev()
@@ -364,30 +370,30 @@ fn cycle<'a, 'b>(stalls: &'a [Stall<'b>]) -> Option<Vec<(Rank, &'a Stall<'b>)>> 
     }
 }
 
-fn numbered(sequence: u64, group: &str, operation: &str) -> String {
+fn numbered_call(sequence: u64, group: &str, operation: &str) -> String {
     match operation {
-        "send" | "receive" => format!("a {operation}{}", of(group)),
-        _ => format!("call {sequence}{} ({operation})", of(group)),
+        "send" | "receive" => format!("a {operation}{}", of_group(group)),
+        _ => format!("call {sequence}{} ({operation})", of_group(group)),
     }
 }
 
-fn of(group: &str) -> String {
+fn of_group(group: &str) -> String {
     if group == "world" { String::new() } else { format!(" of group {group}") }
 }
 
 /// How a verdict or a table names a call.
-pub fn title(call: &PendingCall, names: &MemberNames) -> String {
+pub fn call_title(call: &PendingCall, names: &MemberNames) -> String {
     let PendingCall { group, sequence, operation, needs, .. } = call;
     match (&call.barrier, call.tag) {
-        (Some(name), _) => format!("barrier {name:?}{}", of(group)),
+        (Some(name), _) => format!("barrier {name:?}{}", of_group(group)),
         (_, Some(tag)) => {
             let peer = if needs.is_empty() { "any rank".into() } else { names.many(needs) };
             format!(
                 "a {operation}{} {} {peer} with tag {tag}",
-                of(group),
+                of_group(group),
                 if operation == "send" { "to" } else { "from" }
             )
         }
-        _ => numbered(*sequence, group, operation),
+        _ => numbered_call(*sequence, group, operation),
     }
 }

@@ -23,7 +23,7 @@ pub struct Handover {
 /// Describes a buffer, and is sent before it. A header of all zeros follows the last buffer.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
-struct Label {
+struct Header {
     count: u64,
     dtype: u32,
     name_bytes: u32,
@@ -31,7 +31,7 @@ struct Label {
     hash: [u8; 32],
 }
 
-impl Label {
+impl Header {
     fn new<T: Element>(name: &str, values: &[T]) -> Result<Self> {
         if !(1..=MAX_NAME_BYTES).contains(&name.len()) {
             return Err(Error::invalid(format!(
@@ -42,9 +42,9 @@ impl Label {
         let count = values.len() as u64;
         let dtype = T::DTYPE.code();
         let name_bytes = name.len() as u32;
-        let mut label = Self { count, dtype, name_bytes, ..Self::zeroed() };
-        label.name[..name.len()].copy_from_slice(name.as_bytes());
-        Ok(label)
+        let mut header = Self { count, dtype, name_bytes, ..Self::zeroed() };
+        header.name[..name.len()].copy_from_slice(name.as_bytes());
+        Ok(header)
     }
 
     fn describe(&self) -> String {
@@ -59,21 +59,21 @@ impl Label {
     }
 
     /// Checks that this header, from `sender`, describes the buffer that this member expects.
-    fn check(&self, giver: u32, expected: &Self) -> Result<()> {
+    fn check(&self, sender: u32, expected: &Self) -> Result<()> {
         let theirs = self.describe();
         let own = expected.describe();
         let message = || format!("the job's state has {theirs} where this member has {own}");
         (theirs == own)
             .then_some(())
-            .ok_or_else(|| Error::blaming(ErrorKind::Mismatch, &[giver], message()))
+            .ok_or_else(|| Error::blaming(ErrorKind::Mismatch, &[sender], message()))
     }
 
-    fn verify<T: Element>(&self, giver: Member, values: &[T], names: &MemberNames) -> Result<()> {
+    fn verify<T: Element>(&self, sender: Member, values: &[T], names: &MemberNames) -> Result<()> {
         let message =
-            || format!("{} has come from {} with another hash", self.describe(), names.one(giver));
+            || format!("{} has come from {} with another hash", self.describe(), names.one(sender));
         (hash(values) == self.hash)
             .then_some(())
-            .ok_or_else(|| Error::blaming(ErrorKind::Protocol, &[giver], message()))
+            .ok_or_else(|| Error::blaming(ErrorKind::Protocol, &[sender], message()))
     }
 }
 
@@ -98,31 +98,33 @@ impl Handover {
     /// Sends `values`. On a receiver, overwrites them, and checks them against the sender's hash.
     /// The name, type and length must be the same on the sender and its receivers.
     pub fn share<T: Element>(&self, name: &str, values: &mut [T]) -> Result<()> {
-        self.attempt(|| {
-            let own = Label::new(name, values)?;
-            let label = self.announce(own, values)?;
-            label.check(self.giver(), &own)?;
-            self.pass(&label, values)
+        self.unless_failed(|| {
+            let own = Header::new(name, values)?;
+            let header = self.share_header(own, values)?;
+            header.check(self.sender(), &own)?;
+            self.transfer(&header, values)
         })
     }
 
     /// Like [`share`](Self::share), for bytes whose length only the sender knows. A receiver's
     /// `bytes` is resized.
     pub fn share_bytes(&self, name: &str, bytes: &mut Vec<u8>) -> Result<()> {
-        self.attempt(|| {
-            let own = Label::new(name, bytes)?;
-            let label = self.announce(own, bytes)?;
-            label.check(self.giver(), &Label { count: label.count, ..own })?;
-            let count = label.count as usize;
+        self.unless_failed(|| {
+            let own = Header::new(name, bytes)?;
+            let header = self.share_header(own, bytes)?;
+            header.check(self.sender(), &Header { count: header.count, ..own })?;
+            let count = header.count as usize;
             let room = bytes.try_reserve_exact(count.saturating_sub(bytes.len()));
-            room.map_err(|cause| Error::system(format_args!("hold {}", label.describe()), cause))?;
+            room.map_err(|cause| Error::system(format_args!("hold {}", header.describe()), cause))?;
             bytes.resize(count, 0);
-            self.pass(&label, bytes)
+            self.transfer(&header, bytes)
         })
     }
 
     pub(super) fn end(&self) -> Result<()> {
-        self.attempt(|| self.broadcast(Label::zeroed())?.check(self.giver(), &Label::zeroed()))
+        self.unless_failed(|| {
+            self.broadcast(Header::zeroed())?.check(self.sender(), &Header::zeroed())
+        })
     }
 
     #[doc(hidden)]
@@ -130,32 +132,32 @@ impl Handover {
         &self.group
     }
 
-    fn attempt(&self, work: impl FnOnce() -> Result<()>) -> Result<()> {
+    fn unless_failed(&self, work: impl FnOnce() -> Result<()>) -> Result<()> {
         let mut failure = self.failure.lock();
         failure.clone().map_or_else(work, Err).inspect_err(|error| *failure = Some(error.clone()))
     }
 
-    fn giver(&self) -> u32 {
+    fn sender(&self) -> u32 {
         self.group.members()[0]
     }
 
-    fn announce<T: Element>(&self, own: Label, values: &[T]) -> Result<Label> {
-        self.broadcast(if self.is_receiver() { own } else { Label { hash: hash(values), ..own } })
+    fn share_header<T: Element>(&self, own: Header, values: &[T]) -> Result<Header> {
+        self.broadcast(if self.is_receiver() { own } else { Header { hash: hash(values), ..own } })
     }
 
-    fn broadcast(&self, label: Label) -> Result<Label> {
-        let mut label = [Plain(label)];
-        self.broadcast_values(&mut label).map(|()| label[0].0)
+    fn broadcast(&self, header: Header) -> Result<Header> {
+        let mut header = [Plain(header)];
+        self.broadcast_values(&mut header).map(|()| header[0].0)
     }
 
     fn broadcast_values<T: Element>(&self, values: &mut [T]) -> Result<()> {
         self.group.call(RawCall::new(Operation::Broadcast, None, values).root(0))
     }
 
-    fn pass<T: Element>(&self, label: &Label, values: &mut [T]) -> Result<()> {
+    fn transfer<T: Element>(&self, header: &Header, values: &mut [T]) -> Result<()> {
         self.broadcast_values(values)?;
         if self.is_receiver() {
-            label.verify(self.giver(), values, &self.group.plane().names)
+            header.verify(self.sender(), values, &self.group.data_plane().names)
         } else {
             Ok(())
         }
@@ -164,20 +166,20 @@ impl Handover {
 
 /// The ranks of the handover in which `rank` takes part, with the sender first. The ranks that need
 /// the state are divided evenly among those that have it. `None` if no rank has a complete state.
-pub(super) fn party(holding: &[Holding], rank: usize) -> Option<Vec<usize>> {
+pub(super) fn handover_ranks(holding: &[Holding], rank: usize) -> Option<Vec<usize>> {
     let ranks = |wanted| (0..holding.len()).filter(move |&rank| holding[rank] == wanted);
-    let mut givers: Vec<_> = ranks(Holding::Current).collect();
-    if givers.is_empty() {
-        givers.push(ranks(Holding::Initial).next()?);
+    let mut senders: Vec<_> = ranks(Holding::Current).collect();
+    if senders.is_empty() {
+        senders.push(ranks(Holding::Initial).next()?);
     }
-    let takers: Vec<_> =
-        (0..holding.len()).filter(|rank| givers.binary_search(rank).is_err()).collect();
-    let place =
-        givers.binary_search(&rank).or_else(|_| takers.binary_search(&rank)).ok()? % givers.len();
+    let receivers: Vec<_> =
+        (0..holding.len()).filter(|rank| senders.binary_search(rank).is_err()).collect();
+    let place = senders.binary_search(&rank).or_else(|_| receivers.binary_search(&rank)).ok()?
+        % senders.len();
     Some(
-        [givers[place]]
+        [senders[place]]
             .into_iter()
-            .chain(takers.into_iter().skip(place).step_by(givers.len()))
+            .chain(receivers.into_iter().skip(place).step_by(senders.len()))
             .collect(),
     )
 }
@@ -188,27 +190,27 @@ mod tests {
     use super::*;
 
     #[test]
-    fn takers_are_dealt_out_to_givers_and_a_torn_state_is_never_given() {
-        let parties = |holding: &[Holding]| {
-            Vec::from_iter((0..holding.len()).map(|rank| party(holding, rank).unwrap()))
+    fn receivers_are_divided_among_senders_and_an_incomplete_state_is_never_sent() {
+        let handovers = |holding: &[Holding]| {
+            Vec::from_iter((0..holding.len()).map(|rank| handover_ranks(holding, rank).unwrap()))
         };
         let first = vec![0, 1, 4];
         let second = vec![2, 3];
         assert_eq!(
-            parties(&[Current, Unspecified, Current, Initial, Initial]),
+            handovers(&[Current, Unspecified, Current, Initial, Initial]),
             [&first, &first, &second, &second, &first].map(Vec::clone)
         );
-        assert_eq!(parties(&[Unspecified, Initial]), [[1, 0], [1, 0]]);
-        assert_eq!(parties(&[Current, Current]), [[0], [1]]);
-        assert_eq!(party(&[Unspecified], 0), None);
+        assert_eq!(handovers(&[Unspecified, Initial]), [[1, 0], [1, 0]]);
+        assert_eq!(handovers(&[Current, Current]), [[0], [1]]);
+        assert_eq!(handover_ranks(&[Unspecified], 0), None);
     }
 
     #[test]
     fn a_buffer_that_differs_from_its_hash_is_refused() {
-        let label = Label { hash: hash(&[1u32, 2]), ..Label::new("w", &[1u32, 2]).unwrap() };
+        let header = Header { hash: hash(&[1u32, 2]), ..Header::new("w", &[1u32, 2]).unwrap() };
         let names = MemberNames::elastic([(3, "worker-1".into())]);
-        assert_eq!(label.verify(3, &[1u32, 2], &names), Ok(()));
-        let error = label.verify(3, &[1u32, 3], &names).unwrap_err();
+        assert_eq!(header.verify(3, &[1u32, 2], &names), Ok(()));
+        let error = header.verify(3, &[1u32, 3], &names).unwrap_err();
         assert_eq!(
             error.to_string(),
             r#""w" of 2 u32 elements has come from worker-1 with another hash"#

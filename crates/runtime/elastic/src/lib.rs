@@ -6,7 +6,7 @@ mod handover;
 
 pub use handover::Handover;
 
-use allrail_group::{RawGroup, stopped};
+use allrail_group::{RawGroup, ask};
 use allrail_membership::{Enter, Retire, StepVote};
 use allrail_proto::introduction::Holding;
 use allrail_proto::{Epoch, Introduction};
@@ -20,14 +20,14 @@ pub struct ElasticMember {
     /// The latest step, whose group lasts for its epoch.
     step: Option<RawStep>,
     /// Whether the latest step awaits this member's vote.
-    is_open: bool,
+    awaits_vote: bool,
     /// The lowest epoch that this member may still enter. Earlier ones have failed.
-    least_epoch: u32,
+    min_epoch: u32,
     /// Which state this member has: its initial one, the job's current one, or a partly overwritten
     /// one.
     holding: Holding,
     /// The number of committed steps at which the job finishes.
-    steps: u64,
+    final_step_count: u64,
     has_finished: bool,
     startup: Startup,
 }
@@ -60,13 +60,13 @@ impl ElasticMember {
     pub fn join(settings: Settings) -> Result<Self> {
         let (config, expected) =
             Config::resolve_elastic(settings, &allrail_settings::environment())?;
-        let startup = Startup::apply(config, expected)?;
+        let startup = Startup::take_seat(config, expected)?;
         Ok(Self {
             step: None,
-            is_open: false,
-            least_epoch: 0,
+            awaits_vote: false,
+            min_epoch: 0,
             holding: Holding::Initial,
-            steps: u64::MAX,
+            final_step_count: u64::MAX,
             has_finished: false,
             startup,
         })
@@ -79,22 +79,19 @@ impl ElasticMember {
 
     /// Makes the job finish once it has committed this many `steps`.
     pub fn stop_after(&mut self, steps: u64) {
-        self.steps = steps;
+        self.final_step_count = steps;
     }
 
     /// Votes on the latest step, and returns whether it is committed.
     pub fn commit(&mut self, approve: bool) -> Result<bool> {
-        let step = self.step.as_ref().filter(|_| std::mem::take(&mut self.is_open));
+        let step = self.step.as_ref().filter(|_| std::mem::take(&mut self.awaits_vote));
         let step =
             step.ok_or_else(|| Error::invalid("there is no step to commit: take the next first"))?;
-        let last = step.number + 1 >= self.steps;
-        let timeout = self.startup.actors().plane.timeout();
+        let last = step.number + 1 >= self.final_step_count;
+        let timeout = self.startup.actors().data_plane.timeout();
         let vote = StepVote { epoch: step.epoch, approve, last, timeout };
-        let membership = self.startup.actors().membership.clone();
-        let committed = self
-            .startup
-            .wait("commit", async move || membership.send(vote).await.map_err(stopped)?);
-        committed.map_err(|error| self.quit(error))
+        let vote = ask(&self.startup.actors().membership, vote);
+        self.startup.wait("commit", vote).flatten().map_err(|error| self.fail(error))
     }
 
     /// Whether the job has finished, with this member in its last step.
@@ -103,7 +100,7 @@ impl ElasticMember {
     }
 
     /// Returns a function that asks for this member to leave between two steps.
-    pub fn retirement(&self) -> impl Fn() + use<> {
+    pub fn retire_handle(&self) -> impl Fn() + use<> {
         let membership = self.startup.actors().membership.clone();
         move || membership.do_send(Retire)
     }
@@ -116,20 +113,20 @@ impl ElasticMember {
     /// Waits until this member has something to do. If a new epoch has begun, connects its members
     /// first.
     pub fn turn<S: From<RawStep>>(&mut self) -> Result<Turn<S>> {
-        if self.is_open {
+        if self.awaits_vote {
             return Err(Error::invalid(
                 "the step before has not been voted on: call `commit` first",
             ));
         }
         loop {
-            let (job, epoch) = self.enter()?;
+            let (job, epoch) = self.wait_for_epoch()?;
             if epoch.dismissed {
                 self.has_finished = epoch.finished && self.holding == Holding::Current;
                 return Ok(Turn::End);
             }
             if let Some(step) = self.step.as_mut().filter(|step| step.epoch == epoch.number) {
                 step.number = epoch.step;
-                self.is_open = true;
+                self.awaits_vote = true;
                 return Ok(Turn::Step(step.clone().into()));
             }
             self.step = None;
@@ -141,26 +138,26 @@ impl ElasticMember {
                     Err(error) => self.recover(error, epoch.number)?,
                 },
                 Err(error) if matches!(error.kind(), ErrorKind::Mismatch | ErrorKind::Limit) => {
-                    self.cannot_connect(error, epoch.number, &members)?
+                    self.fail_to_connect(error, epoch.number, &members)?
                 }
                 Err(error) => self.recover(error, epoch.number)?,
             }
         }
     }
 
-    fn enter(&mut self) -> Result<(u64, Epoch)> {
+    fn wait_for_epoch(&mut self) -> Result<(u64, Epoch)> {
         loop {
-            let membership = self.startup.actors().membership.clone();
-            let enter = Enter(self.least_epoch, self.startup.config().startup_timeout);
+            let enter = Enter(self.min_epoch, self.startup.config().startup_timeout);
             match self
                 .startup
-                .wait("admit", async move || membership.send(enter).await.map_err(stopped)?)
+                .wait("admit", ask(&self.startup.actors().membership, enter))
+                .flatten()
             {
                 // A restarted coordinator has given this member's seat to another.
                 Err(error) if error == allrail_membership::displaced() => {
-                    self.startup = self.startup.apply_again()?
+                    self.startup = self.startup.take_new_seat()?
                 }
-                outcome => return outcome.map_err(|error| self.quit(error)),
+                outcome => return outcome.map_err(|error| self.fail(error)),
             }
         }
     }
@@ -174,14 +171,14 @@ impl ElasticMember {
         members: &[Introduction],
     ) -> Result<Option<Handover>> {
         let holding: Vec<_> = members.iter().map(Introduction::holding).collect();
-        let Some(party) = handover::party(&holding, group.rank()) else {
+        let Some(ranks) = handover::handover_ranks(&holding, group.rank()) else {
             group.abort("every member that had a whole state is lost");
             return Err(Error::closed());
         };
         self.holding =
-            if party[0] == group.rank() { Holding::Current } else { Holding::Unspecified };
+            if ranks[0] == group.rank() { Holding::Current } else { Holding::Unspecified };
         let handover =
-            (party.len() > 1).then(|| group.subgroup(&party).map(Handover::new)).transpose()?;
+            (ranks.len() > 1).then(|| group.subgroup(&ranks).map(Handover::new)).transpose()?;
         let names = members.iter().map(|member| member.name.clone()).collect();
         self.step = Some(RawStep { group, number: epoch.step, epoch: epoch.number, names });
         Ok(handover)
@@ -193,8 +190,8 @@ impl ElasticMember {
         match outcome.and_then(|()| handover.end()) {
             Ok(()) => self.holding = Holding::Current,
             Err(error) => match self.step.take().filter(|_| error.kind() == ErrorKind::Regrouped) {
-                Some(step) => self.least_epoch = step.epoch + 1,
-                None => return Err(self.quit(error)),
+                Some(step) => self.min_epoch = step.epoch + 1,
+                None => return Err(self.fail(error)),
             },
         }
         Ok(())
@@ -203,37 +200,42 @@ impl ElasticMember {
     /// Handles an `epoch` that could not form. If another epoch can mend the `error`, makes sure
     /// that one follows. Otherwise this member leaves.
     fn recover(&mut self, error: Error, epoch: u32) -> Result<()> {
-        self.least_epoch = epoch + 1;
+        self.min_epoch = epoch + 1;
         match error.kind() {
             ErrorKind::Regrouped => {}
             ErrorKind::RankLost => {
                 self.startup.actors().membership.do_send(allrail_actor::Report::new(error, epoch))
             }
-            _ => return Err(self.quit(error)),
+            _ => return Err(self.fail(error)),
         }
         Ok(())
     }
 
     /// Handles an `epoch` whose hosts cannot be connected, which all of its members find alike. The
     /// members without the job's state leave. If all have the state, the job fails.
-    fn cannot_connect(&mut self, error: Error, epoch: u32, members: &[Introduction]) -> Result<()> {
+    fn fail_to_connect(
+        &mut self,
+        error: Error,
+        epoch: u32,
+        members: &[Introduction],
+    ) -> Result<()> {
         if self.holding != Holding::Current {
-            return Err(self.quit(error));
+            return Err(self.fail(error));
         }
         if members.iter().all(|member| member.holding() == Holding::Current) {
-            self.startup.actors().plane.abort(error.clone());
+            self.startup.actors().data_plane.abort(error.clone());
             return Err(error);
         }
-        self.least_epoch = epoch + 1;
+        self.min_epoch = epoch + 1;
         Ok(())
     }
 
     /// Takes this member out of the job because of `error`. Returns the first cause of failure,
     /// which may be an earlier error.
-    fn quit(&self, error: Error) -> Error {
-        let plane = &self.startup.actors().plane;
-        plane.health().err().unwrap_or_else(|| {
-            plane.abort(Error::new(ErrorKind::System, error.to_string()));
+    fn fail(&self, error: Error) -> Error {
+        let data_plane = &self.startup.actors().data_plane;
+        data_plane.health().err().unwrap_or_else(|| {
+            data_plane.abort(Error::new(ErrorKind::System, error.to_string()));
             error
         })
     }

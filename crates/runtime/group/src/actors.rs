@@ -1,6 +1,6 @@
 //! The addresses of one rank's actors.
 
-use actix::{Addr, MailboxError};
+use actix::{Actor, Addr, Context, Handler, Message};
 use allrail_barrier::{Barrier, BarrierCall, Wait, WaitOutcome};
 use allrail_membership::Membership;
 use allrail_plane::DataPlane;
@@ -14,7 +14,7 @@ use std::sync::Arc;
 #[derive(Clone)]
 pub struct Actors {
     /// The engine and the rails, which a blocking caller borrows from their actors.
-    pub plane: Arc<DataPlane>,
+    pub data_plane: Arc<DataPlane>,
     /// The scheduler.
     pub scheduler: Addr<Scheduler>,
     /// The membership actor.
@@ -31,14 +31,24 @@ pub struct Actors {
 
 impl Actors {
     /// Tells the barrier actor that this rank has reached a named barrier.
-    pub(crate) fn reach(&self, barrier_call: BarrierCall, done: WaitOutcome) -> Result<()> {
-        self.plane.check_epoch(barrier_call.epoch)?;
-        self.barrier.do_send(Wait { barrier_call, done, caller: self.plane.recorder().caller() });
+    pub(crate) fn enter_barrier(&self, barrier_call: BarrierCall, done: WaitOutcome) -> Result<()> {
+        self.data_plane.check_epoch(barrier_call.epoch)?;
+        self.barrier.do_send(Wait {
+            barrier_call,
+            done,
+            caller: self.data_plane.recorder().caller(),
+        });
         Ok(())
     }
 }
 
-/// The error for a message that found its actor gone.
-pub fn stopped(cause: MailboxError) -> Error {
-    Error::system("reach one of allrail's actors", cause)
+/// Returns a task that sends `message` to `actor`, and waits for the answer.
+pub fn ask<A, M>(actor: &Addr<A>, message: M) -> impl AsyncFnOnce() -> Result<M::Result> + use<A, M>
+where
+    A: Actor<Context = Context<A>> + Handler<M>,
+    M: Message<Result: Send> + Send + 'static,
+{
+    let actor = actor.clone();
+    let stopped = |cause| Error::system("reach one of allrail's actors", cause);
+    async move || actor.send(message).await.map_err(stopped)
 }

@@ -94,7 +94,7 @@ impl Agreement {
                 let message = format!(
                     "{}: capacity {index} is zero on {}",
                     self.title(),
-                    self.actors.plane.names.many(&zeros)
+                    self.actors.data_plane.names.many(&zeros)
                 );
                 Error::blaming(ErrorKind::Invalid, &zeros, message)
             })
@@ -121,8 +121,10 @@ impl Agreement {
             BarrierCall { value: [&[kind], value].concat(), timeout, ..self.barrier_call.clone() };
         let signal = Arc::new(Signal::default());
         let values = Arc::<Mutex<Vec<Vec<u8>>>>::default();
-        self.actors
-            .reach(barrier_call, WaitOutcome { waiter: signal.clone(), values: values.clone() })?;
+        self.actors.enter_barrier(
+            barrier_call,
+            WaitOutcome { waiter: signal.clone(), values: values.clone() },
+        )?;
         while signal.wait(Some(Instant::now() + Clock::TICK)).transpose()?.is_none() {
             allrail_actor::interrupted()?;
         }
@@ -146,7 +148,7 @@ impl Agreement {
         let mut said: Vec<_> = self.members(phrases).collect();
         said.sort_unstable();
         self.actors
-            .plane
+            .data_plane
             .names
             .differences(said.iter().map(|(member, phrase)| (*member, phrase.as_str())))
             .map_or(Ok(()), |(odd, text)| {

@@ -85,13 +85,13 @@ impl<'a> RawCall<'a> {
     /// # Safety
     /// `data` must hold the elements that `dtype` and `shape` state, and nothing else may use it
     /// for `'a`.
-    pub unsafe fn give_tensor(dtype: DType, shape: &'a [usize], data: Span) -> Self {
+    pub unsafe fn send_tensor(dtype: DType, shape: &'a [usize], data: Span) -> Self {
         let details = Details::Tensor(Some((dtype, shape)));
         Self { operation: Operation::BroadcastTensor, output: data, details, ..Self::barrier() }
     }
 
     /// The broadcast of a tensor, on a rank that receives it. `allocator` provides the memory.
-    pub fn take_tensor(allocator: &'a mut (dyn Allocate + 'static)) -> Self {
+    pub fn receive_tensor(allocator: &'a mut (dyn Allocate + 'static)) -> Self {
         let helper = Helper::Allocator(NonNull::from(allocator));
         let details = Details::Tensor(None);
         Self { operation: Operation::BroadcastTensor, helper, details, ..Self::barrier() }

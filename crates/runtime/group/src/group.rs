@@ -64,7 +64,7 @@ struct Shared {
 impl Drop for Shared {
     fn drop(&mut self) {
         if self.index != GroupIndex::WORLD {
-            self.actors.plane.remove_group(self.index);
+            self.actors.data_plane.remove_group(self.index);
             self.actors.barrier.do_send(ForgetGroup(self.id));
         }
     }
@@ -81,7 +81,7 @@ impl RawGroup {
     ) -> Self {
         let index = match id {
             GroupId::WORLD => GroupIndex::WORLD,
-            _ => actors.plane.add_group(id, epoch, rank as Rank, members.clone()),
+            _ => actors.data_plane.add_group(id, epoch, rank as Rank, members.clone()),
         };
         let children = Mutex::default();
         let shared = Shared { actors, topology, index, id, epoch, rank, members, children };
@@ -104,13 +104,13 @@ impl RawGroup {
     #[inline(always)]
     pub fn call(&self, call: RawCall<'_>) -> Result<()> {
         // SAFETY: `call` borrows its memory until this function returns.
-        unsafe { self.plane().call(&self.prepare(call)?) }
+        unsafe { self.data_plane().call(&self.prepare(call)?) }
     }
 
     /// Makes a group of the listed `ranks` of this group, with the default options.
     pub fn subgroup(&self, ranks: &[usize]) -> Result<Self> {
         let Shared { actors, topology, id, epoch, members, children, .. } = &*self.shared;
-        actors.plane.check_epoch(*epoch)?;
+        actors.data_plane.check_epoch(*epoch)?;
         let refuse = |reason| Error::invalid(format!("cannot make a sub-group: {reason}"));
         let mut unused: Vec<_> = members.iter().copied().map(Some).collect();
         let member = |&rank: &usize| match unused.get_mut(rank) {
@@ -146,13 +146,17 @@ impl RawGroup {
     /// Ends the job, and blames this rank.
     pub fn abort(&self, reason: &str) {
         let me = self.shared.members[self.rank()];
-        let plane = self.plane();
-        plane.abort(plane.names.blame(ErrorKind::Aborted, me, format_args!("aborted: {reason}")));
+        let data_plane = self.data_plane();
+        data_plane.abort(data_plane.names.blame(
+            ErrorKind::Aborted,
+            me,
+            format_args!("aborted: {reason}"),
+        ));
     }
 
     /// This rank's rails, best first.
     pub fn rails(&self) -> &[String] {
-        &self.plane().rail_names
+        &self.data_plane().rail_names
     }
 
     /// For each rank of the group, its rank in the world, or its seat in an elastic job.
@@ -167,7 +171,7 @@ impl RawGroup {
 
     /// Fails if the job or this group's epoch has ended.
     pub fn check_epoch(&self) -> Result<()> {
-        self.plane().check_epoch(self.shared.epoch)
+        self.data_plane().check_epoch(self.shared.epoch)
     }
 
     /// The hosts and the cables between them.
@@ -195,16 +199,16 @@ impl RawGroup {
     }
 
     /// Enters the barrier called `name`. `waiter` is signalled when all ranks have.
-    pub fn reach_barrier(&self, name: &str, waiter: Arc<dyn Waiter>) -> Result<()> {
+    pub fn enter_named_barrier(&self, name: &str, waiter: Arc<dyn Waiter>) -> Result<()> {
         self.shared
             .actors
-            .reach(self.barrier_call(name), WaitOutcome { waiter, values: Arc::default() })
+            .enter_barrier(self.barrier_call(name), WaitOutcome { waiter, values: Arc::default() })
     }
 
     /// In an elastic job, takes this member out. In a fixed job, aborts the job.
     pub fn interrupt(&self, reason: &str) {
         if self.shared.actors.is_elastic {
-            self.plane().abort(Error::new(ErrorKind::System, reason));
+            self.data_plane().abort(Error::new(ErrorKind::System, reason));
         } else {
             self.abort(reason);
         }
@@ -212,8 +216,8 @@ impl RawGroup {
 
     /// The engine and the rails.
     #[inline]
-    pub fn plane(&self) -> &Arc<DataPlane> {
-        &self.shared.actors.plane
+    pub fn data_plane(&self) -> &Arc<DataPlane> {
+        &self.shared.actors.data_plane
     }
 
     /// The group's index in the engine.

@@ -11,7 +11,7 @@ mod call;
 mod group;
 mod prepare;
 
-pub use actors::{Actors, stopped};
+pub use actors::{Actors, ask};
 pub use agreement::{Agreement, Vote};
 pub use call::RawCall;
 pub use group::{Options, RawGroup};

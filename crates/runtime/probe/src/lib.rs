@@ -40,7 +40,7 @@ pub fn run(
     let mut names = vec![transport.to_string()];
     names.extend(world.rails().iter().chain(absent).cloned());
     let mut rails = Vec::new();
-    for (rank, text) in (0..).zip(share(&group, names.join("\0").as_bytes())?) {
+    for (rank, text) in (0..).zip(gather_uneven(&group, names.join("\0").as_bytes())?) {
         let text = String::from_utf8_lossy(&text);
         let (theirs, rest) = text.split_once('\0').unwrap_or((&text, ""));
         if theirs != names[0] {
@@ -65,7 +65,7 @@ fn measure(group: &RawGroup, mut progress: Progress<'_>) -> Result<Vec<Sample>> 
     let me = group.rank();
     let size = group.size();
     let topology = group.topology();
-    let mut samples: Vec<_> = (0..size).map(|peer| blanks(group, peer)).collect();
+    let mut samples: Vec<_> = (0..size).map(|peer| unmeasured_samples(group, peer)).collect();
     let mut buffer = vec![1; pair::MAX_BYTES];
     let passes = [(Pass::Ping, "latency"), (Pass::Direct, "bandwidth"), (Pass::Relayed, "relays")];
     for (pass, subject) in passes {
@@ -88,7 +88,7 @@ fn measure(group: &RawGroup, mut progress: Progress<'_>) -> Result<Vec<Sample>> 
                 let mut link = group.clone();
                 link.options.rail = rails.map(|rails| rails[usize::from(me > peer)]);
                 if me > peer {
-                    pair::answer(&link, peer, &mut buffer)?;
+                    pair::echo_commands(&link, peer, &mut buffer)?;
                 } else if pass == Pass::Ping {
                     speed.latency_us = pair::latency_us(&link, peer)?;
                 } else {
@@ -102,7 +102,7 @@ fn measure(group: &RawGroup, mut progress: Progress<'_>) -> Result<Vec<Sample>> 
 }
 
 /// The samples to take with `peer`, with no speeds yet. Both ends list the same, in the same order.
-fn blanks(group: &RawGroup, peer: usize) -> Vec<Sample> {
+fn unmeasured_samples(group: &RawGroup, peer: usize) -> Vec<Sample> {
     let me = group.rank();
     let kind = |rail: usize| Kind::of(&group.rails()[rail]);
     let cable = |rail| Some((rail, group.peer_rail(peer, rail)?));
@@ -140,7 +140,7 @@ fn gather(group: &RawGroup, own: &[Sample]) -> Result<Vec<Sample>> {
         standby: standby != 0.0,
         speed: Speed { latency_us, bandwidth_mbit },
     };
-    let all = share(group, &Vec::from_iter(own.iter().flat_map(pack)))?.concat();
+    let all = gather_uneven(group, &Vec::from_iter(own.iter().flat_map(pack)))?.concat();
     let mut samples: Vec<_> = all.as_chunks().0.iter().map(unpack).collect();
     let cable = |sample: &Sample| {
         let end = |end: usize| {
@@ -158,7 +158,7 @@ fn gather(group: &RawGroup, own: &[Sample]) -> Result<Vec<Sample>> {
 }
 
 /// Gathers every rank's values. The ranks may have different numbers of them.
-fn share<T: Element + Default>(group: &RawGroup, own: &[T]) -> Result<Vec<Vec<T>>> {
+fn gather_uneven<T: Element + Default>(group: &RawGroup, own: &[T]) -> Result<Vec<Vec<T>>> {
     let mut counts = vec![0; group.size()];
     group.call(RawCall::new(Operation::AllGather, Some(&[own.len() as u32]), &mut counts))?;
     let counts: Vec<_> = counts.into_iter().map(|count| count as usize).collect();

@@ -24,18 +24,18 @@ const STOP: u64 = u64::MAX;
 const TAG: u64 = 0;
 
 /// Echoes the commands of `peer`, until it sends `STOP`.
-pub fn answer(link: &RawGroup, peer: usize, buffer: &mut [u8]) -> Result<()> {
-    let mut order = [PING];
-    while order != [STOP] {
-        link.call(RawCall::receive(&mut order, Some(peer), TAG))?;
-        link.call(RawCall::send(&order, peer, TAG))?;
-        if !matches!(order, [PING | STOP]) {
-            let room = buffer.get_mut(..order[0] as usize).ok_or_else(|| {
+pub fn echo_commands(link: &RawGroup, peer: usize, buffer: &mut [u8]) -> Result<()> {
+    let mut command = [PING];
+    while command != [STOP] {
+        link.call(RawCall::receive(&mut command, Some(peer), TAG))?;
+        link.call(RawCall::send(&command, peer, TAG))?;
+        if !matches!(command, [PING | STOP]) {
+            let payload = buffer.get_mut(..command[0] as usize).ok_or_else(|| {
                 let message = format!("rank {peer} broke the protocol: too long a probe");
                 Error::blaming(ErrorKind::Protocol, &[peer as Rank], message)
             })?;
-            link.call(RawCall::receive(room, Some(peer), TAG))?;
-            link.call(RawCall::send(&order, peer, TAG))?;
+            link.call(RawCall::receive(payload, Some(peer), TAG))?;
+            link.call(RawCall::send(&command, peer, TAG))?;
         }
     }
     Ok(())

@@ -12,20 +12,20 @@ use std::time::{Duration, Instant};
 /// How long the coordinator's addresses get to answer before its name is looked up again. Each
 /// round gets a second more, up to `MAX_LIMIT`, for a slow network.
 const FIRST_LIMIT: Duration = Duration::from_secs(1);
-const LAST_LIMIT: Duration = Duration::from_secs(10);
+const MAX_LIMIT: Duration = Duration::from_secs(10);
 /// The longest pause between rounds.
-const LAST_PAUSE: Duration = Duration::from_millis(250);
+const MAX_PAUSE: Duration = Duration::from_millis(250);
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Addresses {
     /// Where this rank reaches the coordinator.
     pub coordinator: SocketAddr,
     /// Where an embedded coordinator listens.
-    pub embed: SocketAddr,
+    pub embedded: SocketAddr,
     /// This host's end of the route to the coordinator.
-    pub routed: IpAddr,
+    pub route_source: IpAddr,
     /// Whether the job may have other hosts.
-    pub outward: bool,
+    pub may_span_hosts: bool,
     /// Where this rank's gRPC server listens.
     pub listen: SocketAddr,
     /// The address that peers are told. If it is unspecified, they use the address at which they
@@ -47,12 +47,12 @@ impl Addresses {
         let rail_settings = config.rail_settings()?;
         let deadline = Instant::now() + config.startup_timeout;
         let mut round = 0;
-        let mut backoff = Backoff::new(Duration::from_millis(10), LAST_PAUSE);
+        let mut backoff = Backoff::new(Duration::from_millis(10), MAX_PAUSE);
         loop {
             let cause = match Self::candidates(config, &rail_settings) {
                 Ok(mut all) => {
                     all[0].check_exposure(config)?;
-                    let is_here = |one: &&Self| may_host && is_local(one.embed.ip());
+                    let is_here = |one: &&Self| may_host && is_local(one.embedded.ip());
                     if let Some(own) =
                         all.iter().find(is_here).or(all.first().filter(|_| !is_name(config)))
                     {
@@ -61,9 +61,9 @@ impl Addresses {
                     // A refusal from the first address cuts the others' time short, so rotate them.
                     let first = round as usize % all.len();
                     all.rotate_left(first);
-                    let limit = LAST_LIMIT.min(FIRST_LIMIT * (round + 1));
+                    let limit = MAX_LIMIT.min(FIRST_LIMIT * (round + 1));
                     let left = deadline.saturating_duration_since(Instant::now());
-                    match first_to_answer(all, limit.min(left.max(LAST_PAUSE)))? {
+                    match first_to_answer(all, limit.min(left.max(MAX_PAUSE)))? {
                         Ok(found) => return found.check_exposure(config).map(|()| found),
                         Err(cause) => format!("the coordinator at {}: {cause}", config.coordinator),
                     }
@@ -87,7 +87,7 @@ impl Addresses {
     }
 
     fn check_exposure(&self, config: &Config) -> Result<()> {
-        let exposed = if self.listen.ip().is_loopback() { self.embed } else { self.listen };
+        let exposed = if self.listen.ip().is_loopback() { self.embedded } else { self.listen };
         check_exposure(exposed.ip(), &config.token, config.insecure)
     }
 
@@ -115,47 +115,53 @@ impl Addresses {
         } else {
             Ipv6Addr::UNSPECIFIED.into()
         };
-        let routed = allrail_devices::source_for(coordinator.ip())?;
+        let route_source = allrail_devices::source_for(coordinator.ip())?;
         // Debian resolves a host's own name to loopback, though the other hosts see its real
         // address. Listening on that address by default is safe only with a token.
         let own_name = is_name(config)
-            && routed.is_loopback()
+            && route_source.is_loopback()
             && (config.insecure || !config.token.reveal().is_empty());
         let listen = rail_settings.listen.control();
         let advertise = rail_settings.advertise.control();
-        let outward =
-            own_name || !routed.is_loopback() || listen.ip.is_some_and(|ip| !ip.is_loopback());
-        let ip = listen.ip.unwrap_or(if outward { any } else { routed });
+        let may_span_hosts = own_name
+            || !route_source.is_loopback()
+            || listen.ip.is_some_and(|ip| !ip.is_loopback());
+        let ip = listen.ip.unwrap_or(if may_span_hosts { any } else { route_source });
         // The coordinator listens on all addresses, so that ranks can fail over to another. Its own
         // address must still be this host's.
         let everywhere = (ip.is_unspecified() || own_name) && is_local(coordinator.ip());
         let is_translated = advertise.ip.is_some_and(|ip| !is_local(ip));
         // Behind a NAT, rank 0 cannot listen on its public address, and may not be able to reach
         // it.
-        let is_published = is_translated
-            && advertise.ip == Some(coordinator.ip())
-            && config.rank == 0
-            && !config.standalone;
+        let is_published =
+            is_translated && advertise.ip == Some(coordinator.ip()) && embeds_coordinator(config);
         let coordinator = match listen.ip.filter(|ip| !ip.is_unspecified()) {
-            own if is_published => SocketAddr::new(own.unwrap_or(routed), coordinator.port()),
+            own if is_published => SocketAddr::new(own.unwrap_or(route_source), coordinator.port()),
             _ => coordinator,
         };
         let reachable = Some(ip).filter(|ip| !ip.is_unspecified());
         Ok(Self {
             coordinator,
-            embed: if everywhere { SocketAddr::new(any, coordinator.port()) } else { coordinator },
-            routed,
-            outward,
-            listen: SocketAddr::new(ip, listen.port.unwrap_or(0)),
-            advertise: advertise.ip.or(reachable).unwrap_or(if outward && routed.is_loopback() {
-                any
+            embedded: if everywhere {
+                SocketAddr::new(any, coordinator.port())
             } else {
-                routed
-            }),
+                coordinator
+            },
+            route_source,
+            may_span_hosts,
+            listen: SocketAddr::new(ip, listen.port.unwrap_or(0)),
+            advertise: advertise.ip.or(reachable).unwrap_or(
+                if may_span_hosts && route_source.is_loopback() { any } else { route_source },
+            ),
             advertised_port: advertise.port,
             is_translated,
         })
     }
+}
+
+/// Whether this rank runs the job's coordinator.
+pub(crate) fn embeds_coordinator(config: &Config) -> bool {
+    config.rank == 0 && !config.standalone
 }
 
 /// Whether the coordinator is given by a name that could stand for any address.

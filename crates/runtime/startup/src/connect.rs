@@ -4,7 +4,7 @@ use crate::Startup;
 use crate::progress::count;
 use allrail_actor::ActorThread;
 use allrail_engine::{Limits, Rules};
-use allrail_group::{RawGroup, stopped};
+use allrail_group::{RawGroup, ask};
 use allrail_plane::CoreSupply;
 use allrail_proto::Readiness;
 use allrail_rail::Credentials;
@@ -20,20 +20,20 @@ use std::time::Duration;
 
 /// From this round trip on, the kernel's buffer limits a connection. A ring then gains from sending
 /// in both directions.
-const FAR: Duration = Duration::from_millis(200);
+const LONG_ROUND_TRIP: Duration = Duration::from_millis(200);
 /// Striping needs many short pieces in flight, so that each link can get its share.
 const STRIPED_PIECE_BYTES: usize = 64 << 10;
 const STRIPED_LANES: usize = 96;
 
 /// Lets gRPC use the same relays as data.
-struct Cables(Arc<Topology>);
+struct TopologyRouting(Arc<Topology>);
 
-impl allrail_grpc::Map for Cables {
-    fn detours(&self, member: Member, attempt: u64) -> Vec<Vec<Member>> {
+impl allrail_grpc::Routing for TopologyRouting {
+    fn relay_routes(&self, member: Member, attempt: u64) -> Vec<Vec<Member>> {
         self.0.relays(member, attempt)
     }
 
-    fn is_proved(&self, ip: std::net::IpAddr) -> bool {
+    fn is_verified(&self, ip: std::net::IpAddr) -> bool {
         self.0.leads_to(ip)
     }
 }
@@ -42,12 +42,12 @@ impl Startup {
     /// Gives the paths to the peers to the engine, gRPC and the scheduler.
     pub(super) fn set_paths(&mut self, topology: &Arc<Topology>) -> Result<()> {
         self.configure(topology)?;
-        self.node.peers.follow(self.config.rank as Member, Arc::new(Cables(topology.clone())));
+        let routing = Arc::new(TopologyRouting(topology.clone()));
+        self.node.peers.set_routing(self.config.rank as Member, routing);
         let timeouts =
             Timeouts { link: self.config.link_timeout, heartbeat: self.config.heartbeat_timeout };
-        let scheduler = self.node.actors.scheduler.clone();
         let set_paths = SetPaths(topology.clone(), timeouts);
-        self.run(async move || scheduler.send(set_paths).await.map_err(stopped))
+        self.run(ask(&self.actors().scheduler, set_paths))
     }
 
     /// Returns once every rank has its first links. The result lists the rails in use, for the log.
@@ -56,10 +56,9 @@ impl Startup {
             group: group.index(),
             epoch: self.view.epoch,
             timeout: self.config.startup_timeout,
-            span: self.phase.clone(),
+            span: self.phase_span.clone(),
         };
-        let scheduler = self.node.actors.scheduler.clone();
-        let links = self.run(async move || scheduler.send(connect).await.map_err(stopped)?)?;
+        let links = self.run(ask(&self.actors().scheduler, connect))??;
         let mut totals = BTreeMap::<_, usize>::new();
         let all = self.exchange(&Readiness { links }, "finished connecting")?;
         for (rail, links) in all.into_iter().flat_map(|ready| ready.links) {
@@ -78,29 +77,20 @@ impl Startup {
 
     /// Makes the rails accept links. With spare cores, each rail's actor gets a thread of its own.
     pub(super) fn listen(&mut self, core_supply: CoreSupply) -> Result<()> {
-        let core_supply = match (self.config.rail_threads, core_supply) {
+        let mut core_supply = match (self.config.rail_threads, core_supply) {
             (RailThreads::On, _) => CoreSupply::Spare,
             (RailThreads::Off, CoreSupply::Spare) => CoreSupply::Even,
             (_, core_supply) => core_supply,
         };
-        // The rails' actors stay on the threads that the first epoch chose.
-        let is_first = !std::mem::replace(&mut self.listens, true);
-        let core_supply =
-            if core_supply == CoreSupply::Spare && !is_first && self.node.rail_threads.is_empty() {
-                CoreSupply::Even
-            } else {
-                core_supply
-            };
-        for name in self
-            .node
-            .actors
-            .plane
-            .rail_names
-            .iter()
-            .filter(|_| is_first && core_supply == CoreSupply::Spare)
-        {
-            let dispatch = self.node.exporter.as_deref().map(Exporter::dispatch);
-            self.node.rail_threads.push(ActorThread::start(name, dispatch)?);
+        let is_first = !std::mem::replace(&mut self.has_listened, true);
+        if core_supply == CoreSupply::Spare && is_first {
+            for name in &self.node.actors.data_plane.rail_names {
+                let dispatch = self.node.exporter.as_deref().map(Exporter::dispatch);
+                self.node.rail_threads.push(ActorThread::start(name, dispatch)?);
+            }
+        } else if core_supply == CoreSupply::Spare && self.node.rail_threads.is_empty() {
+            // The rails' actors stay on the threads that the first epoch chose.
+            core_supply = CoreSupply::Even;
         }
         let incarnations =
             self.node.peers.contacts().iter().map(|contact| contact.1.into()).collect();
@@ -118,8 +108,7 @@ impl Startup {
             },
             threads: self.node.rail_threads.iter().map(|thread| thread.arbiter().clone()).collect(),
         };
-        let scheduler = self.node.actors.scheduler.clone();
-        self.run(async move || scheduler.send(listen).await.map_err(stopped))
+        self.run(ask(&self.actors().scheduler, listen))
     }
 
     pub(super) fn rules(&self, topology: &Topology) -> Rules {
@@ -130,7 +119,7 @@ impl Startup {
         rules.networks.across.hops = topology.hops;
         rules.networks.cores = self.shared_cores;
         // Behind a switch, both directions of a ring would compete for one port.
-        rules.networks.across.one_way = topology.switched && topology.round_trip < FAR;
+        rules.networks.across.one_way = topology.switched && topology.round_trip < LONG_ROUND_TRIP;
         if topology.striped {
             rules.networks.across.piece_bytes = STRIPED_PIECE_BYTES;
             rules.lanes = STRIPED_LANES;

@@ -1,10 +1,9 @@
 //! Start-up in an elastic job: a member takes a seat once, and connects anew in every epoch.
 
-use crate::Node;
 use crate::progress::{Reporter, count};
-use crate::{Addresses, RailPlan, Startup, rdma, roll};
+use crate::{Addresses, Node, RailPlan, Startup, admission, rdma};
 use allrail_actor::ActorThread;
-use allrail_group::{RawGroup, stopped};
+use allrail_group::{RawGroup, ask};
 use allrail_grpc::Access;
 use allrail_membership::{Join, Retire, displaced};
 use allrail_proto::introduction::Holding;
@@ -17,11 +16,11 @@ use std::time::Duration;
 use tracing::Span;
 
 /// The longest pause between checks of whether the previous epoch's calls have ended.
-const LAST_PAUSE: Duration = Duration::from_millis(20);
+const MAX_PAUSE: Duration = Duration::from_millis(20);
 
 impl Startup {
     /// Returns once this process has a seat. The first epoch waits a little for `expected` members.
-    pub fn apply(mut config: Config, expected: usize) -> Result<Self> {
+    pub fn take_seat(mut config: Config, expected: usize) -> Result<Self> {
         rdma::check(&config)?;
         if config.name.is_empty() {
             let (host, pod) = allrail_telemetry::place();
@@ -47,15 +46,15 @@ impl Startup {
             application: Some(application.clone()),
             ..Hello::default()
         };
-        Reporter::of_member(&config).name_unknown_variables();
+        Reporter::for_member(&config).warn_of_unknown_variables();
         loop {
-            let mut reporter = Reporter::of_member(&config);
+            let mut reporter = Reporter::for_member(&config);
             reporter.begin("admit");
             let addresses = Addresses::find(&config, false, &mut reporter)?;
             let thread = ActorThread::start("host", None)?;
             let hello = hello.clone();
-            let reserve = async move |mut client: roll::Client, _| client.reserve(hello).await;
-            let request = roll::RollRequest {
+            let reserve = async move |mut client: admission::Client, _| client.reserve(hello).await;
+            let request = admission::CoordinatorRequest {
                 config: &config,
                 access: &access,
                 address: addresses.coordinator,
@@ -74,14 +73,11 @@ impl Startup {
             let node =
                 Node::start(&config, access.clone(), addresses, plan, Some(application.clone()))?;
             let mut startup = Self::new(config.clone(), node, None, reporter);
-            startup.expected = expected;
+            startup.expected_members = expected;
             let membership = startup.actors().membership.clone();
             let timeout = config.startup_timeout;
-            let retiring = membership.clone();
-            startup.node.inspector.retire_at_sigterm(move || retiring.do_send(Retire));
-            match startup
-                .run(async move || membership.send(Join(timeout)).await.map_err(stopped)?)
-            {
+            startup.node.inspector.retire_at_sigterm(move || membership.do_send(Retire));
+            match startup.run(ask(&startup.actors().membership, Join(timeout))).flatten() {
                 Err(error) if error == displaced() => {}
                 outcome => return outcome.map(|_| startup),
             }
@@ -89,8 +85,8 @@ impl Startup {
     }
 
     /// Starts over, for a process that lost its seat before it became a member.
-    pub fn apply_again(&self) -> Result<Self> {
-        Self::apply(self.config.clone(), self.expected)
+    pub fn take_new_seat(&self) -> Result<Self> {
+        Self::take_seat(self.config.clone(), self.expected_members)
     }
 
     /// Connects the members of `epoch`, and returns their group. `members` is filled in by rank as
@@ -104,14 +100,14 @@ impl Startup {
     ) -> Result<RawGroup> {
         self.view = View { job, epoch: epoch.number, members: Vec::new() };
         self.seats = epoch.seats.clone();
-        self.show_job();
-        self.whole = self.regroup_span(epoch);
-        let group = self.form(holding, members);
+        self.set_traced_job();
+        self.startup_span = self.new_regroup_span(epoch);
+        let group = self.form_epoch(holding, members);
         if let Err(error) = &group {
-            self.whole.record("otel.status_description", error.to_string());
+            self.startup_span.record("otel.status_description", error.to_string());
         }
-        self.phase = Span::none();
-        self.whole = Span::none();
+        self.phase_span = Span::none();
+        self.startup_span = Span::none();
         if group.as_ref().is_ok_and(|group| group.rank() == 0) {
             let cause = epoch
                 .cause
@@ -127,7 +123,11 @@ impl Startup {
         group
     }
 
-    fn form(&mut self, holding: Holding, members: &mut Vec<Introduction>) -> Result<RawGroup> {
+    fn form_epoch(
+        &mut self,
+        holding: Holding,
+        members: &mut Vec<Introduction>,
+    ) -> Result<RawGroup> {
         let contact = Some(self.node.contact.clone());
         let name = self.config.name.clone();
         let (all, core_supply) =
@@ -135,7 +135,7 @@ impl Startup {
         let introduction = |seat: usize| all[seat].introduction.clone().unwrap_or_default();
         members.extend(self.seats.iter().map(|&seat| introduction(seat as usize)));
         let contacts = (0..all.len()).map(|seat| introduction(seat).contact.unwrap_or_default());
-        self.introduce(View { members: contacts.collect(), ..self.view.clone() })?;
+        self.set_contacts(View { members: contacts.collect(), ..self.view.clone() })?;
 
         self.begin("connect");
         self.listen(core_supply)?;
@@ -148,10 +148,10 @@ impl Startup {
         // that have the job's state.
         let holders = members.iter().filter(|member| member.holding() == Holding::Current).count();
         let is_mixed = (1..members.len()).contains(&holders);
-        let patience = if is_mixed { Duration::ZERO } else { self.config.startup_timeout };
-        let topology = self.survey_cables(survey, patience)?;
-        let mut backoff = Backoff::new(Duration::from_micros(100), LAST_PAUSE);
-        while !self.actors().plane.reseat(self.view.epoch)? {
+        let retry_for = if is_mixed { Duration::ZERO } else { self.config.startup_timeout };
+        let topology = self.survey_cables(survey, retry_for)?;
+        let mut backoff = Backoff::new(Duration::from_micros(100), MAX_PAUSE);
+        while !self.actors().data_plane.reseat(self.view.epoch)? {
             allrail_actor::interrupted()?;
             std::thread::sleep(backoff.pause());
         }

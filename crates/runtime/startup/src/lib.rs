@@ -3,9 +3,11 @@
 //! A [`Startup`] takes one rank through them, and leaves a [`Node`], which runs that rank's actors.
 
 mod addresses;
+mod admission;
 mod connect;
 mod elastic;
 mod node;
+mod observability;
 mod placement;
 mod ports;
 mod profile;
@@ -13,21 +15,19 @@ mod progress;
 mod rails;
 mod rdma;
 mod relay;
-mod roll;
-mod showing;
 mod survey;
 mod tuning;
 
-use addresses::Addresses;
+use addresses::{Addresses, embeds_coordinator};
+pub use admission::{SharedCoordinator, assign_ranks};
 pub use node::Node;
 pub use progress::announce;
-use progress::say_soon;
-use rails::{Offers, RailPlan};
+use progress::log_without_blocking;
+use rails::{OpenedRails, RailPlan};
 pub use rdma::explain as explain_registration;
-pub use roll::{Host, call as call_roll};
 
 use allrail_barrier::BarrierCall;
-use allrail_group::{Actors, Agreement, RawGroup, stopped};
+use allrail_group::{Actors, Agreement, RawGroup, ask};
 use allrail_grpc::Access;
 use allrail_membership::{Exchange, Introduce, Join};
 use allrail_plane::CoreSupply;
@@ -47,21 +47,21 @@ pub struct Startup {
     config: Config,
     /// The span of the current phase. Both spans are dropped before `node`, which has their
     /// exporter.
-    phase: Span,
+    phase_span: Span,
     /// The span of all phases after admission.
-    whole: Span,
+    startup_span: Span,
     node: Node,
     view: View,
     /// The seat of each rank that takes part in the rounds.
     seats: Vec<Member>,
     /// How many members the launcher of an elastic job has started.
-    expected: usize,
+    expected_members: usize,
     /// Whether an earlier epoch has completed the discover phase.
     has_discovered: bool,
     /// Whether an earlier epoch has started the rails' actors.
-    listens: bool,
+    has_listened: bool,
     /// The outcome of each cable that has been tried, by rail, peer's incarnation and endpoint.
-    tried: HashMap<(u32, u64, String), Result<(), DialError>>,
+    cable_outcomes: HashMap<(u32, u64, String), Result<(), DialError>>,
     /// How many processors the members have between them, if they are on one host.
     shared_cores: Option<u32>,
     profile: Option<Profile>,
@@ -73,14 +73,14 @@ impl Startup {
         Self {
             seats: (0..config.world_size as Member).collect(),
             config,
-            phase: Span::none(),
-            whole: Span::none(),
+            phase_span: Span::none(),
+            startup_span: Span::none(),
             node,
             view: View::default(),
-            expected: 0,
+            expected_members: 0,
             has_discovered: false,
-            listens: false,
-            tried: HashMap::new(),
+            has_listened: false,
+            cable_outcomes: HashMap::new(),
             shared_cores: None,
             profile,
             reporter,
@@ -98,7 +98,7 @@ impl Startup {
     }
 
     fn names(&self) -> &MemberNames {
-        &self.node.actors.plane.names
+        &self.node.actors.data_plane.names
     }
 
     fn own_name(&self) -> String {
@@ -113,23 +113,20 @@ impl Startup {
         let stored = profile::check(&config)?;
         let access = Access::from_settings(&config.token, config.tls.as_deref(), config.insecure)?;
         let mut reporter = Reporter::new(&config);
-        reporter.name_unknown_variables();
+        reporter.warn_of_unknown_variables();
         reporter.begin("admit");
-        let addresses =
-            Addresses::find(&config, config.rank == 0 && !config.standalone, &mut reporter)?;
+        let addresses = Addresses::find(&config, embeds_coordinator(&config), &mut reporter)?;
         let plan = RailPlan::new(&config, &addresses, custom)?;
         let profile = stored.map(|file| file.fit(config.rank, &plan.names(&config))).transpose()?;
         let node = Node::start(&config, access, addresses, plan, None)?;
         let mut startup = Self::new(config, node, profile, reporter);
         startup.trace("admit");
-        let membership = startup.node.actors.membership.clone();
         let timeout = startup.config.startup_timeout;
-        startup.view =
-            startup.run(async move || membership.send(Join(timeout)).await.map_err(stopped)?)?;
-        startup.phase = Span::none();
-        startup.show_job();
+        startup.view = startup.run(ask(&startup.actors().membership, Join(timeout)))??;
+        startup.phase_span = Span::none();
+        startup.set_traced_job();
         if !startup.view.members.is_empty() {
-            startup.meet()?;
+            startup.ensure_contacts()?;
         }
         startup.reporter.end(&count(startup.config.world_size, "rank"));
         Ok(startup)
@@ -137,9 +134,9 @@ impl Startup {
 
     /// Gets the other ranks' addresses, unless they are known. In a large job, the coordinator
     /// sends them only on request.
-    fn meet(&self) -> Result<()> {
+    fn ensure_contacts(&self) -> Result<()> {
         if self.node.peers.contacts().is_empty() {
-            self.introduce(self.view.clone())
+            self.set_contacts(self.view.clone())
         } else {
             Ok(())
         }
@@ -147,20 +144,16 @@ impl Startup {
 
     /// Gives the addresses in `view` to the membership actor, which fetches them if `view` has
     /// none. Then publishes the job file.
-    fn introduce(&self, view: View) -> Result<()> {
-        let membership = self.actors().membership.clone();
-        let introduce = Introduce(view, self.config.startup_timeout);
-        let introduce = async move || membership.send(introduce).await.map_err(stopped)?;
-        self.node
-            .control
-            .run_watched(introduce, allrail_actor::interrupted)
-            .map(|view| self.show_members(&view))
+    fn set_contacts(&self, view: View) -> Result<()> {
+        let task = ask(&self.actors().membership, Introduce(view, self.config.startup_timeout));
+        let view = self.node.control.run_watched(task, allrail_actor::interrupted)?;
+        view.map(|view| self.publish_members(&view))
     }
 
     /// Begins an agreement of all ranks that is called `name`.
     pub fn agreement(&self, name: &str) -> Agreement {
         // Connecting would fail in the same way. Aborting now makes the agreement return the error.
-        let _ = self.meet().map_err(|error| self.actors().plane.abort(error));
+        let _ = self.ensure_contacts().map_err(|error| self.actors().data_plane.abort(error));
         let epoch = self.view.epoch;
         let members = self.seats.clone();
         let name = name.to_owned();
@@ -177,16 +170,16 @@ impl Startup {
 
     /// Runs the remaining phases. Returns the running rank, and the group of all ranks.
     pub fn connect(mut self) -> Result<(Node, RawGroup)> {
-        self.whole = self.whole_span();
+        self.startup_span = self.new_startup_span();
         let world =
-            self.phases().inspect_err(|error| self.node.actors.plane.abort(error.clone()))?;
+            self.phases().inspect_err(|error| self.node.actors.data_plane.abort(error.clone()))?;
         self.node.topology = Some(world.topology().clone());
         self.node.inspector.set_ready();
         Ok((self.node, world))
     }
 
     fn phases(&mut self) -> Result<RawGroup> {
-        self.meet()?;
+        self.ensure_contacts()?;
         let (all, core_supply) = self.discover(None)?;
         self.agree()?;
         self.begin("connect");
@@ -217,7 +210,7 @@ impl Startup {
     ) -> Result<(Vec<Placement>, CoreSupply)> {
         self.begin("discover");
         let mut own = Placement { introduction, ..placement::own(self.node.rails.offers.clone()) };
-        own.without_rdma.clone_from(&self.node.rails.rdma.lack);
+        own.without_rdma.clone_from(&self.node.rails.rdma.why_none);
         let all = self.exchange(&own, "started to connect")?;
         let name = |(seat, placement): (_, &Placement)| {
             Some((seat, placement.introduction.as_ref()?.name.clone()))
@@ -244,7 +237,7 @@ impl Startup {
 
     fn warn_of_rdma(&self, own: &Placement, all: &[Placement]) {
         let warning = rdma::warning(self.names(), all, self.config.transport);
-        warning.into_iter().for_each(|warning| self.reporter.remark(&warning));
+        warning.into_iter().for_each(|warning| self.reporter.notice(&warning));
         if !self.node.rails.rdma.left_out.is_empty()
             && all.iter().position(|other| other.host == own.host) == Some(self.config.rank)
         {
@@ -294,8 +287,7 @@ impl Startup {
             task,
             timeout: self.config.startup_timeout,
         };
-        let membership = self.node.actors.membership.clone();
-        let values = self.run(async move || membership.send(exchange).await.map_err(stopped)?)?;
+        let values = self.run(ask(&self.actors().membership, exchange))??;
         if values.len() != self.seats.len() {
             return Err(Error::new(
                 ErrorKind::Protocol,
@@ -329,7 +321,7 @@ impl Startup {
         &mut self,
         task: impl AsyncFnOnce() -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let phase = self.phase.clone();
+        let phase = self.phase_span.clone();
         let Self { node, reporter, .. } = self;
         node.waiting.mark_unchanged();
         let traced = async move || task().instrument(phase).await;

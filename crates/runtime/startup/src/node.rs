@@ -1,18 +1,19 @@
 //! One rank's threads and actors: how they are wired together, and how they end.
 
-use crate::{Addresses, Offers, RailPlan, say_soon};
+use crate::relay::keep_relaying;
+use crate::{Addresses, OpenedRails, RailPlan, embeds_coordinator, log_without_blocking};
 use actix::prelude::*;
 use allrail_actor::{ActorThread, PanicGuard, PendingCalls, Report, Verdict};
 use allrail_barrier::{Barrier, IsWaiting};
 use allrail_coordinator::Coordinator;
-use allrail_group::{Actors, stopped};
+use allrail_group::{Actors, ask};
 use allrail_grpc::{Access, Guard, Peers};
 use allrail_membership::{Leave, Locate, Membership, MembershipConfig};
 use allrail_plane::DataPlane;
 use allrail_proto::{Application, Contact};
 use allrail_scheduler::{Drain, Scheduler};
 use allrail_settings::{Config, Progress};
-use allrail_status::inspector::Inspector;
+use allrail_status::inspector::{Inspector, InspectorConfig};
 use allrail_store::OrderService;
 use allrail_telemetry::{Exporter, Recorder};
 use allrail_topology::Topology;
@@ -33,7 +34,7 @@ pub struct Node {
     pub(crate) inspector: Arc<Inspector>,
     /// What start-up is waiting for.
     pub(crate) waiting: watch::Receiver<String>,
-    pub(crate) rails: Offers,
+    pub(crate) rails: OpenedRails,
     pub(crate) contact: Contact,
     pub(crate) token: Token,
     /// Set when start-up has ended. A rank that closes before then fails the others' start-up.
@@ -68,27 +69,25 @@ impl Node {
         };
         check_descriptors(config, plan.sockets(), &names)?;
         let recorder = Arc::new(Recorder::new());
-        let say = if config.progress == Progress::Off { drop } else { say_soon };
-        let exporter = Exporter::from_env(me, size, recorder.clone(), say).map(Arc::new);
+        let log = if config.progress == Progress::Off { drop } else { log_without_blocking };
+        let exporter = Exporter::from_env(me, size, recorder.clone(), log).map(Arc::new);
         let (rails, offers) = plan.open(config, &addresses, &access, &names)?;
-        let mut plane = DataPlane::new(me, size, rails, recorder, names);
-        plane.rail_spans = config.rail_spans && exporter.is_some();
-        plane.set_timeout(config.timeout);
-        let plane = Arc::new(plane);
+        let mut data_plane = DataPlane::new(me, size, rails, recorder, names);
+        data_plane.rail_spans = config.rail_spans && exporter.is_some();
+        data_plane.set_timeout(config.timeout);
+        let data_plane = Arc::new(data_plane);
         let pending_calls = <[PendingCalls; 2]>::default();
         let (host, pod) = allrail_telemetry::place();
         let host = pod.unwrap_or(host);
-        let writes = config.writes_files();
-        let folder = config.records.clone();
-        let setup = allrail_status::inspector::InspectorConfig {
+        let inspector_config = InspectorConfig {
             rank: me,
             world_size: size,
             host: host.clone(),
-            writes,
-            folder,
-            say,
+            writes_files: config.writes_files(),
+            folder: config.records.clone(),
+            log,
         };
-        let inspector = Inspector::new(setup, plane.clone(), pending_calls.clone());
+        let inspector = Inspector::new(inspector_config, data_plane.clone(), pending_calls.clone());
 
         let cannot_listen =
             move |cause| Error::system(format_args!("listen on {}", addresses.listen), cause);
@@ -102,13 +101,13 @@ impl Node {
         let others = others.map(|&ip| SocketAddr::new(ip, port).to_string()).collect();
         let incarnation = u64::from_le_bytes(allrail_wire::random()?);
         let contact = Contact { incarnation, address: address.to_string(), others, host };
-        let setup = MembershipConfig {
+        let membership_config = MembershipConfig {
             rank: me,
             world_size: size,
             contact: contact.clone(),
             application,
             startup_timeout: config.startup_timeout,
-            names: plane.names.clone(),
+            names: data_plane.names.clone(),
             job_name: config.job.clone(),
             coordinator: config.coordinator.clone(),
             heartbeat_timeout: config.heartbeat_timeout,
@@ -119,15 +118,15 @@ impl Node {
         let scheduler_thread = thread("sched")?;
         let peers = Arc::new(Peers::new(
             access.clone(),
-            plane.round_trip.clone(),
+            data_plane.round_trip.clone(),
             control.runtime().clone(),
         ));
         let order_service =
-            OrderService::new(peers.clone(), plane.names.clone(), control.runtime().clone());
+            OrderService::new(peers.clone(), data_plane.names.clone(), control.runtime().clone());
         let coordinator = Arc::new(OnceLock::new());
         let token = access.token.clone();
         let (progress, waiting) = watch::channel(String::new());
-        let wire = {
+        let start_actors = {
             let config = config.clone();
             let peers = peers.clone();
             let coordinator = coordinator.clone();
@@ -140,33 +139,34 @@ impl Node {
                 let barrier_context = Context::<Barrier>::new();
                 let membership = membership_context.address();
                 let barrier = barrier_context.address();
-                let panic_guard = poison(plane.clone(), membership.clone(), barrier.clone());
-                let timed = plane.clone();
+                let panic_guard =
+                    make_panic_guard(data_plane.clone(), membership.clone(), barrier.clone());
+                let timeout_source = data_plane.clone();
                 barrier_context.run(Barrier::new(
                     (me, size),
-                    plane.names.clone(),
+                    data_plane.names.clone(),
                     peers.clone(),
                     membership.clone().recipient(),
-                    move || timed.timeout(),
+                    move || timeout_source.timeout(),
                     pending_calls[0].clone(),
                     panic_guard.for_actor("barrier"),
                 ));
 
                 let (failed, mut failure) = watch::channel(false);
-                let witness = inspector.clone();
+                let failure_inspector = inspector.clone();
                 let wiring = allrail_scheduler::Wiring {
                     me,
                     peers: peers.clone(),
                     membership: membership.clone().recipient(),
                     on_failure: Box::new(move |error| {
                         exporter.iter().for_each(|exporter| exporter.set_failure(error));
-                        witness.record(Some(error));
+                        failure_inspector.record(Some(error));
                         failed.send_replace(true);
                     }),
-                    on_event: Box::new(say),
+                    on_event: Box::new(log),
                     panic_guard: panic_guard.for_actor("scheduler"),
                 };
-                let scheduler = Scheduler::start_on(&arbiter, &plane, wiring);
+                let scheduler = Scheduler::start_on(&arbiter, &data_plane, wiring);
 
                 let locate = locator(&config, &access, addresses, coordinator);
                 let subscribers = vec![scheduler.clone().recipient(), barrier.clone().recipient()];
@@ -175,11 +175,11 @@ impl Node {
                     peers: peers.clone(),
                     subscribers,
                     progress,
-                    warn: say,
+                    warn: log,
                     pending_calls: pending_calls[1].clone(),
                     panic_guard,
                 };
-                membership_context.run(Membership::new(setup, wiring));
+                membership_context.run(Membership::new(membership_config, wiring));
 
                 let routes = Routes::new(allrail_membership::service(membership.clone()))
                     .add_service(allrail_grpc::tunnel_service(&peers))
@@ -188,27 +188,26 @@ impl Node {
                     .add_service(allrail_barrier::service(barrier.clone()))
                     .add_service(allrail_scheduler::service(scheduler.clone()));
                 let guard = Guard { access, incarnation: Some(incarnation) };
-                actix::spawn(inspector.watch(peers.clone(), config.stall_warning));
+                actix::spawn(inspector.watch_for_stalls(peers.clone(), config.stall_warning));
                 let health = allrail_grpc::serve(listener, guard, rdma.serve(routes, peers))
                     .map_err(cannot_listen)?;
                 actix::spawn(async move {
                     let _ = failure.wait_for(|&failed| failed).await.map(drop);
                     health.set_service_status("", tonic_health::ServingStatus::NotServing).await;
                 });
-                let progress = config.progress;
                 Ok(Actors {
-                    plane,
+                    data_plane,
                     scheduler,
                     membership,
                     barrier,
                     order_service,
-                    progress,
+                    progress: config.progress,
                     is_elastic,
                 })
             }
         };
         Ok(Self {
-            actors: control.run(wire)?,
+            actors: control.run(start_actors)?,
             peers,
             inspector,
             waiting,
@@ -238,7 +237,8 @@ impl Node {
         if std::mem::replace(&mut self.closed, true) {
             return Ok(());
         }
-        let Actors { plane, scheduler, membership, barrier, is_elastic, .. } = self.actors.clone();
+        let Actors { data_plane, scheduler, membership, barrier, is_elastic, .. } =
+            self.actors.clone();
         let limit = self.close_timeout;
         let me = self.me;
         let leave = async move || {
@@ -246,16 +246,16 @@ impl Node {
             if is_elastic {
                 // Nothing needs draining. A committed step's data has arrived, and any other step
                 // is discarded.
-                return membership.send(Leave(Vec::new(), limit)).await.map_err(stopped);
+                return ask(&membership, Leave(Vec::new(), limit))().await;
             }
             // Drain again in each round, since peers go on sending meanwhile.
             loop {
-                scheduler.send(Drain(limit)).await.map_err(stopped)??;
-                if !barrier.send(IsWaiting).await.map_err(stopped)? {
+                ask(&scheduler, Drain(limit))().await??;
+                if !ask(&barrier, IsWaiting)().await? {
                     break;
                 }
                 let waited = drained_at.get_or_insert_with(Instant::now).elapsed();
-                if waited >= limit.at(plane.round_trip.get()) {
+                if waited >= limit.at(data_plane.round_trip.get()) {
                     let message = format!(
                         "rank {me} closed its communicator, and after {:?} a named barrier was still unfinished (ALLRAIL_CLOSE_TIMEOUT)",
                         limit.time
@@ -264,38 +264,38 @@ impl Node {
                 }
                 tokio::time::sleep(Duration::from_millis(5)).await;
             }
-            membership.send(Leave(plane.tally(), limit)).await.map_err(stopped)
+            ask(&membership, Leave(data_plane.tally(), limit))().await
         };
-        let plane = &self.actors.plane;
+        let data_plane = &self.actors.data_plane;
         if let Err(error) = if self.topology.is_some() || is_elastic {
             self.control.run(leave)
         } else {
-            Err(plane.names.left(self.me, "start-up"))
+            Err(data_plane.names.left(self.me, "start-up"))
         } {
-            plane.abort(error);
+            data_plane.abort(error);
         }
-        let health = plane.health();
-        if let Some(error) = health.as_ref().err().filter(|_| !plane.is_sound()) {
+        let health = data_plane.health();
+        if let Some(error) = health.as_ref().err().filter(|_| !data_plane.is_sound()) {
             self.inspector.record(Some(error));
         }
         self.inspector.close();
-        if let Some(topology) = self.topology.as_ref().filter(|_| plane.is_sound()) {
-            plane.retire();
-            let plane = plane.clone();
+        if let Some(topology) = self.topology.as_ref().filter(|_| data_plane.is_sound()) {
+            data_plane.retire();
+            let data_plane = data_plane.clone();
             let peers = self.peers.clone();
-            let stay = crate::relay::stay(topology.dependents(), plane, peers, limit);
+            let relay = keep_relaying(topology.dependents(), data_plane, peers, limit);
             let _ = self.control.run(async move || {
-                stay.await;
+                relay.await;
                 Ok(())
             });
         }
-        plane.fail(Error::closed());
+        data_plane.fail(Error::closed());
         // Another thread may have reached a barrier just as this one closed.
         self.actors
             .barrier
             .do_send(Verdict::Failed(health.clone().err().unwrap_or_else(Error::closed)));
         if let Some(coordinator) = self.coordinator.get() {
-            linger(&self.control, coordinator.clone(), limit, self.heartbeat_timeout);
+            keep_coordinator_up(&self.control, coordinator.clone(), limit, self.heartbeat_timeout);
         }
         health
     }
@@ -309,7 +309,7 @@ impl Drop for Node {
 
 /// Keeps an embedded coordinator running for the remaining ranks. They can do without it, but
 /// notice a dead rank sooner with it.
-pub(crate) fn linger(
+pub(crate) fn keep_coordinator_up(
     thread: &ActorThread,
     mut coordinator: Coordinator,
     limit: Timeout,
@@ -324,7 +324,7 @@ pub(crate) fn linger(
 /// Fails early if the limit on file descriptors is too low. Running out later would look like peers
 /// that never connected. `sockets` is the number of links to each peer.
 fn check_descriptors(config: &Config, sockets: usize, names: &MemberNames) -> Result<()> {
-    let seats = if config.rank == 0 && !config.standalone { config.world_size } else { 0 };
+    let seats = if embeds_coordinator(config) { config.world_size } else { 0 };
     let needed = (36 + seats + sockets * (4 + 4 * config.world_size.ilog2() as usize)) as u64;
     match rustix::process::getrlimit(rustix::process::Resource::Nofile).current {
         Some(limit) if limit < needed => {
@@ -339,17 +339,17 @@ fn check_descriptors(config: &Config, sockets: usize, names: &MemberNames) -> Re
 }
 
 /// The guard that tells the other actors and all callers if an actor panics.
-fn poison(
-    plane: Arc<DataPlane>,
+fn make_panic_guard(
+    data_plane: Arc<DataPlane>,
     membership: Addr<Membership>,
     barrier: Addr<Barrier>,
 ) -> PanicGuard {
-    let poison = move |error: Error| {
+    let on_panic = move |error: Error| {
         membership.do_send(Report::new(error.clone(), 0));
         barrier.do_send(Verdict::Failed(error.clone()));
-        plane.fail(error);
+        data_plane.fail(error);
     };
-    PanicGuard::new("membership", Arc::new(poison))
+    PanicGuard::new("membership", Arc::new(on_panic))
 }
 
 /// Returns the function that gives the membership actor the coordinator's address.
@@ -363,7 +363,7 @@ fn locator(
     addresses: Addresses,
     running: Arc<OnceLock<Coordinator>>,
 ) -> Locate {
-    let embeds = config.rank == 0 && !config.standalone;
+    let embeds = embeds_coordinator(config);
     let options = allrail_coordinator::Options {
         access: access.clone(),
         world_size: Some(config.world_size as u32),
@@ -373,9 +373,9 @@ fn locator(
     };
     Rc::new(move || {
         let start = || {
-            let listener = allrail_grpc::listen(addresses.embed);
+            let listener = allrail_grpc::listen(addresses.embedded);
             let listener = listener.map_err(|cause| {
-                Error::system(format_args!("run it on {} in rank 0", addresses.embed), cause)
+                Error::system(format_args!("run it on {} in rank 0", addresses.embedded), cause)
             })?;
             Coordinator::start(listener, options.clone())
                 .map(|coordinator| drop(running.set(coordinator)))

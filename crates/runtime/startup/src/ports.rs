@@ -14,9 +14,13 @@ const MAX_ADDRESSES: usize = 2;
 
 /// The address and port that `settings` give to the rail `name`. A shared IP address applies only
 /// with `shares_ip`. A shared port is for gRPC, so rails take the next one.
-pub fn place(places: &PerRail<PartialAddress>, name: &str, shares_ip: bool) -> PartialAddress {
-    let own = places.of(name).unwrap_or_default();
-    let shared = places.shared.unwrap_or_default();
+pub fn rail_address(
+    settings: &PerRail<PartialAddress>,
+    name: &str,
+    shares_ip: bool,
+) -> PartialAddress {
+    let own = settings.of(name).unwrap_or_default();
+    let shared = settings.shared.unwrap_or_default();
     PartialAddress {
         ip: own.ip.or(shared.ip.filter(|_| shares_ip)).filter(|ip| !ip.is_unspecified()),
         port: own.port.or(shared.port.map(|port| port % u16::MAX + 1)),
@@ -29,24 +33,24 @@ pub fn place(places: &PerRail<PartialAddress>, name: &str, shares_ip: bool) -> P
 pub fn choose(
     rail_settings: &RailSettings,
     devices: &[Device],
-    routed: IpAddr,
-    outward: bool,
+    route_source: IpAddr,
+    may_span_hosts: bool,
 ) -> Result<Vec<Port>> {
     let loopback = |selector: &Selector| match selector {
         Selector::Subnet(net) if net.addr().is_loopback() => Some(net.addr()),
         _ => None,
     };
     let asks = rail_settings.include.iter().any(|selector| {
-        let is_outward = |device: &Device| {
+        let is_external = |device: &Device| {
             device
                 .addresses
                 .iter()
                 .any(|net| !net.addr().is_loopback() && selector.matches(&device.name, net.addr()))
         };
-        devices.iter().any(is_outward)
+        devices.iter().any(is_external)
             || (loopback(selector).is_none() && !selector.matches("lo", Ipv4Addr::LOCALHOST.into()))
     });
-    let wanted = |_: &&Device| asks || (outward && rail_settings.include.is_empty());
+    let wanted = |_: &&Device| asks || (may_span_hosts && rail_settings.include.is_empty());
     let mut ranked: Vec<_> = devices
         .iter()
         .filter(wanted)
@@ -60,14 +64,14 @@ pub fn choose(
     }
     // The device that leads to the coordinator is likeliest to be for management, so it goes last
     // among equals. It goes first while the list is truncated, so that it is kept.
-    let leads = |port: &Port| port.addresses.iter().any(|net| net.addr() == routed);
-    ranked.sort_by_key(|(place, port)| (*place, !leads(port)));
+    let leads = |port: &Port| port.addresses.iter().any(|net| net.addr() == route_source);
+    ranked.sort_by_key(|(position, port)| (*position, !leads(port)));
     ranked.truncate(MAX_DEVICES);
-    ranked.sort_by_key(|(place, port)| (*place, leads(port)));
+    ranked.sort_by_key(|(position, port)| (*position, leads(port)));
     let mut ports: Vec<_> = ranked.into_iter().map(|(_, port)| port).collect();
 
     let local = |name: String, ip: IpAddr| Port {
-        number: place(&rail_settings.listen, &name, false).port.unwrap_or(0),
+        number: rail_address(&rail_settings.listen, &name, false).port.unwrap_or(0),
         name,
         device: None,
         addresses: vec![ip.into()],
@@ -77,8 +81,9 @@ pub fn choose(
     let named = rail_settings.include.iter().filter_map(loopback).take(MAX_DEVICES / 2);
     ports.extend(named.map(|ip| local(ip.to_string(), ip)));
     if ports.last().is_none_or(|port| port.device.is_some()) {
-        let given = place(&rail_settings.listen, "lo", true).ip.filter(IpAddr::is_loopback);
-        let usual = if routed.is_loopback() { routed } else { Ipv4Addr::LOCALHOST.into() };
+        let given = rail_address(&rail_settings.listen, "lo", true).ip.filter(IpAddr::is_loopback);
+        let usual =
+            if route_source.is_loopback() { route_source } else { Ipv4Addr::LOCALHOST.into() };
         ports.push(local("lo".into(), given.unwrap_or(usual)));
     }
     check_names(rail_settings, &ports, devices).map(|()| ports)
@@ -94,7 +99,7 @@ fn on_device(
     let position = |selectors: &[Selector], net: &IpNet| {
         selectors.iter().position(|selector| selector.matches(&device.name, net.addr()))
     };
-    let fixed = place(&rail_settings.listen, &device.name, true);
+    let fixed = rail_address(&rail_settings.listen, &device.name, true);
     let usable = |net: &&IpNet| {
         !net.addr().is_loopback()
             && position(&rail_settings.exclude, net).is_none()
@@ -114,11 +119,12 @@ fn on_device(
         addresses.extend(local.first());
     }
     addresses.first()?;
-    let place =
+    let position =
         addresses.iter().filter_map(|net| position(&rail_settings.include, net)).min().unwrap_or(0);
     let name = device.name.clone();
     let number = fixed.port.unwrap_or(0);
-    Some((place, Port { device: Some(name.clone()), name, addresses, number, has_twin, tls: None }))
+    let port = Port { device: Some(name.clone()), name, addresses, number, has_twin, tls: None };
+    Some((position, port))
 }
 
 /// Refuses a setting for a rail that does not exist. That is a mistake, and would otherwise be
@@ -127,11 +133,11 @@ fn check_names(rail_settings: &RailSettings, ports: &[Port], devices: &[Device])
     fn names<T>(values: &PerRail<T>) -> impl Iterator<Item = (&str, &str)> {
         values.named.iter().map(|(name, _)| (values.variable, name.as_str()))
     }
-    let places = names(&rail_settings.listen)
+    let settings = names(&rail_settings.listen)
         .chain(names(&rail_settings.advertise))
         .filter(|(_, name)| *name != CONTROL);
     let is_rail = |name: &str| ports.iter().any(|port| port.name.eq_ignore_ascii_case(name));
-    match places.chain(names(&rail_settings.connections)).find(|(_, name)| !is_rail(name)) {
+    match settings.chain(names(&rail_settings.connections)).find(|(_, name)| !is_rail(name)) {
         Some((variable, name)) => Err(Error::invalid(format!(
             "{variable} names {name:?}, which is no rail of this rank, or lacks that address: {}",
             list(devices)
@@ -154,7 +160,7 @@ mod tests {
     use allrail_settings::{Config, Settings};
 
     /// Each rail as `name address… port`.
-    fn chosen(settings: Settings, outward: bool) -> Result<Vec<String>> {
+    fn chosen(settings: Settings, may_span_hosts: bool) -> Result<Vec<String>> {
         let device = |(name, addresses): (&str, &str)| Device {
             name: name.into(),
             addresses: addresses.split(' ').map(|net| net.parse().unwrap()).collect(),
@@ -168,7 +174,8 @@ mod tests {
         ];
         let rail_settings = Config::resolve(settings.rank(0).world_size(1), &Default::default())?
             .rail_settings()?;
-        let ports = choose(&rail_settings, &devices.map(device), [10, 0, 0, 5].into(), outward)?;
+        let ports =
+            choose(&rail_settings, &devices.map(device), [10, 0, 0, 5].into(), may_span_hosts)?;
         let show = |port: Port| {
             let addresses: String =
                 port.addresses.iter().map(|net| format!(" {}", net.addr())).collect();
@@ -219,7 +226,7 @@ mod tests {
     }
 
     #[test]
-    fn slips_are_refused_with_the_reason() {
+    fn mistakes_are_refused_with_the_reason() {
         for (settings, reason) in [
             (Settings::new().rails("eth9"), "leave no device that is up: this host has bare"),
             (Settings::new().rails("eth0 ib0"), "with commas between"),

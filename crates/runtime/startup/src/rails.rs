@@ -1,6 +1,6 @@
 //! Opens this rank's rails, and says what it offers to the others.
 
-use crate::{Addresses, ports, rdma};
+use crate::{Addresses, embeds_coordinator, ports, rdma};
 use allrail_grpc::Access;
 use allrail_proto::Offer;
 use allrail_rail::Rail;
@@ -23,12 +23,12 @@ pub(crate) struct RailPlan {
 
 /// What a rank knows of its rails once they listen.
 #[derive(Default)]
-pub(crate) struct Offers {
+pub(crate) struct OpenedRails {
     /// What each rail offers to the peers, in the order of the rails.
     pub offers: Vec<Offer>,
     /// The TCP rails' own addresses.
     pub addresses: Vec<IpAddr>,
-    pub rdma: rdma::Outcome,
+    pub rdma: rdma::OpenedRdma,
     /// The [names](RailPlan::names) of all planned rails, even those that could not listen.
     pub planned: Vec<String>,
 }
@@ -51,14 +51,16 @@ impl RailPlan {
         let devices = allrail_devices::devices()
             .map_err(|cause| Error::system("list the network devices", cause))?;
         let mut rail_settings = config.rail_settings()?;
-        let rdma = rdma::RdmaPlan::new(config, &mut rail_settings, &devices, addresses.outward)?;
+        let rdma =
+            rdma::RdmaPlan::new(config, &mut rail_settings, &devices, addresses.may_span_hosts)?;
         if config.transport == Transport::Rdma {
             return Ok(Self { custom, rdma, ports: Vec::new() });
         }
-        let ports = ports::choose(&rail_settings, &devices, addresses.routed, addresses.outward)?;
-        let embeds = config.rank == 0 && !config.standalone;
+        let Addresses { route_source, may_span_hosts, .. } = *addresses;
+        let ports = ports::choose(&rail_settings, &devices, route_source, may_span_hosts)?;
+        let embeds = embeds_coordinator(config);
         if let Some(port) =
-            ports.iter().find(|port| embeds && port.number == addresses.embed.port())
+            ports.iter().find(|port| embeds && port.number == addresses.embedded.port())
         {
             return Err(Error::invalid(format!(
                 "ALLRAIL_LISTEN gives port {} to the rail tcp:{}, but that is the coordinator's",
@@ -90,10 +92,10 @@ impl RailPlan {
         addresses: &Addresses,
         access: &Access,
         names: &MemberNames,
-    ) -> Result<(Vec<Box<dyn Rail>>, Offers)> {
+    ) -> Result<(Vec<Box<dyn Rail>>, OpenedRails)> {
         let rail_settings = config.rail_settings()?;
         let mut rails = Vec::<Box<dyn Rail>>::new();
-        let mut all = Offers { planned: self.names(config), ..Offers::default() };
+        let mut all = OpenedRails { planned: self.names(config), ..OpenedRails::default() };
         if shares_memory(config) {
             match ShmRail::bind() {
                 Ok(rail) => rails.push(Box::new(rail)),
@@ -131,14 +133,12 @@ impl RailPlan {
                 rail_settings.connections.of(&port.name).or(rail_settings.connections.shared);
             let mut offer = offer(&rail, connections.unwrap_or(1));
             if port.device.is_some() {
-                let main = rail_settings
-                    .listen
-                    .shared
-                    .and_then(|place| place.ip)
-                    .filter(|ip| !ip.is_unspecified());
-                let is_main =
-                    port.addresses.iter().any(|net| net.addr() == main.unwrap_or(addresses.routed));
-                advertise(&mut offer, ports::place(&rail_settings.advertise, &port.name, is_main));
+                let shared = rail_settings.listen.shared.and_then(|shared| shared.ip);
+                let main =
+                    shared.filter(|ip| !ip.is_unspecified()).unwrap_or(addresses.route_source);
+                let is_main = port.addresses.iter().any(|net| net.addr() == main);
+                let advertised = ports::rail_address(&rail_settings.advertise, &port.name, is_main);
+                advertise(&mut offer, advertised);
             }
             all.addresses.extend(port.addresses.iter().map(|net| net.addr()));
             all.offers.push(offer);
@@ -154,7 +154,7 @@ fn shares_memory(config: &Config) -> bool {
 
 /// Rewrites the endpoints of `offer` to the `advertised` address and port. An address that is not
 /// one of the rail's own, as behind a NAT, stands for the rail's first, and has no subnet.
-fn advertise(offer: &mut Offer, place: PartialAddress) {
+fn advertise(offer: &mut Offer, advertised: PartialAddress) {
     let mut all: Vec<(SocketAddr, String)> = offer
         .endpoints
         .iter()
@@ -163,7 +163,7 @@ fn advertise(offer: &mut Offer, place: PartialAddress) {
             Some((address.parse().ok()?, prefix.to_owned()))
         })
         .collect();
-    if let Some(ip) = place.ip {
+    if let Some(ip) = advertised.ip {
         if all.iter().all(|(own, _)| own.ip() != ip) {
             offer.private_address = all[0].0.ip().to_string();
         }
@@ -172,7 +172,8 @@ fn advertise(offer: &mut Offer, place: PartialAddress) {
         all = vec![all.into_iter().find(|(own, _)| own.ip() == ip).unwrap_or(foreign)];
     }
     let show = |(address, prefix): (SocketAddr, _)| {
-        format!("{}/{prefix}", SocketAddr::new(address.ip(), place.port.unwrap_or(address.port())))
+        let port = advertised.port.unwrap_or(address.port());
+        format!("{}/{prefix}", SocketAddr::new(address.ip(), port))
     };
     offer.endpoints = all.into_iter().map(show).collect();
 }

@@ -12,31 +12,31 @@ use std::time::Duration;
 
 /// Returns when this rank is no longer needed as a relay, or after `limit`. A default limit
 /// restarts whenever data passes.
-pub(crate) async fn stay(
+pub(crate) async fn keep_relaying(
     dependents: Vec<[Vec<Member>; 2]>,
-    plane: Arc<DataPlane>,
+    data_plane: Arc<DataPlane>,
     peers: Arc<Peers>,
     limit: Timeout,
 ) {
     let overdue = async {
         let mut idle = Duration::ZERO;
-        let mut activity = plane.activity();
-        while idle < limit.at(plane.round_trip.get()) {
+        let mut activity = data_plane.activity();
+        while idle < limit.at(data_plane.round_trip.get()) {
             tokio::time::sleep(Clock::TICK).await;
-            let has_moved = std::mem::replace(&mut activity, plane.activity()) != activity;
+            let has_moved = std::mem::replace(&mut activity, data_plane.activity()) != activity;
             idle =
                 if has_moved && !limit.is_explicit { Duration::ZERO } else { idle + Clock::TICK };
         }
     };
     tokio::select! {
-        () = needless(dependents, &plane, &peers) => {}
+        () = until_unneeded(dependents, &data_plane, &peers) => {}
         () = overdue => {}
     }
 }
 
 /// Returns when one side of each pair of `dependents` has left, and no link passes through this
 /// rank. A rank that has left is not told of departures, so it has to poll.
-async fn needless(dependents: Vec<[Vec<Member>; 2]>, plane: &DataPlane, peers: &Peers) {
+async fn until_unneeded(dependents: Vec<[Vec<Member>; 2]>, data_plane: &DataPlane, peers: &Peers) {
     let mut gone = HashSet::new();
     for sides in dependents {
         let staying = |side: &[Member], gone: &HashSet<_>| {
@@ -50,7 +50,7 @@ async fn needless(dependents: Vec<[Vec<Member>; 2]>, plane: &DataPlane, peers: &
             }
         }
     }
-    while plane.is_relaying() {
+    while data_plane.is_relaying() {
         tokio::time::sleep(Clock::TICK / 5).await;
     }
 }

@@ -1,7 +1,7 @@
 //! Finds out which cables work, and what shape they make.
 
 use crate::Startup;
-use allrail_group::stopped;
+use allrail_group::ask;
 use allrail_proto::{Cable, Reach};
 use allrail_rail::DialError;
 use allrail_scheduler::Probe;
@@ -30,38 +30,38 @@ impl Startup {
     pub(super) fn survey_cables(
         &mut self,
         survey: Survey,
-        patience: Duration,
+        retry_for: Duration,
     ) -> Result<Arc<Topology>> {
         let survey = Arc::new(survey);
         let start = Instant::now();
         if survey.hosts() == 1 {
-            return self.map(&survey, &[]).map(Arc::new);
+            return self.build_topology(&survey, &[]).map(Arc::new);
         }
         let mut limit = FIRST_LIMIT;
         loop {
-            let reach = self.report_reach(&survey, limit, start, patience)?;
+            let reach = self.report_reach(&survey, limit, start, retry_for)?;
             let is_first = limit == FIRST_LIMIT;
-            match self.map(&survey, &reach) {
+            match self.build_topology(&survey, &reach) {
                 Ok(_) if is_first && survey.has_gap(&reach) => {}
                 Ok(topology) => {
-                    rdma_problem(&reach).inspect(|problem| self.reporter.remark(problem));
+                    rdma_problem(&reach).inspect(|problem| self.reporter.notice(problem));
                     return Ok(Arc::new(topology));
                 }
                 Err(_) if is_first => {}
-                Err(error) if patience.is_zero() => return Err(error),
+                Err(error) if retry_for.is_zero() => return Err(error),
                 Err(error) if reach.iter().all(|reach| reach.silent.is_empty()) => {
                     return Err(error);
                 }
                 Err(error) if reach.iter().any(|reach| reach.is_out_of_time) => {
-                    let remark = format!("start-up waited {patience:?} (ALLRAIL_STARTUP_TIMEOUT)");
-                    return Err(with_remark(error, &remark));
+                    let note = format!("start-up waited {retry_for:?} (ALLRAIL_STARTUP_TIMEOUT)");
+                    return Err(with_note(error, &note));
                 }
                 Err(error) => {
                     self.reporter.waiting(&format!("waiting for the network: {error}"));
                     std::thread::sleep(PAUSE);
                 }
             }
-            self.tried.retain(|_, outcome| outcome.is_ok());
+            self.cable_outcomes.retain(|_, outcome| outcome.is_ok());
             limit = LATER_LIMIT;
         }
     }
@@ -72,26 +72,22 @@ impl Startup {
         survey: &Survey,
         limit: Duration,
         start: Instant,
-        patience: Duration,
+        retry_for: Duration,
     ) -> Result<Vec<Reach>> {
         let me = self.config.rank as Member;
-        let routed = |ip| allrail_devices::source_for(ip).ok();
+        let route_source = |ip| allrail_devices::source_for(ip).ok();
         let mut silent = Vec::new();
-        let tried = self.try_cables(survey.candidates(me, routed), limit, &mut silent)?;
+        let tried = self.try_cables(survey.candidates(me, route_source), limit, &mut silent)?;
         silent.truncate(MAX_SILENT);
         let proved = tried.iter().filter(|(_, outcome)| outcome.is_ok());
         let proved = Vec::from_iter(proved.map(|(candidate, _)| candidate.cable));
+        let rails = &self.actors().data_plane.rail_names;
         let own = Reach {
             cables: Survey::choose(&proved),
             silent,
-            rdma_problem: super::rdma::problem(
-                self.names(),
-                me,
-                &tried,
-                &self.node.actors.plane.rail_names,
-            ),
+            rdma_problem: super::rdma::problem(self.names(), me, &tried, rails),
             round_trip_us: self.node.peers.round_trip().get().as_micros() as u64,
-            is_out_of_time: start.elapsed() >= patience,
+            is_out_of_time: start.elapsed() >= retry_for,
         };
         self.exchange(&own, "tried its rails")
     }
@@ -111,25 +107,25 @@ impl Startup {
         };
         let new: Vec<_> = candidates
             .iter()
-            .filter(|found| !self.tried.contains_key(&key(found)))
+            .filter(|found| !self.cable_outcomes.contains_key(&key(found)))
             .cloned()
             .collect();
-        let scheduler = self.node.actors.scheduler.clone();
-        let probe = Probe(new.clone(), limit, self.phase.clone());
-        let outcomes = self.run(async move || scheduler.send(probe).await.map_err(stopped))?;
+        let probe = Probe(new.clone(), limit, self.phase_span.clone());
+        let outcomes = self.run(ask(&self.actors().scheduler, probe))?;
         for (candidate, outcome) in new.iter().zip(outcomes) {
             silent.extend(matches!(outcome, Err(DialError::Failed(_))).then_some(candidate.cable));
-            self.tried.insert(key(candidate), outcome);
+            self.cable_outcomes.insert(key(candidate), outcome);
         }
         let all: Vec<_> = candidates
             .into_iter()
-            .map(|found| (found.clone(), self.tried[&key(&found)].clone()))
+            .map(|found| (found.clone(), self.cable_outcomes[&key(&found)].clone()))
             .collect();
-        self.tried = all.iter().map(|(found, outcome)| (key(found), outcome.clone())).collect();
+        self.cable_outcomes =
+            all.iter().map(|(found, outcome)| (key(found), outcome.clone())).collect();
         Ok(all)
     }
 
-    fn map(&self, survey: &Arc<Survey>, reach: &[Reach]) -> Result<Topology> {
+    fn build_topology(&self, survey: &Arc<Survey>, reach: &[Reach]) -> Result<Topology> {
         let declared = match self.config.shape {
             allrail_settings::Shape::Mesh => Some(Shape::Mesh),
             allrail_settings::Shape::Ring => Some(Shape::Ring),
@@ -138,7 +134,7 @@ impl Startup {
         };
         let topology = Topology::new(self.config.rank as Member, survey.clone(), reach, declared);
         match rdma_problem(reach) {
-            Some(problem) => topology.map_err(|error| with_remark(error, problem)),
+            Some(problem) => topology.map_err(|error| with_note(error, problem)),
             None => topology,
         }
     }
@@ -148,7 +144,7 @@ fn rdma_problem(reach: &[Reach]) -> Option<&str> {
     reach.iter().map(|reach| &reach.rdma_problem[..]).find(|problem| !problem.is_empty())
 }
 
-fn with_remark(error: Error, remark: &str) -> Error {
+fn with_note(error: Error, note: &str) -> Error {
     let ranks: Vec<_> = error.ranks().iter().map(|&rank| rank as Member).collect();
-    Error::blaming(error.kind(), &ranks, format!("{error}; {remark}"))
+    Error::blaming(error.kind(), &ranks, format!("{error}; {note}"))
 }

@@ -23,24 +23,24 @@ impl Startup {
 
     /// Gives the engine its rules, adjusted by the profile if there is one.
     pub(super) fn configure(&self, topology: &Topology) -> Result<()> {
-        let plane = &self.node.actors.plane;
+        let data_plane = &self.node.actors.data_plane;
         let mut rules = self.rules(topology);
         let mut positions = untuned_positions(topology);
         if let Some(profile) = &self.profile {
-            apply(profile, &mut rules.networks, &mut positions);
-            plane.prefer(&profile.preference(self.config.rank, &plane.rail_names));
+            apply_profile(profile, &mut rules.networks, &mut positions);
+            data_plane.prefer(&profile.preference(self.config.rank, &data_plane.rail_names));
         }
-        plane.configure(rules, positions)
+        data_plane.configure(rules, positions)
     }
 
     /// The probe phase: measures the links, and switches to the resulting profile.
     pub(super) fn probe(&mut self, world: &RawGroup) -> Result<()> {
         self.begin("probe");
         let Config { transport, startup_timeout, .. } = self.config;
-        let mut patient = world.clone();
-        patient.options.timeout = Some(startup_timeout);
+        let mut group = world.clone();
+        group.options.timeout = Some(startup_timeout);
         let profile = allrail_probe::run(
-            &patient,
+            &group,
             transport,
             &self.node.rails.planned,
             Some(&mut |waiting| self.reporter.waiting(waiting)),
@@ -66,7 +66,7 @@ fn untuned_positions(topology: &Topology) -> Vec<Position> {
 }
 
 /// Changes the untuned `networks` and `positions` to the profile's.
-fn apply(profile: &Profile, networks: &mut Networks, positions: &mut [Position]) {
+fn apply_profile(profile: &Profile, networks: &mut Networks, positions: &mut [Position]) {
     let labels = profile.labels();
     let leaves_host =
         |(position, &first): (&Position, &u32)| position.host != positions[first as usize].host;
@@ -102,12 +102,12 @@ mod tests {
         let mut networks = Networks::default();
         networks.across.hops = 3;
         let mut positions = [5, 5, 6].map(|host| Position { host, place: 0 });
-        apply(&profile, &mut networks, &mut positions);
+        apply_profile(&profile, &mut networks, &mut positions);
         (networks, positions.map(|position| (position.host, position.place)))
     }
 
     #[test]
-    fn a_profile_sets_the_seats_and_the_model() {
+    fn a_profile_sets_the_positions_and_the_model() {
         let (networks, positions) = applied("[[2], [1, 0]]");
         let usual = Networks::default();
         assert_eq!(positions, [(0, 1), (0, 2), (2, 0)]);

@@ -109,7 +109,7 @@ pub fn limits() -> Vec<Finding> {
             Some(limit) => Warning(format!("{what}: only {}", limit / unit), remedy.into()),
         };
     let locked = if allrail_devices::rdma_ports().is_empty() { 0 } else { ENOUGH_LOCKED_BYTES };
-    let files = match allrail_status::flights_folder(None) {
+    let files = match allrail_status::flight_records_folder(None) {
         Ok(folder) => Pass(format!("flight records go to {} by default", folder.display())),
         Err(cause) => Warning(
             format!("`allrail status` cannot find jobs: {cause}"),

@@ -6,7 +6,7 @@ use crate::common::CommandResult;
 use allrail_actor::ActorThread;
 use allrail_grpc::Peers;
 use allrail_proto::{RankReport, ReportRequest};
-use allrail_status::{Flight, JobFile, JobSnapshot, flights_folder, gather};
+use allrail_status::{Flight, JobFile, JobSnapshot, flight_records_folder, gather};
 use allrail_types::{Error, MemberNames, Result};
 use std::io::{IsTerminal, Write};
 use std::path::PathBuf;
@@ -80,7 +80,7 @@ impl Arguments {
     /// Shows the latest flight records. If any jobs were `seen` running, only their records count.
     fn show_ended(&self, seen: &[String]) -> Result<()> {
         let chosen = std::env::var("ALLRAIL_RECORDS").ok().map(|path| PathBuf::from(path.trim()));
-        let folder = flights_folder(chosen.as_deref().filter(|path| path.is_dir()))
+        let folder = flight_records_folder(chosen.as_deref().filter(|path| path.is_dir()))
             .map_err(|cause| Error::system("look for flight records", cause))?;
         let is_candidate = |job: &str| {
             self.is_wanted(job) && (seen.is_empty() || seen.iter().any(|seen| seen == job))

@@ -2,7 +2,7 @@
 
 use crate::common::printable;
 use allrail_proto::{RailReport, RankReport};
-use allrail_status::{JobSnapshot, title};
+use allrail_status::{JobSnapshot, call_title};
 use allrail_types::MemberNames;
 use std::time::{Duration, SystemTime};
 
@@ -77,7 +77,7 @@ fn pending(report: &RankReport, names: &MemberNames) -> String {
     };
     let others = report.pending.len() - 1;
     let more = if others > 0 { format!(", and {others} more") } else { String::new() };
-    format!("{} for {}{more}", title(oldest, names), time(oldest.seconds))
+    format!("{} for {}{more}", call_title(oldest, names), time(oldest.seconds))
 }
 
 fn rail_row(rank: &str, rail: &RailReport, live: bool, names: &MemberNames) -> [String; 6] {

@@ -26,7 +26,7 @@ type Row<T> = (&'static str, &'static str, fn(&T) -> f64);
 impl Collector for Metrics {
     fn encode(&self, mut out: DescriptorEncoder) -> fmt::Result {
         let report = self.0.report(0, false);
-        let recorder = self.0.plane.recorder();
+        let recorder = self.0.data_plane.recorder();
         let waiting =
             report.pending.iter().filter(|call| call.tag.is_none()).map(|call| call.seconds);
         for (name, help, value) in [
@@ -96,22 +96,22 @@ impl Collector for Metrics {
 /// name.
 fn family<T>(
     out: &mut DescriptorEncoder,
-    counts: bool,
+    is_counter: bool,
     rows: &[Row<T>],
     label: &str,
-    things: &[(&str, &T)],
+    items: &[(&str, &T)],
 ) -> fmt::Result {
     for (name, help, value) in rows {
         let mut metric =
-            out.encode_descriptor(name, help, None, if counts { Counter } else { Gauge })?;
-        for (own, thing) in things {
+            out.encode_descriptor(name, help, None, if is_counter { Counter } else { Gauge })?;
+        for (own, item) in items {
             // The encoder does not escape labels, and a device may have any name.
             let labels =
                 [(label, own.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n"))];
             let mut series = metric.encode_family(&labels)?;
-            match counts {
-                true => series.encode_counter::<NoLabelSet, _, u64>(&value(thing), None)?,
-                false => series.encode_gauge(&value(thing))?,
+            match is_counter {
+                true => series.encode_counter::<NoLabelSet, _, u64>(&value(item), None)?,
+                false => series.encode_gauge(&value(item))?,
             }
         }
     }

@@ -10,7 +10,7 @@ mod stall;
 pub use metrics::serve_metrics;
 pub use service::{provide_stacks, service};
 
-use crate::{Flight, JobFile, Posted, STALLED_SECONDS};
+use crate::{Flight, JobFile, PublishedFile, STALLED_SECONDS};
 use allrail_actor::PendingCalls;
 use allrail_plane::DataPlane;
 use allrail_types::Error;
@@ -25,7 +25,7 @@ use std::time::{Duration, Instant};
 const RECORDED_CALLS: usize = 1024;
 /// A failure this soon after SIGTERM is assumed to be caused by it. So it does not replace a flight
 /// record that shows a stall.
-const AFTERMATH: Duration = Duration::from_secs(60);
+const SIGTERM_FAILURE_WINDOW: Duration = Duration::from_secs(60);
 
 /// The settings of an [`Inspector`].
 pub struct InspectorConfig {
@@ -36,18 +36,18 @@ pub struct InspectorConfig {
     /// The name of the rank's pod or host.
     pub host: String,
     /// Whether to write a job file and flight records.
-    pub writes: bool,
+    pub writes_files: bool,
     /// The folder for flight records, if not the default.
     pub folder: Option<PathBuf>,
     /// Writes a line of the log without blocking.
-    pub say: fn(String),
+    pub log: fn(String),
 }
 
 /// Reports on one rank. It reads shared state directly, and so works even if the rank's actors are
 /// stuck.
 pub struct Inspector {
     config: InspectorConfig,
-    plane: Arc<DataPlane>,
+    data_plane: Arc<DataPlane>,
     /// The unfinished calls of the barrier actor and of the membership actor.
     pending_calls: [PendingCalls; 2],
     /// The job's id, its epoch and each rank's host, once this rank is admitted.
@@ -57,7 +57,7 @@ pub struct Inspector {
     ready: AtomicBool,
     /// The named barriers whose stalls have been logged.
     logged: Mutex<HashSet<(String, Option<String>, u64)>>,
-    posted: Mutex<Option<Posted>>,
+    published: Mutex<Option<PublishedFile>>,
     /// What has been recorded so far. The lock is held while a record is written.
     recorded: Mutex<Recorded>,
 }
@@ -74,21 +74,21 @@ enum Recorded {
 }
 
 impl Inspector {
-    /// The inspector of the rank that has `plane` and `pending_calls`.
+    /// The inspector of the rank that has `data_plane` and `pending_calls`.
     pub fn new(
         config: InspectorConfig,
-        plane: Arc<DataPlane>,
+        data_plane: Arc<DataPlane>,
         pending_calls: [PendingCalls; 2],
     ) -> Arc<Self> {
         Arc::new(Self {
             config,
-            plane,
+            data_plane,
             pending_calls,
             view: Default::default(),
             retire: Default::default(),
             ready: Default::default(),
             logged: Default::default(),
-            posted: Default::default(),
+            published: Default::default(),
             recorded: Default::default(),
         })
     }
@@ -96,7 +96,7 @@ impl Inspector {
     /// Makes the next SIGTERM call `retire` instead of ending the process. `retire` must not block.
     pub fn retire_at_sigterm(self: &Arc<Self>, retire: impl FnOnce() + Send + 'static) {
         *self.retire.lock() = Some(Box::new(retire));
-        sigterm::watch(Arc::downgrade(self));
+        sigterm::register(Arc::downgrade(self));
     }
 
     /// Notes that the rank has been admitted to `epoch`. From then on `allrail status` can find the
@@ -104,11 +104,11 @@ impl Inspector {
     pub fn admitted(self: &Arc<Self>, epoch: u32, file: &JobFile) {
         let hosts = file.ranks.iter().map(|rank| rank.host.clone()).collect();
         *self.view.lock() = Some((file.job.clone(), epoch, hosts));
-        if self.config.writes {
-            sigterm::watch(Arc::downgrade(self));
-            match file.post(self.config.rank) {
+        if self.config.writes_files {
+            sigterm::register(Arc::downgrade(self));
+            match file.publish(self.config.rank) {
                 // An earlier epoch's file had the same path, so its guard must not remove it.
-                Ok(posted) => self.posted.lock().replace(posted).into_iter().for_each(Posted::keep),
+                Ok(new) => _ = self.published.lock().replace(new).map(PublishedFile::keep),
                 Err(cause) => tracing::warn!(%cause, "`allrail status` will not find this rank"),
             }
         }
@@ -121,7 +121,7 @@ impl Inspector {
 
     /// Notes that the rank has left. This removes its job file, and stops further flight records.
     pub fn close(&self) {
-        self.posted.lock().take();
+        self.published.lock().take();
         self.retire.lock().take();
         *self.recorded.lock() = Recorded::End;
     }
@@ -132,11 +132,11 @@ impl Inspector {
         let mut recorded = self.recorded.lock();
         let is_kept = match *recorded {
             Recorded::Nothing => false,
-            Recorded::Stall(since) => since.elapsed() < AFTERMATH,
+            Recorded::Stall(since) => since.elapsed() < SIGTERM_FAILURE_WINDOW,
             Recorded::End => true,
         };
         let Some((_, _, hosts)) =
-            self.view.lock().clone().filter(|_| self.config.writes && !is_kept)
+            self.view.lock().clone().filter(|_| self.config.writes_files && !is_kept)
         else {
             return;
         };
@@ -149,16 +149,16 @@ impl Inspector {
         } else if report.pending.iter().any(|call| call.seconds >= STALLED_SECONDS) {
             *recorded = Recorded::Stall(Instant::now());
         }
-        let flight = Flight::new(
+        let flight_record = Flight::new(
             if failure.is_some() { "a failure" } else { "SIGTERM" },
             hosts,
-            &self.plane.names,
+            &self.data_plane.names,
             report,
         );
-        if let Err(cause) = flight.save(self.config.folder.as_deref()) {
-            (self.config.say)(format!(
+        if let Err(cause) = flight_record.save(self.config.folder.as_deref()) {
+            (self.config.log)(format!(
                 "{} cannot write its flight record: {cause}",
-                self.plane.names.one(self.config.rank)
+                self.data_plane.names.one(self.config.rank)
             ));
         }
     }
@@ -169,7 +169,7 @@ impl sigterm::OnSigterm for Inspector {
         self.retire.lock().take().map(|retire| retire()).is_some()
     }
 
-    fn write_record(&self) {
+    fn write_flight_record(&self) {
         self.record(None);
     }
 }

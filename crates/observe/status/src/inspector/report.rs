@@ -38,18 +38,18 @@ impl Inspector {
             host: self.config.host.clone(),
             pid: std::process::id(),
             time: unix(SystemTime::now()),
-            round_trip_seconds: self.plane.round_trip.get().as_secs_f64(),
+            round_trip_seconds: self.data_plane.round_trip.get().as_secs_f64(),
             ready: self.ready.load(Relaxed),
             ..RankReport::default()
         };
-        report.blocked = !(0..ATTEMPTS).any(|_| self.plane.fill(&mut report, logging));
+        report.blocked = !(0..ATTEMPTS).any(|_| self.data_plane.fill(&mut report, logging));
         self.add_barriers(&mut report, logging);
         if finished > 0 {
-            let records = self.plane.recorder().latest(finished.max(WINDOW_CALLS));
+            let records = self.data_plane.recorder().latest(finished.max(WINDOW_CALLS));
             let clock = Clock::now();
             report
                 .finished
-                .extend(records.iter().take(finished).map(|record| show(record, &clock)));
+                .extend(records.iter().take(finished).map(|record| finished_call(record, &clock)));
             (report.delays, report.window_seconds) = delays(&records);
         }
         report
@@ -71,7 +71,7 @@ impl Inspector {
     }
 }
 
-fn show(record: &Record, clock: &Clock) -> FinishedCall {
+fn finished_call(record: &Record, clock: &Clock) -> FinishedCall {
     FinishedCall {
         group: record.group.to_string(),
         sequence: record.sequence,

@@ -26,38 +26,38 @@ pub trait OnSigterm: Send + Sync {
     fn retire(&self) -> bool;
 
     /// Writes the flight record.
-    fn write_record(&self);
+    fn write_flight_record(&self);
 }
 
 static RANKS: Mutex<Vec<Weak<dyn OnSigterm>>> = Mutex::new(Vec::new());
 /// SIGTERM's action before this module's handler was installed.
-static BEFORE: OnceLock<libc::sigaction> = OnceLock::new();
+static PREVIOUS_ACTION: OnceLock<libc::sigaction> = OnceLock::new();
 /// The process that runs the writer thread. A forked child inherits this value, but not the thread.
-static OWNER: AtomicI32 = AtomicI32::new(0);
+static OWNER_PID: AtomicI32 = AtomicI32::new(0);
 /// The eventfd that wakes the writer thread.
-static BELL: AtomicI32 = AtomicI32::new(-1);
+static WAKE_FD: AtomicI32 = AtomicI32::new(-1);
 /// Whether the writer thread must end the process once the records are written.
 static FATAL: AtomicBool = AtomicBool::new(false);
 static WRITING: AtomicBool = AtomicBool::new(false);
 
 /// Adds a rank to those whose records are written.
-pub fn watch(rank: Weak<impl OnSigterm + 'static>) {
+pub fn register(rank: Weak<impl OnSigterm + 'static>) {
     let rank: Weak<dyn OnSigterm> = rank;
     let mut ranks = RANKS.lock();
     let pid = std::process::id() as i32;
-    if OWNER.load(SeqCst) != pid {
+    if OWNER_PID.load(SeqCst) != pid {
         // Any ranks in the list belong to the parent process, and must not even be dropped.
         std::mem::forget(std::mem::take(&mut *ranks));
-        let Ok(bell) = eventfd(0, EventfdFlags::CLOEXEC) else { return };
-        BELL.store(bell.as_raw_fd(), SeqCst);
+        let Ok(wake_fd) = eventfd(0, EventfdFlags::CLOEXEC) else { return };
+        WAKE_FD.store(wake_fd.as_raw_fd(), SeqCst);
         if std::thread::Builder::new()
             .name("allrail-sigterm".into())
-            .spawn(move || serve(&bell))
+            .spawn(move || run_writer(&wake_fd))
             .is_err()
         {
             return;
         }
-        OWNER.store(pid, SeqCst);
+        OWNER_PID.store(pid, SeqCst);
         install();
     }
     ranks.retain(|other| other.strong_count() > 0 && !other.ptr_eq(&rank));
@@ -75,7 +75,7 @@ fn current() -> libc::sigaction {
 
 fn install() {
     let mut action = current();
-    if action.sa_sigaction != SIG_IGN && BEFORE.set(action).is_ok() {
+    if action.sa_sigaction != SIG_IGN && PREVIOUS_ACTION.set(action).is_ok() {
         // A program that had no handler does not expect its system calls to be interrupted.
         action.sa_flags |=
             SA_SIGINFO | if action.sa_sigaction == SIG_DFL { libc::SA_RESTART } else { 0 };
@@ -86,26 +86,26 @@ fn install() {
 }
 
 extern "C" fn handle(signal: c_int, info: *mut siginfo_t, context: *mut c_void) {
-    let Some(before) = BEFORE.get() else { return };
+    let Some(previous) = PREVIOUS_ACTION.get() else { return };
     // If a later handler has passed the signal on, that handler decides whether the process ends.
     let fatal =
-        before.sa_sigaction == SIG_DFL && current().sa_sigaction == handle as *const () as usize;
+        previous.sa_sigaction == SIG_DFL && current().sa_sigaction == handle as *const () as usize;
     FATAL.fetch_or(fatal, SeqCst);
     WRITING.store(true, SeqCst);
     // SAFETY: these system calls are safe in a handler, and the flags give the earlier handler's type.
     unsafe {
         let errno = *libc::__errno_location();
-        let rung =
-            libc::getpid() == OWNER.load(SeqCst) && libc::eventfd_write(BELL.load(SeqCst), 1) == 0;
+        let woken = libc::getpid() == OWNER_PID.load(SeqCst)
+            && libc::eventfd_write(WAKE_FD.load(SeqCst), 1) == 0;
         // The program, or its own handler, might otherwise exit first.
-        for _ in (0..HOLD_MILLISECONDS).take_while(|_| rung && WRITING.load(SeqCst)) {
+        for _ in (0..HOLD_MILLISECONDS).take_while(|_| woken && WRITING.load(SeqCst)) {
             libc::poll(std::ptr::null_mut(), 0, 1);
         }
         *libc::__errno_location() = errno;
-        match before.sa_sigaction {
-            SIG_DFL if fatal && !rung => die(),
+        match previous.sa_sigaction {
+            SIG_DFL if fatal && !woken => die(),
             SIG_DFL => {}
-            other if before.sa_flags & SA_SIGINFO != 0 => {
+            other if previous.sa_flags & SA_SIGINFO != 0 => {
                 std::mem::transmute::<usize, extern "C" fn(c_int, *mut siginfo_t, *mut c_void)>(
                     other,
                 )(signal, info, context)
@@ -123,15 +123,15 @@ fn die() {
     }
 }
 
-fn serve(bell: &OwnedFd) {
-    while rustix::io::retry_on_intr(|| rustix::io::read(bell, &mut [0; 8])).is_ok() {
+fn run_writer(wake_fd: &OwnedFd) {
+    while rustix::io::retry_on_intr(|| rustix::io::read(wake_fd, &mut [0; 8])).is_ok() {
         let (done, written) = mpsc::channel::<()>();
         let ranks: Vec<_> = RANKS.lock().iter().filter_map(Weak::upgrade).collect();
         for rank in &ranks {
             FATAL.fetch_and(!rank.retire(), SeqCst);
         }
         let write = move || {
-            ranks.iter().for_each(|rank| rank.write_record());
+            ranks.iter().for_each(|rank| rank.write_flight_record());
             drop(done);
         };
         let _ = std::thread::Builder::new().spawn(write);

@@ -10,26 +10,26 @@ use std::time::Duration;
 const PERIOD: Duration = Duration::from_millis(500);
 
 impl Inspector {
-    /// Runs for ever, and logs a verdict when a call has waited for `threshold`. `None` logs
+    /// Runs for ever, and logs a verdict when a call has waited for `limit`. `None` logs
     /// nothing.
-    pub async fn watch(self: Arc<Self>, peers: Arc<Peers>, patience: Option<Duration>) {
+    pub async fn watch_for_stalls(self: Arc<Self>, peers: Arc<Peers>, limit: Option<Duration>) {
         // Higher ranks wait longer, so that few ranks ever gather reports.
-        let patience = patience.map(|patience| patience + PERIOD * (self.config.rank + 1).ilog2());
+        let limit = limit.map(|limit| limit + PERIOD * (self.config.rank + 1).ilog2());
         loop {
             tokio::time::sleep(PERIOD).await;
-            let oldest = self.plane.mark_stuck();
+            let oldest = self.data_plane.mark_stuck();
             let at_barrier =
                 self.pending_calls.iter().any(|pending_calls| !pending_calls.lock().is_empty());
-            if let Some(patience) = patience.filter(|&patience| oldest >= patience || at_barrier) {
-                self.log_stall(&peers, patience).await;
+            if let Some(limit) = limit.filter(|&limit| oldest >= limit || at_barrier) {
+                self.log_stall(&peers, limit).await;
             }
         }
     }
 
-    async fn log_stall(&self, peers: &Peers, patience: Duration) -> Option<()> {
+    async fn log_stall(&self, peers: &Peers, limit: Duration) -> Option<()> {
         let is_due = |call: &PendingCall| {
             !call.logged
-                && call.seconds >= patience.as_secs_f64()
+                && call.seconds >= limit.as_secs_f64()
                 && (call.awaited || call.tag.is_none())
         };
         let own = self.report(0, false).pending.into_iter().find(is_due)?;
@@ -47,11 +47,11 @@ impl Inspector {
             .find_map(|report| report.pending.iter().find(is_same))
             .filter(|call| !call.logged)?;
         let (job, _, hosts) = self.view.lock().clone()?;
-        let names = self.plane.names.clone();
+        let names = self.data_plane.names.clone();
         let line =
             JobSnapshot { job, hosts, names, reports, recorded: None }.verdict().lines.join(". ");
         tracing::warn!("{line}");
-        (self.config.say)(line);
+        (self.config.log)(line);
         Some(())
     }
 }

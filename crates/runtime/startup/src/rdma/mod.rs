@@ -11,7 +11,7 @@ use allrail_rail::{DialError, Rail};
 use allrail_settings::{Config, RailSettings, Selector, Transport};
 use allrail_topology::{Candidate, Kind};
 use allrail_types::{Error, ErrorKind, Member, MemberNames, Result};
-use ports::Choice;
+use ports::ChosenPort;
 use std::sync::Arc;
 use tonic::service::Routes;
 #[cfg(feature = "rdma")]
@@ -22,7 +22,7 @@ const REBUILD: &str = "this build has no RDMA: build it with `--features rdma`, 
 /// A rank's RDMA rails before anything is opened.
 #[derive(Default)]
 pub(crate) struct RdmaPlan {
-    choices: Vec<Choice>,
+    choices: Vec<ChosenPort>,
     /// Why each other port was not chosen. Empty if the user has excluded them all.
     problems: Vec<String>,
     /// Whether it is an error to have no RDMA rail.
@@ -31,9 +31,9 @@ pub(crate) struct RdmaPlan {
 
 /// What a rank knows of its RDMA rails once they are open.
 #[derive(Clone, Default)]
-pub(crate) struct Outcome {
+pub(crate) struct OpenedRdma {
     /// Why the rank has no RDMA rail, if its user may expect one.
-    pub lack: String,
+    pub why_none: String,
     /// Why some ports were left out, if the rank uses others.
     pub left_out: String,
     #[cfg(feature = "rdma")]
@@ -59,16 +59,16 @@ impl RdmaPlan {
         config: &Config,
         rail_settings: &mut RailSettings,
         devices: &[Device],
-        outward: bool,
+        may_span_hosts: bool,
     ) -> Result<Self> {
         let all = allrail_devices::rdma_ports();
-        let names = ports::Names::take(rail_settings, &all, devices);
-        let required = !names.include.is_empty() || config.transport == Transport::Rdma;
-        let wanted = required || outward || config.transport == Transport::Network;
-        if !wanted || config.transport == Transport::Tcp || names.exclude_all() {
+        let selectors = ports::RdmaSelectors::take(rail_settings, &all, devices);
+        let required = !selectors.include.is_empty() || config.transport == Transport::Rdma;
+        let wanted = required || may_span_hosts || config.transport == Transport::Network;
+        if !wanted || config.transport == Transport::Tcp || selectors.exclude_all() {
             return Ok(Self { required: config.transport == Transport::Rdma, ..Self::default() });
         }
-        let (mut choices, mut problems) = ports::choose(&names, rail_settings, &all, devices)?;
+        let (mut choices, mut problems) = ports::choose(&selectors, rail_settings, &all, devices)?;
         let obstacle = if !cfg!(feature = "rdma") {
             Some(REBUILD)
         } else {
@@ -97,9 +97,9 @@ impl RdmaPlan {
         config: &Config,
         names: &MemberNames,
         rails: &mut Vec<Box<dyn Rail>>,
-    ) -> Result<Outcome> {
+    ) -> Result<OpenedRdma> {
         let before = rails.len();
-        let mut outcome = Outcome::default();
+        let mut outcome = OpenedRdma::default();
         let idle = if self.required { 0 } else { self.problems.len() };
         #[cfg(feature = "rdma")]
         verbs::open(config, self.choices, &outcome.exchange, rails, &mut self.problems);
@@ -109,7 +109,7 @@ impl RdmaPlan {
             let message = format!("{} cannot use RDMA: {why}", names.one(config.rank as Member));
             return Err(Error::blaming(ErrorKind::System, &[config.rank as Member], message));
         } else if rails.len() == before {
-            outcome.lack = why;
+            outcome.why_none = why;
         } else if self.problems.len() > idle {
             // A port with no cable is nothing to warn of, unless RDMA was asked for.
             outcome.left_out = self.problems[idle..].join("; ");
@@ -118,7 +118,7 @@ impl RdmaPlan {
     }
 }
 
-impl Outcome {
+impl OpenedRdma {
     /// Adds the service through which peers open links.
     #[cfg_attr(not(feature = "rdma"), expect(unused_variables))]
     pub fn serve(&self, routes: Routes, peers: Arc<Peers>) -> Routes {

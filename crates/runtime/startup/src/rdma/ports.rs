@@ -7,19 +7,19 @@ use allrail_types::{Error, Result};
 const MAX_PORTS: usize = 16;
 
 /// A port, and the GIDs that it is to offer, each with the length of its subnet's prefix.
-pub struct Choice {
+pub struct ChosenPort {
     pub port: RdmaPort,
     #[cfg_attr(not(any(test, feature = "rdma")), expect(dead_code))]
     pub gids: Vec<(Gid, u8)>,
 }
 
 /// The entries of `ALLRAIL_RAILS` that name RDMA devices.
-pub struct Names {
+pub struct RdmaSelectors {
     pub include: Vec<Selector>,
     exclude: Vec<Selector>,
 }
 
-impl Names {
+impl RdmaSelectors {
     pub fn take(rail_settings: &mut RailSettings, ports: &[RdmaPort], devices: &[Device]) -> Self {
         let is_rdma = |selector: &mut Selector| {
             let is_netdev = devices.iter().any(|device| selector.names(&device.name, 0));
@@ -42,11 +42,11 @@ impl Names {
 /// Returns the chosen ports in order of preference, and what is wrong with other ports that were
 /// wanted.
 pub fn choose(
-    names: &Names,
+    rdma: &RdmaSelectors,
     rail_settings: &RailSettings,
     ports: &[RdmaPort],
     devices: &[Device],
-) -> Result<(Vec<Choice>, Vec<String>)> {
+) -> Result<(Vec<ChosenPort>, Vec<String>)> {
     let is_called = |port: &RdmaPort, name: &str| {
         [port.name(), format!("{}:{}", port.device, port.number)]
             .iter()
@@ -64,7 +64,7 @@ pub fn choose(
     }
     let mut ranked = Vec::new();
     let mut problems = Vec::new();
-    if names
+    if rdma
         .include
         .iter()
         .any(|selector| !ports.iter().any(|port| selector.names(&port.device, port.number)))
@@ -76,20 +76,20 @@ pub fn choose(
         let named = |selectors: &[Selector]| {
             selectors.iter().position(|selector| selector.names(&port.device, port.number))
         };
-        let place = |selectors: &[Selector], gid: &Gid| {
+        let position = |selectors: &[Selector], gid: &Gid| {
             selectors
                 .iter()
                 .position(|selector| selector.matches(gid.netdev.as_deref().unwrap_or(""), gid.ip))
         };
         // Selectors for network devices also apply to RoCE on them, unless RDMA devices are named.
-        let free = !port.ethernet || rail_settings.include.is_empty() || !names.include.is_empty();
+        let free = !port.ethernet || rail_settings.include.is_empty() || !rdma.include.is_empty();
         let wanted = |gid: &Gid| {
             !port.ethernet
-                || (place(&rail_settings.exclude, gid).is_none()
-                    && (free || place(&rail_settings.include, gid).is_some()))
+                || (position(&rail_settings.exclude, gid).is_none()
+                    && (free || position(&rail_settings.include, gid).is_some()))
         };
-        let left_out = named(&names.exclude).is_some()
-            || (!names.include.is_empty() && named(&names.include).is_none())
+        let left_out = named(&rdma.exclude).is_some()
+            || (!rdma.include.is_empty() && named(&rdma.include).is_none())
             || (!port.gids.is_empty() && !port.gids.iter().any(wanted));
         let own = rail_settings.gids.named.iter().find(|(name, _)| is_called(port, name));
         let forced = own.map(|&(_, index)| index).or(rail_settings.gids.shared);
@@ -107,12 +107,9 @@ pub fn choose(
                 None => format!("{} has no RoCE v2 GID that ALLRAIL_RAILS allows", port.name()),
             }),
             (None, Some(first)) => {
-                let order = named(&names.include).or(place(&rail_settings.include, first));
-                let gids = gids
-                    .into_iter()
-                    .map(|gid| (prefix(&gid, devices), gid))
-                    .map(|(bits, gid)| (gid, bits));
-                ranked.push((order, Choice { port: port.clone(), gids: gids.collect() }));
+                let order = named(&rdma.include).or(position(&rail_settings.include, first));
+                let gids = gids.iter().map(|gid| (gid.clone(), prefix(gid, devices)));
+                ranked.push((order, ChosenPort { port: port.clone(), gids: gids.collect() }));
             }
         }
     }
@@ -168,9 +165,9 @@ mod tests {
         let mut rail_settings =
             Config::resolve(settings.rank(0).world_size(1), &Default::default())?
                 .rail_settings()?;
-        let names = Names::take(&mut rail_settings, &ports, &devices);
-        let (choices, problems) = choose(&names, &rail_settings, &ports, &devices)?;
-        let show = |Choice { port, gids }| {
+        let rdma = RdmaSelectors::take(&mut rail_settings, &ports, &devices);
+        let (choices, problems) = choose(&rdma, &rail_settings, &ports, &devices)?;
+        let show = |ChosenPort { port, gids }| {
             gids.iter().fold(port.name(), |all, (gid, bits)| format!("{all} {}/{bits}", gid.index))
         };
         let all: Vec<_> = choices.into_iter().map(show).chain(problems).collect();

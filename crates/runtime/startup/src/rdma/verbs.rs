@@ -1,7 +1,7 @@
 //! Opens the chosen ports. Only a build with the `rdma` feature has this module.
 #![allow(unsafe_code)]
 
-use super::Choice;
+use super::ChosenPort;
 use allrail_rail::{Pages, Rail};
 use allrail_rail_rdma::{Address, Exchange, Options, Quality, RdmaRail};
 use allrail_rail_rdma::{LINK_BYTES, locked_now, rail_bytes};
@@ -14,7 +14,7 @@ const MAX_LINKS: usize = 2048;
 /// Opens each port, and adds it to `rails`. If that fails, adds the reason to `problems`.
 pub fn open(
     config: &Config,
-    choices: Vec<Choice>,
+    choices: Vec<ChosenPort>,
     exchange: &Exchange,
     rails: &mut Vec<Box<dyn Rail>>,
     problems: &mut Vec<String>,
@@ -31,7 +31,7 @@ pub fn open(
     // Each rail registers as much memory as its first links will need, until all rails are open. So
     // a low limit on locked memory shows now.
     let mut reserves = Vec::new();
-    for Choice { port, gids } in choices {
+    for ChosenPort { port, gids } in choices {
         let name = port.name();
         let addresses = gids.into_iter().map(|(gid, prefix)| Address { gid, prefix }).collect();
         let open = || {

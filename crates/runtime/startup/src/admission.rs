@@ -18,17 +18,17 @@ pub(super) type Client = CoordinatorClient<Connection>;
 
 /// The coordinator that a process with peer ids may run. The process's ranks share it. When the
 /// last of them drops it, it stays up for a while for the other processes.
-pub struct Host {
+pub struct SharedCoordinator {
     coordinator: Option<Coordinator>,
     close_timeout: Timeout,
     heartbeat_timeout: Duration,
     thread: ActorThread,
 }
 
-impl Drop for Host {
+impl Drop for SharedCoordinator {
     fn drop(&mut self) {
         if let Some(coordinator) = self.coordinator.take() {
-            crate::node::linger(
+            crate::node::keep_coordinator_up(
                 &self.thread,
                 coordinator,
                 self.close_timeout,
@@ -40,24 +40,28 @@ impl Drop for Host {
 
 /// Asks the coordinator to number the ranks, and returns each rank's peer id. No process knows that
 /// it has rank 0 yet, so whichever can bind the coordinator's address runs the coordinator.
-pub fn call(config: &Config, nodes: usize, ids: &[u64]) -> Result<(Vec<u64>, Host)> {
+pub fn assign_ranks(
+    config: &Config,
+    nodes: usize,
+    ids: &[u64],
+) -> Result<(Vec<u64>, SharedCoordinator)> {
     super::rdma::check(config)?;
     super::profile::open(config)?;
     let access = Access::from_settings(&config.token, config.tls.as_deref(), config.insecure)?;
     let mut reporter = Reporter::new(config);
     reporter.begin("admit");
     let addresses = Addresses::find(config, !config.standalone, &mut reporter)?;
-    let mut host = Host {
+    let mut shared = SharedCoordinator {
         coordinator: None,
         close_timeout: config.close_timeout,
         heartbeat_timeout: config.heartbeat_timeout.time,
         thread: ActorThread::start("host", None)?,
     };
-    let Host { coordinator, thread, .. } = &mut host;
+    let SharedCoordinator { coordinator, thread, .. } = &mut shared;
     let try_to_host = || {
         let hosts = !config.standalone && coordinator.is_none();
         if let Some(listener) =
-            hosts.then(|| allrail_grpc::listen(addresses.embed)).and_then(Result::ok)
+            hosts.then(|| allrail_grpc::listen(addresses.embedded)).and_then(Result::ok)
         {
             let log = |line: &str| tracing::info!("{line}");
             let options = Options {
@@ -81,20 +85,21 @@ pub fn call(config: &Config, nodes: usize, ids: &[u64]) -> Result<(Vec<u64>, Hos
     let assign = async move |mut client: Client, left: Duration| {
         client.assign(Roll { timeout_ms: left.as_millis() as u64, ..roll }).await
     };
-    let request = RollRequest { config, access: &access, address: addresses.coordinator, thread };
+    let request =
+        CoordinatorRequest { config, access: &access, address: addresses.coordinator, thread };
     let ids = request.run(&mut reporter, "waiting for the other nodes", try_to_host, assign)?.ids;
-    Ok((ids, host))
+    Ok((ids, shared))
 }
 
 /// A request to the coordinator from a process that has no rank yet.
-pub(super) struct RollRequest<'a> {
+pub(super) struct CoordinatorRequest<'a> {
     pub config: &'a Config,
     pub access: &'a Access,
     pub address: SocketAddr,
     pub thread: &'a ActorThread,
 }
 
-impl RollRequest<'_> {
+impl CoordinatorRequest<'_> {
     /// Calls `ask` until the coordinator answers or refuses, or start-up times out. `ask` is given
     /// the time that is left. `prepare` runs before each attempt.
     pub fn run<T: Send + 'static>(

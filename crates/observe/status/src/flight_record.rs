@@ -30,7 +30,7 @@ pub struct Flight {
 }
 
 /// The folder that was `chosen` for flight records, or else the default.
-pub fn flights_folder(chosen: Option<&Path>) -> io::Result<PathBuf> {
+pub fn flight_records_folder(chosen: Option<&Path>) -> io::Result<PathBuf> {
     chosen.map_or_else(|| allrail_grpc::private_path("flights"), |chosen| Ok(chosen.into()))
 }
 
@@ -43,7 +43,7 @@ impl Flight {
     /// Writes the record under the `chosen` folder or the default one, and returns its job's
     /// folder.
     pub fn save(&self, chosen: Option<&Path>) -> io::Result<PathBuf> {
-        let all = flights_folder(chosen)?;
+        let all = flight_records_folder(chosen)?;
         let own = all.join(&self.report.job);
         folder::save(&own.join(format!("rank-{}.json", self.report.rank)), self)?;
         if chosen.is_none() {
@@ -60,21 +60,21 @@ impl Flight {
     /// stands for the records in it. If it has none, it stands for those of its latest subfolder
     /// that has any.
     pub fn read(paths: &[PathBuf]) -> Result<Option<JobSnapshot>> {
-        let mut flights = Vec::new();
+        let mut records = Vec::new();
         for path in paths.iter().flat_map(|path| files(path)) {
             let cannot = |cause: &dyn std::fmt::Display| {
                 Error::invalid(format!("cannot read the flight record {}: {cause}", path.display()))
             };
-            let flight: Self = folder::load(&path, VERSION).map_err(|cause| cannot(&cause))?;
-            if flight.hosts.len() > MAX_WORLD_SIZE as usize
-                || flight.report.rank as usize >= flight.hosts.len()
+            let record: Self = folder::load(&path, VERSION).map_err(|cause| cannot(&cause))?;
+            if record.hosts.len() > MAX_WORLD_SIZE as usize
+                || record.report.rank as usize >= record.hosts.len()
             {
                 return Err(cannot(&"its rank is not in its job"));
             }
-            flights.push(flight);
+            records.push(record);
         }
-        flights.sort_by(|a, b| a.report.time.total_cmp(&b.report.time));
-        let Some(Self { hosts, names, report, .. }) = flights.last() else { return Ok(None) };
+        records.sort_by(|a, b| a.report.time.total_cmp(&b.report.time));
+        let Some(Self { hosts, names, report, .. }) = records.last() else { return Ok(None) };
         let mut snapshot = JobSnapshot {
             job: report.job.clone(),
             hosts: hosts.clone(),
@@ -83,7 +83,7 @@ impl Flight {
             recorded: None,
         };
         for Self { reason, report, .. } in
-            flights.into_iter().filter(|flight| flight.report.job == snapshot.job)
+            records.into_iter().filter(|record| record.report.job == snapshot.job)
         {
             snapshot.recorded.get_or_insert(reason);
             if let Some(place) = snapshot.reports.get_mut(report.rank as usize) {

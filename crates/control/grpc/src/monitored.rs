@@ -15,30 +15,30 @@ use tokio::time::{Instant, Sleep};
 /// How long a host on a LAN may acknowledge nothing before a new connection is tried.
 const SILENCE_LIMIT: Duration = Duration::from_secs(2);
 /// How often a silent connection is checked while a new one is being tried.
-const STEP: Duration = Duration::from_millis(250);
+const CHECK_INTERVAL: Duration = Duration::from_millis(250);
 
 /// Opens another connection to the same target, and returns whether that was answered.
-pub(crate) type Dial = Arc<dyn Fn() -> BoxFuture<'static, bool> + Send + Sync>;
+pub(crate) type TryAnother = Arc<dyn Fn() -> BoxFuture<'static, bool> + Send + Sync>;
 
 /// A stream that fails when it is silent while a new connection gets through. Nothing is lost by
 /// that, since calls are retried. If the silence is only a long queue, the old connection is
 /// answered first, and is kept.
-pub(crate) struct Watched {
+pub(crate) struct MonitoredStream {
     stream: Stream,
     round_trip: RoundTrip,
-    dial: Dial,
+    try_another: TryAnother,
     /// When to check next. It is set only after a write, so that an idle connection costs nothing.
     timer: Option<Pin<Box<Sleep>>>,
     /// The new connection that is being tried.
     attempt: Option<BoxFuture<'static, bool>>,
 }
 
-impl Watched {
-    pub fn new(stream: Stream, round_trip: RoundTrip, dial: Dial) -> Self {
-        Self { stream, round_trip, dial, timer: None, attempt: None }
+impl MonitoredStream {
+    pub fn new(stream: Stream, round_trip: RoundTrip, try_another: TryAnother) -> Self {
+        Self { stream, round_trip, try_another, timer: None, attempt: None }
     }
 
-    fn watch(&mut self, context: &mut Context<'_>) -> io::Result<()> {
+    fn check_silence(&mut self, context: &mut Context<'_>) -> io::Result<()> {
         while let Some(timer) = &mut self.timer {
             let answer = self.attempt.as_mut().map(|attempt| attempt.poll_unpin(context));
             self.attempt.take_if(|_| answer.is_some_and(|answer| answer.is_ready()));
@@ -57,36 +57,36 @@ impl Watched {
             } else if is_answered {
                 return Err(io::ErrorKind::TimedOut.into());
             } else {
-                self.attempt.get_or_insert_with(&*self.dial);
-                timer.as_mut().reset(Instant::now() + STEP);
+                self.attempt.get_or_insert_with(&*self.try_another);
+                timer.as_mut().reset(Instant::now() + CHECK_INTERVAL);
             }
         }
         Ok(())
     }
 }
 
-impl AsyncRead for Watched {
+impl AsyncRead for MonitoredStream {
     fn poll_read(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
-        room: &mut ReadBuf<'_>,
+        buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        let read = Pin::new(&mut self.stream).poll_read(context, room);
+        let read = Pin::new(&mut self.stream).poll_read(context, buffer);
         if read.is_pending() {
-            self.watch(context)?;
+            self.check_silence(context)?;
         }
         read
     }
 }
 
-impl AsyncWrite for Watched {
+impl AsyncWrite for MonitoredStream {
     fn poll_write(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
         self.timer.get_or_insert_with(|| Box::pin(tokio::time::sleep(SILENCE_LIMIT)));
-        self.watch(context)?;
+        self.check_silence(context)?;
         Pin::new(&mut self.stream).poll_write(context, bytes)
     }
 

@@ -1,8 +1,8 @@
 //! Makes a starting rank visible: to traces, to `allrail status` and to Prometheus.
 
 use crate::Startup;
-use allrail_proto::{Epoch, Placement, View};
-use allrail_status::{Address, JobFile};
+use allrail_proto::{Contact, Epoch, Placement, View};
+use allrail_status::{JobFile, RankAddress};
 use allrail_telemetry::context;
 use allrail_types::{Error, Result};
 use tracing::{Span, info_span};
@@ -21,17 +21,17 @@ impl Startup {
 
     /// Makes the span of all phases after admission, which is in one trace with the other ranks'
     /// spans.
-    pub(super) fn whole_span(&self) -> Span {
+    pub(super) fn new_startup_span(&self) -> Span {
         let rank = self.config.rank;
-        let caller = self.node.actors.plane.recorder().caller();
+        let caller = self.node.actors.data_plane.recorder().caller();
         let span = || info_span!(parent: None, "allrail.startup", allrail.rank = rank as i64);
         self.span(|| context::join_shared_trace(span(), STARTUP_SEED, caller))
     }
 
     /// Makes the span of all phases in which an elastic job's `epoch` forms, also in a shared
     /// trace.
-    pub(super) fn regroup_span(&self, epoch: &Epoch) -> Span {
-        let caller = self.node.actors.plane.recorder().caller();
+    pub(super) fn new_regroup_span(&self, epoch: &Epoch) -> Span {
+        let caller = self.node.actors.data_plane.recorder().caller();
         let span = || {
             info_span!(
                 parent: None,
@@ -61,24 +61,23 @@ impl Startup {
         let rank = self.config.rank as i64;
         let span =
             || info_span!(parent: None, "allrail.phase", otel.name = name, allrail.rank = rank);
-        self.phase = context::with_parent(self.span(span), &self.whole);
+        self.phase_span = context::with_parent(self.span(span), &self.startup_span);
     }
 
     /// Tells the span exporter the job's id and the rails' names.
-    pub(super) fn show_job(&self) {
-        let names = &self.node.actors.plane.rail_names;
+    pub(super) fn set_traced_job(&self) {
+        let names = &self.node.actors.data_plane.rail_names;
         self.node.exporter.iter().for_each(|exporter| exporter.set_job(self.view.job, names));
     }
 
     /// Publishes the job file, through which `allrail status` finds the members.
-    pub(super) fn show_members(&self, view: &View) {
+    pub(super) fn publish_members(&self, view: &View) {
         let node = &self.node;
-        let address =
-            |(member, (addresses, incarnation)): (&allrail_proto::Contact, &(Vec<_>, _))| Address {
-                host: member.host.clone(),
-                addresses: addresses.clone(),
-                incarnation: *incarnation,
-            };
+        let address = |(member, (addresses, incarnation)): (&Contact, &(Vec<_>, _))| RankAddress {
+            host: member.host.clone(),
+            addresses: addresses.clone(),
+            incarnation: *incarnation,
+        };
         let ranks = view.members.iter().zip(node.peers.contacts().iter()).map(address).collect();
         let mut file = JobFile::new(
             format!("{:016x}", view.job),
@@ -116,7 +115,7 @@ impl Startup {
         let inspector = self.node.inspector.clone();
         address.set_port(listener.local_addr().map_err(cannot)?.port());
         self.reporter
-            .remark(&format!("metrics of {} at http://{address}/metrics", self.own_name()));
+            .notice(&format!("metrics of {} at http://{address}/metrics", self.own_name()));
         self.node.control.run(async move || {
             allrail_status::inspector::serve_metrics(listener, inspector).map_err(cannot)
         })
