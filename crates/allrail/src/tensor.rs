@@ -17,7 +17,8 @@ pub struct Tensor {
 unsafe impl Sync for Tensor {}
 
 impl Tensor {
-    /// Takes `values`, which must be as many as `shape` says. A shape has at most 64 dimensions.
+    /// Makes a tensor of `values`, whose length must be the product of `shape`. A shape has at most
+    /// 64 dimensions.
     pub fn new<T: Element>(mut values: Vec<T>, shape: &[usize]) -> Result<Self> {
         if shape.len() > MAX_DIMENSIONS || elements(shape) != Some(values.len()) {
             return Err(Error::invalid(format!(
@@ -38,12 +39,12 @@ impl Tensor {
         self.dtype
     }
 
-    /// Its shape.
+    /// The size of each dimension.
     pub fn shape(&self) -> &[usize] {
         &self.shape
     }
 
-    /// Its values, if they are of type `T`.
+    /// The values. Fails unless they are of type `T`.
     pub fn values<T: Element>(&self) -> Result<&[T]> {
         let start = self.data.start().cast::<T>();
         if T::DTYPE != self.dtype || !start.is_aligned() {
@@ -57,23 +58,23 @@ impl Tensor {
         Ok(unsafe { std::slice::from_raw_parts(start, self.data.len() / size_of::<T>()) })
     }
 
-    /// Its values as bytes.
+    /// The values as bytes.
     pub fn bytes(&self) -> &[u8] {
-        // SAFETY: the tensor owns them, and elements have no padding.
+        // SAFETY: the tensor owns the bytes, and elements have no padding.
         unsafe { self.data.bytes() }
     }
 
-    /// The call that gives the tensor in `place` to all ranks, or else puts another rank's there.
+    /// The call that broadcasts the tensor in `place`. If `place` is empty, it receives the tensor.
     pub(crate) fn broadcast(place: &mut Option<Self>) -> RawCall<'_> {
         match place {
             // SAFETY: the data fits the shape, and the tensor is borrowed exclusively.
             Some(tensor) => unsafe {
-                RawCall::give_tensor(tensor.dtype, &tensor.shape, tensor.data)
+                RawCall::send_tensor(tensor.dtype, &tensor.shape, tensor.data)
             },
             empty => {
-                // SAFETY: `Room` is transparent.
-                let room = unsafe { &mut *std::ptr::from_mut(empty).cast::<Room>() };
-                RawCall::take_tensor(room)
+                // SAFETY: `TensorSlot` is transparent.
+                let slot = unsafe { &mut *std::ptr::from_mut(empty).cast::<TensorSlot>() };
+                RawCall::receive_tensor(slot)
             }
         }
     }
@@ -83,16 +84,17 @@ fn elements(shape: &[usize]) -> Option<usize> {
     shape.iter().try_fold(1usize, |count, &size| count.checked_mul(size))
 }
 
-/// The place where a tensor that is received is put.
+/// Where a received tensor is put.
 #[repr(transparent)]
-struct Room(Option<Tensor>);
+struct TensorSlot(Option<Tensor>);
 
 #[derive(Clone, Copy)]
 #[repr(C, align(64))]
-struct Line([u8; 64]);
+struct CacheLine([u8; 64]);
 
-// SAFETY: the room is fresh memory of that size, which it keeps until the call has ended.
-unsafe impl Allocate for Room {
+// SAFETY: the span is fresh memory of the right size, which the slot keeps until the call has
+// ended.
+unsafe impl Allocate for TensorSlot {
     fn allocate(&mut self, dtype: DType, shape: &[usize]) -> Result<Span> {
         let bytes =
             elements(shape).and_then(|count| count.checked_mul(dtype.size())).unwrap_or(usize::MAX);
@@ -101,7 +103,7 @@ unsafe impl Allocate for Room {
         reserved.map_err(|cause| {
             Error::system(format_args!("allocate a {dtype} tensor of shape {shape:?}"), cause)
         })?;
-        lines.resize(bytes.div_ceil(64), Line([0; 64]));
+        lines.resize(bytes.div_ceil(64), CacheLine([0; 64]));
         let data = Span::of_mut(&mut lines).slice(0..bytes);
         self.0 = Some(Tensor { dtype, shape: shape.to_vec(), data, _owner: Box::new(lines) });
         Ok(data)

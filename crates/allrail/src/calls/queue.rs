@@ -1,18 +1,19 @@
 //! Calls that return at once, with a handle.
 
-use crate::pending::Slot;
+use crate::pending::QueuedCall;
 use crate::{Failed, Pending, Reduction, Tensor};
 use allrail_group::{RawCall, RawGroup};
 use allrail_types::Operation;
 use allrail_types::{Element, Result};
 use std::sync::Arc;
 
-/// Makes a [`Group`](crate::Group)'s calls without waiting for them. They run in the background, in order with
-/// the group's other calls.
+/// Makes a [`Group`](crate::Group)'s calls without waiting for them. Each returns a [`Pending`]
+/// handle, and runs in the background. Queued and blocking collectives run in the order in which
+/// they were made.
 ///
-/// A queued call owns its buffers, such as a `Vec` or a boxed slice, and gives them back when it
-/// ends, whether it worked or not. So no buffer can be freed or reused early, whatever becomes of
-/// the handle. At most 8,192 calls of a communicator can be unfinished at once.
+/// A queued call owns its buffers, such as a `Vec` or a boxed slice. It gives them back when it
+/// ends, whether it succeeded or not. So no buffer can be freed or reused early, even if the handle
+/// is dropped. At most 8,192 calls of a communicator can be unfinished at once.
 #[derive(Clone, Copy, Debug)]
 pub struct Queue<'a>(&'a RawGroup);
 
@@ -114,9 +115,11 @@ impl Queue<'_> {
 
     /// Starts [`Group::named_barrier`](crate::Group::named_barrier).
     pub fn named_barrier(self, name: &str) -> Queued<()> {
-        let slot = Slot::new(self.0, (), None);
-        self.0.reach_barrier(name, slot.clone()).map_err(|error| Failed { error, buffers: () })?;
-        Ok(Pending(slot))
+        let queued = QueuedCall::new(self.0, (), None);
+        self.0
+            .enter_named_barrier(name, queued.clone())
+            .map_err(|error| Failed { error, buffers: () })?;
+        Ok(Pending(queued))
     }
 
     /// Posts [`Group::send`](crate::Group::send). Posted sends and receives never wait for each other.
@@ -156,23 +159,24 @@ impl Queue<'_> {
         })
     }
 
-    /// `helper` keeps alive whatever else the request points to.
+    /// Queues the call that `describe` builds from `buffers`. `keep_alive` owns anything else that
+    /// the call points to.
     pub(crate) fn submit<'a, B: Send + 'static>(
         self,
         buffers: B,
-        helper: Option<Arc<dyn Send + Sync>>,
+        keep_alive: Option<Arc<dyn Send + Sync>>,
         describe: impl FnOnce(&'a mut B) -> RawCall<'a>,
     ) -> Queued<B> {
-        let slot = Slot::new(self.0, buffers, helper);
-        // SAFETY: the buffers stay where they are, inside the slot, which lets nobody else at them
+        let queued = QueuedCall::new(self.0, buffers, keep_alive);
+        // SAFETY: the buffers have a fixed address inside `queued`. Nothing else can reach them
         // until its signal is set or the call has been refused. `describe` keeps no reference.
-        let queued = unsafe {
-            let request = self.0.prepare(describe(&mut *slot.buffers()));
-            request.and_then(|request| self.0.plane().queue(&request, slot.clone()))
+        let outcome = unsafe {
+            let request = self.0.prepare(describe(&mut *queued.buffers()));
+            request.and_then(|request| self.0.data_plane().queue(&request, queued.clone()))
         };
-        match queued {
-            Ok(()) => Ok(Pending(slot)),
-            Err(error) => Err(Failed { error, buffers: slot.take() }),
+        match outcome {
+            Ok(()) => Ok(Pending(queued)),
+            Err(error) => Err(Failed { error, buffers: queued.take() }),
         }
     }
 }

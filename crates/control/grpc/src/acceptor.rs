@@ -1,4 +1,5 @@
-//! Takes connections for a gRPC server, and bounds those that have yet to prove the token.
+//! Accepts connections for a gRPC server. A connection is *unproven* until one of its calls has
+//! shown the job's token. This module limits how many are unproven, and for how long.
 
 use futures_util::Stream;
 use parking_lot::Mutex;
@@ -11,22 +12,24 @@ use std::time::{Duration, Instant};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::sleep;
 
-/// Clients leave a silent connection much sooner. This only frees what they left.
+/// The kernel drops a connection whose host is silent for this long. Clients give up much sooner,
+/// so this only frees the connections that they have abandoned.
 const SILENCE_LIMIT: Duration = Duration::from_secs(60);
-/// No connection is pushed out sooner, or the members of a large job would push out each other. Later
-/// ones wait in the kernel meanwhile.
-const GRACE: Duration = Duration::from_millis(250);
-const ROOM_TICK: Duration = Duration::from_millis(1);
+/// An unproven connection is not closed to make room until it is this old. Otherwise the members of
+/// a large job would evict each other. New connections wait in the kernel meanwhile.
+const EVICTION_GRACE: Duration = Duration::from_millis(250);
+/// How often a full acceptor checks for room.
+const ROOM_CHECK_INTERVAL: Duration = Duration::from_millis(1);
 
-/// A second handle to a socket, kept until its connection has proved the token.
+/// A second handle to an unproven connection's socket, through which the acceptor can close it.
 pub struct Unproven(Mutex<Option<Socket>>);
 
 impl Unproven {
-    pub fn pass(&self) {
+    pub fn mark_proven(&self) {
         self.0.lock().take();
     }
 
-    fn end(this: &Weak<Self>) {
+    fn close(this: &Weak<Self>) {
         if let Some(socket) = this.upgrade().and_then(|this| this.0.lock().take()) {
             let _ = socket.shutdown(Shutdown::Both);
         }
@@ -35,10 +38,11 @@ impl Unproven {
 
 pub struct Acceptor {
     listener: TcpListener,
-    /// How many connections may be unproven at once, and for how long each may be.
+    /// How many connections may be unproven at once.
     max_unproven: usize,
+    /// How long a connection may stay unproven.
     proof_limit: Duration,
-    /// Oldest first.
+    /// The connections that may still be unproven, with when each was accepted, oldest first.
     unproven: VecDeque<(Instant, Weak<Unproven>)>,
 }
 
@@ -74,12 +78,12 @@ impl Acceptor {
         allrail_net::tune_for_control(&stream, SILENCE_LIMIT)?;
         self.make_room().await;
         let unproven = Arc::new(Unproven(Mutex::new(Some(SockRef::from(&stream).try_clone()?))));
-        let watched = Arc::downgrade(&unproven);
-        self.unproven.push_back((Instant::now(), watched.clone()));
+        let handle = Arc::downgrade(&unproven);
+        self.unproven.push_back((Instant::now(), handle.clone()));
         let proof_limit = self.proof_limit;
         tokio::spawn(async move {
             sleep(proof_limit).await;
-            Unproven::end(&watched);
+            Unproven::close(&handle);
         });
         Ok((stream, unproven))
     }
@@ -90,9 +94,9 @@ impl Acceptor {
             self.unproven
                 .retain(|(_, other)| other.upgrade().is_some_and(|other| other.0.lock().is_some()));
             if self.unproven.len() == before {
-                match self.unproven.pop_front_if(|(since, _)| since.elapsed() >= GRACE) {
-                    Some((_, oldest)) => Unproven::end(&oldest),
-                    None => sleep(ROOM_TICK).await,
+                match self.unproven.pop_front_if(|(since, _)| since.elapsed() >= EVICTION_GRACE) {
+                    Some((_, oldest)) => Unproven::close(&oldest),
+                    None => sleep(ROOM_CHECK_INTERVAL).await,
                 }
             }
         }

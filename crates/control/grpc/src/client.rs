@@ -15,24 +15,25 @@ use tonic::service::interceptor::InterceptedService;
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, Request, Status};
 
-/// Callers that cannot wait this long have limits of their own.
+/// How long connecting may take. Callers that cannot wait this long have their own timeouts.
 const CONNECT_LIMIT: Duration = Duration::from_secs(60);
-/// The kernel drops a connection whose host stays silent this long. That loses nothing, since calls are made
-/// again. A distant host gets longer.
-const LEAST_SILENCE_LIMIT: Duration = Duration::from_secs(10);
+/// The kernel drops a connection whose host is silent for this long, or longer if the host is
+/// distant. Nothing is lost by that, since calls are retried.
+const MIN_SILENCE_LIMIT: Duration = Duration::from_secs(10);
 /// The most addresses that are tried for one host.
 const MAX_ADDRESSES: usize = 64;
 
-/// A channel whose calls carry the job's credentials.
-pub type Connection = InterceptedService<Channel, Stamp>;
+/// A gRPC connection whose calls carry the job's credentials.
+pub type Connection = InterceptedService<Channel, AddCredentials>;
 
+/// Adds the token, the trace context and the callee's incarnation to each call.
 #[derive(Clone)]
-pub struct Stamp {
+pub struct AddCredentials {
     bearer: AsciiMetadataValue,
     incarnation: Option<u64>,
 }
 
-impl Interceptor for Stamp {
+impl Interceptor for AddCredentials {
     fn call(&mut self, mut request: Request<()>) -> Result<Request<()>, Status> {
         request.metadata_mut().insert("authorization", self.bearer.clone());
         if let Some(Ok(parent)) = context::traceparent().map(|parent| parent.parse()) {
@@ -45,9 +46,12 @@ impl Interceptor for Stamp {
     }
 }
 
-/// A connection that is made on first use, and again when it breaks: to the first of `addresses`,
-/// or if that does not answer to another. With `incarnation`, only that member will answer, and
-/// only its nearby addresses are tried. Must be called inside tokio.
+/// Returns a connection that opens on first use, and again whenever it breaks. Must be called
+/// inside tokio.
+///
+/// It goes to the first of `addresses`, or to another if the first does not answer. With an
+/// `incarnation`, only that process will answer, and the other addresses are tried only if they are
+/// [nearby](allrail_devices::nearby).
 pub fn connect(
     addresses: Vec<SocketAddr>,
     access: &Access,
@@ -58,12 +62,12 @@ pub fn connect(
         let addresses = addresses.clone();
         let tls = tls.clone();
         async move {
-            let is_trusted = |_| incarnation.is_none();
-            let stream = dial(&addresses, tls.as_ref(), &RoundTrip::default(), is_trusted).await?;
+            let is_verified = |_| incarnation.is_none();
+            let stream = dial(&addresses, tls.as_ref(), &RoundTrip::default(), is_verified).await?;
             Ok(Box::new(stream) as Box<dyn Io>)
         }
     };
-    connect_by(open, access, incarnation)
+    connect_with(open, access, incarnation)
 }
 
 /// Any stream of bytes.
@@ -71,27 +75,28 @@ pub(crate) trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
 
-/// Reaches the first of `addresses`, or another that is nearby or `proved` to be that host's.
+/// Connects to the first of `addresses`, or else to another that is nearby or `is_verified`.
 pub(crate) async fn dial(
     addresses: &[SocketAddr],
     tls: Option<&Tls>,
     round_trip: &RoundTrip,
-    proved: impl Fn(IpAddr) -> bool,
+    is_verified: impl Fn(IpAddr) -> bool,
 ) -> io::Result<Stream> {
     let (&first, others) = addresses.split_first().ok_or(io::ErrorKind::AddrNotAvailable)?;
     let near = allrail_devices::nearby(others);
-    let others = others.iter().copied().filter(|other| near.contains(other) || proved(other.ip()));
+    let others =
+        others.iter().copied().filter(|other| near.contains(other) || is_verified(other.ip()));
     let stream = allrail_net::dial_first(first, others.collect()).await?;
     let recovery_time = allrail_net::health(&stream)?.recovery_time;
     allrail_net::tune_for_control(
         &stream,
-        round_trip.stretch(LEAST_SILENCE_LIMIT).max(3 * recovery_time),
+        round_trip.stretch(MIN_SILENCE_LIMIT).max(3 * recovery_time),
     )?;
     Stream::connect(stream, tls).await
 }
 
 /// A connection that calls `open` whenever it needs a stream.
-pub(crate) fn connect_by<F>(
+pub(crate) fn connect_with<F>(
     open: impl Fn() -> F + Send + 'static,
     access: &Access,
     incarnation: Option<u64>,
@@ -105,19 +110,19 @@ where
     let endpoint = Endpoint::from_static("http://allrail").connect_timeout(CONNECT_LIMIT);
     InterceptedService::new(
         endpoint.connect_with_connector_lazy(dial),
-        Stamp { bearer, incarnation },
+        AddCredentials { bearer, incarnation },
     )
 }
 
-/// `first`, and then those of `others` that can be read.
+/// Lists `first`, and then those of `others` that parse as addresses.
 pub fn addresses(first: SocketAddr, others: &[String]) -> Vec<SocketAddr> {
     let others = others.iter().take(MAX_ADDRESSES).filter_map(|other| other.parse().ok());
     [first].into_iter().chain(others.filter(|&other| other != first)).collect()
 }
 
-/// Whether a call failed for its token or its TLS, which no further attempt will change.
+/// Whether a call failed because of its token or its TLS, so that retrying is useless.
 pub fn is_unwelcome(status: &Status) -> bool {
-    // The HTTP/2 layer keeps only the words of an alert that comes after the handshake.
+    // If a TLS alert comes after the handshake, the HTTP/2 layer keeps only its text.
     let alert = describe(status).starts_with("received fatal alert");
     let refused = |cause: &(dyn std::error::Error + 'static)| {
         cause.downcast_ref().is_some_and(allrail_net::is_tls_refusal)

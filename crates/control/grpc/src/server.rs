@@ -1,4 +1,4 @@
-//! A gRPC server that keeps only connections that prove the token.
+//! A gRPC server that refuses calls without the job's token, and soon closes their connections.
 
 use crate::acceptor::{Acceptor, Unproven};
 use crate::{Access, INCARNATION_KEY};
@@ -25,19 +25,20 @@ const MAX_CALLS_PER_CONNECTION: u32 = 256;
 /// The longest request that needs no token.
 const PUBLIC_BYTES: usize = 1024;
 
-/// What a call must show.
+/// Checks each incoming call's TLS, token and incarnation.
 #[derive(Clone)]
 pub struct Guard {
     /// The job's secret and certificates.
     pub access: Access,
-    /// The only incarnation that it may be addressed to, if the server is a member's.
+    /// On a member's server, that member's incarnation. Calls meant for another are refused.
     pub incarnation: Option<u64>,
 }
 
 impl Interceptor for Guard {
     fn call(&mut self, request: Request<()>) -> Result<Request<()>, Status> {
         let metadata = |key| request.metadata().get(key).map_or(&[][..], |value| value.as_bytes());
-        // Probes have no token. They prove nothing, so their connections are soon closed.
+        // Health checks and reflection need no token. Their connections stay unproven, and so are
+        // soon closed.
         if request.extensions().get::<Public>().is_some() {
             return Ok(request);
         }
@@ -58,7 +59,7 @@ impl Interceptor for Guard {
             return Err(Status::not_found("another process has taken its address"));
         }
         if let Some((unproven, _)) = connection {
-            unproven.pass();
+            unproven.mark_proven();
         }
         Ok(request)
     }
@@ -68,7 +69,7 @@ impl Interceptor for Guard {
 #[derive(Clone)]
 struct Public;
 
-fn mark<B>(mut request: http::Request<B>) -> http::Request<B> {
+fn mark_public<B>(mut request: http::Request<B>) -> http::Request<B> {
     if request.uri().path().starts_with("/grpc.") {
         request.extensions_mut().insert(Public);
     }
@@ -89,8 +90,8 @@ fn trace(request: &http::Request<()>) -> Span {
     })
 }
 
-/// Serves `routes`, health and reflection on the current actix system for as long as that runs.
-/// It is healthy until it is told otherwise through the result.
+/// Serves `routes`, health checks and reflection for as long as the current actix system runs. The
+/// server reports itself healthy until the returned reporter says otherwise.
 pub fn serve(listener: TcpListener, guard: Guard, routes: Routes) -> io::Result<HealthReporter> {
     let (reporter, health) = tonic_health::server::health_reporter();
     let schema = || {
@@ -115,10 +116,10 @@ pub fn serve(listener: TcpListener, guard: Guard, routes: Routes) -> io::Result<
         async move {
             Stream::accept_either(stream, tls.as_ref())
                 .await
-                .map(|stream| Guarded { stream, unproven })
+                .map(|stream| AcceptedStream { stream, unproven })
         }
     };
-    // The acceptor bounds how many of these there are, and how long each takes.
+    // The acceptor limits how many handshakes run at once, and how long each takes.
     let incoming = incoming
         .map(secure)
         .buffer_unordered(usize::MAX)
@@ -126,20 +127,20 @@ pub fn serve(listener: TcpListener, guard: Guard, routes: Routes) -> io::Result<
     let mut server = Server::builder()
         .max_concurrent_streams(MAX_CALLS_PER_CONNECTION)
         .trace_fn(trace)
-        .layer(tower::util::MapRequestLayer::new(mark))
+        .layer(tower::util::MapRequestLayer::new(mark_public))
         .layer(InterceptorLayer::new(guard));
     actix::spawn(server.add_routes(routes).serve_with_incoming(incoming));
     Ok(reporter)
 }
 
-/// A connection, and the acceptor's hold on it.
-pub(crate) struct Guarded {
+/// An accepted connection, with the handle through which the acceptor can close it.
+pub(crate) struct AcceptedStream {
     pub stream: Stream,
     pub unproven: Arc<Unproven>,
 }
 
-impl Connected for Guarded {
-    /// With whether it has TLS.
+impl Connected for AcceptedStream {
+    /// The acceptor's handle, and whether the connection uses TLS.
     type ConnectInfo = (Arc<Unproven>, bool);
 
     fn connect_info(&self) -> Self::ConnectInfo {
@@ -147,7 +148,7 @@ impl Connected for Guarded {
     }
 }
 
-impl AsyncRead for Guarded {
+impl AsyncRead for AcceptedStream {
     fn poll_read(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,
@@ -157,7 +158,7 @@ impl AsyncRead for Guarded {
     }
 }
 
-impl AsyncWrite for Guarded {
+impl AsyncWrite for AcceptedStream {
     fn poll_write(
         mut self: Pin<&mut Self>,
         context: &mut Context<'_>,

@@ -1,7 +1,7 @@
 //! Looks into a job from outside its calls: finds it, asks its ranks or reads their flight records,
 //! and says who is holding it up. The [`inspector`] is the part inside each rank that answers.
 
-mod flight;
+mod flight_record;
 mod folder;
 mod gather;
 pub mod inspector;
@@ -10,24 +10,24 @@ mod job_file;
 mod tests;
 mod verdict;
 
-pub use flight::{Flight, flights_folder};
+pub use flight_record::{Flight, flight_records_folder};
 pub use gather::gather;
-pub use job_file::{Address, JobFile, Posted};
-pub use verdict::{STALLED_SECONDS, Verdict, title};
+pub use job_file::{JobFile, PublishedFile, RankAddress};
+pub use verdict::{STALLED_SECONDS, Verdict, call_title};
 
 use allrail_proto::RankReport;
 
 /// What is known of a job at one moment.
 #[derive(Clone, Debug, Default)]
 pub struct JobSnapshot {
-    /// The job's run, in hexadecimal.
+    /// The id of this run of the job, in hexadecimal.
     pub job: String,
-    /// By rank.
+    /// Each rank's host.
     pub hosts: Vec<String>,
     /// What the verdict calls the ranks.
     pub names: allrail_types::MemberNames,
-    /// By rank. `None` for one that did not answer, or left no record.
+    /// Each rank's report. `None` if the rank did not answer, or left no flight record.
     pub reports: Vec<Option<RankReport>>,
-    /// Why the records were written, if it comes from flight records.
+    /// Why the flight records were written, if the snapshot comes from those.
     pub recorded: Option<String>,
 }

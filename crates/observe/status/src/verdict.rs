@@ -9,10 +9,10 @@ use std::collections::{BTreeMap, BTreeSet};
 pub const STALLED_SECONDS: f64 = 1.0;
 /// The most of each kind of thing that a verdict lists.
 const LISTED: usize = 4;
-/// Ranks slow the job if the others spend this share of their time on them, and that is most of
-/// all waiting.
-const SLOW_SHARE: f64 = 0.1;
-const MOST: f64 = 2.0 / 3.0;
+/// A few ranks count as stragglers if the others spend this share of their time waiting for them.
+const STRAGGLER_TIME_SHARE: f64 = 0.1;
+/// The stragglers must also cause this share of all waiting.
+const STRAGGLER_WAIT_SHARE: f64 = 2.0 / 3.0;
 
 /// What is wrong with a job, if anything is.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -23,21 +23,21 @@ pub struct Verdict {
     pub culprits: Vec<Rank>,
 }
 
-/// Ranks that wait in one call.
+/// A stalled call, and the ranks that wait in it.
 struct Stall<'a> {
     call: &'a PendingCall,
     waiters: Vec<Rank>,
-    /// Those of them that are doing nothing else.
+    /// The waiters that are doing nothing else.
     blocked: Vec<Rank>,
     seconds: f64,
-    /// Those without whom it cannot go on.
+    /// The ranks without which the call cannot go on.
     missing: Vec<Rank>,
-    /// Whether it is a message that waits only for the network.
+    /// Whether the call is a message that waits only for the network.
     is_in_transit: bool,
 }
 
 impl JobSnapshot {
-    /// Draws its verdict.
+    /// Works out what is wrong with the job, and which ranks to look at.
     pub fn verdict(&self) -> Verdict {
         let mut lines = Vec::new();
         let mut culprits = BTreeSet::new();
@@ -46,17 +46,17 @@ impl JobSnapshot {
             lines.push(format!("the job has failed: {}", report.failure));
             culprits.extend(&report.blamed);
         }
-        if let Some(cycle) = cycle(&stalls) {
+        if let Some(deadlock) = deadlock(&stalls) {
             let step = |(place, (rank, stall)): (usize, &(Rank, &Stall))| {
                 format!(
                     "{} waits in {} for {}",
                     self.names.one(*rank),
-                    title(stall.call, &self.names),
-                    self.names.one(cycle[(place + 1) % cycle.len()].0)
+                    call_title(stall.call, &self.names),
+                    self.names.one(deadlock[(place + 1) % deadlock.len()].0)
                 )
             };
-            let steps: Vec<_> = cycle.iter().enumerate().map(step).collect();
-            let ranks = Vec::from_iter(BTreeSet::from_iter(cycle.iter().map(|step| step.0)));
+            let steps: Vec<_> = deadlock.iter().enumerate().map(step).collect();
+            let ranks = Vec::from_iter(BTreeSet::from_iter(deadlock.iter().map(|step| step.0)));
             culprits.extend(&ranks);
             lines.push(format!(
                 "{} wait for each other: {}",
@@ -82,7 +82,7 @@ impl JobSnapshot {
         if lines.is_empty() {
             let starting = self.answers().any(|(_, report)| !report.ready);
             lines.push(if starting { "the job is starting" } else { "no call is stalled" }.into());
-            if let Some((ranks, share)) = self.laggards() {
+            if let Some((ranks, share)) = self.stragglers() {
                 lines.push(format!(
                     "the others have lately spent {:.0}% of their time waiting for {}",
                     100.0 * share,
@@ -108,6 +108,7 @@ impl JobSnapshot {
         self.answers().any(|(_, report)| report.left.contains(&rank))
     }
 
+    /// The ranks that should have given a report, but did not.
     fn silent(&self) -> Vec<Rank> {
         (0..self.reports.len() as Rank)
             .filter(|&rank| self.report(rank).is_none() && !self.has_left(rank))
@@ -121,7 +122,7 @@ impl JobSnapshot {
         Some((own.made, own.finished))
     }
 
-    /// Longest first.
+    /// The stalled calls, longest first.
     fn stalls(&self) -> Vec<Stall<'_>> {
         let mut all = BTreeMap::new();
         for (rank, call) in self
@@ -181,7 +182,7 @@ impl JobSnapshot {
         if call.members.is_empty() {
             return call.needs.clone();
         }
-        // One that has not finished the call before has not got to this one.
+        // A rank that has not finished the previous call has not reached this one.
         let is_behind = |&rank: &Rank| {
             self.progress(rank, &call.group)
                 .is_none_or(|(made, finished)| made <= call.sequence || finished < call.sequence)
@@ -223,11 +224,12 @@ impl JobSnapshot {
             "{} {have} waited {:.0} s in {}{why}",
             self.names.many(&stall.waiters),
             stall.seconds,
-            title(stall.call, &self.names)
+            call_title(stall.call, &self.names)
         )
     }
 
-    /// What a rank that `call` is missing does instead. `None` if nothing is known of it.
+    /// Says what `rank`, for which `call` waits, is doing instead. `None` if nothing is known of
+    /// it.
     fn state(&self, rank: Rank, call: &PendingCall, all: &[Stall]) -> Option<String> {
         let Some(report) = self.report(rank) else {
             return self.has_left(rank).then(|| "left the job".into());
@@ -235,14 +237,19 @@ impl JobSnapshot {
         let last = || {
             let last = report.finished.first();
             last.map(|last| {
-                format!("last finished {}", numbered(last.sequence, &last.group, &last.operation))
+                format!(
+                    "last finished {}",
+                    numbered_call(last.sequence, &last.group, &last.operation)
+                )
             })
         };
         let finished = self.progress(rank, &call.group).filter(|_| !call.members.is_empty());
         Some(match (stall_of(all, rank), finished) {
             _ if report.blocked => "stopped inside a custom reduction or a rail".into(),
             _ if !report.ready => "never finished start-up".into(),
-            (Some(other), _) => format!("went into {} instead", title(other.call, &self.names)),
+            (Some(other), _) => {
+                format!("went into {} instead", call_title(other.call, &self.names))
+            }
             (_, Some((_, finished @ 1..))) => format!("last finished {}", finished - 1),
             (_, Some(_)) => "made no call in that group yet".into(),
             (_, None) if !call.members.is_empty() => "never made that group".into(),
@@ -274,9 +281,9 @@ impl JobSnapshot {
         )
     }
 
-    /// The few ranks that the others' latest calls have mostly waited for, and the share of their
-    /// time.
-    fn laggards(&self) -> Option<(Vec<Rank>, f64)> {
+    /// The few ranks that the others' latest calls have mostly waited for. Also returns the share
+    /// of their time that the others spent on that.
+    fn stragglers(&self) -> Option<(Vec<Rank>, f64)> {
         let mut caused = BTreeMap::<Rank, f64>::new();
         let mut suffered = BTreeMap::<_, f64>::new();
         for (rank, report) in self.answers().filter(|(_, report)| report.window_seconds > 0.0) {
@@ -289,13 +296,14 @@ impl JobSnapshot {
         let mut worst = Vec::from_iter(caused);
         worst.sort_by(|a, b| b.1.total_cmp(&a.1));
         let sum = |count: usize| worst[..count].iter().map(|rank| rank.1).sum::<f64>();
-        let count = (1..=worst.len().min(LISTED)).find(|&count| sum(count) >= MOST * all)?;
+        let count = (1..=worst.len().min(LISTED))
+            .find(|&count| sum(count) >= STRAGGLER_WAIT_SHARE * all)?;
         let ranks = Vec::from_iter(BTreeSet::from_iter(worst[..count].iter().map(|rank| rank.0)));
         let others = self.answers().filter(|(other, _)| !ranks.contains(other)).count();
         let share = sum(count) / others.max(1) as f64;
         // Ranks that wait as much as they are waited for are only taking turns.
         let waits_little = |rank| suffered.get(rank).is_none_or(|&own| own < share / 2.0);
-        (others > 0 && share >= SLOW_SHARE && ranks.iter().all(waits_little))
+        (others > 0 && share >= STRAGGLER_TIME_SHARE && ranks.iter().all(waits_little))
             .then_some((ranks, share.min(1.0)))
     }
 
@@ -304,7 +312,7 @@ impl JobSnapshot {
             .answers()
             .flat_map(|(rank, report)| report.rails.iter().map(move |rail| (rank, rail)));
         let mut lost: Vec<_> = rails.filter(|(_, rail)| !rail.lost.is_empty()).collect();
-        // The rank whose cable it is has lost the most peers.
+        // The rank whose own cable has failed has lost the most peers.
         lost.sort_by_key(|(_, rail)| std::cmp::Reverse(rail.lost.len()));
         lost.iter()
             .map(|(rank, rail)| {
@@ -331,19 +339,20 @@ fn stall_of<'a, 'b>(stalls: &'a [Stall<'b>], rank: Rank) -> Option<&'a Stall<'b>
     stalls.iter().find(|stall| stall.blocked.binary_search(&rank).is_ok())
 }
 
-/// Ranks of which each is blocked for want of the next, and the last of the first.
-fn cycle<'a, 'b>(stalls: &'a [Stall<'b>]) -> Option<Vec<(Rank, &'a Stall<'b>)>> {
+/// Finds a deadlock: ranks that are each blocked waiting for the next, and the last for the first.
+fn deadlock<'a, 'b>(stalls: &'a [Stall<'b>]) -> Option<Vec<(Rank, &'a Stall<'b>)>> {
     let mut blocked: BTreeMap<Rank, _> = stalls
         .iter()
         .rev()
         .flat_map(|stall| stall.blocked.iter().map(move |&rank| (rank, stall)))
         .collect();
-    // Reports are not taken at one instant, so a call may still miss a rank that has reached it since.
+    // Reports are taken at different times, so a call may seem to wait for a rank that has reached
+    // it.
     let next = |blocked: &BTreeMap<_, _>, stall: &Stall| {
         let has_come = |rank| stall.call.tag.is_none() && stall.waiters.contains(rank);
         stall.missing.iter().find(|&rank| blocked.contains_key(rank) && !has_come(rank)).copied()
     };
-    // Whoever is left when no more can be taken out leads into a cycle.
+    // Keep removing the ranks that wait for no blocked rank. Any that remain lead into a cycle.
     while let ends @ [_, ..] = &Vec::from_iter(
         blocked.iter().filter(|(_, stall)| next(&blocked, stall).is_none()).map(|(&rank, _)| rank),
     )[..]
@@ -361,30 +370,30 @@ fn cycle<'a, 'b>(stalls: &'a [Stall<'b>]) -> Option<Vec<(Rank, &'a Stall<'b>)>> 
     }
 }
 
-fn numbered(sequence: u64, group: &str, operation: &str) -> String {
+fn numbered_call(sequence: u64, group: &str, operation: &str) -> String {
     match operation {
-        "send" | "receive" => format!("a {operation}{}", of(group)),
-        _ => format!("call {sequence}{} ({operation})", of(group)),
+        "send" | "receive" => format!("a {operation}{}", of_group(group)),
+        _ => format!("call {sequence}{} ({operation})", of_group(group)),
     }
 }
 
-fn of(group: &str) -> String {
+fn of_group(group: &str) -> String {
     if group == "world" { String::new() } else { format!(" of group {group}") }
 }
 
 /// How a verdict or a table names a call.
-pub fn title(call: &PendingCall, names: &MemberNames) -> String {
+pub fn call_title(call: &PendingCall, names: &MemberNames) -> String {
     let PendingCall { group, sequence, operation, needs, .. } = call;
     match (&call.barrier, call.tag) {
-        (Some(name), _) => format!("barrier {name:?}{}", of(group)),
+        (Some(name), _) => format!("barrier {name:?}{}", of_group(group)),
         (_, Some(tag)) => {
             let peer = if needs.is_empty() { "any rank".into() } else { names.many(needs) };
             format!(
                 "a {operation}{} {} {peer} with tag {tag}",
-                of(group),
+                of_group(group),
                 if operation == "send" { "to" } else { "from" }
             )
         }
-        _ => numbered(*sequence, group, operation),
+        _ => numbered_call(*sequence, group, operation),
     }
 }

@@ -10,11 +10,11 @@ use allrail_topology::Kind;
 use allrail_types::{Element, Error, ErrorKind, Operation, Rank, Result};
 use std::collections::HashMap;
 
-/// Hears what the probe is doing.
+/// A callback that is told what the probe is doing.
 pub type Progress<'a> = Option<&'a mut dyn FnMut(&str)>;
 
-/// What is timed in one walk through all pairs. Streams would delay pings, and relayed streams
-/// would take from the cables of direct ones.
+/// What one pass over all pairs measures. The passes are separate, because bandwidth tests would
+/// delay pings, and relayed tests would use the cables of direct ones.
 #[derive(Clone, Copy, PartialEq)]
 enum Pass {
     Ping,
@@ -22,8 +22,10 @@ enum Pass {
     Relayed,
 }
 
-/// Measures the `world`, and returns the same profile on all ranks. `planned` names the rails that
-/// this rank tried to open, which is what a later job has when it checks the profile.
+/// Measures the `world`, and returns the same profile on all ranks.
+///
+/// `planned` names the rails that this rank tried to open. The profile lists those, because a later
+/// job checks it before opening any rail.
 pub fn run(
     world: &RawGroup,
     transport: Transport,
@@ -31,14 +33,14 @@ pub fn run(
     progress: Progress<'_>,
 ) -> Result<Profile> {
     check_probed_ranks(world.size())?;
-    // A group of its own leaves the world's tags and call numbers to the program.
+    // A separate group keeps the probe from using the world's tags and call numbers.
     let mut group = world.subgroup(&Vec::from_iter(0..world.size()))?;
     group.options.timeout = world.options.timeout;
     let absent = planned.iter().filter(|name| !world.rails().contains(name));
     let mut names = vec![transport.to_string()];
     names.extend(world.rails().iter().chain(absent).cloned());
     let mut rails = Vec::new();
-    for (rank, text) in (0..).zip(share(&group, names.join("\0").as_bytes())?) {
+    for (rank, text) in (0..).zip(gather_uneven(&group, names.join("\0").as_bytes())?) {
         let text = String::from_utf8_lossy(&text);
         let (theirs, rest) = text.split_once('\0').unwrap_or((&text, ""));
         if theirs != names[0] {
@@ -57,12 +59,13 @@ pub fn run(
     Ok(ProbeResults { transport, rails, hosts, ring, samples }.derive())
 }
 
-/// The samples of the pairs in which this is the lower rank. Some have no bandwidth yet.
+/// Returns the samples of the pairs in which this rank is the lower. Where another pair measures
+/// the bandwidth for a sample, it is left at zero.
 fn measure(group: &RawGroup, mut progress: Progress<'_>) -> Result<Vec<Sample>> {
     let me = group.rank();
     let size = group.size();
     let topology = group.topology();
-    let mut samples: Vec<_> = (0..size).map(|peer| blanks(group, peer)).collect();
+    let mut samples: Vec<_> = (0..size).map(|peer| unmeasured_samples(group, peer)).collect();
     let mut buffer = vec![1; pair::MAX_BYTES];
     let passes = [(Pass::Ping, "latency"), (Pass::Direct, "bandwidth"), (Pass::Relayed, "relays")];
     for (pass, subject) in passes {
@@ -73,7 +76,7 @@ fn measure(group: &RawGroup, mut progress: Progress<'_>) -> Result<Vec<Sample>> 
             }
             group.call(RawCall::barrier())?;
             let Some(peer) = rounds::partner(me, size, round) else { continue };
-            // Ranks of one host would compete for its cables, so one streams for them all.
+            // The ranks of one host share its cables, so only its leader measures their bandwidth.
             let ends = [me, peer].map(|rank| rank as Rank);
             let leaders = ends.map(|rank| topology.leader(rank));
             let streams = leaders == ends || leaders[0] == leaders[1];
@@ -85,7 +88,7 @@ fn measure(group: &RawGroup, mut progress: Progress<'_>) -> Result<Vec<Sample>> 
                 let mut link = group.clone();
                 link.options.rail = rails.map(|rails| rails[usize::from(me > peer)]);
                 if me > peer {
-                    pair::answer(&link, peer, &mut buffer)?;
+                    pair::echo_commands(&link, peer, &mut buffer)?;
                 } else if pass == Pass::Ping {
                     speed.latency_us = pair::latency_us(&link, peer)?;
                 } else {
@@ -98,8 +101,8 @@ fn measure(group: &RawGroup, mut progress: Progress<'_>) -> Result<Vec<Sample>> 
     Ok(samples[me + 1..].concat())
 }
 
-/// What is to be measured with `peer`. Both ends list the same, in the same order.
-fn blanks(group: &RawGroup, peer: usize) -> Vec<Sample> {
+/// The samples to take with `peer`, with no speeds yet. Both ends list the same, in the same order.
+fn unmeasured_samples(group: &RawGroup, peer: usize) -> Vec<Sample> {
     let me = group.rank();
     let kind = |rail: usize| Kind::of(&group.rails()[rail]);
     let cable = |rail| Some((rail, group.peer_rail(peer, rail)?));
@@ -124,7 +127,8 @@ fn blanks(group: &RawGroup, peer: usize) -> Vec<Sample> {
     all
 }
 
-/// All ranks' samples. Those that had no stream get the bandwidth of the pair that had it for them.
+/// Gathers all ranks' samples. Fills in each missing bandwidth from the pair that measured the same
+/// cable.
 fn gather(group: &RawGroup, own: &[Sample]) -> Result<Vec<Sample>> {
     let pack = |&Sample { ranks: [a, b], rails, standby, speed }: &Sample| {
         let [x, y] = rails.map_or([-1.0; 2], |rails| rails.map(|rail| rail as f64));
@@ -136,7 +140,7 @@ fn gather(group: &RawGroup, own: &[Sample]) -> Result<Vec<Sample>> {
         standby: standby != 0.0,
         speed: Speed { latency_us, bandwidth_mbit },
     };
-    let all = share(group, &Vec::from_iter(own.iter().flat_map(pack)))?.concat();
+    let all = gather_uneven(group, &Vec::from_iter(own.iter().flat_map(pack)))?.concat();
     let mut samples: Vec<_> = all.as_chunks().0.iter().map(unpack).collect();
     let cable = |sample: &Sample| {
         let end = |end: usize| {
@@ -153,8 +157,8 @@ fn gather(group: &RawGroup, own: &[Sample]) -> Result<Vec<Sample>> {
     Ok(samples)
 }
 
-/// Every rank's values, however many.
-fn share<T: Element + Default>(group: &RawGroup, own: &[T]) -> Result<Vec<Vec<T>>> {
+/// Gathers every rank's values. The ranks may have different numbers of them.
+fn gather_uneven<T: Element + Default>(group: &RawGroup, own: &[T]) -> Result<Vec<Vec<T>>> {
     let mut counts = vec![0; group.size()];
     group.call(RawCall::new(Operation::AllGather, Some(&[own.len() as u32]), &mut counts))?;
     let counts: Vec<_> = counts.into_iter().map(|count| count as usize).collect();

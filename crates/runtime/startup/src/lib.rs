@@ -3,9 +3,11 @@
 //! A [`Startup`] takes one rank through them, and leaves a [`Node`], which runs that rank's actors.
 
 mod addresses;
+mod admission;
 mod connect;
 mod elastic;
 mod node;
+mod observability;
 mod placement;
 mod ports;
 mod profile;
@@ -13,21 +15,19 @@ mod progress;
 mod rails;
 mod rdma;
 mod relay;
-mod roll;
-mod showing;
 mod survey;
 mod tuning;
 
-use addresses::Addresses;
+use addresses::{Addresses, embeds_coordinator};
+pub use admission::{SharedCoordinator, assign_ranks};
 pub use node::Node;
 pub use progress::announce;
-use progress::say_soon;
-use rails::{Offers, RailPlan};
+use progress::log_without_blocking;
+use rails::{OpenedRails, RailPlan};
 pub use rdma::explain as explain_registration;
-pub use roll::{Host, call as call_roll};
 
 use allrail_barrier::BarrierCall;
-use allrail_group::{Actors, Agreement, RawGroup, stopped};
+use allrail_group::{Actors, Agreement, RawGroup, ask};
 use allrail_grpc::Access;
 use allrail_membership::{Exchange, Introduce, Join};
 use allrail_plane::CoreSupply;
@@ -41,23 +41,27 @@ use progress::{Reporter, count};
 use std::collections::{BTreeSet, HashMap};
 use tracing::{Instrument, Span};
 
-/// A rank between admission and readiness. A member of an elastic job stays one, for each new epoch.
+/// A rank that has been admitted, but is not yet connected. A member of an elastic job keeps its
+/// `Startup`, and uses it again for each new epoch.
 pub struct Startup {
     config: Config,
-    /// The spans of the present phase and of all, which end before the node's exporter.
-    phase: Span,
-    whole: Span,
+    /// The span of the current phase. Both spans are dropped before `node`, which has their
+    /// exporter.
+    phase_span: Span,
+    /// The span of all phases after admission.
+    startup_span: Span,
     node: Node,
     view: View,
-    /// Who takes part in the rounds, by rank.
+    /// The seat of each rank that takes part in the rounds.
     seats: Vec<Member>,
     /// How many members the launcher of an elastic job has started.
-    expected: usize,
-    /// Whether an earlier epoch has got it through discovery, and has started its rails' actors.
+    expected_members: usize,
+    /// Whether an earlier epoch has completed the discover phase.
     has_discovered: bool,
-    listens: bool,
-    /// What its probes have shown, by rail, incarnation and endpoint.
-    tried: HashMap<(u32, u64, String), Result<(), DialError>>,
+    /// Whether an earlier epoch has started the rails' actors.
+    has_listened: bool,
+    /// The outcome of each cable that has been tried, by rail, peer's incarnation and endpoint.
+    cable_outcomes: HashMap<(u32, u64, String), Result<(), DialError>>,
     /// How many processors the members have between them, if they are on one host.
     shared_cores: Option<u32>,
     profile: Option<Profile>,
@@ -69,14 +73,14 @@ impl Startup {
         Self {
             seats: (0..config.world_size as Member).collect(),
             config,
-            phase: Span::none(),
-            whole: Span::none(),
+            phase_span: Span::none(),
+            startup_span: Span::none(),
             node,
             view: View::default(),
-            expected: 0,
+            expected_members: 0,
             has_discovered: false,
-            listens: false,
-            tried: HashMap::new(),
+            has_listened: false,
+            cable_outcomes: HashMap::new(),
             shared_cores: None,
             profile,
             reporter,
@@ -94,7 +98,7 @@ impl Startup {
     }
 
     fn names(&self) -> &MemberNames {
-        &self.node.actors.plane.names
+        &self.node.actors.data_plane.names
     }
 
     fn own_name(&self) -> String {
@@ -109,51 +113,47 @@ impl Startup {
         let stored = profile::check(&config)?;
         let access = Access::from_settings(&config.token, config.tls.as_deref(), config.insecure)?;
         let mut reporter = Reporter::new(&config);
-        reporter.name_unknown_variables();
+        reporter.warn_of_unknown_variables();
         reporter.begin("admit");
-        let addresses =
-            Addresses::find(&config, config.rank == 0 && !config.standalone, &mut reporter)?;
+        let addresses = Addresses::find(&config, embeds_coordinator(&config), &mut reporter)?;
         let plan = RailPlan::new(&config, &addresses, custom)?;
         let profile = stored.map(|file| file.fit(config.rank, &plan.names(&config))).transpose()?;
         let node = Node::start(&config, access, addresses, plan, None)?;
         let mut startup = Self::new(config, node, profile, reporter);
         startup.trace("admit");
-        let membership = startup.node.actors.membership.clone();
         let timeout = startup.config.startup_timeout;
-        startup.view =
-            startup.run(async move || membership.send(Join(timeout)).await.map_err(stopped)?)?;
-        startup.phase = Span::none();
-        startup.show_job();
+        startup.view = startup.run(ask(&startup.actors().membership, Join(timeout)))??;
+        startup.phase_span = Span::none();
+        startup.set_traced_job();
         if !startup.view.members.is_empty() {
-            startup.meet()?;
+            startup.ensure_contacts()?;
         }
         startup.reporter.end(&count(startup.config.world_size, "rank"));
         Ok(startup)
     }
 
-    /// Learns the other ranks' addresses, unless it has. In a large job they come only when asked for.
-    fn meet(&self) -> Result<()> {
+    /// Gets the other ranks' addresses, unless they are known. In a large job, the coordinator
+    /// sends them only on request.
+    fn ensure_contacts(&self) -> Result<()> {
         if self.node.peers.contacts().is_empty() {
-            self.introduce(self.view.clone())
+            self.set_contacts(self.view.clone())
         } else {
             Ok(())
         }
     }
 
-    fn introduce(&self, view: View) -> Result<()> {
-        let membership = self.actors().membership.clone();
-        let introduce = Introduce(view, self.config.startup_timeout);
-        let introduce = async move || membership.send(introduce).await.map_err(stopped)?;
-        self.node
-            .control
-            .run_watched(introduce, allrail_actor::interrupted)
-            .map(|view| self.show_members(&view))
+    /// Gives the addresses in `view` to the membership actor, which fetches them if `view` has
+    /// none. Then publishes the job file.
+    fn set_contacts(&self, view: View) -> Result<()> {
+        let task = ask(&self.actors().membership, Introduce(view, self.config.startup_timeout));
+        let view = self.node.control.run_watched(task, allrail_actor::interrupted)?;
+        view.map(|view| self.publish_members(&view))
     }
 
-    /// The next agreement of all ranks that is called `name`.
+    /// Begins an agreement of all ranks that is called `name`.
     pub fn agreement(&self, name: &str) -> Agreement {
-        // The failure would come again in connecting, and the agreement has it at once.
-        let _ = self.meet().map_err(|error| self.actors().plane.abort(error));
+        // Connecting would fail in the same way. Aborting now makes the agreement return the error.
+        let _ = self.ensure_contacts().map_err(|error| self.actors().data_plane.abort(error));
         let epoch = self.view.epoch;
         let members = self.seats.clone();
         let name = name.to_owned();
@@ -168,18 +168,18 @@ impl Startup {
         Agreement::new(self.actors().clone(), barrier_call)
     }
 
-    /// Returns the rank, and the group of all.
+    /// Runs the remaining phases. Returns the running rank, and the group of all ranks.
     pub fn connect(mut self) -> Result<(Node, RawGroup)> {
-        self.whole = self.whole_span();
+        self.startup_span = self.new_startup_span();
         let world =
-            self.phases().inspect_err(|error| self.node.actors.plane.abort(error.clone()))?;
+            self.phases().inspect_err(|error| self.node.actors.data_plane.abort(error.clone()))?;
         self.node.topology = Some(world.topology().clone());
         self.node.inspector.set_ready();
         Ok((self.node, world))
     }
 
     fn phases(&mut self) -> Result<RawGroup> {
-        self.meet()?;
+        self.ensure_contacts()?;
         let (all, core_supply) = self.discover(None)?;
         self.agree()?;
         self.begin("connect");
@@ -202,14 +202,15 @@ impl Startup {
         Ok(world)
     }
 
-    /// Returns every member's placement, by seat.
+    /// The discover phase. Returns every member's placement by seat, and this rank's supply of
+    /// cores.
     fn discover(
         &mut self,
         introduction: Option<Introduction>,
     ) -> Result<(Vec<Placement>, CoreSupply)> {
         self.begin("discover");
         let mut own = Placement { introduction, ..placement::own(self.node.rails.offers.clone()) };
-        own.without_rdma.clone_from(&self.node.rails.rdma.lack);
+        own.without_rdma.clone_from(&self.node.rails.rdma.why_none);
         let all = self.exchange(&own, "started to connect")?;
         let name = |(seat, placement): (_, &Placement)| {
             Some((seat, placement.introduction.as_ref()?.name.clone()))
@@ -236,7 +237,7 @@ impl Startup {
 
     fn warn_of_rdma(&self, own: &Placement, all: &[Placement]) {
         let warning = rdma::warning(self.names(), all, self.config.transport);
-        warning.into_iter().for_each(|warning| self.reporter.remark(&warning));
+        warning.into_iter().for_each(|warning| self.reporter.notice(&warning));
         if !self.node.rails.rdma.left_out.is_empty()
             && all.iter().position(|other| other.host == own.host) == Some(self.config.rank)
         {
@@ -248,6 +249,7 @@ impl Startup {
         }
     }
 
+    /// The agree phase: checks the settings that must be the same on all ranks.
     fn agree(&mut self) -> Result<()> {
         self.begin("agree");
         let all = self.exchange(&Terms { settings: self.terms() }, "got to comparing settings")?;
@@ -271,8 +273,9 @@ impl Startup {
         Ok(())
     }
 
-    /// One round through the coordinator. It returns the parts by seat, with the default for a vacant
-    /// one. A timeout says that the missing ranks never did `task`.
+    /// Sends `own` to all ranks through the coordinator, and returns their values by seat. A vacant
+    /// seat gets the default value. A timeout's message says that the missing ranks never did
+    /// `task`.
     fn exchange<M: prost::Message + Default>(
         &mut self,
         own: &M,
@@ -284,8 +287,7 @@ impl Startup {
             task,
             timeout: self.config.startup_timeout,
         };
-        let membership = self.node.actors.membership.clone();
-        let values = self.run(async move || membership.send(exchange).await.map_err(stopped)?)?;
+        let values = self.run(ask(&self.actors().membership, exchange))??;
         if values.len() != self.seats.len() {
             return Err(Error::new(
                 ErrorKind::Protocol,
@@ -300,7 +302,8 @@ impl Startup {
         Ok(all)
     }
 
-    /// Runs `task` on the control thread, as a phase of its own that ends without a word.
+    /// Runs `task` on the control thread. A long wait is reported under `phase`, but its end is
+    /// not.
     pub fn wait<T: Send + 'static>(
         &mut self,
         phase: &'static str,
@@ -312,13 +315,13 @@ impl Startup {
         outcome
     }
 
-    /// Runs a task on the control thread. Progress is written from this one, since standard error
-    /// may block and heartbeats must not.
+    /// Runs `task` on the control thread. The calling thread writes the progress, since standard
+    /// error may block and heartbeats must not.
     fn run<T: Send + 'static>(
         &mut self,
         task: impl AsyncFnOnce() -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let phase = self.phase.clone();
+        let phase = self.phase_span.clone();
         let Self { node, reporter, .. } = self;
         node.waiting.mark_unchanged();
         let traced = async move || task().instrument(phase).await;

@@ -10,7 +10,7 @@ mod stall;
 pub use metrics::serve_metrics;
 pub use service::{provide_stacks, service};
 
-use crate::{Flight, JobFile, Posted, STALLED_SECONDS};
+use crate::{Flight, JobFile, PublishedFile, STALLED_SECONDS};
 use allrail_actor::PendingCalls;
 use allrail_plane::DataPlane;
 use allrail_types::Error;
@@ -21,119 +21,122 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
-/// How many of its last calls a flight record has.
+/// How many of a rank's latest calls its flight record holds.
 const RECORDED_CALLS: usize = 1024;
-/// A failure this soon after SIGTERM is taken for its consequence.
-const AFTERMATH: Duration = Duration::from_secs(60);
+/// A failure this soon after SIGTERM is assumed to be caused by it. So it does not replace a flight
+/// record that shows a stall.
+const SIGTERM_FAILURE_WINDOW: Duration = Duration::from_secs(60);
 
-/// What an inspector is made from.
+/// The settings of an [`Inspector`].
 pub struct InspectorConfig {
-    /// Its rank.
+    /// The rank that is inspected.
     pub rank: u32,
     /// The number of ranks.
     pub world_size: u32,
-    /// Its pod or host.
+    /// The name of the rank's pod or host.
     pub host: String,
-    /// Whether it writes a job file and flight records.
-    pub writes: bool,
-    /// Where the records go, if not to the default folder.
+    /// Whether to write a job file and flight records.
+    pub writes_files: bool,
+    /// The folder for flight records, if not the default.
     pub folder: Option<PathBuf>,
     /// Writes a line of the log without blocking.
-    pub say: fn(String),
+    pub log: fn(String),
 }
 
-/// Knows one rank's parts, and needs none of its actors.
+/// Reports on one rank. It reads shared state directly, and so works even if the rank's actors are
+/// stuck.
 pub struct Inspector {
     config: InspectorConfig,
-    plane: Arc<DataPlane>,
-    /// Of the barrier and the membership actor.
+    data_plane: Arc<DataPlane>,
+    /// The unfinished calls of the barrier actor and of the membership actor.
     pending_calls: [PendingCalls; 2],
-    /// The job, its epoch and its ranks' hosts, once it is admitted.
+    /// The job's id, its epoch and each rank's host, once this rank is admitted.
     view: Mutex<Option<(String, u32, Vec<String>)>>,
     /// What the first SIGTERM does in an elastic job, instead of ending the process.
     retire: Mutex<Option<Box<dyn FnOnce() + Send>>>,
     ready: AtomicBool,
     /// The named barriers whose stalls have been logged.
     logged: Mutex<HashSet<(String, Option<String>, u64)>>,
-    posted: Mutex<Option<Posted>>,
-    /// It is held while a record is written.
+    published: Mutex<Option<PublishedFile>>,
+    /// What has been recorded so far. The lock is held while a record is written.
     recorded: Mutex<Recorded>,
 }
 
-/// What the flight record has that a later one must not replace.
+/// What the last flight record shows, which decides whether a later one may replace it.
 #[derive(Default)]
 enum Recorded {
     #[default]
     Nothing,
-    /// Calls that were stalled at SIGTERM, at this time.
+    /// The record shows calls that were stalled when SIGTERM came, at this time.
     Stall(Instant),
-    /// A failure, or else the rank has left.
+    /// The record shows a failure, or the rank has left. No more records are written.
     End,
 }
 
 impl Inspector {
-    /// The inspector of the rank that has `plane` and `pending_calls`.
+    /// The inspector of the rank that has `data_plane` and `pending_calls`.
     pub fn new(
         config: InspectorConfig,
-        plane: Arc<DataPlane>,
+        data_plane: Arc<DataPlane>,
         pending_calls: [PendingCalls; 2],
     ) -> Arc<Self> {
         Arc::new(Self {
             config,
-            plane,
+            data_plane,
             pending_calls,
             view: Default::default(),
             retire: Default::default(),
             ready: Default::default(),
             logged: Default::default(),
-            posted: Default::default(),
+            published: Default::default(),
             recorded: Default::default(),
         })
     }
 
-    /// Has the next SIGTERM call `retire`, which must not block, and spare the process.
+    /// Makes the next SIGTERM call `retire` instead of ending the process. `retire` must not block.
     pub fn retire_at_sigterm(self: &Arc<Self>, retire: impl FnOnce() + Send + 'static) {
         *self.retire.lock() = Some(Box::new(retire));
-        sigterm::watch(Arc::downgrade(self));
+        sigterm::register(Arc::downgrade(self));
     }
 
-    /// The rank is in this epoch, so from now on it can be found, and leaves a record at SIGTERM.
+    /// Notes that the rank has been admitted to `epoch`. From then on `allrail status` can find the
+    /// rank, and SIGTERM writes its flight record.
     pub fn admitted(self: &Arc<Self>, epoch: u32, file: &JobFile) {
         let hosts = file.ranks.iter().map(|rank| rank.host.clone()).collect();
         *self.view.lock() = Some((file.job.clone(), epoch, hosts));
-        if self.config.writes {
-            sigterm::watch(Arc::downgrade(self));
-            match file.post(self.config.rank) {
-                // An earlier epoch's has the same path.
-                Ok(posted) => self.posted.lock().replace(posted).into_iter().for_each(Posted::keep),
+        if self.config.writes_files {
+            sigterm::register(Arc::downgrade(self));
+            match file.publish(self.config.rank) {
+                // An earlier epoch's file had the same path, so its guard must not remove it.
+                Ok(new) => _ = self.published.lock().replace(new).map(PublishedFile::keep),
                 Err(cause) => tracing::warn!(%cause, "`allrail status` will not find this rank"),
             }
         }
     }
 
-    /// Start-up has ended.
+    /// Notes that start-up has ended.
     pub fn set_ready(&self) {
         self.ready.store(true, Relaxed);
     }
 
-    /// The rank has left, and is not to be found or recorded any more.
+    /// Notes that the rank has left. This removes its job file, and stops further flight records.
     pub fn close(&self) {
-        self.posted.lock().take();
+        self.published.lock().take();
         self.retire.lock().take();
         *self.recorded.lock() = Recorded::End;
     }
 
-    /// Writes the flight record, unless that of a `failure` has been. It must come before the calls
-    /// fail, so that they are in it as they stood.
+    /// Writes the flight record, unless an earlier one must be kept. Call this before the rank's
+    /// calls fail, so that the record shows them as they were.
     pub fn record(&self, failure: Option<&Error>) {
         let mut recorded = self.recorded.lock();
         let is_kept = match *recorded {
             Recorded::Nothing => false,
-            Recorded::Stall(since) => since.elapsed() < AFTERMATH,
+            Recorded::Stall(since) => since.elapsed() < SIGTERM_FAILURE_WINDOW,
             Recorded::End => true,
         };
         let Some((_, _, hosts)) =
-            self.view.lock().clone().filter(|_| self.config.writes && !is_kept)
+            self.view.lock().clone().filter(|_| self.config.writes_files && !is_kept)
         else {
             return;
         };
@@ -146,16 +149,16 @@ impl Inspector {
         } else if report.pending.iter().any(|call| call.seconds >= STALLED_SECONDS) {
             *recorded = Recorded::Stall(Instant::now());
         }
-        let flight = Flight::new(
+        let flight_record = Flight::new(
             if failure.is_some() { "a failure" } else { "SIGTERM" },
             hosts,
-            &self.plane.names,
+            &self.data_plane.names,
             report,
         );
-        if let Err(cause) = flight.save(self.config.folder.as_deref()) {
-            (self.config.say)(format!(
+        if let Err(cause) = flight_record.save(self.config.folder.as_deref()) {
+            (self.config.log)(format!(
                 "{} cannot write its flight record: {cause}",
-                self.plane.names.one(self.config.rank)
+                self.data_plane.names.one(self.config.rank)
             ));
         }
     }
@@ -166,7 +169,7 @@ impl sigterm::OnSigterm for Inspector {
         self.retire.lock().take().map(|retire| retire()).is_some()
     }
 
-    fn write_record(&self) {
+    fn write_flight_record(&self) {
         self.record(None);
     }
 }

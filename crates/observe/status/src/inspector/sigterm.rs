@@ -1,5 +1,5 @@
-//! Writes the flight records at SIGTERM, and otherwise lets the signal do what it would have,
-//! unless a member of an elastic job takes it as notice to leave.
+//! Writes the flight records at SIGTERM, and then lets the signal have its usual effect. A member
+//! of an elastic job instead takes the signal as a request to leave.
 //!
 //! signal-hook cannot do this for a library. It runs an earlier handler first, which may exit before
 //! the records are written. And it would hide a handler that the program adds later through tokio or
@@ -16,45 +16,48 @@ use std::time::Duration;
 
 /// How long the records may hold up the end of the process.
 const WRITE_LIMIT: Duration = Duration::from_secs(1);
-/// How long the interrupted thread waits for them. It may hold a lock that they need.
+/// How long the signal handler waits for the records. The wait is short, because the interrupted
+/// thread may hold a lock that writing them needs.
 const HOLD_MILLISECONDS: u32 = 100;
 
 /// What a rank does at SIGTERM.
 pub trait OnSigterm: Send + Sync {
-    /// Asks to leave an elastic job. Returns whether the process is to be spared for that.
+    /// Asks to leave an elastic job. Returns whether the process must keep running to do so.
     fn retire(&self) -> bool;
 
     /// Writes the flight record.
-    fn write_record(&self);
+    fn write_flight_record(&self);
 }
 
 static RANKS: Mutex<Vec<Weak<dyn OnSigterm>>> = Mutex::new(Vec::new());
-/// What the signal did before.
-static BEFORE: OnceLock<libc::sigaction> = OnceLock::new();
-/// The process that has the thread, which a forked child does not, and what wakes that.
-static OWNER: AtomicI32 = AtomicI32::new(0);
-static BELL: AtomicI32 = AtomicI32::new(-1);
+/// SIGTERM's action before this module's handler was installed.
+static PREVIOUS_ACTION: OnceLock<libc::sigaction> = OnceLock::new();
+/// The process that runs the writer thread. A forked child inherits this value, but not the thread.
+static OWNER_PID: AtomicI32 = AtomicI32::new(0);
+/// The eventfd that wakes the writer thread.
+static WAKE_FD: AtomicI32 = AtomicI32::new(-1);
+/// Whether the writer thread must end the process once the records are written.
 static FATAL: AtomicBool = AtomicBool::new(false);
 static WRITING: AtomicBool = AtomicBool::new(false);
 
 /// Adds a rank to those whose records are written.
-pub fn watch(rank: Weak<impl OnSigterm + 'static>) {
+pub fn register(rank: Weak<impl OnSigterm + 'static>) {
     let rank: Weak<dyn OnSigterm> = rank;
     let mut ranks = RANKS.lock();
     let pid = std::process::id() as i32;
-    if OWNER.load(SeqCst) != pid {
-        // Any others are a parent's, and must not even be dropped.
+    if OWNER_PID.load(SeqCst) != pid {
+        // Any ranks in the list belong to the parent process, and must not even be dropped.
         std::mem::forget(std::mem::take(&mut *ranks));
-        let Ok(bell) = eventfd(0, EventfdFlags::CLOEXEC) else { return };
-        BELL.store(bell.as_raw_fd(), SeqCst);
+        let Ok(wake_fd) = eventfd(0, EventfdFlags::CLOEXEC) else { return };
+        WAKE_FD.store(wake_fd.as_raw_fd(), SeqCst);
         if std::thread::Builder::new()
             .name("allrail-sigterm".into())
-            .spawn(move || serve(&bell))
+            .spawn(move || run_writer(&wake_fd))
             .is_err()
         {
             return;
         }
-        OWNER.store(pid, SeqCst);
+        OWNER_PID.store(pid, SeqCst);
         install();
     }
     ranks.retain(|other| other.strong_count() > 0 && !other.ptr_eq(&rank));
@@ -62,7 +65,7 @@ pub fn watch(rank: Weak<impl OnSigterm + 'static>) {
 }
 
 fn current() -> libc::sigaction {
-    // SAFETY: zeros are a valid action, which this only fills in.
+    // SAFETY: zeros are a valid `sigaction`, and the call only fills it in.
     unsafe {
         let mut action = std::mem::zeroed();
         libc::sigaction(SIGTERM, std::ptr::null(), &mut action);
@@ -72,37 +75,37 @@ fn current() -> libc::sigaction {
 
 fn install() {
     let mut action = current();
-    if action.sa_sigaction != SIG_IGN && BEFORE.set(action).is_ok() {
+    if action.sa_sigaction != SIG_IGN && PREVIOUS_ACTION.set(action).is_ok() {
         // A program that had no handler does not expect its system calls to be interrupted.
         action.sa_flags |=
             SA_SIGINFO | if action.sa_sigaction == SIG_DFL { libc::SA_RESTART } else { 0 };
         action.sa_sigaction = handle as *const () as usize;
-        // SAFETY: the handler does only what a handler may.
+        // SAFETY: the handler makes only async-signal-safe calls.
         unsafe { libc::sigaction(SIGTERM, &action, std::ptr::null_mut()) };
     }
 }
 
 extern "C" fn handle(signal: c_int, info: *mut siginfo_t, context: *mut c_void) {
-    let Some(before) = BEFORE.get() else { return };
-    // A later handler that passes the signal on to this one has taken it over.
+    let Some(previous) = PREVIOUS_ACTION.get() else { return };
+    // If a later handler has passed the signal on, that handler decides whether the process ends.
     let fatal =
-        before.sa_sigaction == SIG_DFL && current().sa_sigaction == handle as *const () as usize;
+        previous.sa_sigaction == SIG_DFL && current().sa_sigaction == handle as *const () as usize;
     FATAL.fetch_or(fatal, SeqCst);
     WRITING.store(true, SeqCst);
     // SAFETY: these system calls are safe in a handler, and the flags give the earlier handler's type.
     unsafe {
         let errno = *libc::__errno_location();
-        let rung =
-            libc::getpid() == OWNER.load(SeqCst) && libc::eventfd_write(BELL.load(SeqCst), 1) == 0;
+        let woken = libc::getpid() == OWNER_PID.load(SeqCst)
+            && libc::eventfd_write(WAKE_FD.load(SeqCst), 1) == 0;
         // The program, or its own handler, might otherwise exit first.
-        for _ in (0..HOLD_MILLISECONDS).take_while(|_| rung && WRITING.load(SeqCst)) {
+        for _ in (0..HOLD_MILLISECONDS).take_while(|_| woken && WRITING.load(SeqCst)) {
             libc::poll(std::ptr::null_mut(), 0, 1);
         }
         *libc::__errno_location() = errno;
-        match before.sa_sigaction {
-            SIG_DFL if fatal && !rung => die(),
+        match previous.sa_sigaction {
+            SIG_DFL if fatal && !woken => die(),
             SIG_DFL => {}
-            other if before.sa_flags & SA_SIGINFO != 0 => {
+            other if previous.sa_flags & SA_SIGINFO != 0 => {
                 std::mem::transmute::<usize, extern "C" fn(c_int, *mut siginfo_t, *mut c_void)>(
                     other,
                 )(signal, info, context)
@@ -120,15 +123,15 @@ fn die() {
     }
 }
 
-fn serve(bell: &OwnedFd) {
-    while rustix::io::retry_on_intr(|| rustix::io::read(bell, &mut [0; 8])).is_ok() {
+fn run_writer(wake_fd: &OwnedFd) {
+    while rustix::io::retry_on_intr(|| rustix::io::read(wake_fd, &mut [0; 8])).is_ok() {
         let (done, written) = mpsc::channel::<()>();
         let ranks: Vec<_> = RANKS.lock().iter().filter_map(Weak::upgrade).collect();
         for rank in &ranks {
             FATAL.fetch_and(!rank.retire(), SeqCst);
         }
         let write = move || {
-            ranks.iter().for_each(|rank| rank.write_record());
+            ranks.iter().for_each(|rank| rank.write_flight_record());
             drop(done);
         };
         let _ = std::thread::Builder::new().spawn(write);

@@ -1,4 +1,4 @@
-//! Shows stuck calls while they are stuck, and logs one verdict for each stall.
+//! Records stuck calls while they are still stuck, and logs one verdict for each stall.
 
 use super::Inspector;
 use crate::{JobSnapshot, gather};
@@ -10,32 +10,33 @@ use std::time::Duration;
 const PERIOD: Duration = Duration::from_millis(500);
 
 impl Inspector {
-    /// Runs for ever. A call that has waited for `patience` gets a verdict, unless that is `None`.
-    pub async fn watch(self: Arc<Self>, peers: Arc<Peers>, patience: Option<Duration>) {
-        // Lower ranks go first, so that few ever ask.
-        let patience = patience.map(|patience| patience + PERIOD * (self.config.rank + 1).ilog2());
+    /// Runs for ever, and logs a verdict when a call has waited for `limit`. `None` logs
+    /// nothing.
+    pub async fn watch_for_stalls(self: Arc<Self>, peers: Arc<Peers>, limit: Option<Duration>) {
+        // Higher ranks wait longer, so that few ranks ever gather reports.
+        let limit = limit.map(|limit| limit + PERIOD * (self.config.rank + 1).ilog2());
         loop {
             tokio::time::sleep(PERIOD).await;
-            let oldest = self.plane.mark_stuck();
+            let oldest = self.data_plane.mark_stuck();
             let at_barrier =
                 self.pending_calls.iter().any(|pending_calls| !pending_calls.lock().is_empty());
-            if let Some(patience) = patience.filter(|&patience| oldest >= patience || at_barrier) {
-                self.log_stall(&peers, patience).await;
+            if let Some(limit) = limit.filter(|&limit| oldest >= limit || at_barrier) {
+                self.log_stall(&peers, limit).await;
             }
         }
     }
 
-    async fn log_stall(&self, peers: &Peers, patience: Duration) -> Option<()> {
+    async fn log_stall(&self, peers: &Peers, limit: Duration) -> Option<()> {
         let is_due = |call: &PendingCall| {
             !call.logged
-                && call.seconds >= patience.as_secs_f64()
+                && call.seconds >= limit.as_secs_f64()
                 && (call.awaited || call.tag.is_none())
         };
         let own = self.report(0, false).pending.into_iter().find(is_due)?;
         let reports = gather(peers, |_| Some(ReportRequest { stack: false, logging: true })).await;
-        // The calls are marked even if this rank could not reach itself.
+        // Mark this rank's calls as logged, even if it could not reach itself.
         self.report(0, true);
-        // Of several that ask at once, the one that first reaches the call's lowest rank speaks.
+        // If several ranks gather at once, only the first to reach the call's lowest rank logs.
         let is_same = |call: &&PendingCall| {
             (&call.group, call.sequence, &call.barrier, call.tag)
                 == (&own.group, own.sequence, &own.barrier, own.tag)
@@ -46,11 +47,11 @@ impl Inspector {
             .find_map(|report| report.pending.iter().find(is_same))
             .filter(|call| !call.logged)?;
         let (job, _, hosts) = self.view.lock().clone()?;
-        let names = self.plane.names.clone();
+        let names = self.data_plane.names.clone();
         let line =
             JobSnapshot { job, hosts, names, reports, recorded: None }.verdict().lines.join(". ");
         tracing::warn!("{line}");
-        (self.config.say)(line);
+        (self.config.log)(line);
         Some(())
     }
 }

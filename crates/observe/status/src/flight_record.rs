@@ -9,28 +9,28 @@ use std::collections::BTreeMap;
 use std::io;
 use std::path::{Path, PathBuf};
 
-/// Version 1 lacks `round_trip_seconds`, `sending_to` and `crowded_out`, which are then empty.
-/// Versions 1 and 2 lack `names`.
+/// The format's version. Version 1 lacks `round_trip_seconds`, `sending_to` and `crowded_out`,
+/// which then read as empty. Versions 1 and 2 lack `names`.
 const VERSION: u32 = 3;
-/// How many jobs' records the default folder keeps. One that the user names keeps all.
+/// How many jobs' records the default folder keeps. A folder that the user names keeps all.
 const KEPT_JOBS: usize = 32;
 
-/// One rank's record.
+/// One rank's flight record.
 #[derive(Serialize, Deserialize)]
 pub struct Flight {
     version: u32,
-    /// What had it written.
+    /// Why the record was written: a failure, or SIGTERM.
     reason: String,
-    /// By rank.
+    /// Each rank's host.
     hosts: Vec<String>,
-    /// An elastic job's members, by seat.
+    /// The names of an elastic job's members, by seat.
     #[serde(default)]
     names: BTreeMap<Member, String>,
     report: RankReport,
 }
 
 /// The folder that was `chosen` for flight records, or else the default.
-pub fn flights_folder(chosen: Option<&Path>) -> io::Result<PathBuf> {
+pub fn flight_records_folder(chosen: Option<&Path>) -> io::Result<PathBuf> {
     chosen.map_or_else(|| allrail_grpc::private_path("flights"), |chosen| Ok(chosen.into()))
 }
 
@@ -40,9 +40,10 @@ impl Flight {
         Self { version: VERSION, reason: reason.into(), hosts, names: names.table(), report }
     }
 
-    /// Writes it, and returns its job's folder.
+    /// Writes the record under the `chosen` folder or the default one, and returns its job's
+    /// folder.
     pub fn save(&self, chosen: Option<&Path>) -> io::Result<PathBuf> {
-        let all = flights_folder(chosen)?;
+        let all = flight_records_folder(chosen)?;
         let own = all.join(&self.report.job);
         folder::save(&own.join(format!("rank-{}.json", self.report.rank)), self)?;
         if chosen.is_none() {
@@ -55,24 +56,25 @@ impl Flight {
         Ok(own)
     }
 
-    /// Reads the records in `paths`, and returns the latest job's. A folder stands for its records,
-    /// or else for those of its latest subfolder that has any.
+    /// Reads the records in `paths`, and returns a snapshot of the latest job among them. A folder
+    /// stands for the records in it. If it has none, it stands for those of its latest subfolder
+    /// that has any.
     pub fn read(paths: &[PathBuf]) -> Result<Option<JobSnapshot>> {
-        let mut flights = Vec::new();
+        let mut records = Vec::new();
         for path in paths.iter().flat_map(|path| files(path)) {
             let cannot = |cause: &dyn std::fmt::Display| {
                 Error::invalid(format!("cannot read the flight record {}: {cause}", path.display()))
             };
-            let flight: Self = folder::load(&path, VERSION).map_err(|cause| cannot(&cause))?;
-            if flight.hosts.len() > MAX_WORLD_SIZE as usize
-                || flight.report.rank as usize >= flight.hosts.len()
+            let record: Self = folder::load(&path, VERSION).map_err(|cause| cannot(&cause))?;
+            if record.hosts.len() > MAX_WORLD_SIZE as usize
+                || record.report.rank as usize >= record.hosts.len()
             {
                 return Err(cannot(&"its rank is not in its job"));
             }
-            flights.push(flight);
+            records.push(record);
         }
-        flights.sort_by(|a, b| a.report.time.total_cmp(&b.report.time));
-        let Some(Self { hosts, names, report, .. }) = flights.last() else { return Ok(None) };
+        records.sort_by(|a, b| a.report.time.total_cmp(&b.report.time));
+        let Some(Self { hosts, names, report, .. }) = records.last() else { return Ok(None) };
         let mut snapshot = JobSnapshot {
             job: report.job.clone(),
             hosts: hosts.clone(),
@@ -81,7 +83,7 @@ impl Flight {
             recorded: None,
         };
         for Self { reason, report, .. } in
-            flights.into_iter().filter(|flight| flight.report.job == snapshot.job)
+            records.into_iter().filter(|record| record.report.job == snapshot.job)
         {
             snapshot.recorded.get_or_insert(reason);
             if let Some(place) = snapshot.reports.get_mut(report.rank as usize) {
