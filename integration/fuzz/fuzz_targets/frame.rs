@@ -6,8 +6,8 @@
 #![no_main]
 
 use allrail_engine::{
-    Allocate, Details, Engine, Event, GroupIndex, Helper, Limits, LinkEvent, LinkInfo,
-    LinkTimeouts, Memory, Message, Request, Rules,
+    Allocate, CallExtra, Details, Engine, EngineConfig, Event, GroupIndex, Limits, LinkEvent,
+    LinkInfo, LinkTimeouts, Memory, Message, Request,
 };
 use allrail_rail::{LinkId, Sink, Span, Transfer};
 use allrail_reduce::Kernel;
@@ -143,7 +143,7 @@ impl World {
             inbox_bytes: script.pick(&[1 << 16, 0, 600]),
             pool_bytes: 1 << 12,
         };
-        let rules = Rules {
+        let engine_config = EngineConfig {
             epoch: 1,
             networks: Networks { within: network, across: network, cores: None },
             limits,
@@ -156,7 +156,7 @@ impl World {
             let clock = || Duration::from_nanos(NOW_NS.load(Relaxed));
             let engine = this.engines.push_mut(Engine::new(me, size, vec!["wire".into()], clock));
             let positions = (0..size).map(|place| Position { host: place / 2, place });
-            engine.configure(rules, positions.collect());
+            engine.configure(engine_config, positions.collect());
             this.groups.push((me < 2).then(|| engine.add_group(GroupId(1), 1, 1 - me, vec![1, 0])));
         }
         for (a, b) in [(0, 1), (1, 2), (0, 2)].into_iter().filter(|pair| pair.1 < size as usize) {
@@ -213,7 +213,7 @@ impl World {
             let output = span.slice(span.len() - bytes..span.len());
             let ticket = self.buffers.len();
             let own = self.buffers.push_mut(Box::new(Buffers { all, output, finished: false }));
-            let mut memory = Memory { input: None, output, helper: Helper::None };
+            let mut memory = Memory { input: None, output, extra: CallExtra::None };
             let counts = vec![count; ranks];
             let shape = [count];
             let mut details = Details::None;
@@ -222,7 +222,7 @@ impl World {
                     call.op = Some(Op::Sum);
                     call.algorithm = algorithm;
                     memory.input = Some(input).filter(|_| bits & 16 != 0);
-                    memory.helper = Helper::Kernel(Kernel::new(DType::U32, Op::Sum).unwrap());
+                    memory.extra = CallExtra::Kernel(Kernel::new(DType::U32, Op::Sum).unwrap());
                 }
                 Broadcast => {
                     call.root = Some(1);
@@ -235,7 +235,7 @@ impl World {
                 }
                 BroadcastTensor => {
                     details = Details::Tensor(sends.then_some((DType::U32, &shape[..])));
-                    memory.helper = Helper::Allocator(NonNull::from(&mut **own));
+                    memory.extra = CallExtra::Allocator(NonNull::from(&mut **own));
                 }
                 _ => {
                     let rail = (bits & 16 != 0).then_some(0);

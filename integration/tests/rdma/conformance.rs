@@ -1,7 +1,7 @@
 //! Runs the rails' conformance suite on the RDMA rail.
 
 use allrail_actor::ActorThread;
-use allrail_grpc::{Access, Guard, Peers};
+use allrail_grpc::{Access, Authenticator, Peers};
 use allrail_rail::Rail;
 use allrail_rail_rdma::{Address, Exchange, Options, Quality, RdmaRail};
 use std::sync::Arc;
@@ -15,9 +15,9 @@ fn pair(thread: &ActorThread, message_bytes: u32) -> Vec<Box<dyn Rail>> {
     let open = |(listener, port): (_, allrail_devices::RdmaPort)| -> Box<dyn Rail> {
         let exchange = Exchange::default();
         let peers = Peers::new(Access::default(), Default::default(), thread.runtime().clone());
-        peers.introduce(contacts.clone());
+        peers.set_contacts(contacts.clone());
         let routes = Routes::new(exchange.service(Arc::new(peers)));
-        let guard = Guard { access: Access::default(), incarnation: None };
+        let guard = Authenticator { access: Access::default(), incarnation: None };
         thread
             .run(async move || Ok(allrail_grpc::serve(listener, guard, routes)))
             .unwrap()

@@ -2,7 +2,7 @@
 
 use crate::SeedGuard;
 use crate::network::Cluster;
-use allrail_engine::{Details, GroupIndex, Helper, Memory, Message, Request};
+use allrail_engine::{CallExtra, Details, GroupIndex, Memory, Message, Request};
 use allrail_rail::Span;
 use allrail_reduce::Kernel;
 use allrail_types::{Algorithm, Call, DType, Op, Operation, mix};
@@ -67,11 +67,11 @@ fn submit(cluster: &mut Cluster<usize>, rank: usize, number: usize, mut call: Ca
         details =
             Details::Message(Message { tag: 7, rail: None, acknowledged: cluster.rng.bool() });
     }
-    let helper = Helper::Kernel(Kernel::new(DType::U32, Op::Sum).unwrap());
+    let extra = CallExtra::Kernel(Kernel::new(DType::U32, Op::Sum).unwrap());
     let memory = Memory {
         input: (!in_place).then(|| Span::of(&case.input)),
         output: Span::of_mut(&mut case.output),
-        helper,
+        extra,
     };
     let request = Request { group: GroupIndex::WORLD, call, memory, details, timeout: None };
     // SAFETY: the case keeps its vectors, untouched, until the call has finished.

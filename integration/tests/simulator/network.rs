@@ -3,7 +3,7 @@
 
 use crate::connection::{Connection, End, Frame};
 use allrail_engine::{
-    Engine, Event, FenceReason, Limits, LinkEvent, LinkInfo, LinkState, LinkTimeouts, Rules,
+    Engine, EngineConfig, Event, FenceReason, Limits, LinkEvent, LinkInfo, LinkState, LinkTimeouts,
 };
 use allrail_rail::{LinkId, Sink, Transfer};
 use allrail_schedule::{Network, Networks, Position};
@@ -49,7 +49,7 @@ pub struct Cluster<T> {
     /// The time that each step takes.
     pub step_time: Duration,
     /// The rules that all engines share.
-    rules: Rules,
+    engine_config: EngineConfig,
     positions: Vec<Position>,
     connections: Vec<Connection>,
     /// How many links each pair is to have.
@@ -93,7 +93,14 @@ impl<T> Cluster<T> {
             has_tcp_info: rng.bool(),
             starvation: Duration::ZERO,
             step_time: Duration::from_micros(100),
-            rules: Rules { epoch: 0, networks, limits, strict, deterministic, lanes: 1 },
+            engine_config: EngineConfig {
+                epoch: 0,
+                networks,
+                limits,
+                strict,
+                deterministic,
+                lanes: 1,
+            },
             positions: (0..size)
                 .map(|_| Position { host: rng.u32(..3), place: rng.u32(..) })
                 .collect(),
@@ -136,10 +143,11 @@ impl<T> Cluster<T> {
     }
 
     pub fn configure(&mut self, member: usize, epoch: u32) {
-        let mut rules = Rules { epoch, lanes: self.rng.usize(1..=4), ..self.rules };
-        rules.limits.replay_bytes = [0, 500, 1 << 20][self.rng.usize(..3)];
-        rules.limits.inbox_bytes = [0, 2000, 1 << 20][self.rng.usize(..3)];
-        self.engines[member].configure(rules, self.positions.clone());
+        let mut engine_config =
+            EngineConfig { epoch, lanes: self.rng.usize(1..=4), ..self.engine_config };
+        engine_config.limits.replay_bytes = [0, 500, 1 << 20][self.rng.usize(..3)];
+        engine_config.limits.inbox_bytes = [0, 2000, 1 << 20][self.rng.usize(..3)];
+        self.engines[member].configure(engine_config, self.positions.clone());
     }
 
     /// Ends a member's process: its links close, and it never runs again.

@@ -20,7 +20,7 @@ pub use elastic::{DurableState, ElasticState};
 use actix::Actor;
 use actor::CoordinatorActor;
 use allrail_actor::Clock;
-use allrail_grpc::{Guard, MAX_REQUEST_BYTES};
+use allrail_grpc::{Authenticator, MAX_REQUEST_BYTES};
 use allrail_proto::coordinator_server::CoordinatorServer;
 use allrail_types::{Error, Result, Timeout};
 use fixed::Occupancy;
@@ -44,7 +44,7 @@ impl Coordinator {
         let sessions = Arc::new(actor::Sessions::default());
         let (occupancy, occupied) = watch::channel(Occupancy::Vacant);
         let (fatal_error, broken) = watch::channel(None);
-        let guard = Guard { access: options.access.clone(), incarnation: None };
+        let guard = Authenticator { access: options.access.clone(), incarnation: None };
         let addresses = outward_addresses(&listener);
         let actor =
             CoordinatorActor::new(options, addresses, sessions.clone(), occupancy, fatal_error)?;

@@ -110,11 +110,11 @@ impl Handler<Introduce> for Membership {
                 view.members.iter().map(|member| parse_contact(member, coordinator)).collect();
             let unfit =
                 || Error::new(ErrorKind::Protocol, "the ranks' addresses do not fit this job");
-            this.wiring
-                .peers
-                .introduce(contacts.filter(|all| all.len() == this.world_size).ok_or_else(unfit)?);
+            this.wiring.peers.set_contacts(
+                contacts.filter(|all| all.len() == this.world_size).ok_or_else(unfit)?,
+            );
             if !this.is_elastic {
-                this.state.same_host = this.wiring.peers.beside(this.rank);
+                this.state.same_host = this.wiring.peers.same_host_as(this.rank);
             }
             Ok(view)
         }))

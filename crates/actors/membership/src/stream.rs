@@ -1,7 +1,7 @@
 //! One stream to the coordinator.
 
 use crate::state::StreamEnd;
-use allrail_grpc::{MAX_RESPONSE_BYTES, Peers, describe, is_gone, is_unwelcome};
+use allrail_grpc::{MAX_RESPONSE_BYTES, Peers, describe, is_auth_failure, is_gone};
 use allrail_proto::coordinator_client::CoordinatorClient;
 use allrail_proto::{MemberMessage, coordinator_message};
 use std::net::SocketAddr;
@@ -43,7 +43,7 @@ pub async fn run(
             StreamEnd::Refused(status.message().to_owned())
         }
         Code::Aborted => StreamEnd::Displaced,
-        _ if is_unwelcome(&status) => {
+        _ if is_auth_failure(&status) => {
             StreamEnd::Refused(format!("TLS failed, so check ALLRAIL_TLS on both: {problem}"))
         }
         _ if is_gone(&status) => StreamEnd::Absent(problem),

@@ -145,7 +145,7 @@ impl Diagnosis {
 
     /// Whether no member on another host has answered, and this host has a minority of the members.
     fn is_cut_off(&self, answers: &Answers) -> bool {
-        let beside = self.peers.beside(self.me);
+        let beside = self.peers.same_host_as(self.me);
         let remote =
             answers.iter().filter(|(member, _)| beside.get(**member as usize) == Some(&false));
         is_outnumbered(answers.len() - remote.clone().count(), answers.len())

@@ -1,7 +1,7 @@
 //! Sends and receives that are posted together, on borrowed buffers.
 
 use crate::Group;
-use allrail_engine::{Helper, Request};
+use allrail_engine::{CallExtra, Request};
 use allrail_group::RawCall;
 use allrail_types::{Element, Error, ErrorKind, Operation, Result};
 use std::time::{Duration, Instant};
@@ -84,7 +84,7 @@ impl<'a> Batch<'a> {
         let receives = |message: &Request<'_>| message.call.operation == Operation::Receive;
         let mut sources: Vec<_> = messages.iter().filter(|m| receives(m)).map(|_| 0).collect();
         for (message, source) in messages.iter_mut().filter(|m| receives(m)).zip(&mut sources) {
-            message.memory.helper = Helper::Source(source.into());
+            message.memory.extra = CallExtra::Source(source.into());
         }
         // SAFETY: the batch borrows the memory, and waits for every signal below before it returns.
         let signals = unsafe { data_plane.post_all(&messages) }?;

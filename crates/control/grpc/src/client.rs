@@ -121,7 +121,7 @@ pub fn addresses(first: SocketAddr, others: &[String]) -> Vec<SocketAddr> {
 }
 
 /// Whether a call failed because of its token or its TLS, so that retrying is useless.
-pub fn is_unwelcome(status: &Status) -> bool {
+pub fn is_auth_failure(status: &Status) -> bool {
     // If a TLS alert comes after the handshake, the HTTP/2 layer keeps only its text.
     let alert = describe(status).starts_with("received fatal alert");
     let refused = |cause: &(dyn std::error::Error + 'static)| {

@@ -14,12 +14,12 @@ mod tunnel_service;
 
 pub use access::{Access, private_path};
 pub use allrail_net::listen;
-pub use client::{Connection, addresses, connect, describe, is_gone, is_unwelcome};
+pub use client::{Connection, addresses, connect, describe, is_auth_failure, is_gone};
 pub use connector::{Contacts, Routing};
 pub use pages::serve_pages;
 pub use peers::Peers;
 pub use round_trip::RoundTrip;
-pub use server::{Guard, serve};
+pub use server::{Authenticator, serve};
 pub use tunnel_service::tunnel_service;
 
 /// The most bytes in a gRPC request.

@@ -22,7 +22,7 @@ pub struct Peers {
 }
 
 impl Peers {
-    /// Knows no member until [`introduce`](Self::introduce) is called.
+    /// Knows no member until [`set_contacts`](Self::set_contacts) is called.
     pub fn new(access: Access, round_trip: RoundTrip, runtime: Handle) -> Self {
         let connector = Arc::new(Connector {
             access,
@@ -37,7 +37,7 @@ impl Peers {
 
     /// Sets every member's addresses and incarnation, and drops the connections to those that
     /// changed.
-    pub fn introduce(&self, contacts: Vec<(Vec<SocketAddr>, u64)>) {
+    pub fn set_contacts(&self, contacts: Vec<(Vec<SocketAddr>, u64)>) {
         let contacts = Contacts::from(contacts);
         let before = std::mem::replace(&mut *self.connector.contacts.lock(), contacts.clone());
         self.connections
@@ -55,7 +55,7 @@ impl Peers {
     }
 
     /// For each member, whether it has the same IP address as `me`, and so is on the same host.
-    pub fn beside(&self, me: Member) -> Vec<bool> {
+    pub fn same_host_as(&self, me: Member) -> Vec<bool> {
         let contacts = self.contacts();
         let ip = |member: usize| contacts.get(member)?.0.first().map(SocketAddr::ip);
         (0..contacts.len()).map(|member| ip(member) == ip(me as usize)).collect()

@@ -27,14 +27,14 @@ const PUBLIC_BYTES: usize = 1024;
 
 /// Checks each incoming call's TLS, token and incarnation.
 #[derive(Clone)]
-pub struct Guard {
+pub struct Authenticator {
     /// The job's secret and certificates.
     pub access: Access,
     /// On a member's server, that member's incarnation. Calls meant for another are refused.
     pub incarnation: Option<u64>,
 }
 
-impl Interceptor for Guard {
+impl Interceptor for Authenticator {
     fn call(&mut self, request: Request<()>) -> Result<Request<()>, Status> {
         let metadata = |key| request.metadata().get(key).map_or(&[][..], |value| value.as_bytes());
         // Health checks and reflection need no token. Their connections stay unproven, and so are
@@ -92,7 +92,11 @@ fn trace(request: &http::Request<()>) -> Span {
 
 /// Serves `routes`, health checks and reflection for as long as the current actix system runs. The
 /// server reports itself healthy until the returned reporter says otherwise.
-pub fn serve(listener: TcpListener, guard: Guard, routes: Routes) -> io::Result<HealthReporter> {
+pub fn serve(
+    listener: TcpListener,
+    guard: Authenticator,
+    routes: Routes,
+) -> io::Result<HealthReporter> {
     let (reporter, health) = tonic_health::server::health_reporter();
     let schema = || {
         let files = [allrail_proto::DESCRIPTORS, tonic_health::pb::FILE_DESCRIPTOR_SET];

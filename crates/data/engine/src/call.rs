@@ -1,6 +1,6 @@
 //! The state of one call.
 
-use crate::Rules;
+use crate::EngineConfig;
 use crate::group::{Group, GroupIndex};
 use crate::request::Message;
 use crate::timing::Timing;
@@ -104,19 +104,19 @@ pub struct RunningCall<T> {
 impl<T> RunningCall<T> {
     /// How many segments to run at once, if the round trip is `distance` times a LAN's.
     #[inline]
-    pub fn lanes_at(&self, distance: usize, rules: &Rules) -> usize {
+    pub fn lanes_at(&self, distance: usize, config: &EngineConfig) -> usize {
         let Plan { schedule, layout, algorithm, .. } = &self.executor.plan;
-        let mut most = (rules.lanes * distance).min(MAX_LANES);
+        let mut most = (config.lanes * distance).min(MAX_LANES);
         let is_all_reduce = Pattern::from(self.description.operation) == Pattern::AllReduce;
         if *algorithm == Algorithm::Pairwise && is_all_reduce {
             // Once the credit is spent, a result needs a request to send. That queues behind all the
             // inputs, so the link falls idle. Each lane therefore keeps credit for three pieces: an
             // input, its result, and the previous result.
             let affordable =
-                (rules.limits.window_bytes / (3 * cost(layout.block_bytes()))) as usize;
+                (config.limits.window_bytes / (3 * cost(layout.block_bytes()))) as usize;
             // With less credit, pieces go by rendezvous from the start, and the extra round trip needs
             // all the lanes.
-            if affordable >= rules.lanes {
+            if affordable >= config.lanes {
                 most = most.min(affordable);
             }
         }

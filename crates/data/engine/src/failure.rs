@@ -67,7 +67,7 @@ impl<T> Engine<T> {
                 O::Reduce | O::Gather | O::GatherUneven => is_root && group.members.len() > 1,
                 operation => operation == O::Receive,
             }
-            && (!self.rules.strict || matches!(request.details, Details::Message(_)))
+            && (!self.config.strict || matches!(request.details, Details::Message(_)))
     }
 
     /// Runs a newly submitted call on the data that has arrived, and fails it if that is not enough.

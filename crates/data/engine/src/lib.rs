@@ -10,6 +10,7 @@
 #![allow(unsafe_code)]
 
 mod call;
+mod config;
 mod early_frames;
 mod failure;
 mod group;
@@ -21,7 +22,6 @@ mod queue;
 mod regroup;
 mod report;
 mod request;
-mod rules;
 mod run;
 mod timing;
 mod vote;
@@ -30,12 +30,12 @@ mod watch;
 pub use allrail_channels::{
     ChannelId, FenceReason, Limits, LinkEvent, LinkInfo, LinkState, LinkTimeouts,
 };
-pub use allrail_executor::{Allocate, Helper, Memory, Reduce};
+pub use allrail_executor::{Allocate, CallExtra, Memory, Reduce};
+pub use config::EngineConfig;
 pub use group::{CompletedCalls, GroupIndex};
 pub use queue::MAX_QUEUED_CALLS;
 pub use report::{BlockedMessage, Progress, Unfinished};
 pub use request::{Details, Finished, Message, Request};
-pub use rules::Rules;
 pub use timing::{Timing, Traffic};
 pub use vote::{MAX_DIMENSIONS, mismatch};
 pub use watch::{CallStatus, StalledCall};
@@ -94,7 +94,7 @@ pub struct Engine<T> {
     me: Member,
     /// The rails' names.
     rails: Vec<String>,
-    rules: Rules,
+    config: EngineConfig,
     planner: Planner,
     groups: Groups,
     calls: Vec<RunningCall<T>>,
@@ -143,7 +143,7 @@ impl<T> Engine<T> {
             events: VecDeque::new(),
             relays: Relays::default(),
             rails,
-            rules: Rules::default(),
+            config: EngineConfig::default(),
             planner: Planner::default(),
             groups,
             calls: Vec::new(),
@@ -167,17 +167,17 @@ impl<T> Engine<T> {
 
     /// Sets what the members agreed on, and each member's position. No call may be unfinished, and the
     /// world must be the only group of this epoch.
-    pub fn configure(&mut self, rules: Rules, positions: Vec<Position>) {
+    pub fn configure(&mut self, config: EngineConfig, positions: Vec<Position>) {
         self.groups.positions = positions;
         let world = self.groups.hosts_of(&self.groups[GroupIndex::WORLD].members);
-        self.planner.networks = rules.networks;
-        self.planner.deterministic = rules.deterministic;
-        self.planner.message_piece_bytes = rules.networks.among(&world).piece_bytes;
+        self.planner.networks = config.networks;
+        self.planner.deterministic = config.deterministic;
+        self.planner.message_piece_bytes = config.networks.among(&world).piece_bytes;
         self.groups[GroupIndex::WORLD].hosts = world;
-        self.groups[GroupIndex::WORLD].epoch = rules.epoch;
-        self.channels.configure(rules.epoch, rules.limits);
+        self.groups[GroupIndex::WORLD].epoch = config.epoch;
+        self.channels.configure(config.epoch, config.limits);
         self.calls.iter_mut().for_each(|call| call.plan_is_reusable = false);
-        self.rules = rules;
+        self.config = config;
     }
 
     /// Adds a group of `epoch` in which this member has `rank`.

@@ -8,7 +8,7 @@ use crate::call::{CallId, MessageState};
 use crate::group::GroupIndex;
 use crate::request::{Details, Message, Request};
 use allrail_channels::{ChannelId, MAX_REQUESTS_TO_SEND, Source, cost};
-use allrail_executor::{Helper, Memory};
+use allrail_executor::{CallExtra, Memory};
 use allrail_mailbox::{Address, Claimed, Envelope, Mailbox, MessageId};
 use allrail_rail::Span;
 use allrail_types::{Call, Error, ErrorKind, GroupId, Member, Operation, Result};
@@ -132,7 +132,7 @@ impl<T> Engine<T> {
         payload: &[u8],
     ) -> Result<(), &'static str> {
         // Each message's first piece takes credit or a request to send, which bounds how many can wait.
-        let limit = self.rules.limits.window_bytes / cost(0) + u64::from(MAX_REQUESTS_TO_SEND);
+        let limit = self.config.limits.window_bytes / cost(0) + u64::from(MAX_REQUESTS_TO_SEND);
         let mut next = self.mailbox.accept(channel, header, payload, limit)?;
         while let Some(envelope) = next {
             self.match_or_keep(envelope);
@@ -167,10 +167,10 @@ impl<T> Engine<T> {
         call.age = None;
         call.description.root =
             self.groups[call.index].rank_of(self.channels.member(envelope.id.0));
-        if let (Helper::Source(source), Some(rank)) =
-            (call.executor.memory.helper, call.description.root)
+        if let (CallExtra::Source(source), Some(rank)) =
+            (call.executor.memory.extra, call.description.root)
         {
-            // SAFETY: the helper is valid until the call has finished.
+            // SAFETY: what the `CallExtra` points to is valid until the call has finished.
             unsafe { source.write(rank as usize) };
         }
         true
@@ -215,12 +215,12 @@ impl<T> Engine<T> {
     /// Starts to receive as many unmatched messages as the inbox has room for.
     fn fill_inbox(&mut self) {
         while !self.closing
-            && let Some((envelope, room)) = self.mailbox.hold_next(self.rules.limits.inbox_bytes)
+            && let Some((envelope, room)) = self.mailbox.hold_next(self.config.limits.inbox_bytes)
         {
             let request = Request {
                 group: GroupIndex::WORLD,
                 call: Call::new(Operation::Receive, envelope.dtype, envelope.count),
-                memory: Memory { input: None, output: Span::of_mut(room), helper: Helper::None },
+                memory: Memory { input: None, output: Span::of_mut(room), extra: CallExtra::None },
                 details: Details::Message(Message::default()),
                 timeout: None,
             };
@@ -361,7 +361,9 @@ impl<T> Engine<T> {
 
 #[cfg(test)]
 mod tests {
-    use crate::{Details, Engine, GroupIndex, Helper, Limits, Memory, Message, Request, Rules};
+    use crate::{
+        CallExtra, Details, Engine, EngineConfig, GroupIndex, Limits, Memory, Message, Request,
+    };
     use allrail_rail::Span;
     use allrail_schedule::Position;
     use allrail_types::{Call, DType, Operation};
@@ -373,7 +375,7 @@ mod tests {
         let request = Request {
             group: GroupIndex::WORLD,
             call: Call { root: Some(0), ..Call::new(operation, DType::U8, 1) },
-            memory: Memory { input: None, output, helper: Helper::None },
+            memory: Memory { input: None, output, extra: CallExtra::None },
             details: Details::Message(Message { tag, ..Message::default() }),
             timeout: None,
         };
@@ -387,8 +389,11 @@ mod tests {
     fn a_message_can_wait_for_its_receive_while_four_billion_others_pass() {
         for inbox_bytes in [0, 1 << 20] {
             let mut engine = Engine::new(0, 1, Vec::new(), Default::default);
-            let rules = Rules { limits: Limits::new(1 << 20, inbox_bytes, 1), ..Rules::default() };
-            engine.configure(rules, vec![Position { host: 0, place: 0 }]);
+            let config = EngineConfig {
+                limits: Limits::new(1 << 20, inbox_bytes, 1),
+                ..EngineConfig::default()
+            };
+            engine.configure(config, vec![Position { host: 0, place: 0 }]);
             post(&mut engine, Operation::Send, 1, 11);
             engine.mailbox.skip_to(0, 1 << 32);
             post(&mut engine, Operation::Send, 2, 22);

@@ -18,7 +18,7 @@ impl<T> Engine<T> {
     /// [`ticket`](Self::ticket). A refused call takes no place in the group's order.
     ///
     /// # Safety
-    /// The input must be readable and unchanged, the output must be the engine's alone, and the helper
+    /// The input must be readable and unchanged, the output must be the engine's alone, and its `CallExtra`
     /// must stay valid. This holds until the call comes out of [`next_finished`](Self::next_finished),
     /// or until the engine is dropped with every link fenced.
     #[inline]
@@ -56,7 +56,7 @@ impl<T> Engine<T> {
             return Err(error);
         }
         let id = self.allocate_call(request, Some(ticket))?;
-        if self.rules.strict || matches!(request.details, Details::Tensor(_)) {
+        if self.config.strict || matches!(request.details, Details::Tensor(_)) {
             self.begin_vote(id, request.details);
         }
         let group = &mut self.groups[request.group];
@@ -176,7 +176,7 @@ impl<T> Engine<T> {
     pub(crate) fn start(&mut self, id: CallId) {
         let call = &mut self.calls[id as usize];
         call.timing.begin(self.now);
-        let lanes = call.lanes_at(self.distance, &self.rules);
+        let lanes = call.lanes_at(self.distance, &self.config);
         call.executor.start(lanes, self.channels.pool());
         if !self.early_frames.is_empty() && call.message.is_none() && !self.early_frames_fit(id) {
             return;

@@ -10,13 +10,13 @@ use std::sync::Arc;
 impl<T> Engine<T> {
     /// The present epoch.
     pub fn epoch(&self) -> u32 {
-        self.rules.epoch
+        self.config.epoch
     }
 
     /// Fails if `epoch` has ended.
     #[inline]
     pub fn check_epoch(&self, epoch: u32) -> Result<()> {
-        let ended = self.elastic.as_ref().filter(|_| epoch != self.rules.epoch);
+        let ended = self.elastic.as_ref().filter(|_| epoch != self.config.epoch);
         ended.map_or(Ok(()), |elastic| Err(elastic.error.clone()))
     }
 
@@ -50,7 +50,7 @@ impl<T> Engine<T> {
                 self.channels.close(Some(seat));
             }
         }
-        self.rules.epoch = epoch;
+        self.config.epoch = epoch;
         self.fault_reported = false;
         self.channels.enter(epoch);
         for (piece, early) in std::mem::take(&mut self.early_frames) {

@@ -7,7 +7,7 @@
 use crate::call::{CallId, Stage, Vote};
 use crate::request::Details;
 use crate::{Engine, Event};
-use allrail_executor::{Helper, Memory};
+use allrail_executor::{CallExtra, Memory};
 use allrail_rail::Span;
 use allrail_types::{
     Call, DType, Error, ErrorKind, GroupId, Member, MemberNames, Operation, Result,
@@ -92,8 +92,11 @@ impl<T> Engine<T> {
             .expect("it forces no algorithm");
         let vote = call.vote.as_mut().expect("it votes");
         vote.gathered = own.repeat(call.executor.plan.ranks as usize);
-        let memory =
-            Memory { input: None, output: Span::of_mut(&mut vote.gathered), helper: Helper::None };
+        let memory = Memory {
+            input: None,
+            output: Span::of_mut(&mut vote.gathered),
+            extra: CallExtra::None,
+        };
         let before =
             (replace(&mut call.executor.plan, plan), replace(&mut call.executor.memory, memory));
         vote.main.get_or_insert(before);
@@ -192,10 +195,10 @@ impl<T> Engine<T> {
         let dtype = DType::from_code(tensor[0] as u32)
             .filter(|dtype| dtype.size() > 0)
             .unwrap_or(DType::U8);
-        if let (true, Helper::Allocator(mut allocator)) =
-            (root != call.rank, call.executor.memory.helper)
+        if let (true, CallExtra::Allocator(mut allocator)) =
+            (root != call.rank, call.executor.memory.extra)
         {
-            // SAFETY: the helper is valid until the call has finished, and only this uses it.
+            // SAFETY: what the `CallExtra` points to is valid until the call has finished, and only this uses it.
             let room = unsafe { allocator.as_mut() }.allocate(dtype, &shape);
             // The other ranks have gone on with the broadcast, so a failure here must end the job.
             call.executor.memory.output =

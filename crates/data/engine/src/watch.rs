@@ -82,7 +82,7 @@ impl<T> Engine<T> {
                 age,
                 overdue,
                 peers,
-                votes: self.rules.strict && call.vote.is_some(),
+                votes: self.config.strict && call.vote.is_some(),
             });
         }
         waiting
@@ -224,7 +224,7 @@ impl<T> Engine<T> {
             let spec = networks.choose(
                 &Call { op: Some(Op::Sum), ..Call::new(Operation::AllReduce, dtype, count) },
                 &world.hosts,
-                self.rules.deterministic,
+                self.config.deterministic,
             );
             peers.extend(
                 spec.iter()

@@ -3,7 +3,7 @@
 
 mod common;
 
-use allrail_engine::{Engine, Event, Limits, LinkInfo, Rules};
+use allrail_engine::{Engine, EngineConfig, Event, Limits, LinkInfo};
 use allrail_rail::{LinkId, Sink};
 use allrail_schedule::Position;
 use allrail_types::{Call, DType, ErrorKind, GroupId, Operation};
@@ -14,8 +14,8 @@ use std::time::Duration;
 
 fn engine() -> Engine<()> {
     let mut engine = Engine::new(0, 2, vec!["wire".into()], Duration::default);
-    let rules = Rules { limits: Limits::new(1 << 20, 0, 2), ..Rules::default() };
-    engine.configure(rules, vec![Position { host: 0, place: 0 }, Position { host: 1, place: 1 }]);
+    let config = EngineConfig { limits: Limits::new(1 << 20, 0, 2), ..EngineConfig::default() };
+    engine.configure(config, vec![Position { host: 0, place: 0 }, Position { host: 1, place: 1 }]);
     engine
 }
 

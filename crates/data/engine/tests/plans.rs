@@ -3,7 +3,7 @@
 
 mod common;
 
-use allrail_engine::{Engine, Limits, LinkInfo, Rules};
+use allrail_engine::{Engine, EngineConfig, Limits, LinkInfo};
 use allrail_rail::{Health, Sink};
 use allrail_schedule::Position;
 use allrail_types::{Algorithm, Call, DType, Operation};
@@ -14,9 +14,9 @@ use std::time::Duration;
 
 /// How many pieces a broadcast of 1,024 bytes is cut into under new rules.
 fn pieces(engine: &mut Engine<()>, piece_bytes: usize) -> usize {
-    let mut rules = Rules { limits: Limits::new(1 << 20, 0, 2), ..Rules::default() };
-    rules.networks.within.piece_bytes = piece_bytes;
-    engine.configure(rules, vec![Position { host: 0, place: 0 }, Position { host: 0, place: 1 }]);
+    let mut config = EngineConfig { limits: Limits::new(1 << 20, 0, 2), ..EngineConfig::default() };
+    config.networks.within.piece_bytes = piece_bytes;
+    engine.configure(config, vec![Position { host: 0, place: 0 }, Position { host: 0, place: 1 }]);
     let call = Call { root: Some(0), ..Call::new(Operation::Broadcast, DType::U8, 1024) };
     submit(engine, call);
     let mut pieces = 0;
@@ -41,11 +41,11 @@ fn a_plan_does_not_outlive_its_rules() {
 #[test]
 fn a_distant_pairwise_all_reduce_keeps_credit_for_its_results() {
     let mut engine = Engine::new(0, 3, vec!["wire".into()], Duration::default);
-    let rules = Rules { limits: Limits::new(32 << 20, 0, 3), ..Rules::default() };
-    let window = rules.limits.window_bytes;
-    let lanes = rules.lanes;
-    let piece = rules.networks.across.piece_bytes;
-    engine.configure(rules, (0..3).map(|host| Position { host, place: host }).collect());
+    let config = EngineConfig { limits: Limits::new(32 << 20, 0, 3), ..EngineConfig::default() };
+    let window = config.limits.window_bytes;
+    let lanes = config.lanes;
+    let piece = config.networks.across.piece_bytes;
+    engine.configure(config, (0..3).map(|host| Position { host, place: host }).collect());
     for peer in [1, 2] {
         let link = engine.link_up(peer, LinkInfo::default());
         engine

@@ -1,6 +1,6 @@
 //! How a step writes its result: through the cache, or with streaming stores if the output is large.
 
-use crate::{Executor, Helper, StepRef};
+use crate::{CallExtra, Executor, StepRef};
 use allrail_copy::{LINE_BYTES, end_streams, prefetch, stream};
 use allrail_rail::Span;
 use allrail_reduce::{Form, Leaf, Operands};
@@ -58,11 +58,11 @@ impl Executor {
         // These convert a length in the result to one in the call's own type, and to one in a source.
         let narrow = |bytes: usize| bytes >> u8::from(result.wide);
         let in_source = |form: Form, bytes| narrow(bytes) << u8::from(form.wide);
-        // SAFETY: the caller's promise. Regions are identical or disjoint, and a helper lives as long
+        // SAFETY: the caller's promise. Regions are identical or disjoint, and a `CallExtra` is valid as long
         // as the buffers.
         unsafe {
-            match (self.memory.helper, sources) {
-                (Helper::Kernel(kernel), &[a, b]) if into.len() > STRIDE_BYTES => {
+            match (self.memory.extra, sources) {
+                (CallExtra::Kernel(kernel), &[a, b]) if into.len() > STRIDE_BYTES => {
                     // A reduction in place has the result's cache lines loaded already.
                     let streams = streams && !sources.contains(&into.start().cast_const());
                     let element_bytes = self.plan.dtype.size() << u8::from(result.wide);
@@ -75,10 +75,10 @@ impl Executor {
                         kernel.apply(to, &sources, narrow(len), operands)
                     });
                 }
-                (Helper::Kernel(kernel), _) => {
+                (CallExtra::Kernel(kernel), _) => {
                     kernel.apply(into.start(), sources, narrow(into.len()), operands)
                 }
-                (Helper::Custom(custom), _) => {
+                (CallExtra::Custom(custom), _) => {
                     return allrail_reduce::in_default_float_mode(|| {
                         custom.as_ref().reduce(into, sources)
                     });
@@ -94,7 +94,7 @@ impl Executor {
     /// # Safety
     /// The schedule must allow the step to touch this memory now.
     pub(crate) unsafe fn reduce_tree(&self, into: Span, leaves: &[Leaf], streams: bool) {
-        let Helper::Kernel(kernel) = self.memory.helper else {
+        let CallExtra::Kernel(kernel) = self.memory.extra else {
             unreachable!("only built-in reductions have wide partial results");
         };
         // A reduction in place has the result's cache lines loaded already.

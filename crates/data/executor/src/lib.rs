@@ -10,5 +10,5 @@ mod memory;
 mod steps;
 
 pub use executor::{Executor, Phase, Plan, StepRef};
-pub use memory::{Allocate, Helper, Memory, Reduce};
+pub use memory::{Allocate, CallExtra, Memory, Reduce};
 pub use steps::StepError;

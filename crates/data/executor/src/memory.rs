@@ -25,7 +25,7 @@ pub unsafe trait Allocate: Send {
 
 /// What a call needs besides its buffers. The pointers are valid for as long as the buffers are.
 #[derive(Clone, Copy, Debug)]
-pub enum Helper {
+pub enum CallExtra {
     /// Nothing.
     None,
     /// A built-in reduction.
@@ -39,7 +39,7 @@ pub enum Helper {
 }
 
 // SAFETY: a `Reduce` is `Sync`. The other pointers are exclusive, and what they point to is `Send`.
-unsafe impl Send for Helper {}
+unsafe impl Send for CallExtra {}
 
 /// The caller's memory that a call uses.
 #[derive(Clone, Copy, Debug)]
@@ -49,5 +49,5 @@ pub struct Memory {
     /// The buffer to write.
     pub output: Span,
     /// The call's reduction, or whatever else it needs.
-    pub helper: Helper,
+    pub extra: CallExtra,
 }

@@ -7,7 +7,7 @@ use crate::record::record_finished;
 use crate::ticket::{Ticket, Wakeups};
 use actix::{Message, Recipient};
 use allrail_actor::{Regroup, Signal, Waiter};
-use allrail_engine::{CompletedCalls, Engine, Event, GroupIndex, Rules};
+use allrail_engine::{CompletedCalls, Engine, EngineConfig, Event, GroupIndex};
 use allrail_grpc::RoundTrip;
 use allrail_rail::{Link, Rail, Registry};
 use allrail_schedule::Position;
@@ -127,10 +127,10 @@ impl DataPlane {
     }
 
     /// Sets what the members agreed on, and each member's position. No call may be unfinished. Fails if
-    /// `rules.epoch` has ended.
-    pub fn configure(&self, rules: Rules, positions: Vec<Position>) -> Result<()> {
+    /// `config.epoch` has ended.
+    pub fn configure(&self, config: EngineConfig, positions: Vec<Position>) -> Result<()> {
         let mut engine = self.engine.lock();
-        engine.check_epoch(rules.epoch).map(|()| engine.configure(rules, positions))
+        engine.check_epoch(config.epoch).map(|()| engine.configure(config, positions))
     }
 
     /// Fails if the job has failed, this member has closed, or `epoch` has ended.
@@ -157,7 +157,7 @@ impl DataPlane {
 
     /// Opens the channels to the new members of `epoch`. Returns false if a call of the previous epoch
     /// has not ended yet, in which case try again later.
-    pub fn reseat(&self, epoch: u32) -> Result<bool> {
+    pub fn open_epoch(&self, epoch: u32) -> Result<bool> {
         let mut engine = self.engine.lock();
         engine.check_open()?;
         engine.check_epoch(epoch).map(|()| engine.open_epoch())
@@ -194,7 +194,7 @@ impl DataPlane {
     }
 
     /// Whether the engine has not failed, and so can still move frames.
-    pub fn is_sound(&self) -> bool {
+    pub fn can_move_frames(&self) -> bool {
         !self.engine.lock().has_failed()
     }
 
@@ -235,7 +235,7 @@ impl DataPlane {
     }
 
     /// How many calls have completed in each group.
-    pub fn tally(&self) -> Vec<(GroupId, u64)> {
+    pub fn completed_calls(&self) -> Vec<(GroupId, u64)> {
         self.engine.lock().completed_calls()
     }
 

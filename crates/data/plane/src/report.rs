@@ -65,7 +65,7 @@ impl DataPlane {
 
     /// Adds this member's groups, calls and rails to `report`. Returns false if the engine stays
     /// locked. With `logging`, the stalled calls count as logged from then on.
-    pub fn fill(&self, report: &mut RankReport, logging: bool) -> bool {
+    pub fn fill_report(&self, report: &mut RankReport, logging: bool) -> bool {
         let Some(mut engine) = self.try_lock_engine() else { return false };
         let now = nanoseconds();
         engine.unfinished(|Unfinished { call, members, peers, tag }| {

@@ -17,7 +17,7 @@ const KEPT_JOBS: usize = 32;
 
 /// One rank's flight record.
 #[derive(Serialize, Deserialize)]
-pub struct Flight {
+pub struct FlightRecord {
     version: u32,
     /// Why the record was written: a failure, or SIGTERM.
     reason: String,
@@ -34,7 +34,7 @@ pub fn flight_records_folder(chosen: Option<&Path>) -> io::Result<PathBuf> {
     chosen.map_or_else(|| allrail_grpc::private_path("flights"), |chosen| Ok(chosen.into()))
 }
 
-impl Flight {
+impl FlightRecord {
     /// A record that is written for `reason`.
     pub fn new(reason: &str, hosts: Vec<String>, names: &MemberNames, report: RankReport) -> Self {
         Self { version: VERSION, reason: reason.into(), hosts, names: names.table(), report }

@@ -108,7 +108,7 @@ impl JobFile {
     pub fn peers(&self) -> Result<Peers> {
         let peers =
             Peers::new(self.access()?, Default::default(), tokio::runtime::Handle::current());
-        peers.introduce(
+        peers.set_contacts(
             self.ranks.iter().map(|rank| (rank.addresses.clone(), rank.incarnation)).collect(),
         );
         Ok(peers)

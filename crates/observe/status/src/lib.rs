@@ -10,7 +10,7 @@ mod job_file;
 mod tests;
 mod verdict;
 
-pub use flight_record::{Flight, flight_records_folder};
+pub use flight_record::{FlightRecord, flight_records_folder};
 pub use gather::gather;
 pub use job_file::{JobFile, PublishedFile, RankAddress};
 pub use verdict::{STALLED_SECONDS, Verdict, call_title};

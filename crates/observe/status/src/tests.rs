@@ -1,4 +1,4 @@
-use crate::{Flight, JobSnapshot};
+use crate::{FlightRecord, JobSnapshot};
 use allrail_proto::{BlockedMessage, Delay, GroupReport, PendingCall, RailReport, RankReport};
 
 /// Four ranks, two on each host, that have finished 412 calls.
@@ -123,8 +123,9 @@ fn a_silent_rank_is_named_though_no_stalled_call_misses_it() {
 
 #[test]
 fn records_of_version_1_open() {
-    let snapshot =
-        Flight::read(&[concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures").into()]).unwrap().unwrap();
+    let snapshot = FlightRecord::read(&[concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures").into()])
+        .unwrap()
+        .unwrap();
     assert_eq!(snapshot.recorded.as_deref(), Some("SIGTERM"));
     assert!(
         snapshot.says().0.ends_with("in call 2 (barrier); rank 1 on host-b last finished 1"),
@@ -167,7 +168,7 @@ fn a_message_that_is_slow_is_no_deadlock_and_a_full_inbox_is_named() {
 #[test]
 fn records_of_version_2_open() {
     let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/version-2");
-    let text = Flight::read(&[folder.into()]).unwrap().unwrap().says().0;
+    let text = FlightRecord::read(&[folder.into()]).unwrap().unwrap().says().0;
     assert!(
         text.contains("in a send to rank 1 with tag 0") && text.contains("ALLRAIL_INBOX"),
         "{text}"
@@ -177,7 +178,7 @@ fn records_of_version_2_open() {
 #[test]
 fn records_of_version_3_open_with_the_names_of_elastic_members() {
     let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures/version-3");
-    let text = Flight::read(&[folder.into()]).unwrap().unwrap().says().0;
+    let text = FlightRecord::read(&[folder.into()]).unwrap().unwrap().says().0;
     assert!(text.starts_with("worker-0 has waited"), "{text}");
     assert!(text.ends_with("worker-1 on host-a left no record"), "{text}");
 }

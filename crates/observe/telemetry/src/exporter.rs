@@ -72,7 +72,8 @@ impl Exporter {
     ) -> Result<Self> {
         let resource = resource(&config, rank, world_size);
         let origin = Mutex::new(Origin { rank, skipped: 1.0 - config.ratio, ..Origin::default() });
-        let shared = Arc::new(Shared { name: name.into(), recorder, origin, overflowed: AtomicU64::new(0) });
+        let shared =
+            Arc::new(Shared { name: name.into(), recorder, origin, overflowed: AtomicU64::new(0) });
         let (queue, traced) = mpsc::sync_channel(TRACED_QUEUE);
         let (open, still_open) = watch::channel(());
         let (report, reports) = mpsc::channel();

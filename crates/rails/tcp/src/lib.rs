@@ -71,7 +71,7 @@ impl TcpRail {
 }
 
 fn into_link(stream: Stream, peer: u32, label: Label) -> io::Result<Link> {
-    Ok(Link { peer, label, state: Box::new(TcpLink::new(port::into_pipe(stream, &label)?)) })
+    Ok(Link { peer, label, state: Box::new(TcpLink::new(port::into_polled(stream, &label)?)) })
 }
 
 impl Rail for TcpRail {

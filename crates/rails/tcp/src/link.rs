@@ -1,6 +1,6 @@
 //! Frames on one connection.
 
-use allrail_net::Pipe;
+use allrail_net::PolledStream;
 use allrail_rail::{LinkId, Sink, Span};
 use allrail_wire::{Header, Kind, MAX_PAYLOAD_BYTES};
 use smallvec::SmallVec;
@@ -15,7 +15,7 @@ const STAGING_BYTES: usize = 17 << 10;
 const BATCH_FRAMES: usize = 16;
 
 pub struct TcpLink {
-    stream: Pipe,
+    stream: PolledStream,
     outgoing: VecDeque<(Header, Span)>,
     /// How much of the first outgoing frame is written.
     written: usize,
@@ -28,7 +28,7 @@ pub struct TcpLink {
 }
 
 impl TcpLink {
-    pub fn new(stream: Pipe) -> Self {
+    pub fn new(stream: PolledStream) -> Self {
         let staging = vec![0; STAGING_BYTES].into();
         Self {
             stream,

@@ -1,6 +1,6 @@
 //! Where a TCP rail listens, and how its connections are bound to its device.
 
-use allrail_net::{Origin, Pipe, Stream, Tls};
+use allrail_net::{Origin, PolledStream, Stream, Tls};
 use allrail_wire::Label;
 use ipnet::IpNet;
 use socket2::SockRef;
@@ -103,10 +103,10 @@ impl Port {
 }
 
 /// Prepares a connection for frames, once it has passed the handshake.
-pub fn into_pipe(stream: Stream, label: &Label) -> io::Result<Pipe> {
+pub fn into_polled(stream: Stream, label: &Label) -> io::Result<PolledStream> {
     allrail_net::keep_alive(stream.socket(), KEEP_ALIVE, KEEP_ALIVE)?;
     if label.has(Label::STRIPED) {
         SockRef::from(stream.socket()).set_tcp_notsent_lowat(STRIPED_UNSENT_BYTES)?;
     }
-    Pipe::new(stream)
+    PolledStream::new(stream)
 }

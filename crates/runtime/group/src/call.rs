@@ -1,6 +1,6 @@
 //! The arguments of any operation, in a form that is not generic over the element type.
 
-use allrail_engine::{Allocate, Details, Helper, Reduce};
+use allrail_engine::{Allocate, CallExtra, Details, Reduce};
 use allrail_rail::Span;
 use allrail_types::{DType, Element, Op, Operation};
 use std::ptr::NonNull;
@@ -17,7 +17,7 @@ pub struct RawCall<'a> {
     pub(crate) input: Option<Span>,
     pub(crate) output: Span,
     pub(crate) op: Option<Op>,
-    pub(crate) helper: Helper,
+    pub(crate) extra: CallExtra,
     pub(crate) root: Option<usize>,
     pub(crate) details: Details<'a>,
     pub(crate) tag: u64,
@@ -54,7 +54,7 @@ impl<'a> RawCall<'a> {
             input,
             output,
             op: None,
-            helper: Helper::None,
+            extra: CallExtra::None,
             root: None,
             details: Details::None,
             tag: 0,
@@ -92,9 +92,9 @@ impl<'a> RawCall<'a> {
 
     /// The broadcast of a tensor, on a rank that receives it. `allocator` provides the memory.
     pub fn receive_tensor(allocator: &'a mut (dyn Allocate + 'static)) -> Self {
-        let helper = Helper::Allocator(NonNull::from(allocator));
+        let extra = CallExtra::Allocator(NonNull::from(allocator));
         let details = Details::Tensor(None);
-        Self { operation: Operation::BroadcastTensor, helper, details, ..Self::barrier() }
+        Self { operation: Operation::BroadcastTensor, extra, details, ..Self::barrier() }
     }
 
     /// The type of the call's elements.
@@ -115,7 +115,7 @@ impl<'a> RawCall<'a> {
     /// `reduction` must be for this call's type, and the operation must be one that reduces.
     #[inline]
     pub unsafe fn custom_op(self, reduction: &'a (dyn Reduce + 'static)) -> Self {
-        Self { helper: Helper::Custom(NonNull::from(reduction)), ..self }
+        Self { extra: CallExtra::Custom(NonNull::from(reduction)), ..self }
     }
 
     /// Sets the root of a collective, or the peer of a message.
@@ -152,7 +152,7 @@ impl<'a> RawCall<'a> {
     #[inline]
     pub fn report_sender(self, sender: &'a mut usize) -> Self {
         match self.operation {
-            Operation::Receive => Self { helper: Helper::Source(sender.into()), ..self },
+            Operation::Receive => Self { extra: CallExtra::Source(sender.into()), ..self },
             _ => self,
         }
     }

@@ -1,7 +1,7 @@
 //! Checks a call's arguments and describes it to the engine.
 
 use crate::{RawCall, RawGroup};
-use allrail_engine::{Details, Helper, Memory, Message, Request};
+use allrail_engine::{CallExtra, Details, Memory, Message, Request};
 use allrail_rail::Span;
 use allrail_reduce::Kernel;
 use allrail_types::{Call, DType, Error, Extents, Holds, Operation, Rank, Result, Signature};
@@ -35,7 +35,7 @@ impl RawGroup {
 
         let dtype = if operation == Operation::Barrier { DType::U8 } else { call.dtype };
         let mut description = Call { root, ..Call::new(operation, dtype, count as u64) };
-        let mut memory = Memory { input: call.input, output: call.output, helper: call.helper };
+        let mut memory = Memory { input: call.input, output: call.output, extra: call.extra };
         match signature.output {
             _ if signature.input == Holds::Nothing => memory.input = None,
             Holds::OneBlockAtRoot if !at_root => {
@@ -45,12 +45,12 @@ impl RawGroup {
             _ => {}
         }
         if signature.reduces {
-            description.custom = matches!(call.helper, Helper::Custom(_));
+            description.custom = matches!(call.extra, CallExtra::Custom(_));
             if !description.custom {
                 let missing = || refusal(operation, format_args!("it has no reduction"));
                 let op = call.op.ok_or_else(missing)?;
                 description.op = Some(op);
-                memory.helper = Helper::Kernel(Kernel::new(dtype, op)?);
+                memory.extra = CallExtra::Kernel(Kernel::new(dtype, op)?);
             }
         }
         let details = if operation.is_message() {

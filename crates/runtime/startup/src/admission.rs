@@ -5,7 +5,7 @@ use crate::Addresses;
 use crate::progress::Reporter;
 use allrail_actor::ActorThread;
 use allrail_coordinator::{Coordinator, Options};
-use allrail_grpc::{Access, Connection, MAX_RESPONSE_BYTES, describe, is_unwelcome};
+use allrail_grpc::{Access, Connection, MAX_RESPONSE_BYTES, describe, is_auth_failure};
 use allrail_proto::Roll;
 use allrail_proto::coordinator_client::CoordinatorClient;
 use allrail_settings::Config;
@@ -134,7 +134,7 @@ impl CoordinatorRequest<'_> {
                 Err(status) => status,
             };
             let problem = describe(&status);
-            if is_unwelcome(&status)
+            if is_auth_failure(&status)
                 || matches!(status.code(), Code::FailedPrecondition | Code::OutOfRange)
             {
                 let message =

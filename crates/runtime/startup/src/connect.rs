@@ -3,7 +3,7 @@
 use crate::Startup;
 use crate::progress::count;
 use allrail_actor::ActorThread;
-use allrail_engine::{Limits, Rules};
+use allrail_engine::{EngineConfig, Limits};
 use allrail_group::{RawGroup, ask};
 use allrail_plane::CoreSupply;
 use allrail_proto::Readiness;
@@ -111,19 +111,25 @@ impl Startup {
         self.run(ask(&self.actors().scheduler, listen))
     }
 
-    pub(super) fn rules(&self, topology: &Topology) -> Rules {
+    pub(super) fn engine_config(&self, topology: &Topology) -> EngineConfig {
         let Config { memory, inbox, world_size, strict, deterministic, .. } = self.config;
         let limits = Limits::new(memory.0, inbox.0, world_size as u32);
-        let mut rules =
-            Rules { epoch: self.view.epoch, limits, strict, deterministic, ..Rules::default() };
-        rules.networks.across.hops = topology.hops;
-        rules.networks.cores = self.shared_cores;
+        let mut engine_config = EngineConfig {
+            epoch: self.view.epoch,
+            limits,
+            strict,
+            deterministic,
+            ..EngineConfig::default()
+        };
+        engine_config.networks.across.hops = topology.hops;
+        engine_config.networks.cores = self.shared_cores;
         // Behind a switch, both directions of a ring would compete for one port.
-        rules.networks.across.one_way = topology.switched && topology.round_trip < LONG_ROUND_TRIP;
+        engine_config.networks.across.one_way =
+            topology.switched && topology.round_trip < LONG_ROUND_TRIP;
         if topology.striped {
-            rules.networks.across.piece_bytes = STRIPED_PIECE_BYTES;
-            rules.lanes = STRIPED_LANES;
+            engine_config.networks.across.piece_bytes = STRIPED_PIECE_BYTES;
+            engine_config.lanes = STRIPED_LANES;
         }
-        rules
+        engine_config
     }
 }

@@ -151,7 +151,7 @@ impl Startup {
         let retry_for = if is_mixed { Duration::ZERO } else { self.config.startup_timeout };
         let topology = self.survey_cables(survey, retry_for)?;
         let mut backoff = Backoff::new(Duration::from_micros(100), MAX_PAUSE);
-        while !self.actors().data_plane.reseat(self.view.epoch)? {
+        while !self.actors().data_plane.open_epoch(self.view.epoch)? {
             allrail_actor::interrupted()?;
             std::thread::sleep(backoff.pause());
         }

@@ -7,7 +7,7 @@ use allrail_actor::{ActorThread, PanicGuard, PendingCalls, Report, Verdict};
 use allrail_barrier::{Barrier, IsWaiting};
 use allrail_coordinator::Coordinator;
 use allrail_group::{Actors, ask};
-use allrail_grpc::{Access, Guard, Peers};
+use allrail_grpc::{Access, Authenticator, Peers};
 use allrail_membership::{Leave, Locate, Membership, MembershipConfig};
 use allrail_plane::DataPlane;
 use allrail_proto::{Application, Contact};
@@ -70,7 +70,8 @@ impl Node {
         check_descriptors(config, plan.sockets(), &names)?;
         let recorder = Arc::new(Recorder::new());
         let log = if config.progress == Progress::Off { drop } else { log_without_blocking };
-        let exporter = Exporter::from_env(me, size, recorder.clone(), log).map(Arc::new);
+        let exporter =
+            Exporter::from_env(me, &names.one(me), size, recorder.clone(), log).map(Arc::new);
         let (rails, offers) = plan.open(config, &addresses, &access, &names)?;
         let mut data_plane = DataPlane::new(me, size, rails, recorder, names);
         data_plane.rail_spans = config.rail_spans && exporter.is_some();
@@ -187,7 +188,7 @@ impl Node {
                     .add_service(allrail_store::service(order_service.clone()))
                     .add_service(allrail_barrier::service(barrier.clone()))
                     .add_service(allrail_scheduler::service(scheduler.clone()));
-                let guard = Guard { access, incarnation: Some(incarnation) };
+                let guard = Authenticator { access, incarnation: Some(incarnation) };
                 actix::spawn(inspector.watch_for_stalls(peers.clone(), config.stall_warning));
                 let health = allrail_grpc::serve(listener, guard, rdma.serve(routes, peers))
                     .map_err(cannot_listen)?;
@@ -264,7 +265,7 @@ impl Node {
                 }
                 tokio::time::sleep(Duration::from_millis(5)).await;
             }
-            ask(&membership, Leave(data_plane.tally(), limit))().await
+            ask(&membership, Leave(data_plane.completed_calls(), limit))().await
         };
         let data_plane = &self.actors.data_plane;
         if let Err(error) = if self.topology.is_some() || is_elastic {
@@ -275,11 +276,11 @@ impl Node {
             data_plane.abort(error);
         }
         let health = data_plane.health();
-        if let Some(error) = health.as_ref().err().filter(|_| !data_plane.is_sound()) {
+        if let Some(error) = health.as_ref().err().filter(|_| !data_plane.can_move_frames()) {
             self.inspector.record(Some(error));
         }
         self.inspector.close();
-        if let Some(topology) = self.topology.as_ref().filter(|_| data_plane.is_sound()) {
+        if let Some(topology) = self.topology.as_ref().filter(|_| data_plane.can_move_frames()) {
             data_plane.retire();
             let data_plane = data_plane.clone();
             let peers = self.peers.clone();

@@ -24,13 +24,13 @@ impl Startup {
     /// Gives the engine its rules, adjusted by the profile if there is one.
     pub(super) fn configure(&self, topology: &Topology) -> Result<()> {
         let data_plane = &self.node.actors.data_plane;
-        let mut rules = self.rules(topology);
+        let mut engine_config = self.engine_config(topology);
         let mut positions = untuned_positions(topology);
         if let Some(profile) = &self.profile {
-            apply_profile(profile, &mut rules.networks, &mut positions);
+            apply_profile(profile, &mut engine_config.networks, &mut positions);
             data_plane.prefer(&profile.preference(self.config.rank, &data_plane.rail_names));
         }
-        data_plane.configure(rules, positions)
+        data_plane.configure(engine_config, positions)
     }
 
     /// The probe phase: measures the links, and switches to the resulting profile.

@@ -4,7 +4,7 @@ use super::member::{LONG_TIMEOUT, Member};
 use super::{FAULTY, Simulation};
 use crate::network::Cluster;
 use allrail_barrier::BarrierCall;
-use allrail_engine::{Details, GroupIndex, Helper, Memory, Message, Request};
+use allrail_engine::{CallExtra, Details, GroupIndex, Memory, Message, Request};
 use allrail_membership::Action;
 use allrail_proto::{Contribution, Epoch};
 use allrail_rail::Span;
@@ -83,9 +83,9 @@ impl Program {
     ) {
         let span = Span::of_mut(&mut call_buffer.buffer);
         let sends = call.operation == Operation::Send;
-        let helper = Helper::Kernel(Kernel::new(DType::U32, Op::Sum).unwrap());
+        let extra = CallExtra::Kernel(Kernel::new(DType::U32, Op::Sum).unwrap());
         let (input, output) = if sends { (span, Span::EMPTY) } else { (Span::EMPTY, span) };
-        let memory = Memory { input: call.operation.is_message().then_some(input), output, helper };
+        let memory = Memory { input: call.operation.is_message().then_some(input), output, extra };
         let message = Message { tag: 7, rail: None, acknowledged: call.count.is_multiple_of(2) };
         let details =
             if call.operation.is_message() { Details::Message(message) } else { Details::None };

@@ -3,7 +3,7 @@
 use super::finding::Finding::{self, Fault, Pass, Warning};
 use crate::common::printable;
 use allrail_actor::ActorThread;
-use allrail_grpc::{Access, describe, is_gone, is_unwelcome};
+use allrail_grpc::{Access, describe, is_auth_failure, is_gone};
 use allrail_proto::ReportRequest;
 use allrail_proto::inspector_client::InspectorClient;
 use allrail_settings::{Config, Environment};
@@ -54,7 +54,7 @@ pub fn coordinator(config: &Config, environment: &Environment) -> Finding {
         Some(Err(status)) if status.code() == Code::Unimplemented => {
             Pass(format!("{name} answers, and takes the token"))
         }
-        Some(Err(status)) if is_unwelcome(&status) => Fault(
+        Some(Err(status)) if is_auth_failure(&status) => Fault(
             format!("{name} refuses this host: {}", describe(&status)),
             "give it the same ALLRAIL_TOKEN and ALLRAIL_TLS".into(),
         ),

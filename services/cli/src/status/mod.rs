@@ -6,7 +6,7 @@ use crate::common::CommandResult;
 use allrail_actor::ActorThread;
 use allrail_grpc::Peers;
 use allrail_proto::{RankReport, ReportRequest};
-use allrail_status::{Flight, JobFile, JobSnapshot, flight_records_folder, gather};
+use allrail_status::{FlightRecord, JobFile, JobSnapshot, flight_records_folder, gather};
 use allrail_types::{Error, MemberNames, Result};
 use std::io::{IsTerminal, Write};
 use std::path::PathBuf;
@@ -48,7 +48,7 @@ pub fn main(arguments: Arguments) -> CommandResult {
 impl Arguments {
     async fn run(&self) -> Result<()> {
         if !self.records.is_empty() {
-            let snapshot = Flight::read(&self.records)?;
+            let snapshot = FlightRecord::read(&self.records)?;
             let missing = || Error::invalid("there is no flight record there");
             return self.show(&[snapshot.ok_or_else(missing)?]);
         }
@@ -89,7 +89,7 @@ impl Arguments {
         let jobs = entries.filter(|entry| is_candidate(&entry.file_name().to_string_lossy()));
         let latest =
             jobs.max_by_key(|entry| entry.metadata().and_then(|facts| facts.modified()).ok());
-        match Flight::read(&Vec::from_iter(latest.map(|entry| entry.path())))? {
+        match FlightRecord::read(&Vec::from_iter(latest.map(|entry| entry.path())))? {
             Some(snapshot) => self.show(&[snapshot]),
             None if !seen.is_empty() => Ok(()),
             None => Err(Error::invalid(format!(

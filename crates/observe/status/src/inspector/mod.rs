@@ -10,7 +10,7 @@ mod stall;
 pub use metrics::serve_metrics;
 pub use service::{provide_stacks, service};
 
-use crate::{Flight, JobFile, PublishedFile, STALLED_SECONDS};
+use crate::{FlightRecord, JobFile, PublishedFile, STALLED_SECONDS};
 use allrail_actor::PendingCalls;
 use allrail_plane::DataPlane;
 use allrail_types::Error;
@@ -149,7 +149,7 @@ impl Inspector {
         } else if report.pending.iter().any(|call| call.seconds >= STALLED_SECONDS) {
             *recorded = Recorded::Stall(Instant::now());
         }
-        let flight_record = Flight::new(
+        let flight_record = FlightRecord::new(
             if failure.is_some() { "a failure" } else { "SIGTERM" },
             hosts,
             &self.data_plane.names,

@@ -42,7 +42,7 @@ impl Inspector {
             ready: self.ready.load(Relaxed),
             ..RankReport::default()
         };
-        report.blocked = !(0..ATTEMPTS).any(|_| self.data_plane.fill(&mut report, logging));
+        report.blocked = !(0..ATTEMPTS).any(|_| self.data_plane.fill_report(&mut report, logging));
         self.add_barriers(&mut report, logging);
         if finished > 0 {
             let records = self.data_plane.recorder().latest(finished.max(WINDOW_CALLS));

@@ -5,7 +5,7 @@ use allrail_schedule::Networks;
 
 /// How an engine runs its calls.
 #[derive(Clone, Copy, Debug)]
-pub struct Rules {
+pub struct EngineConfig {
     /// The present epoch. Zero in a fixed job.
     pub epoch: u32,
     /// The cost model of the links, from which algorithms are chosen.
@@ -20,7 +20,7 @@ pub struct Rules {
     pub lanes: usize,
 }
 
-impl Default for Rules {
+impl Default for EngineConfig {
     fn default() -> Self {
         Self {
             epoch: 0,

@@ -8,7 +8,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use tokio_rustls::TlsStream;
 
 /// A non-blocking connection. With TLS it buffers some bytes in each direction.
-pub struct Pipe {
+pub struct PolledStream {
     socket: Socket,
     tls: Option<Box<rustls::Connection>>,
 }
@@ -31,7 +31,7 @@ impl Write for Socket {
     }
 }
 
-impl Pipe {
+impl PolledStream {
     /// Takes `stream` out of tokio's reactor.
     pub fn new(stream: Stream) -> io::Result<Self> {
         let (socket, tls) = match stream {
@@ -110,7 +110,7 @@ fn decrypt(
     tls.reader().read_vectored(buffers)
 }
 
-impl AsFd for Pipe {
+impl AsFd for PolledStream {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.socket.0.as_fd()
     }
