@@ -25,7 +25,7 @@ const MAX_ORDER_BYTES: usize = 9 << 20;
 /// not rank 0.
 #[derive(Clone)]
 pub struct OrderService {
-    mailboxes: Arc<DashMap<u64, Arc<Mailbox>>>,
+    queues: Arc<DashMap<u64, Arc<OrderQueue>>>,
     peers: Arc<Peers>,
     pub(crate) names: MemberNames,
     runtime: Handle,
@@ -33,7 +33,7 @@ pub struct OrderService {
 
 /// Holds a single order, since rank 0 waits for each reply before it sends the next.
 #[derive(Default)]
-struct Mailbox {
+struct OrderQueue {
     /// The latest order's number, and that order until it is taken.
     order: Mutex<(u64, Option<StoreOrder>)>,
     order_arrived: Condvar,
@@ -51,17 +51,17 @@ impl store_server::Store for OrderService {
     async fn perform(&self, request: Request<StoreOrder>) -> Result<Response<StoreReply>, Status> {
         let order = request.into_inner();
         let closed = || Status::not_found("the store is closed");
-        let mailbox = self.mailboxes.get(&order.channel).ok_or_else(closed)?.clone();
+        let queue = self.queues.get(&order.channel).ok_or_else(closed)?.clone();
         let number = order.number;
         let is_end = matches!(order.body, Some(Body::End(_)));
         {
-            let mut latest = mailbox.order.lock();
+            let mut latest = queue.order.lock();
             if number > latest.0 {
                 *latest = (number, Some(order));
-                mailbox.order_arrived.notify_one();
+                queue.order_arrived.notify_one();
             }
         }
-        let mut replies = mailbox.reply.subscribe();
+        let mut replies = queue.reply.subscribe();
         let reply =
             replies.wait_for(|reply| is_end || reply.0 >= number).await.map_err(|_| closed())?;
         (is_end || reply.0 == number).then(|| Response::new(reply.1.clone())).ok_or_else(closed)
@@ -71,7 +71,7 @@ impl store_server::Store for OrderService {
 impl OrderService {
     /// A service whose calls to `peers` run on `runtime`.
     pub fn new(peers: Arc<Peers>, names: MemberNames, runtime: Handle) -> Self {
-        Self { mailboxes: Arc::default(), peers, names, runtime }
+        Self { queues: Arc::default(), peers, names, runtime }
     }
 
     /// Lengthens a wait that suits a LAN to suit this job's round trip.
@@ -80,9 +80,9 @@ impl OrderService {
     }
 
     pub(crate) fn receiver(&self, channel: u64) -> OrderReceiver {
-        let mailbox = Arc::new(Mailbox::default());
-        self.mailboxes.insert(channel, mailbox.clone());
-        OrderReceiver { order_service: self.clone(), channel, mailbox }
+        let queue = Arc::new(OrderQueue::default());
+        self.queues.insert(channel, queue.clone());
+        OrderReceiver { order_service: self.clone(), channel, queue }
     }
 
     /// Sends each of these members its order, retrying until the result is dropped.
@@ -200,7 +200,7 @@ fn check_deadline(
 pub struct OrderReceiver {
     order_service: OrderService,
     channel: u64,
-    mailbox: Arc<Mailbox>,
+    queue: Arc<OrderQueue>,
 }
 
 impl OrderReceiver {
@@ -215,8 +215,8 @@ impl OrderReceiver {
         let mut health = Ok(());
         loop {
             {
-                let mut latest = self.mailbox.order.lock();
-                self.mailbox.order_arrived.wait_while_for(
+                let mut latest = self.queue.order.lock();
+                self.queue.order_arrived.wait_while_for(
                     &mut latest,
                     |latest| latest.1.is_none() && health.is_ok(),
                     Clock::TICK,
@@ -235,13 +235,13 @@ impl OrderReceiver {
     }
 
     pub fn answer(&self, number: u64, reply: StoreReply) {
-        self.mailbox.reply.send_replace((number, reply));
+        self.queue.reply.send_replace((number, reply));
     }
 }
 
 impl Drop for OrderReceiver {
     fn drop(&mut self) {
-        self.order_service.mailboxes.remove(&self.channel);
+        self.order_service.queues.remove(&self.channel);
         self.answer(u64::MAX, StoreReply::default());
     }
 }

@@ -176,7 +176,8 @@ impl Supervisor {
             Response::Restart => match self.spawner.spawn(rank, &self.pipes[rank as usize]) {
                 Ok(pid) => {
                     self.adopt(rank, pid);
-                    format!("it is started again, which leaves {restarts} restarts")
+                    let plural = if restarts == 1 { "" } else { "s" };
+                    format!("it is started again, which leaves {restarts} restart{plural}")
                 }
                 Err(cause) => format!("it cannot be started again: {cause}"),
             },

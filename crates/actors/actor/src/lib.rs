@@ -9,7 +9,7 @@ mod thread;
 
 pub use clock::Clock;
 pub use interrupt::{interrupted, watch_interrupts};
-pub use messages::{PendingCalls, Regroup, Report, Verdict};
+pub use messages::{JobChange, PendingCalls, Regroup, Report};
 pub use signal::{Signal, Waiter};
 pub use silence::{SILENCE_WARNING, is_outnumbered, lost_to_silence, silence_limit};
 pub use thread::{ActorThread, PanicGuard};

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 /// Tells the membership actor of a fault that ends the job, or an elastic job's epoch.
 ///
-/// The fault comes back as a [`Verdict`], unless another came first or the blamed rank only left.
+/// The fault comes back as a [`JobChange`], unless another came first or the blamed rank only left.
 #[derive(Clone, Debug, Message)]
 #[rtype(result = "()")]
 pub struct Report {
@@ -40,7 +40,7 @@ pub struct Regroup {
 /// A decision about the whole job, which the membership actor sends to the other actors.
 #[derive(Clone, Debug, PartialEq, Eq, Message)]
 #[rtype(result = "()")]
-pub enum Verdict {
+pub enum JobChange {
     /// The job has failed. The error is the first cause.
     Failed(Error),
     /// A member has left, having completed this many calls in each group.

@@ -2,7 +2,7 @@
 
 use crate::state::{Action, BarrierCall, BarrierState, RoundId};
 use actix::prelude::*;
-use allrail_actor::{Clock, PanicGuard, PendingCalls, Report, Verdict, Waiter};
+use allrail_actor::{Clock, JobChange, PanicGuard, PendingCalls, Report, Waiter};
 use allrail_grpc::Peers;
 use allrail_proto::barrier_client::BarrierClient;
 use allrail_proto::{Arrival, PendingCall};
@@ -254,15 +254,15 @@ impl Handler<IsWaiting> for Barrier {
     }
 }
 
-impl Handler<Verdict> for Barrier {
+impl Handler<JobChange> for Barrier {
     type Result = ();
 
-    fn handle(&mut self, verdict: Verdict, context: &mut Context<Self>) {
-        self.pending_calls.take_if(|_| matches!(verdict, Verdict::Failed(_)));
-        self.step(context, |state, now| match verdict {
-            Verdict::Failed(error) => state.fail(error, now),
-            Verdict::Left(member, _) => state.left(member, now),
-            Verdict::Regrouped(regroup) => state.regroup(regroup.epoch, regroup.error),
+    fn handle(&mut self, change: JobChange, context: &mut Context<Self>) {
+        self.pending_calls.take_if(|_| matches!(change, JobChange::Failed(_)));
+        self.step(context, |state, now| match change {
+            JobChange::Failed(error) => state.fail(error, now),
+            JobChange::Left(member, _) => state.left(member, now),
+            JobChange::Regrouped(regroup) => state.regroup(regroup.epoch, regroup.error),
         });
     }
 }

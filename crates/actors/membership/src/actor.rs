@@ -3,7 +3,7 @@
 use crate::state::{Action, MembershipConfig, MembershipState};
 use crate::stream::{self, Locate};
 use actix::prelude::*;
-use allrail_actor::{Clock, PanicGuard, PendingCalls, Verdict};
+use allrail_actor::{Clock, JobChange, PanicGuard, PendingCalls};
 use allrail_grpc::{Peers, is_gone};
 use allrail_proto::membership_client::MembershipClient;
 use allrail_proto::notice::News;
@@ -43,8 +43,8 @@ pub struct Wiring {
     pub locate: Locate,
     /// Filled in from the view.
     pub peers: Arc<Peers>,
-    /// The actors that get each verdict.
-    pub subscribers: Vec<Recipient<Verdict>>,
+    /// The actors that get each [`JobChange`].
+    pub subscribers: Vec<Recipient<JobChange>>,
     /// Gets what start-up is waiting for.
     pub progress: watch::Sender<String>,
     /// Gets each warning. It must not block.
@@ -133,7 +133,7 @@ impl Membership {
                     tracing::warn!("{line}");
                     (self.wiring.warn)(line)
                 }
-                Action::Verdict(verdict) => self.publish(verdict),
+                Action::JobChange(change) => self.publish(change),
                 Action::Notify(news, peers) => self.notify_peers(news, peers, context),
                 Action::Ping(peer) => self.ping(peer, context),
                 Action::Departed => {
@@ -194,9 +194,9 @@ impl Membership {
         }
     }
 
-    fn publish(&mut self, verdict: Verdict) {
-        self.wiring.subscribers.iter().for_each(|subscriber| subscriber.do_send(verdict.clone()));
-        if let Verdict::Failed(error) = verdict {
+    fn publish(&mut self, change: JobChange) {
+        self.wiring.subscribers.iter().for_each(|subscriber| subscriber.do_send(change.clone()));
+        if let JobChange::Failed(error) = change {
             tracing::error!(%error, "the job failed");
             self.failure = Some(error);
         }

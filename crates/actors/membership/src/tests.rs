@@ -1,5 +1,5 @@
 use crate::state::{Action, MembershipConfig, MembershipState, StreamEnd};
-use allrail_actor::Verdict;
+use allrail_actor::JobChange;
 use allrail_proto::coordinator_message::Body as FromCoordinator;
 use allrail_proto::notice::News;
 use allrail_proto::{Contact, Departure, Echo, Pong, View, Waiting, Welcome};
@@ -41,7 +41,7 @@ fn admitted(embedded: bool) -> MembershipState {
 
 fn failures(state: &mut MembershipState) -> Vec<String> {
     let failure = |action| match action {
-        Action::Verdict(Verdict::Failed(error)) => Some(error.to_string()),
+        Action::JobChange(JobChange::Failed(error)) => Some(error.to_string()),
         _ => None,
     };
     state.actions.drain(..).filter_map(failure).collect()
@@ -128,7 +128,7 @@ fn without_a_coordinator_each_member_watches_the_next() {
 
 #[test]
 fn a_member_that_misses_the_coordinator_asks_other_hosts_whose_fault_that_is() {
-    let verdict = |answer: Option<Pong>| {
+    let change = |answer: Option<Pong>| {
         let mut state = admitted(true);
         state.same_host = vec![false, true, false, false];
         state.tick(ms(9000));
@@ -138,9 +138,9 @@ fn a_member_that_misses_the_coordinator_asks_other_hosts_whose_fault_that_is() {
         told(&mut state).unwrap().0
     };
     let pong = |hears_coordinator| Some(Pong { hears_coordinator, ..Pong::default() });
-    assert!(verdict(None).starts_with("rank 1 is lost: it has heard no other host"));
-    assert!(verdict(pong(true)).starts_with("rank 1 is lost: it has been the only one"));
-    assert!(verdict(pong(false)).starts_with("rank 0 is lost: it has sent no heartbeat"));
+    assert!(change(None).starts_with("rank 1 is lost: it has heard no other host"));
+    assert!(change(pong(true)).starts_with("rank 1 is lost: it has been the only one"));
+    assert!(change(pong(false)).starts_with("rank 0 is lost: it has sent no heartbeat"));
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use crate::Scheduler;
 use crate::diagnose::describe;
 use actix::prelude::*;
-use allrail_actor::Verdict;
+use allrail_actor::JobChange;
 use allrail_engine::{Event, LinkEvent};
 use allrail_plane::PlaneEvent;
 use allrail_proto::{Description, LinkRequest};
@@ -79,12 +79,12 @@ impl Handler<LinkWanted> for Scheduler {
     }
 }
 
-impl Handler<Verdict> for Scheduler {
+impl Handler<JobChange> for Scheduler {
     type Result = ();
 
-    fn handle(&mut self, verdict: Verdict, context: &mut Context<Self>) {
-        match verdict {
-            Verdict::Failed(error) => {
+    fn handle(&mut self, change: JobChange, context: &mut Context<Self>) {
+        match change {
+            JobChange::Failed(error) => {
                 (self.wiring.on_failure)(&error);
                 if error.kind() == ErrorKind::RankLost {
                     self.plane.read_arrived_data();
@@ -92,11 +92,11 @@ impl Handler<Verdict> for Scheduler {
                 self.plane.fail(error);
                 self.histories.values().for_each(|history| history.changed.notify_one());
             }
-            Verdict::Left(member, completed) => {
+            JobChange::Left(member, completed) => {
                 self.plane.on_member_left(member, completed);
                 self.forget_closed();
             }
-            Verdict::Regrouped(regroup) => {
+            JobChange::Regrouped(regroup) => {
                 self.epoch = regroup.epoch;
                 self.plane.regroup(regroup);
                 self.forget_closed();

@@ -227,7 +227,7 @@ impl Handler<Drain> for Scheduler {
                 plane.hand_to_actors();
                 let (owing, busy) = {
                     let mut engine = plane.engine();
-                    (engine.drain(), engine.is_busy() || engine.awaits_verdict())
+                    (engine.drain(), engine.is_busy() || engine.awaits_failure())
                 };
                 if owing.is_empty() && !busy {
                     return Ok(());

@@ -21,5 +21,5 @@ pub use member_names::MemberNames;
 pub use names::{Op, Operation};
 pub use num_complex::Complex;
 pub use signature::{Holds, Signature};
-pub use text::{Ranks, parse_name};
+pub use text::{Ranks, count, parse_name};
 pub use timeout::{Backoff, Timeout, stretch};

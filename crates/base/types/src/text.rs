@@ -25,6 +25,11 @@ impl fmt::Display for Ranks<'_> {
     }
 }
 
+/// A number with its noun, such as `1 rank` or `2 ranks`.
+pub fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
 /// Finds the choice that `text` names, ignoring case, spaces, hyphens and underscores.
 pub fn parse_name<T: Copy + fmt::Display>(text: &str, choices: &[T]) -> Result<T, String> {
     let fold = |name: &str| {

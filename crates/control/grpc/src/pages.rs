@@ -37,7 +37,7 @@ pub fn serve_pages(
     let incoming = incoming.map(|(stream, unproven)| {
         io::Result::Ok(AcceptedStream { stream: Stream::Plain(stream), unproven })
     });
-    let mut server = Server::builder().accept_http1(true);
+    let mut server = Server::builder().accept_http1(true).max_concurrent_streams(1);
     tokio::spawn(server.add_routes(router.into()).serve_with_incoming(incoming));
     Ok(())
 }

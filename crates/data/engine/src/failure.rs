@@ -98,7 +98,7 @@ impl<T> Engine<T> {
     }
 
     /// Whether the engine has reported a disagreement or a violation, but the job has not failed yet.
-    pub fn awaits_verdict(&self) -> bool {
+    pub fn awaits_failure(&self) -> bool {
         self.fault_reported && !self.has_failed()
     }
 

@@ -107,26 +107,26 @@ impl<T> Engine<T> {
     #[cold]
     pub(crate) fn end_vote_stage(&mut self, id: CallId) -> bool {
         let call = &self.calls[id as usize];
-        let mut verdict = match call.error {
+        let mut outcome = match call.error {
             Some(ref error) => Err(error.clone()),
             None if call.stage == Stage::Descriptions => self.compare_descriptions(id),
             None => Ok(()),
         };
         let call = &mut self.calls[id as usize];
         let details = std::mem::take(&mut call.vote.as_mut().expect("it votes").details);
-        if verdict.is_ok() && !details.is_empty() {
+        if outcome.is_ok() && !details.is_empty() {
             self.plan_all_gather(id, Stage::Details, &details);
             return false;
         }
         let Vote { gathered, main, .. } = *call.vote.take().expect("it votes");
         (call.executor.plan, call.executor.memory) = main.expect("it has sent its description");
-        if replace(&mut call.stage, Stage::Main) == Stage::Details && verdict.is_ok() {
-            verdict = match call.description.operation {
+        if replace(&mut call.stage, Stage::Main) == Stage::Details && outcome.is_ok() {
+            outcome = match call.description.operation {
                 Operation::BroadcastTensor => self.find_tensor(id, &gathered),
                 _ => self.compare_counts(id, &gathered),
             };
         }
-        self.calls[id as usize].error = verdict.err();
+        self.calls[id as usize].error = outcome.err();
         self.calls[id as usize].error.is_some()
     }
 

@@ -20,7 +20,7 @@ use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-/// How long an abort waits for membership's verdict before it fails the engine itself.
+/// How long an abort waits for membership to confirm it before it fails the engine itself.
 const ABORT_LIMIT: Duration = Duration::from_secs(2);
 
 /// What the data plane tells the scheduler.
@@ -203,7 +203,7 @@ impl DataPlane {
         self.engine.lock().check_open()
     }
 
-    /// Fails the job with `error`. Waits briefly for the verdict, so that the other members learn the
+    /// Fails the job with `error`. Waits briefly for membership to confirm that, so that the other members learn the
     /// cause.
     pub fn abort(&self, error: Error) {
         self.tell(PlaneEvent::Fault(error.clone()));

@@ -1,7 +1,6 @@
 //! The connect phase of start-up: sets the paths to the peers, and opens the first links.
 
 use crate::Startup;
-use crate::progress::count;
 use allrail_actor::ActorThread;
 use allrail_engine::{EngineConfig, Limits};
 use allrail_group::{RawGroup, ask};
@@ -12,7 +11,7 @@ use allrail_scheduler::{Connect, Listen, SetPaths, Timeouts};
 use allrail_settings::{Config, RailThreads};
 use allrail_telemetry::Exporter;
 use allrail_topology::Topology;
-use allrail_types::{Member, Result};
+use allrail_types::{Member, Result, count};
 use allrail_wire::Identity;
 use std::collections::BTreeMap;
 use std::sync::Arc;

@@ -1,6 +1,6 @@
 //! Start-up in an elastic job: a member takes a seat once, and connects anew in every epoch.
 
-use crate::progress::{Reporter, count};
+use crate::progress::Reporter;
 use crate::{Addresses, Node, RailPlan, Startup, admission, rdma};
 use allrail_actor::ActorThread;
 use allrail_group::{RawGroup, ask};
@@ -10,7 +10,7 @@ use allrail_proto::introduction::Holding;
 use allrail_proto::{Application, Epoch, Hello, Introduction, View};
 use allrail_settings::Config;
 use allrail_topology::Survey;
-use allrail_types::{Backoff, Error, GroupId, Member, Result};
+use allrail_types::{Backoff, Error, GroupId, Member, Result, count};
 use allrail_wire::PROTOCOL_VERSION;
 use std::time::Duration;
 use tracing::Span;

@@ -36,8 +36,8 @@ use allrail_proto::{Introduction, Placement, Terms, View};
 use allrail_rail::{DialError, Rail};
 use allrail_settings::{Config, Settings};
 use allrail_topology::Survey;
-use allrail_types::{Error, ErrorKind, GroupId, Member, MemberNames, Result};
-use progress::{Reporter, count};
+use allrail_types::{Error, ErrorKind, GroupId, Member, MemberNames, Result, count};
+use progress::Reporter;
 use std::collections::{BTreeSet, HashMap};
 use tracing::{Instrument, Span};
 

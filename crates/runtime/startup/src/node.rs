@@ -3,7 +3,7 @@
 use crate::relay::keep_relaying;
 use crate::{Addresses, OpenedRails, RailPlan, embeds_coordinator, log_without_blocking};
 use actix::prelude::*;
-use allrail_actor::{ActorThread, PanicGuard, PendingCalls, Report, Verdict};
+use allrail_actor::{ActorThread, JobChange, PanicGuard, PendingCalls, Report};
 use allrail_barrier::{Barrier, IsWaiting};
 use allrail_coordinator::Coordinator;
 use allrail_group::{Actors, ask};
@@ -294,7 +294,7 @@ impl Node {
         // Another thread may have reached a barrier just as this one closed.
         self.actors
             .barrier
-            .do_send(Verdict::Failed(health.clone().err().unwrap_or_else(Error::closed)));
+            .do_send(JobChange::Failed(health.clone().err().unwrap_or_else(Error::closed)));
         if let Some(coordinator) = self.coordinator.get() {
             keep_coordinator_up(&self.control, coordinator.clone(), limit, self.heartbeat_timeout);
         }
@@ -347,7 +347,7 @@ fn make_panic_guard(
 ) -> PanicGuard {
     let on_panic = move |error: Error| {
         membership.do_send(Report::new(error.clone(), 0));
-        barrier.do_send(Verdict::Failed(error.clone()));
+        barrier.do_send(JobChange::Failed(error.clone()));
         data_plane.fail(error);
     };
     PanicGuard::new("membership", Arc::new(on_panic))

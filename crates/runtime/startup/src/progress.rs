@@ -1,6 +1,7 @@
 //! Shows start-up on standard error: a spinner on a terminal, and plain lines in a log.
 
 use allrail_settings::{Config, Progress};
+use allrail_types::count;
 use indicatif::ProgressBar;
 use std::io::{IsTerminal, Write};
 use std::time::{Duration, Instant};
@@ -148,8 +149,4 @@ pub fn log_without_blocking(line: String) {
         sender
     };
     let _ = LINES.get_or_init(start).try_send(line);
-}
-
-pub fn count(number: usize, noun: &str) -> String {
-    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }

@@ -1,13 +1,12 @@
 //! Tunes a job as it starts, from a stored profile or from the probe.
 
 use crate::Startup;
-use crate::progress::count;
 use allrail_group::RawGroup;
 use allrail_profile::{Profile, Speed};
 use allrail_schedule::{Network, Networks, Position};
 use allrail_settings::Config;
 use allrail_topology::Topology;
-use allrail_types::Result;
+use allrail_types::{Result, count};
 use std::collections::BTreeMap;
 
 impl Startup {

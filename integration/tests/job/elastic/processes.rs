@@ -88,7 +88,7 @@ fn a_frozen_member_is_dropped_and_fenced_off_when_it_thaws() {
         elastic_job.await_size([&b, &c], 2);
         let status = elastic_job.command(&["status", "--job", &job]).finish().1;
         assert!(
-            status[0].contains(": 2 ranks, epoch ") && status[1].contains("no call is stalled"),
+            status[0].contains(": 2 members, epoch ") && status[1].contains("no call is stalled"),
             "{status:#?}"
         );
         // Its seat and its name go to another.

@@ -2,7 +2,7 @@
 
 use super::program::Program;
 use super::{Arrival, HEARTBEAT_TIMEOUT, Simulation, TICK, ms};
-use allrail_actor::{Regroup, Report, Verdict};
+use allrail_actor::{JobChange, Regroup, Report};
 use allrail_barrier::BarrierState;
 use allrail_engine::{Engine, Event, LinkEvent};
 use allrail_membership::{Action, MembershipConfig, MembershipState};
@@ -113,8 +113,10 @@ impl Simulation {
                 Action::Connect(hello) => self.control.connect(engine, hello),
                 Action::Disconnect => self.control.disconnect(engine),
                 Action::Send(message) => self.control.send(engine, message),
-                Action::Verdict(Verdict::Regrouped(regroup)) => member.regroups.push_back(regroup),
-                Action::Verdict(Verdict::Failed(error)) => {
+                Action::JobChange(JobChange::Regrouped(regroup)) => {
+                    member.regroups.push_back(regroup)
+                }
+                Action::JobChange(JobChange::Failed(error)) => {
                     assert!(
                         !(self.is_healthy && member.epoch > 0),
                         "a member that is alive and reachable is lost: {error}"

@@ -35,9 +35,9 @@ pub struct Arguments {
     /// Print one JSON object for each job
     #[arg(long)]
     json: bool,
-    /// Show the Python stacks of these ranks [default: those that the verdict names]
+    /// Show the Python stacks of these ranks, or of these members of an elastic job [default: those that the verdict names]
     #[arg(long, value_name = "RANKS", num_args = 0.., value_delimiter = ',')]
-    stack: Option<Vec<u32>>,
+    stack: Option<Vec<String>>,
 }
 
 pub fn main(arguments: Arguments) -> CommandResult {
@@ -135,16 +135,31 @@ fn set_rates((now, then): (&mut RankReport, &RankReport)) {
     }
 }
 
-async fn add_stacks(snapshot: &mut JobSnapshot, peers: &Peers, named: &[u32]) -> Result<()> {
+/// The rank that `text` gives by its number, or the seat of the member with that name.
+fn find_rank(snapshot: &JobSnapshot, text: &str) -> Result<u32> {
+    let text = text.trim();
     let size = snapshot.reports.len() as u32;
-    if let Some(rank) = named.iter().find(|&&rank| rank >= size) {
-        return Err(Error::invalid(format!("--stack names rank {rank}, but the job has {size}")));
-    }
+    let members = snapshot.names.table();
+    let is_present =
+        |seat: &u32| snapshot.hosts.get(*seat as usize).is_some_and(|host| !host.is_empty());
+    let by_name = members.iter().find(|(seat, name)| *name == text && is_present(seat));
+    let rank = by_name.map(|(&seat, _)| seat).or(text.parse().ok()).filter(|&rank| rank < size);
+    rank.ok_or_else(|| {
+        Error::invalid(match members.is_empty() {
+            true => format!("--stack names rank {text}, but the job has {size}"),
+            false => format!("--stack names {text:?}, but the job has no such member or seat"),
+        })
+    })
+}
+
+async fn add_stacks(snapshot: &mut JobSnapshot, peers: &Peers, named: &[String]) -> Result<()> {
+    let size = snapshot.reports.len() as u32;
+    let named = named.iter().map(|text| find_rank(snapshot, text)).collect::<Result<Vec<_>>>()?;
     let mut ranks = Some(snapshot.verdict().culprits)
         .filter(|ranks| !ranks.is_empty())
         .unwrap_or_else(|| (0..size).collect());
     ranks.truncate(MAX_STACKS);
-    let ranks = if named.is_empty() { &ranks } else { named };
+    let ranks = if named.is_empty() { ranks } else { named };
     let request = ReportRequest { stack: true, logging: false };
     let answers = gather(peers, |rank| ranks.contains(&rank).then_some(request)).await;
     for (report, answer) in snapshot.reports.iter_mut().zip(answers) {
@@ -163,4 +178,17 @@ fn json(snapshot: &JobSnapshot) -> String {
         "hosts": hosts, "names": names.table(), "ranks": reports,
     });
     object.to_string()
+}
+
+#[test]
+fn a_stack_is_asked_for_by_name_or_by_number() {
+    let snapshot = JobSnapshot {
+        hosts: vec!["host".into(); 2],
+        names: MemberNames::elastic([(0, "worker-1".into()), (1, "worker-0".into())]),
+        reports: vec![None; 2],
+        ..JobSnapshot::default()
+    };
+    assert_eq!([" worker-0", "0"].map(|text| find_rank(&snapshot, text)), [Ok(1), Ok(0)]);
+    let error = find_rank(&snapshot, "2").unwrap_err();
+    assert!(error.to_string().contains("no such member or seat"), "{error}");
 }

@@ -3,7 +3,7 @@
 use crate::common::printable;
 use allrail_proto::{RailReport, RankReport};
 use allrail_status::{JobSnapshot, call_title};
-use allrail_types::MemberNames;
+use allrail_types::{MemberNames, count};
 use std::time::{Duration, SystemTime};
 
 /// The most ranks that are shown. The ranks that the verdict names are picked first, and then the
@@ -17,8 +17,10 @@ pub fn of(snapshot: &JobSnapshot) -> String {
     let verdict = snapshot.verdict();
     let size = shown.len();
     let any = snapshot.reports.iter().flatten().next();
-    let mut lines =
-        vec![format!("job {}: {size} rank{}", snapshot.job, if size == 1 { "" } else { "s" })];
+    let names = &snapshot.names;
+    let members = names.table();
+    let who = if members.is_empty() { "rank" } else { "member" };
+    let mut lines = vec![format!("job {}: {}", snapshot.job, count(size, who))];
     lines[0].extend(any.map(|report| format!(", epoch {}", report.epoch)));
     if let Some((reason, report)) = snapshot.recorded.as_ref().zip(any) {
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64();
@@ -30,9 +32,6 @@ pub fn of(snapshot: &JobSnapshot) -> String {
     shown.sort_by_key(|&rank| !verdict.culprits.contains(&(rank as u32)));
     shown.truncate(MAX_ROWS);
     shown.sort_unstable();
-    let names = &snapshot.names;
-    let members = names.table();
-    let who = if members.is_empty() { "rank" } else { "member" };
     let mut calls = vec![[who, "host", "pid", "last finished", "pending"].map(String::from)];
     let mut rails =
         vec![[who, "rail", "links", "sending", "receiving", "health"].map(String::from)];

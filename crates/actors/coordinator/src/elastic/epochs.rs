@@ -5,7 +5,7 @@ use super::{ElasticState, Round, ToMember};
 use crate::admission::Refusal;
 use allrail_proto::notice::News;
 use allrail_proto::{Epoch, Fault};
-use allrail_types::{Error, ErrorKind, Member};
+use allrail_types::{Error, ErrorKind, Member, MemberNames, count};
 use std::time::Duration;
 
 /// The first epoch starts with fewer members than expected once all are ready, and no other has
@@ -115,9 +115,9 @@ impl ElasticState {
             Some(End::Finished) => format!("the job has finished after {} steps", durable.step),
             Some(End::Failed) => format!("the job failed{cause}"),
             None => format!(
-                "epoch {} has {} members at step {}{cause}",
+                "epoch {} has {} at step {}{cause}",
                 durable.epoch,
-                durable.members.len(),
+                count(durable.members.len(), "member"),
                 durable.step
             ),
         };
@@ -211,7 +211,7 @@ impl ElasticState {
             // A reporter may not have learnt a newcomer's name yet.
             let mut message = error.to_string();
             for DurableMember { seat, name, .. } in &gone {
-                if !message.contains(name) {
+                if message.contains(&MemberNames::elastic([]).one(*seat)) {
                     message += &format!(" (seat {seat} is {name})");
                 }
             }

@@ -42,9 +42,9 @@ impl ElasticState {
     /// Drops the member at fault for the first report that can be decided. A report based on
     /// silence is discarded if the job needs that member. It is repeated while the silence lasts.
     pub(super) fn resolve_unreachable_pairs(&mut self) {
-        let verdicts = self.unreachable_pairs.iter().map(|pair| self.find_culprit(pair));
+        let culprits = self.unreachable_pairs.iter().map(|pair| self.find_culprit(pair));
         let Some((index, (culprit, error))) =
-            verdicts.enumerate().find_map(|(index, verdict)| Some((index, verdict?)))
+            culprits.enumerate().find_map(|(index, culprit)| Some((index, culprit?)))
         else {
             return;
         };

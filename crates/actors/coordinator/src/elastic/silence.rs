@@ -58,7 +58,7 @@ impl ElasticState {
             self.blocked_at = Some(now);
         }
         while let Some(error) =
-            self.occupants.iter().find_map(|(&seat, occupant)| self.verdict(seat, occupant))
+            self.occupants.iter().find_map(|(&seat, occupant)| self.silence_error(seat, occupant))
         {
             self.drop_members(&error);
         }
@@ -72,7 +72,7 @@ impl ElasticState {
         }
     }
 
-    fn verdict(&self, seat: Member, occupant: &Occupant) -> Option<Error> {
+    fn silence_error(&self, seat: Member, occupant: &Occupant) -> Option<Error> {
         let silence = self.now - occupant.liveness.heard;
         let startup_timeout = occupant.startup_timeout.unwrap_or(DEFAULT_STARTUP_TIMEOUT);
         if silence < self.allowed_silence(occupant) {

@@ -1,7 +1,7 @@
 //! A member's part in an elastic job: it follows the epochs, and votes on each step.
 
 use super::{Action, ElasticProgress, MembershipState, Round, StreamState, ToCoordinator};
-use allrail_actor::{Regroup, Verdict};
+use allrail_actor::{JobChange, Regroup};
 use allrail_proto::notice::News;
 use allrail_proto::{Empty, Epoch, PendingCall, Trouble, VOTE_ROUND, View, Vote};
 use allrail_types::{Error, ErrorKind, GroupId};
@@ -122,7 +122,7 @@ impl MembershipState {
             if dismissed {
                 self.go_without_coordinator();
             }
-            self.actions.push_back(Action::Verdict(Verdict::Regrouped(regroup)));
+            self.actions.push_back(Action::JobChange(JobChange::Regrouped(regroup)));
             if self.round.take_if(|round| (1..VOTE_ROUND).contains(&round.number)).is_some() {
                 self.actions.push_back(Action::RoundEnded(Err(error)));
             }

@@ -3,7 +3,7 @@
 mod elastic;
 mod silence;
 
-use allrail_actor::{Report, SILENCE_WARNING, Verdict};
+use allrail_actor::{JobChange, Report, SILENCE_WARNING};
 use allrail_proto::coordinator_message::Body as FromCoordinator;
 use allrail_proto::member_message::Body as ToCoordinator;
 use allrail_proto::notice::News;
@@ -105,8 +105,8 @@ pub enum Action {
     Progress(String),
     /// Write this warning to the user's log.
     Warn(String),
-    /// Pass this verdict to the other actors.
-    Verdict(Verdict),
+    /// Pass this change to the other actors.
+    JobChange(JobChange),
     /// Notify these peers, then pass the news to [`MembershipState::apply_news`].
     Notify(News, Vec<Member>),
     /// Ping this peer, and pass the answer to [`MembershipState::pinged`].
@@ -473,7 +473,7 @@ impl MembershipState {
                         .collect();
                     let call_counts =
                         calls.into_iter().map(|(group, calls)| (GroupId(group), calls)).collect();
-                    self.actions.push_back(Action::Verdict(Verdict::Left(member, call_counts)));
+                    self.actions.push_back(Action::JobChange(JobChange::Left(member, call_counts)));
                 }
             }
         }
@@ -484,7 +484,7 @@ impl MembershipState {
         // Repeating the cause keeps the coordinator from blaming this member for hanging up.
         self.send(self.failure_message(&error));
         self.cause = Some(error.clone());
-        self.actions.push_back(Action::Verdict(Verdict::Failed(error)));
+        self.actions.push_back(Action::JobChange(JobChange::Failed(error)));
         self.end();
     }
 

@@ -31,7 +31,7 @@ impl Collector for Metrics {
             report.pending.iter().filter(|call| call.tag.is_none()).map(|call| call.seconds);
         for (name, help, value) in [
             ("world_size", "The number of ranks", report.world_size.into()),
-            ("epoch", "The epoch of the view", report.epoch.into()),
+            ("epoch", "The job's epoch, which grows only in an elastic job", report.epoch.into()),
             ("failed", "1 once the job has failed", (!report.failure.is_empty()).into()),
             (
                 "oldest_call_seconds",
