@@ -157,7 +157,10 @@ impl Case {
             ReduceScatter => call!(reduce_scatter(op)),
             ReduceScatterUneven => call!(reduce_scatter_uneven(counts, op)),
             AllToAll => call!(all_to_all()),
-            _ => {
+            Barrier | BroadcastTensor | Send | Receive => {
+                unreachable!("these have tests of their own")
+            }
+            AllToAllUneven => {
                 let (sends, receives): (_, Vec<_>) =
                     (&self.counts[rank], self.counts.iter().map(|row| row[rank]).collect());
                 if self.queued {

@@ -6,7 +6,6 @@ macro_rules! named {
     ($(#[$doc:meta])* $type:ident { $($(#[$vdoc:meta])* $variant:ident = $code:literal, $name:literal;)* }) => {
         $(#[$doc])*
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-        #[non_exhaustive]
         pub enum $type {
             $($(#[$vdoc])* $variant = $code,)*
         }
@@ -33,6 +32,7 @@ macro_rules! named {
 
 named! {
     /// How the elements of different ranks are combined.
+    #[non_exhaustive]
     Op {
         /// The sum. Integers wrap on overflow. For `bool`, logical or.
         Sum = 1, "sum";
@@ -54,7 +54,8 @@ named! {
 }
 
 named! {
-    /// What a call does.
+    /// What a call does. Matches on it have no default, so that the compiler finds each place that
+    /// a new operation must be added to.
     Operation {
         /// Every rank gets the reduction of all inputs.
         AllReduce = 1, "all-reduce";
@@ -92,3 +93,6 @@ named! {
         Receive = 17, "receive";
     }
 }
+
+// Tables are indexed by these numbers, so they must count up from 1.
+const _: () = assert!(Operation::ALL[Operation::ALL.len() - 1] as usize == Operation::ALL.len());

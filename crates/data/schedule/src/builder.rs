@@ -30,7 +30,8 @@ pub(crate) struct Incoming {
     pub peer: Rank,
     /// How many ranks' inputs are in it.
     pub inputs: u32,
-    /// Whether it is the result of earlier steps at the same level: within hosts, or across them.
+    /// Whether it is the result of earlier steps at the same level: within hosts, or across them. Such a
+    /// piece is wide if the call widens 16-bit floats.
     pub is_partial: bool,
     /// Whether it is the left operand.
     pub first: bool,
@@ -93,7 +94,8 @@ impl Builder {
         Operand { region: into, inputs: own.inputs + incoming.inputs }
     }
 
-    /// Reduces `sources` from left to right. All but the first must be of one form.
+    /// Reduces `sources` from left to right. All but the first must be equally wide, and hold equally
+    /// many inputs. With one source, this narrows a wide value.
     pub fn reduce(&mut self, sources: &[Operand], into: Region) -> Operand {
         self.push(Action::Reduce {
             sources: sources.iter().map(|source| source.region).collect(),

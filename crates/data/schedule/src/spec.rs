@@ -37,7 +37,7 @@ impl From<Operation> for Pattern {
             O::Send => Self::Send,
             O::Receive => Self::Receive,
             // A barrier is an all-reduce of no elements, which still needs a message from every rank.
-            _ => Self::AllReduce,
+            O::AllReduce | O::Barrier => Self::AllReduce,
         }
     }
 }
@@ -45,10 +45,11 @@ impl From<Operation> for Pattern {
 impl Pattern {
     /// Whether the caller's buffers have a block for each rank. If not, the algorithm cuts them.
     pub(crate) fn has_blocks(self) -> bool {
-        matches!(
-            self,
-            Self::AllGather | Self::Gather | Self::Scatter | Self::ReduceScatter | Self::AllToAll
-        )
+        use Pattern::*;
+        match self {
+            AllGather | Gather | Scatter | ReduceScatter | AllToAll => true,
+            AllReduce | Reduce | Broadcast | Send | Receive => false,
+        }
     }
 }
 
@@ -123,10 +124,8 @@ impl ScheduleSpec {
         let limit = (piece_bytes / self.widest_message()).min(SCRATCH_BYTES / self.most_scratch());
         match counts {
             Counts::Even(count)
-                if matches!(
-                    self.pattern,
-                    Pattern::AllReduce | Pattern::Reduce | Pattern::Broadcast
-                ) =>
+                if !self.pattern.has_blocks()
+                    && !matches!(self.pattern, Pattern::Send | Pattern::Receive) =>
             {
                 Layout::split(count, element_bytes, self.blocks(), limit)
             }

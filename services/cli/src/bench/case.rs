@@ -54,7 +54,7 @@ impl Case {
                 (total, total, each(&|sender| (0..rank).map(|other| size(sender + other)).sum()))
             }
             Send | Receive => (count, count, one(Some((rank + ranks - 1) % ranks), 0, count)),
-            _ => (count, count, one(None, 0, count)),
+            AllReduce | Reduce | Barrier => (count, count, one(None, 0, count)),
         };
         Self { count, input_len, counts, expected }
     }
@@ -70,6 +70,7 @@ pub fn bus_factor(operation: Operation, ranks: usize) -> f64 {
     match operation {
         AllReduce => 2.0 * share,
         Reduce | Broadcast | BroadcastTensor | Send | Receive => 1.0,
-        _ => share,
+        AllGather | AllGatherUneven | Gather | GatherUneven | Scatter | ScatterUneven
+        | ReduceScatter | ReduceScatterUneven | AllToAll | AllToAllUneven | Barrier => share,
     }
 }

@@ -4,7 +4,7 @@ use super::arguments::Arguments;
 use super::calls::Caller;
 use super::case::{Case, OutputPart};
 use super::storage::Storage;
-use super::values::{Pattern, Value, count_wrong, fill};
+use super::values::{TestData, Value, count_wrong, fill};
 use allrail::unstable::{Usage, usage};
 use allrail::{Communicator, Group, Op, Result, Tensor};
 use allrail_types::Operation;
@@ -98,10 +98,10 @@ impl<T: Value> Bench<'_, T> {
         let op = caller.arguments.op;
         let mut wrong = 0;
         for call in calls {
-            let pattern = Pattern { ranks: caller.group.size(), call };
+            let data = TestData { ranks: caller.group.size(), call };
             caller.output.fill(T::POISON);
             let input = if *in_place { &mut caller.output } else { &mut caller.input };
-            fill(input, &pattern.input(caller.group.rank()));
+            fill(input, &data.input(caller.group.rank()));
             if operation == Operation::BroadcastTensor {
                 caller.tensor = Some(Tensor::new(caller.input.to_vec(), &[case.count])?);
             }
@@ -109,7 +109,7 @@ impl<T: Value> Bench<'_, T> {
             let mut rest = caller.tensor.as_ref().map_or(Ok(&caller.output[..]), Tensor::values)?;
             for &OutputPart { rank, offset, len } in &case.expected {
                 let (got, after) = rest.split_at(len.min(rest.len()));
-                let period = rank.map_or_else(|| pattern.reduced(op), |rank| pattern.input(rank));
+                let period = rank.map_or_else(|| data.reduced(op), |rank| data.input(rank));
                 wrong += count_wrong(got, &period, offset) + (len - got.len()) as u64;
                 rest = after;
             }

@@ -44,12 +44,12 @@ value! {
 }
 
 /// Generates one period of the inputs and of the expected results, for the call numbered `call`.
-pub struct Pattern {
+pub struct TestData {
     pub ranks: usize,
     pub call: u64,
 }
 
-impl Pattern {
+impl TestData {
     /// One input element. It depends on the rank, the index and the call, and is small enough for
     /// every sum to be exact.
     fn number<T: Value>(&self, rank: usize, index: usize) -> i64 {
@@ -96,7 +96,7 @@ mod tests {
     #[test]
     fn poison_stale_results_and_one_bad_element_all_count_as_wrong() {
         let count = 3 * PERIOD;
-        let result = |call| Pattern { ranks: 4, call }.reduced::<f32>(Op::Sum);
+        let result = |call| TestData { ranks: 4, call }.reduced::<f32>(Op::Sum);
         let mut buffer = vec![f32::POISON; count];
         assert_eq!(count_wrong(&buffer, &result(1), 0), count as u64);
         fill(&mut buffer, &result(1));

@@ -43,9 +43,14 @@ pub fn check(spec: &ScheduleSpec, schedules: &[Schedule], in_place: bool) -> Res
         let outputs = contract::outputs(spec, rank);
         let beyond =
             |&(space, at): &(Space, u32)| space == Space::Output && at as usize >= outputs.len();
-        if memory.keys().any(beyond) || schedule.total_scratch_blocks() > spec.most_scratch() {
+        if memory.keys().any(beyond) {
             return Err(Defect::Misuse(format!(
-                "rank {rank} uses more output or scratch space than it has"
+                "rank {rank} has more output than its contract lists"
+            )));
+        }
+        if schedule.total_scratch_blocks() > spec.most_scratch() {
+            return Err(Defect::Misuse(format!(
+                "rank {rank} uses more scratch than `most_scratch` allows"
             )));
         }
         for (at, expected) in (0..).zip(outputs) {

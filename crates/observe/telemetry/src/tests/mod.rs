@@ -261,11 +261,13 @@ fn all_ranks_sample_alike_and_keep_failures() {
         });
         (20..2020).for_each(|sequence| recorder.push(record(sequence)));
         drop(exporter);
-        Vec::from_iter(collector.now().spans.iter().map(sequence))
+        // Failures have a ring of their own, so a batch may have later calls before the last of them.
+        let mut sequences = Vec::from_iter(collector.now().spans.iter().map(sequence));
+        sequences.sort_unstable();
+        sequences
     });
-    assert!(
-        sampled[0] == sampled[1] && sampled[0][19] == 19 && (170..270).contains(&sampled[0].len())
-    );
+    assert_eq!(sampled[0], sampled[1]);
+    assert!(sampled[0][19] == 19 && (170..270).contains(&sampled[0].len()), "{:?}", sampled[0]);
 }
 
 #[tokio::test(flavor = "current_thread")]
