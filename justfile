@@ -104,7 +104,7 @@ test-observability: (_wheel "dev" "extension,rdma") _observe _prometheus
 
 # Test start-up under Slurm, torchrun and three MPIs, in private namespaces (needs root and iproute2)
 [positional-arguments]
-test-launchers *flags: _torch _mpi _slurm (_install "mpich" "mpich=5") (_install "intel-mpi" "impi_rt")
+test-launchers *flags: _torch _mpi _slurm
     cargo build --locked --bin allrail
     integration/python/launchers/cluster.sh "{{ tools }}/slurm" "{{ python }}" -m pytest \
         integration/python/launchers --allrail "{{ target }}/debug/allrail" --tools "{{ tools }}" "$@"
@@ -138,18 +138,15 @@ fmt: (_install "ruff" "ruff")
     cargo fmt {{ fuzzers }}
     "{{ tools }}/ruff/bin/ruff" format
 
-# Race all-reduce on two ranks against Open MPI and Gloo, and draw the former
+# Race two ranks against Open MPI, MPICH, Intel MPI and Gloo, and draw the races with the MPIs
 bench-peers: (bench-mpi "--save" (target / "race.json")) bench-pytorch
     "{{ python }}" integration/peers/plot.py "{{ target }}/race.json" "{{ target }}/race.png"
 
-# Race against Open MPI, with any of --operation, --ranks, --transport and --rounds
+# Race against the MPIs, with any of --operation, --ranks, --transport and --rounds
 [positional-arguments]
-bench-mpi *flags: _mpi
+bench-mpi *flags: _mpi (_mpi-bench "mpi") (_mpi-bench "mpich")
     cargo build --locked --release --bin allrail
-    cc -O2 integration/peers/mpi_bench.c -o "{{ release }}/mpi-bench" \
-        -I"{{ tools }}/mpi/include" -L"{{ tools }}/mpi/lib" -Wl,-rpath,"{{ tools }}/mpi/lib" -lmpi
-    python3 integration/peers/race.py --allrail "{{ release }}/allrail" \
-        --mpi "{{ tools }}/mpi" --program "{{ release }}/mpi-bench" "$@"
+    python3 integration/peers/race.py --tools "{{ tools }}" --programs "{{ release }}" "$@"
 
 # Race other types, modes, buffers and sizes against the default
 bench-variants:
@@ -219,7 +216,13 @@ _torch: (_install "torch" "python=3.13" "pytorch-cpu=2.14.1" "numpy" "pytest" "m
 _observe: _torch (_install "observe" "jaeger-all-in-one=1.31" "grpcurl")
     "{{ python }}" -m pip install --quiet opentelemetry-sdk opentelemetry-proto
 
-_mpi: (_install "mpi" "openmpi=5" "ucx" "ucc")
+_mpi: (_install "mpi" "openmpi=5" "ucx" "ucc") (_install "mpich" "mpich=5") (_install "intel-mpi" "impi_rt")
+
+# The new tags let LD_LIBRARY_PATH put Intel MPI in MPICH's place.
+_mpi-bench name:
+    mkdir -p "{{ release }}"
+    cc -O3 integration/peers/mpi_bench.c -o "{{ release }}/{{ name }}-bench" -I"{{ tools }}/{{ name }}/include" \
+        -L"{{ tools }}/{{ name }}/lib" -Wl,--enable-new-dtags,-rpath,"{{ tools }}/{{ name }}/lib" -lmpi
 
 _kubernetes: (_install "k8s" "kubernetes-server=1.34.3" "kubernetes-client=1.34.3" "kubernetes-helm" "etcd=3.4.16" "coredns=1.8.4")
 

@@ -1,4 +1,5 @@
-/* Times MPI by the method of `allrail bench`: f32, summed where it reduces, on heap buffers.
+/* Times MPI by the method of `allrail bench`: f32, summed where it reduces, on heap buffers whose
+ * inputs are rewritten before each call.
  * Takes an operation and then sizes in bytes, and prints one JSON object for each size. */
 #include <math.h>
 #include <mpi.h>
@@ -6,9 +7,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, BROADCAST, ALL_TO_ALL, SEND_RECEIVE, OPERATIONS };
+enum { ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, BROADCAST, ALL_TO_ALL, SEND_RECEIVE, PING_PONG, OPERATIONS };
 static const char *const NAMES[] = {"all-reduce", "all-gather", "reduce-scatter",
-                                    "broadcast",  "all-to-all", "send-receive"};
+                                    "broadcast",  "all-to-all", "send-receive", "ping-pong"};
 enum { MOST_SAMPLES = 100000 };
 
 static int rank, ranks, operation, count, block;
@@ -23,7 +24,8 @@ static float expected(long index, int round) {
     case ALL_GATHER: return value(index / block, index % block, round);
     case BROADCAST: return value(0, index, round);
     case ALL_TO_ALL: return value(index / block, (long)rank * block + index % block, round);
-    case SEND_RECEIVE: return value((rank + ranks - 1) % ranks, index, round);
+    case SEND_RECEIVE:
+    case PING_PONG: return value((rank + ranks - 1) % ranks, index, round);
     }
     float sum = 0;
     if (operation == REDUCE_SCATTER) index += (long)rank * block;
@@ -39,10 +41,19 @@ static int call(void) {
     case REDUCE_SCATTER: return MPI_Reduce_scatter_block(input, output, block, MPI_FLOAT, MPI_SUM, world);
     case BROADCAST: return MPI_Bcast(output, count, MPI_FLOAT, 0, world);
     case ALL_TO_ALL: return MPI_Alltoall(input, block, MPI_FLOAT, output, block, MPI_FLOAT, world);
+    case PING_PONG:
+        if (rank == 0) MPI_Send(input, count, MPI_FLOAT, 1, 0, world);
+        MPI_Recv(output, count, MPI_FLOAT, (rank + ranks - 1) % ranks, 0, world, MPI_STATUS_IGNORE);
+        return rank == 0 ? MPI_SUCCESS : MPI_Send(input, count, MPI_FLOAT, (rank + 1) % ranks, 0, world);
     default:
         return MPI_Sendrecv(input, count, MPI_FLOAT, (rank + 1) % ranks, 0, output, count, MPI_FLOAT,
                             (rank + ranks - 1) % ranks, 0, world, MPI_STATUS_IGNORE);
     }
+}
+
+static void rewrite(void) {
+    float *values = operation == BROADCAST ? output : input;
+    for (long i = 0, all = operation == ALL_GATHER ? block : count; i < all; i++) values[i] = NAN;
 }
 
 static long check(int round) {
@@ -66,7 +77,7 @@ static double slowest(double seconds) {
 static double time_calls(long calls) {
     MPI_Barrier(MPI_COMM_WORLD);
     double start = MPI_Wtime();
-    for (long done = 0; done < calls; done++) call();
+    for (long done = 0; done < calls; done++) rewrite(), call();
     return slowest((MPI_Wtime() - start) / calls);
 }
 
@@ -80,6 +91,7 @@ static double tail(long calls) {
     if (calls > MOST_SAMPLES) calls = MOST_SAMPLES;
     MPI_Barrier(MPI_COMM_WORLD);
     for (long done = 0; done < calls; done++) {
+        rewrite();
         double start = MPI_Wtime();
         call();
         times[done] = MPI_Wtime() - start;

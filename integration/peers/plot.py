@@ -1,33 +1,29 @@
-"""Draws the latency and bandwidth that race.py has saved: plot.py SAVED PICTURE."""
+"""Draws the races that race.py has saved: plot.py SAVED PICTURE."""
 
 import json
 import sys
 from pathlib import Path
 
 from matplotlib import pyplot
-from race import SIZES
-
-LABELS = {"shared": "allrail, allocated buffers", "Open MPI": "best Open MPI"}
-COLOURS = {"allrail": "#0b62a4", "shared": "#4aa8d8", "Open MPI": "#d1711f"}
+from race import BEST, OPERATIONS, SIZES, leads
 
 
 def main() -> None:
     races = json.loads(Path(sys.argv[1]).read_text())
     sizes = list(SIZES.values())
-    figure, axes = pyplot.subplots(2, 2, figsize=(9, 6), layout="constrained")
-    for (latency, bandwidth), transport in zip(axes, ("shm", "tcp"), strict=True):
-        for name, rows in races[f"all-reduce, 2 ranks, {transport}"].items():
-            times = [row["time_us"] for row in rows]
-            rates = [size / time / 1e3 for size, time in zip(sizes, times, strict=True)]
-            style = {"marker": "o", "color": COLOURS[name], "label": LABELS.get(name, name)}
-            latency.loglog(sizes, times, **style)
-            bandwidth.semilogx(sizes, rates, **style)
-        latency.legend(frameon=False)
-        for own, unit in ((latency, "time, µs"), (bandwidth, "bandwidth, GB/s")):
-            own.set_title(f"all-reduce on 2 ranks, {transport}: {unit}", fontsize=10)
-            own.set_xticks(sizes, list(SIZES))
-            own.minorticks_off()
-            own.grid(alpha=0.3)
+    figure, both = pyplot.subplots(1, 2, figsize=(9, 3.8), layout="constrained", sharey=True)
+    for axes, transport in zip(both, ("shm", "tcp"), strict=True):
+        for operation in OPERATIONS:
+            ratios = leads(races[f"{operation}, 2 ranks, {transport}"])[:-1]
+            axes.loglog(sizes, ratios, marker="o", label=operation)
+        axes.axhline(1, color="black", linewidth=1)
+        axes.set_title(f"2 ranks, {transport}: above 1, allrail is faster", fontsize=10)
+        axes.set_xticks(sizes, list(SIZES))
+        axes.set_yticks([0.25, 0.5, 1, 2, 4], ["0.25", "0.5", "1", "2", "4"])
+        axes.minorticks_off()
+        axes.grid(alpha=0.3)
+    both[0].set_ylabel(f"{BEST}'s time ÷ allrail's")
+    both[1].legend(frameon=False, ncols=2, fontsize=9)
     figure.savefig(sys.argv[2], dpi=100)
 
 

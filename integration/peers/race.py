@@ -1,4 +1,4 @@
-"""Compares `allrail bench` with Open MPI in alternating runs, and prints Markdown tables."""
+"""Compares `allrail bench` with three MPIs in alternating runs, and prints Markdown tables."""
 
 import argparse
 import itertools
@@ -16,12 +16,12 @@ OPERATIONS = [
     "reduce-scatter",
     "broadcast",
     "all-to-all",
-    "send-receive",
+    "ping-pong",
 ]
 
 OB1 = "--mca pml ob1 --mca btl self,sm"
 # Which of these is fastest on shared memory differs by size, so all of them run.
-SET_UPS = {
+OPEN_MPI = {
     "shm": {
         "ob1": OB1,
         "ucc": f"{OB1} --mca coll_ucc_enable 1 --mca coll_ucc_priority 100",
@@ -29,6 +29,12 @@ SET_UPS = {
     },
     "tcp": {"ob1": "--mca pml ob1 --mca btl self,tcp --mca btl_tcp_if_include lo"},
 }
+
+MPICH = {
+    "shm": "UCX_TLS=self,sm",
+    "tcp": "MPIR_CVAR_NOLOCAL=1 MPIR_CVAR_CH4_NETMOD=ofi FI_PROVIDER=tcp FI_TCP_IFACE=lo",
+}
+BEST = "best MPI"
 
 Sweep = list[dict[str, float]]
 """One row for each size."""
@@ -81,46 +87,63 @@ def table(title: str, columns: list[str], rows: list[list[object]]) -> None:
         print(f"| {' | '.join(cells)} |", flush=True)
 
 
+def mpi_commands(arguments: argparse.Namespace, ranks: int, transport: str) -> dict[str, list[str]]:
+    """The command that starts the benchmark under each MPI."""
+    tools, programs = arguments.tools, arguments.programs
+    crowded = ranks > len(os.sched_getaffinity(0))
+    mpirun = [str(tools / "mpi/bin/mpirun"), "-n", str(ranks)]
+    mpirun += ["--allow-run-as-root"] * (os.geteuid() == 0) + ["--oversubscribe"] * crowded
+    commands = {
+        f"Open MPI, {name}": [*mpirun, *flags.split(), str(programs / "mpi-bench")]
+        for name, flags in OPEN_MPI[transport].items()
+    }
+    if crowded:
+        # The others spin without yielding, which takes minutes with more ranks than cores.
+        return {"Open MPI, ob1": commands["Open MPI, ob1"]}
+    # Intel MPI runs programs that were built for MPICH.
+    local = ["-hosts", "127.0.0.1", "-n", str(ranks), str(programs / "mpich-bench")]
+    mpiexec = [str(tools / "mpich/bin/mpiexec"), "-launcher", "fork", "-bind-to", "core"]
+    commands["MPICH"] = ["env", *MPICH[transport].split(), *mpiexec, *local]
+    if transport == "shm":
+        root = tools / "intel-mpi"
+        settings = [f"I_MPI_ROOT={root}", f"LD_LIBRARY_PATH={root}/lib", "I_MPI_FABRICS=shm"]
+        hydra = [str(root / "bin/mpiexec.hydra"), "-bootstrap", "fork"]
+        commands["Intel MPI"] = ["env", *settings, *hydra, *local]
+    return commands
+
+
 def race(
     arguments: argparse.Namespace, operation: str, ranks: int, transport: str
 ) -> dict[str, Sweep]:
     sizes = [str(size) for size in SIZES.values()]
-    is_main = (operation, ranks) == ("all-reduce", 2)
-    ours = [arguments.allrail, "bench", operation, "--json", f"--ranks={ranks}"]
-    ours += [f"--transport={transport}", f"--sizes={','.join(sizes)}"]
-    commands = {"allrail": ours + ["--tail"] * is_main}
-    if is_main and transport == "shm":
-        commands["shared"] = [*ours, "--buffers=shared"]
-    crowded = ranks > len(os.sched_getaffinity(0))
-    mpirun = [str(arguments.mpi / "bin/mpirun"), "-n", str(ranks)]
-    mpirun += ["--allow-run-as-root"] * (os.geteuid() == 0) + ["--oversubscribe"] * crowded
-    for name, flags in SET_UPS[transport].items():
-        # UCX and UCC spin without yielding, which takes minutes with more ranks than cores.
-        if name == "ob1" or not crowded:
-            commands[name] = [*mpirun, *flags.split(), arguments.program, operation, *sizes]
+    ours = [str(arguments.programs / "allrail"), "bench", operation, "--json", "--rewrite"]
+    ours += [f"--ranks={ranks}", f"--transport={transport}", f"--sizes={','.join(sizes)}"]
+    commands = {"allrail": ours + ["--tail"] * ((operation, ranks) == ("all-reduce", 2))}
+    peers = mpi_commands(arguments, ranks, transport)
+    commands |= {name: [*start, operation, *sizes] for name, start in peers.items()}
     results = take_turns(commands, arguments.rounds)
-    peers = [results.pop(name) for name in SET_UPS[transport] if name in results]
-    results["Open MPI"] = [
-        {key: min(row[key] for row in rows) for key in rows[0]} for rows in zip(*peers, strict=True)
+    results[BEST] = [
+        {key: min(row[key] for row in rows) for key in rows[0]}
+        for rows in zip(*(results[name] for name in peers), strict=True)
     ]
     return results
 
 
-def leads(results: dict[str, Sweep], name: str = "allrail") -> list[float]:
-    """The best Open MPI's time over ours at each size, and then their geometric mean."""
-    pairs = zip(results["Open MPI"], results[name], strict=True)
+def leads(results: dict[str, Sweep]) -> list[float]:
+    """The best MPI's time over ours at each size, and then their geometric mean."""
+    pairs = zip(results[BEST], results["allrail"], strict=True)
     ratios = [theirs["time_us"] / ours["time_us"] for theirs, ours in pairs]
     return [*ratios, statistics.geometric_mean(ratios)]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--allrail", required=True, help="the allrail command")
-    parser.add_argument("--mpi", required=True, type=Path, help="where Open MPI is installed")
-    parser.add_argument("--program", required=True, help="mpi_bench.c, compiled")
-    parser.add_argument("--operation", choices=OPERATIONS, nargs="+", default=OPERATIONS[:1])
+    parser.add_argument("--tools", required=True, type=Path, help="where the MPIs are installed")
+    parser.add_argument("--programs", required=True, type=Path, help="where the benchmarks are")
+    operations = [*OPERATIONS, "send-receive"]
+    parser.add_argument("--operation", choices=operations, nargs="+", default=OPERATIONS)
     parser.add_argument("--ranks", type=int, nargs="+", default=[2])
-    parser.add_argument("--transport", choices=list(SET_UPS), nargs="+", default=list(SET_UPS))
+    parser.add_argument("--transport", choices=list(MPICH), nargs="+", default=list(MPICH))
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--save", type=Path, help="a file for all the medians, as JSON")
     arguments = parser.parse_args()
@@ -136,19 +159,17 @@ def main() -> None:
     summary: list[list[object]] = []
     for title, results in races.items():
         summary.append([title, *leads(results)])
-        if "shared" in results:
-            summary.append(["the same on allocated buffers", *leads(results, "shared")])
         rows: list[list[object]] = [
             [name, *(row["time_us"] for row in own)] for name, own in results.items()
         ]
-        for name in ("allrail", "Open MPI") if results["allrail"][0]["p99_us"] else ():
+        for name in ("allrail", BEST) if results["allrail"][0]["p99_us"] else ():
             tails = [row["p99_us"] for row in results[name][:2]]
             rows.append([f"{name}, 99th percentile", *tails, "", "", ""])
         table(f"{title}: µs", list(SIZES), rows)
-    table("best Open MPI ÷ allrail", [*SIZES, "lead"], summary)
+    table(f"{BEST} ÷ allrail", [*SIZES, "lead"], summary)
     main_races = [own for title, own in races.items() if title.startswith("all-reduce, 2 ranks")]
     if any(leads(results)[-1] < 1 for results in main_races):
-        sys.exit("allrail is slower than Open MPI")
+        sys.exit("allrail's all-reduce is slower than the best MPI's")
 
 
 if __name__ == "__main__":

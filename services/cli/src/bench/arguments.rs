@@ -5,12 +5,10 @@ use crate::job::JobArguments;
 use allrail::{Algorithm, DType, Group, Op};
 use allrail_types::{Error, Operation, parse_name};
 
-const NAMED_BARRIER: &str = "named-barrier";
-
 #[derive(clap::Args)]
 pub struct Arguments {
     #[arg(default_value = "all-reduce", value_name = "OPERATION", value_parser = parse_subject)]
-    #[arg(help = format!("The operation to measure: {}", subjects().0.join(", ")))]
+    #[arg(help = format!("The operation to measure: {}", names().join(", ")))]
     pub subject: Subject,
     #[command(flatten)]
     pub job: JobArguments,
@@ -56,31 +54,47 @@ pub struct Arguments {
     pub json: bool,
 }
 
+/// The subjects that are not just one call of their operation.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Variant {
+    Plain,
+    NamedBarrier,
+    /// A message goes round the ranks, each of which sends only after it has received.
+    PingPong,
+}
+
 /// What is measured.
 #[derive(Clone, Copy)]
 pub struct Subject {
     pub operation: Operation,
-    /// Whether it is a named barrier, which has no `Operation` of its own.
-    pub named: bool,
+    pub variant: Variant,
+    name: &'static str,
 }
 
 impl Subject {
     pub fn name(self) -> &'static str {
-        if self.named { NAMED_BARRIER } else { self.operation.name() }
+        self.name
     }
 }
 
-/// The names that the command accepts, and the operation for each.
-fn subjects() -> (Vec<&'static str>, Vec<Operation>) {
-    let others = [("send-receive", Operation::Send), (NAMED_BARRIER, Operation::Barrier)];
-    Operation::ALL.iter().map(|&operation| (operation.name(), operation)).chain(others).unzip()
+fn subjects() -> impl Iterator<Item = Subject> {
+    let others = [
+        ("send-receive", Operation::Send, Variant::Plain),
+        ("ping-pong", Operation::Send, Variant::PingPong),
+        ("named-barrier", Operation::Barrier, Variant::NamedBarrier),
+    ];
+    let plain =
+        Operation::ALL.iter().map(|&operation| (operation.name(), operation, Variant::Plain));
+    plain.chain(others).map(|(name, operation, variant)| Subject { operation, variant, name })
+}
+
+fn names() -> Vec<&'static str> {
+    subjects().map(Subject::name).collect()
 }
 
 fn parse_subject(text: &str) -> Result<Subject, String> {
-    let (names, operations) = subjects();
-    let name = parse_name(text, &names)?;
-    let index = names.iter().position(|&known| known == name).expect("it is one of them");
-    Ok(Subject { operation: operations[index], named: name == NAMED_BARRIER })
+    let name = parse_name(text, &names())?;
+    Ok(subjects().find(|subject| subject.name == name).expect("it is one of them"))
 }
 
 impl Arguments {
@@ -97,6 +111,9 @@ impl Arguments {
         if self.in_place && !in_place.contains(&self.subject.operation) {
             let name = self.subject.name();
             return Err(Error::invalid(format!("{name} is not measured in place")));
+        }
+        if self.queued && self.subject.variant == Variant::PingPong {
+            return Err(Error::invalid("ping-pong is not measured with queued calls"));
         }
         let dtype = self.dtype;
         let unit = self.dtype.size();

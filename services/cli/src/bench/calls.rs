@@ -1,6 +1,6 @@
 //! Makes one call of any operation, blocking or queued.
 
-use super::arguments::{Arguments, Subject};
+use super::arguments::{Arguments, Variant};
 use super::storage::Storage;
 use allrail::unstable::{self, RawCall};
 use allrail::{Element, Group, Result, Tensor};
@@ -21,8 +21,9 @@ impl<T: Element> Caller<'_, T> {
     #[inline]
     pub fn call(&mut self) -> Result<()> {
         let Self { group, input, output, counts, tensor, arguments } = self;
-        let Arguments { subject: Subject { operation, named }, root, queued, .. } = **arguments;
-        match operation {
+        let Arguments { subject, root, queued, .. } = **arguments;
+        let named = subject.variant == Variant::NamedBarrier;
+        match subject.operation {
             BroadcastTensor => {
                 tensor.take_if(|_| group.rank() != root);
                 if queued {
@@ -53,7 +54,16 @@ impl<T: Element> Caller<'_, T> {
         let Self { group, input, output, .. } = self;
         let [next, previous] =
             [1, group.size() - 1].map(|step| (group.rank() + step) % group.size());
-        if self.arguments.queued {
+        if self.arguments.subject.variant == Variant::PingPong {
+            let is_first = group.rank() == 0;
+            if is_first {
+                group.send(input, next, 0)?;
+            }
+            group.receive(output, previous, 0)?;
+            if !is_first {
+                group.send(input, next, 0)?;
+            }
+        } else if self.arguments.queued {
             let receive = group.queue().receive(take(output), previous, 0)?;
             let send = group.queue().send(take(input), next, 0)?;
             *input = send.wait()?;
