@@ -88,6 +88,14 @@ pub struct Connection {
 }
 
 impl Connection {
+    /// The connection, and the side of it, that is this link of `member`.
+    pub fn find(all: &[Self], member: usize, link: LinkId) -> Option<(usize, usize)> {
+        let side = |connection: &Self| {
+            connection.ends.iter().position(|end| (end.member, end.link) == (member, Some(link)))
+        };
+        all.iter().enumerate().find_map(|(index, connection)| Some((index, side(connection)?)))
+    }
+
     /// What the kernel at `side` knows, as `TCP_INFO` would report it.
     pub fn health(&self, side: usize, now: Duration) -> Health {
         let near = &self.ends[side];

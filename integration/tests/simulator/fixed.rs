@@ -18,6 +18,17 @@ struct Case {
     input: Vec<u32>,
     output: Vec<u32>,
     expected: Vec<u32>,
+    is_finished: bool,
+}
+
+impl Case {
+    /// Checks the result, and takes the buffers back: whatever still reads them will show in a sum.
+    fn finish(&mut self, call: &Call, rank: usize) {
+        assert!(self.output == self.expected, "{call:?} is wrong on rank {rank}");
+        self.input.fill(0xbad);
+        self.output.fill(0xbad);
+        self.is_finished = true;
+    }
 }
 
 fn value(call: usize, rank: usize, index: usize) -> u32 {
@@ -60,6 +71,7 @@ fn submit(cluster: &mut Cluster<usize>, rank: usize, number: usize, mut call: Ca
         output: if in_place { input.clone() } else { vec![0; expected.len()] },
         input,
         expected,
+        is_finished: false,
     };
     let mut details = Details::None;
     if call.operation.is_message() {
@@ -75,7 +87,12 @@ fn submit(cluster: &mut Cluster<usize>, rank: usize, number: usize, mut call: Ca
     };
     let request = Request { group: GroupIndex::WORLD, call, memory, details, timeout: None };
     // SAFETY: the case keeps its vectors, untouched, until the call has finished.
-    unsafe { cluster.engines[rank].submit(&request, number) }.unwrap();
+    unsafe {
+        match cluster.run_directly(rank, &request) {
+            Ok(()) => case.finish(&call, rank),
+            Err(rest) => _ = cluster.engines[rank].take_over(&request, number, rest).unwrap(),
+        }
+    }
     case
 }
 
@@ -103,8 +120,8 @@ fn program(cluster: &mut Cluster<usize>) -> Vec<Call> {
     calls
 }
 
-/// Returns how many links were reset.
-fn run(seed: u64, prepare: fn(&mut Cluster<usize>)) -> u32 {
+/// Returns the cluster, once all calls have finished.
+fn run(seed: u64, prepare: fn(&mut Cluster<usize>)) -> Cluster<usize> {
     let _seed = SeedGuard(seed);
     let mut cluster = Cluster::<usize>::fixed(seed);
     prepare(&mut cluster);
@@ -118,21 +135,17 @@ fn run(seed: u64, prepare: fn(&mut Cluster<usize>)) -> u32 {
         }
         let rank = cluster.rng.usize(..size);
         let number = cases[rank].len();
-        if number < calls.len() && cluster.rng.u32(..50) == 0 {
-            cases[rank].push(submit(&mut cluster, rank, number, calls[number]));
+        // A rank whose calls have finished is quicker to make the next, as a blocking caller is.
+        let one_in = if cases[rank].iter().all(|case| case.is_finished) { 10 } else { 100 };
+        if number < calls.len() && cluster.rng.u32(..one_in) == 0 {
+            let case = cases[rank].push_mut(submit(&mut cluster, rank, number, calls[number]));
+            unfinished -= usize::from(case.is_finished);
         }
         cluster.step();
         assert_eq!(cluster.events, [], "a peer that is alive and reachable is lost");
         while let Some(finished) = cluster.engines[rank].next_finished() {
-            let case = &mut cases[rank][*finished.ticket];
-            assert!(
-                finished.error.is_none() && case.output == case.expected,
-                "seed {seed}: {:?} is wrong on rank {rank}",
-                finished.call
-            );
-            // The buffers are the caller's again: whatever still reads them will show in a sum.
-            case.input.fill(0xbad);
-            case.output.fill(0xbad);
+            assert_eq!(finished.error, None);
+            cases[rank][*finished.ticket].finish(finished.call, rank);
             unfinished -= 1;
         }
         if unfinished == 0 {
@@ -143,7 +156,7 @@ fn run(seed: u64, prepare: fn(&mut Cluster<usize>)) -> u32 {
                     .all(|case| case.output.iter().all(|&element| element == 0xbad)),
                 "seed {seed}: a late write"
             );
-            return cluster.resets;
+            return cluster;
         }
     }
     panic!("seed {seed}: {unfinished} calls never finished");
@@ -151,7 +164,7 @@ fn run(seed: u64, prepare: fn(&mut Cluster<usize>)) -> u32 {
 
 #[test]
 fn results_survive_delay_resets_silence_relays_and_scarce_credit() {
-    let run = |seed| run(seed, |_| {});
+    let run = |seed| run(seed, |_| {}).resets;
     match crate::variable("SEED") {
         Some(seed) => drop(run(seed)),
         None => {
@@ -174,4 +187,17 @@ fn no_peer_is_lost_to_seconds_of_queue_or_to_starved_processes() {
             cluster.timeouts.no_path = Duration::from_secs(12);
         });
     }
+}
+
+#[test]
+fn results_are_right_wherever_a_direct_call_is_handed_to_the_engine() {
+    let run = |seed| run(seed, Cluster::use_shared_memory).direct_calls;
+    if let Some(seed) = crate::variable("SEED") {
+        run(seed);
+        return;
+    }
+    let add = |sum: [u32; 2], own: [u32; 2]| [sum[0] + own[0], sum[1] + own[1]];
+    let [whole, partial] = (0..crate::variable("SEEDS").unwrap_or(1500)).map(run).fold([0; 2], add);
+    println!("{whole} calls were run directly, and {partial} were handed over halfway");
+    assert!(whole > 1000 && partial > 1000, "too few calls are direct: {whole} and {partial}");
 }

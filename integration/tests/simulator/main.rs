@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 mod connection;
+mod direct;
 mod elastic;
 mod fixed;
 mod network;

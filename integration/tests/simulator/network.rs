@@ -2,8 +2,10 @@
 //! silent, as a seed decides.
 
 use crate::connection::{Connection, End, Frame};
+use crate::direct::{DirectLinks, Pauses};
 use allrail_engine::{
-    Engine, EngineConfig, Event, FenceReason, Limits, LinkEvent, LinkInfo, LinkState, LinkTimeouts,
+    Engine, EngineConfig, Event, FenceReason, HandOver, Limits, LinkEvent, LinkInfo, LinkState,
+    LinkTimeouts, Request,
 };
 use allrail_rail::{LinkId, Sink, Transfer};
 use allrail_schedule::{Network, Networks, Position};
@@ -62,6 +64,10 @@ pub struct Cluster<T> {
     pub reset_one_in: u32,
     pub resets: u32,
     pub deterministic: bool,
+    /// Whether the links are lossless, as on shared memory.
+    is_lossless: bool,
+    /// How many calls were run directly: to their end, and in part.
+    pub direct_calls: [u32; 2],
 }
 
 impl<T> Cluster<T> {
@@ -113,6 +119,8 @@ impl<T> Cluster<T> {
             rng,
             resets: 0,
             deterministic,
+            is_lossless: false,
+            direct_calls: [0; 2],
         }
     }
 
@@ -125,6 +133,45 @@ impl<T> Cluster<T> {
             this.configure(member, 1);
         }
         this
+    }
+
+    /// Puts all members on one host, with one link that never fails between each pair.
+    pub fn use_shared_memory(&mut self) {
+        self.is_lossless = true;
+        self.paths = 1;
+        self.relays = false;
+        self.reset_one_in = 0;
+        self.engine_config.strict = false;
+        self.engine_config.networks.within.piece_bytes <<= self.rng.u32(..5);
+        self.engine_config.networks.cores = self.rng.bool().then_some(2);
+        self.positions.iter_mut().for_each(|position| position.host = 0);
+        (0..self.engines.len()).for_each(|member| self.configure(member, 1));
+        (0..2000).for_each(|_| self.step());
+    }
+
+    /// Runs a call directly, as far as a random number of frames.
+    ///
+    /// # Safety
+    /// As for [`Engine::run_directly`].
+    pub unsafe fn run_directly(
+        &mut self,
+        member: usize,
+        request: &Request<'_>,
+    ) -> Result<(), HandOver> {
+        let allowance = if self.rng.bool() { u32::MAX } else { self.rng.u32(..12) };
+        let mut pauses = Pauses(self.rng.u32(..3));
+        let mut links = DirectLinks {
+            connections: &mut self.connections,
+            member,
+            rng: &mut self.rng,
+            allowance,
+            current: (0, 0),
+        };
+        // SAFETY: the caller's promise.
+        let outcome =
+            unsafe { self.engines[member].run_directly(request, &mut links, &mut pauses) };
+        self.direct_calls[usize::from(outcome.is_err())] += u32::from(links.allowance < allowance);
+        outcome.map(drop)
     }
 
     pub fn size(&self) -> u32 {
@@ -309,13 +356,7 @@ impl<T> Cluster<T> {
     }
 
     fn find(&self, member: usize, link: LinkId) -> Option<(usize, usize)> {
-        let side = |connection: &Connection| {
-            connection.ends.iter().position(|end| (end.member, end.link) == (member, Some(link)))
-        };
-        self.connections
-            .iter()
-            .enumerate()
-            .find_map(|(index, connection)| Some((index, side(connection)?)))
+        Connection::find(&self.connections, member, link)
     }
 
     fn serve(&mut self, member: usize) {
@@ -373,6 +414,7 @@ impl<T> Cluster<T> {
             path,
             tier: relay.is_some().into(),
             generation: self.generation,
+            lossless: self.is_lossless,
             relay: relay.map(|relay| self.hosts[relay].seat),
             ..LinkInfo::default()
         };

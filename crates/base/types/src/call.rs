@@ -17,6 +17,12 @@ impl Extents {
     /// No list.
     pub const NONE: Self = Self { len: 0, head: [0; 5], digest: 0 };
 
+    /// Whether there is a list.
+    #[inline]
+    pub fn is_some(&self) -> bool {
+        self.len > 0
+    }
+
     /// A summary of `sizes`.
     pub fn of(sizes: &[usize]) -> Self {
         let clamp = |size: usize| u32::try_from(size).unwrap_or(u32::MAX);

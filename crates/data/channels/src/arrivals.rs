@@ -98,12 +98,37 @@ impl Arrivals {
         self.acked < self.expected || self.refunded < self.freed
     }
 
+    /// Whether this frame is the next in order, and no later one has come.
+    #[inline]
+    pub fn is_next(&self, header: &Header) -> bool {
+        header.number == self.expected as u32 && self.ahead.is_empty()
+    }
+
+    /// Counts that next frame as received, and its credit as used and freed.
+    #[inline]
+    pub fn pass(&mut self, cost: u64) {
+        self.expected += 1;
+        self.charged += cost;
+        self.freed += cost;
+    }
+
+    /// The `ack` and `credit` fields of a frame that is sent now.
+    #[inline]
+    pub fn ack_fields(&self) -> (u32, u32) {
+        (self.expected as u32, self.freed as u32)
+    }
+
+    /// Notes that a frame with those fields has been sent.
+    #[inline]
+    pub fn mark_reported(&mut self) {
+        self.acked = self.expected;
+        self.refunded = self.freed;
+    }
+
     /// Writes the acknowledgement and the returned credit into an outgoing header.
     #[inline]
     pub fn write_ack(&mut self, header: &mut Header) {
-        self.acked = self.expected;
-        self.refunded = self.freed;
-        header.ack = self.acked as u32;
-        header.credit = self.refunded as u32;
+        (header.ack, header.credit) = self.ack_fields();
+        self.mark_reported();
     }
 }

@@ -5,6 +5,7 @@
 #![allow(unsafe_code)]
 
 mod arrivals;
+mod direct;
 mod estimator;
 mod event;
 mod ids;
@@ -48,6 +49,8 @@ struct Channel {
     links: SmallVec<[u32; 4]>,
     /// How many of those links carry frames: the confirmed ones of the lowest tier.
     usable: usize,
+    /// The one link in use and its rail, if that link is lossless and leads to another member.
+    direct_link: Option<(usize, LinkId)>,
     /// Whether the channel has lost a link or has none that works, and nothing has got through since.
     is_stalled: bool,
     /// Whether the channel should get a link even though no frame waits for one.
@@ -342,7 +345,9 @@ impl Channels {
         if new {
             channel.arrivals.accept(header)?;
             match kind {
-                Kind::Eager => channel.arrivals.charge(cost(header.len as usize), self.window)?,
+                Kind::Eager | Kind::ShortMessage => {
+                    channel.arrivals.charge(cost(header.len as usize), self.window)?
+                }
                 Kind::RequestToSend => channel.arrivals.count_request_to_send()?,
                 Kind::ClearToSend => {
                     channel.requests_to_send = channel.requests_to_send.saturating_sub(1)
@@ -365,7 +370,7 @@ impl Channels {
     pub fn consume(&mut self, peer: ChannelId, header: &Header) {
         let arrivals = &mut self.channels[peer as usize].arrivals;
         match header.kind() {
-            Some(Kind::Eager) => arrivals.free(cost(header.len as usize)),
+            Some(Kind::Eager | Kind::ShortMessage) => arrivals.free(cost(header.len as usize)),
             Some(Kind::RequestToSend) => arrivals.settle_request_to_send(),
             _ => {}
         }

@@ -170,6 +170,9 @@ impl Channels {
         let tier = best.filter(|link| link.confirmed).map(|link| link.info.tier);
         let in_use = |link: &Link| link.confirmed && Some(link.info.tier) == tier;
         channel.usable = channel.links.iter().filter(|&&key| in_use(&links[key as usize])).count();
+        let is_direct =
+            |link: &&Link| link.info.lossless && channel.usable == 1 && !channel.is_loopback;
+        channel.direct_link = best.filter(is_direct).map(|link| (link.info.rail, link.id));
         for &key in &channel.links {
             let link = &mut links[key as usize];
             link.wants_filler =

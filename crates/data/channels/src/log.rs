@@ -117,6 +117,7 @@ impl SendLog {
     }
 
     /// Whether no frame waits to be sent or acknowledged.
+    #[inline]
     pub fn is_empty(&self) -> bool {
         self.entries.is_empty()
     }
@@ -130,6 +131,13 @@ impl SendLog {
     pub fn push(&mut self, mut header: Header, source: Source) {
         header.number = self.end() as u32;
         self.entries.push_back(Entry { header, source, link: None, safe: false, in_rail: false });
+    }
+
+    /// Counts a frame that has gone on a lossless link without an entry. The log must be empty.
+    #[inline]
+    pub fn skip(&mut self) {
+        self.first += 1;
+        self.cursor += 1;
     }
 
     #[inline]

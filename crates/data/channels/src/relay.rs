@@ -63,6 +63,12 @@ impl Relays {
         &mut self.legs[LinkIds::key(id)]
     }
 
+    /// Whether no link is relayed.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.legs.is_empty()
+    }
+
     /// Whether a frame waits to be passed on.
     #[inline]
     pub fn has_work(&self) -> bool {

@@ -20,3 +20,13 @@ pub fn prefetch<T>(start: *const T, len: usize) {
         }
     }
 }
+
+/// Fetches the cache line at `address` for writing on x86-64, and does nothing elsewhere. Any address is safe.
+#[inline]
+pub fn prefetch_for_write<T>(_address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch cannot fault, and CPUs without this one ignore it.
+    unsafe {
+        std::arch::asm!("prefetchw [{}]", in(reg) _address, options(nostack, preserves_flags, readonly))
+    }
+}

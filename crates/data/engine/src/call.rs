@@ -159,6 +159,6 @@ impl<T> RunningCall<T> {
 
     #[inline]
     pub fn copies_for_replay(&self) -> bool {
-        self.executor.bytes() <= COPY_UP_TO_BYTES
+        self.executor.memory.bytes() <= COPY_UP_TO_BYTES
     }
 }

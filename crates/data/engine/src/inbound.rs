@@ -113,14 +113,42 @@ impl<T> Engine<T> {
     ) {
         let Some(kind) = self.admit(peer, header) else { return };
         match kind {
-            Kind::Envelope => {
-                return self
-                    .on_envelope(peer, header, payload)
-                    .unwrap_or_else(|what| self.report_violation(peer, what));
-            }
-            Kind::Receipt => return self.on_receipt(peer, header),
-            _ => {}
+            Kind::Envelope | Kind::ShortMessage => match self.on_envelope(peer, header, payload) {
+                Err(what) => self.report_violation(peer, what),
+                Ok(_) if kind == Kind::Envelope => {}
+                Ok(number) => {
+                    // Post the receive that the envelope has started, or the data would count as early.
+                    let call = self.receiving.get(&(peer, number));
+                    if let Some(step) = self.ready.pop_back_if(|step| call == Some(&step.call)) {
+                        self.run(step);
+                    }
+                    let piece = Header {
+                        kind: Kind::Eager as u8,
+                        slot: 0,
+                        group: Header::MESSAGES,
+                        segment: 0,
+                        digest: number,
+                        ..*header
+                    };
+                    self.on_piece_frame(peer, rail, Kind::Eager, &piece, payload, owned);
+                }
+            },
+            Kind::Receipt => self.on_receipt(peer, header),
+            _ => self.on_piece_frame(peer, rail, kind, header, payload, owned),
         }
+    }
+
+    /// Acts on an admitted frame that carries, announces or asks for a piece.
+    #[inline]
+    fn on_piece_frame(
+        &mut self,
+        peer: ChannelId,
+        rail: usize,
+        kind: Kind,
+        header: &Header,
+        payload: &[u8],
+        owned: &mut Option<Buffer>,
+    ) {
         let found = self.find(peer, header);
         if let Match::Step(at) = found {
             self.time_arrival(at.call, peer, rail, header);
@@ -194,8 +222,11 @@ impl<T> Engine<T> {
     ) -> Option<(StepRef, Span)> {
         let at = self.waiting_step(peer, header)?;
         let call = &mut self.calls[at.call as usize];
-        let span =
-            call.executor.destination(at).filter(|span| span.len() == header.len as usize)?;
+        let span = call
+            .executor
+            .view(at.lane)
+            .destination(at.step)
+            .filter(|span| span.len() == header.len as usize)?;
         call.buffer_refs += 1;
         *call.executor.phase(at) = Phase::Receiving;
         Some((at, span))
@@ -248,7 +279,7 @@ impl<T> Engine<T> {
         *call.executor.phase(at) = Phase::Local;
         if let Action::Send { peer: rank, slot, from } = *call.executor.action(at) {
             let header = call.header(at.lane, rank, slot);
-            let span = call.executor.span(at.lane, from);
+            let span = call.executor.view(at.lane).span(from);
             self.send_piece(at, peer, Kind::Rendezvous, header, span);
         }
     }

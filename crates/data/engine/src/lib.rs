@@ -11,6 +11,7 @@
 
 mod call;
 mod config;
+mod direct;
 mod early_frames;
 mod failure;
 mod group;
@@ -30,9 +31,12 @@ mod watch;
 pub use allrail_channels::{
     ChannelId, FenceReason, Limits, LinkEvent, LinkInfo, LinkState, LinkTimeouts,
 };
+pub use allrail_direct::{DirectRails, Waiter};
 pub use allrail_executor::{Allocate, CallExtra, Memory, Reduce};
 pub use config::EngineConfig;
+pub use direct::{DirectCall, HandOver};
 pub use group::{CompletedCalls, GroupIndex};
+pub use message::SHORT_MESSAGE_BYTES;
 pub use queue::MAX_QUEUED_CALLS;
 pub use report::{BlockedMessage, Progress, Unfinished};
 pub use request::{Details, Finished, Message, Request};
@@ -48,7 +52,7 @@ use allrail_types::{Error, GroupId, Member, MemberNames, Rank};
 use call::{CallId, RunningCall};
 use early_frames::EarlyFrames;
 use group::Groups;
-use plan::Planner;
+use plan::{Planner, Plans};
 use rustc_hash::FxHashMap;
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -96,6 +100,7 @@ pub struct Engine<T> {
     rails: Vec<String>,
     config: EngineConfig,
     planner: Planner,
+    plans: Plans,
     groups: Groups,
     calls: Vec<RunningCall<T>>,
     /// The entries of `calls` that are free for reuse.
@@ -145,6 +150,7 @@ impl<T> Engine<T> {
             rails,
             config: EngineConfig::default(),
             planner: Planner::default(),
+            plans: Plans::default(),
             groups,
             calls: Vec::new(),
             free: Vec::new(),
@@ -177,6 +183,7 @@ impl<T> Engine<T> {
         self.groups[GroupIndex::WORLD].epoch = config.epoch;
         self.channels.configure(config.epoch, config.limits);
         self.calls.iter_mut().for_each(|call| call.plan_is_reusable = false);
+        self.plans = Plans::default();
         self.config = config;
     }
 

@@ -14,6 +14,11 @@ use allrail_rail::Span;
 use allrail_types::{Call, Error, ErrorKind, GroupId, Member, Operation, Result};
 use allrail_wire::{Header, Kind};
 
+/// The longest message that travels in one frame with its envelope.
+///
+/// A longer message has a frame of its own for its envelope, so that a rail can write the data straight
+/// to its destination.
+pub const SHORT_MESSAGE_BYTES: usize = 8 << 10;
 /// In a receipt's `slot` field: the receiver is closing, and will never take the message.
 const DECLINED: u16 = 1;
 
@@ -51,11 +56,24 @@ impl<T> Engine<T> {
             acknowledged: message.acknowledged,
         };
         let (header, payload) = envelope.frame();
-        let payload = self.channels.copy_payload(&payload);
-        self.channels.send(channel, Kind::Envelope, header, payload);
         self.sending.insert(envelope.id, id);
         self.bind(id, &envelope, message.acknowledged);
         self.start(id);
+        let memory = self.calls[id as usize].executor.memory;
+        let data = memory.input.unwrap_or(memory.output);
+        if self.is_short_message(data.len()) && self.channels.spend(channel, data.len()) {
+            let step = self.ready.pop_back().expect("the call's one step is ready");
+            self.send_piece(step, channel, Kind::ShortMessage, header, data);
+        } else {
+            let payload = self.channels.copy_payload(&payload);
+            self.channels.send(channel, Kind::Envelope, header, payload);
+        }
+    }
+
+    /// Whether a message of this length travels in one frame with its envelope.
+    #[inline]
+    pub(crate) fn is_short_message(&self, bytes: usize) -> bool {
+        bytes <= SHORT_MESSAGE_BYTES.min(self.planner.message_piece_bytes)
     }
 
     fn post_receive_for(&mut self, id: CallId, address: Address) {
@@ -125,20 +143,22 @@ impl<T> Engine<T> {
         });
     }
 
+    /// Takes in the envelope of either kind of frame that has one, and returns the message's number.
     pub(crate) fn on_envelope(
         &mut self,
         channel: ChannelId,
         header: &Header,
         payload: &[u8],
-    ) -> Result<(), &'static str> {
+    ) -> Result<u64, &'static str> {
         // Each message's first piece takes credit or a request to send, which bounds how many can wait.
         let limit = self.config.limits.window_bytes / cost(0) + u64::from(MAX_REQUESTS_TO_SEND);
-        let mut next = self.mailbox.accept(channel, header, payload, limit)?;
+        let first = self.mailbox.read(channel, header, payload)?;
+        let mut next = self.mailbox.accept(first, limit)?;
         while let Some(envelope) = next {
             self.match_or_keep(envelope);
             next = self.mailbox.next_in_order(channel);
         }
-        Ok(())
+        Ok(first.id.1)
     }
 
     /// Gives a new message to the first receive that matches, or else keeps it as unmatched.

@@ -2,14 +2,96 @@
 
 use crate::group::Group;
 use crate::request::Details;
+use allrail_direct::Program;
 use allrail_executor::Plan;
 use allrail_schedule::{Counts, Networks, Pattern, Schedule, ScheduleSpec};
-use allrail_types::{Algorithm, Call, Rank, Result};
+use allrail_types::{Algorithm, Call, GroupId, Rank, Result};
 use rustc_hash::FxHashMap;
 use std::sync::Arc;
 
 /// The most steps in all cached schedules. Beyond this, the cache is emptied.
 const MAX_CACHED_STEPS: usize = 32_768;
+
+/// The most plans, and the most steps in them, that are kept. Beyond either, all are forgotten.
+const MAX_PLANS: usize = 4096;
+const MAX_PLAN_STEPS: usize = 65_536;
+
+/// All that a plan depends on, unless its call has [`Details`] beyond a message's. It is three words,
+/// since hashing and comparing a whole description would take a tenth of a short call.
+#[derive(PartialEq, Eq, Hash)]
+struct PlanKey {
+    group: GroupId,
+    /// The operation, reduction, type and root, and whether the call is in place.
+    tags: u64,
+    /// The count. If the call has any option, this is its digest instead, which peers rely on too.
+    count: u64,
+}
+
+impl PlanKey {
+    #[inline]
+    fn new(group: GroupId, call: &Call, in_place: bool) -> Self {
+        let has_options = call.algorithm != Algorithm::Auto || call.extents.is_some();
+        let tags = call.operation as u64
+            | call.op.map_or(0, |op| op as u64) << 8
+            | u64::from(call.custom) << 13
+            | u64::from(in_place) << 14
+            | u64::from(has_options) << 15
+            | u64::from(call.dtype.code()) << 16
+            | u64::from(call.root.map_or(0, |root| root + 1)) << 40;
+        Self { group, tags, count: if has_options { call.digest() } else { call.count } }
+    }
+}
+
+/// A plan, and its program if the call can be run directly.
+pub struct Compiled {
+    pub plan: Plan,
+    pub program: Option<Program>,
+}
+
+/// The plans of the calls that have been made, so that a program's mix of calls is planned only once.
+#[derive(Default)]
+pub struct Plans {
+    indices: FxHashMap<PlanKey, usize>,
+    plans: Vec<Compiled>,
+    steps: usize,
+}
+
+impl Plans {
+    /// The plan of `call`, which has no details beyond a message's.
+    #[inline]
+    pub fn get(
+        &mut self,
+        planner: &mut Planner,
+        group: &Group,
+        call: &Call,
+        in_place: bool,
+    ) -> Result<&Compiled> {
+        match self.indices.get(&PlanKey::new(group.id, call, in_place)) {
+            Some(&index) => Ok(&self.plans[index]),
+            None => self.compile(planner, group, call, in_place),
+        }
+    }
+
+    #[cold]
+    fn compile(
+        &mut self,
+        planner: &mut Planner,
+        group: &Group,
+        call: &Call,
+        in_place: bool,
+    ) -> Result<&Compiled> {
+        if self.plans.len() >= MAX_PLANS || self.steps > MAX_PLAN_STEPS {
+            *self = Self::default();
+        }
+        let plan = planner.plan(group, call, Details::None, in_place)?;
+        let is_direct = !call.operation.is_message() && !call.custom && group.hosts.count() == 1;
+        let program =
+            is_direct.then(|| Program::compile(&plan, call, in_place, &group.members)).flatten();
+        self.steps += plan.schedule.steps.len();
+        self.indices.insert(PlanKey::new(group.id, call, in_place), self.plans.len());
+        Ok(self.plans.push_mut(Compiled { plan, program }))
+    }
+}
 
 #[derive(Default)]
 pub struct Planner {

@@ -10,8 +10,6 @@ use allrail_types::{Error, ErrorKind, Result};
 
 /// The most unfinished calls of one communicator.
 pub const MAX_QUEUED_CALLS: usize = 8192;
-/// How many finished calls are searched for a plan that a new call can reuse.
-const RECENT_CALLS: usize = 4;
 
 impl<T> Engine<T> {
     /// Queues a collective behind the others of its group, or posts a message. Returns a handle for
@@ -69,8 +67,7 @@ impl<T> Engine<T> {
         Ok(id)
     }
 
-    /// Finds an entry in `calls` for a new call. Programs repeat themselves, so a recently finished
-    /// call's entry often has the right plan already.
+    /// Finds an entry in `calls` for a new call. The entry of the last finished call often has the right plan already.
     #[inline]
     pub(crate) fn allocate_call(
         &mut self,
@@ -87,10 +84,9 @@ impl<T> Engine<T> {
                 && call.description == request.call
                 && call.executor.memory.input.is_none() == in_place
         };
-        let mut recent = self.free.iter().enumerate().rev().take(RECENT_CALLS);
-        let id = match recent.find(|&(_, &id)| fits(&self.calls[id as usize])) {
-            Some((index, _)) => self.free.swap_remove(index),
-            None => self.plan_call(request)?,
+        let id = match self.free.pop_if(|&mut id| fits(&self.calls[id as usize])) {
+            Some(id) => id,
+            None => self.plan_call(request, reusable)?,
         };
         self.unfinished += usize::from(ticket.is_some());
         let call = &mut self.calls[id as usize];
@@ -103,14 +99,13 @@ impl<T> Engine<T> {
         Ok(id)
     }
 
-    fn plan_call(&mut self, request: &Request<'_>) -> Result<CallId> {
+    fn plan_call(&mut self, request: &Request<'_>, reusable: bool) -> Result<CallId> {
         let group = &self.groups[request.group];
-        let plan = self.planner.plan(
-            group,
-            &request.call,
-            request.details,
-            request.memory.input.is_none(),
-        )?;
+        let in_place = request.memory.input.is_none();
+        let plan = match reusable {
+            true => self.plans.get(&mut self.planner, group, &request.call, in_place)?.plan.clone(),
+            false => self.planner.plan(group, &request.call, request.details, in_place)?,
+        };
         let rank = group.rank;
         if let Some(id) = self.free.pop() {
             let call = &mut self.calls[id as usize];

@@ -46,7 +46,7 @@ impl<T> RunningCall<T> {
     #[inline]
     pub(crate) fn summary(&mut self) -> Option<Finished<'_, T>> {
         Some(Finished {
-            bytes: self.executor.bytes(),
+            bytes: self.executor.memory.bytes(),
             ticket: self.ticket.as_mut()?,
             error: self.error.take(),
             call: &self.description,

@@ -40,7 +40,7 @@ impl<T> Engine<T> {
 
     /// Starts a step, and returns the bytes that it moved locally.
     #[inline]
-    fn run(&mut self, at: StepRef) -> usize {
+    pub(crate) fn run(&mut self, at: StepRef) -> usize {
         let call = &self.calls[at.call as usize];
         let channel = call.message.and_then(|state| state.channel);
         let member =
@@ -50,7 +50,7 @@ impl<T> Engine<T> {
         let mut moved = 0;
         match *call.executor.action(at) {
             Action::Send { peer, slot, from } => {
-                let span = call.executor.span(at.lane, from);
+                let span = call.executor.view(at.lane).span(from);
                 // After the job has failed, a call may still finish, but it sends nothing.
                 if !skipped(span) && self.failure.is_none() {
                     self.send(at, member(peer), call.header(at.lane, peer, slot), span);
@@ -58,12 +58,12 @@ impl<T> Engine<T> {
                 }
             }
             Action::Receive { peer, slot, into, .. } => {
-                if !skipped(call.executor.span(at.lane, into)) {
+                if !skipped(call.executor.view(at.lane).span(into)) {
                     return self.post_receive(at, member(peer), call.header(at.lane, peer, slot));
                 }
             }
             // SAFETY: the step is ready, and a call's memory is valid until the call has finished.
-            _ => match unsafe { call.executor.run_local(at) } {
+            _ => match unsafe { call.executor.view(at.lane).run_local(at.step) } {
                 Ok(bytes) => moved = bytes,
                 Err(_) => {
                     self.reduction_failed();
@@ -154,7 +154,7 @@ impl<T> Engine<T> {
     pub(crate) fn write_piece(&mut self, at: StepRef, peer: ChannelId, piece: &[u8]) -> bool {
         let call = &self.calls[at.call as usize];
         // SAFETY: the receive is posted, and a call's memory is valid until the call has finished.
-        match unsafe { call.executor.receive(at, piece) } {
+        match unsafe { call.executor.view(at.lane).receive(at.step, piece) } {
             Ok(()) => return true,
             Err(StepError::WrongLength) => {
                 self.report_disagreement(call.group, call.sequence, peer)

@@ -1,6 +1,6 @@
 //! How a step writes its result: through the cache, or with streaming stores if the output is large.
 
-use crate::{CallExtra, Executor, StepRef};
+use crate::{CallExtra, Segment};
 use allrail_copy::{LINE_BYTES, end_streams, prefetch, stream};
 use allrail_rail::Span;
 use allrail_reduce::{Form, Leaf, Operands};
@@ -18,13 +18,13 @@ const AHEAD_BYTES: usize = 4096;
 #[repr(align(64))]
 struct StagingBuffer([MaybeUninit<u8>; STRIDE_BYTES]);
 
-impl Executor {
-    /// Whether to use streaming stores: the output is large, and step `at` is the last to touch `into`.
+impl Segment<'_> {
+    /// Whether to use streaming stores: the output is large, and `step` is the last to touch `into`.
     #[inline]
-    pub(crate) fn streams(&self, at: StepRef, into: Region) -> bool {
+    pub(crate) fn streams(&self, step: u32, into: Region) -> bool {
         self.memory.output.len() >= STREAM_FROM_BYTES
             && into.space == Space::Output
-            && self.plan.schedule.steps[at.step as usize].unlocks.is_empty()
+            && self.plan.schedule.steps[step as usize].unlocks.is_empty()
     }
 
     /// Describes the operands of a reduction with this many `sources`. Each array has an entry for the

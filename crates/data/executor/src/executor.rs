@@ -1,31 +1,14 @@
 //! The lanes of a call, and the state of each of their steps.
 
-use crate::Memory;
+use crate::{Memory, Plan, Segment};
 use allrail_channels::{Buffer, BufferOwner, CallId, Pool};
 use allrail_rail::Span;
-use allrail_schedule::{Action, Layout, Region, Schedule, Space};
-use allrail_types::{Algorithm, DType, Rank};
+use allrail_schedule::Action;
+use allrail_types::Rank;
 use std::collections::VecDeque;
-use std::sync::Arc;
 
 /// An executor keeps a step table of up to this size for its next call.
 const KEPT_STEPS: usize = 256;
-
-/// Everything that follows from a call's description.
-pub struct Plan {
-    /// This rank's steps for one segment.
-    pub schedule: Arc<Schedule>,
-    /// Where each segment's blocks lie.
-    pub layout: Layout,
-    /// The hash of the description, which the call's frames carry.
-    pub digest: u64,
-    /// The algorithm that the schedule follows.
-    pub algorithm: Algorithm,
-    /// The type of the elements.
-    pub dtype: DType,
-    /// The size of the group.
-    pub ranks: u32,
-}
 
 /// One step of one running segment.
 #[derive(Clone, Copy, Debug)]
@@ -119,7 +102,7 @@ impl Executor {
         let idle = StepState { waits: 0, phase: Phase::Local };
         self.steps.resize(lanes * self.plan.schedule.steps.len(), idle);
         if self.plan.schedule.total_scratch_blocks() > 0 {
-            self.scratch = Some(pool.take_scratch(lanes * self.scratch_bytes_per_lane()));
+            self.scratch = Some(pool.take_scratch(lanes * self.plan.scratch_bytes()));
         }
     }
 
@@ -229,30 +212,29 @@ impl Executor {
         })
     }
 
-    /// The size of the call's larger buffer.
+    /// The segment that `lane` is running, and its memory.
     #[inline]
-    pub fn bytes(&self) -> usize {
-        self.memory.output.len().max(self.memory.input.map_or(0, Span::len))
+    pub fn view(&self, lane: u32) -> Segment<'_> {
+        let scratch = self.scratch.as_ref().map_or(Span::EMPTY, |scratch| {
+            let bytes = self.plan.scratch_bytes();
+            scratch.span().slice(lane as usize * bytes..(lane as usize + 1) * bytes)
+        });
+        Segment { plan: &self.plan, memory: &self.memory, number: self.segment(lane), scratch }
     }
 
-    /// The memory that `region` stands for in `lane`.
-    #[inline]
-    pub fn span(&self, lane: u32, region: Region) -> Span {
-        let range = self.plan.layout.locate(region, self.segment(lane));
-        match (region.space, self.memory.input, &self.scratch) {
-            (Space::Input, Some(input), _) => input.slice(range),
-            (Space::Scratch | Space::Wide, _, Some(scratch)) => {
-                let before = if region.is_wide() { self.plan.schedule.scratch_blocks } else { 0 };
-                let base = lane as usize * self.scratch_bytes_per_lane()
-                    + before as usize * self.plan.layout.block_bytes();
-                scratch.span().slice(base + range.start..base + range.end)
-            }
-            _ => self.memory.output.slice(range),
+    /// Takes over a call of one segment that has just been started, but whose `done` steps were run
+    /// elsewhere, with this `scratch` memory. `ready` must hold no other call's steps.
+    pub fn resume(
+        &mut self,
+        call: CallId,
+        done: &[u32],
+        scratch: Option<Buffer>,
+        ready: &mut VecDeque<StepRef>,
+    ) {
+        self.scratch = scratch;
+        for &step in done {
+            self.complete(StepRef { call, lane: 0, step }, ready);
         }
-    }
-
-    #[inline]
-    fn scratch_bytes_per_lane(&self) -> usize {
-        self.plan.schedule.total_scratch_blocks() * self.plan.layout.block_bytes()
+        ready.retain(|at| !done.contains(&at.step));
     }
 }

@@ -7,8 +7,11 @@
 mod arithmetic;
 mod executor;
 mod memory;
+mod segment;
 mod steps;
 
-pub use executor::{Executor, Phase, Plan, StepRef};
+pub use arithmetic::copy;
+pub use executor::{Executor, Phase, StepRef};
 pub use memory::{Allocate, CallExtra, Memory, Reduce};
+pub use segment::{Plan, Segment};
 pub use steps::StepError;

@@ -51,3 +51,11 @@ pub struct Memory {
     /// The call's reduction, or whatever else it needs.
     pub extra: CallExtra,
 }
+
+impl Memory {
+    /// The size of the larger buffer.
+    #[inline]
+    pub fn bytes(&self) -> usize {
+        self.output.len().max(self.input.map_or(0, Span::len))
+    }
+}

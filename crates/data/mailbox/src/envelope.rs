@@ -2,7 +2,7 @@
 
 use allrail_channels::ChannelId;
 use allrail_types::{DType, GroupId};
-use allrail_wire::{Header, widen};
+use allrail_wire::{Header, Kind, widen};
 
 /// A message's channel and number. It is unique among those that a member sends, or those that it gets.
 pub type MessageId = (ChannelId, u64);
@@ -41,7 +41,7 @@ impl Envelope {
         (header, self.count.to_le_bytes())
     }
 
-    /// Decodes a frame. That has only the low 32 bits of the number, so `expected` supplies the rest.
+    /// Decodes an envelope or a short message. That has only the low 32 bits of the number, so `expected` supplies the rest.
     #[inline]
     pub(crate) fn read(
         channel: ChannelId,
@@ -49,12 +49,18 @@ impl Envelope {
         header: &Header,
         payload: &[u8],
     ) -> Option<Self> {
+        let dtype =
+            DType::from_code(header.segment).filter(|dtype| (1..=4096).contains(&dtype.size()))?;
+        let count = match header.kind() {
+            Some(Kind::Envelope) => u64::from_le_bytes(payload.try_into().ok()?),
+            _ => payload.len().is_multiple_of(dtype.size()).then(|| payload.len() / dtype.size())?
+                as u64,
+        };
         Some(Self {
             id: (channel, widen(header.sequence, expected)),
             address: (GroupId(header.group), header.digest),
-            dtype: DType::from_code(header.segment)
-                .filter(|dtype| (1..=4096).contains(&dtype.size()))?,
-            count: u64::from_le_bytes(payload.try_into().ok()?),
+            dtype,
+            count,
             acknowledged: header.slot != 0,
         })
     }

@@ -73,20 +73,52 @@ impl Mailbox {
         (channel, counters.sent - 1)
     }
 
-    /// Decodes an envelope, and returns it if it is the next in its sender's order. Otherwise it comes
-    /// out of [`next_in_order`](Self::next_in_order) later. Fails if more than `limit` envelopes on
-    /// this channel wait for their data.
+    /// The number that the next message on `channel` will have: the next to be sent if `outgoing`, and
+    /// otherwise the next to be matched. The latter is `None` if a later message has overtaken it.
     #[inline]
-    pub fn accept(
-        &mut self,
+    pub fn peek_number(&self, channel: ChannelId, outgoing: bool) -> Option<u64> {
+        let Some(counters) = self.counters.get(&channel) else { return Some(0) };
+        if outgoing {
+            Some(counters.sent)
+        } else {
+            counters.ahead.is_empty().then_some(counters.expected)
+        }
+    }
+
+    /// Counts that next message, which has been sent or received directly.
+    #[inline]
+    pub fn skip_number(&mut self, channel: ChannelId, outgoing: bool) {
+        let counters = self.counters.entry(channel).or_default();
+        *(if outgoing { &mut counters.sent } else { &mut counters.expected }) += 1;
+    }
+
+    /// How many messages have come before their receives, in all.
+    #[inline]
+    pub fn early_arrivals(&self) -> u64 {
+        self.arrivals
+    }
+
+    /// Reads the envelope in a frame that has come on `channel`.
+    #[inline]
+    pub fn read(
+        &self,
         channel: ChannelId,
         header: &Header,
         payload: &[u8],
+    ) -> Result<Envelope, &'static str> {
+        let expected = self.counters.get(&channel).map_or(0, |counters| counters.expected);
+        Envelope::read(channel, expected, header, payload).ok_or("a malformed envelope")
+    }
+
+    /// Returns `envelope` if it is the next in its sender's order. Otherwise it comes out of
+    /// [`next_in_order`](Self::next_in_order) later. Fails if over `limit` wait for their data.
+    #[inline]
+    pub fn accept(
+        &mut self,
+        envelope: Envelope,
         limit: u64,
     ) -> Result<Option<Envelope>, &'static str> {
-        let counters = self.counters.entry(channel).or_default();
-        let envelope = Envelope::read(channel, counters.expected, header, payload);
-        let envelope = envelope.ok_or("a malformed envelope")?;
+        let counters = self.counters.entry(envelope.id.0).or_default();
         if counters.awaiting_data > limit {
             return Err("more messages than it has credit for");
         }

@@ -35,7 +35,12 @@ impl DataPlane {
         rail: usize,
         work: impl FnOnce(&mut dyn Rail, &mut dyn Sink) -> T,
     ) -> T {
+        let is_lossless = self.lossless[rail];
         let mut rail = self.rails.one(rail).lock();
+        if is_lossless {
+            // A direct call may still be using the rail. Any later one sees that it is locked.
+            drop(self.engine.lock());
+        }
         let mut sink = SharedEngine { engine: &self.engine, reported: false };
         let outcome = work(&mut **rail, &mut sink);
         if sink.reported {

@@ -51,7 +51,7 @@ impl DataPlane {
     pub(crate) fn check_links(&self) {
         let links = self.engine.lock().links_to_check();
         for (rail, link) in links {
-            let health = self.rails.one(rail).lock().health(link);
+            let health = self.with_rail(rail, |rail, _| rail.health(link));
             health.into_iter().for_each(|health| self.engine.lock().observe(link, health));
         }
     }

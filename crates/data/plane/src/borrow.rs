@@ -1,12 +1,13 @@
 //! How a calling thread borrows the engine and the rails, and drives them itself.
 
+use crate::direct::Attempt;
 use crate::rails::AllRails;
 use crate::ticket::Wakeups;
 use crate::{CoreSupply, DataPlane, PlaneEvent, Ticket};
 use allrail_actor::{Signal, Waiter};
-use allrail_engine::{Engine, Request};
+use allrail_engine::{Engine, Request, SHORT_MESSAGE_BYTES};
 use allrail_telemetry::nanoseconds;
-use allrail_types::{Error, ErrorKind, Result};
+use allrail_types::{Error, ErrorKind, Operation, Result};
 use parking_lot::MutexGuard;
 use smallvec::SmallVec;
 use std::sync::Arc;
@@ -25,6 +26,9 @@ const READ_PERIOD_NS: u64 = 1_000_000;
 const LAST_READ_NS: u64 = 100_000_000;
 /// A call of this size is worth handing to rail actors that have threads of their own.
 const BULK_BYTES: usize = 4 << 20;
+
+/// A longer batch is not run directly, since its receives would then wait one after another.
+const MAX_DIRECT_BATCH: usize = 16;
 
 /// All the locks, and the wake-ups that must wait until they are released. Fields drop in this order.
 pub(crate) struct Borrow<'a> {
@@ -226,6 +230,29 @@ impl DataPlane {
 
     #[inline]
     unsafe fn call_unguarded(&self, request: &Request<'_>) -> Result<()> {
+        // SAFETY: the caller's promise. Each arm returns only once the call has finished.
+        unsafe {
+            match self.run_directly(request) {
+                Attempt::Finished => Ok(()),
+                Attempt::NotBegun => self.call_in_engine(request),
+                Attempt::HandedOver(signal) => self
+                    .drive_and_wait(&signal, None)
+                    .expect("a wait with no deadline has an outcome"),
+            }
+        }
+    }
+
+    /// Sends the acknowledgements that direct calls have made due.
+    #[cold]
+    pub(crate) fn send_pending(&self) {
+        let mut borrow = Borrow::new(self);
+        borrow.send();
+        self.collect_finished(&mut borrow.engine, &mut borrow.wakeups);
+        borrow.finish();
+    }
+
+    #[inline(never)]
+    unsafe fn call_in_engine(&self, request: &Request<'_>) -> Result<()> {
         let started = nanoseconds();
         let ticket = Ticket::new(started, self.recorder.caller(), None);
         let bulk =
@@ -235,11 +262,17 @@ impl DataPlane {
         // SAFETY: the caller's promise; every path below returns only once the call has finished.
         let handle =
             unsafe { borrow.engine.submit(request, ticket) }.inspect_err(|_| borrow.finish())?;
+        let early_messages = borrow.engine.early_messages();
         // One thread is as fast as the actors, unless they can work on several rails in parallel.
         let delegate = bulk && borrow.engine.rails_in_use() > 1;
         let mut own = OwnCall::Running(handle);
         if !delegate {
             borrow.drive(std::slice::from_mut(&mut own), started + SLICE_NS, true);
+        }
+        // A peer that is sending messages meanwhile would be held up by direct calls, which do not read them.
+        if borrow.engine.early_messages() != early_messages && !request.call.operation.is_message()
+        {
+            self.next_read_at.store(0, Relaxed);
         }
         if let OwnCall::Finished(outcome) = own {
             borrow.finish();
@@ -283,17 +316,39 @@ impl DataPlane {
     }
 
     unsafe fn post_unguarded(&self, messages: &[Request<'_>]) -> Result<Vec<Arc<Signal>>> {
+        // Sends go first, so that no receive waits for the answer to one that has yet to be made.
+        let indices = |operation| {
+            (0..messages.len()).filter(move |&index| messages[index].call.operation == operation)
+        };
+        let mut rest = indices(Operation::Send).chain(indices(Operation::Receive)).peekable();
+        let is_short = |message: &Request<'_>| message.memory.bytes() <= SHORT_MESSAGE_BYTES;
+        let mut finished = 0;
+        if messages.len() <= MAX_DIRECT_BATCH && messages.iter().all(is_short) {
+            let finishes = |&index: &usize| {
+                // SAFETY: the caller's promise. A message is one frame, so it is never handed over halfway.
+                matches!(unsafe { self.run_directly(&messages[index]) }, Attempt::Finished)
+            };
+            finished = std::iter::from_fn(|| rest.next_if(finishes)).count();
+        }
+        if finished > 0 && finished == messages.len() {
+            return Ok(Vec::new());
+        }
         let started = nanoseconds();
         let caller = self.recorder.caller();
         let mut borrow = Borrow::new(self);
         borrow.engine.now = started;
-        borrow.engine.check_room(messages.len()).inspect_err(|_| borrow.finish())?;
-        let mut own = SmallVec::<[OwnCall; 4]>::new();
-        for (index, request) in messages.iter().enumerate() {
+        if finished == 0 {
+            borrow.engine.check_room(messages.len()).inspect_err(|_| borrow.finish())?;
+        }
+        let mut own: SmallVec<[_; 4]> =
+            messages.iter().map(|_| OwnCall::Finished(Ok(()))).collect();
+        for index in rest {
+            let request = &messages[index];
             let ticket = Ticket { batch_index: index, ..Ticket::new(started, caller, None) };
             // SAFETY: the caller's promise.
             let handle = unsafe { borrow.engine.submit(request, ticket) };
-            own.push(handle.map_or_else(|error| OwnCall::Finished(Err(error)), OwnCall::Running));
+            own[index] =
+                handle.map_or_else(|error| OwnCall::Finished(Err(error)), OwnCall::Running);
         }
         if own.is_empty() || borrow.drive(&mut own, started + SLICE_NS, true) == SliceEnd::Finished
         {

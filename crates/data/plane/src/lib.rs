@@ -9,6 +9,7 @@ mod actors;
 mod attach;
 mod borrow;
 mod cores;
+mod direct;
 mod memory;
 mod outbox;
 mod plane;

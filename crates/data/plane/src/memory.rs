@@ -34,11 +34,12 @@ impl DataPlane {
 
     /// The total usage of all rails so far.
     pub fn usage(&self) -> Usage {
-        self.rails.lock().iter_mut().map(|rail| rail.usage()).fold(Usage::default(), |sum, own| {
-            Usage {
+        (0..self.rail_names.len()).map(|rail| self.with_rail(rail, |rail, _| rail.usage())).fold(
+            Usage::default(),
+            |sum, own| Usage {
                 work_requests: sum.work_requests + own.work_requests,
                 copied_bytes: sum.copied_bytes + own.copied_bytes,
-            }
-        })
+            },
+        )
     }
 }

@@ -53,6 +53,8 @@ pub struct RailLosses {
 /// One member's data plane. Lock the rails in order, and the engine last.
 pub struct DataPlane {
     pub(crate) rails: Rails,
+    /// By rail, whether it is lossless.
+    pub(crate) lossless: Vec<bool>,
     /// The name of each rail.
     pub rail_names: Vec<String>,
     /// The members' names, for errors and logs.
@@ -104,6 +106,7 @@ impl DataPlane {
             rail_names,
             names,
             registries: rails.iter().filter_map(|rail| rail.registry()).collect(),
+            lossless: rails.iter().map(|rail| rail.lossless()).collect(),
             rails: Rails::new(rails),
             recorder,
             round_trip: RoundTrip::default(),

@@ -1,8 +1,8 @@
 //! Turns calls into records for the flight recorder.
 
 use crate::ticket::Ticket;
-use allrail_engine::Finished;
-use allrail_telemetry::{Part, Record, Recorder, nanoseconds};
+use allrail_engine::{DirectCall, Finished, Request};
+use allrail_telemetry::{Caller, Part, Record, Recorder, nanoseconds};
 use allrail_types::Error;
 
 /// The record of a call at the time `ended`.
@@ -28,6 +28,37 @@ pub fn record(finished: &Finished<'_, Ticket>, ended: u64) -> Record {
         rails: timing.traffic.iter().fold(0, |rails, traffic| rails | 1 << traffic.rail),
         failure: finished.error.as_ref().map(Error::kind),
         caller: ticket.caller,
+        part: Part::Whole,
+    }
+}
+
+/// The record of a call that was run directly, from `started` to `ended`.
+#[inline]
+pub fn direct_record(
+    request: &Request<'_>,
+    call: DirectCall,
+    [started, ended]: [u64; 2],
+    caller: Caller,
+) -> Record {
+    Record {
+        call: request.call,
+        group: call.group,
+        epoch: call.epoch,
+        sequence: call.sequence,
+        group_rank: call.rank,
+        group_size: call.ranks,
+        algorithm: call.algorithm,
+        bytes: request.memory.bytes() as u64,
+        queued: false,
+        started,
+        began: started,
+        ended,
+        waited: 0,
+        longest: (0, 0),
+        late: None,
+        rails: call.rails,
+        failure: None,
+        caller,
         part: Part::Whole,
     }
 }

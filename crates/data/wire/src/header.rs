@@ -26,6 +26,8 @@ pub enum Kind {
     Receipt = 7,
     /// A payload that only measures its link's speed. It has no `number`.
     Filler = 8,
+    /// A whole short message, paid for with credit. It has an envelope's header, and the data as its payload.
+    ShortMessage = 9,
 }
 
 /// The 48 bytes in front of every payload.
@@ -90,6 +92,7 @@ impl Header {
             6 => Kind::Envelope,
             7 => Kind::Receipt,
             8 => Kind::Filler,
+            9 => Kind::ShortMessage,
             _ => return None,
         })
     }

@@ -21,7 +21,7 @@ pub use exporter::Exporter;
 pub use record::{Caller, Part, Record};
 pub use recorder::Recorder;
 pub use span::Clock;
-pub use time::nanoseconds;
+pub use time::{coarse_nanoseconds, nanoseconds};
 pub use totals::{BOUNDS, Totals};
 
 /// The name of this host and, on Kubernetes, of the pod. In a pod, the host is `NODE_NAME` if that

@@ -2,7 +2,8 @@
 
 use crate::{Caller, Part, Record, Totals};
 use allrail_types::{GroupId, Operation};
-use parking_lot::Mutex;
+use spin::Yield;
+use spin::mutex::SpinMutex;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 /// The capacity of the ring for notable records, and of the ring for all others.
@@ -13,7 +14,8 @@ const RECORDS_PER_LOCK: usize = 64;
 
 /// The latest records. Notable ones have their own ring, so that a flood cannot push them out.
 pub struct Recorder {
-    state: Mutex<State>,
+    /// Unlocking this takes no atomic operation, and never has a thread to wake.
+    state: SpinMutex<State, Yield>,
     pub(crate) exported: AtomicBool,
     pub(crate) lost: AtomicU64,
 }
@@ -47,7 +49,7 @@ impl Recorder {
             pushed: 0,
         });
         Self {
-            state: Mutex::new(State { rings, totals: Default::default() }),
+            state: SpinMutex::new(State { rings, totals: Default::default() }),
             exported: Default::default(),
             lost: Default::default(),
         }
@@ -127,11 +129,7 @@ impl Recorder {
         out.reserve(limit);
         let mut first = from;
         while out.len() < limit {
-            // Waking a parked reader would cost `push` a system call.
-            let Some(state) = self.state.try_lock() else {
-                std::thread::yield_now();
-                continue;
-            };
+            let state = self.state.lock();
             let Ring { records, mask, pushed } = &state.rings[ring];
             let oldest = pushed.saturating_sub(CAPACITIES[ring] as u64);
             if out.is_empty() {

@@ -5,12 +5,14 @@
 #![allow(unsafe_code)]
 
 mod connect;
+mod direct;
 mod links;
 mod pages;
 mod span;
 
 pub use allrail_net::Health;
 pub use connect::{Credentials, DialError, Link, accept_all};
+pub use direct::{DirectLink, Offered, Peeked};
 pub use links::Links;
 pub use pages::Pages;
 pub use span::Span;
@@ -150,6 +152,13 @@ pub trait Rail: Send {
     /// The link's health, if the transport has acknowledgements of its own, as TCP does. Without
     /// those, only the answers of the peer's program show that a link is alive.
     fn health(&mut self, link: LinkId) -> Option<Health> {
+        let _ = link;
+        None
+    }
+
+    /// The link, if a calling thread may use it directly.
+    #[doc(hidden)]
+    fn direct(&mut self, link: LinkId) -> Option<&mut dyn DirectLink> {
         let _ = link;
         None
     }

@@ -17,7 +17,8 @@ mod sync;
 mod tests;
 
 use allrail_rail::{
-    Credentials, DialError, Link, LinkId, Links, Rail, Registry, Sink, Transfer, accept_all,
+    Credentials, DialError, DirectLink, Link, LinkId, Links, Rail, Registry, Sink, Transfer,
+    accept_all,
 };
 use allrail_wire::{Identity, Label};
 use arena::Arena;
@@ -110,6 +111,10 @@ impl Rail for ShmRail {
 
     fn registry(&self) -> Option<Arc<dyn Registry>> {
         Some(self.arena.clone())
+    }
+
+    fn direct(&mut self, link: LinkId) -> Option<&mut dyn DirectLink> {
+        Some(self.links.get(link)?)
     }
 
     #[inline]

@@ -4,7 +4,7 @@ use crate::arena::{Arena, PeerArena};
 use crate::memory::Mapping;
 use crate::ring::{Capacity, Payload, Reader, Writer};
 use crate::socket;
-use allrail_rail::{LinkId, Sink, Span};
+use allrail_rail::{DirectLink, LinkId, Offered, Peeked, Sink, Span};
 use allrail_wire::Header;
 use rustix::net::SendFlags;
 use std::collections::VecDeque;
@@ -33,6 +33,8 @@ pub struct ShmLink {
     has_sent_arena: bool,
     /// Whether this end has written to the ring since it last made sure that the peer is awake.
     has_written: bool,
+    /// A private copy of the header that was last peeked at, which the peer cannot change.
+    peeked: Header,
 }
 
 /// The socket that wakes this end. The peer's arena also arrives on it, before the first zero-copy frame.
@@ -79,6 +81,7 @@ impl ShmLink {
             zero_copy: VecDeque::new(),
             has_sent_arena: false,
             has_written: false,
+            peeked: Header::default(),
         }
     }
 
@@ -108,9 +111,7 @@ impl ShmLink {
             }
         }
         if std::mem::take(&mut self.has_written) {
-            // Waking waits for this end's writes to become visible. Fetch the peer's answer meanwhile.
-            allrail_copy::prefetch(self.reader.next(self.memory.ring(1 - self.side)), 1);
-            self.wake_peer();
+            DirectLink::wake_peer(self);
         }
         self.reclaim(id, sink) || self.writer.count() > before
     }
@@ -161,7 +162,7 @@ impl ShmLink {
             };
         }
         if self.reader.report(ring) {
-            self.wake_peer();
+            self.ring_doorbell();
         }
         Ok(true)
     }
@@ -206,10 +207,50 @@ impl ShmLink {
     }
 
     #[inline]
-    fn wake_peer(&self) {
+    fn ring_doorbell(&self) {
         if self.memory.ring(self.side).take_wakeup_request() {
             // Errors do not matter: a full socket already holds a wake-up, and reading finds a closed one.
             let _ = rustix::net::send(&self.doorbell.socket, &[0], SendFlags::NOSIGNAL);
+        }
+    }
+}
+
+impl DirectLink for ShmLink {
+    fn offer(&mut self, header: &Header, payload: &[u8]) -> Offered {
+        if !self.backlog.is_empty() || !self.writer.takes_whole(payload.len()) {
+            return Offered::Refused;
+        }
+        match self.writer.append(self.memory.ring(self.side), header, payload, 0) {
+            true => Offered::Sent,
+            false => Offered::Full,
+        }
+    }
+
+    #[inline]
+    fn wake_peer(&mut self) {
+        // Waking waits for this end's writes to become visible. Fetch the peer's answer meanwhile.
+        allrail_copy::prefetch(self.reader.slot_ahead(self.memory.ring(1 - self.side), 0), 1);
+        self.ring_doorbell();
+        // A sender that runs ahead of its peer then does not wait for each slot's cache line.
+        allrail_copy::prefetch_for_write(self.writer.slot_ahead(self.memory.ring(self.side), 2));
+    }
+
+    fn peek(&mut self) -> Peeked<'_> {
+        match self.reader.peek(self.memory.ring(1 - self.side), &mut self.peeked) {
+            Ok(None) => Peeked::Nothing,
+            Ok(Some(Payload::Copied(bytes)))
+                if bytes.len() == self.peeked.len as usize && self.partial.is_none() =>
+            {
+                Peeked::Frame(&self.peeked, bytes)
+            }
+            _ => Peeked::Other,
+        }
+    }
+
+    fn pop(&mut self) {
+        self.reader.pop();
+        if self.reader.report(self.memory.ring(1 - self.side)) {
+            self.ring_doorbell();
         }
     }
 }

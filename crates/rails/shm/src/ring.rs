@@ -232,9 +232,15 @@ impl Writer {
         self.written > 0
     }
 
-    /// Fills one slot, if there is room.
+    /// Whether a payload of `len` bytes passes in one part.
     #[inline]
-    fn append(&mut self, ring: &Ring, header: &Header, bytes: &[u8], mark: u64) -> bool {
+    pub fn takes_whole(&self, len: usize) -> bool {
+        len <= self.capacity.part_bytes()
+    }
+
+    /// Fills one slot, if there is room. `bytes` must be one part.
+    #[inline]
+    pub fn append(&mut self, ring: &Ring, header: &Header, bytes: &[u8], mark: u64) -> bool {
         let capacity = self.capacity;
         let (offset, next) = self.at.step(bytes.len(), capacity);
         if next.leads(self.freed, capacity.slots, capacity.bytes) {
@@ -255,6 +261,15 @@ impl Writer {
         true
     }
 
+    /// Where a later frame will be.
+    #[inline]
+    pub fn slot_ahead(&self, ring: &Ring, frames: u64) -> *const u8 {
+        std::ptr::from_ref(
+            ring.slot(Position { frames: self.at.frames + frames, bytes: 0 }, self.capacity),
+        )
+        .cast()
+    }
+
     /// How many slots the reader has reported as free.
     #[inline]
     pub fn finished(&mut self, ring: &Ring) -> u64 {
@@ -273,6 +288,8 @@ pub struct Reader {
     reported: Position,
     /// Whether the writer is waiting to hear that a zero-copy frame has been read.
     must_report: bool,
+    /// What `at` and `missing` become when the part that was last peeked at is removed.
+    peeked: (Position, usize),
 }
 
 impl Reader {
@@ -280,10 +297,13 @@ impl Reader {
         Self { capacity, ..Self::default() }
     }
 
-    /// Where the next frame will be.
+    /// Where the frame will be that comes this many after the next.
     #[inline]
-    pub fn next(&self, ring: &Ring) -> *const u8 {
-        std::ptr::from_ref(ring.slot(self.at, self.capacity)).cast()
+    pub fn slot_ahead(&self, ring: &Ring, frames: u64) -> *const u8 {
+        std::ptr::from_ref(
+            ring.slot(Position { frames: self.at.frames + frames, bytes: 0 }, self.capacity),
+        )
+        .cast()
     }
 
     /// Shows the next frame, or the next part of one, to `deliver`, if there is one.
@@ -293,18 +313,33 @@ impl Reader {
         ring: &Ring,
         deliver: impl FnOnce(&Header, Payload<'_>) -> io::Result<()>,
     ) -> io::Result<bool> {
+        let mut header = Header::default();
+        let Some(payload) = self.peek(ring, &mut header)? else { return Ok(false) };
+        deliver(&header, payload)?;
+        self.must_report |= matches!(payload, Payload::ZeroCopy(_));
+        self.pop();
+        Ok(true)
+    }
+
+    /// Returns the next frame's payload, or the next part of that, and writes its header to `header`.
+    /// The payload stays valid until it is [popped](Self::pop).
+    #[inline]
+    pub fn peek<'a>(
+        &mut self,
+        ring: &'a Ring,
+        header: &mut Header,
+    ) -> io::Result<Option<Payload<'a>>> {
         let slot = ring.slot(self.at, self.capacity);
         let stamp = slot.stamp.load(Acquire);
         if stamp & !ZERO_COPY != self.at.frames + 1 {
-            return Ok(false);
+            return Ok(None);
         }
         // SAFETY: the stamp says that the slot is written. The volatile read makes one copy, so
         // the length that is checked is the length that is used.
-        let header = unsafe { slot.header.get().read_volatile() };
+        *header = bytemuck::cast(unsafe { slot.header.get().cast::<[u64; 6]>().read_volatile() });
         let len = header.len as usize;
         if len > MAX_FRAME_BYTES {
-            let message = format!("a frame of {len} bytes exceeds the limit of {MAX_FRAME_BYTES}");
-            return Err(io::Error::new(io::ErrorKind::InvalidData, message));
+            return Err(too_long(len));
         }
         let is_zero_copy = stamp & ZERO_COPY != 0;
         let rest = if self.missing > 0 { self.missing } else { len };
@@ -319,11 +354,14 @@ impl Reader {
                 false => Payload::Copied(std::slice::from_raw_parts(start, part)),
             }
         };
-        deliver(&header, payload)?;
-        self.must_report |= is_zero_copy;
-        self.missing = if is_zero_copy { 0 } else { rest - part };
-        self.at = next;
-        Ok(true)
+        self.peeked = (next, if is_zero_copy { 0 } else { rest - part });
+        Ok(Some(payload))
+    }
+
+    /// Removes what [`peek`](Self::peek) has just returned.
+    #[inline]
+    pub fn pop(&mut self) {
+        (self.at, self.missing) = self.peeked;
     }
 
     /// Frees what was read, if that is worth a cache miss at the writer. Returns whether it did.
@@ -339,4 +377,10 @@ impl Reader {
         }
         due
     }
+}
+
+#[cold]
+fn too_long(len: usize) -> io::Error {
+    let message = format!("a frame of {len} bytes exceeds the limit of {MAX_FRAME_BYTES}");
+    io::Error::new(io::ErrorKind::InvalidData, message)
 }

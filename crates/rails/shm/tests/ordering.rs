@@ -83,7 +83,7 @@ fn no_slot_or_payload_is_touched_by_both_ends_at_once() {
             });
             let mut reader = Reader::default();
             for (number, &len) in (0..).zip(lengths) {
-                let line = reader.next(&ours).addr();
+                let line = reader.slot_ahead(&ours, 0).addr();
                 let check = |_: &Header, payload: Payload<'_>| {
                     let Payload::Copied(bytes) = payload else { panic!("it is zero-copy") };
                     copy::touch(bytes.as_ptr_range(), false);

@@ -1,0 +1,69 @@
+//! A call's plan, and where the blocks of one of its segments lie.
+
+use crate::Memory;
+use allrail_rail::Span;
+use allrail_schedule::{Layout, Region, Schedule, Space};
+use allrail_types::{Algorithm, DType};
+use std::ops::Range;
+use std::sync::Arc;
+
+/// Everything that follows from a call's description.
+#[derive(Clone)]
+pub struct Plan {
+    /// This rank's steps for one segment.
+    pub schedule: Arc<Schedule>,
+    /// Where each segment's blocks lie.
+    pub layout: Layout,
+    /// The hash of the description, which the call's frames carry.
+    pub digest: u64,
+    /// The algorithm that the schedule follows.
+    pub algorithm: Algorithm,
+    /// The type of the elements.
+    pub dtype: DType,
+    /// The size of the group.
+    pub ranks: u32,
+}
+
+impl Plan {
+    /// The bytes of its buffer that `region` stands for in `segment`. Wide blocks lie in the scratch
+    /// memory, after the others.
+    #[inline]
+    pub fn locate(&self, region: Region, segment: u32) -> Range<usize> {
+        let range = self.layout.locate(region, segment);
+        let before = if region.is_wide() { self.schedule.scratch_blocks } else { 0 };
+        let base = before as usize * self.layout.block_bytes();
+        base + range.start..base + range.end
+    }
+
+    /// The scratch memory that one segment needs.
+    #[inline]
+    pub fn scratch_bytes(&self) -> usize {
+        self.schedule.total_scratch_blocks() * self.layout.block_bytes()
+    }
+}
+
+/// One segment of a call, with the memory that its steps use.
+#[derive(Clone, Copy)]
+pub struct Segment<'a> {
+    /// The call's plan.
+    pub plan: &'a Plan,
+    /// The call's buffers.
+    pub memory: &'a Memory,
+    /// Which of the call's segments this is.
+    pub number: u32,
+    /// This segment's own scratch memory.
+    pub scratch: Span,
+}
+
+impl Segment<'_> {
+    /// The memory that `region` stands for.
+    #[inline]
+    pub fn span(&self, region: Region) -> Span {
+        let range = self.plan.locate(region, self.number);
+        match (region.space, self.memory.input) {
+            (Space::Input, Some(input)) => input.slice(range),
+            (Space::Input | Space::Output, _) => self.memory.output.slice(range),
+            (Space::Scratch | Space::Wide, _) => self.scratch.slice(range),
+        }
+    }
+}
