@@ -3,41 +3,58 @@
 use allrail_actor::{Signal, Waiter};
 use allrail_group::RawGroup;
 use allrail_types::{Error, Result};
-use parking_lot::Mutex;
+use std::cell::UnsafeCell;
 use std::fmt;
 use std::pin::Pin;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 /// Holds a queued call's buffers at a fixed address. The call and its handle share it.
 pub(crate) struct QueuedCall<B> {
     signal: Signal,
-    buffers: Mutex<Option<B>>,
-    group: RawGroup,
+    buffers: UnsafeCell<Option<B>>,
+    /// Keeps the group in being. It stays unset if the call finished as it was made.
+    group: OnceLock<RawGroup>,
     _keep_alive: Option<Arc<dyn Send + Sync>>,
 }
+
+// SAFETY: the buffers are used by the call until it has ended, and then by the one handle.
+unsafe impl<B: Send> Sync for QueuedCall<B> {}
 
 const GONE: &str = "a finished future is not used again";
 
 impl<B> QueuedCall<B> {
-    pub fn new(
-        group: &RawGroup,
-        buffers: B,
-        keep_alive: Option<Arc<dyn Send + Sync>>,
-    ) -> Arc<Self> {
-        let signal = Signal::default();
-        let buffers = Mutex::new(Some(buffers));
-        Arc::new(Self { signal, buffers, group: group.clone(), _keep_alive: keep_alive })
+    #[inline]
+    pub fn new(buffers: B, keep_alive: Option<Arc<dyn Send + Sync>>) -> Arc<Self> {
+        Arc::new(Self {
+            signal: Signal::default(),
+            buffers: UnsafeCell::new(Some(buffers)),
+            group: OnceLock::new(),
+            _keep_alive: keep_alive,
+        })
+    }
+
+    /// Notes that the call goes on in `group`, and returns the waiter whose signal ends it.
+    pub fn running_in(self: &Arc<Self>, group: &RawGroup) -> Arc<Self> {
+        self.group.get_or_init(|| group.clone());
+        self.clone()
     }
 
     /// Points to the buffers. It is valid until [`take`](Self::take).
-    pub fn buffers(&self) -> *mut B {
-        self.buffers.lock().as_mut().expect(GONE)
+    ///
+    /// # Safety
+    /// The call must not have been started, and no other thread may have it.
+    pub unsafe fn buffers(&self) -> *mut B {
+        // SAFETY: the caller's promise.
+        unsafe { &mut *self.buffers.get() }.as_mut().expect(GONE)
     }
 
-    pub fn take(&self) -> B {
-        self.buffers.lock().take().expect(GONE)
+    /// # Safety
+    /// The call must have ended or been refused, and no other thread may be taking its buffers.
+    pub unsafe fn take(&self) -> B {
+        // SAFETY: the caller's promise.
+        unsafe { &mut *self.buffers.get() }.take().expect(GONE)
     }
 }
 
@@ -56,29 +73,36 @@ pub struct Pending<B>(pub(crate) Arc<QueuedCall<B>>);
 impl<B> Pending<B> {
     /// Whether the call has ended, so that [`wait`](Self::wait) returns at once.
     pub fn is_done(&self) -> bool {
-        self.0.signal.get().is_some()
+        self.0.group.get().is_none() || self.0.signal.get().is_some()
     }
 
     /// Waits for the call to end, and returns its buffers.
-    pub fn wait(self) -> Result<B, Failed<B>> {
-        let outcome = self.0.group.data_plane().wait(&self.0.signal, None);
+    pub fn wait(mut self) -> Result<B, Failed<B>> {
+        let outcome = self.wait_until(None);
         self.finish(outcome.expect("a wait with no deadline has an outcome"))
     }
 
     /// Waits for at most `timeout`, and returns whether the call has ended. The call is not
     /// cancelled.
     pub fn wait_timeout(&self, timeout: Duration) -> bool {
-        let deadline = Instant::now().checked_add(timeout);
-        self.0.group.data_plane().wait(&self.0.signal, deadline).is_some()
+        self.wait_until(Instant::now().checked_add(timeout)).is_some()
     }
 
     #[cfg(feature = "unstable")]
     pub(crate) fn time_out(&self, timeout: Duration) {
-        self.0.group.data_plane().time_out(&self.0.signal, timeout);
+        if let Some(group) = self.0.group.get() {
+            group.data_plane().time_out(&self.0.signal, timeout);
+        }
     }
 
-    fn finish(&self, outcome: Result<()>) -> Result<B, Failed<B>> {
-        let buffers = self.0.take();
+    fn wait_until(&self, deadline: Option<Instant>) -> Option<Result<()>> {
+        let Some(group) = self.0.group.get() else { return Some(Ok(())) };
+        group.data_plane().wait(&self.0.signal, deadline)
+    }
+
+    fn finish(&mut self, outcome: Result<()>) -> Result<B, Failed<B>> {
+        // SAFETY: the call has its outcome, and this is its only handle.
+        let buffers = unsafe { self.0.take() };
         match outcome {
             Ok(()) => Ok(buffers),
             Err(error) => Err(Failed { error, buffers }),
@@ -89,8 +113,10 @@ impl<B> Pending<B> {
 impl<B> Future for Pending<B> {
     type Output = Result<B, Failed<B>>;
 
-    fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
-        self.0.signal.poll(context).map(|outcome| self.finish(outcome))
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
+        let has_signal = self.0.group.get().is_some();
+        let outcome = if has_signal { self.0.signal.poll(context) } else { Poll::Ready(Ok(())) };
+        outcome.map(|outcome| self.finish(outcome))
     }
 }
 

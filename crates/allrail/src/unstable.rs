@@ -6,6 +6,7 @@
 //! fall back on TCP if its link breaks.
 
 pub use allrail_group::RawCall;
+pub use allrail_plane::Mode;
 pub use allrail_rail::{
     Credentials, DialError, Link, LinkId, Links, Pages, Rail, Registry, Sink, Span, Transfer,
     Usage, accept_all,
@@ -28,13 +29,15 @@ pub fn call(group: &Group, call: RawCall<'_>) -> Result<()> {
     group.0.call(call)
 }
 
-/// Queues the call that `describe` builds from `buffers`. The call owns them until it has ended.
-pub fn queue<B: Send + 'static>(
+/// Starts the call that `describe` builds from `buffers`. The call owns them until it has ended.
+#[inline]
+pub fn start<B: Send + 'static>(
     group: &Group,
+    mode: Mode,
     buffers: B,
     describe: impl FnOnce(&mut B) -> RawCall<'_>,
 ) -> Result<Pending<B>, Failed<B>> {
-    group.queue().submit(buffers, None, describe)
+    group.queue().start(mode, buffers, None, describe)
 }
 
 /// The total [`Usage`] of this rank's rails so far.

@@ -1,7 +1,7 @@
 //! Direct links over the simulated connections, which make a call stop wherever the seed decides.
 
 use crate::connection::{Connection, Frame};
-use allrail_engine::{DirectRails, Waiter};
+use allrail_engine::{DirectRails, Patience};
 use allrail_rail::{DirectLink, LinkId, Offered, Peeked};
 use allrail_wire::Header;
 use fastrand::Rng;
@@ -70,7 +70,7 @@ impl DirectLink for DirectLinks<'_> {
 /// Allows this many pauses. No peer runs during them, so only a full link can change.
 pub struct Pauses(pub u32);
 
-impl Waiter for Pauses {
+impl Patience for Pauses {
     fn pause(&mut self) -> bool {
         self.0.checked_sub(1).map(|left| self.0 = left).is_some()
     }

@@ -3,6 +3,7 @@
 use crate::pending::QueuedCall;
 use crate::{Failed, Pending, Reduction, Tensor};
 use allrail_group::{RawCall, RawGroup};
+use allrail_plane::Mode;
 use allrail_types::Operation;
 use allrail_types::{Element, Result};
 use std::sync::Arc;
@@ -115,9 +116,9 @@ impl Queue<'_> {
 
     /// Starts [`Group::named_barrier`](crate::Group::named_barrier).
     pub fn named_barrier(self, name: &str) -> Queued<()> {
-        let queued = QueuedCall::new(self.0, (), None);
+        let queued = QueuedCall::new((), None);
         self.0
-            .enter_named_barrier(name, queued.clone())
+            .enter_named_barrier(name, queued.running_in(self.0))
             .map_err(|error| Failed { error, buffers: () })?;
         Ok(Pending(queued))
     }
@@ -159,24 +160,37 @@ impl Queue<'_> {
         })
     }
 
-    /// Queues the call that `describe` builds from `buffers`. `keep_alive` owns anything else that
-    /// the call points to.
-    pub(crate) fn submit<'a, B: Send + 'static>(
+    #[inline(always)]
+    fn submit<'a, B: Send + 'static>(
         self,
         buffers: B,
         keep_alive: Option<Arc<dyn Send + Sync>>,
         describe: impl FnOnce(&'a mut B) -> RawCall<'a>,
     ) -> Queued<B> {
-        let queued = QueuedCall::new(self.0, buffers, keep_alive);
+        self.start(Mode::Queued, buffers, keep_alive, describe)
+    }
+
+    /// Starts the call that `describe` builds from `buffers`. `keep_alive` owns anything else that
+    /// the call points to.
+    #[inline(always)]
+    pub(crate) fn start<'a, B: Send + 'static>(
+        self,
+        mode: Mode,
+        buffers: B,
+        keep_alive: Option<Arc<dyn Send + Sync>>,
+        describe: impl FnOnce(&'a mut B) -> RawCall<'a>,
+    ) -> Queued<B> {
+        let queued = QueuedCall::new(buffers, keep_alive);
         // SAFETY: the buffers have a fixed address inside `queued`. Nothing else can reach them
-        // until its signal is set or the call has been refused. `describe` keeps no reference.
-        let outcome = unsafe {
-            let request = self.0.prepare(describe(&mut *queued.buffers()));
-            request.and_then(|request| self.0.data_plane().queue(&request, queued.clone()))
-        };
-        match outcome {
-            Ok(()) => Ok(Pending(queued)),
-            Err(error) => Err(Failed { error, buffers: queued.take() }),
+        // until the call has ended or has been refused. `describe` keeps no reference.
+        unsafe {
+            let outcome = self.0.prepare(describe(&mut *queued.buffers())).and_then(|request| {
+                self.0.data_plane().start(&request, mode, || queued.running_in(self.0))
+            });
+            match outcome {
+                Ok(_) => Ok(Pending(queued)),
+                Err(error) => Err(Failed { error, buffers: queued.take() }),
+            }
         }
     }
 }

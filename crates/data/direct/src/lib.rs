@@ -11,4 +11,4 @@ mod program;
 mod runner;
 
 pub use program::Program;
-pub use runner::{DirectRails, Runner, Waiter};
+pub use runner::{DirectRails, Patience, Runner};

@@ -1,6 +1,6 @@
 //! A schedule as a flat list of instructions, with its peers, offsets and operands resolved.
 
-use crate::{DirectRails, Runner, Waiter};
+use crate::{DirectRails, Patience, Runner};
 use allrail_channels::ChannelId;
 use allrail_executor::{CallExtra, Plan, Segment};
 use allrail_reduce::{Form, Operands};
@@ -141,7 +141,7 @@ impl Program {
         segment: &Segment<'_>,
         group: u64,
         sequence: u32,
-        runner: &mut Runner<'_, impl DirectRails, impl Waiter>,
+        runner: &mut Runner<'_, impl DirectRails, impl Patience>,
     ) -> Result<(), usize> {
         let memory = segment.memory;
         let buffers = [memory.input.unwrap_or(memory.output), memory.output, segment.scratch];

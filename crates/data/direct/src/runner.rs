@@ -11,25 +11,25 @@ pub trait DirectRails {
 }
 
 /// Decides how a [`Runner`] waits, and for how long.
-pub trait Waiter {
+pub trait Patience {
     /// Pauses before a link is tried again. Returns false if the engine should take over instead.
     fn pause(&mut self) -> bool;
 }
 
 /// Sends and reads the frames of one call. Each method returns false if the engine must do that
 /// instead, and has then sent or read nothing but acknowledgements.
-pub struct Runner<'a, R, W> {
+pub struct Runner<'a, R, P> {
     /// The channels, which keep the accounts.
     pub channels: &'a mut Channels,
     /// The rails.
     pub rails: &'a mut R,
     /// How to wait.
-    pub waiter: &'a mut W,
+    pub patience: &'a mut P,
     /// A bit for each rail that has been used.
     pub used_rails: u64,
 }
 
-impl<R: DirectRails, W: Waiter> Runner<'_, R, W> {
+impl<R: DirectRails, P: Patience> Runner<'_, R, P> {
     /// Sends an eager frame to `peer`, waiting for room if need be.
     #[inline(always)]
     pub fn send(&mut self, peer: ChannelId, mut header: Header, payload: &[u8]) -> bool {
@@ -46,7 +46,7 @@ impl<R: DirectRails, W: Waiter> Runner<'_, R, W> {
             // A rank that only sends gets its credit back in acknowledgements. Any other frame may
             // come from a peer that waits for room itself, so the engine must take that in.
             let may_go_on = match link.peek() {
-                Peeked::Nothing => has_credit && self.waiter.pause(),
+                Peeked::Nothing => has_credit && self.patience.pause(),
                 Peeked::Frame(header, _) => {
                     take_ack(self.channels, id, header) && {
                         link.pop();
@@ -77,7 +77,7 @@ impl<R: DirectRails, W: Waiter> Runner<'_, R, W> {
         let Some(link) = self.rails.link(rail, id) else { return false };
         loop {
             match link.peek() {
-                Peeked::Nothing if self.waiter.pause() => {}
+                Peeked::Nothing if self.patience.pause() => {}
                 Peeked::Frame(header, payload) if is_same(header, expected) => {
                     if !self.channels.take_directly(peer, id, header) {
                         return false;

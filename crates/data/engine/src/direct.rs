@@ -4,7 +4,7 @@ use crate::early_frames::PieceId;
 use crate::plan::Compiled;
 use crate::{Details, Engine, Message, Request};
 use allrail_channels::Buffer;
-use allrail_direct::{DirectRails, Runner, Waiter};
+use allrail_direct::{DirectRails, Patience, Runner};
 use allrail_executor::{CallExtra, Segment};
 use allrail_mailbox::Envelope;
 use allrail_rail::Span;
@@ -53,7 +53,7 @@ impl<T> Engine<T> {
         &mut self,
         request: &Request<'_>,
         rails: &mut impl DirectRails,
-        waiter: &mut impl Waiter,
+        patience: &mut impl Patience,
     ) -> Result<DirectCall, HandOver> {
         let group = &self.groups[request.group];
         // Whatever else is under way needs the rails to be polled.
@@ -67,9 +67,11 @@ impl<T> Engine<T> {
         unsafe {
             match request.details {
                 _ if !is_idle || !is_healthy => Err(HandOver::default()),
-                Details::None if !self.config.strict => self.run_collective(request, rails, waiter),
+                Details::None if !self.config.strict => {
+                    self.run_collective(request, rails, patience)
+                }
                 Details::Message(Message { tag, rail: None, acknowledged: false }) => {
-                    self.run_message(request, tag, rails, waiter).ok_or_else(HandOver::default)
+                    self.run_message(request, tag, rails, patience).ok_or_else(HandOver::default)
                 }
                 _ => Err(HandOver::default()),
             }
@@ -106,7 +108,7 @@ impl<T> Engine<T> {
         &mut self,
         request: &Request<'_>,
         rails: &mut impl DirectRails,
-        waiter: &mut impl Waiter,
+        patience: &mut impl Patience,
     ) -> Result<DirectCall, HandOver> {
         let Request { call, memory, .. } = request;
         let group = &mut self.groups[request.group];
@@ -128,7 +130,7 @@ impl<T> Engine<T> {
             number: 0,
             scratch: scratch.as_ref().map_or(Span::EMPTY, Buffer::span),
         };
-        let mut runner = Runner { channels: &mut self.channels, rails, waiter, used_rails: 0 };
+        let mut runner = Runner { channels: &mut self.channels, rails, patience, used_rails: 0 };
         // SAFETY: the caller's promise. A call with a custom reduction has no program.
         let outcome = unsafe { program.run(&segment, group.id.0, sequence as u32, &mut runner) };
         let rails = runner.used_rails;
@@ -160,7 +162,7 @@ impl<T> Engine<T> {
         request: &Request<'_>,
         tag: u64,
         rails: &mut impl DirectRails,
-        waiter: &mut impl Waiter,
+        patience: &mut impl Patience,
     ) -> Option<DirectCall> {
         let Request { call, memory, .. } = request;
         let group = &self.groups[request.group];
@@ -186,7 +188,7 @@ impl<T> Engine<T> {
         };
         let header =
             Header { kind: Kind::ShortMessage as u8, len: data.len() as u32, ..envelope.frame().0 };
-        let mut runner = Runner { channels: &mut self.channels, rails, waiter, used_rails: 0 };
+        let mut runner = Runner { channels: &mut self.channels, rails, patience, used_rails: 0 };
         // SAFETY: the caller's promise. The frame that is taken has the length of the buffer.
         unsafe {
             match sends {

@@ -31,7 +31,7 @@ mod watch;
 pub use allrail_channels::{
     ChannelId, FenceReason, Limits, LinkEvent, LinkInfo, LinkState, LinkTimeouts,
 };
-pub use allrail_direct::{DirectRails, Waiter};
+pub use allrail_direct::{DirectRails, Patience};
 pub use allrail_executor::{Allocate, CallExtra, Memory, Reduce};
 pub use config::EngineConfig;
 pub use direct::{DirectCall, HandOver};
@@ -201,6 +201,7 @@ impl<T> Engine<T> {
     /// Frees a group that has no unfinished call.
     pub fn remove_group(&mut self, index: GroupIndex) {
         let id = self.groups.remove(index);
+        self.plans.forget(id);
         self.discard_early(id, |_| true);
         self.discard_unmatched(id);
     }

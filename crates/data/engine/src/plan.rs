@@ -7,6 +7,7 @@ use allrail_executor::Plan;
 use allrail_schedule::{Counts, Networks, Pattern, Schedule, ScheduleSpec};
 use allrail_types::{Algorithm, Call, GroupId, Rank, Result};
 use rustc_hash::FxHashMap;
+use slab::Slab;
 use std::sync::Arc;
 
 /// The most steps in all cached schedules. Beyond this, the cache is emptied.
@@ -52,7 +53,7 @@ pub struct Compiled {
 #[derive(Default)]
 pub struct Plans {
     indices: FxHashMap<PlanKey, usize>,
-    plans: Vec<Compiled>,
+    plans: Slab<Compiled>,
     steps: usize,
 }
 
@@ -88,8 +89,16 @@ impl Plans {
         let program =
             is_direct.then(|| Program::compile(&plan, call, in_place, &group.members)).flatten();
         self.steps += plan.schedule.steps.len();
-        self.indices.insert(PlanKey::new(group.id, call, in_place), self.plans.len());
-        Ok(self.plans.push_mut(Compiled { plan, program }))
+        let index = self.plans.insert(Compiled { plan, program });
+        self.indices.insert(PlanKey::new(group.id, call, in_place), index);
+        Ok(&self.plans[index])
+    }
+
+    /// Frees the plans of `group`.
+    pub fn forget(&mut self, group: GroupId) {
+        for (_, index) in self.indices.extract_if(|key, _| key.group == group) {
+            self.steps -= self.plans.remove(index).plan.schedule.steps.len();
+        }
     }
 }
 

@@ -8,6 +8,7 @@
 mod actors;
 mod attach;
 mod borrow;
+mod calls;
 mod cores;
 mod direct;
 mod memory;
@@ -18,6 +19,7 @@ mod record;
 mod report;
 mod ticket;
 
+pub use calls::Mode;
 pub use cores::CoreSupply;
 pub use plane::{DataPlane, PlaneEvent, RailLosses};
 pub use ticket::Ticket;

@@ -1,6 +1,6 @@
 //! Turns calls into records for the flight recorder.
 
-use crate::ticket::Ticket;
+use crate::{Mode, Ticket};
 use allrail_engine::{DirectCall, Finished, Request};
 use allrail_telemetry::{Caller, Part, Record, Recorder, nanoseconds};
 use allrail_types::Error;
@@ -37,6 +37,7 @@ pub fn record(finished: &Finished<'_, Ticket>, ended: u64) -> Record {
 pub fn direct_record(
     request: &Request<'_>,
     call: DirectCall,
+    mode: Mode,
     [started, ended]: [u64; 2],
     caller: Caller,
 ) -> Record {
@@ -49,7 +50,7 @@ pub fn direct_record(
         group_size: call.ranks,
         algorithm: call.algorithm,
         bytes: request.memory.bytes() as u64,
-        queued: false,
+        queued: mode == Mode::Queued,
         started,
         began: started,
         ended,

@@ -1,5 +1,6 @@
 //! Who waits for a call, and how they are woken.
 
+use crate::Mode;
 use allrail_actor::{Signal, Waiter};
 use allrail_telemetry::Caller;
 use allrail_types::Result;
@@ -24,15 +25,15 @@ pub struct Ticket {
 
 impl Ticket {
     #[inline]
-    pub(crate) fn new(started: u64, caller: Caller, waiter: Option<Arc<dyn Waiter>>) -> Self {
+    pub(crate) fn new(started: u64, caller: Caller, mode: Mode) -> Self {
         Self {
             started,
             stuck_after: 0,
             logged: false,
             caller,
-            queued: waiter.is_some(),
+            queued: mode == Mode::Queued,
             batch_index: 0,
-            waiter,
+            waiter: None,
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use super::arguments::{Arguments, Variant};
 use super::storage::Storage;
-use allrail::unstable::{self, RawCall};
+use allrail::unstable::{self, Mode, RawCall};
 use allrail::{Element, Group, Result, Tensor};
 use allrail_types::Operation::*;
 use std::mem::take;
@@ -39,9 +39,10 @@ impl<T: Element> Caller<'_, T> {
             Barrier => group.barrier()?,
             _ if queued => {
                 let buffers = (take(input), take(output), take(counts));
-                let pending = unstable::queue(group, buffers, |(input, output, counts)| {
-                    describe(arguments, input, output, counts)
-                })?;
+                let pending =
+                    unstable::start(group, Mode::Queued, buffers, |(input, output, counts)| {
+                        describe(arguments, input, output, counts)
+                    })?;
                 (*input, *output, *counts) = pending.wait()?;
             }
             _ => unstable::call(group, describe(arguments, input, output, counts))?,
