@@ -1,6 +1,6 @@
 """The calls of a group, written once for their blocking and their queued form."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Generic, Literal, TypeVar
 
 from allrail import _native
@@ -22,28 +22,25 @@ class Calls(Generic[Done, Sender, Values]):
     """
 
     _group: _native.Group
+    # The native method that makes a call. Arguments are positional, since names take longer.
+    _call: Callable[..., Done]
 
     def _finish(self, pending: _native.Pending) -> "Done | Sender | Values":
         raise NotImplementedError
 
-    def _done(self, pending: _native.Pending) -> Done:
-        return self._finish(pending)  # type: ignore[return-value]
-
     def all_reduce(self, values: Buffer, op: Op = "sum", *, out: Buffer = None) -> Done:
         """Reduces `values` over all ranks, in place or into `out`."""
-        return self._done(
-            self._group.start("all-reduce", values, values if out is None else out, op)
-        )
+        return self._call("all-reduce", values, values if out is None else out, op)
 
     def reduce(self, values: Buffer, root: int, op: Op = "sum", *, out: Buffer = None) -> Done:
         """Like `all_reduce`, but only the root gets the result."""
         if out is None and root == self._group.rank:
             out = values
-        return self._done(self._group.start("reduce", values, out, op, root))
+        return self._call("reduce", values, out, op, root)
 
     def broadcast(self, values: Buffer, root: int) -> Done:
         """Replaces `values` with the root's."""
-        return self._done(self._group.start("broadcast", None, values, peer=root))
+        return self._call("broadcast", None, values, "sum", root)
 
     def broadcast_array(self, array: Buffer = None) -> Values:
         """Gives every rank a copy of the array that exactly one passes, with its type and shape.
@@ -56,25 +53,25 @@ class Calls(Generic[Done, Sender, Values]):
         self, values: Buffer, out: Buffer, *, counts: Sequence[int] | None = None
     ) -> Done:
         """Writes every rank's `values` to `out`, in rank order."""
-        return self._done(self._group.start("all-gather", values, out, counts=counts))
+        return self._call("all-gather", values, out, "sum", None, counts)
 
     def gather(
         self, values: Buffer, out: Buffer, root: int, *, counts: Sequence[int] | None = None
     ) -> Done:
         """Like `all_gather`, but only the root gets the result. Others may pass None for `out`."""
-        return self._done(self._group.start("gather", values, out, peer=root, counts=counts))
+        return self._call("gather", values, out, "sum", root, counts)
 
     def scatter(
         self, values: Buffer, out: Buffer, root: int, *, counts: Sequence[int] | None = None
     ) -> Done:
         """Writes block `r` of the root's `values` to `out` on rank `r`. Others may pass None."""
-        return self._done(self._group.start("scatter", values, out, peer=root, counts=counts))
+        return self._call("scatter", values, out, "sum", root, counts)
 
     def reduce_scatter(
         self, values: Buffer, out: Buffer, op: Op = "sum", *, counts: Sequence[int] | None = None
     ) -> Done:
         """Writes block `r` of the reduction of every rank's `values` to `out` on rank `r`."""
-        return self._done(self._group.start("reduce-scatter", values, out, op, counts=counts))
+        return self._call("reduce-scatter", values, out, op, None, counts)
 
     def all_to_all(
         self,
@@ -88,13 +85,11 @@ class Calls(Generic[Done, Sender, Values]):
 
         `sends` and `receives` give the elements for and from each rank, if the blocks are uneven.
         """
-        return self._done(
-            self._group.start("all-to-all", values, out, counts=sends, receives=receives)
-        )
+        return self._call("all-to-all", values, out, "sum", None, sends, receives)
 
     def barrier(self) -> Done:
         """Ends once every rank has called it, and the calls before it have finished."""
-        return self._done(self._group.start("barrier"))
+        return self._call("barrier")
 
     def named_barrier(self, name: str) -> Done:
         """Ends once every rank has reached the barrier called `name`.
@@ -102,13 +97,13 @@ class Calls(Generic[Done, Sender, Values]):
         It is not ordered with the group's other calls. A timeout names the ranks that are missing,
         and leaves the group usable.
         """
-        return self._done(self._group.named_barrier(name))
+        return self._finish(self._group.named_barrier(name))  # type: ignore[return-value]
 
     def send(self, values: Buffer, to: int, tag: int = 0, *, acknowledged: bool = False) -> Done:
         """Sends `values` to rank `to`. With `acknowledged`, ends only once they have arrived."""
         operation = "send-acknowledged" if acknowledged else "send"
-        return self._done(self._group.start(operation, values, peer=to, tag=tag))
+        return self._call(operation, values, None, "sum", to, None, None, tag)
 
     def receive(self, out: Buffer, source: int | None = None, tag: int = 0) -> Sender:
         """Receives the next message with `tag` from `source` or any rank. Returns its sender."""
-        return self._finish(self._group.start("receive", None, out, peer=source, tag=tag))  # type: ignore[return-value]
+        return self._call("receive", None, out, "sum", source, None, None, tag)  # type: ignore[return-value]

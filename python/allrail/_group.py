@@ -18,6 +18,7 @@ class Queue(Calls[Pending, Pending, Pending]):
 
     def __init__(self, group: _native.Group) -> None:
         self._group = group
+        self._call = group.start
 
     def _finish(self, pending: Pending) -> Pending:
         return pending
@@ -31,6 +32,7 @@ class Group(Calls[None, int, Array]):
 
     def __init__(self, group: _native.Group) -> None:
         self._group = group
+        self._call = group.call
         self.queue = Queue(group)
 
     def _finish(self, pending: Pending) -> Any:

@@ -59,7 +59,23 @@ class Group:
         counts: Sequence[int] | None = None,
         receives: Sequence[int] | None = None,
         tag: int = ...,
+        /,
     ) -> Pending: ...
+    def call(
+        self,
+        operation: str,
+        input: object = None,
+        output: object = None,
+        op: str = "sum",
+        peer: int | None = None,
+        counts: Sequence[int] | None = None,
+        receives: Sequence[int] | None = None,
+        tag: int = ...,
+        /,
+    ) -> Any: ...
+    def try_call_on_tensors(
+        self, operation: str, input: object, output: object, op: str, root: int | None
+    ) -> bool: ...
     def broadcast_array(self, array: object) -> Pending: ...
     def named_barrier(self, name: str) -> Pending: ...
     def agree(self, name: str, seconds: float | None) -> Agreement: ...

@@ -212,6 +212,34 @@ def test_collective(case, layout):
         check_case(case, layout, ending)
 
 
+@pytest.mark.parametrize("case", CASES)
+@on_every_rank
+def test_ranks_need_not_agree_on_the_layout_or_on_blocking(case):
+    for odd_rank in EVERY:
+        is_odd = dist.get_rank() == odd_rank
+        check_case(case, "gaps" if is_odd else "contiguous", None)
+        check_case(case, "contiguous", ENDINGS[1] if is_odd else None)
+
+
+@on_every_rank
+def test_blocking_calls_on_plain_tensors_skip_the_dispatcher():
+    latest = dist.group.WORLD._backend.latest
+    uneven = all_gather_uneven, reduce_scatter_uneven, all_to_all_single, all_to_all_single_uneven
+    for case in CASES:
+        latest.work = None
+        check_case(case, "contiguous", None)
+        if case not in (*uneven, all_reduce_coalesced, all_gather_coalesced):
+            assert latest.work is None, case.__name__
+
+
+@on_every_rank
+def test_a_blocking_call_waits_for_an_earlier_result_to_be_copied_back():
+    whole = torch.ones(4, 2)
+    dist.all_reduce(whole[:, 0], async_op=True)
+    dist.all_reduce(whole)
+    same(whole, torch.tensor([[RANKS * RANKS, RANKS]] * 4, dtype=torch.float32))
+
+
 @on_every_rank
 def test_a_strided_result_arrives_though_nobody_waits():
     tensor = torch.ones(4, 2)[:, 0]

@@ -5,7 +5,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
-import torch
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
@@ -13,12 +12,10 @@ from allrail import InvalidError
 from allrail.torch import _sparse
 from allrail.torch._base import BackendBase
 from allrail.torch._buffers import (
-    NUMERIC_DTYPES,
     capsule,
     copy_back_blocks,
     flat_copy,
     flat_output,
-    is_plain,
     only,
     readable,
     writable,
@@ -85,19 +82,6 @@ class Backend(BackendBase):
         return self._collective([call], tensors, fixups, opts)
 
     allreduce_sparse = allreduce
-
-    def try_blocking_allreduce(self, tensor: Tensor, opts: c10d.AllreduceOptions) -> bool:
-        """Runs a blocking all-reduce, or returns False if it needs a copy or is held back."""
-        if not (
-            tensor.dtype in NUMERIC_DTYPES and is_plain(tensor) and (op := op_of(opts.reduceOp))
-        ):
-            return False
-        if not self._callbacks.scope.is_unblocked():
-            return False
-        self._copy_order.await_conflicts([tensor], copies=False)
-        self._group(opts).all_reduce(torch._C._to_dlpack(tensor), op)
-        self._calls += 1
-        return True
 
     @_ordered(copies=True)
     def allreduce_coalesced(self, tensors: Tensors, opts: c10d.AllreduceCoalescedOptions) -> Work:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
 import allrail
-from allrail import Group, Pending, Queue
+from allrail import Group, Op, Pending, Queue
 from allrail.torch._callbacks import CallbackOrder
 from allrail.torch._copy_order import CopyOrder
 from allrail.torch._held import HeldWork, abort_held_call
@@ -71,6 +71,8 @@ class BackendBase(c10d.Backend):
 
     def set_timeout(self, timeout: timedelta) -> None:
         self._handle = self._group().with_timeout(timeout.total_seconds())
+        # Messages have no timeout of their own, because their handles enforce one.
+        self._untimed: Group | None = self._handle.with_timeout(math.inf)
         self._options._timeout = timeout
         self._seconds = timeout.total_seconds()
 
@@ -79,6 +81,22 @@ class BackendBase(c10d.Backend):
 
     def _set_sequence_number_for_group(self) -> None:
         self._calls = 0
+
+    def try_blocking(
+        self, opts: Options, operation: str, input: object, output: object, op: Op, root: int | None
+    ) -> bool:
+        """Makes a blocking collective, or returns False if it needs the general path."""
+        if not (self._callbacks.is_idle() and self._copy_order.is_idle()):
+            return False
+        if (group := self._handle) is None or opts.timeout >= _NO_TIME:
+            return False
+        try:
+            is_made = group._group.try_call_on_tensors(operation, input, output, op, root)
+        except allrail.InvalidError:
+            # Nothing was sent. The general path copies the tensor, or says what is wrong with it.
+            return False
+        self._calls += is_made
+        return is_made
 
     def barrier(self, opts: Options) -> Work:
         return self._call_in_order(partial(self._barrier, opts), opts)
@@ -101,6 +119,7 @@ class BackendBase(c10d.Backend):
     def shutdown(self) -> None:
         self.make_held_calls()
         self._handle = None
+        self._untimed = None
         self._copy_order = CopyOrder()
         _in_use.discard(self)
         if self._owns_job:
@@ -155,8 +174,7 @@ class BackendBase(c10d.Backend):
         return work
 
     def _messages(self) -> Queue:
-        """The queue for messages. It has no timeout, because their handles enforce one."""
-        return self._group().with_timeout(math.inf).queue
+        return (self._untimed or self._group()).queue
 
     def _message(self, call: Pending, tensor: Tensor, fixups: list[Fixup]) -> Work:
         # Messages end in any order, so each gets a watcher of its own.

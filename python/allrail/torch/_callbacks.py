@@ -118,6 +118,10 @@ class CallbackOrder:
         """The scope of the calls that this thread makes."""
         return _running.scopes.get(self, self.program)
 
+    def is_idle(self) -> bool:
+        """Whether no callback is waiting to run, and this thread is in none."""
+        return not (self.program._queue or _running.scopes)
+
     def is_in_another_groups_callback(self) -> bool:
         return bool(_running.scopes) and self not in _running.scopes
 

@@ -49,6 +49,10 @@ class CopyOrder:
             if copying is not None:
                 self._copies.append(write)
 
+    def is_idle(self) -> bool:
+        """Whether every queued collective has its outputs in place."""
+        return not self._writes or not self._unfinished(self._writes)
+
     def copying(self) -> list[Work]:
         """The handles whose outputs may not be in place yet."""
         return [work for write in self._unfinished(self._copies) if (work := write.work())]

@@ -6,20 +6,16 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 from torch.distributed.distributed_c10d import _create_process_group_wrapper
 
 from allrail import InvalidError
 from allrail.torch._backend import Backend
-from allrail.torch._dispatch import DispatchingGroup
+from allrail.torch._blocking import BlockingGroup
 from allrail.torch._job import TorchJob
 from allrail.torch._work import Work
 
 _CPU = torch.device("cpu")
-_is_profiling = torch._C._autograd._profiler_enabled
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_is_transforming = torch._C._are_functorch_transforms_active
 
 
 def create(request: Any, options: object) -> "ProcessGroup | Backend":
@@ -69,7 +65,7 @@ def allocate(shape: int | Sequence[int], dtype: torch.dtype = torch.float32) -> 
     return torch.frombuffer(memory, dtype=dtype)[: size.numel()].view(size.shape)
 
 
-class ProcessGroup(DispatchingGroup):
+class ProcessGroup(BlockingGroup):
     """A group that has allrail as its only backend."""
 
     def __init__(self, backend: Backend, request: Any) -> None:
@@ -78,7 +74,6 @@ class ProcessGroup(DispatchingGroup):
         super().__init__(request.process_group.get_group_store(), rank, size)
         self._backend = backend
         self._done = Work((), [], (), backend.job.watchers, None)
-        # Whether hooks or checks must see every call.
         self._checked = os.environ.get("TORCH_DIST_NAN_CHECK") == "1"
         registered: c10d.Backend = backend
         if c10d.get_debug_level() == c10d.DebugLevel.DETAIL and dist.is_gloo_available():
@@ -100,24 +95,3 @@ class ProcessGroup(DispatchingGroup):
     def register_post_hook(self, hook_id: int, hook: Callable[[Any], None]) -> None:
         self._checked = True
         super().register_post_hook(hook_id, hook)
-
-    def allreduce(self, *arguments: Any, **named: Any) -> Any:
-        # The dispatcher and a handle cost several times as much as a small call. So a blocking call
-        # that nothing observes skips both, and returns a shared handle that has no result.
-        if (
-            len(arguments) == 2
-            and type(opts := arguments[1]) is c10d.AllreduceOptions
-            and not opts.asyncOp
-            and len(tensors := arguments[0]) == 1
-            and type(tensor := tensors[0]) is Tensor
-            and not (self._checked or _is_profiling() or _dispatch_modes() or _is_transforming())
-            and self._backend.try_blocking_allreduce(tensor, opts)
-        ):
-            return self._done
-        return super().allreduce(*arguments, **named)
-
-    def gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> dist.Work:
-        # PyTorch does not pass this one on to a Python backend.
-        return self._backend.gather_single(output, input, opts or c10d.GatherOptions())
-
-    gather_into_tensor = gather_single

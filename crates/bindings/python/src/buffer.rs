@@ -10,6 +10,7 @@ use pyo3::types::{PyCapsule, PyDict};
 use pyo3::{ffi, intern};
 use std::ffi::CStr;
 use std::ptr::NonNull;
+use std::sync::Arc;
 
 /// Why an object cannot be used as a buffer.
 pub enum BadBuffer {
@@ -50,7 +51,9 @@ impl BadBuffer {
 pub enum Owner {
     Export(Export),
     Capsule(Py<PyAny>),
-    Copy(Vec<u128>),
+    /// A PyTorch tensor's capsule, and its storage.
+    Tensor(Py<PyAny>, Py<PyAny>),
+    Copy(Arc<Vec<u128>>),
 }
 
 /// A view from the buffer protocol. It is boxed, since it may point into itself.
@@ -72,7 +75,8 @@ pub struct Buffer {
     /// In bytes.
     pub len: usize,
     pub format: Format,
-    pub shape: Vec<usize>,
+    /// It points into the owner.
+    shape: *const [usize],
     pub writable: bool,
     pub owner: Owner,
 }
@@ -119,19 +123,40 @@ impl Buffer {
             start: view.buf.cast(),
             len: view.len as usize,
             format: format.map_err(BadBuffer::Because)?,
-            shape: shape.to_vec(),
+            shape,
             writable: view.readonly == 0,
             owner: Owner::Export(export),
         })
+    }
+
+    /// The buffer's shape. A copy has none.
+    pub fn shape(&self) -> &[usize] {
+        // SAFETY: the owner keeps it.
+        unsafe { &*self.shape }
+    }
+
+    /// A writable buffer of zeros, of `len` bytes.
+    pub fn zeros(format: Format, len: usize) -> Self {
+        Self::owning(vec![0; len.div_ceil(16)], format, len)
+    }
+
+    fn owning(mut words: Vec<u128>, format: Format, len: usize) -> Self {
+        let start = words.as_mut_ptr().cast();
+        Self { start, len, format, shape: &[], writable: true, owner: Owner::Copy(Arc::new(words)) }
+    }
+
+    /// Another handle to the memory of a buffer that [`zeros`](Self::zeros) made.
+    pub fn shared(&self) -> Option<Self> {
+        let Owner::Copy(words) = &self.owner else { return None };
+        Some(Self { owner: Owner::Copy(words.clone()), ..*self })
     }
 
     /// A writable copy of the buffer.
     pub fn copied(self) -> Result<Self, BadBuffer> {
         // SAFETY: the owner keeps the bytes.
         let copy = aligned_copy(unsafe { slice_or_empty(self.start, self.len) });
-        let mut copy = copy.ok_or("must be copied, but there is no memory for that")?;
-        let start = copy.as_mut_ptr().cast();
-        Ok(Self { start, writable: true, owner: Owner::Copy(copy), ..self })
+        let copy = copy.ok_or("must be copied, but there is no memory for that")?;
+        Ok(Self::owning(copy, self.format, self.len))
     }
 
     /// Whether the two share a byte.
@@ -242,7 +267,8 @@ fn from_dlpack(object: &Bound<'_, PyAny>) -> Result<Buffer, BadBuffer> {
         start: tensor.data.cast::<u8>().wrapping_add(tensor.byte_offset as usize),
         len: count.checked_mul(format.size()).ok_or("is larger than memory")?,
         format,
-        shape: shape.iter().map(|&size| size as usize).collect(),
+        // No size is negative.
+        shape: std::ptr::slice_from_raw_parts(shape.as_ptr().cast(), shape.len()),
         // Nobody would see what is written to a copy.
         writable: flags & (READ_ONLY | COPIED) == 0,
         owner: Owner::Capsule(capsule.unbind()),
@@ -252,7 +278,7 @@ fn from_dlpack(object: &Bound<'_, PyAny>) -> Result<Buffer, BadBuffer> {
 fn request_capsule<'py>(object: &Bound<'py, PyAny>) -> Result<Bound<'py, PyAny>, BadBuffer> {
     let py = object.py();
     let object = &match object.getattr_opt(intern!(py, "untyped_storage"))? {
-        Some(storage) => alias_of_torch(object, &storage)?,
+        Some(storage) => crate::torch::alias(object, &storage)?,
         None => object.clone(),
     };
     let Some(export) = object.getattr_opt(intern!(py, "__dlpack__"))? else {
@@ -266,32 +292,6 @@ fn request_capsule<'py>(object: &Bound<'py, PyAny>) -> Result<Bound<'py, PyAny>,
         Err(error) if error.is_instance_of::<PyTypeError>(py) => export.call0(),
         capsule => capsule,
     }?)
-}
-
-/// Returns an alias of a PyTorch tensor, after checking that its storage has not been freed.
-///
-/// A capsule holds only the tensor, whose storage the program can replace. The alias keeps it
-/// alive.
-fn alias_of_torch<'py>(
-    tensor: &Bound<'py, PyAny>,
-    storage: &Bound<'py, PyAny>,
-) -> Result<Bound<'py, PyAny>, BadBuffer> {
-    let py = tensor.py();
-    // PyTorch refuses to export a tensor with gradients, and `from_dlpack` refuses a strided one.
-    // Their messages are better than any given here.
-    if tensor.getattr(intern!(py, "requires_grad"))?.is_truthy()?
-        || !tensor.call_method0(intern!(py, "is_contiguous"))?.is_truthy()?
-    {
-        return Ok(tensor.clone());
-    }
-    let number = |object: &Bound<'py, PyAny>, name| object.call_method0(name)?.extract::<usize>();
-    let count = number(tensor, intern!(py, "numel"))?;
-    let end = number(tensor, intern!(py, "storage_offset"))?.saturating_add(count);
-    let needed = end.saturating_mul(number(tensor, intern!(py, "element_size"))?);
-    if count > 0 && needed > number(&storage.call0()?, intern!(py, "nbytes"))? {
-        return Err("has no storage for all its elements".into());
-    }
-    Ok(tensor.call_method0(intern!(py, "detach"))?)
 }
 
 /// The number of elements, if they are contiguous in row-major order. No strides means they are.

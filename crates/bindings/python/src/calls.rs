@@ -1,82 +1,165 @@
-//! Checks a call's buffers, and queues it.
+//! Checks a call's buffers, and starts it.
 
+use crate::arguments::{Unsigned, sizes};
 use crate::buffer::{BadBuffer, Buffer};
 use crate::error::{invalid, to_exception};
 use crate::format::{Format, with_element};
-use crate::pending::{Pending, Value, erase};
-use allrail::unstable::{RawCall, Span, queue};
-use allrail::{DType, Element, Group, Op, Result, Tensor};
+use crate::pending::{Pending, Value, erase, release_ended_orphans};
+use allrail::unstable::{Mode, RawCall, Span, start};
+use allrail::{DType, Element, Failed, Group, Op, Result, Tensor};
 use allrail_types::{Holds, Operation};
 use pyo3::prelude::*;
 use std::sync::Arc;
 
 const ACKNOWLEDGED_SEND: &str = "send-acknowledged";
 
-/// What a queued call borrows, apart from its buffers.
+/// What a started call borrows, apart from its buffers.
 struct Extras {
     sends: Vec<usize>,
     receives: Option<Vec<usize>>,
-    sender: usize,
+    /// Set by a receive.
+    sender: Option<usize>,
+}
+
+impl Extras {
+    fn value(self) -> Value {
+        self.sender.map_or(Value::Nothing, Value::Sender)
+    }
 }
 
 /// A call's arguments from Python, apart from its buffers.
 pub struct CallArguments<'a> {
     pub name: &'a str,
-    pub op: Op,
+    op: Op,
     /// The root, or the other end of a message.
-    pub peer: Option<usize>,
+    peer: Option<usize>,
     pub counts: Option<Vec<usize>>,
     pub receives: Option<Vec<usize>>,
-    pub tag: u64,
+    tag: u64,
 }
 
 /// A buffer argument, which may be Python's `None`.
-type Object<'a, 'py> = Option<&'a Bound<'py, PyAny>>;
+pub type Object<'a, 'py> = Option<&'a Bound<'py, PyAny>>;
 
-impl CallArguments<'_> {
-    /// Queues the call. A buffer that this rank does not use is not checked.
-    pub fn start(
-        mut self,
+/// A call whose buffers have been borrowed and checked.
+pub struct CheckedCall<'a> {
+    arguments: CallArguments<'a>,
+    operation: Operation,
+    format: Format,
+    input: Option<Buffer>,
+    output: Option<Buffer>,
+}
+
+impl CheckedCall<'_> {
+    /// Queues the call.
+    pub fn queue(mut self, py: Python<'_>, group: &Group) -> PyResult<Pending> {
+        let started = self.starter(group, Mode::Queued)();
+        self.handle(py, group, started)
+    }
+
+    /// Makes the call, and returns its result. A call that does not end at once is waited for through a
+    /// handle, so that Ctrl-C can interrupt it.
+    #[inline]
+    pub fn run(mut self, py: Python<'_>, group: &Group) -> PyResult<Value> {
+        match py.detach(self.starter(group, Mode::Blocking)) {
+            Ok(call) if call.is_done() => {
+                release_ended_orphans(py);
+                Ok(call.wait().map_err(|failed| to_exception(failed.error))?.value())
+            }
+            started => self.handle(py, group, started)?.value(py),
+        }
+    }
+
+    /// The function that starts the call. It does not need the GIL.
+    #[inline]
+    fn starter<'g>(
+        &mut self,
+        group: &'g Group,
+        mode: Mode,
+    ) -> impl FnOnce() -> Result<allrail::Pending<Extras>, Failed<Extras>> + Send + use<'g> {
+        let Self { operation, format, .. } = *self;
+        let CallArguments { name, op, peer, tag, .. } = self.arguments;
+        let acknowledged = name == ACKNOWLEDGED_SEND;
+        // A missing input means "in place", so a rank that reads no input passes an empty one.
+        let reads = operation.signature().input.is_used(peer == Some(group.rank()));
+        let from = self.input.as_ref().map(Buffer::span).or((!reads).then_some(Span::EMPTY));
+        let into = self.output.as_ref().map_or(Span::EMPTY, Buffer::span);
+        let extras = Extras {
+            sends: self.arguments.counts.take().unwrap_or_default(),
+            receives: self.arguments.receives.take(),
+            sender: None,
+        };
+        move || {
+            start(group, mode, extras, |Extras { sends, receives, sender }| {
+                // SAFETY: `borrow` checked the buffers. Their owners are kept until the call has
+                // ended, by `run` or by the handle.
+                let call = unsafe { RawCall::from_spans(operation, format.dtype(), from, into) }
+                    .op(op)
+                    .root(peer)
+                    .counts_each_way(sends, receives.as_deref().unwrap_or(sends))
+                    .tag(tag)
+                    .acknowledged(acknowledged);
+                match operation {
+                    Operation::Receive => call.report_sender(sender.insert(0)),
+                    _ => call,
+                }
+            })
+        }
+    }
+
+    fn handle(
+        self,
         py: Python<'_>,
         group: &Group,
-        input: Object<'_, '_>,
-        output: Object<'_, '_>,
+        started: Result<allrail::Pending<Extras>, Failed<Extras>>,
     ) -> PyResult<Pending> {
+        let call = erase(started, Extras::value).map_err(to_exception)?;
+        let owners = [self.input, self.output].map(|buffer| Some(buffer?.owner));
+        Ok(Pending::new(py, group, call, owners))
+    }
+}
+
+impl<'a> CallArguments<'a> {
+    /// The arguments of the operation called `name`, with the reduction called `op`.
+    #[inline]
+    pub fn new(
+        name: &'a str,
+        op: &str,
+        peer: Option<Unsigned>,
+        [counts, receives]: [Option<Vec<Unsigned>>; 2],
+        Unsigned(tag): Unsigned,
+    ) -> PyResult<Self> {
+        // `parse_name` allocates, so it is kept for unusual spellings and mistakes.
+        let exact = Op::ALL.iter().copied().find(|known| known.name() == op);
+        let op = exact
+            .map_or_else(|| allrail_types::parse_name(op, Op::ALL), Ok)
+            .map_err(|expected| invalid(format!("{name}: the reduction is {op:?}: {expected}")))?;
+        let peer = peer.map(Unsigned::size);
+        Ok(Self { name, op, peer, counts: counts.map(sizes), receives: receives.map(sizes), tag })
+    }
+
+    /// Checks the call, and borrows its buffers with `buffer_of`. A buffer that this rank does not
+    /// use is not checked.
+    #[inline]
+    pub fn check<'py>(
+        mut self,
+        py: Python<'py>,
+        group: &Group,
+        [input, output]: [Object<'_, 'py>; 2],
+        buffer_of: impl Fn(&Bound<'py, PyAny>) -> Result<Buffer, BadBuffer>,
+    ) -> PyResult<CheckedCall<'a>> {
         let operation = self.operation()?;
-        let signature = operation.signature();
-        let (input, output) = self.borrow(py, group, operation, input, output)?;
+        let (input, output) = self.borrow(py, group, operation, [input, output], buffer_of)?;
         let format = input.as_ref().or(output.as_ref()).map(|buffer| buffer.format);
         let format = format.unwrap_or(Format::Number(DType::U8));
         if let Format::Plain(size) = format {
-            if signature.reduces {
+            if operation.signature().reduces {
                 return Err(self.refuse(format_args!("{format} has no arithmetic")));
             }
             let counts = self.counts.iter_mut().chain(&mut self.receives).flatten();
             counts.for_each(|count| *count = count.saturating_mul(size));
         }
-        // A missing input means "in place", so a rank that reads no input passes an empty one.
-        let reads = signature.input.is_used(self.peer == Some(group.rank()));
-        let from = input.as_ref().map(Buffer::span).or((!reads).then_some(Span::EMPTY));
-        let into = output.as_ref().map_or(Span::EMPTY, Buffer::span);
-        let sends = self.counts.unwrap_or_default();
-        let extras = Extras { sends, receives: self.receives, sender: 0 };
-        let queued = queue(group, extras, |Extras { sends, receives, sender }| {
-            // SAFETY: `borrow` checked the buffers, and the handle keeps their owners until the
-            // call has ended.
-            unsafe { RawCall::from_spans(operation, format.dtype(), from, into) }
-                .op(self.op)
-                .root(self.peer)
-                .counts_each_way(sends, receives.as_deref().unwrap_or(sends))
-                .tag(self.tag)
-                .acknowledged(self.name == ACKNOWLEDGED_SEND)
-                .report_sender(sender)
-        });
-        let call = match operation {
-            Operation::Receive => erase(queued, |extras| Value::Sender(extras.sender)),
-            _ => erase(queued, |_| Value::Nothing),
-        };
-        let owners = [input, output].map(|buffer| Some(buffer?.owner));
-        Ok(Pending::new(py, group, call.map_err(to_exception)?, owners))
+        Ok(CheckedCall { arguments: self, operation, format, input, output })
     }
 
     fn refuse(&self, reason: impl std::fmt::Display) -> PyErr {
@@ -98,13 +181,14 @@ impl CallArguments<'_> {
 
     /// Borrows the input and the output. An in-place call gets only an output. In any other call,
     /// an input that overlaps the output is copied.
-    fn borrow(
+    #[inline]
+    fn borrow<'py>(
         &self,
-        py: Python<'_>,
+        py: Python<'py>,
         group: &Group,
         operation: Operation,
-        input: Object<'_, '_>,
-        output: Object<'_, '_>,
+        [input, output]: [Object<'_, 'py>; 2],
+        buffer_of: impl Fn(&Bound<'py, PyAny>) -> Result<Buffer, BadBuffer>,
     ) -> PyResult<(Option<Buffer>, Option<Buffer>)> {
         let at_root = self.peer == Some(group.rank());
         let signature = operation.signature();
@@ -115,7 +199,7 @@ impl CallArguments<'_> {
         let refuse = |role| {
             move |refusal: BadBuffer| refusal.raise(py, format_args!("{}: the {role}", self.name))
         };
-        let get = |object: Object<'_, '_>| Buffer::of(object.ok_or("is None")?);
+        let get = |object: Object<'_, 'py>| buffer_of(object.ok_or("is None")?);
         let get_writable = || match get(output)? {
             buffer if buffer.writable => Ok(buffer),
             // An algorithm may write the root's own values back.
@@ -174,5 +258,5 @@ fn tensor_of(array: &Bound<'_, PyAny>) -> Result<Tensor, BadBuffer> {
     }
     // SAFETY: the view is only read, as its format, and before the buffer is dropped.
     let view = unsafe { buffer.view() };
-    with_element!(buffer.format, T => copy::<T>(view.as_ref(), &buffer.shape))
+    with_element!(buffer.format, T => copy::<T>(view.as_ref(), buffer.shape()))
 }

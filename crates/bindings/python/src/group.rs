@@ -2,15 +2,15 @@
 
 use crate::agreement::Agreement;
 use crate::arguments::{self, Unsigned, duration, sizes};
-use crate::calls::{self, CallArguments};
+use crate::buffer::Buffer;
+use crate::calls::{self, CallArguments, Object};
 use crate::diagnostics::in_callers_span;
-use crate::error::{invalid, to_exception};
+use crate::error::to_exception;
 use crate::fork::ProcessLocal;
 use crate::pending::{Pending, Value, erase};
-use allrail::Op;
 use pyo3::prelude::*;
 
-/// Ranks that make calls together. Every call is queued, so that waiting can be interrupted.
+/// Ranks that make calls together.
 #[pyclass(frozen, module = "allrail._native")]
 pub struct Group {
     // The rank and the size stay readable in a forked child, where a data loader may shard by them.
@@ -53,34 +53,67 @@ impl Group {
         Ok(self.inner.get()?.rails().to_vec())
     }
 
+    /// Queues a call.
     #[pyo3(signature = (
         operation, input=None, output=None, op="sum", peer=None, counts=None, receives=None,
-        tag=Unsigned(0)
+        tag=Unsigned(0), /
     ))]
     #[expect(clippy::too_many_arguments, reason = "one entry serves every operation")]
-    fn start(
+    fn start<'py>(
         &self,
-        py: Python<'_>,
+        py: Python<'py>,
         operation: &str,
-        input: Option<&Bound<'_, PyAny>>,
-        output: Option<&Bound<'_, PyAny>>,
+        input: Object<'_, 'py>,
+        output: Object<'_, 'py>,
         op: &str,
         peer: Option<Unsigned>,
         counts: Option<Vec<Unsigned>>,
         receives: Option<Vec<Unsigned>>,
         tag: Unsigned,
     ) -> PyResult<Pending> {
-        // `parse_name` allocates, so it is kept for unusual spellings and mistakes.
-        let exact = Op::ALL.iter().copied().find(|known| known.name() == op);
-        let op = exact.map_or_else(|| allrail_types::parse_name(op, Op::ALL), Ok).map_err(
-            |expected| invalid(format!("{operation}: the reduction is {op:?}: {expected}")),
-        )?;
-        let peer = peer.map(Unsigned::size);
-        let counts = counts.map(sizes);
-        let receives = receives.map(sizes);
-        let request = CallArguments { name: operation, op, peer, counts, receives, tag: tag.0 };
+        let arguments = CallArguments::new(operation, op, peer, [counts, receives], tag)?;
         let group = self.inner.get()?;
-        in_callers_span(py, group, || request.start(py, group, input, output))
+        let call = arguments.check(py, group, [input, output], Buffer::of)?;
+        in_callers_span(py, group, || call.queue(py, group))
+    }
+
+    /// Makes a call, and returns its result.
+    #[pyo3(signature = (
+        operation, input=None, output=None, op="sum", peer=None, counts=None, receives=None,
+        tag=Unsigned(0), /
+    ))]
+    #[expect(clippy::too_many_arguments, reason = "one entry serves every operation")]
+    fn call<'py>(
+        &self,
+        py: Python<'py>,
+        operation: &str,
+        input: Object<'_, 'py>,
+        output: Object<'_, 'py>,
+        op: &str,
+        peer: Option<Unsigned>,
+        counts: Option<Vec<Unsigned>>,
+        receives: Option<Vec<Unsigned>>,
+        tag: Unsigned,
+    ) -> PyResult<Py<PyAny>> {
+        let arguments = CallArguments::new(operation, op, peer, [counts, receives], tag)?;
+        let group = self.inner.get()?;
+        let call = arguments.check(py, group, [input, output], Buffer::of)?;
+        in_callers_span(py, group, || call.run(py, group))?.into_object(py)
+    }
+
+    /// Makes a call on PyTorch's tensors and returns true, if they need no more than borrowing.
+    fn try_call_on_tensors<'py>(
+        &self,
+        py: Python<'py>,
+        operation: &str,
+        input: Object<'_, 'py>,
+        output: Object<'_, 'py>,
+        op: &str,
+        root: Option<Unsigned>,
+    ) -> PyResult<bool> {
+        let arguments = CallArguments::new(operation, op, root, [None, None], Unsigned(0))?;
+        let group = self.inner.get()?;
+        in_callers_span(py, group, || crate::torch::try_call(py, group, arguments, [input, output]))
     }
 
     fn broadcast_array(

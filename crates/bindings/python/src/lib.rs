@@ -24,6 +24,7 @@ mod running;
 mod shards;
 mod sigint;
 mod store;
+mod torch;
 
 use pyo3::prelude::*;
 use std::ffi::OsString;

@@ -23,6 +23,18 @@ pub enum Value {
     Tensor(Arc<Tensor>),
 }
 
+impl Value {
+    /// The result as Python gets it.
+    #[inline]
+    pub fn into_object(self, py: Python<'_>) -> PyResult<Py<PyAny>> {
+        match self {
+            Self::Nothing => Ok(py.None()),
+            Self::Sender(rank) => rank.into_py_any(py),
+            Self::Tensor(tensor) => Array(tensor).into_py_any(py),
+        }
+    }
+}
+
 /// A queued call, with the type of its buffers erased. Several threads may use it at once.
 pub trait Call: Send + Sync {
     /// The call's outcome, if it has ended.
@@ -99,6 +111,12 @@ fn release_orphan() -> bool {
     !running
 }
 
+/// Releases orphans up to the first whose call is still running. Every new call does this.
+#[inline]
+pub fn release_ended_orphans(_: Python<'_>) {
+    while release_orphan() {}
+}
+
 /// Releases every orphan whose call has ended.
 pub fn release_orphans(_: Python<'_>) {
     let count = lock(&ORPHANS).len();
@@ -115,12 +133,12 @@ pub struct Pending {
 impl Pending {
     /// The handle of `call`, which uses the memory of `owners`.
     pub fn new(
-        _: Python<'_>,
+        py: Python<'_>,
         group: &allrail::Group,
         call: Arc<dyn Call>,
         owners: [Option<Owner>; 2],
     ) -> Self {
-        while release_orphan() {}
+        release_ended_orphans(py);
         let resources = Resources { call: call.clone(), group: group.clone(), _owners: owners };
         Self {
             call: ProcessLocal::new(call),
@@ -135,6 +153,15 @@ impl Pending {
             drop(resources);
         }
         Ok(outcome)
+    }
+
+    /// Waits for the call to end, and returns its result.
+    pub fn value(&self, py: Python<'_>) -> PyResult<Value> {
+        loop {
+            if let Some(outcome) = self.wait_slice(py, SIGNAL_INTERVAL)? {
+                return outcome.clone().map_err(to_exception);
+            }
+        }
     }
 
     /// Waits at most `time`, and then runs the signal handlers if the call is still running.
@@ -185,16 +212,7 @@ impl Pending {
 
     /// Waits for the call to end. Returns its result or raises its error, every time.
     fn wait(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
-        let outcome = loop {
-            if let Some(outcome) = self.wait_slice(py, SIGNAL_INTERVAL)? {
-                break outcome.clone();
-            }
-        };
-        match outcome.map_err(to_exception)? {
-            Value::Nothing => Ok(py.None()),
-            Value::Sender(rank) => rank.into_py_any(py),
-            Value::Tensor(tensor) => Array(tensor).into_py_any(py),
-        }
+        self.value(py)?.into_object(py)
     }
 }
 
