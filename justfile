@@ -150,7 +150,8 @@ bench-mpi *flags: _mpi (_mpi-bench "mpi") (_mpi-bench "mpich")
 
 # Race other types, modes, buffers and sizes against the default
 bench-variants:
-    cargo build --locked --release --bin allrail
+    cargo build --locked --release --bin allrail --bin call-mix
+    "{{ release }}/allrail" run -n 2 --no-prefix "{{ release }}/call-mix"
     python3 integration/peers/variants.py "{{ release }}/allrail"
 
 # Measure what the fixed order of float sums costs
@@ -158,7 +159,18 @@ bench-order:
     cargo build --locked --release --bin allrail
     python3 integration/peers/order.py "{{ release }}/allrail"
 
-# Race the PyTorch backend against Gloo
+# Race small calls from NumPy against mpi4py
+bench-numpy: (_wheel "release" "extension") _mpi
+    "{{ python }}" -m pip install --quiet mpi4py
+    "{{ python }}" integration/peers/race_numpy.py "{{ tools }}"
+
+# Race DDP, FSDP2 and tensor-parallel generation against Gloo (downloads a model of 270 MB)
+[positional-arguments]
+bench-workloads *flags: (_wheel "release" "extension")
+    "{{ python }}" -m pip install --quiet transformers
+    "{{ python }}" integration/peers/race_workloads.py "$@"
+
+# Race the PyTorch backend's collectives against Gloo's, and against doing nothing
 bench-pytorch: (_wheel "release" "extension")
     "{{ python }}" integration/peers/race_torch.py
 

@@ -87,29 +87,27 @@ def table(title: str, columns: list[str], rows: list[list[object]]) -> None:
         print(f"| {' | '.join(cells)} |", flush=True)
 
 
-def mpi_commands(arguments: argparse.Namespace, ranks: int, transport: str) -> dict[str, list[str]]:
-    """The command that starts the benchmark under each MPI."""
-    tools, programs = arguments.tools, arguments.programs
+def mpi_launchers(tools: Path, ranks: int, transport: str) -> dict[str, tuple[list[str], str]]:
+    """For each MPI, the command that starts a program under it, and its folder in `tools`."""
     crowded = ranks > len(os.sched_getaffinity(0))
     mpirun = [str(tools / "mpi/bin/mpirun"), "-n", str(ranks)]
     mpirun += ["--allow-run-as-root"] * (os.geteuid() == 0) + ["--oversubscribe"] * crowded
-    commands = {
-        f"Open MPI, {name}": [*mpirun, *flags.split(), str(programs / "mpi-bench")]
+    launchers = {
+        f"Open MPI, {name}": ([*mpirun, *flags.split()], "mpi")
         for name, flags in OPEN_MPI[transport].items()
     }
     if crowded:
         # The others spin without yielding, which takes minutes with more ranks than cores.
-        return {"Open MPI, ob1": commands["Open MPI, ob1"]}
-    # Intel MPI runs programs that were built for MPICH.
-    local = ["-hosts", "127.0.0.1", "-n", str(ranks), str(programs / "mpich-bench")]
+        return {"Open MPI, ob1": launchers["Open MPI, ob1"]}
+    local = ["-hosts", "127.0.0.1", "-n", str(ranks)]
     mpiexec = [str(tools / "mpich/bin/mpiexec"), "-launcher", "fork", "-bind-to", "core"]
-    commands["MPICH"] = ["env", *MPICH[transport].split(), *mpiexec, *local]
+    launchers["MPICH"] = ["env", *MPICH[transport].split(), *mpiexec, *local], "mpich"
     if transport == "shm":
         root = tools / "intel-mpi"
         settings = [f"I_MPI_ROOT={root}", f"LD_LIBRARY_PATH={root}/lib", "I_MPI_FABRICS=shm"]
         hydra = [str(root / "bin/mpiexec.hydra"), "-bootstrap", "fork"]
-        commands["Intel MPI"] = ["env", *settings, *hydra, *local]
-    return commands
+        launchers["Intel MPI"] = ["env", *settings, *hydra, *local], "intel-mpi"
+    return launchers
 
 
 def race(
@@ -119,8 +117,11 @@ def race(
     ours = [str(arguments.programs / "allrail"), "bench", operation, "--json", "--rewrite"]
     ours += [f"--ranks={ranks}", f"--transport={transport}", f"--sizes={','.join(sizes)}"]
     commands = {"allrail": ours + ["--tail"] * ((operation, ranks) == ("all-reduce", 2))}
-    peers = mpi_commands(arguments, ranks, transport)
-    commands |= {name: [*start, operation, *sizes] for name, start in peers.items()}
+    peers = mpi_launchers(arguments.tools, ranks, transport)
+    for name, (launcher, folder) in peers.items():
+        # Intel MPI runs programs that were built for MPICH.
+        program = arguments.programs / ("mpi-bench" if folder == "mpi" else "mpich-bench")
+        commands[name] = [*launcher, str(program), operation, *sizes]
     results = take_turns(commands, arguments.rounds)
     results[BEST] = [
         {key: min(row[key] for row in rows) for key in rows[0]}

@@ -1,56 +1,17 @@
-"""Compares the PyTorch backend with Gloo in alternating runs, and prints Markdown tables."""
+"""Compares the PyTorch backend's collectives with Gloo's, and with a backend that does nothing."""
 
-import argparse
-import json
-import math
-import os
-import statistics
 import sys
-import tempfile
-import time
 from collections.abc import Callable
-from datetime import timedelta
-from pathlib import Path
 
 import torch
-import torch._dynamo  # DDP imports this on first use: once here, and not in every forked rank.
 import torch.distributed as dist
-from torch import nn
-from torch.multiprocessing.spawn import start_processes
-from torch.nn.parallel import DistributedDataParallel
-
-RANKS = 2
-SIZES = {"8 B": 8, "4 KiB": 4 << 10, "64 KiB": 64 << 10, "1 MiB": 1 << 20, "64 MiB": 64 << 20}
-LAYERS = 6
-WIDTH = 2048
-BATCH = 16
-SAMPLES = 5
-SAMPLE_SECONDS = 0.1
+from race import SIZES, table
+from torch_rounds import RANKS, Times, measure, parse_rounds, take_turns
 
 
 def goal(size: int) -> int:
     """How many times as fast as Gloo allrail has to be."""
     return 10 if size <= 1 << 20 else 2
-
-
-def sample(call: Callable[[], object], count: int) -> float:
-    """Seconds for each of `count` calls, on the slowest rank."""
-    dist.barrier()
-    start = time.perf_counter()
-    for _ in range(count):
-        call()
-    seconds = torch.tensor([(time.perf_counter() - start) / count], dtype=torch.float64)
-    dist.all_reduce(seconds, dist.ReduceOp.MAX)
-    return seconds.item()
-
-
-def measure(call: Callable[[], object]) -> float:
-    """Median seconds for a call, after a warm-up that also sets the length of a sample."""
-    count = 2
-    while (seconds := sample(call, count)) * count < SAMPLE_SECONDS / 2:
-        count *= 2
-    count = math.ceil(SAMPLE_SECONDS / seconds)
-    return statistics.median(sample(call, count) for _ in range(SAMPLES))
 
 
 def all_reduce_time(size: int) -> float:
@@ -65,80 +26,51 @@ def all_reduce_time(size: int) -> float:
     return seconds
 
 
-def ddp_step_time() -> float:
-    torch.manual_seed(dist.get_rank())
-    layers = [nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Tanh()) for _ in range(LAYERS)]
-    model = DistributedDataParallel(nn.Sequential(*layers))
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    inputs, targets = torch.randn(2, BATCH, WIDTH)
-
-    def step() -> None:
-        optimizer.zero_grad()
-        nn.MSELoss()(model(inputs), targets).backward()
-        optimizer.step()
-
-    seconds = measure(step)
-    for parameter in model.parameters():
-        first = parameter.detach().clone()
-        dist.broadcast(first, src=0)
-        if not torch.equal(first, parameter):
-            raise RuntimeError(f"the ranks' weights drifted apart on {dist.get_backend()}")
-    return seconds
+def all_reduces() -> Times:
+    return {label: all_reduce_time(size) for label, size in SIZES.items()}
 
 
-def run_rank(rank: int, backend: str, directory: Path) -> None:
-    torch.set_num_threads(1)  # As under torchrun.
-    os.environ.update(ALLRAIL_PROGRESS="off", GLOO_SOCKET_IFNAME="lo")
-    store = (directory / "store").as_uri()
-    dist.init_process_group(backend, store, timedelta(minutes=2), RANKS, rank)
-    seconds = {label: all_reduce_time(size) for label, size in SIZES.items()}
-    seconds["DDP"] = ddp_step_time()
-    dist.destroy_process_group()
-    if rank == 0:
-        (directory / "seconds").write_text(json.dumps(seconds))
-
-
-def times(backend: str) -> dict[str, float]:
-    """Runs one sweep in fresh processes, so that no thread of the other backend is running."""
-    with tempfile.TemporaryDirectory() as name:
-        directory = Path(name)
-        start_processes(  # type: ignore[no-untyped-call]
-            run_rank, (backend, directory), RANKS, start_method="fork"
-        )
-        seconds: dict[str, float] = json.loads((directory / "seconds").read_text())
-    return seconds
+def small_collectives() -> Times:
+    block = torch.zeros(2)
+    whole, other = (torch.zeros(2 * RANKS) for _ in range(2))
+    blocks, others = ([torch.zeros(2) for _ in range(RANKS)] for _ in range(2))
+    at_root = blocks if dist.get_rank() == 0 else None
+    calls: dict[str, Callable[[], object]] = {
+        "all_reduce": lambda: dist.all_reduce(block),
+        "reduce": lambda: dist.reduce(block, 0),
+        "broadcast": lambda: dist.broadcast(block, 0),
+        "all_gather": lambda: dist.all_gather(blocks, block),
+        "all_gather_single": lambda: dist.all_gather_single(whole, block),
+        "gather": lambda: dist.gather(block, at_root, 0),
+        "gather_single": lambda: dist.gather_single(block, whole, 0),
+        "scatter": lambda: dist.scatter(block, at_root, 0),
+        "reduce_scatter": lambda: dist.reduce_scatter(block, blocks),
+        "reduce_scatter_single": lambda: dist.reduce_scatter_single(block, whole),
+        "all_to_all": lambda: dist.all_to_all(others, blocks),
+        "all_to_all_single": lambda: dist.all_to_all_single(other, whole),
+        "barrier": dist.barrier,
+    }
+    return {name: measure(call) for name, call in calls.items()}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
-    arguments = parser.parse_args()
-    if arguments.rounds < 1:
-        parser.error("--rounds must be at least 1")
+    rounds = parse_rounds(__doc__, 3)
+    ours, gloo = take_turns(all_reduces, ["allrail", "gloo"], rounds).values()
+    rows: list[list[object]] = [
+        [label, ours[label] * 1e6, gloo[label] * 1e6, gloo[label] / ours[label]] for label in SIZES
+    ]
+    table("`dist.all_reduce`", ["allrail, µs", "Gloo, µs", "Gloo ÷ allrail"], rows)
+    missed = [
+        f"allrail is not {goal(size)} times as fast as Gloo at {label}"
+        for label, size in SIZES.items()
+        if gloo[label] / ours[label] < goal(size)
+    ]
 
-    runs: dict[str, list[dict[str, float]]] = {"allrail": [], "gloo": []}
-    for _ in range(arguments.rounds):
-        for backend, sweeps in runs.items():
-            sweeps.append(times(backend))
-
-    def medians(label: str) -> list[float]:
-        return [statistics.median(sweep[label] for sweep in sweeps) for sweeps in runs.values()]
-
-    print(f"\n{RANKS} ranks, PyTorch {torch.__version__}: median of {arguments.rounds} rounds\n")
-    print("| `dist.all_reduce` | allrail, µs | Gloo, µs | Gloo ÷ allrail |")
-    print("|---|---:|---:|---:|")
-    missed = []
-    for label, size in SIZES.items():
-        ours, theirs = medians(label)
-        print(f"| {label} | {ours * 1e6:,.1f} | {theirs * 1e6:,.1f} | {theirs / ours:.1f} |")
-        if theirs / ours < goal(size):
-            missed.append(f"allrail is not {goal(size)} times as fast as Gloo at {label}")
-
-    ours, theirs = medians("DDP")
-    model = f"{LAYERS * WIDTH * (WIDTH + 1) / 1e6:.1f} million parameters, {BATCH} samples a rank"
-    print("\n| DDP step | allrail, ms | Gloo, ms | Gloo ÷ allrail |")
-    print("|---|---:|---:|---:|")
-    print(f"| {model} | {ours * 1e3:,.1f} | {theirs * 1e3:,.1f} | {theirs / ours:.2f} |")
+    ours, fake = take_turns(small_collectives, ["allrail", "fake"], rounds).values()
+    rows = [
+        [f"`{name}`", ours[name] * 1e6, fake[name] * 1e6, ours[name] / fake[name]] for name in ours
+    ]
+    table("8 bytes a rank", ["allrail, µs", "`fake`, µs", "allrail ÷ `fake`"], rows)
     if missed:
         sys.exit("\n".join(missed))
 
