@@ -113,7 +113,9 @@ def mpi_launchers(tools: Path, ranks: int, transport: str) -> dict[str, tuple[li
 def race(
     arguments: argparse.Namespace, operation: str, ranks: int, transport: str
 ) -> dict[str, Sweep]:
-    sizes = [str(size) for size in SIZES.values()]
+    # Every rank's block must have an element, or an MPI returns without communicating.
+    least = 4 * ranks if operation in ("all-gather", "reduce-scatter", "all-to-all") else 0
+    sizes = [str(max(size, least)) for size in SIZES.values()]
     ours = [str(arguments.programs / "allrail"), "bench", operation, "--json", "--rewrite"]
     ours += [f"--ranks={ranks}", f"--transport={transport}", f"--sizes={','.join(sizes)}"]
     commands = {"allrail": ours + ["--tail"] * ((operation, ranks) == ("all-reduce", 2))}

@@ -1,12 +1,13 @@
 """Compares the PyTorch backend's collectives with Gloo's, and with a backend that does nothing."""
 
+import statistics
 import sys
 from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
 from race import SIZES, table
-from torch_rounds import RANKS, Times, measure, parse_rounds, take_turns
+from torch_rounds import RANKS, Times, measure, parse_rounds, sample, take_turns
 
 
 def goal(size: int) -> int:
@@ -30,27 +31,36 @@ def all_reduces() -> Times:
     return {label: all_reduce_time(size) for label, size in SIZES.items()}
 
 
-def small_collectives() -> Times:
+def small_calls(group: dist.ProcessGroup) -> dict[str, Callable[[], object]]:
     block = torch.zeros(2)
     whole, other = (torch.zeros(2 * RANKS) for _ in range(2))
     blocks, others = ([torch.zeros(2) for _ in range(RANKS)] for _ in range(2))
     at_root = blocks if dist.get_rank() == 0 else None
-    calls: dict[str, Callable[[], object]] = {
-        "all_reduce": lambda: dist.all_reduce(block),
-        "reduce": lambda: dist.reduce(block, 0),
-        "broadcast": lambda: dist.broadcast(block, 0),
-        "all_gather": lambda: dist.all_gather(blocks, block),
-        "all_gather_single": lambda: dist.all_gather_single(whole, block),
-        "gather": lambda: dist.gather(block, at_root, 0),
-        "gather_single": lambda: dist.gather_single(block, whole, 0),
-        "scatter": lambda: dist.scatter(block, at_root, 0),
-        "reduce_scatter": lambda: dist.reduce_scatter(block, blocks),
-        "reduce_scatter_single": lambda: dist.reduce_scatter_single(block, whole),
-        "all_to_all": lambda: dist.all_to_all(others, blocks),
-        "all_to_all_single": lambda: dist.all_to_all_single(other, whole),
-        "barrier": dist.barrier,
+    return {
+        "all_reduce": lambda: dist.all_reduce(block, group=group),
+        "reduce": lambda: dist.reduce(block, 0, group=group),
+        "broadcast": lambda: dist.broadcast(block, 0, group=group),
+        "all_gather": lambda: dist.all_gather(blocks, block, group=group),
+        "all_gather_single": lambda: dist.all_gather_single(whole, block, group=group),
+        "gather": lambda: dist.gather(block, at_root, 0, group=group),
+        "scatter": lambda: dist.scatter(block, at_root, 0, group=group),
+        "reduce_scatter": lambda: dist.reduce_scatter(block, blocks, group=group),
+        "reduce_scatter_single": lambda: dist.reduce_scatter_single(block, whole, group=group),
+        "all_to_all": lambda: dist.all_to_all(others, blocks, group=group),
+        "all_to_all_single": lambda: dist.all_to_all_single(other, whole, group=group),
+        "barrier": lambda: dist.barrier(group),
     }
-    return {name: measure(call) for name, call in calls.items()}
+
+
+def small_collectives() -> Times:
+    """The two backends take short turns, since the speed of Python varies from second to second."""
+    ours, fake = (small_calls(dist.new_group(backend=name)) for name in ("allrail", "fake"))
+    times = {}
+    for name in ours:
+        turns = [(sample(ours[name], 1000), sample(fake[name], 1000)) for _ in range(21)]
+        times[name] = statistics.median(own for own, _ in turns)
+        times[f"{name} ÷ fake"] = statistics.median(own / other for own, other in turns)
+    return times
 
 
 def main() -> None:
@@ -66,11 +76,10 @@ def main() -> None:
         if gloo[label] / ours[label] < goal(size)
     ]
 
-    ours, fake = take_turns(small_collectives, ["allrail", "fake"], rounds).values()
-    rows = [
-        [f"`{name}`", ours[name] * 1e6, fake[name] * 1e6, ours[name] / fake[name]] for name in ours
-    ]
-    table("8 bytes a rank", ["allrail, µs", "`fake`, µs", "allrail ÷ `fake`"], rows)
+    ours = take_turns(small_collectives, ["allrail"], rounds)["allrail"]
+    names = [name for name in ours if "÷" not in name]
+    rows = [[f"`{name}`", ours[name] * 1e6, ours[f"{name} ÷ fake"]] for name in names]
+    table("8 bytes a rank", ["allrail, µs", "allrail ÷ `fake`"], rows)
     if missed:
         sys.exit("\n".join(missed))
 

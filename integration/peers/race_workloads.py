@@ -9,6 +9,7 @@ import torch.distributed as dist
 import transformers
 from race import table
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hook
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate
@@ -52,6 +53,9 @@ def check_same_on_all_ranks(tensor: torch.Tensor, what: str) -> None:
 
 def ddp_step() -> float:
     model = DistributedDataParallel(layers())
+    if not communicates():
+        # DDP cannot use the futures of the `fake` backend, which have no value.
+        model.register_comm_hook(None, noop_hook)
     seconds = measure(training_step(model))
     for parameter in model.parameters():
         check_same_on_all_ranks(parameter, "weights")

@@ -1,6 +1,7 @@
 """Every collective, in each layout of its tensors and each way of waiting for it."""
 
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -222,14 +223,18 @@ def test_ranks_need_not_agree_on_the_layout_or_on_blocking(case):
 
 
 @on_every_rank
-def test_blocking_calls_on_plain_tensors_skip_the_dispatcher():
-    latest = dist.group.WORLD._backend.latest
+def test_calls_on_plain_tensors_skip_the_dispatcher():
+    backend = dist.group.WORLD._backend
     uneven = all_gather_uneven, reduce_scatter_uneven, all_to_all_single, all_to_all_single_uneven
-    for case in CASES:
-        latest.work = None
-        check_case(case, "contiguous", None)
-        if case not in (*uneven, all_reduce_coalesced, all_gather_coalesced):
-            assert latest.work is None, case.__name__
+    general = *uneven, all_reduce_coalesced, all_gather_coalesced
+    on_lists = all_gather, gather, scatter, reduce_scatter, all_to_all
+    dist.barrier()
+    with mock.patch.object(backend, "_call_in_order", side_effect=AssertionError):
+        for case in CASES:
+            if case not in general:
+                check_case(case, "contiguous", None)
+            if case not in (*general, *on_lists):
+                check_case(case, "contiguous", poll)
 
 
 @on_every_rank

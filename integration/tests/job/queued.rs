@@ -45,6 +45,40 @@ fn a_handle_can_be_awaited_or_waited_for_with_a_timeout() {
     });
 }
 
+#[test]
+fn short_calls_agree_though_ranks_block_queue_and_come_late_at_random() {
+    for size in [2, 3] {
+        Job::new(size).run(|world| {
+            let rank = world.rank();
+            let mut own = fastrand::Rng::with_seed(rank as u64);
+            let mut shared = fastrand::Rng::with_seed(99);
+            for call in 0..2000u64 {
+                let count = 1 << shared.u32(..12);
+                let root = shared.usize(..size);
+                if own.u32(..20) == 0 {
+                    std::thread::sleep(Duration::from_micros(own.u64(..300)));
+                }
+                let mut values = vec![call + rank as u64; count];
+                if own.bool() {
+                    world.all_reduce(&mut values, Op::Max).unwrap();
+                } else {
+                    values = world.queue().all_reduce(values, Op::Max).unwrap().wait().unwrap();
+                }
+                assert_eq!(values, vec![call + size as u64 - 1; count]);
+
+                values.fill(call + rank as u64);
+                let sent = world.queue().send(values.clone(), (rank + 1) % size, call).unwrap();
+                world.broadcast(&mut values, root).unwrap();
+                assert_eq!(values, vec![call + root as u64; count]);
+                let previous = (rank + size - 1) % size;
+                world.receive(&mut values, previous, call).unwrap();
+                assert_eq!(values, vec![call + previous as u64; count]);
+                sent.wait().unwrap();
+            }
+        });
+    }
+}
+
 /// A buffer that sends its last element to a channel when it is dropped.
 struct Watched(Vec<u32>, Sender<u32>);
 

@@ -116,6 +116,23 @@ fn ranks_that_wait_for_each_other_are_recognised_and_so_are_their_records_after_
 }
 
 #[test]
+fn a_flight_record_has_every_short_call_newest_first() {
+    let temporary = tempfile::tempdir().unwrap();
+    let folder = temporary.path().join("records");
+    let mut ranks = JobEnvironment::new(2).set("ALLRAIL_RECORDS", folder.display()).connected();
+    let job = job_of(&ranks[0]).0;
+    all_do(&mut ranks, "reduce 2 5000");
+    ranks[0].signal(Signal::TERM);
+    ranks[0].finish();
+    let text = std::fs::read(folder.join(job).join("rank-0.json")).unwrap();
+    let record: Value = serde_json::from_slice(&text).unwrap();
+    let finished = record["report"]["finished"].as_array().unwrap();
+    let sequences = Vec::from_iter(finished.iter().map(|call| call["sequence"].as_u64().unwrap()));
+    assert!(!sequences.is_empty());
+    assert_eq!(sequences, Vec::from_iter((0..5000).rev().take(sequences.len())));
+}
+
+#[test]
 fn a_job_that_has_failed_is_explained_from_its_records_with_no_path() {
     let temporary = tempfile::tempdir().unwrap();
     let folder = temporary.path().join("records");

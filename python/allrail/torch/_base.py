@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol
 
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
@@ -17,9 +17,11 @@ from allrail.torch._callbacks import CallbackOrder
 from allrail.torch._copy_order import CopyOrder
 from allrail.torch._held import HeldWork, abort_held_call
 from allrail.torch._job import TorchJob
-from allrail.torch._work import Fixup, Work
+from allrail.torch._work import EndedWork, Fixup, Work
 
 _NO_TIME = timedelta(0)
+# Whether PyTorch notes each handle, so that compiled code can wait for it.
+_registers_handles = c10d._allow_inflight_collective_as_graph_input
 # A barrier that timed out stays open, so each barrier gets a new name. Names are reused after this
 # many, because allrail limits their number.
 _BARRIER_NAMES = 1 << 16
@@ -50,7 +52,11 @@ class BackendBase(c10d.Backend):
     def __init__(self, job: TorchJob, group: Group, timeout: timedelta) -> None:
         super().__init__(group.rank, group.size)
         self.job = job
+        # `rank()` takes a microsecond, since PyTorch looks for an override.
+        self.group_rank = group.rank
         self.latest = LatestWork()
+        # Blocking calls share this handle, which has no result. A new one costs as much as a call.
+        self._done = EndedWork((), [], (), job.watchers, None)
         self._owns_job = group is job.world
         self._handle: Group | None = group
         self._options = c10d.Backend.Options("allrail", timeout)
@@ -82,21 +88,29 @@ class BackendBase(c10d.Backend):
     def _set_sequence_number_for_group(self) -> None:
         self._calls = 0
 
-    def try_blocking(
-        self, opts: Options, operation: str, input: object, output: object, op: Op, root: int | None
-    ) -> bool:
-        """Makes a blocking collective, or returns False if it needs the general path."""
-        if not (self._callbacks.is_idle() and self._copy_order.is_idle()):
-            return False
+    def try_on_plain_tensors(
+        self, opts: Options, operation: str, input: object, output: Any, op: Op, root: int | None
+    ) -> Work | None:
+        """Makes a collective, unless it needs a copy or must wait for one or for a callback."""
+        queued = opts.asyncOp
         if (group := self._handle) is None or opts.timeout >= _NO_TIME:
-            return False
+            return None
+        if not self._callbacks.is_idle() or (queued and _registers_handles()):
+            return None
+        # A blocking call may take lists, which it copies.
+        if self._copy_order.may_conflict(copies=not queued):
+            return None
         try:
-            is_made = group._group.try_call_on_tensors(operation, input, output, op, root)
+            call = group._group.try_call_on_tensors(operation, input, output, op, root, queued)
         except allrail.InvalidError:
             # Nothing was sent. The general path copies the tensor, or says what is wrong with it.
-            return False
-        self._calls += is_made
-        return is_made
+            return None
+        if call is None:
+            return None
+        if queued:
+            return self._collective([call], [] if output is None else [output], [], opts)
+        self._calls += 1
+        return self._done
 
     def barrier(self, opts: Options) -> Work:
         return self._call_in_order(partial(self._barrier, opts), opts)
@@ -167,7 +181,7 @@ class BackendBase(c10d.Backend):
         if not opts.asyncOp:
             work.wait()
             return work
-        if outputs:
+        if outputs and (fixups or not calls[-1].done()):
             self._copy_order.add(outputs, calls, work if fixups else None)
         if fixups:
             work.watch()

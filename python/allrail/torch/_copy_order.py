@@ -49,9 +49,9 @@ class CopyOrder:
             if copying is not None:
                 self._copies.append(write)
 
-    def is_idle(self) -> bool:
-        """Whether every queued collective has its outputs in place."""
-        return not self._writes or not self._unfinished(self._writes)
+    def may_conflict(self, *, copies: bool) -> bool:
+        """Whether a call on plain tensors, which it `copies` or not, may have to wait."""
+        return bool(self._writes and self._unfinished(self._writes if copies else self._copies))
 
     def copying(self) -> list[Work]:
         """The handles whose outputs may not be in place yet."""

@@ -11,9 +11,8 @@ from torch.distributed.distributed_c10d import _create_process_group_wrapper
 
 from allrail import InvalidError
 from allrail.torch._backend import Backend
-from allrail.torch._blocking import BlockingGroup
 from allrail.torch._job import TorchJob
-from allrail.torch._work import Work
+from allrail.torch._shortcut import ShortcutGroup
 
 _CPU = torch.device("cpu")
 
@@ -65,7 +64,7 @@ def allocate(shape: int | Sequence[int], dtype: torch.dtype = torch.float32) -> 
     return torch.frombuffer(memory, dtype=dtype)[: size.numel()].view(size.shape)
 
 
-class ProcessGroup(BlockingGroup):
+class ProcessGroup(ShortcutGroup):
     """A group that has allrail as its only backend."""
 
     def __init__(self, backend: Backend, request: Any) -> None:
@@ -73,7 +72,6 @@ class ProcessGroup(BlockingGroup):
         size = backend.size()
         super().__init__(request.process_group.get_group_store(), rank, size)
         self._backend = backend
-        self._done = Work((), [], (), backend.job.watchers, None)
         self._checked = os.environ.get("TORCH_DIST_NAN_CHECK") == "1"
         registered: c10d.Backend = backend
         if c10d.get_debug_level() == c10d.DebugLevel.DETAIL and dist.is_gloo_available():

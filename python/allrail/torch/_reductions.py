@@ -17,10 +17,12 @@ _OPS: dict[int, Op] = {
     ReduceOp.BOR.value: "or",
     ReduceOp.BXOR.value: "xor",
 }
+_SUM = ReduceOp.SUM
 
 
 def op_of(reduction: ReduceOp | ReduceOp.RedOpType) -> Op | None:
-    return _OPS.get(_number(reduction))
+    # One comparison takes a third as long as finding the number.
+    return "sum" if reduction == _SUM else _OPS.get(_number(reduction))
 
 
 def _number(reduction: ReduceOp | ReduceOp.RedOpType) -> int:

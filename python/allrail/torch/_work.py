@@ -157,6 +157,8 @@ class Work(dist.Work):
     source_rank = _source_rank
 
     def get_future(self) -> Future[list[Tensor]]:
+        # A short call has often ended already, and then needs no watcher.
+        self.is_completed()
         with self._lock:
             if self._future is not None:
                 return self._future
@@ -177,6 +179,13 @@ class Work(dist.Work):
 
     def _complete(self, promise: Future[object]) -> None:
         promise.set_result(self._error or self._outputs)
+
+
+class EndedWork(Work):
+    """The handle of a call that has succeeded already."""
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        return True
 
 
 def _interrupts() -> int:

@@ -100,12 +100,17 @@ impl Buffer {
     }
 
     fn exported(object: &Bound<'_, PyAny>) -> Result<Self, BadBuffer> {
-        let mut view = Box::new(ffi::Py_buffer::new());
+        // Not zeroed, since `calloc` takes several times as long as `malloc`.
+        let mut view = Box::<ffi::Py_buffer>::new_uninit();
         // SAFETY: the object is alive, the GIL is held, and the view is there to be filled in.
-        if unsafe { ffi::PyObject_GetBuffer(object.as_ptr(), &mut *view, ffi::PyBUF_FULL_RO) } < 0 {
+        if unsafe {
+            ffi::PyObject_GetBuffer(object.as_ptr(), view.as_mut_ptr(), ffi::PyBUF_FULL_RO)
+        } < 0
+        {
             return Err(PyErr::fetch(object.py()).into());
         }
-        let export = Export(view);
+        // SAFETY: every field is an integer or a raw pointer, and an exporter that succeeds sets them.
+        let export = Export(unsafe { view.assume_init() });
         let view = &*export.0;
         // SAFETY: a view's format is null or a C string, and its shape null or `ndim` sizes.
         let (contiguous, text, shape) = unsafe {

@@ -10,8 +10,11 @@ use allrail::{DType, Element, Failed, Group, Op, Result, Tensor};
 use allrail_types::{Holds, Operation};
 use pyo3::prelude::*;
 use std::sync::Arc;
+use std::time::Duration;
 
 const ACKNOWLEDGED_SEND: &str = "send-acknowledged";
+/// How long a blocking call runs before its thread takes the GIL again.
+const FIRST_WAIT: Duration = Duration::from_millis(10);
 
 /// What a started call borrows, apart from its buffers.
 struct Extras {
@@ -61,7 +64,10 @@ impl CheckedCall<'_> {
     /// handle, so that Ctrl-C can interrupt it.
     #[inline]
     pub fn run(mut self, py: Python<'_>, group: &Group) -> PyResult<Value> {
-        match py.detach(self.starter(group, Mode::Blocking)) {
+        let start = self.starter(group, Mode::Blocking);
+        // Only a wait hands the call to the actors, so one must come before the wait for the GIL.
+        let wait = |call: &allrail::Pending<_>| _ = call.is_done() || call.wait_timeout(FIRST_WAIT);
+        match py.detach(|| start().inspect(wait)) {
             Ok(call) if call.is_done() => {
                 release_ended_orphans(py);
                 Ok(call.wait().map_err(|failed| to_exception(failed.error))?.value())
@@ -166,6 +172,7 @@ impl<'a> CallArguments<'a> {
         invalid(format!("{}: {reason}", self.name))
     }
 
+    #[inline]
     fn operation(&self) -> PyResult<Operation> {
         let name = if self.name == ACKNOWLEDGED_SEND { Operation::Send.name() } else { self.name };
         let operation = Operation::ALL.iter().copied().find(|known| known.name() == name);

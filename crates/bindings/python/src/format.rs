@@ -44,7 +44,8 @@ impl Format {
     /// The type of `size` bytes that `text` describes in the syntax of `struct`.
     pub fn of_struct(text: &[u8], size: usize) -> Result<Self, String> {
         // The names of fields lie between colons.
-        if text.split(|&byte| byte == b':').step_by(2).any(|types| types.contains(&b'O')) {
+        let mut types = text.split(|&byte| byte == b':').step_by(2);
+        if text.contains(&b'O') && types.any(|types| types.contains(&b'O')) {
             return Err("holds Python objects".into());
         }
         let (foreign, letters) = match text {

@@ -8,6 +8,7 @@ use crate::diagnostics::in_callers_span;
 use crate::error::to_exception;
 use crate::fork::ProcessLocal;
 use crate::pending::{Pending, Value, erase};
+use allrail::unstable::Mode;
 use pyo3::prelude::*;
 
 /// Ranks that make calls together.
@@ -101,7 +102,8 @@ impl Group {
         in_callers_span(py, group, || call.run(py, group))?.into_object(py)
     }
 
-    /// Makes a call on PyTorch's tensors and returns true, if they need no more than borrowing.
+    /// See [`torch::try_call`](crate::torch::try_call).
+    #[expect(clippy::too_many_arguments, reason = "one entry serves every operation")]
     fn try_call_on_tensors<'py>(
         &self,
         py: Python<'py>,
@@ -110,10 +112,14 @@ impl Group {
         output: Object<'_, 'py>,
         op: &str,
         root: Option<Unsigned>,
-    ) -> PyResult<bool> {
+        queued: bool,
+    ) -> PyResult<Option<Py<PyAny>>> {
+        let mode = if queued { Mode::Queued } else { Mode::Blocking };
         let arguments = CallArguments::new(operation, op, root, [None, None], Unsigned(0))?;
         let group = self.inner.get()?;
-        in_callers_span(py, group, || crate::torch::try_call(py, group, arguments, [input, output]))
+        in_callers_span(py, group, || {
+            crate::torch::try_call(py, group, arguments, [input, output], mode)
+        })
     }
 
     fn broadcast_array(

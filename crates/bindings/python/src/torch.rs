@@ -4,16 +4,18 @@ use crate::buffer::{BadBuffer, Buffer, Owner};
 use crate::calls::{CallArguments, Object};
 use crate::format::Format;
 use allrail::Group;
-use allrail_types::Operation;
-use pyo3::intern;
+use allrail::unstable::Mode;
+use allrail_types::{NumberKind, Operation};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyList, PyString, PyType};
+use pyo3::{IntoPyObjectExt, intern};
 
 /// PyTorch copies longer lists of tensors itself, since it does so without the GIL.
 const MAX_LIST_BYTES: usize = 1 << 20;
 
 static TENSOR: PyOnceLock<Py<PyType>> = PyOnceLock::new();
+static NUMERIC_DTYPES: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
 static TO_DLPACK: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
 
 fn number<'py>(object: &Bound<'py, PyAny>, method: &Bound<'py, PyString>) -> PyResult<usize> {
@@ -61,13 +63,22 @@ fn plain(tensor: &Bound<'_, PyAny>) -> Result<Buffer, BadBuffer> {
     let py = tensor.py();
     if !tensor.is_exact_instance(TENSOR.import(py, "torch", "Tensor")?)
         || tensor.call_method0(intern!(py, "is_neg"))?.is_truthy()?
-        || tensor.call_method0(intern!(py, "is_conj"))?.is_truthy()?
     {
         return Err("is not a plain tensor".into());
     }
     let capsule = TO_DLPACK.import(py, "torch._C", "_to_dlpack")?.call1((tensor,))?;
     let mut buffer = Buffer::of(&capsule)?;
     let Format::Number(dtype) = buffer.format else { return Err("holds no numbers".into()) };
+    if dtype.kind() == Some(NumberKind::Complex)
+        && tensor.call_method0(intern!(py, "is_conj"))?.is_truthy()?
+    {
+        return Err("is not a plain tensor".into());
+    }
+    // Integers of fewer than eight bits are exported as bytes.
+    let numeric = || NUMERIC_DTYPES.import(py, "allrail.torch._buffers", "NUMERIC_DTYPES");
+    if dtype.size() == 1 && !numeric()?.contains(tensor.getattr(intern!(py, "dtype"))?)? {
+        return Err("holds no numbers".into());
+    }
     let storage = tensor.call_method0(intern!(py, "untyped_storage"))?;
     check_storage(tensor, &storage, buffer.len / dtype.size(), dtype.size())?;
     buffer.owner = Owner::Tensor(capsule.unbind(), storage.unbind());
@@ -132,20 +143,25 @@ fn equal_shares(tensor: &Bound<'_, PyAny>, ranks: usize) -> Option<Vec<usize>> {
     tensor.len().ok()?.is_multiple_of(ranks).then(|| vec![count / ranks; ranks])
 }
 
-/// Makes a blocking call on plain tensors or short lists of them. For any others it does nothing, and
-/// returns false or raises `InvalidError`. The backend's general path then makes the call, so the two
-/// must describe a call to the other ranks in the same way.
+/// Makes a call on plain tensors, or a blocking call on short lists of them. Returns a queued call's
+/// handle, and true for a blocking call.
+///
+/// For any other tensors it does nothing, and returns `None` or raises `InvalidError`. The backend's
+/// general path then makes the call, so the two must describe a call to the other ranks in the same way.
 pub fn try_call<'py>(
     py: Python<'py>,
     group: &Group,
     mut arguments: CallArguments<'_>,
     objects: [Object<'_, 'py>; 2],
-) -> PyResult<bool> {
+    mode: Mode,
+) -> PyResult<Option<Py<PyAny>>> {
     let ranks = group.size();
     let mut lists = [None, None];
     for (blocks, object) in lists.iter_mut().zip(objects) {
         if let Some(list) = object.and_then(|object| object.cast::<PyList>().ok()) {
-            let Some(borrowed) = Blocks::new(list, ranks) else { return Ok(false) };
+            let Some(borrowed) = Blocks::new(list, ranks).filter(|_| mode == Mode::Blocking) else {
+                return Ok(None);
+            };
             *blocks = Some(borrowed);
         }
     }
@@ -154,21 +170,25 @@ pub fn try_call<'py>(
             Some(blocks) => Some(blocks.counts()),
             None => equal_shares(objects[at]?, ranks),
         };
-        let (Some(sends), Some(receives)) = (counts(0), counts(1)) else { return Ok(false) };
+        let (Some(sends), Some(receives)) = (counts(0), counts(1)) else { return Ok(None) };
         arguments.counts = Some(sends);
         arguments.receives = Some(receives);
     } else if !lists.iter().flatten().all(Blocks::is_even) {
-        return Ok(false);
+        return Ok(None);
     }
     if matches!(&lists, [Some(input), Some(output)] if input.list.is(&output.list)) {
-        return Ok(false);
+        return Ok(None);
     }
     lists[0].as_ref().inspect(|input| input.copy_in());
     let buffer_of = |object: &Bound<'py, PyAny>| {
         let blocks = lists.iter().flatten().find(|blocks| blocks.list.is(object));
         blocks.and_then(|blocks| blocks.flat.shared()).map_or_else(|| plain(object), Ok)
     };
-    arguments.check(py, group, objects, buffer_of)?.run(py, group)?;
+    let call = arguments.check(py, group, objects, buffer_of)?;
+    if mode == Mode::Queued {
+        return call.queue(py, group)?.into_py_any(py).map(Some);
+    }
+    call.run(py, group)?;
     lists[1].as_ref().inspect(|output| output.copy_back());
-    Ok(true)
+    true.into_py_any(py).map(Some)
 }

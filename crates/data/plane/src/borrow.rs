@@ -19,7 +19,7 @@ pub(crate) const SLICE_NS: u64 = 100_000;
 const SPIN_NS: u64 = 1_000_000;
 const CROWDED_SPIN_NS: u64 = 500_000;
 /// A send can finish without reading the rails. They are read this often anyway, for acknowledgements.
-const READ_PERIOD_NS: u64 = 1_000_000;
+pub(crate) const READ_PERIOD_NS: u64 = 1_000_000;
 /// The time limit of [`DataPlane::read_arrived_data`], since surviving ranks may go on sending.
 const LAST_READ_NS: u64 = 100_000_000;
 

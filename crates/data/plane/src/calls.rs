@@ -1,6 +1,6 @@
 //! The ways to make a call: blocking, queued, or in a batch of messages.
 
-use crate::borrow::{Borrow, OwnCall, SLICE_NS, SliceEnd};
+use crate::borrow::{Borrow, OwnCall, READ_PERIOD_NS, SLICE_NS, SliceEnd};
 use crate::direct::Attempt;
 use crate::{CoreSupply, DataPlane, PlaneEvent, Ticket};
 use allrail_actor::{Signal, Waiter};
@@ -78,15 +78,17 @@ impl DataPlane {
         let outcome = unsafe {
             let attempt = match mode {
                 Mode::Queued if request.memory.bytes() > MAX_DIRECT_QUEUED_BYTES => {
-                    Attempt::NotBegun
+                    Attempt::NotBegun(None)
                 }
                 _ => self.run_directly(request, mode, &waiter),
             };
             match (attempt, mode) {
                 (Attempt::Finished, _) => Ok(None),
                 (Attempt::HandedOver(waiter), _) => Ok(Some(waiter)),
-                (Attempt::NotBegun, Mode::Blocking) => self.start_and_drive(request, waiter),
-                (Attempt::NotBegun, Mode::Queued) => {
+                (Attempt::NotBegun(since), Mode::Blocking) => {
+                    self.start_and_drive(request, since, waiter)
+                }
+                (Attempt::NotBegun(_), Mode::Queued) => {
                     let waiter = waiter();
                     self.queue(request, waiter.clone()).map(|()| Some(waiter))
                 }
@@ -96,24 +98,28 @@ impl DataPlane {
         outcome
     }
 
-    /// Submits a call to the engine, and drives it for one slice.
+    /// Submits a call to the engine, and drives it for one slice. It may have been waiting `since` an
+    /// earlier time.
     #[inline(never)]
     unsafe fn start_and_drive<W: Waiter + 'static>(
         &self,
         request: &Request<'_>,
+        since: Option<u64>,
         waiter: impl Fn() -> Arc<W>,
     ) -> Result<Option<Arc<W>>> {
-        let started = nanoseconds();
+        let now = nanoseconds();
+        let started = since.unwrap_or(now);
         let ticket = Ticket::new(started, self.recorder.caller(), Mode::Blocking);
         let mut borrow = Borrow::new(self);
         borrow.engine.now = started;
         // SAFETY: the caller's promise.
         let handle =
             unsafe { borrow.engine.submit(request, ticket) }.inspect_err(|_| borrow.finish())?;
+        borrow.engine.now = now;
         let early_messages = borrow.engine.early_messages();
         let mut own = OwnCall::Running(handle);
         if request.memory.output.len() < BULK_BYTES || !self.actors_are_faster(&borrow.engine) {
-            borrow.drive(std::slice::from_mut(&mut own), started + SLICE_NS, true);
+            borrow.drive(std::slice::from_mut(&mut own), now + SLICE_NS, true);
         }
         // A peer that is sending messages meanwhile would be held up by direct calls, which do not read them.
         if borrow.engine.early_messages() != early_messages && !request.call.operation.is_message()
@@ -135,6 +141,8 @@ impl DataPlane {
         let ticket = Ticket::new(nanoseconds(), self.recorder.caller(), Mode::Queued);
         let mut engine = self.engine.lock();
         engine.now = ticket.started;
+        // The actors read all the rails.
+        self.next_read_at.store(engine.now + READ_PERIOD_NS, Relaxed);
         // SAFETY: the caller's promise.
         unsafe { engine.submit(request, Ticket { waiter: Some(waiter), ..ticket }) }?;
         self.wake_actors(&mut engine);
@@ -163,19 +171,24 @@ impl DataPlane {
         let mut rest = indices(Operation::Send).chain(indices(Operation::Receive)).peekable();
         let is_short = |message: &Request<'_>| message.memory.bytes() <= SHORT_MESSAGE_BYTES;
         let mut finished = 0;
+        let mut since = None;
         if messages.len() <= MAX_DIRECT_BATCH && messages.iter().all(is_short) {
-            let finishes = |&index: &usize| {
+            let mut finishes = |&index: &usize| {
                 // SAFETY: the caller's promise. A message is one frame, so it is never handed over halfway.
                 let attempt =
                     unsafe { self.run_directly(&messages[index], Mode::Blocking, new_signal) };
+                if let Attempt::NotBegun(waiting) = attempt {
+                    since = waiting;
+                }
                 matches!(attempt, Attempt::Finished)
             };
-            finished = std::iter::from_fn(|| rest.next_if(finishes)).count();
+            finished = std::iter::from_fn(|| rest.next_if(&mut finishes)).count();
         }
         if finished > 0 && finished == messages.len() {
             return Ok(Vec::new());
         }
-        let started = nanoseconds();
+        let now = nanoseconds();
+        let started = since.unwrap_or(now);
         let caller = self.recorder.caller();
         let mut borrow = Borrow::new(self);
         borrow.engine.now = started;
@@ -193,8 +206,8 @@ impl DataPlane {
             own[index] =
                 handle.map_or_else(|error| OwnCall::Finished(Err(error)), OwnCall::Running);
         }
-        if own.is_empty() || borrow.drive(&mut own, started + SLICE_NS, true) == SliceEnd::Finished
-        {
+        borrow.engine.now = now;
+        if own.is_empty() || borrow.drive(&mut own, now + SLICE_NS, true) == SliceEnd::Finished {
             borrow.finish();
             if own.iter().all(|own| matches!(own, OwnCall::Finished(Ok(())))) {
                 return Ok(Vec::new());

@@ -26,7 +26,8 @@ const TIMED_BYTES: usize = 16 << 10;
 /// What became of a call that was tried directly.
 pub(crate) enum Attempt<W> {
     Finished,
-    NotBegun,
+    /// Nothing has been sent or read. The call has been waiting since this time, if it has waited.
+    NotBegun(Option<u64>),
     /// The engine has the rest of the call, and will set this waiter's signal.
     HandedOver(Arc<W>),
 }
@@ -43,6 +44,10 @@ struct CallClock {
 }
 
 impl CallClock {
+    fn first_reading(&self) -> Option<u64> {
+        (self.started != 0).then_some(self.started)
+    }
+
     fn read(&mut self) {
         self.latest = nanoseconds();
         if self.started == 0 {
@@ -88,7 +93,7 @@ impl DataPlane {
         let mut engine = self.engine.lock();
         // A direct call reads only its own links, so now and then a call takes the way that reads all.
         if engine.now >= self.next_read_at.load(Relaxed) || self.rail_spans {
-            return Attempt::NotBegun;
+            return Attempt::NotBegun(None);
         }
         let is_crowded = self.core_supply() == CoreSupply::Crowded;
         let limit = match mode {
@@ -109,14 +114,14 @@ impl DataPlane {
         let call = match outcome {
             Ok(call) => call,
             Err(rest) if rest.has_begun() => {
-                let started = if clock.started == 0 { nanoseconds() } else { clock.started };
+                let started = clock.first_reading().unwrap_or_else(nanoseconds);
                 let ticket = Ticket::new(started, caller, mode);
                 let waiter = waiter();
                 // SAFETY: the caller's promise.
                 unsafe { self.hand_over(&mut engine, request, ticket, rest, waiter.clone()) };
                 return Attempt::HandedOver(waiter);
             }
-            Err(_) => return Attempt::NotBegun,
+            Err(_) => return Attempt::NotBegun(clock.first_reading()),
         };
         if is_timed {
             clock.read();

@@ -315,16 +315,16 @@ impl DataPlane {
         mut own: impl FnMut(usize, Result<()>),
     ) {
         while let Some(finished) = engine.next_finished() {
-            record_finished(
-                &self.recorder,
-                &finished,
-                if self.rail_spans { self.rail_names.len() } else { 0 },
-            );
+            let ended = allrail_telemetry::nanoseconds();
+            let traced_rails = if self.rail_spans { self.rail_names.len() } else { 0 };
+            record_finished(&self.recorder, &finished, ended, traced_rails);
             let outcome = finished.error.map_or(Ok(()), Err);
             match finished.ticket.waiter.take() {
                 Some(waiter) => wakeups.push(waiter, outcome),
                 None => own(finished.ticket.batch_index, outcome),
             }
+            // A direct call that follows may take its time from this, and must not seem to be earlier.
+            engine.now = ended;
         }
         while let Some(event) = engine.next_event() {
             self.tell(PlaneEvent::Engine(event));

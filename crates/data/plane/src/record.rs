@@ -2,7 +2,7 @@
 
 use crate::{Mode, Ticket};
 use allrail_engine::{DirectCall, Finished, Request};
-use allrail_telemetry::{Caller, Part, Record, Recorder, nanoseconds};
+use allrail_telemetry::{Caller, Part, Record, Recorder};
 use allrail_types::Error;
 
 /// The record of a call at the time `ended`.
@@ -66,8 +66,13 @@ pub fn direct_record(
 
 /// Records a finished call. Its traffic on each of the first `traced_rails` rails gets a record too.
 #[inline]
-pub fn record_finished(recorder: &Recorder, finished: &Finished<'_, Ticket>, traced_rails: usize) {
-    let record = record(finished, nanoseconds());
+pub fn record_finished(
+    recorder: &Recorder,
+    finished: &Finished<'_, Ticket>,
+    ended: u64,
+    traced_rails: usize,
+) {
+    let record = record(finished, ended);
     recorder.push(record);
     for traffic in finished.timing.traffic.iter().filter(|traffic| traffic.rail < traced_rails) {
         let [sent, received] = traffic.bytes;

@@ -1,7 +1,7 @@
-"""Makes blocking collectives without PyTorch's dispatcher.
+"""Makes collectives on plain tensors without PyTorch's dispatcher.
 
-The dispatcher and a handle cost several times as much as a small call. So a blocking call that
-nothing observes skips both, and returns a shared handle that has no result.
+The dispatcher, and checking tensors in Python, cost many times as much as a small call. So a call
+that nothing observes goes straight to the native library.
 """
 
 from typing import Any
@@ -19,10 +19,9 @@ _dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_transforming = torch._C._are_functorch_transforms_active
 
 
-class BlockingGroup(DispatchingGroup):
+class ShortcutGroup(DispatchingGroup):
     """Each method matches its arguments as `torch.distributed`'s function passes them."""
 
-    _done: Work
     # Whether hooks or checks must see every call.
     _checked: bool
 
@@ -34,61 +33,61 @@ class BlockingGroup(DispatchingGroup):
         output: object,
         root: int | None = None,
         reduces: bool = False,
-    ) -> bool:
-        """Makes the call and returns True, unless it needs the general path."""
-        if opts.asyncOp or self._checked or _is_profiling() or _dispatch_modes():
-            return False
-        if _is_transforming() or (op := op_of(opts.reduceOp) if reduces else "sum") is None:
-            return False
-        return self._backend.try_blocking(opts, operation, input, output, op, root)
+    ) -> Work | None:
+        """Makes the call, unless it needs the general path."""
+        if self._checked or _is_profiling() or _dispatch_modes() or _is_transforming():
+            return None
+        if (op := op_of(opts.reduceOp) if reduces else "sum") is None:
+            return None
+        return self._backend.try_on_plain_tensors(opts, operation, input, output, op, root)
 
     def allreduce(self, *arguments: Any, **named: Any) -> Any:
         match arguments:
             case [[tensor], c10d.AllreduceOptions() as opts]:
-                if self._try(opts, "all-reduce", tensor, tensor, None, True):
-                    return self._done
+                if work := self._try(opts, "all-reduce", tensor, tensor, None, True):
+                    return work
         return super().allreduce(*arguments, **named)
 
     def reduce(self, *arguments: Any, **named: Any) -> Any:
         match arguments:
             case [[tensor], c10d.ReduceOptions() as opts]:
-                if self._try(opts, "reduce", tensor, tensor, opts.rootRank, True):
-                    return self._done
+                if work := self._try(opts, "reduce", tensor, tensor, opts.rootRank, True):
+                    return work
         return super().reduce(*arguments, **named)
 
     def broadcast(self, *arguments: Any, **named: Any) -> Any:
         match arguments:
             case [[tensor], c10d.BroadcastOptions() as opts]:
-                if self._try(opts, "broadcast", None, tensor, opts.rootRank):
-                    return self._done
+                if work := self._try(opts, "broadcast", None, tensor, opts.rootRank):
+                    return work
         return super().broadcast(*arguments, **named)
 
     def all_gather_single(self, *arguments: Any, **named: Any) -> Any:
         match arguments:
             case [Tensor() as output, Tensor() as input, c10d.AllgatherOptions() as opts]:
-                if self._try(opts, "all-gather", input, output):
-                    return self._done
+                if work := self._try(opts, "all-gather", input, output):
+                    return work
         return super().all_gather_single(*arguments, **named)
 
     def allgather(self, *arguments: Any, **named: Any) -> Any:
         match arguments:
             case [[list() as outputs], [input], c10d.AllgatherOptions() as opts]:
-                if self._try(opts, "all-gather", input, outputs):
-                    return self._done
+                if work := self._try(opts, "all-gather", input, outputs):
+                    return work
         return super().allgather(*arguments, **named)
 
     def gather(self, *arguments: Any, **named: Any) -> Any:
         match arguments:
             case [[] | [list()] as outputs, [input], c10d.GatherOptions() as opts]:
                 root = opts.rootRank
-                if self._try(opts, "gather", input, self._at_root(outputs, root), root):
-                    return self._done
+                if work := self._try(opts, "gather", input, self._at_root(outputs, root), root):
+                    return work
         return super().gather(*arguments, **named)
 
     def gather_single(self, output: Tensor, input: Tensor, opts: Any = None) -> Any:
         opts = opts or c10d.GatherOptions()
-        if self._try(opts, "gather", input, output, opts.rootRank):
-            return self._done
+        if work := self._try(opts, "gather", input, output, opts.rootRank):
+            return work
         # PyTorch does not pass this one on to a Python backend.
         return self._backend.gather_single(output, input, opts)
 
@@ -98,43 +97,45 @@ class BlockingGroup(DispatchingGroup):
         match arguments:
             case [[output], [] | [list()] as inputs, c10d.ScatterOptions() as opts]:
                 root = opts.rootRank
-                if self._try(opts, "scatter", self._at_root(inputs, root), output, root):
-                    return self._done
+                if work := self._try(opts, "scatter", self._at_root(inputs, root), output, root):
+                    return work
         return super().scatter(*arguments, **named)
 
     def _at_root(self, lists: Any, root: int) -> object:
-        return lists[0] if lists and root == self.rank() else None
+        return lists[0] if lists and root == self._backend.group_rank else None
 
     def reduce_scatter_single(self, *arguments: Any, **named: Any) -> Any:
         match arguments:
             case [Tensor() as output, Tensor() as input, c10d.ReduceScatterOptions() as opts]:
-                if self._try(opts, "reduce-scatter", input, output, None, True):
-                    return self._done
+                if work := self._try(opts, "reduce-scatter", input, output, None, True):
+                    return work
         return super().reduce_scatter_single(*arguments, **named)
 
     def reduce_scatter(self, *arguments: Any, **named: Any) -> Any:
         match arguments:
             case [[output], [list() as inputs], c10d.ReduceScatterOptions() as opts]:
-                if self._try(opts, "reduce-scatter", inputs, output, None, True):
-                    return self._done
+                if work := self._try(opts, "reduce-scatter", inputs, output, None, True):
+                    return work
         return super().reduce_scatter(*arguments, **named)
 
     def all_to_all_single(self, *arguments: Any, **named: Any) -> Any:
         match arguments:
             case [Tensor() as output, Tensor() as input, [], [], c10d.AllToAllOptions() as opts]:
-                if self._try(opts, "all-to-all", input, output):
-                    return self._done
+                if work := self._try(opts, "all-to-all", input, output):
+                    return work
         return super().all_to_all_single(*arguments, **named)
 
     def alltoall(self, *arguments: Any, **named: Any) -> Any:
         match arguments:
             case [list() as outputs, list() as inputs, c10d.AllToAllOptions() as opts]:
-                if self._try(opts, "all-to-all", inputs, outputs):
-                    return self._done
+                if work := self._try(opts, "all-to-all", inputs, outputs):
+                    return work
         return super().alltoall(*arguments, **named)
 
     def barrier(self, *arguments: Any, **named: Any) -> Any:
         opts = named.get("opts")
-        if isinstance(opts, c10d.BarrierOptions) and self._try(opts, "barrier", None, None):
-            return self._done
+        if isinstance(opts, c10d.BarrierOptions) and (
+            work := self._try(opts, "barrier", None, None)
+        ):
+            return work
         return super().barrier(*arguments, **named)
