@@ -26,8 +26,8 @@ def allrail_calls() -> tuple[int, Calls]:
 
     world = allrail.connect()
     ping_pong = [
-        lambda: (world.send(block, 1), world.receive(part, 1)),  # type: ignore[func-returns-value]
-        lambda: (world.receive(part, 0), world.send(block, 0)),  # type: ignore[func-returns-value]
+        lambda: (world.send(block, 1), world.receive(part, 1)),
+        lambda: (world.receive(part, 0), world.send(block, 0)),
     ]
     return world.rank, [
         lambda: world.all_reduce(block, out=part),

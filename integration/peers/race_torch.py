@@ -3,6 +3,7 @@
 import statistics
 import sys
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -31,7 +32,7 @@ def all_reduces() -> Times:
     return {label: all_reduce_time(size) for label, size in SIZES.items()}
 
 
-def small_calls(group: dist.ProcessGroup) -> dict[str, Callable[[], object]]:
+def small_calls(group: Any) -> dict[str, Callable[[], object]]:
     block = torch.zeros(2)
     whole, other = (torch.zeros(2 * RANKS) for _ in range(2))
     blocks, others = ([torch.zeros(2) for _ in range(RANKS)] for _ in range(2))
