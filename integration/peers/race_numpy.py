@@ -8,6 +8,7 @@ import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy
 from race import mpi_launchers, table, take_turns
@@ -42,7 +43,7 @@ def allrail_calls() -> tuple[int, Calls]:
 def mpi_calls() -> tuple[int, Calls]:
     from mpi4py import MPI
 
-    world = MPI.COMM_WORLD
+    world: Any = MPI.COMM_WORLD
     ping_pong = [
         lambda: (world.Send(block, 1), world.Recv(part, 1)),
         lambda: (world.Recv(part, 0), world.Send(block, 0)),
