@@ -154,6 +154,11 @@ bench-variants:
     "{{ release }}/allrail" run -n 2 --no-prefix "{{ release }}/call-mix"
     python3 integration/peers/variants.py "{{ release }}/allrail"
 
+# Count the instructions of an 8-byte all-reduce through the public API (needs valgrind)
+bench-instructions:
+    cargo build --locked --release --bin allrail --bin call-mix
+    python3 integration/peers/instructions.py "{{ release }}"
+
 # Measure what the fixed order of float sums costs
 bench-order:
     cargo build --locked --release --bin allrail

@@ -22,7 +22,7 @@ WIDTH = 2048
 BATCH = 16
 LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = "The three primary colours are"
-TOKENS = 4
+TOKENS = 8
 
 
 def layers() -> nn.Sequential:

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import ReduceOp
 from torch.distributed import _functional_collectives as functional
+from torch.fx.experimental.proxy_tensor import make_fx
 from workers import RANKS, on_every_rank
 
 from allrail.torch import allocate
@@ -367,6 +368,37 @@ def test_compiled_code_makes_collectives():
 
     for group in (None, dist.new_group()):
         same(twice_the_sum(block(dist.get_rank()), group), 2 * total())
+
+
+@on_every_rank
+def test_compiled_code_makes_collectives_that_break_its_graph():
+    @torch.compile(backend="aot_eager")
+    def twice_the_sum_twice(tensor):
+        tensor = tensor * 2
+        dist.all_reduce(tensor, async_op=True).wait()
+        dist.barrier()
+        dist.broadcast(tensor, 1)
+        return tensor * 2
+
+    for _ in range(3):
+        same(twice_the_sum_twice(block(dist.get_rank())), 4 * total())
+
+
+@on_every_rank
+def test_tracers_and_autograd_see_collectives():
+    def from_rank_1(tensor):
+        tensor = tensor + dist.get_rank()
+        dist.broadcast(tensor, 1)
+        return tensor
+
+    for pre_dispatch in (False, True):
+        traced = make_fx(from_rank_1, pre_dispatch=pre_dispatch)(torch.ones(2))
+        same(traced(torch.ones(2)), torch.full((2,), 2.0))
+    # As with Gloo. A trace without the call would give wrong results.
+    with pytest.raises(RuntimeError):
+        torch.jit.trace(from_rank_1, torch.ones(2), check_trace=False)
+    with pytest.warns(UserWarning, match="autograd kernel was not registered"):
+        from_rank_1(torch.ones(2, requires_grad=True)).sum().backward()
 
 
 @on_every_rank

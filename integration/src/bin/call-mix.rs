@@ -1,5 +1,6 @@
 //! Runs one rank that makes small all-reduces of 200 sizes and types through the public API. Rank 0
 //! prints what cycling through them costs beside repeating each, and what queueing them costs.
+//! Given a number, it only makes that many all-reduces of 8 bytes, for counting their instructions.
 
 use allrail::{Communicator, Element, Group, Op, Result};
 use std::time::Instant;
@@ -26,6 +27,11 @@ fn calls_of<T: Element + Default>(world: &Group) -> impl Iterator<Item = Call<'_
 
 fn main() -> Result<()> {
     let world = Communicator::from_env()?;
+    if let Some(calls) = std::env::args().nth(1) {
+        let mut values = [0f32; 2];
+        return (0..calls.parse().unwrap())
+            .try_for_each(|_| world.all_reduce(&mut values, Op::Sum));
+    }
     let mut calls: Vec<_> = (calls_of::<f32>(&world).chain(calls_of::<f64>(&world)))
         .chain(calls_of::<i32>(&world).chain(calls_of::<i64>(&world)).chain(calls_of::<u8>(&world)))
         .collect();

@@ -134,3 +134,14 @@ fn nobody_passes_a_barrier_before_all_have_reached_it() {
         }
     });
 }
+
+#[test]
+fn more_different_calls_than_there_is_room_for_plans() {
+    Job::new(2).run(|world| {
+        for count in (0..5000).chain(0..5000) {
+            let mut values = vec![count as u8; count];
+            world.all_reduce(&mut values, Op::Sum).unwrap();
+            assert_eq!(values, vec![(2 * count) as u8; count]);
+        }
+    });
+}

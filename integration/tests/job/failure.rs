@@ -31,6 +31,23 @@ fn a_killed_rank_is_named_by_every_survivor() {
 }
 
 #[test]
+fn a_rank_that_is_killed_or_differs_is_named_among_direct_calls() {
+    let mut ranks = JobEnvironment::new(2).connected();
+    all_do(&mut ranks, "reduce 2 1000");
+    tell_all(&mut ranks, "reduce 2 1000000000");
+    ranks.pop().unwrap().signal(Signal::KILL);
+    all_say(&ranks, "RankLost [1] rank 1 is lost");
+
+    let mut ranks = JobEnvironment::new(2).connected();
+    for (rank, count) in ranks.iter_mut().zip([2, 3]) {
+        rank.tell("reduce 2 1000");
+        rank.tell(&format!("reduce {count} 1"));
+    }
+    all_say(&ranks, "ok");
+    all_say(&ranks, "Mismatch");
+}
+
+#[test]
 fn a_frozen_rank_is_named_by_every_survivor() {
     for (transport, victim) in [("shm", 0), ("tcp", 2)] {
         let environment = JobEnvironment::new(3)

@@ -191,7 +191,12 @@ fn no_peer_is_lost_to_seconds_of_queue_or_to_starved_processes() {
 
 #[test]
 fn results_are_right_wherever_a_direct_call_is_handed_to_the_engine() {
-    let run = |seed| run(seed, Cluster::use_shared_memory).direct_calls;
+    let prepare = |cluster: &mut Cluster<usize>| {
+        cluster.use_shared_memory();
+        // Let the links come up.
+        (0..2000).for_each(|_| cluster.step());
+    };
+    let run = |seed| run(seed, prepare).direct_calls;
     if let Some(seed) = crate::variable("SEED") {
         run(seed);
         return;

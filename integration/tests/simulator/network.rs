@@ -146,7 +146,6 @@ impl<T> Cluster<T> {
         self.engine_config.networks.cores = self.rng.bool().then_some(2);
         self.positions.iter_mut().for_each(|position| position.host = 0);
         (0..self.engines.len()).for_each(|member| self.configure(member, 1));
-        (0..2000).for_each(|_| self.step());
     }
 
     /// Runs a call directly, as far as a random number of frames.
@@ -158,6 +157,9 @@ impl<T> Cluster<T> {
         member: usize,
         request: &Request<'_>,
     ) -> Result<(), HandOver> {
+        if !self.is_lossless {
+            return Err(HandOver::default());
+        }
         let allowance = if self.rng.bool() { u32::MAX } else { self.rng.u32(..12) };
         let mut pauses = Pauses(self.rng.u32(..3));
         let mut links = DirectLinks {

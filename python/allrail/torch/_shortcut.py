@@ -4,6 +4,7 @@ The dispatcher, and checking tensors in Python, cost many times as much as a sma
 that nothing observes goes straight to the native library.
 """
 
+import inspect
 from typing import Any
 
 import torch
@@ -15,8 +16,13 @@ from allrail.torch._reductions import op_of
 from allrail.torch._work import Work
 
 _is_profiling = torch._C._autograd._profiler_enabled
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_is_transforming = torch._C._are_functorch_transforms_active
+_included_keys = torch._C._dispatch_tls_local_include_set
+# Every tracer, dispatch mode and transform includes a key beyond these. Inference drops one.
+_INFERENCE_KEYS = torch.DispatchKeySet(torch.DispatchKey.BackendSelect)
+_USUAL_KEYS = {
+    keys.raw_repr()
+    for keys in (_INFERENCE_KEYS, _INFERENCE_KEYS.add(torch.DispatchKey.ADInplaceOrView))
+}
 
 
 class ShortcutGroup(DispatchingGroup):
@@ -35,7 +41,7 @@ class ShortcutGroup(DispatchingGroup):
         reduces: bool = False,
     ) -> Work | None:
         """Makes the call, unless it needs the general path."""
-        if self._checked or _is_profiling() or _dispatch_modes() or _is_transforming():
+        if self._checked or _is_profiling() or _included_keys().raw_repr() not in _USUAL_KEYS:
             return None
         if (op := op_of(opts.reduceOp) if reduces else "sum") is None:
             return None
@@ -139,3 +145,18 @@ class ShortcutGroup(DispatchingGroup):
         ):
             return work
         return super().barrier(*arguments, **named)
+
+
+def _hide_from_compiler() -> None:
+    """Makes `torch.compile` run these methods as they are. It fails if it traces into them.
+
+    `torch.compiler.disable` does the same, but costs microseconds in every call.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    for method in [*vars(ShortcutGroup).values(), *vars(DispatchingGroup).values()]:
+        if inspect.isfunction(method):
+            frames.set_code_exec_strategy(method.__code__, skip)
+
+
+_hide_from_compiler()

@@ -62,6 +62,8 @@ fn check_storage<'py>(
 fn plain(tensor: &Bound<'_, PyAny>) -> Result<Buffer, BadBuffer> {
     let py = tensor.py();
     if !tensor.is_exact_instance(TENSOR.import(py, "torch", "Tensor")?)
+        // PyTorch's dispatcher warns that a collective has no gradient.
+        || tensor.getattr(intern!(py, "requires_grad"))?.is_truthy()?
         || tensor.call_method0(intern!(py, "is_neg"))?.is_truthy()?
     {
         return Err("is not a plain tensor".into());

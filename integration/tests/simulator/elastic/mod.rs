@@ -67,6 +67,9 @@ impl Simulation {
             cluster.queue = HEARTBEAT_TIMEOUT / cluster.rng.u32(4..100);
             cluster.starvation = HEARTBEAT_TIMEOUT / 8;
         }
+        if seed % 8 == 1 {
+            cluster.use_shared_memory();
+        }
         let min_size = cluster.rng.u32(1..=cluster.size().min(3));
         Self {
             control: ControlPlane::new(seed),
@@ -237,6 +240,7 @@ fn epochs_commits_and_sums_are_right_whatever_fails() {
     let mut epochs = 0;
     let mut steps = 0;
     let mut restarts = 0;
+    let mut direct = 0;
     for seed in (first..first + count)
         .take_while(|_| seconds.is_none_or(|limit| start.elapsed().as_secs() < limit))
     {
@@ -248,13 +252,15 @@ fn epochs_commits_and_sums_are_right_whatever_fails() {
             "a late write"
         );
         runs += 1;
+        direct += simulation.cluster.direct_calls.iter().sum::<u32>();
         epochs += simulation.oracle.epochs();
         steps += simulation.oracle.steps();
         restarts += simulation.control.restarts;
     }
     println!(
-        "{runs} seeds, of which {finished} kept their state: {epochs} epochs, {steps} steps, {restarts} restarts"
+        "{runs} seeds, of which {finished} kept their state: {epochs} epochs, {steps} steps, {restarts} restarts, {direct} direct calls"
     );
+    assert!(runs < 100 || direct > 0, "no call was run directly");
     assert!(
         runs < 100 || (2 * finished > runs && epochs > 4 * runs && 2 * restarts > runs),
         "too few faults, or too many"

@@ -45,6 +45,8 @@ pub struct Program {
     /// The result of the step's all-reduce, or of the state's broadcast.
     result: u32,
     call_buffers: Vec<Option<CallBuffer>>,
+    /// The calls that never reached the engine, as indices of `call_buffers`.
+    finished_directly: Vec<usize>,
     is_agreeing: bool,
     has_failed: bool,
 }
@@ -77,7 +79,7 @@ impl Program {
 
     fn submit(
         &mut self,
-        engine: &mut allrail_engine::Engine<usize>,
+        (cluster, member): (&mut Cluster<usize>, usize),
         call: Call,
         mut call_buffer: CallBuffer,
     ) {
@@ -90,11 +92,18 @@ impl Program {
         let details =
             if call.operation.is_message() { Details::Message(message) } else { Details::None };
         let request = Request { group: self.group.unwrap(), call, memory, details, timeout: None };
+        let ticket = self.call_buffers.len();
         // SAFETY: `self.call_buffers` keeps it untouched until the call ends or the engine dies.
-        match unsafe { engine.submit(&request, self.call_buffers.len()) } {
-            Ok(_) => self.call_buffers.push(Some(call_buffer)),
-            Err(error) => self.fail(&error),
+        let submitted = unsafe { cluster.run_directly(member, &request) }.err().map(|rest| {
+            // SAFETY: as above.
+            unsafe { cluster.engines[member].take_over(&request, ticket, rest) }
+        });
+        match submitted {
+            None => self.finished_directly.push(ticket),
+            Some(Ok(_)) => {}
+            Some(Err(error)) => return self.fail(&error),
         }
+        self.call_buffers.push(Some(call_buffer));
     }
 
     /// Checks the finished calls, and returns whether all calls have ended.
@@ -103,18 +112,19 @@ impl Program {
         engine: &mut allrail_engine::Engine<usize>,
         returned: &mut Vec<Vec<u32>>,
     ) -> bool {
-        while let Some(finished) = engine.next_finished() {
-            let CallBuffer { mut buffer, expected } =
-                self.call_buffers[*finished.ticket].take().unwrap();
-            match finished.error {
+        let mut next = || engine.next_finished().map(|finished| (*finished.ticket, finished.error));
+        while let Some((ticket, error)) =
+            self.finished_directly.pop().map(|ticket| (ticket, None)).or_else(&mut next)
+        {
+            let CallBuffer { mut buffer, expected } = self.call_buffers[ticket].take().unwrap();
+            match error {
                 Some(error) => self.fail(&error),
                 None => assert!(
                     expected.is_none_or(|expected| expected == buffer),
-                    "{:?} is wrong",
-                    finished.call
+                    "call {ticket} of the step is wrong"
                 ),
             }
-            self.result = if *finished.ticket == 0 { buffer[0] } else { self.result };
+            self.result = if ticket == 0 { buffer[0] } else { self.result };
             buffer.fill(POISON);
             returned.push(buffer);
         }
@@ -139,7 +149,6 @@ impl Member {
     /// Starts a step: an all-reduce, and in some steps a message round the ring and an agreement.
     fn compute(&mut self, cluster: &mut Cluster<usize>) {
         let program = &mut self.program;
-        let engine = &mut cluster.engines[self.engine];
         let seat = cluster.hosts[self.engine].seat;
         program.phase = Phase::Computing;
         program.call_buffers = Vec::new();
@@ -159,16 +168,28 @@ impl Member {
         };
         let call_buffer =
             CallBuffer { buffer: of(seat), expected: Some((0..count).map(sum).collect()) };
-        program.submit(engine, call(Operation::AllReduce, Some(Op::Sum), None), call_buffer);
+        program.submit(
+            (cluster, self.engine),
+            call(Operation::AllReduce, Some(Op::Sum), None),
+            call_buffer,
+        );
         if choice >> 8 & 1 == 0 {
             let rank = epoch.seats.iter().position(|&other| other == seat).unwrap();
             let to = (rank + 1) % size;
             let from = (rank + size - 1) % size;
             let call_buffer = CallBuffer { buffer: of(seat), expected: None };
-            program.submit(engine, call(Operation::Send, None, Some(to as u32)), call_buffer);
+            program.submit(
+                (cluster, self.engine),
+                call(Operation::Send, None, Some(to as u32)),
+                call_buffer,
+            );
             let call_buffer =
                 CallBuffer { buffer: vec![0; count], expected: Some(of(epoch.seats[from])) };
-            program.submit(engine, call(Operation::Receive, None, None), call_buffer);
+            program.submit(
+                (cluster, self.engine),
+                call(Operation::Receive, None, None),
+                call_buffer,
+            );
         }
         if choice >> 9 & 3 == 0 {
             let group = GroupId::of_epoch(epoch.number);
@@ -259,7 +280,7 @@ impl Simulation {
                     ..Call::new(Operation::Broadcast, DType::U32, 1)
                 };
                 program.submit(
-                    engine,
+                    (cluster, id),
                     call,
                     CallBuffer { buffer: vec![program.state], expected: None },
                 );
