@@ -17,7 +17,9 @@ pub(crate) const SLICE_NS: u64 = 100_000;
 /// How long a thread spins with nothing moving before it sleeps. Waking takes about 50 µs, which is
 /// little compared with this.
 const SPIN_NS: u64 = 1_000_000;
-const CROWDED_SPIN_NS: u64 = 500_000;
+/// The same with more ranks than cores. The thread then yields, which holds up no other, and a long
+/// message may have to pass several ranks before it gets here.
+const CROWDED_SPIN_NS: u64 = 2_000_000;
 /// A send can finish without reading the rails. They are read this often anyway, for acknowledgements.
 pub(crate) const READ_PERIOD_NS: u64 = 1_000_000;
 /// The time limit of [`DataPlane::read_arrived_data`], since surviving ranks may go on sending.
