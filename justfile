@@ -92,10 +92,35 @@ test-large:
 test-python: (_wheel "dev" "extension,rdma")
     "{{ python }}" -m pytest integration/python/core
 
-# Test the PyTorch backend, with PyTorch's own suite too
+# Test the PyTorch backend on the newest CPU build, with PyTorch's own suite too
 test-pytorch: (_wheel "dev" "extension,rdma")
     "{{ python }}" -m pytest integration/python/torch
     "{{ python }}" integration/python/torch/pytorch_suite.py
+
+# Test the backend on other versions of PyTorch, from conda-forge or else from PyPI
+[positional-arguments]
+test-pytorch-versions *versions="2.7.1 2.8.0 2.9.1 2.10.0 2.11.0 2.12.1 2.13.0 2.15.0 2.16.0": (_wheel "dev" "extension,rdma")
+    #!/bin/sh -eu
+    for version in $*; do
+        python="{{ tools }}/torch-$version/bin/python"
+        case $version in
+            2.11.* | 2.1[5-9].*) conda= pypi="torch==$version" ;;
+            *) conda="pytorch-cpu=$version" pypi= ;;
+        esac
+        "{{ just_executable() }}" _install "torch-$version" "python>=3.11,<3.14" numpy pytest pip $conda
+        "$python" -m pip install --quiet expecttest $pypi
+        "$python" -m pip install --quiet --no-deps --force-reinstall "{{ target }}/wheels/dev"/*.whl
+        "$python" -m pytest integration/python/torch
+    done
+
+# Compare losses with Gloo's under Hugging Face's libraries, Lightning, DeepSpeed and Ray Train (needs root and iproute2)
+[positional-arguments]
+test-frameworks *flags: (_wheel "dev" "extension,rdma") (_install "frameworks" "python=3.13" "pytorch-cpu=2.14.1" "pytest" "pip")
+    "{{ tools }}/frameworks/bin/python" -m pip install --quiet --no-deps --force-reinstall "{{ target }}/wheels/dev"/*.whl
+    "{{ tools }}/frameworks/bin/python" -m pip install --quiet transformers accelerate lightning deepspeed ninja "ray[train]"
+    # In a network namespace of their own, the frameworks can reach nothing and nobody can reach them.
+    unshare --net sh -c 'ip link set lo up && exec "$@"' sh \
+        "{{ tools }}/frameworks/bin/python" -m pytest integration/python/frameworks "$@"
 
 # Test traces in Jaeger, metrics and alerts in Prometheus, and gRPC with grpcurl
 test-observability: (_wheel "dev" "extension,rdma") _observe _prometheus

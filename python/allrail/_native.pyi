@@ -22,6 +22,7 @@ __all__ = [
     "interrupts",
     "join",
     "main",
+    "replace_gloo",
     "torch_standalone",
 ]
 
@@ -188,6 +189,9 @@ def interrupts() -> int:
 
 def control_address() -> str | None:
     """The IP address for gRPC in `ALLRAIL_ADVERTISE`, or else in `ALLRAIL_LISTEN`, if any."""
+
+def replace_gloo() -> bool:
+    """Whether `ALLRAIL_REPLACE_GLOO` tells the backend to take Gloo's place."""
 
 def torch_standalone() -> bool:
     """Whether `ALLRAIL_TORCH_STANDALONE` tells the backend to use an existing coordinator."""

@@ -1,4 +1,4 @@
-"""Runs the distributed test suite that ships with PyTorch on one backend, with three ranks."""
+"""Runs PyTorch's own distributed tests for Gloo on three ranks, with allrail in Gloo's place."""
 
 import argparse
 import logging
@@ -8,26 +8,31 @@ import sys
 import unittest
 
 RANKS = 3
-# What PyTorch 2.14.1 runs without a GPU for a backend that it does not know by name.
-EXPECTED_PASSES = 66
+# PyTorch 2.14.1 runs 90 tests without a GPU, and other versions a few more or fewer.
+LEAST_PASSES = 80
+# The tests that only Gloo can pass, each with the reason.
+GLOO_ONLY = {
+    "test_barrier_timeout_full_group": "It matches the words of Gloo's timeout.",
+    "test_monitored_barrier_gloo": "It matches the words of Gloo's timeout.",
+    "test_monitored_barrier_gloo_subgroup": "It matches the words of Gloo's timeout.",
+    "test_monitored_barrier_gloo_rank_0_timeout": "It matches Gloo's words for a timeout of zero.",
+    "test_ddp_logging_data_cpu": "It wants DDP's log to name Gloo, and to count Gloo's threads.",
+}
 
 
-def load(backend: str) -> type[unittest.TestCase]:
+def load(replaces_gloo: bool) -> type[unittest.TestCase]:
     """PyTorch's tests, whose decorators read the backend and its features on import."""
-    os.environ.update(BACKEND=backend, WORLD_SIZE=str(RANKS))
+    os.environ.update(BACKEND="gloo", WORLD_SIZE=str(RANKS))
+    os.environ["ALLRAIL_REPLACE_GLOO"] = str(replaces_gloo)
     # As under torchrun. OpenMP's threads would not survive the fork either.
     os.environ["OMP_NUM_THREADS"] = "1"
     os.environ.setdefault("ALLRAIL_PROGRESS", "off")
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"  # Some tests make Gloo groups too.
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # Else the profiler logs each start and stop.
 
-    import torch.distributed as dist
-    from torch.testing._internal.common_distributed import DistTestCases, logger
+    from torch.testing._internal.common_distributed import logger
 
     logger.setLevel(logging.WARNING)  # It would announce every worker.
-    if backend != dist.Backend.GLOO:
-        for feature in ("plugin", "ddp", "subgroup"):
-            DistTestCases.backend_feature[feature].add(backend)
 
     # DDP imports this on first use, which would cost every worker seconds.
     import torch._dynamo  # noqa: F401
@@ -49,19 +54,21 @@ def load(backend: str) -> type[unittest.TestCase]:
             if codes[0] == 0 and any(codes):
                 self.fail(f"the ranks' exit codes were {codes}")
 
+    for name, reason in GLOO_ONLY.items() if replaces_gloo else ():
+        setattr(Suite, name, unittest.skip(reason)(lambda _: None))
     return Suite
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("filters", nargs="*", help="run only tests with one of these in the name")
-    parser.add_argument("--backend", default="allrail")
+    parser.add_argument("--gloo", action="store_true", help="test Gloo itself, for comparison")
     parser.add_argument("-v", "--verbose", action="store_true", help="name each test as it runs")
     arguments = parser.parse_args()
 
     loader = unittest.TestLoader()
     loader.testNamePatterns = [f"*{part}*" for part in arguments.filters] or None
-    tests = loader.loadTestsFromTestCase(load(arguments.backend))
+    tests = loader.loadTestsFromTestCase(load(replaces_gloo=not arguments.gloo))
     total = tests.countTestCases()
     result = unittest.TextTestRunner(verbosity=1 + arguments.verbose).run(tests)
 
@@ -69,10 +76,10 @@ def main() -> None:
     failed = len({test.id() for test, _ in result.failures + result.errors})
     skipped = len(result.skipped)
     passed = total - skipped - failed
-    print(f"{arguments.backend}: {passed} passed, {skipped} skipped, {failed} failed")
+    print(f"{passed} passed, {skipped} skipped, {failed} failed")
     if not result.wasSuccessful():
         sys.exit(1)
-    least = 1 if arguments.filters else EXPECTED_PASSES
+    least = 1 if arguments.filters else LEAST_PASSES
     if passed < least:
         sys.exit(f"expected at least {least} to pass")
 

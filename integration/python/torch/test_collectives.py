@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch.distributed import ReduceOp
 from torch.distributed import _functional_collectives as functional
 from torch.fx.experimental.proxy_tensor import make_fx
-from workers import RANKS, on_every_rank
+from workers import RANKS, on_every_rank, premultiplied_sum
 
 from allrail.torch import allocate
 
@@ -176,7 +176,8 @@ def all_to_all_single_uneven(rank, make):
 
 
 CASES = [
-    *(broadcast, all_reduce, all_reduce_coalesced, reduce, gather, gather_single, scatter),
+    *(broadcast, all_reduce, all_reduce_coalesced, reduce, gather, scatter),
+    *[gather_single] * hasattr(dist, "gather_single"),
     *(all_gather, all_gather_uneven, all_gather_single, all_gather_in_place, all_gather_coalesced),
     *(reduce_scatter, reduce_scatter_uneven, reduce_scatter_single, reduce_scatter_in_place),
     *(all_to_all, all_to_all_single, all_to_all_single_uneven),
@@ -223,6 +224,7 @@ def test_ranks_need_not_agree_on_the_layout_or_on_blocking(case):
         check_case(case, "contiguous", ENDINGS[1] if is_odd else None)
 
 
+@pytest.mark.since("2.8")
 @on_every_rank
 def test_calls_on_plain_tensors_skip_the_dispatcher():
     backend = dist.group.WORLD._backend
@@ -284,8 +286,8 @@ def test_average_and_premultiplied_sum():
     rank = dist.get_rank()
     for op, expected in [
         (ReduceOp.AVG, total(RANKS) / RANKS),
-        (ReduceOp.PREMUL_SUM(0.5), total(RANKS) / 2),
-        (ReduceOp.PREMUL_SUM(torch.tensor([2.0])), total(RANKS) * 2),
+        (premultiplied_sum(0.5), total(RANKS) / 2),
+        (premultiplied_sum(torch.tensor([2.0])), total(RANKS) * 2),
     ]:
         values = block(rank, RANKS)
         part = torch.zeros(1, 3)
@@ -324,7 +326,8 @@ def test_odd_tensors():
     same([parameter.detach(), inferred], [torch.full((3, 2), float(RANKS))] * 2)
 
     conjugates = torch.zeros(RANKS, dtype=torch.complex64)
-    dist.gather_single(torch.tensor([1 + 2j]).conj(), conjugates, dst=0)
+    options = dist.GatherOptions()
+    dist.group.WORLD.gather_single(conjugates, torch.tensor([1 + 2j]).conj(), options).wait()
     assert conjugates.tolist() == [1 - 2j if dist.get_rank() == 0 else 0] * RANKS
 
     gathered = torch.zeros(RANKS * 4)
@@ -385,6 +388,23 @@ def test_compiled_code_makes_collectives_that_break_its_graph():
 
 
 @on_every_rank
+def test_a_tensor_subclass_that_keeps_its_values_elsewhere():
+    tensor = functional.all_reduce(torch.ones(2), "sum", dist.group.WORLD)
+    dist.all_reduce(tensor)
+    assert tensor.tolist() == [RANKS * RANKS] * 2
+
+
+@pytest.mark.before("2.14")
+@on_every_rank
+def test_no_trace_leaves_a_collective_out():
+    with pytest.raises(RuntimeError, match=r"tracing a collective .* needs PyTorch 2\.14"):
+        make_fx(lambda tensor: dist.all_reduce(tensor))(torch.ones(2))
+    with torch._subclasses.FakeTensorMode():
+        dist.all_reduce(torch.ones(2))
+
+
+@pytest.mark.since("2.14")
+@on_every_rank
 def test_tracers_and_autograd_see_collectives():
     def from_rank_1(tensor):
         tensor = tensor + dist.get_rank()
@@ -395,8 +415,9 @@ def test_tracers_and_autograd_see_collectives():
         traced = make_fx(from_rank_1, pre_dispatch=pre_dispatch)(torch.ones(2))
         same(traced(torch.ones(2)), torch.full((2,), 2.0))
     # As with Gloo. A trace without the call would give wrong results.
-    with pytest.raises(RuntimeError):
-        torch.jit.trace(from_rank_1, torch.ones(2), check_trace=False)
+    if hasattr(torch.jit, "trace"):
+        with pytest.raises(RuntimeError):
+            torch.jit.trace(from_rank_1, torch.ones(2), check_trace=False)
     with pytest.warns(UserWarning, match="autograd kernel was not registered"):
         from_rank_1(torch.ones(2, requires_grad=True)).sum().backward()
 

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
-from workers import RANKS, on_every_rank
+from workers import RANKS, job, on_every_rank
 
 
 def network():
@@ -54,6 +54,25 @@ def test_gradients_accumulate(options):
         backward(model, batch(rank, step + 1))
     batches = [batch(source, step) for source in range(RANKS) for step in range(4)]
     check_gradients(model, network(), batches)
+
+
+@pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
+def test_a_compiled_model_trains_for_several_steps(compiler, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_COMPILE_THREADS", "1")
+
+    def wide():
+        """Fills two buckets, so that the compiler splits its graph between them."""
+        torch.manual_seed(0)
+        return nn.Sequential(nn.Linear(8, 600), nn.Tanh(), nn.Linear(600, 600))
+
+    def body(rank):
+        model = torch.compile(DistributedDataParallel(wide(), bucket_cap_mb=1), backend=compiler)
+        for step in range(4):
+            model.zero_grad()
+            backward(model, batch(rank, step))
+            check_gradients(model, wide(), [batch(source, step) for source in range(RANKS)])
+
+    job(RANKS, body)
 
 
 def doubled_and_halved(_, bucket):

@@ -51,16 +51,23 @@ def with_the_groups_timeout(group):
 
 
 def with_a_timeout_set_later(_):
-    dist.set_timeout(SHORT)
+    dist.group.WORLD.set_timeout(SHORT)
     dist.all_reduce(torch.ones(1), async_op=True).wait()
 
 
 def with_the_calls_timeout(_):
-    dist.barrier(timeout=SHORT)
+    options = dist.BarrierOptions()
+    options.timeout = SHORT
+    dist.group.WORLD.barrier(opts=options).wait()
 
 
 @pytest.mark.parametrize(
-    "call", [with_the_groups_timeout, with_a_timeout_set_later, with_the_calls_timeout]
+    "call",
+    [
+        with_the_groups_timeout,
+        with_a_timeout_set_later,
+        with_the_calls_timeout,
+    ],
 )
 def test_pytorchs_timeout_wins_and_names_the_missing_rank(call, monkeypatch):
     monkeypatch.setenv("ALLRAIL_TIMEOUT", "none")
@@ -97,10 +104,10 @@ def test_pytorchs_timeout_wins_when_it_is_longer(monkeypatch):
 def test_a_monitored_barrier_names_all_who_are_missing():
     group = dist.new_group()
     for _ in range(3):
-        dist.monitored_barrier(group)
+        group.monitored_barrier(timedelta(seconds=PATIENCE))
     if dist.get_rank() == 0:
         with pytest.raises(allrail.TimeoutError) as caught:
-            dist.monitored_barrier(group, SHORT, wait_all_ranks=True)
+            group.monitored_barrier(SHORT, wait_all_ranks=True)
         assert caught.value.ranks == (1, 2)
     dist.barrier(group)
 

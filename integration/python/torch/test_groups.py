@@ -5,16 +5,19 @@ import gc
 import itertools
 import os
 import threading
-import weakref
+from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
-from test_collectives import CASES, by_future, check_case, gather_single
+from test_collectives import CASES, by_future, check_case, poll
 from torch.distributed.tensor.debug import CommDebugMode
-from workers import RANKS, Store, job, join, launch, on_every_rank
+from torch.multiprocessing.reductions import StorageWeakRef
+from workers import PATIENCE, RANKS, Store, job, join, launch, on_every_rank, reordered_group
 
 import allrail
+from allrail.torch import Options
+from allrail.torch._mixed import backend_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
@@ -45,10 +48,10 @@ def test_subgroups_overlap_and_open_nothing():
 @on_every_rank
 def test_a_group_keeps_its_order_and_needs_only_its_members():
     if dist.get_rank() != 1:
-        group = dist.new_group([2, 0], use_local_synchronization=True, sort_ranks=False)
+        group = reordered_group([2, 0], use_local_synchronization=True)
         ranks = torch.zeros(2, dtype=torch.int64)
         dist.all_gather_single(ranks, torch.tensor([dist.get_rank()]), group)
-        assert ranks.tolist() == [2, 0]
+        assert ranks.tolist() == dist.get_process_group_ranks(group)
     else:
         # PyTorch numbers the groups that come later by how many this rank has made.
         assert sum_of_ranks(dist.new_group([1], use_local_synchronization=True)) == 1
@@ -82,14 +85,14 @@ def test_callbacks_run_in_order_and_may_wait_for_calls_of_their_own():
 
     # Rank 0 holds the calls up until the others have attached their callbacks.
     if dist.get_rank() == 0:
-        dist.monitored_barrier(inner)
+        inner.monitored_barrier(timedelta(seconds=PATIENCE))
         for number in range(20):
             future = dist.all_reduce(torch.tensor([number]), async_op=True).get_future()
             future.then(again).wait()
     else:
         works = [dist.all_reduce(torch.tensor([number]), async_op=True) for number in range(20)]
         futures = [work.get_future().then(again) for work in works]
-        dist.monitored_barrier(inner)
+        inner.monitored_barrier(timedelta(seconds=PATIENCE))
         torch.futures.wait_all(futures)
     assert order == [number * RANKS * RANKS for number in range(20)]
 
@@ -100,13 +103,14 @@ def test_a_finished_call_lets_go_of_its_tensor():
     gc.disable()
     for strided, call in itertools.product((False, True), (dist.all_reduce, broadcast)):
         tensor = torch.ones(2, 3).t() if strided else torch.ones(3)
-        storage = weakref.ref(tensor.untyped_storage())
+        storage = StorageWeakRef(tensor.untyped_storage())
         call(tensor)
         del tensor
-        assert storage() is None
+        assert storage.expired()
     gc.enable()
 
 
+@pytest.mark.since("2.14")
 @on_every_rank
 def test_the_profiler_hooks_and_dispatch_modes_see_calls():
     with torch.profiler.profile() as profile:
@@ -133,10 +137,15 @@ def test_a_groups_own_methods_take_their_short_forms():
     world.allreduce(tensor, dist.ReduceOp.MAX).wait()
     world.allreduce([tensor]).wait()
     world.broadcast(tensor, 0).wait()
-    assert tensor.item() == 2 * RANKS
-    assert world._get_sequence_number_for_group() == before + 3
+    world.reduce(tensor, 1, dist.ReduceOp.MIN).wait()
+    gathered = [torch.tensor([0]) for _ in range(RANKS)]
+    world.allgather(input_tensor=tensor, output_tensors=gathered).wait()
+    world.reduce_scatter(tensor, gathered, op=dist.ReduceOp.SUM).wait()
+    assert tensor.item() == 2 * RANKS * RANKS
+    assert world._get_sequence_number_for_group() == before + 6
 
 
+@pytest.mark.since("2.14")
 def test_pytorchs_check_for_nan_sees_calls(monkeypatch):
     monkeypatch.setenv("TORCH_DIST_NAN_CHECK", "1")
 
@@ -168,6 +177,7 @@ def test_a_gloo_group_in_an_allrail_world():
 
 
 # Gloo stands in for NCCL, which a build for CPUs lacks.
+@pytest.mark.since("2.14")
 @pytest.mark.parametrize("backend", ["cpu:allrail,cuda:gloo", "cuda:gloo,cpu:allrail"])
 def test_beside_another_devices_backend(backend):
     def body(rank):
@@ -175,16 +185,14 @@ def test_beside_another_devices_backend(backend):
             names = [group._get_backend(torch.device(kind)).name() for kind in ("cpu", "cuda")]
             assert names == ["allrail", "gloo"]
             for case in CASES:
-                if case is not gather_single:
-                    check_case(case, "gaps", None, group)
-                    check_case(case, "contiguous", by_future, group)
+                check_case(case, "gaps", None, group)
+                check_case(case, "contiguous", by_future, group)
+                check_case(case, "contiguous", poll, group)
             dist.monitored_barrier(group)
 
-        # The sender of a message from any rank is known only in a group that is allrail's alone.
-        alone = dist.new_group(backend="allrail")
-        for group, source in [(None, (rank - 1) % RANKS), (alone, None)]:
-            dist.send(torch.ones(1), (rank + 1) % RANKS, group)
-            assert dist.recv(torch.zeros(1), source, group) == (rank - 1) % RANKS
+        for tag, source in enumerate([(rank - 1) % RANKS, None]):
+            dist.send(torch.ones(1), (rank + 1) % RANKS, tag=tag)
+            assert dist.recv(torch.zeros(1), source, tag=tag) == (rank - 1) % RANKS
 
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
         model(torch.tensor([float(rank)])).backward()
@@ -193,6 +201,60 @@ def test_beside_another_devices_backend(backend):
     job(RANKS, body, backend=backend)
 
 
+def split(parent, lists, options=None):
+    """Before 2.15, `dist.split_group` wants a GPU. The group's own method does not."""
+    if torch.__version__ >= "2.15":
+        group = dist.split_group(parent, lists, pg_options=options)
+        return None if group == dist.GroupMember.NON_GROUP_MEMBER else group
+    own = next((ranks for ranks in lists if parent.rank() in ranks), lists[0])
+    return parent.split_group(own, opts=options)
+
+
+@pytest.mark.parametrize(
+    "backend", ["allrail", pytest.param("cpu:allrail,cuda:gloo", marks=pytest.mark.since("2.14"))]
+)
+def test_a_group_is_split_and_split_again(backend):
+    def body(rank):
+        half = split(dist.group.WORLD, [[3, 1], [0, 2]])
+        assert half.rank() == [0, 1, 1, 0][rank]
+        assert sum_of_ranks(half) == [2, 4][rank % 2]
+        assert backend_of(half).job is backend_of(dist.group.WORLD).job
+        assert sum_of_ranks(split(half, [[0], [1]])) == rank
+        half.shutdown()
+        assert sum_of_ranks() == 6
+
+    job(4, body, backend=backend)
+
+
+@pytest.mark.parametrize("settings", [{}, {"transport": "tcp"}], ids=str)
+def test_a_split_may_leave_ranks_out_and_have_options(settings):
+    def body(rank):
+        group = split(dist.group.WORLD, [[1, 2]], Options(**settings))
+        assert (group is None) == (rank == 0)
+        if group is not None:
+            assert sum_of_ranks(group) == 3
+            assert ("shm" in backend_of(group).job.world.rails) == (not settings)
+
+    job(RANKS, body)
+
+
+def test_options_give_a_group_its_own_settings():
+    store = Store()
+
+    def body(rank):
+        place = {"store": store.client(), "rank": rank, "world_size": 2}
+        dist.init_process_group("allrail", **place, pg_options=Options(transport="tcp"))
+        groups = [dist.group.WORLD, dist.new_group(), dist.new_group(pg_options=Options())]
+        groups.append(dist.new_group(pg_options=Options(transport="shm", deterministic=True)))
+        assert [sum_of_ranks(group) for group in groups] == [1] * 4
+        rails = [backend_of(group).job.world.rails for group in groups]
+        assert [own == ["shm"] for own in rails] == [False, False, False, True]
+        assert "shm" not in rails[0]
+
+    launch(2, body)
+
+
+@pytest.mark.since("2.14")
 @pytest.mark.parametrize("backend", ["allrail", "cpu:allrail,cuda:gloo"])
 def test_pytorchs_detailed_debugging(backend):
     store = Store()

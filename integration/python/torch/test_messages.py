@@ -5,7 +5,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from workers import RANKS, on_every_rank
+from workers import RANKS, on_every_rank, reordered_group
 
 import allrail
 
@@ -29,7 +29,7 @@ def test_tags_pick_messages_in_any_order():
 @on_every_rank
 def test_a_receive_from_any_rank_names_the_sender():
     # The group's ranks differ from the world's.
-    for group in (None, dist.new_group([2, 0, 1], sort_ranks=False)):
+    for group in (None, reordered_group([2, 0, 1])):
         if dist.get_rank() != 0:
             dist.send(torch.tensor([dist.get_rank()]), 0, group)
             continue

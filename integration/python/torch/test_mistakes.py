@@ -1,6 +1,5 @@
 """Bad arguments are refused with their cause, and leave the group usable."""
 
-import importlib
 from functools import partial
 
 import pytest
@@ -8,14 +7,17 @@ import torch
 import torch.distributed as dist
 from torch import ones
 from torch.distributed import ReduceOp
-from workers import FORK, RANKS, Store, job, join, launch, on_every_rank
+from workers import FORK, RANKS, Store, job, join, launch, on_every_rank, premultiplied_sum
 
 import allrail
+from allrail.torch import Options, _versions
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
 MISTAKES = {
-    "one tensor from each rank, but got 2": lambda: dist.group.WORLD.allreduce([ones(1), ones(1)]),
+    "one tensor from each rank, but got 2": lambda: dist.group.WORLD.reduce([ones(1), ones(1)]),
+    "all of one type and shape": lambda: dist.group.WORLD.allreduce([ones(1), ones(2)]),
+    "2 inputs need as many lists of 6": lambda: dist.group.WORLD.allgather([], [ones(1)] * 2),
     "2 entries for 3 ranks": lambda: dist.all_gather([ones(1), ones(1)], ones(1)),
     "5 elements are not 3 blocks of 2": lambda: dist.all_gather_single(ones(5), ones(2)),
     "torch.float32 and of torch.float64": lambda: dist.reduce_scatter_single(
@@ -30,13 +32,15 @@ MISTAKES = {
     "elements share memory": lambda: dist.all_reduce(ones(1).expand(4)),
     "float8_e5m2, but not reduce": lambda: dist.all_reduce(ones(1).to(torch.float8_e5m2)),
     "xor": lambda: dist.all_reduce(ones(1), ReduceOp.BXOR),
-    "needs floating-point": lambda: dist.all_reduce(ones(1).int(), ReduceOp.PREMUL_SUM(0.5)),
+    "needs floating-point": lambda: dist.all_reduce(ones(1).int(), premultiplied_sum(0.5)),
     "only be reduced with SUM": lambda: dist.all_reduce(ones(2).to_sparse(), ReduceOp.MAX),
     "layout is torch.sparse_coo": lambda: dist.group.WORLD.gather_single(
         ones(6), ones(2).to_sparse()
     ),
     "the root is 7": lambda: dist.broadcast(ones(1), group_src=7),
-    "no pg_options": lambda: dist.new_group(pg_options={"transport": "tcp"}),
+    "must be an allrail.torch.Options": lambda: dist.new_group(pg_options={"transport": "tcp"}),
+    "cannot set timeout": lambda: Options(timeout=1),
+    "ALLRAIL_TRANSPROT": lambda: dist.new_group(pg_options=Options(transprot="tcp")),
     "only a receive": lambda: dist.barrier(async_op=True)._source_rank(),
 }
 
@@ -62,6 +66,7 @@ def test_ranks_that_disagree_are_told_how():
     job(2, body)
 
 
+@pytest.mark.since("2.14")
 @pytest.mark.parametrize("backend", ["allrail", "cpu:gloo,privateuseone:allrail"])
 def test_an_accelerators_tensor_is_refused(backend, tmp_path):
     def body(_):
@@ -76,11 +81,18 @@ def test_an_accelerators_tensor_is_refused(backend, tmp_path):
     launch(1, body)
 
 
-def test_an_old_pytorch_is_told_the_minimum(monkeypatch):
-    backend = importlib.import_module("allrail.torch")
-    monkeypatch.setattr(torch, "__version__", "2.9.1+cpu")
-    with pytest.raises(ImportError, match=r"PyTorch 2\.14 or later, but this is 2\.9\.1"):
-        backend._register()
+def test_an_old_pytorch_is_told_the_versions():
+    with pytest.raises(ImportError, match=r"PyTorch 2\.7 to 2\.16, but this is 2\.6\.0"):
+        _versions.check_supported("2.6.0+cpu")
+
+
+@pytest.mark.before("2.14")
+def test_a_group_with_another_backend_is_refused_with_advice():
+    def body(_):
+        with pytest.raises(allrail.InvalidError, match="give it a group of its own"):
+            join(0, 1, dist.HashStore(), "cpu:allrail,cuda:gloo")
+
+    launch(1, body)
 
 
 @on_every_rank

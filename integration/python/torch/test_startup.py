@@ -40,6 +40,7 @@ def test_each_init_method_whatever_an_outer_launcher_has_set(scheme, tmp_path):
     launch(RANKS, body)
 
 
+@pytest.mark.since("2.10")
 @pytest.mark.parametrize("delays", [(0, 1, 2), (2, 1, 0), (0, 0, 0)], ids=str)
 def test_starting_again_at_once_whichever_rank_is_late(delays):
     port = free_port()

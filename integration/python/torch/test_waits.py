@@ -41,7 +41,11 @@ def test_ctrl_c_ends_a_backward_pass_that_waits_for_a_peer():
             signal.signal(signal.SIGINT, signal.default_int_handler)
             threading.Timer(1, os.kill, (os.getpid(), signal.SIGINT)).start()
             with pytest.raises(KeyboardInterrupt):
-                loss.backward()
+                try:
+                    loss.backward()
+                finally:
+                    # Python may run the handler only after the pass has raised its own error.
+                    time.sleep(0)
         else:
             with pytest.raises(allrail.AbortedError, match="rank 0 aborted: interrupted by Key"):
                 dist.recv(torch.zeros(1), 0)
@@ -49,6 +53,7 @@ def test_ctrl_c_ends_a_backward_pass_that_waits_for_a_peer():
     job(2, body)
 
 
+@pytest.mark.since("2.8")
 @on_every_rank
 def test_a_blocking_call_on_the_group_itself_has_a_handle_and_takes_a_misaligned_tensor():
     options = dist.AllreduceOptions()

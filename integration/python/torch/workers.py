@@ -3,6 +3,7 @@
 import atexit
 import faulthandler
 import functools
+import inspect
 import multiprocessing.connection
 import multiprocessing.util
 import os
@@ -25,6 +26,21 @@ FORK = multiprocessing.get_context("fork")
 
 # OpenMP's threads would not survive a fork.
 torch.set_num_threads(1)
+
+if torch.__version__ < "2.13":
+    dist.all_gather_single = dist.all_gather_into_tensor
+    dist.reduce_scatter_single = dist.reduce_scatter_tensor
+
+
+def premultiplied_sum(factor):
+    return torch._C._distributed_c10d._make_nccl_premul_sum(factor)
+
+
+def reordered_group(ranks, **options):
+    """A group whose ranks are in this order, if PyTorch allows that."""
+    if "sort_ranks" in inspect.signature(dist.new_group).parameters:
+        options["sort_ranks"] = False
+    return dist.new_group(ranks, **options)
 
 
 def free_port():
@@ -49,9 +65,8 @@ class Store:
         multiprocessing.util.Finalize(self, server.kill)
 
     def serve(self, listener):
-        _server = dist.TCPStore(
-            "127.0.0.1", self.port, is_master=True, master_listen_fd=listener.fileno()
-        )
+        options = {"master_listen_fd": listener.fileno(), "use_libuv": torch.__version__ >= "2.8"}
+        _server = dist.TCPStore("127.0.0.1", self.port, is_master=True, **options)
         multiprocessing.parent_process().join()
 
     def client(self):

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
 from allrail import InvalidError
-from allrail.torch import _sparse
+from allrail.torch import _several, _sparse
 from allrail.torch._base import BackendBase
 from allrail.torch._buffers import (
     capsule,
@@ -28,22 +28,27 @@ Item = TypeVar("Item")
 Method = TypeVar("Method", bound=Callable[..., Work])
 
 
-def _ordered(*, copies: bool) -> Callable[[Method], Method]:
+def _ordered(name: str, *, copies: bool) -> Callable[[Method], Method]:
     """Orders a collective after earlier callbacks and after conflicting copies.
 
-    The method's last argument must be its options. `copies` says that it copies even plain inputs.
+    The profiler calls it `name`. The method's last argument must be its options. `copies` says that
+    it copies even plain inputs.
     """
 
     def decorate(method: Method) -> Method:
         @functools.wraps(method)
         def ordered(self: "Backend", *arguments: Any, **named: Any) -> Work:
             given = [*arguments, *named.values()]
+            # They follow the outputs, unless the call is in place.
+            inputs = given[1] if len(given) > 2 else given[0]
             reduction = getattr(given[-1], "reduceOp", None)
             is_scaled = reduction is not None and op_of(reduction) is None
+            has_several = isinstance(inputs, list) and len(inputs) > 1
+            make = functools.partial(method, self, *arguments, **named)
 
             def call() -> Work:
-                self._copy_order.await_conflicts(given, copies=copies or is_scaled)
-                return method(self, *arguments, **named)
+                self._copy_order.await_conflicts(given, copies=copies or is_scaled or has_several)
+                return self._profile(name, inputs, make, id(self))
 
             return self._call_in_order(call, given[-1])
 
@@ -53,45 +58,49 @@ def _ordered(*, copies: bool) -> Callable[[Method], Method]:
 
 
 class Backend(BackendBase):
-    @_ordered(copies=False)
+    @_ordered("broadcast", copies=False)
     def broadcast(self, tensors: Tensors, opts: c10d.BroadcastOptions) -> Work:
         fixups: list[Fixup] = []
-        tensor = only(tensors)
+        _several.check_alike(tensors)
+        if not 0 <= opts.rootTensor < len(tensors):
+            raise InvalidError(f"rootTensor is {opts.rootTensor}, in a list of {len(tensors)}")
+        tensor = tensors[opts.rootTensor]
         root = opts.rootRank
         values = readable(tensor) if root == self.rank() else writable(tensor, fixups)
-        call = self._group(opts).queue.broadcast(capsule(values), root)
+        fixups += _several.copies_of(tensor, tensors)
+        call = self._queue(opts).broadcast(capsule(values), root)
         return self._collective([call], tensors, fixups, opts)
 
-    @_ordered(copies=False)
+    @_ordered("all_reduce", copies=False)
     def allreduce(self, tensors: Tensors, opts: c10d.AllreduceOptions) -> Work:
         fixups: list[Fixup] = []
-        tensor = only(tensors)
-        group = self._group(opts)
+        tensor = _first(tensors)
+        if tensor.is_sparse and op_of(opts.reduceOp) != "sum":
+            raise InvalidError("sparse tensors can only be reduced with SUM")
+        if len(tensors) > 1:
+            tensor = _several.fold(tensors, prepare(opts.reduceOp, tensor)[0])
+        copies = _several.copies_of(tensor, tensors)
+        queue = self._queue(opts)
         if tensor.is_sparse:
-            op, values = prepare(opts.reduceOp, tensor)
-            if op != "sum" or values is not tensor:
-                raise InvalidError("sparse tensors can only be reduced with SUM")
-            return self._collective(
-                _sparse.all_reduce(group, tensor, fixups), tensors, fixups, opts
-            )
-        out = writable(tensor, fixups, read=True)
-        op, values = prepare(opts.reduceOp, out)
-        call = group.queue.all_reduce(
-            capsule(values), op, out=None if values is out else capsule(out)
-        )
-        return self._collective([call], tensors, fixups, opts)
+            calls = _sparse.all_reduce(self._group(), queue, tensor, fixups)
+        else:
+            out = writable(tensor, fixups, read=True)
+            op, values = prepare(opts.reduceOp, out)
+            into = None if values is out else capsule(out)
+            calls = [queue.all_reduce(capsule(values), op, out=into)]
+        return self._collective(calls, tensors, fixups + copies, opts)
 
     allreduce_sparse = allreduce
 
-    @_ordered(copies=True)
+    @_ordered("all_reduce", copies=True)
     def allreduce_coalesced(self, tensors: Tensors, opts: c10d.AllreduceCoalescedOptions) -> Work:
         fixups: list[Fixup] = []
         op, flat = prepare(opts.reduceOp, flat_copy(tensors, _first(tensors)))
         copy_back_blocks(flat, tensors, fixups)
-        call = self._group(opts).queue.all_reduce(capsule(flat), op)
+        call = self._queue(opts).all_reduce(capsule(flat), op)
         return self._collective([call], tensors, fixups, opts)
 
-    @_ordered(copies=False)
+    @_ordered("reduce", copies=False)
     def reduce(self, tensors: Tensors, opts: c10d.ReduceOptions) -> Work:
         fixups: list[Fixup] = []
         tensor = only(tensors)
@@ -100,23 +109,40 @@ class Backend(BackendBase):
         own = writable(tensor, fixups, read=True) if is_root else readable(tensor)
         op, values = prepare(opts.reduceOp, own)
         out = capsule(own) if is_root and values is not own else None
-        call = self._group(opts).queue.reduce(capsule(values), root, op, out=out)
+        call = self._queue(opts).reduce(capsule(values), root, op, out=out)
         return self._collective([call], tensors, fixups, opts)
 
-    @_ordered(copies=False)
+    @_ordered("all_gather", copies=False)
     def allgather(
         self, outputs: list[Tensors], inputs: Tensors, opts: c10d.AllgatherOptions
     ) -> Work:
         fixups: list[Fixup] = []
+        if len(inputs) > 1:
+            return self._all_gather_several(outputs, inputs, opts)
         values = readable(only(inputs))
         blocks = self._blocks(only(outputs))
         out = flat_output(blocks, values, fixups)
-        call = self._group(opts).queue.all_gather(
-            capsule(values), capsule(out), counts=_uneven(blocks)
-        )
+        call = self._queue(opts).all_gather(capsule(values), capsule(out), counts=_uneven(blocks))
         return self._collective([call], blocks, fixups, opts)
 
-    @_ordered(copies=True)
+    def _all_gather_several(
+        self, outputs: list[Tensors], inputs: Tensors, opts: c10d.AllgatherOptions
+    ) -> Work:
+        """Each list of outputs gets every rank's inputs, in rank order."""
+        fixups: list[Fixup] = []
+        count = len(inputs) * self.size()
+        if list(map(len, outputs)) != [count] * len(inputs):
+            raise InvalidError(f"{len(inputs)} inputs need as many lists of {count} outputs")
+        tensors = [tensor for each in outputs for tensor in each]
+        _several.check_alike(inputs + tensors)
+        values = flat_copy(inputs, inputs[0])
+        out = flat_output(outputs[0], values, fixups)
+        for more in outputs[1:]:
+            copy_back_blocks(out, more, fixups)
+        call = self._queue(opts).all_gather(capsule(values), capsule(out))
+        return self._collective([call], tensors, fixups, opts)
+
+    @_ordered("all_gather", copies=True)
     def allgather_coalesced(
         self, outputs: list[Tensors], inputs: Tensors, opts: c10d.AllgatherOptions
     ) -> Work:
@@ -127,13 +153,13 @@ class Backend(BackendBase):
         values = flat_copy(inputs, _first(inputs))
         tensors = [tensor for block in outputs for tensor in block]
         out = flat_output(tensors, values, fixups)
-        call = self._group(opts).queue.all_gather(capsule(values), capsule(out))
+        call = self._queue(opts).all_gather(capsule(values), capsule(out))
         return self._collective([call], tensors, fixups, opts)
 
     def all_gather_single(self, output: Tensor, input: Tensor, opts: c10d.AllgatherOptions) -> Work:
         return self.all_gather_single_coalesced([output], [input], opts)
 
-    @_ordered(copies=False)
+    @_ordered("all_gather", copies=False)
     def all_gather_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: c10d.AllgatherOptions
     ) -> Work:
@@ -143,12 +169,12 @@ class Backend(BackendBase):
         for output, input in zip(outputs, inputs, strict=True):
             out = writable(output, fixups)
             buffers.append((capsule(readable(input)), capsule(out)))
-        queue = self._group(opts).queue
+        queue = self._queue(opts)
         return self._collective(
             [queue.all_gather(*pair) for pair in buffers], outputs, fixups, opts
         )
 
-    @_ordered(copies=False)
+    @_ordered("gather", copies=False)
     def gather(self, outputs: list[Tensors], inputs: Tensors, opts: c10d.GatherOptions) -> Work:
         fixups: list[Fixup] = []
         values = readable(only(inputs))
@@ -159,20 +185,20 @@ class Backend(BackendBase):
             blocks = self._blocks(only(outputs))
             _check_even(blocks, values)
             out = capsule(flat_output(blocks, values, fixups))
-        call = self._group(opts).queue.gather(capsule(values), out, root)
+        call = self._queue(opts).gather(capsule(values), out, root)
         return self._collective([call], blocks, fixups, opts)
 
-    @_ordered(copies=False)
+    @_ordered("gather", copies=False)
     def gather_single(self, output: Tensor, input: Tensor, opts: c10d.GatherOptions) -> Work:
         fixups: list[Fixup] = []
         out = writable(output, fixups) if opts.rootRank == self.rank() else None
         values = capsule(readable(input))
-        call = self._group(opts).queue.gather(
+        call = self._queue(opts).gather(
             values, None if out is None else capsule(out), opts.rootRank
         )
         return self._collective([call], [output], fixups, opts)
 
-    @_ordered(copies=True)
+    @_ordered("scatter", copies=True)
     def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: c10d.ScatterOptions) -> Work:
         fixups: list[Fixup] = []
         out = writable(only(outputs), fixups)
@@ -182,10 +208,10 @@ class Backend(BackendBase):
             blocks = self._blocks(only(inputs))
             _check_even(blocks, out)
             values = capsule(flat_copy(blocks, out))
-        call = self._group(opts).queue.scatter(values, capsule(out), root)
+        call = self._queue(opts).scatter(values, capsule(out), root)
         return self._collective([call], outputs, fixups, opts)
 
-    @_ordered(copies=True)
+    @_ordered("reduce_scatter", copies=True)
     def reduce_scatter(
         self, outputs: Tensors, inputs: list[Tensors], opts: c10d.ReduceScatterOptions
     ) -> Work:
@@ -193,7 +219,7 @@ class Backend(BackendBase):
         out = writable(only(outputs), fixups)
         blocks = self._blocks(only(inputs))
         op, values = prepare(opts.reduceOp, flat_copy(blocks, out))
-        call = self._group(opts).queue.reduce_scatter(
+        call = self._queue(opts).reduce_scatter(
             capsule(values), capsule(out), op, counts=_uneven(blocks)
         )
         return self._collective([call], outputs, fixups, opts)
@@ -203,7 +229,7 @@ class Backend(BackendBase):
     ) -> Work:
         return self.reduce_scatter_single_coalesced([output], [input], opts)
 
-    @_ordered(copies=False)
+    @_ordered("reduce_scatter", copies=False)
     def reduce_scatter_single_coalesced(
         self, outputs: Tensors, inputs: Tensors, opts: c10d.ReduceScatterOptions
     ) -> Work:
@@ -214,21 +240,21 @@ class Backend(BackendBase):
             out = writable(output, fixups)
             op, values = prepare(opts.reduceOp, readable(input))
             arguments.append((capsule(values), capsule(out), op))
-        queue = self._group(opts).queue
+        queue = self._queue(opts)
         calls = [queue.reduce_scatter(*each) for each in arguments]
         return self._collective(calls, outputs, fixups, opts)
 
-    @_ordered(copies=True)
+    @_ordered("all_to_all", copies=True)
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: c10d.AllToAllOptions) -> Work:
         fixups: list[Fixup] = []
         values = flat_copy(self._blocks(inputs), inputs[0])
         out = flat_output(self._blocks(outputs), values, fixups)
-        call = self._group(opts).queue.all_to_all(
+        call = self._queue(opts).all_to_all(
             capsule(values), capsule(out), sends=_sizes(inputs), receives=_sizes(outputs)
         )
         return self._collective([call], outputs, fixups, opts)
 
-    @_ordered(copies=False)
+    @_ordered("all_to_all", copies=False)
     def all_to_all_single(
         self,
         output: Tensor,
@@ -243,21 +269,29 @@ class Backend(BackendBase):
         # Always uneven, since another rank may spell out splits that this one leaves to default.
         sends = self._split(input, input_rows)
         receives = self._split(output, output_rows)
-        call = self._group(opts).queue.all_to_all(
+        call = self._queue(opts).all_to_all(
             capsule(values), capsule(out), sends=sends, receives=receives
         )
         return self._collective([call], [output], fixups, opts)
 
     def send(self, tensors: Tensors, to: int, tag: int) -> Work:
-        tensor = only(tensors)
-        call = self._messages().send(capsule(readable(tensor)), to, _unsigned(tag))
-        return self._message(call, tensor, [])
+        def make() -> Work:
+            tensor = only(tensors)
+            call = self._messages().send(capsule(readable(tensor)), to, _unsigned(tag))
+            return self._message(call, tensor, [])
+
+        return self._profile("send", tensors, make, None)
 
     def recv(self, tensors: Tensors, source: int | None, tag: int) -> Work:
-        fixups: list[Fixup] = []
-        tensor = only(tensors)
-        call = self._messages().receive(capsule(writable(tensor, fixups)), source, _unsigned(tag))
-        return self._message(call, tensor, fixups)
+        def make() -> Work:
+            fixups: list[Fixup] = []
+            tensor = only(tensors)
+            out = capsule(writable(tensor, fixups))
+            return self._message(
+                self._messages().receive(out, source, _unsigned(tag)), tensor, fixups
+            )
+
+        return self._profile("recvAnySource" if source is None else "recv", tensors, make, None)
 
     def recv_anysource(self, tensors: Tensors, tag: int) -> Work:
         return self.recv(tensors, None, tag)

@@ -6,17 +6,22 @@ import weakref
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
 import allrail
 from allrail import Group, Op, Pending, Queue
+from allrail._communicator import Setting
+from allrail.torch import _profiler
+from allrail.torch._buffers import tensors_in
 from allrail.torch._callbacks import CallbackOrder
 from allrail.torch._copy_order import CopyOrder
 from allrail.torch._held import HeldWork, abort_held_call
 from allrail.torch._job import TorchJob
+from allrail.torch._room import WaitingQueue
+from allrail.torch._versions import HIDES_CALLS, TorchBackend, is_queued
 from allrail.torch._work import EndedWork, Fixup, Work
 
 _NO_TIME = timedelta(0)
@@ -31,7 +36,6 @@ _in_use: set["BackendBase"] = set()
 
 class Options(Protocol):
     timeout: timedelta
-    asyncOp: bool
 
 
 class LatestWork(threading.local):
@@ -40,18 +44,17 @@ class LatestWork(threading.local):
     work: weakref.ref[Work] | None = None
 
 
-class BackendBase(c10d.Backend):
-    # PyTorch recurses until it crashes when it reads one of these that a subclass leaves out.
-    supports_coalescing = False
-    supports_reconfigure = False
-    supports_shrinking = False
-    supports_splitting = False
-    supports_time_estimate = False
-    supports_window = False
+class BackendBase(TorchBackend):  # type: ignore[misc]
+    supports_splitting = True
 
-    def __init__(self, job: TorchJob, group: Group, timeout: timedelta) -> None:
+    def __init__(
+        self, job: TorchJob, group: Group, timeout: timedelta, replaces_gloo: bool
+    ) -> None:
         super().__init__(group.rank, group.size)
         self.job = job
+        self.replaces_gloo = replaces_gloo
+        # The name under which the program and the profiler know this backend.
+        self.label = "gloo" if replaces_gloo else "allrail"
         # `rank()` takes a microsecond, since PyTorch looks for an override.
         self.group_rank = group.rank
         self.latest = LatestWork()
@@ -79,7 +82,7 @@ class BackendBase(c10d.Backend):
         self._handle = self._group().with_timeout(timeout.total_seconds())
         # Messages have no timeout of their own, because their handles enforce one.
         self._untimed: Group | None = self._handle.with_timeout(math.inf)
-        self._options._timeout = timeout
+        self.timeout = self._options._timeout = timeout
         self._seconds = timeout.total_seconds()
 
     def _get_sequence_number_for_group(self) -> int:
@@ -92,7 +95,7 @@ class BackendBase(c10d.Backend):
         self, opts: Options, operation: str, input: object, output: Any, op: Op, root: int | None
     ) -> Work | None:
         """Makes a collective, unless it needs a copy or must wait for one or for a callback."""
-        queued = opts.asyncOp
+        queued = is_queued(opts)
         if (group := self._handle) is None or opts.timeout >= _NO_TIME:
             return None
         if not self._callbacks.is_idle() or (queued and _registers_handles()):
@@ -102,28 +105,62 @@ class BackendBase(c10d.Backend):
             return None
         try:
             call = group._group.try_call_on_tensors(operation, input, output, op, root, queued)
-        except allrail.InvalidError:
-            # Nothing was sent. The general path copies the tensor, or says what is wrong with it.
+        except (allrail.InvalidError, allrail.LimitError):
+            # The general path copies the tensor, waits for room, or says what is wrong.
             return None
         if call is None:
             return None
         if queued:
+            self.job.room.latest[id(self)] = call
             return self._collective([call], [] if output is None else [output], [], opts)
         self._calls += 1
         return self._done
 
     def barrier(self, opts: Options) -> Work:
-        return self._call_in_order(partial(self._barrier, opts), opts)
+        call = partial(self._barrier, opts)
+        return self._call_in_order(partial(self._profile, "barrier", [], call, id(self)), opts)
 
     def _barrier(self, opts: Options) -> Work:
         # When the barrier ends, earlier calls have ended too, but may not have copied back yet.
         fixups: list[Fixup] = [work.finish for work in self._copy_order.copying()]
-        return self._collective([self._group(opts).queue.barrier()], [], fixups, opts)
+        return self._collective([self._queue(opts).barrier()], [], fixups, opts)
 
     def monitored_barrier(self, opts: Options, wait_all_ranks: bool = False) -> None:
         """A timeout names all the ranks that are missing, whatever `wait_all_ranks` is."""
         self._barriers += 1
         self._group(opts).named_barrier(f"monitored barrier {self._barriers % _BARRIER_NAMES}")
+
+    def part(
+        self,
+        store: c10d.Store,
+        ranks: list[int],
+        timeout: timedelta | None,
+        settings: dict[str, Setting],
+    ) -> Self | None:
+        """The backend of a group of these ranks of this one, or None if this rank is not in it."""
+        if not all(0 <= rank < self.size() for rank in ranks):
+            raise allrail.InvalidError(f"a group of {self.size()} ranks cannot be split to {ranks}")
+        if self.group_rank not in ranks:
+            return None
+        timeout = timeout or self.timeout
+        if settings:
+            rank = ranks.index(self.group_rank)
+            job = TorchJob(store, rank, len(ranks), timeout, settings, is_default=False)
+            return type(self)(job, job.world, timeout, self.replaces_gloo)
+        return type(self)(self.job, self._group().subgroup(ranks), timeout, self.replaces_gloo)
+
+    def split(self, store: c10d.Store, ranks: list[int], opts: c10d.Backend.Options) -> Self | None:
+        """PyTorch calls this to split a group that has another backend too."""
+        backend = self.part(store, ranks, opts._timeout, {})
+        if backend is None and HIDES_CALLS:
+            # PyTorch would crash.
+            raise allrail.InvalidError(
+                "before PyTorch 2.16, split_ranks must name every rank of a group with two backends"
+            )
+        return backend
+
+    def perform_nocolor_split(self, device: object) -> None:
+        """PyTorch may call this on the ranks that a new group leaves out."""
 
     def make_held_calls(self) -> None:
         """Waits until the held calls are queued, since closing finishes only queued calls."""
@@ -135,6 +172,7 @@ class BackendBase(c10d.Backend):
         self._handle = None
         self._untimed = None
         self._copy_order = CopyOrder()
+        self.job.room.latest.pop(id(self), None)
         _in_use.discard(self)
         if self._owns_job:
             self.job.close()
@@ -155,12 +193,24 @@ class BackendBase(c10d.Backend):
             return group.with_timeout(timeout.total_seconds())
         return group
 
+    def _queue(self, opts: Options) -> Queue:
+        return WaitingQueue(self._group(opts), self.job.room, id(self))
+
+    def _profile(
+        self, name: str, inputs: object, call: Callable[[], Work], watcher: int | None
+    ) -> Work:
+        """Makes a call, and shows it to the profiler if that is running."""
+        if not _profiler.is_profiling():
+            return call()
+        event = f"{self.label}:{name}"
+        return _profiler.record(event, tensors_in([inputs]), call, self.job.watchers, watcher)
+
     def _call_in_order(self, call: Callable[[], Work], opts: Options) -> Work:
         """Makes a collective, or holds it back until earlier callbacks have returned."""
         scope = self._callbacks.scope
         if scope.is_unblocked():
             return call()
-        if not opts.asyncOp:
+        if not is_queued(opts):
             if not self._callbacks.wait_for(scope.is_unblocked, self._seconds):
                 abort_held_call(self.job.watchers, self._seconds)
             return call()
@@ -178,7 +228,7 @@ class BackendBase(c10d.Backend):
         work = Work(calls, outputs, fixups, self.job.watchers, id(self))
         work.callbacks = self._callbacks
         self.latest.work = weakref.ref(work)
-        if not opts.asyncOp:
+        if not is_queued(opts):
             work.wait()
             return work
         if outputs and (fixups or not calls[-1].done()):
@@ -188,7 +238,7 @@ class BackendBase(c10d.Backend):
         return work
 
     def _messages(self) -> Queue:
-        return (self._untimed or self._group()).queue
+        return WaitingQueue(self._untimed or self._group(), self.job.room, None)
 
     def _message(self, call: Pending, tensor: Tensor, fixups: list[Fixup]) -> Work:
         # Messages end in any order, so each gets a watcher of its own.
@@ -198,3 +248,9 @@ class BackendBase(c10d.Backend):
         if fixups:
             work.watch()
         return work
+
+
+# PyTorch recurses until it crashes when it reads a `supports_` property that a subclass leaves out.
+for _name, _value in vars(c10d.Backend).items():
+    if "supports_" in _name and isinstance(_value, property) and _name not in vars(BackendBase):
+        setattr(BackendBase, _name, False)

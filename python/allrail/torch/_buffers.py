@@ -1,6 +1,6 @@
 """Tensors as the contiguous host memory that allrail works on."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import TypeVar
 
@@ -47,10 +47,19 @@ def _has_storage(tensor: Tensor) -> bool:
     return not count or bool(needed <= tensor.untyped_storage().nbytes())
 
 
+def tensors_in(arguments: Iterable[object]) -> Iterator[Tensor]:
+    """The tensors among a call's arguments, and in their lists."""
+    for argument in arguments:
+        if isinstance(argument, Tensor):
+            yield argument
+        elif isinstance(argument, list | tuple):
+            yield from tensors_in(argument)
+
+
 def only(tensors: Sequence[Item]) -> Item:
-    """The list's only item. PyTorch passes lists, as one process once drove several devices."""
+    """The list's only item, in a call for which Gloo takes no more either."""
     if len(tensors) != 1:
-        raise InvalidError(f"allrail takes one tensor from each rank, but got {len(tensors)}")
+        raise InvalidError(f"this call takes one tensor from each rank, but got {len(tensors)}")
     return tensors[0]
 
 
@@ -65,7 +74,9 @@ def capsule(tensor: Tensor) -> object:
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether the tensor is plain: its values lie in host memory, aligned and in order."""
-    dense = tensor.is_cpu and tensor.layout is torch.strided
+    # A subclass that takes part in dispatching may keep its values elsewhere.
+    is_wrapper = tensor._python_dispatch  # type: ignore[attr-defined]
+    dense = tensor.is_cpu and tensor.layout is torch.strided and not is_wrapper
     plain = dense and tensor.is_contiguous() and not tensor.is_conj() and not tensor.is_neg()
     return plain and tensor.data_ptr() % tensor.itemsize == 0 and _has_storage(tensor)
 
@@ -83,7 +94,7 @@ def writable(tensor: Tensor, fixups: list[Fixup], *, read: bool = False) -> Tens
     if is_plain(tensor):
         return tensor
     stand_in = readable(tensor) if read else _empty_like(tensor)
-    _check_distinct(tensor)
+    check_output(tensor)
     fixups.append(partial(assign, tensor, stand_in))
     return stand_in
 
@@ -105,7 +116,7 @@ def flat_output(tensors: Sequence[Tensor], like: Tensor, fixups: list[Fixup]) ->
 
 def copy_back_blocks(flat: Tensor, tensors: Sequence[Tensor], fixups: list[Fixup]) -> None:
     for tensor, block in zip(tensors, blocks(flat, tensors), strict=True):
-        _check_distinct(tensor)
+        check_output(tensor)
         fixups.append(partial(assign, tensor, block))
 
 
@@ -135,7 +146,7 @@ def blocks(flat: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
     return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
 
 
-def _check_distinct(tensor: Tensor) -> None:
+def check_output(tensor: Tensor) -> None:
     """Refuses an expanded output early. Copying back would fail only after the collective."""
     expanded = any(
         n > 1 and not step for n, step in zip(tensor.shape, tensor.stride(), strict=True)

@@ -7,14 +7,14 @@ is copied back some time after its call has ended. So a call may have to wait fo
 import threading
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from allrail import Pending
-from allrail.torch._buffers import extent, is_plain
+from allrail.torch._buffers import extent, is_plain, tensors_in
 from allrail.torch._work import Work
 
 
@@ -61,7 +61,7 @@ class CopyOrder:
         """Waits for the calls that write to these tensors, if either side goes through a copy."""
         if not self._writes:
             return
-        tensors = list(_tensors(arguments))
+        tensors = list(tensors_in(arguments))
         is_direct = not copies and all(map(is_plain, tensors))
         writes = self._unfinished(self._copies if is_direct else self._writes)
         ranges = [_address_range(tensor) for tensor in tensors] if writes else []
@@ -82,14 +82,6 @@ class CopyOrder:
                 while writes and writes[0].has_ended():
                     writes.popleft()
             return list(wanted)
-
-
-def _tensors(arguments: Iterable[object]) -> Iterator[Tensor]:
-    for argument in arguments:
-        if isinstance(argument, Tensor):
-            yield argument
-        elif isinstance(argument, list):
-            yield from _tensors(argument)
 
 
 def _address_range(tensor: Tensor) -> range:

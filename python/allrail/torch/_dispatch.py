@@ -11,10 +11,9 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
 from allrail.torch._backend import Backend
-from allrail.torch._buffers import device_error
+from allrail.torch._buffers import device_error, tensors_in
 
 # The dispatcher would replace a negated or conjugated view with a copy, and an output of that kind
 # would never get its result.
@@ -32,7 +31,7 @@ def _unwrapped(method: Callable[..., Any]) -> Callable[..., Any]:
             with torch._C._ExcludeDispatchKeyGuard(_LAZY_VIEWS):
                 wrapper = method(self, *arguments, **named)
         except RuntimeError:
-            _check_devices([*arguments, *named.values()])
+            _check_devices(self, [*arguments, *named.values()])
             raise
         # The backend has made no handle if PyTorch only traced the call.
         return wrapper if latest.work is None else latest.work()
@@ -40,13 +39,11 @@ def _unwrapped(method: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def _check_devices(argument: object) -> None:
+def _check_devices(group: dist.ProcessGroup, arguments: list[object]) -> None:
     """Raises a helpful error for a tensor on another device. PyTorch's own gives no advice."""
-    if isinstance(argument, Tensor) and not argument.is_cpu:
-        raise device_error(argument) from None
-    if isinstance(argument, list | tuple):
-        for item in argument:
-            _check_devices(item)
+    for tensor in tensors_in(arguments):
+        if torch.device(tensor.device.type) not in group._device_types:
+            raise device_error(tensor) from None
 
 
 class DispatchingGroup(dist.ProcessGroup):
@@ -57,6 +54,9 @@ class DispatchingGroup(dist.ProcessGroup):
     """
 
     _backend: Backend
+
+    def add_backend(self, device: torch.device, kind: Any, backend: Any) -> None:
+        self._register_backend(device, kind, backend)
 
     @_unwrapped
     def all_gather_single(self, *arguments: Any, **named: Any) -> Any:
@@ -133,6 +133,3 @@ class DispatchingGroup(dist.ProcessGroup):
     @_unwrapped
     def send(self, *arguments: Any, **named: Any) -> Any:
         return super().send(*arguments, **named)
-
-    _allgather_base = all_gather_single
-    _reduce_scatter_base = reduce_scatter_single

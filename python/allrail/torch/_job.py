@@ -3,6 +3,7 @@
 import contextlib
 import threading
 import weakref
+from datetime import timedelta
 from multiprocessing.util import Finalize
 from typing import Protocol
 
@@ -11,8 +12,11 @@ from torch.distributed import DistError
 
 import allrail
 from allrail import _native
+from allrail._communicator import Setting
 from allrail.torch import _rendezvous
+from allrail.torch._room import Room
 from allrail.torch._store_keeper import StoreKeeper
+from allrail.torch._versions import CAN_LIST_KEYS
 from allrail.torch._watchers import Watchers
 
 # A started job can run without its coordinator, so lingering need only cover the last replies.
@@ -28,8 +32,16 @@ class Backend(Protocol):
 
 class TorchJob:
     def __init__(
-        self, store: Store, rank: int, size: int, seconds: float, is_default: bool
+        self,
+        store: Store,
+        rank: int,
+        size: int,
+        timeout: timedelta,
+        settings: dict[str, Setting],
+        is_default: bool,
     ) -> None:
+        seconds = timeout.total_seconds()
+        self.room = Room()
         self._coordinator: _native.Coordinator | None = None
         self._store_keeper: StoreKeeper | None = None
         self.backends: weakref.WeakSet[Backend] = weakref.WeakSet()
@@ -39,7 +51,7 @@ class TorchJob:
                 _lingering.pop().join()
             standalone = is_default and _native.torch_standalone() and next(_is_first, False)
             invitation, self._coordinator = _rendezvous.invite(store, size, seconds, standalone)
-            if is_default and size > 1:
+            if is_default and size > 1 and CAN_LIST_KEYS:
                 self._store_keeper = StoreKeeper(store)
         else:
             invitation = _rendezvous.await_invitation(store, rank, seconds)
@@ -54,6 +66,7 @@ class TorchJob:
                 job=invitation.job,
                 timeout=seconds,
                 startup_timeout=seconds,
+                **settings,
             )
         except BaseException:
             self._stop_coordinator()

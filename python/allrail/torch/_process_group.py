@@ -1,7 +1,10 @@
-"""Builds what `init_process_group` and `new_group` ask for."""
+"""Builds what `init_process_group`, `new_group` and `split_group` ask for."""
 
+import array
 import os
+import secrets
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -10,45 +13,47 @@ from torch._C import _distributed_c10d as c10d
 from torch.distributed.distributed_c10d import _create_process_group_wrapper
 
 from allrail import InvalidError
+from allrail.torch import _mixed, _versions
 from allrail.torch._backend import Backend
 from allrail.torch._job import TorchJob
+from allrail.torch._options import settings_of
 from allrail.torch._shortcut import ShortcutGroup
 
 _CPU = torch.device("cpu")
+_FLIGHT_RECORDER_SIZES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
 
 
-def create(request: Any, options: object) -> "ProcessGroup | Backend":
+def create(request: Any, options: object, replaces_gloo: bool = False) -> "ProcessGroup | Backend":
     """`request` is a `_DistributedBackendOptions`."""
-    if options is not None and not isinstance(options, c10d.Backend.Options):
-        raise InvalidError("allrail takes no pg_options: its settings are ALLRAIL_* variables")
-    if request.enable_reconfigure:
+    settings = settings_of(options)
+    if getattr(request, "enable_reconfigure", False):
         raise InvalidError("allrail cannot reconfigure a process group")
     ranks = request.global_ranks_in_group
     timeout = request.timeout
-    if ranks and (job := _job_of_default_group()):
+    if ranks and not settings and (job := job_of_default_group()):
         group = job.world.subgroup(ranks)
     else:
-        rank = request.group_rank
-        size = request.group_size
-        job = TorchJob(request.store, rank, size, timeout.total_seconds(), is_default=not ranks)
+        place = request.group_rank, request.group_size
+        job = TorchJob(request.store, *place, timeout, settings, is_default=not ranks)
         group = job.world
-    backend = Backend(job, group, timeout)
+    backend = Backend(job, group, timeout, replaces_gloo)
+    if not _versions.HAS_PYTHON_BACKENDS:
+        return ProcessGroup(backend, request.store, request.group_id)
 
     # If a group is returned, PyTorch drops the group that it began to build, and with it the
     # backends of other devices. So return only a backend if there may be others.
     begun = request.process_group
-    if begun._device_types or begun.name() != "custom":
-        return backend
-    return ProcessGroup(backend, request)
+    if not begun._device_types and (replaces_gloo or begun.name() == "custom"):
+        return ProcessGroup(backend, begun.get_group_store(), request.group_id)
+    if _versions.HIDES_CALLS:
+        _mixed.restore_hidden_calls()
+    return backend
 
 
-def _job_of_default_group() -> TorchJob | None:
-    world = dist.group.WORLD
-    if world is None or _CPU not in world._device_types:
-        return None
-    backend = world._get_backend(_CPU)
-    backend = getattr(backend, "wrapped_pg", backend)
-    return backend.job if isinstance(backend, Backend) else None
+def job_of_default_group() -> TorchJob | None:
+    """The default group's job, if allrail has that group's CPU tensors."""
+    backend = dist.group.WORLD and _mixed.backend_of(dist.group.WORLD)
+    return backend.job if backend else None
 
 
 def allocate(shape: int | Sequence[int], dtype: torch.dtype = torch.float32) -> torch.Tensor:
@@ -57,7 +62,7 @@ def allocate(shape: int | Sequence[int], dtype: torch.dtype = torch.float32) -> 
     On shared memory, only tensors of over 32 MiB avoid the copy. The default group's backend for
     CPU tensors must be allrail. A forked child shares the tensor's memory with its parent.
     """
-    if (job := _job_of_default_group()) is None:
+    if (job := job_of_default_group()) is None:
         raise InvalidError('allocate needs init_process_group("allrail") first')
     size = torch.empty(shape, dtype=dtype, device="meta")
     memory = job.world.allocate(size.nbytes or dtype.itemsize, "uint8")
@@ -65,26 +70,76 @@ def allocate(shape: int | Sequence[int], dtype: torch.dtype = torch.float32) -> 
 
 
 class ProcessGroup(ShortcutGroup):
-    """A group that has allrail as its only backend."""
+    """A group that has allrail as its only backend, or in Gloo's place."""
 
-    def __init__(self, backend: Backend, request: Any) -> None:
+    def __init__(self, backend: Backend, store: c10d.Store, name: str) -> None:
         rank = backend.rank()
         size = backend.size()
-        super().__init__(request.process_group.get_group_store(), rank, size)
+        super().__init__(store, rank, size)
         self._backend = backend
-        self._checked = os.environ.get("TORCH_DIST_NAN_CHECK") == "1"
-        registered: c10d.Backend = backend
-        if c10d.get_debug_level() == c10d.DebugLevel.DETAIL and dist.is_gloo_available():
+        self._store = store
+        self._checked = False
+        registered: Any = backend
+        is_debugged = c10d.get_debug_level() == c10d.DebugLevel.DETAIL and dist.is_gloo_available()
+        if is_debugged and _versions.HAS_PYTHON_BACKENDS:
             self._checked = True
             # PyTorch adds these checks only to groups that it builds itself.
             registered = _create_process_group_wrapper(
-                backend, request.group_id, request.store, rank, size, request.timeout
+                backend, name, c10d.PrefixStore("cpu/", store), rank, size, backend.timeout
             )
-        self._register_backend(_CPU, self.BackendType.CUSTOM, registered)
+        self.add_backend(_CPU, self.BackendType.CUSTOM, registered)
         self._set_default_backend(self.BackendType.CUSTOM)
+        if backend.replaces_gloo:
+            self._keep_gloo_for_gpus()
+        self._set_group_name(name)  # type: ignore[arg-type]
+        if _versions.HAS_PYTHON_BACKENDS:
+            self._checked |= os.environ.get("TORCH_DIST_NAN_CHECK") == "1"
+            self._feed_flight_recorder()
+
+    def _keep_gloo_for_gpus(self) -> None:
+        """Gloo takes CUDA tensors too. All ranks must start it, even if only one has a GPU."""
+        shared = array.array("q", [torch.cuda.device_count(), secrets.randbits(63)])
+        self._backend._group().all_reduce(shared, "max")
+        gpus, nonce = shared
+        if gpus:
+            # The store may hold the addresses of an earlier attempt.
+            store = c10d.PrefixStore(f"cuda/{nonce}/", self._store)
+            gloo = c10d.ProcessGroupGloo(store, self.rank(), self.size(), self._backend.timeout)
+            self.add_backend(torch.device("cuda"), self.BackendType.GLOO, gloo)
+
+    def _feed_flight_recorder(self) -> None:
+        """PyTorch's recorder sees only dispatched calls, which are slower, so it is optional."""
+        if int(next(filter(None, map(os.environ.get, _FLIGHT_RECORDER_SIZES)), "0")) > 0:
+            self._checked = True
+            if not _versions.ATTACHES_FLIGHT_RECORDER:
+                self._recorder = c10d.FlightRecorderHook.attach(self)
 
     def getBackendName(self) -> str:
+        # PyTorch's C++ code would take a group called "gloo" for one of Gloo's class.
         return "allrail"
+
+    def name(self) -> str:
+        return self._backend.label
+
+    _get_backend_name = name
+
+    def split_group(
+        self,
+        ranks: list[int],
+        timeout: timedelta | None = None,
+        opts: object = None,
+        group_name: str | None = None,
+        group_desc: str | None = None,
+        device_types: object = None,
+    ) -> "ProcessGroup | None":
+        """PyTorch's own method would return a group of its own class."""
+        name = group_name or f"{self.group_name}:split:{ranks}"
+        store = c10d.PrefixStore(f"{name}/", self._store)
+        if (backend := self._backend.part(store, ranks, timeout, settings_of(opts))) is None:
+            return None
+        group = ProcessGroup(backend, store, name)
+        group._set_group_desc(group_desc or f"{self.group_desc}:split")
+        return group
 
     def register_pre_hook(self, hook_id: int, hook: Callable[[Any], None]) -> None:
         self._checked = True

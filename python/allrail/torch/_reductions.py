@@ -5,6 +5,7 @@ from torch.distributed import ReduceOp
 
 from allrail import InvalidError, Op
 from allrail.torch._buffers import NUMERIC_DTYPES
+from allrail.torch._versions import factor_of
 
 # By number, since hashing one of PyTorch's enums takes a microsecond.
 _OPS: dict[int, Op] = {
@@ -39,5 +40,5 @@ def prepare(reduction: ReduceOp | ReduceOp.RedOpType, values: Tensor) -> tuple[O
         raise InvalidError("allrail does not know this reduction")
     if not values.is_floating_point():
         raise InvalidError(f"PREMUL_SUM needs floating-point tensors, but got {values.dtype}")
-    factor = reduction.factor
+    factor = factor_of(reduction)
     return "sum", values.detach() * (factor.item() if isinstance(factor, Tensor) else factor)

@@ -5,17 +5,22 @@ that nothing observes goes straight to the native library.
 """
 
 import inspect
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
-from allrail.torch._dispatch import DispatchingGroup
+from allrail.torch._profiler import is_profiling
 from allrail.torch._reductions import op_of
+from allrail.torch._versions import HAS_PYTHON_BACKENDS, add_old_names
 from allrail.torch._work import Work
 
-_is_profiling = torch._C._autograd._profiler_enabled
+if TYPE_CHECKING or HAS_PYTHON_BACKENDS:
+    from allrail.torch._dispatch import DispatchingGroup as GeneralGroup
+else:
+    from allrail.torch._undispatched import UndispatchedGroup as GeneralGroup
+
 _included_keys = torch._C._dispatch_tls_local_include_set
 # Every tracer, dispatch mode and transform includes a key beyond these. Inference drops one.
 _INFERENCE_KEYS = torch.DispatchKeySet(torch.DispatchKey.BackendSelect)
@@ -25,7 +30,7 @@ _USUAL_KEYS = {
 }
 
 
-class ShortcutGroup(DispatchingGroup):
+class ShortcutGroup(GeneralGroup):
     """Each method matches its arguments as `torch.distributed`'s function passes them."""
 
     # Whether hooks or checks must see every call.
@@ -41,7 +46,7 @@ class ShortcutGroup(DispatchingGroup):
         reduces: bool = False,
     ) -> Work | None:
         """Makes the call, unless it needs the general path."""
-        if self._checked or _is_profiling() or _included_keys().raw_repr() not in _USUAL_KEYS:
+        if self._checked or is_profiling() or _included_keys().raw_repr() not in _USUAL_KEYS:
             return None
         if (op := op_of(opts.reduceOp) if reduces else "sum") is None:
             return None
@@ -94,7 +99,9 @@ class ShortcutGroup(DispatchingGroup):
         opts = opts or c10d.GatherOptions()
         if work := self._try(opts, "gather", input, output, opts.rootRank):
             return work
-        # PyTorch does not pass this one on to a Python backend.
+        if input.is_cuda and self._backend.replaces_gloo:
+            return super().gather_single(output, input, opts)
+        # Before 2.16, PyTorch does not pass this one on to a Python backend.
         return self._backend.gather_single(output, input, opts)
 
     gather_into_tensor = gather_single
@@ -140,10 +147,11 @@ class ShortcutGroup(DispatchingGroup):
 
     def barrier(self, *arguments: Any, **named: Any) -> Any:
         opts = named.get("opts")
-        if isinstance(opts, c10d.BarrierOptions) and (
-            work := self._try(opts, "barrier", None, None)
-        ):
-            return work
+        if isinstance(opts, c10d.BarrierOptions):
+            if work := self._try(opts, "barrier", None, None):
+                return work
+            # Other ranks may have taken the shortcut, so this call must not go to a GPU's backend.
+            opts.device = torch.device("cpu")
         return super().barrier(*arguments, **named)
 
 
@@ -154,9 +162,10 @@ def _hide_from_compiler() -> None:
     """
     frames: Any = torch._C._dynamo.eval_frame
     skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-    for method in [*vars(ShortcutGroup).values(), *vars(DispatchingGroup).values()]:
+    for method in [*vars(ShortcutGroup).values(), *vars(GeneralGroup).values()]:
         if inspect.isfunction(method):
             frames.set_code_exec_strategy(method.__code__, skip)
 
 
+add_old_names(ShortcutGroup)
 _hide_from_compiler()

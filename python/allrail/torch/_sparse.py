@@ -7,26 +7,26 @@ import zlib
 import torch
 from torch import Tensor
 
-from allrail import Group, MismatchError, Pending
+from allrail import Group, MismatchError, Pending, Queue
 from allrail.torch._buffers import assign, capsule, device_error, readable
 from allrail.torch._work import Fixup
 
 
-def all_reduce(group: Group, tensor: Tensor, fixups: list[Fixup]) -> list[Pending]:
+def all_reduce(group: Group, queue: Queue, tensor: Tensor, fixups: list[Fixup]) -> list[Pending]:
     """Waits for the ranks' numbers of entries, and queues the rest."""
     if not tensor.is_cpu:
         raise device_error(tensor)
     own = tensor.detach().coalesce()
     dimensions = own.sparse_dim()
     entry = own.shape[own.sparse_dim() :]
-    counts = _counts(group, own)
+    counts = _counts(group, queue, own)
 
     indices = torch.empty(sum(counts), dimensions, dtype=torch.int64, device="cpu")
     values = torch.empty(sum(counts), *entry, dtype=own.dtype, device="cpu")
 
     def gather(part: Tensor, whole: Tensor, width: int) -> Pending:
         sizes = [count * width for count in counts]
-        return group.queue.all_gather(capsule(readable(part)), capsule(whole), counts=sizes)
+        return queue.all_gather(capsule(readable(part)), capsule(whole), counts=sizes)
 
     def add_up() -> None:
         total = torch.sparse_coo_tensor(
@@ -41,11 +41,11 @@ def all_reduce(group: Group, tensor: Tensor, fixups: list[Fixup]) -> list[Pendin
     ]
 
 
-def _counts(group: Group, tensor: Tensor) -> list[int]:
+def _counts(group: Group, queue: Queue, tensor: Tensor) -> list[int]:
     form = f"{tensor.dtype}, shape {list(tensor.shape)} and sparse_dim {tensor.sparse_dim()}"
     own = array.array("q", [tensor._nnz(), zlib.crc32(form.encode())])
     every = own * group.size
-    group.all_gather(own, every)
+    queue.all_gather(own, every).wait()
     if odd := [
         r for r, digest in zip(group.world_ranks, every[1::2], strict=True) if digest != own[1]
     ]:

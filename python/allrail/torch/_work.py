@@ -21,6 +21,12 @@ Fixup = Callable[[], None]
 _SLICE_SECONDS = 0.25
 
 
+class Received(list[Tensor]):
+    """The value of a receive's future."""
+
+    sender: int
+
+
 class Work(dist.Work):
     """Queued calls, and the fixups that put their results where the caller wants them.
 
@@ -36,6 +42,8 @@ class Work(dist.Work):
     message_timeout: float | None = None
     # For a collective: orders the calls that its future's callbacks make.
     callbacks: CallbackOrder | None = None
+    # While the profiler runs: completes when that has recorded the end of the calls.
+    recorded: Future[None] | None = None
     _promise: Future[object] | None = None
     _future: Future[list[Tensor]] | None = None
 
@@ -82,6 +90,12 @@ class Work(dist.Work):
                     call._time_out(self.message_timeout)
         self.finish()
 
+    def await_calls(self) -> None:
+        """Waits for the calls alone. It runs no fixup and no callback."""
+        for call in self._calls:
+            while not call.wait_for(_SLICE_SECONDS):
+                pass
+
     def finish(self) -> None:
         """Waits for the calls, runs the fixups, and stores any error instead of raising it."""
         error: Exception | None = None
@@ -91,6 +105,8 @@ class Work(dist.Work):
                 sender = call.wait()
             except allrail.Error as cause:
                 error = error or cause
+        if self.recorded is not None:
+            self.recorded.wait()
         with self._lock:
             if self._finished:
                 return
@@ -178,7 +194,11 @@ class Work(dist.Work):
         return future
 
     def _complete(self, promise: Future[object]) -> None:
-        promise.set_result(self._error or self._outputs)
+        outputs = self._outputs
+        if self._sender is not None:
+            outputs = Received(outputs)
+            outputs.sender = self._sender
+        promise.set_result(self._error or outputs)
 
 
 class EndedWork(Work):

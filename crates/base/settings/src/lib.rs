@@ -94,6 +94,8 @@ settings! {
     standalone(bool => same): bool, "ALLRAIL_STANDALONE", false;
     /// Whether the PyTorch backend uses the coordinator of these settings, and not one of its own.
     torch_standalone(bool => same): bool, "ALLRAIL_TORCH_STANDALONE", false;
+    /// Whether the PyTorch backend takes the CPU tensors of the groups that ask for Gloo.
+    replace_gloo(bool => same): bool, "ALLRAIL_REPLACE_GLOO", false;
     /// The secret that every process of the job must hold. By default one that only this user
     /// can read, on this host.
     token(&str => Token::new): Token, "ALLRAIL_TOKEN", Token::default();

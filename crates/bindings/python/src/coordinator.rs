@@ -40,6 +40,12 @@ pub fn torch_standalone() -> PyResult<bool> {
     Ok(config().map_err(to_exception)?.torch_standalone)
 }
 
+/// Whether `ALLRAIL_REPLACE_GLOO` tells the PyTorch backend to take Gloo's place.
+#[pyfunction]
+pub fn replace_gloo() -> PyResult<bool> {
+    Ok(config().map_err(to_exception)?.replace_gloo)
+}
+
 /// A standalone coordinator in this process, which other hosts reach at `ip`.
 #[pyclass(frozen, module = "allrail._native")]
 pub struct Coordinator {

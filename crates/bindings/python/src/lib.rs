@@ -48,7 +48,7 @@ mod _native {
         agreement::Agreement,
         array::Array,
         communicator::{Admitted, Communicator, admit, connect_node},
-        coordinator::{Coordinator, control_address, torch_standalone},
+        coordinator::{Coordinator, control_address, replace_gloo, torch_standalone},
         dtypes,
         elastic::{Elastic, Handover, join},
         group::Group,

@@ -3,6 +3,8 @@
 use crate::common::{CommandResult, log};
 use allrail_launch::JobSpec;
 use allrail_wire::Token;
+use socket2::{Domain, Socket, Type};
+use std::net::{Ipv4Addr, SocketAddr};
 
 /// Adds the coordinator's address and the token to the ranks' environment.
 pub fn pass_coordinator(job: &mut JobSpec, address: &str, token: &Token) {
@@ -24,4 +26,14 @@ pub fn report(outcome: allrail_launch::Outcome) -> CommandResult {
         log(outcome);
     }
     Ok(outcome.exit_code())
+}
+
+/// Reserves a port with a socket that is bound but does not listen. The kernel then assigns the
+/// port to no other program, but a child can bind it, also again after a restart.
+pub fn reserve_port() -> std::io::Result<(Socket, SocketAddr)> {
+    let socket = Socket::new(Domain::IPV4, Type::STREAM, None)?;
+    socket.bind(&SocketAddr::from((Ipv4Addr::LOCALHOST, 0)).into())?;
+    socket.set_reuse_address(true)?;
+    let address = socket.local_addr()?.as_socket().ok_or(std::io::ErrorKind::InvalidData)?;
+    Ok((socket, address))
 }

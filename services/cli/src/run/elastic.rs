@@ -1,14 +1,12 @@
 //! `allrail run --min-size`: launches an elastic job, with its coordinator in a separate process.
 
-use super::common::{pass_coordinator, report};
+use super::common::{pass_coordinator, report, reserve_port};
 use crate::common::{CommandResult, log, world_size_parser};
 use allrail_coordinator::DurableState;
 use allrail_launch::{JobSpec, JobState, Recovery, member_name};
 use allrail_types::Error;
 use allrail_wire::Token;
-use socket2::{Domain, Socket, Type};
 use std::ffi::OsString;
-use std::net::{Ipv4Addr, SocketAddr};
 
 const DEFAULT_RESTARTS: u32 = 10;
 
@@ -48,6 +46,7 @@ impl Arguments {
         let token = if others_can_join { given } else { Token::generate()? };
         let (_port, address) =
             reserve_port().map_err(|cause| Error::system("listen on loopback", cause))?;
+        let address = address.to_string();
         pass_coordinator(&mut job, &address, &token);
         let sizes = [("ALLRAIL_MIN_SIZE", least), ("ALLRAIL_MAX_SIZE", most)];
         job.env.extend(sizes.map(|(name, size)| (name.into(), size.to_string().into())));
@@ -79,14 +78,4 @@ impl Arguments {
         };
         report(allrail_launch::run_elastic(&job, recovery)?)
     }
-}
-
-/// Reserves a port with a socket that is bound but does not listen. The kernel then assigns the
-/// port to no other program, but the coordinator can bind it again after each restart.
-fn reserve_port() -> std::io::Result<(Socket, String)> {
-    let socket = Socket::new(Domain::IPV4, Type::STREAM, None)?;
-    socket.bind(&SocketAddr::from((Ipv4Addr::LOCALHOST, 0)).into())?;
-    socket.set_reuse_address(true)?;
-    let address = socket.local_addr()?.as_socket().ok_or(std::io::ErrorKind::InvalidData)?;
-    Ok((socket, address.to_string()))
 }

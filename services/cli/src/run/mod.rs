@@ -10,7 +10,7 @@ use allrail_grpc::Access;
 use allrail_launch::JobSpec;
 use allrail_types::Error;
 use allrail_wire::Token;
-use common::{pass_coordinator, report};
+use common::{pass_coordinator, report, reserve_port};
 use std::ffi::OsString;
 use std::net::{Ipv4Addr, SocketAddr};
 
@@ -24,6 +24,9 @@ pub struct Arguments {
     /// Do not prefix each line of output with "[rank]"
     #[arg(long)]
     no_prefix: bool,
+    /// Run a PyTorch program that asks for Gloo on allrail, with torchrun's variables set
+    #[arg(long, conflicts_with = "elastic")]
+    replace_gloo: bool,
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
@@ -31,7 +34,7 @@ pub struct Arguments {
 
 /// `allrail` is the command line that starts the `allrail` command.
 pub fn main(
-    Arguments { ranks, elastic, no_prefix, mut command }: Arguments,
+    Arguments { ranks, elastic, no_prefix, replace_gloo, mut command }: Arguments,
     allrail: &[OsString],
 ) -> CommandResult {
     let job = JobSpec {
@@ -41,7 +44,30 @@ pub fn main(
         env: Vec::new(),
         prefix: !no_prefix,
     };
-    if elastic.is_given() { elastic.launch(job, allrail) } else { launch(job) }
+    if elastic.is_given() {
+        elastic.launch(job, allrail)
+    } else if replace_gloo {
+        launch_in_place_of_gloo(job)
+    } else {
+        launch(job)
+    }
+}
+
+/// Adds what a PyTorch program expects from torchrun, so that it runs unchanged.
+fn launch_in_place_of_gloo(mut job: JobSpec) -> CommandResult {
+    let (_port, store) =
+        reserve_port().map_err(|cause| Error::system("listen on loopback", cause))?;
+    let mut variables = vec![
+        ("ALLRAIL_REPLACE_GLOO", "1".to_owned()),
+        ("MASTER_ADDR", store.ip().to_string()),
+        ("MASTER_PORT", store.port().to_string()),
+    ];
+    if job.ranks > 1 && std::env::var_os("OMP_NUM_THREADS").is_none() {
+        // Each rank would otherwise start a thread for every core.
+        variables.push(("OMP_NUM_THREADS", "1".to_owned()));
+    }
+    job.env.extend(variables.into_iter().map(|(name, value)| (name.into(), value.into())));
+    launch(job)
 }
 
 /// Runs a fixed job until it ends. The coordinator runs in this process and not in rank 0. Its port

@@ -1,0 +1,50 @@
+"""Waits for room when the job has as many unfinished calls as it can hold.
+
+A collective ends at its timeout at the latest, so a call may wait behind one. Messages have no such
+timeout. If only they fill the queue, they may all need a call that this rank has yet to make.
+"""
+
+from collections.abc import Hashable
+from typing import Any
+
+from allrail import Group, LimitError, Pending, Queue
+
+_RETRY_SECONDS = 0.001
+
+
+class Room:
+    """One job's unfinished collectives."""
+
+    def __init__(self) -> None:
+        # A group's collectives end in order, so its latest stands for all of them.
+        self.latest: dict[Hashable, Pending] = {}
+
+    def unfinished_collective(self) -> Pending | None:
+        return next((call for call in list(self.latest.values()) if not call.done()), None)
+
+
+class WaitingQueue(Queue):
+    """A group's queue whose calls wait for room. Its collectives are noted under `key`."""
+
+    def __init__(self, group: Group, room: Room, key: Hashable | None) -> None:
+        self._group = group._group
+        self._call = self._start
+        self._room = room
+        self._key = key
+
+    def _start(self, *arguments: Any) -> Pending:
+        may_have_room = True
+        while True:
+            try:
+                call = self._group.start(*arguments)
+                break
+            except LimitError:
+                if not may_have_room:
+                    raise
+            # The last collective may have ended just now, so one more attempt follows in any case.
+            if collective := self._room.unfinished_collective():
+                collective.wait_for(_RETRY_SECONDS)
+            may_have_room = collective is not None
+        if self._key is not None:
+            self._room.latest[self._key] = call
+        return call
