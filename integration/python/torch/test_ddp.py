@@ -83,7 +83,8 @@ def doubled_and_halved(_, bucket):
 @pytest.mark.parametrize(
     ("hook", "tolerance"),
     [
-        (None, 1e-6),
+        (dist.BuiltinCommHookType.ALLREDUCE, 1e-6),
+        (dist.BuiltinCommHookType.FP16_COMPRESS, 1e-3),
         (doubled_and_halved, 1e-6),
         (default_hooks.allreduce_hook, 1e-6),
         (default_hooks.fp16_compress_hook, 1e-3),
@@ -92,10 +93,10 @@ def doubled_and_halved(_, bucket):
 @on_every_rank
 def test_communication_hooks(hook, tolerance):
     model = DistributedDataParallel(network())
-    if hook:
+    if callable(hook):
         model.register_comm_hook(None, hook)
     else:
-        model._register_builtin_comm_hook(dist.BuiltinCommHookType.ALLREDUCE)
+        model._register_builtin_comm_hook(hook)
     backward(model, batch(dist.get_rank()))
     check_gradients(model, network(), map(batch, range(RANKS)), atol=tolerance, rtol=0)
 

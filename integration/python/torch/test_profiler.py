@@ -61,6 +61,25 @@ def test_an_event_lasts_until_a_late_peer_has_come(call):
     job(2, body)
 
 
+def test_an_event_ends_with_the_profiler_if_its_call_has_not():
+    def body(rank):
+        for _ in range(20):
+            if rank == 1:
+                dist.recv(torch.ones(1), 0)
+                dist.barrier()
+                continue
+            with torch.profiler.profile() as first:
+                work = dist.barrier(async_op=True)
+            assert work.recorded.done()
+            with torch.profiler.profile() as second:
+                dist.send(torch.ones(1), 1)
+                work.wait()
+            names = [event.name for event in events_of(first) + events_of(second)]
+            assert names == ["allrail:barrier", "allrail:send"]
+
+    job(2, body)
+
+
 @on_every_rank
 def test_every_kind_of_call_has_one_event():
     rank = dist.get_rank()

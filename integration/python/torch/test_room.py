@@ -1,5 +1,7 @@
 """More unfinished calls than a job can hold."""
 
+import warnings
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -27,6 +29,22 @@ def test_a_call_waits_behind_collectives(last):
                 dist.all_reduce(value, async_op=last == "queued")
         dist.barrier()
         assert (values == 2).all()
+
+    job(2, body)
+
+
+def test_a_long_wait_for_room_is_explained(monkeypatch):
+    monkeypatch.setattr("allrail.torch._room._WARNING_SECONDS", 0.01)
+    has_warned = FORK.Event()
+
+    def body(rank):
+        said = []
+        warnings.showwarning = lambda text, *_: (said.append(str(text)), has_warned.set())
+        assert rank == 0 or has_warned.wait(PATIENCE)
+        for _ in range(LIMIT + 1):
+            dist.barrier(async_op=True)
+        dist.barrier()
+        assert rank == 1 or f"times out: {LIMIT} calls are unfinished" in said[0]
 
     job(2, body)
 

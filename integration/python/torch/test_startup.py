@@ -40,7 +40,6 @@ def test_each_init_method_whatever_an_outer_launcher_has_set(scheme, tmp_path):
     launch(RANKS, body)
 
 
-@pytest.mark.since("2.10")
 @pytest.mark.parametrize("delays", [(0, 1, 2), (2, 1, 0), (0, 0, 0)], ids=str)
 def test_starting_again_at_once_whichever_rank_is_late(delays):
     port = free_port()
@@ -50,7 +49,8 @@ def test_starting_again_at_once_whichever_rank_is_late(delays):
         for _ in range(15):
             dist.init_process_group("allrail", rank=rank, world_size=RANKS)
             check_sum()
-            dist.barrier(dist.new_group(backend="gloo"))
+            if torch.__version__ >= "2.10":
+                dist.barrier(dist.new_group(backend="gloo"))
             time.sleep(0.03 * delays[rank])
             dist.destroy_process_group()
         if rank == 0:

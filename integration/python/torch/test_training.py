@@ -24,10 +24,10 @@ def losses_in(output):
 
 
 # Three ranks do not divide the layers, so FSDP2 has to pad its shards.
-# PyTorch 2.7's Gloo sums where FSDP2 asks for the mean.
+# Before PyTorch 2.9, Gloo sums where FSDP2 asks for the mean.
 @pytest.mark.parametrize(
     ("example", "ranks"),
-    [("ddp.py", 2), pytest.param("fsdp2.py", 3, marks=pytest.mark.since("2.8"))],
+    [("ddp.py", 2), pytest.param("fsdp2.py", 3, marks=pytest.mark.since("2.9"))],
 )
 def test_an_example_learns_as_it_does_on_gloo(example, ranks, capfd):
     options = ("--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}")

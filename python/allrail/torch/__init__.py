@@ -6,7 +6,12 @@ PyTorch finds it through an entry point, so `dist.init_process_group("allrail")`
 import torch.distributed
 
 import allrail_autoload
-from allrail.torch import _versions  # noqa: F401 (It refuses a PyTorch that lacks what follows.)
+
+# First, since it refuses a PyTorch that lacks what the other modules import.
+from allrail.torch import _versions  # noqa: F401
+
+# isort: split
+from allrail.torch import _builtin_hooks  # noqa: F401
 from allrail.torch._elastic import ElasticDataParallel
 from allrail.torch._options import Options
 from allrail.torch._process_group import allocate, create

@@ -16,7 +16,6 @@ from allrail._communicator import Setting
 from allrail.torch import _rendezvous
 from allrail.torch._room import Room
 from allrail.torch._store_keeper import StoreKeeper
-from allrail.torch._versions import CAN_LIST_KEYS
 from allrail.torch._watchers import Watchers
 
 # A started job can run without its coordinator, so lingering need only cover the last replies.
@@ -51,7 +50,7 @@ class TorchJob:
                 _lingering.pop().join()
             standalone = is_default and _native.torch_standalone() and next(_is_first, False)
             invitation, self._coordinator = _rendezvous.invite(store, size, seconds, standalone)
-            if is_default and size > 1 and CAN_LIST_KEYS:
+            if is_default and size > 1:
                 self._store_keeper = StoreKeeper(store)
         else:
             invitation = _rendezvous.await_invitation(store, rank, seconds)

@@ -19,7 +19,7 @@ import allrail
 from allrail import _native
 from allrail.torch import _addresses
 
-_ROUND = "allrail/round"
+ROUND = "allrail/round"
 _ARRIVALS = "allrail/arrivals"
 
 
@@ -37,7 +37,7 @@ def invite(
 ) -> tuple[Invitation, _native.Coordinator | None]:
     """Rank 0's part. Unless `standalone`, it starts a coordinator once all ranks have answered."""
     prefix = f"allrail/{secrets.token_hex(16)}"
-    store.set(_ROUND, prefix)
+    store.set(ROUND, prefix)
     keys = {rank: f"{prefix}/{rank}" for rank in range(1, size)}
     for _ in _attempts(seconds):
         if not keys or store.check(list(keys.values())):
@@ -74,7 +74,7 @@ def await_invitation(store: Store, rank: int, seconds: float) -> Invitation:
             with contextlib.suppress(RuntimeError):
                 store.delete_key(mailbox)
             return invitation
-        if store.check([_ROUND]) and (prefix := store.get(_ROUND).decode()) != answered:
+        if store.check([ROUND]) and (prefix := store.get(ROUND).decode()) != answered:
             store.set(f"{prefix}/{rank}", answer)
             answered = prefix
     if answered is None:

@@ -2,14 +2,20 @@
 
 A collective ends at its timeout at the latest, so a call may wait behind one. Messages have no such
 timeout. If only they fill the queue, they may all need a call that this rank has yet to make.
+
+So may a collective, but that looks no different from a late peer. A long wait therefore only warns.
 """
 
+import math
+import time
+import warnings
 from collections.abc import Hashable
 from typing import Any
 
 from allrail import Group, LimitError, Pending, Queue
 
 _RETRY_SECONDS = 0.001
+_WARNING_SECONDS = 10.0
 
 
 class Room:
@@ -34,13 +40,21 @@ class WaitingQueue(Queue):
 
     def _start(self, *arguments: Any) -> Pending:
         may_have_room = True
+        warn_at = time.monotonic() + _WARNING_SECONDS
         while True:
             try:
                 call = self._group.start(*arguments)
                 break
-            except LimitError:
+            except LimitError as error:
                 if not may_have_room:
                     raise
+                if time.monotonic() >= warn_at:
+                    warn_at = math.inf
+                    warnings.warn(
+                        f"allrail has waited {_WARNING_SECONDS:g}s for room, and will go on until"
+                        f" a collective ends or times out: {error}",
+                        stacklevel=1,
+                    )
             # The last collective may have ended just now, so one more attempt follows in any case.
             if collective := self._room.unfinished_collective():
                 collective.wait_for(_RETRY_SECONDS)

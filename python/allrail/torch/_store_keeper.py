@@ -11,8 +11,10 @@ import threading
 from collections.abc import Callable
 
 from torch._C._distributed_c10d import Store, TCPStore
+from torch.distributed.distributed_c10d import _world
 
 from allrail.torch import _rendezvous
+from allrail.torch._versions import CAN_LIST_KEYS
 
 # PyTorch gives these prefixes to the keys of a store that it has made, and of the default group.
 _ALL_GROUPS = "default_pg/"
@@ -38,12 +40,15 @@ class StoreKeeper:
         is_torchruns = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
         if not isinstance(server, TCPStore) or is_torchruns:
             return
-        keys = [key for key in server.list_keys() if key.startswith(_ALL_GROUPS)]
-        if not keys:
+        if not server.check([_DEFAULT_GROUP + _rendezvous.ROUND]):
             return
+        if not CAN_LIST_KEYS and _world.group_count > 1:
+            return  # The other groups may have left keys, which cannot be found.
+        keys = server.list_keys() if CAN_LIST_KEYS else []
         # Other backends expect a fresh store, and would dial the addresses that they find.
         for key in keys:
-            if _OF_A_BACKEND.search(key) and not key.startswith(_DEFAULT_GROUP):
+            is_a_backends = key.startswith(_ALL_GROUPS) and _OF_A_BACKEND.search(key)
+            if is_a_backends and not key.startswith(_DEFAULT_GROUP):
                 server.delete_key(key)
         _kept.add(self)
         threading.Thread(None, self._end, "allrail-linger", [wait_for_leavers]).start()
