@@ -81,9 +81,9 @@ def cpu_seconds(rank: Rank) -> float:
     return sum(int(thread.read_text().split()[0]) for thread in threads) / 1e9
 
 
-def waiting_percent(transport: str) -> float:
-    """The CPU that rank 0, with the coordinator, uses while it waits 10 s for its peer."""
-    with job(2, transport) as ranks:
+def waiting_percent(transport: str, size: int) -> float:
+    """The CPU that rank 0, with the coordinator, uses while it waits 10 s for its peers."""
+    with job(size, transport) as ranks:
         before = cpu_seconds(ranks[0])
         tell(ranks[:1], "barrier")
         time.sleep(10)
@@ -124,7 +124,8 @@ def main() -> None:
     rails = ["shm", "tcp"]
     rows = [
         ("memory beyond the buffers, MiB", 64, [extra_mib(rail) for rail in rails]),
-        ("CPU while waiting, % of a core", 2, [waiting_percent(rail) for rail in rails]),
+        ("CPU while waiting, % of a core", 2, [waiting_percent(rail, 2) for rail in rails]),
+        ("the same among 8 ranks", 2, [waiting_percent(rail, 8) for rail in rails]),
         ("a killed rank is named, s", 1, [seconds_to_notice(rail) for rail in rails]),
         ("a stopped rank is named in a warning, s", 11, [seconds_to_warn(rail) for rail in rails]),
     ]

@@ -34,6 +34,12 @@ MPICH = {
     "shm": "UCX_TLS=self,sm",
     "tcp": "MPIR_CVAR_NOLOCAL=1 MPIR_CVAR_CH4_NETMOD=ofi FI_PROVIDER=tcp FI_TCP_IFACE=lo",
 }
+INTEL_MPI = {
+    "shm": "I_MPI_FABRICS=shm",
+    # Without the last setting, its collectives use shared memory whatever the fabric is.
+    "tcp": "I_MPI_FABRICS=ofi FI_PROVIDER=tcp FI_TCP_IFACE=lo I_MPI_SHM=off"
+    " I_MPI_COLL_INTRANODE=pt2pt",
+}
 BEST = "best MPI"
 
 Sweep = list[dict[str, float]]
@@ -102,11 +108,10 @@ def mpi_launchers(tools: Path, ranks: int, transport: str) -> dict[str, tuple[li
     local = ["-hosts", "127.0.0.1", "-n", str(ranks)]
     mpiexec = [str(tools / "mpich/bin/mpiexec"), "-launcher", "fork", "-bind-to", "core"]
     launchers["MPICH"] = ["env", *MPICH[transport].split(), *mpiexec, *local], "mpich"
-    if transport == "shm":
-        root = tools / "intel-mpi"
-        settings = [f"I_MPI_ROOT={root}", f"LD_LIBRARY_PATH={root}/lib", "I_MPI_FABRICS=shm"]
-        hydra = [str(root / "bin/mpiexec.hydra"), "-bootstrap", "fork"]
-        launchers["Intel MPI"] = ["env", *settings, *hydra, *local], "intel-mpi"
+    root = tools / "intel-mpi"
+    settings = [f"I_MPI_ROOT={root}", f"LD_LIBRARY_PATH={root}/lib", *INTEL_MPI[transport].split()]
+    hydra = [str(root / "bin/mpiexec.hydra"), "-bootstrap", "fork"]
+    launchers["Intel MPI"] = ["env", *settings, *hydra, *local], "intel-mpi"
     return launchers
 
 
