@@ -21,7 +21,7 @@ class Module(lightning.LightningModule):
         return loss
 
     def train_dataloader(self):
-        return list(tiny.batches(self.global_rank))
+        return torch.utils.data.DataLoader(tiny.batches(self.global_rank), batch_size=None)
 
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), lr=0.1)
@@ -29,5 +29,7 @@ class Module(lightning.LightningModule):
 
 strategy = DDPStrategy(process_group_backend=sys.argv[1])
 options = {"max_epochs": 1, "logger": False, "enable_checkpointing": False}
+# Each rank has its own batches already.
+options["use_distributed_sampler"] = False
 lightning.Trainer(accelerator="cpu", devices=2, strategy=strategy, **options).fit(Module())
 tiny.report(losses)

@@ -39,7 +39,7 @@ def _ordered(name: str, *, copies: bool) -> Callable[[Method], Method]:
         @functools.wraps(method)
         def ordered(self: "Backend", *arguments: Any, **named: Any) -> Work:
             given = [*arguments, *named.values()]
-            # They follow the outputs, unless the call is in place.
+            # The inputs follow the outputs, unless the call is in place.
             inputs = given[1] if len(given) > 2 else given[0]
             reduction = getattr(given[-1], "reduceOp", None)
             is_scaled = reduction is not None and op_of(reduction) is None
