@@ -5,6 +5,7 @@ import gc
 import itertools
 import os
 import threading
+import time
 from datetime import timedelta
 
 import pytest
@@ -106,6 +107,10 @@ def test_a_finished_call_lets_go_of_its_tensor():
         storage = StorageWeakRef(tensor.untyped_storage())
         call(tensor)
         del tensor
+        # PyTorch 2.7 queues every call, so a watcher may hold the tensor until it has woken.
+        deadline = time.monotonic() + PATIENCE / 2 * (torch.__version__ < "2.8")
+        while not storage.expired() and time.monotonic() < deadline:
+            time.sleep(0.001)
         assert storage.expired()
     gc.enable()
 

@@ -44,8 +44,6 @@ def all_gather(group):
 def test_as_on_gloo(call):
     gloo = dist.new_group(backend="gloo")
     torch.testing.assert_close(call(dist.group.WORLD), call(gloo), rtol=0, atol=0)
-    dist.barrier()
-    dist.destroy_process_group(gloo)
 
 
 @on_every_rank

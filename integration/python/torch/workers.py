@@ -23,6 +23,7 @@ import torch.distributed as dist
 PATIENCE = 120
 RANKS = 3
 FORK = multiprocessing.get_context("fork")
+_never_freed = []
 
 # OpenMP's threads would not survive a fork.
 torch.set_num_threads(1)
@@ -118,6 +119,8 @@ def job(size, body, codes=None, **options):
     def run(rank):
         join(rank, size, store.client(), **options)
         body(rank)
+        # In an old PyTorch, freeing a Gloo group can hang: it joins threads that wait for the GIL.
+        _never_freed.extend(dist.distributed_c10d._world.pg_map)
         dist.destroy_process_group()
 
     launch(size, run, codes)
