@@ -48,6 +48,11 @@ class Step(Group):
             self.committed = self._job.commit(bool(approve))
         return self.committed
 
+    def _commit_early(self, approve: bool) -> bool:
+        """Like `commit`, but the coordinator records the step while the next one runs."""
+        self.committed = self._job.commit_early(approve)
+        return self.committed
+
     def __enter__(self) -> Self:
         return self
 
@@ -69,6 +74,7 @@ class Elastic:
     def __init__(self, native: _native.Elastic) -> None:
         self._native = native
         self.name = native.name
+        self.max_size = native.max_size
         _open.add(native)
 
     def steps(self, count: int | None = None, state: State | None = None) -> Iterator[Step]:
@@ -76,7 +82,8 @@ class Elastic:
 
         A step that is not committed is yielded again. `state` maps names to the buffers that a
         newcomer copies from a member. It may also be a function that shares them through a
-        `Handover`. When the job starts, all members copy the state of one.
+        `Handover`. When the job starts, all members get the state of the newest checkpoint, or
+        else of one member.
         """
         if count is not None:
             self.stop_after(count)

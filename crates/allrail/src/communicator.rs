@@ -98,6 +98,11 @@ impl Communicator {
         Ok(profile.to_string())
     }
 
+    #[cfg(feature = "unstable")]
+    pub(crate) fn node(&mut self) -> Result<&mut Node> {
+        self.parts.as_mut().map(|(node, _)| node).ok_or_else(Error::closed)
+    }
+
     /// Returns the first cause of the job's failure, or `Ok` if it has not failed.
     pub fn health(&self) -> Result<()> {
         self.world.0.data_plane().health()

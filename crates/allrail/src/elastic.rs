@@ -86,6 +86,11 @@ impl Elastic {
         self.0.name()
     }
 
+    /// The most members that the job can have.
+    pub fn max_size(&self) -> usize {
+        self.0.max_size()
+    }
+
     /// Makes the job finish, for all members, once it has committed this many `steps`. If it
     /// already has, it finishes with the next commit.
     pub fn stop_after(&mut self, steps: u64) {
@@ -95,9 +100,10 @@ impl Elastic {
     /// Waits until the job has enough members, including this one, and returns the step to take.
     /// `None` means that the job has finished, or that this member is to leave as planned.
     ///
-    /// `share` runs only when this member sends or receives the job's state. It must name the same
-    /// buffers in the same order on every member. When the job starts, all members get the state of
-    /// the one that came first.
+    /// `share` runs only when this member sends, receives, saves or loads the job's state. It must
+    /// name the same buffers in the same order on every member. When the job starts, all members
+    /// get the state of the newest [checkpoint](Settings::checkpoints), or else of the member that
+    /// came first.
     pub fn next_step(
         &mut self,
         mut share: impl FnMut(&Handover) -> Result<()>,

@@ -60,6 +60,22 @@ pub fn interrupt(group: &Group, reason: &str) {
     group.0.interrupt(reason);
 }
 
+/// Makes this rank keep its links to the others when a rank is lost, for [`shrink`].
+pub fn keep_links_after_loss(world: &Communicator) {
+    world.0.data_plane().engine().may_shrink = true;
+}
+
+/// Ends all groups of a fixed job, which may have failed, and returns a new group of `survivors`.
+/// They are ranks of `world`, and all of them must call this with the same list. If it fails, all
+/// may try again with another list.
+pub fn shrink(
+    world: &mut Communicator,
+    survivors: &[u32],
+    timeout: std::time::Duration,
+) -> Result<Group> {
+    world.node()?.shrink(survivors, timeout).map(Group)
+}
+
 /// Runs the loop of [`Elastic::next_step`] once, and leaves any handover to the caller.
 pub fn turn(job: &mut Elastic) -> Result<Turn<crate::Step>> {
     job.0.turn()
@@ -75,7 +91,13 @@ pub fn retire_handle(job: &Elastic) -> Box<dyn Fn() + Send + Sync> {
     Box::new(job.0.retire_handle())
 }
 
-/// The group in which a handover's calls are made.
-pub fn group_of(handover: &Handover) -> Group {
-    Group(handover.group().clone())
+/// Like [`Elastic::commit`], but returns once all members have approved. The coordinator records
+/// the step while the next one runs. All members must use the same kind of commit.
+pub fn commit_early(job: &mut Elastic, approve: bool) -> Result<bool> {
+    job.0.commit_early(approve)
+}
+
+/// A group in which a handover's calls are made, unless it is for a checkpoint.
+pub fn group_of(handover: &Handover) -> Option<Group> {
+    handover.group().cloned().map(Group)
 }

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
+import torch
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
@@ -350,3 +351,11 @@ def _check_even(blocks: Tensors, own: Tensor) -> None:
 
 def _unsigned(tag: int) -> int:
     return tag % (1 << 64)
+
+
+def backend_of(group: Any) -> Backend | None:
+    """The group's backend for CPU tensors, if that is allrail."""
+    cpu = torch.device("cpu")
+    backend = group._get_backend(cpu) if cpu in group._device_types else None
+    backend = getattr(backend, "wrapped_pg", backend)
+    return backend if isinstance(backend, Backend) else None

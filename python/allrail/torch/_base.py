@@ -20,6 +20,7 @@ from allrail.torch._callbacks import CallbackOrder
 from allrail.torch._copy_order import CopyOrder
 from allrail.torch._held import HeldWork, abort_held_call
 from allrail.torch._job import TorchJob
+from allrail.torch._options import settings_of
 from allrail.torch._room import WaitingQueue
 from allrail.torch._versions import HIDES_CALLS, TorchBackend, is_queued
 from allrail.torch._work import EndedWork, Fixup, Work
@@ -46,23 +47,32 @@ class LatestWork(threading.local):
 
 class BackendBase(TorchBackend):  # type: ignore[misc]
     supports_splitting = True
+    supports_shrinking = True
+    supports_reconfigure = False
+    _why_closed = "the process group has been destroyed"
 
     def __init__(
         self, job: TorchJob, group: Group, timeout: timedelta, replaces_gloo: bool
     ) -> None:
         super().__init__(group.rank, group.size)
-        self.job = job
         self.replaces_gloo = replaces_gloo
         # The name under which the program and the profiler know this backend.
         self.label = "gloo" if replaces_gloo else "allrail"
+        self.latest = LatestWork()
+        self._options = c10d.Backend.Options("allrail", timeout)
+        self.attach(job, group, timeout)
+
+    def attach(self, job: TorchJob, group: Group, timeout: timedelta) -> None:
+        """Makes all later calls in `group`."""
+        self.job = job
+        self.owns_job = group is job.world
         # `rank()` takes a microsecond, since PyTorch looks for an override.
         self.group_rank = group.rank
-        self.latest = LatestWork()
+        # The rank with which each of the group's ranks has joined the job. Errors name those.
+        self.members = group.world_ranks
         # Blocking calls share this handle, which has no result. A new one costs as much as a call.
         self._done = EndedWork((), [], (), job.watchers, None)
-        self._owns_job = group is job.world
         self._handle: Group | None = group
-        self._options = c10d.Backend.Options("allrail", timeout)
         self._copy_order = CopyOrder()
         self._callbacks = CallbackOrder()
         job.backends.add(self)
@@ -159,6 +169,27 @@ class BackendBase(TorchBackend):  # type: ignore[misc]
             )
         return backend
 
+    def shrink(self, ranks_to_exclude: list[int], flags: int = 0, options: object = None) -> Self:
+        """The backend of a group without these ranks, which may be dead."""
+        if settings_of(options):
+            raise allrail.InvalidError("a shrunk group keeps its links, so it takes no settings")
+        group = self._group()
+        staying = [rank for rank in range(group.size) if rank not in ranks_to_exclude]
+        if not flags:
+            self._await_calls()
+        if self.owns_job:
+            self.job.shrink([self.members[rank] for rank in staying], self._seconds)
+            group = self.job.world
+        else:
+            # If a rank has died, the whole job has failed. Only the default group can mend that.
+            group = group.subgroup(staying)
+        return type(self)(self.job, group, self.timeout, self.replaces_gloo)
+
+    def _await_calls(self) -> None:
+        self.make_held_calls()
+        if (latest := self.job.room.latest.get(id(self))) is not None:
+            latest.wait_for(self._seconds)
+
     def perform_nocolor_split(self, device: object) -> None:
         """PyTorch may call this on the ranks that a new group leaves out."""
 
@@ -169,23 +200,29 @@ class BackendBase(TorchBackend):  # type: ignore[misc]
 
     def shutdown(self) -> None:
         self.make_held_calls()
+        owns_job = self.owns_job
+        self.detach()
+        if owns_job:
+            self.job.close()
+
+    def detach(self) -> None:
+        """Refuses all later calls, and leaves the job to other backends."""
         self._handle = None
         self._untimed = None
+        self.owns_job = False
         self._copy_order = CopyOrder()
         self.job.room.latest.pop(id(self), None)
         _in_use.discard(self)
-        if self._owns_job:
-            self.job.close()
 
     def abort(self) -> None:
         if self._handle is not None:
-            self.job.world.abort("the process group was aborted")
+            self.job.communicator.abort("the process group was aborted")
             self.shutdown()
 
     def _group(self, opts: Options | None = None) -> Group:
         """The group, with the call's own timeout if it has one."""
         if (group := self._handle) is None:
-            raise allrail.ClosedError("the process group has been destroyed")
+            raise allrail.ClosedError(self._why_closed)
         if opts is not None and self._callbacks.is_in_another_groups_callback():
             # This call may race with the program's. The shape makes a mix-up fail as a mismatch.
             group = group.with_shape([0])

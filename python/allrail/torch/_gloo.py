@@ -11,7 +11,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from allrail.torch import _process_group
+from allrail.torch._create import create
+from allrail.torch._process_group import default_backend
 from allrail.torch._versions import HAS_PYTHON_BACKENDS
 
 _BACKEND = "allrail_as_gloo"
@@ -36,9 +37,9 @@ def replace(config: Any) -> None:
 
 
 def _create(request: Any, options: object) -> Any:
-    if request.group_rank == 0 and _process_group.job_of_default_group() is None:
+    if request.group_rank == 0 and default_backend() is None:
         _announce()
-    return _process_group.create(request, options, replaces_gloo=True)
+    return create(request, options, replaces_gloo=True)
 
 
 @functools.cache

@@ -1,6 +1,7 @@
 """The communicator behind a process group and its subgroups, from joining to leaving."""
 
 import contextlib
+import hashlib
 import threading
 import weakref
 from datetime import timedelta
@@ -27,6 +28,7 @@ _lingering: list[threading.Thread] = []
 
 class Backend(Protocol):
     def make_held_calls(self) -> None: ...
+    def detach(self) -> None: ...
 
 
 class TorchJob:
@@ -56,7 +58,7 @@ class TorchJob:
             invitation = _rendezvous.await_invitation(store, rank, seconds)
         try:
             # Everything that identifies a job is given, since an outer launcher may have set it.
-            self.world = allrail.connect(
+            self.communicator = allrail.connect(
                 rank=rank,
                 world_size=size,
                 coordinator=invitation.coordinator,
@@ -70,9 +72,35 @@ class TorchJob:
         except BaseException:
             self._stop_coordinator()
             raise
-        self.watchers = Watchers(self.world.abort)
+        self.communicator._native.keep_links_after_loss()
+        # The group of all ranks that the job still has.
+        self.world: allrail.Group = self.communicator
+        # Ranks can shrink the job together only if this is the same on all of them.
+        self.lineage = invitation.id
+        self._blamed_while_shrinking: set[int] = set()
+        self.watchers = Watchers(self.communicator.abort)
         # Unlike atexit, this also runs in workers of multiprocessing, and never in a forked child.
         self._finalizer = Finalize(None, self._leave, exitpriority=0)
+
+    def culprits(self) -> set[int]:
+        """The ranks, as they first joined, that are at fault for the job's failure."""
+        try:
+            self.communicator.health()
+        except allrail.Error as error:
+            return {*error.ranks, *self._blamed_while_shrinking}
+        return set()
+
+    def shrink(self, survivors: list[int], seconds: float) -> None:
+        """Goes on with only these of the job's first ranks. All groups so far end."""
+        self.lineage = hashlib.sha256(f"{self.lineage} {survivors}".encode()).hexdigest()
+        try:
+            self.world = allrail.Group(self.communicator._native.shrink(survivors, seconds))
+        except allrail.Error as error:
+            self._blamed_while_shrinking.update(error.ranks)
+            raise
+        self._blamed_while_shrinking.clear()
+        for backend in list(self.backends):
+            backend.detach()
 
     def close(self) -> None:
         """Finishes the queued calls and leaves. Raises only a mismatch that no call has raised."""
@@ -83,7 +111,7 @@ class TorchJob:
             backend.make_held_calls()
         reported = allrail.MismatchError._latest
         try:
-            self.world.close()
+            self.communicator.close()
         except allrail.Error as error:
             # A rank that only sent may otherwise never hear that its results are wrong.
             if isinstance(error, allrail.MismatchError) and str(error) != reported:

@@ -8,24 +8,15 @@ NCCL's messages. But PyTorch wraps allrail's handles in one that forwards only `
 import functools
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
-from allrail.torch._backend import Backend
+from allrail.torch._backend import backend_of
 from allrail.torch._work import Received
 
 # The type of operation that such a wrapper reports. The built-in backends' handles name theirs.
 _UNKNOWN = 100
-
-
-def backend_of(group: Any) -> Backend | None:
-    """The group's backend for CPU tensors, if that is allrail."""
-    cpu = torch.device("cpu")
-    backend = group._get_backend(cpu) if cpu in group._device_types else None
-    backend = getattr(backend, "wrapped_pg", backend)
-    return backend if isinstance(backend, Backend) else None
 
 
 def _future_behind(work: dist.Work) -> Any:

@@ -1,4 +1,4 @@
-"""Builds what `init_process_group`, `new_group` and `split_group` ask for."""
+"""The process group of which allrail is the only backend."""
 
 import array
 import os
@@ -13,9 +13,8 @@ from torch._C import _distributed_c10d as c10d
 from torch.distributed.distributed_c10d import _create_process_group_wrapper
 
 from allrail import InvalidError
-from allrail.torch import _mixed, _versions
-from allrail.torch._backend import Backend
-from allrail.torch._job import TorchJob
+from allrail.torch import _versions
+from allrail.torch._backend import Backend, backend_of
 from allrail.torch._options import settings_of
 from allrail.torch._shortcut import ShortcutGroup
 
@@ -23,37 +22,9 @@ _CPU = torch.device("cpu")
 _FLIGHT_RECORDER_SIZES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
 
 
-def create(request: Any, options: object, replaces_gloo: bool = False) -> "ProcessGroup | Backend":
-    """`request` is a `_DistributedBackendOptions`."""
-    settings = settings_of(options)
-    if getattr(request, "enable_reconfigure", False):
-        raise InvalidError("allrail cannot reconfigure a process group")
-    ranks = request.global_ranks_in_group
-    timeout = request.timeout
-    if ranks and not settings and (job := job_of_default_group()):
-        group = job.world.subgroup(ranks)
-    else:
-        place = request.group_rank, request.group_size
-        job = TorchJob(request.store, *place, timeout, settings, is_default=not ranks)
-        group = job.world
-    backend = Backend(job, group, timeout, replaces_gloo)
-    if not _versions.HAS_PYTHON_BACKENDS:
-        return ProcessGroup(backend, request.store, request.group_id)
-
-    # If a group is returned, PyTorch drops the group that it began to build, and with it the
-    # backends of other devices. So return only a backend if there may be others.
-    begun = request.process_group
-    if not begun._device_types and (replaces_gloo or begun.name() == "custom"):
-        return ProcessGroup(backend, begun.get_group_store(), request.group_id)
-    if _versions.HIDES_CALLS:
-        _mixed.restore_hidden_calls()
-    return backend
-
-
-def job_of_default_group() -> TorchJob | None:
-    """The default group's job, if allrail has that group's CPU tensors."""
-    backend = dist.group.WORLD and _mixed.backend_of(dist.group.WORLD)
-    return backend.job if backend else None
+def default_backend() -> Backend | None:
+    """The default group's backend for CPU tensors, if that is allrail."""
+    return backend_of(dist.group.WORLD) if dist.group.WORLD else None
 
 
 def allocate(shape: int | Sequence[int], dtype: torch.dtype = torch.float32) -> torch.Tensor:
@@ -62,10 +33,10 @@ def allocate(shape: int | Sequence[int], dtype: torch.dtype = torch.float32) -> 
     On shared memory, only tensors of over 32 MiB avoid the copy. The default group's backend for
     CPU tensors must be allrail. A forked child shares the tensor's memory with its parent.
     """
-    if (job := job_of_default_group()) is None:
+    if (backend := default_backend()) is None:
         raise InvalidError('allocate needs init_process_group("allrail") first')
     size = torch.empty(shape, dtype=dtype, device="meta")
-    memory = job.world.allocate(size.nbytes or dtype.itemsize, "uint8")
+    memory = backend.job.world.allocate(size.nbytes or dtype.itemsize, "uint8")
     return torch.frombuffer(memory, dtype=dtype)[: size.numel()].view(size.shape)
 
 

@@ -12,6 +12,7 @@ import secrets
 import time
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
+from typing import Any
 
 from torch._C._distributed_c10d import PrefixStore, Store, TCPStore
 
@@ -30,6 +31,8 @@ class Invitation:
     coordinator: str | None = None
     token: str | None = field(default=None, repr=False)
     job: str | None = None
+    # Tells this job from all others.
+    id: str = ""
 
 
 def invite(
@@ -39,21 +42,14 @@ def invite(
     prefix = f"allrail/{secrets.token_hex(16)}"
     store.set(ROUND, prefix)
     keys = {rank: f"{prefix}/{rank}" for rank in range(1, size)}
-    for _ in _attempts(seconds):
-        if not keys or store.check(list(keys.values())):
-            break
-    else:
-        if missing := [rank for rank, key in keys.items() if not store.check([key])]:
-            raise _timed_out(seconds, missing)
-
-    answers = [json.loads(store.get(key)) for key in keys.values()]
-    invitation = Invitation()
+    answers = _read_all(store, keys, seconds)
+    invitation = Invitation(id=prefix)
     coordinator = None
     if not standalone:
         ip = _addresses.choose(_this_host(store), [answer["host"] for answer in answers])
         token = secrets.token_hex(32)
         coordinator = _native.Coordinator(ip, token)
-        invitation = Invitation(coordinator.address, token, "torch")
+        invitation = Invitation(coordinator.address, token, "torch", prefix)
     for answer in answers:
         store.set(answer["mailbox"], json.dumps(asdict(invitation)))
     if coordinator is not None:
@@ -82,6 +78,24 @@ def await_invitation(store: Store, rank: int, seconds: float) -> Invitation:
     raise allrail.TimeoutError(
         f"start-up timed out after {seconds:g}s: rank 0 has not come, or waits for another rank"
     )
+
+
+def exchange(store: Store, rank: int, size: int, value: object, seconds: float) -> list[Any]:
+    """Every rank's value. No earlier exchange may have used this store's prefix."""
+    keys = {rank: f"allrail/exchange/{rank}" for rank in range(size)}
+    store.set(keys[rank], json.dumps(value))
+    return _read_all(store, keys, seconds)
+
+
+def _read_all(store: Store, keys: dict[int, str], seconds: float) -> list[Any]:
+    """Waits until each rank has set its key, and returns the values."""
+    for _ in _attempts(seconds):
+        if not keys or store.check(list(keys.values())):
+            break
+    else:
+        if missing := [rank for rank, key in keys.items() if not store.check([key])]:
+            raise _timed_out(seconds, missing)
+    return [json.loads(store.get(key)) for key in keys.values()]
 
 
 def arrivals(store: Store) -> int:

@@ -26,7 +26,7 @@ impl Report {
     }
 }
 
-/// The change from one epoch of an elastic job to the next.
+/// The change from one epoch of a job to the next.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Regroup {
     /// The new epoch.
@@ -47,6 +47,8 @@ pub enum JobChange {
     Left(Member, Arc<[(GroupId, u64)]>),
     /// An epoch has ended.
     Regrouped(Regroup),
+    /// A fixed job goes on without some of its ranks, even if it had failed.
+    Shrunk(Regroup),
 }
 
 /// The calls that an actor is waiting on, shared so that status reports need not ask the actor. The

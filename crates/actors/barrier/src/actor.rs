@@ -56,6 +56,11 @@ pub struct ForgetGroup(pub GroupId);
 #[rtype(result = "bool")]
 pub struct IsWaiting;
 
+/// Lets later waits succeed though the job has failed.
+#[derive(Message)]
+#[rtype(result = "()")]
+pub struct ClearFailure;
+
 /// The most barriers that are shown as pending.
 const MAX_SHOWN: usize = 64;
 
@@ -246,6 +251,14 @@ impl Handler<ForgetGroup> for Barrier {
     }
 }
 
+impl Handler<ClearFailure> for Barrier {
+    type Result = ();
+
+    fn handle(&mut self, _: ClearFailure, _: &mut Context<Self>) {
+        self.state.clear_failure();
+    }
+}
+
 impl Handler<IsWaiting> for Barrier {
     type Result = bool;
 
@@ -263,6 +276,10 @@ impl Handler<JobChange> for Barrier {
             JobChange::Failed(error) => state.fail(error, now),
             JobChange::Left(member, _) => state.left(member, now),
             JobChange::Regrouped(regroup) => state.regroup(regroup.epoch, regroup.error),
+            JobChange::Shrunk(regroup) => {
+                state.fail(regroup.error, now);
+                state.clear_failure();
+            }
         });
     }
 }

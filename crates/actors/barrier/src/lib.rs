@@ -9,6 +9,6 @@ mod state;
 #[cfg(test)]
 mod tests;
 
-pub use actor::{Barrier, ForgetGroup, IsWaiting, Wait, WaitOutcome};
+pub use actor::{Barrier, ClearFailure, ForgetGroup, IsWaiting, Wait, WaitOutcome};
 pub use service::service;
 pub use state::{Action, BarrierCall, BarrierState, RoundId};

@@ -246,6 +246,11 @@ impl<W> BarrierState<W> {
         self.tick(now);
     }
 
+    /// Lets later waits succeed again, so that the survivors of a failure can agree.
+    pub fn clear_failure(&mut self) {
+        self.failure = None;
+    }
+
     /// Frees the state of a dropped group.
     pub fn forget(&mut self, group: GroupId) {
         self.generations.retain(|key, _| key.0 != group);

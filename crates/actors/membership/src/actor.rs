@@ -1,5 +1,6 @@
 //! The actor that connects [`MembershipState`] to gRPC and to a clock.
 
+use crate::Decision;
 use crate::state::{Action, MembershipConfig, MembershipState};
 use crate::stream::{self, Locate};
 use actix::prelude::*;
@@ -18,15 +19,15 @@ use std::time::Duration;
 use tokio::sync::{mpsc, oneshot, watch};
 
 /// How long a peer has to answer a notice or a ping.
-const ANSWER_LIMIT: Duration = Duration::from_millis(400);
-const NOTICES_AT_ONCE: usize = 64;
+pub(crate) const ANSWER_LIMIT: Duration = Duration::from_millis(400);
+pub(crate) const NOTICES_AT_ONCE: usize = 64;
 /// The most messages queued for the stream. Later ones are dropped: a coordinator that is so far
 /// behind will be abandoned for its silence.
 const MAX_UNSENT: usize = 256;
 
 #[derive(Message)]
 #[rtype(result = "()")]
-pub(crate) struct PeerNotice(pub News);
+pub(crate) struct PeerNotice(pub News, pub u32);
 
 #[derive(Message)]
 #[rtype(result = "Pong")]
@@ -63,7 +64,7 @@ pub(crate) struct Waiters {
     pub joining: Waiter<View>,
     pub exchanging: Waiter<Vec<Vec<u8>>>,
     pub entering: Waiter<(u64, Epoch)>,
-    pub voting: Waiter<bool>,
+    pub voting: Waiter<Decision>,
 }
 
 /// The membership actor.
@@ -82,6 +83,8 @@ pub struct Membership {
     pinging: HashSet<Member>,
     /// The epoch and the number of its latest round.
     pub(crate) round: (u32, u32),
+    /// The epoch in which a fixed job last shrank, or zero. News of other epochs is ignored.
+    pub(crate) shrunk_in: u32,
     /// The error for every later request, once the job has failed or this member has left.
     pub(crate) failure: Option<Error>,
     pub(crate) waiters: Waiters,
@@ -103,6 +106,7 @@ impl Membership {
             streams_opened: 0,
             pinging: HashSet::new(),
             round: (0, 0),
+            shrunk_in: 0,
             failure: None,
             waiters: Waiters::default(),
             has_ended: watch::Sender::new(false),
@@ -127,7 +131,13 @@ impl Membership {
                 Action::Admitted(view) => answer(&mut self.waiters.joining, Ok(view)),
                 Action::RoundEnded(values) => answer(&mut self.waiters.exchanging, values),
                 Action::Entered(job, epoch) => answer(&mut self.waiters.entering, Ok((job, epoch))),
-                Action::Decided(committed) => answer(&mut self.waiters.voting, Ok(committed)),
+                Action::Decided(is_committed) => {
+                    let is_change_planned = self.state.is_change_planned();
+                    answer(
+                        &mut self.waiters.voting,
+                        Ok(Decision { is_committed, is_change_planned }),
+                    )
+                }
                 Action::Progress(line) => drop(self.wiring.progress.send_replace(line)),
                 Action::Warn(line) => {
                     tracing::warn!("{line}");
@@ -204,7 +214,8 @@ impl Membership {
 
     fn notify_peers(&self, news: News, members: Vec<Member>, context: &mut Context<Self>) {
         let peers = self.wiring.peers.clone();
-        let notice = Notice::from(news.clone());
+        let epoch = self.shrunk_in;
+        let notice = Notice { news: Some(news.clone()), epoch };
         // Retry a departure for longer: a peer that missed it would fail needlessly, whereas a peer
         // that missed a fault fails anyway.
         let limit =
@@ -231,7 +242,7 @@ impl Membership {
         context.spawn(
             notify_peers
                 .into_actor(self)
-                .map(|(), this, context| this.step(context, |state, _| state.apply_news(news))),
+                .map(move |(), this, context| this.handle(PeerNotice(news, epoch), context)),
         );
     }
 
@@ -248,7 +259,7 @@ impl Membership {
         context.spawn(ping.into_actor(self).map(move |answer, this, context| {
             this.pinging.remove(&peer);
             let pong = match answer {
-                Some(Ok(pong)) => Some(pong.into_inner()),
+                Some(Ok(pong)) if pong.get_ref().epoch == this.shrunk_in => Some(pong.into_inner()),
                 Some(Err(status)) if is_gone(&status) => None,
                 _ => return,
             };
@@ -298,8 +309,10 @@ impl Actor for Membership {
 impl Handler<PeerNotice> for Membership {
     type Result = ();
 
-    fn handle(&mut self, PeerNotice(news): PeerNotice, context: &mut Context<Self>) {
-        self.step(context, |state, _| state.apply_news(news));
+    fn handle(&mut self, PeerNotice(news, epoch): PeerNotice, context: &mut Context<Self>) {
+        if epoch == self.shrunk_in {
+            self.step(context, |state, _| state.apply_news(news));
+        }
     }
 }
 
@@ -307,7 +320,7 @@ impl Handler<Pinged> for Membership {
     type Result = MessageResult<Pinged>;
 
     fn handle(&mut self, _: Pinged, _: &mut Context<Self>) -> Self::Result {
-        MessageResult(self.state.pong(self.clock.now()))
+        MessageResult(Pong { epoch: self.shrunk_in, ..self.state.pong(self.clock.now()) })
     }
 }
 

@@ -10,13 +10,15 @@
 mod actor;
 mod messages;
 mod service;
+mod shrink;
 mod state;
 mod stream;
 #[cfg(test)]
 mod tests;
 
 pub use actor::{Membership, Wiring};
-pub use messages::{Enter, Exchange, Introduce, Join, Leave, Retire, StepVote};
+pub use messages::{Decision, Enter, Exchange, Introduce, Join, Leave, Retire, StepVote};
 pub use service::service;
+pub use shrink::{FindEnded, Shrink, Suspend};
 pub use state::{Action, MembershipConfig, MembershipState, StreamEnd, displaced};
 pub use stream::Locate;

@@ -5,7 +5,7 @@ use actix::prelude::*;
 use allrail_actor::{Clock, Report};
 use allrail_grpc::{MAX_RESPONSE_BYTES, describe, is_gone};
 use allrail_proto::coordinator_client::CoordinatorClient;
-use allrail_proto::{Contact, Contribution, Epoch, View};
+use allrail_proto::{Contact, Contribution, Epoch, View, Vote};
 use allrail_types::{Error, ErrorKind, GroupId, Result, Timeout};
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -40,18 +40,23 @@ pub struct Exchange {
 #[rtype(result = "Result<(u64, Epoch)>")]
 pub struct Enter(pub u32, pub Duration);
 
-/// Votes on a step, and returns whether it is committed.
+/// Votes on a step.
 #[derive(Message)]
-#[rtype(result = "Result<bool>")]
+#[rtype(result = "Result<Decision>")]
 pub struct StepVote {
-    /// The epoch in which the step was taken.
-    pub epoch: u32,
-    /// Whether the step succeeded on this member.
-    pub approve: bool,
-    /// Whether the job is to end with this step.
-    pub last: bool,
+    /// The vote.
+    pub vote: Vote,
     /// How long the others have to vote.
     pub timeout: Option<Duration>,
+}
+
+/// The coordinator's answer to a vote.
+#[derive(Default)]
+pub struct Decision {
+    /// Whether the step is committed.
+    pub is_committed: bool,
+    /// Whether members wait to join or leave, after a step whose votes are not early.
+    pub is_change_planned: bool,
 }
 
 /// Asks to be dismissed at the next step boundary.
@@ -161,13 +166,13 @@ impl Handler<Enter> for Membership {
 }
 
 impl Handler<StepVote> for Membership {
-    type Result = ResponseFuture<Result<bool>>;
+    type Result = ResponseFuture<Result<Decision>>;
 
     fn handle(&mut self, vote: StepVote, context: &mut Context<Self>) -> Self::Result {
-        let StepVote { epoch, approve, last, timeout } = vote;
+        let StepVote { vote, timeout } = vote;
         let outcome = register_waiter(&mut self.waiters.voting, &self.failure);
         let timeout = timeout.unwrap_or(Duration::MAX);
-        self.step(context, |state, now| state.vote(epoch, approve, last, timeout, now));
+        self.step(context, |state, now| state.vote(vote, timeout, now));
         outcome
     }
 }
@@ -201,6 +206,8 @@ impl Handler<Report> for Membership {
     type Result = ();
 
     fn handle(&mut self, report: Report, context: &mut Context<Self>) {
-        self.step(context, |state, now| state.handle_report(&report, now));
+        if report.epoch >= self.shrunk_in {
+            self.step(context, |state, now| state.handle_report(&report, now));
+        }
     }
 }

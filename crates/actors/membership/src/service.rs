@@ -23,9 +23,12 @@ impl membership_server::Membership for Service {
 
     #[tracing::instrument(name = "allrail.membership.notify", skip_all)]
     async fn notify(&self, request: Request<Notice>) -> Result<Response<Empty>, Status> {
-        let news =
-            request.into_inner().news.ok_or_else(|| Status::invalid_argument("an empty notice"))?;
-        self.0.send(PeerNotice(news)).await.map_err(|_| Status::unavailable("it is closing"))?;
+        let Notice { news, epoch } = request.into_inner();
+        let news = news.ok_or_else(|| Status::invalid_argument("an empty notice"))?;
+        self.0
+            .send(PeerNotice(news, epoch))
+            .await
+            .map_err(|_| Status::unavailable("it is closing"))?;
         Ok(Response::new(Empty {}))
     }
 }

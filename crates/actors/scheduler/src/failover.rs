@@ -97,7 +97,8 @@ impl Scheduler {
     ) {
         let me = self.wiring.me;
         let (peer, _) = self.plane.engine().peer_and_rail(channel);
-        let Some(links) = self.plane.links_of(channel) else { return };
+        let links = self.plane.links_of(channel).filter(|_| self.plane.can_move_frames());
+        let Some(links) = links else { return };
         if info.lossless && in_use {
             // A lossless link keeps nothing for a replay. It was in use, so this is no abandoned dial.
             return self.report(self.plane.names.seen_lost(peer, cause, me));

@@ -3,12 +3,16 @@
 use crate::Scheduler;
 use crate::diagnose::describe;
 use actix::prelude::*;
-use allrail_actor::JobChange;
+use allrail_actor::{JobChange, Regroup};
 use allrail_engine::{Event, LinkEvent};
-use allrail_plane::PlaneEvent;
+use allrail_plane::{DataPlane, PlaneEvent};
 use allrail_proto::{Description, LinkRequest};
 use allrail_rail_actor::Watch;
-use allrail_types::{ErrorKind, GroupId};
+use allrail_types::{ErrorKind, GroupId, Member};
+use std::time::Duration;
+
+/// How long after a failure the links that are kept for shrinking may hold a call's memory.
+const RELEASE_LIMIT: Duration = Duration::from_millis(500);
 
 /// A peer asks what this member passed to one call of a group.
 #[derive(Message)]
@@ -20,7 +24,20 @@ pub(crate) struct Describe(pub GroupId, pub u64);
 #[rtype(result = "()")]
 pub(crate) struct LinkWanted(pub LinkRequest, pub tracing::Span);
 
+/// Asks whether the channels to these members are still open, before a fixed job shrinks.
+#[derive(Message)]
+#[rtype(result = "bool")]
+pub struct HasLinksTo(pub Vec<Member>);
+
 impl Scheduler {
+    fn enter_epoch(&mut self, regroup: Regroup, enter: fn(&DataPlane, Regroup)) {
+        self.epoch = regroup.epoch;
+        enter(&self.plane, regroup);
+        self.forget_closed();
+        // The ended calls' frames must still be sent, though their callers have stopped driving.
+        self.plane.hand_to_actors();
+    }
+
     fn on_event(&mut self, event: Event, context: &mut Context<Self>) {
         match event {
             Event::Link(LinkEvent::NeedLink(channel)) => self.keep_linked(channel, 0, context),
@@ -89,23 +106,36 @@ impl Handler<JobChange> for Scheduler {
                 if error.kind() == ErrorKind::RankLost {
                     self.plane.read_arrived_data();
                 }
-                self.plane.fail(error);
+                self.plane.fail(error.clone());
+                // A link that is kept must not hold a call's memory for long, or the call hangs.
+                let limit = self.plane.round_trip.stretch(RELEASE_LIMIT);
+                self.release_timer = Some(context.run_later(limit, |this, _| {
+                    if this.plane.engine().is_busy() {
+                        this.plane.fail(error);
+                    }
+                }));
+                self.plane.hand_to_actors();
                 self.histories.values().for_each(|history| history.changed.notify_one());
             }
             JobChange::Left(member, completed) => {
                 self.plane.on_member_left(member, completed);
                 self.forget_closed();
             }
-            JobChange::Regrouped(regroup) => {
-                self.epoch = regroup.epoch;
-                self.plane.regroup(regroup);
-                self.forget_closed();
-                // The ended calls' frames must still be sent, though their callers have stopped
-                // driving.
-                self.plane.hand_to_actors();
-            }
+            JobChange::Regrouped(regroup) => self.enter_epoch(regroup, DataPlane::regroup),
+            JobChange::Shrunk(regroup) => self.enter_epoch(regroup, DataPlane::shrink),
         }
         self.dispatch(context);
+    }
+}
+
+impl Handler<HasLinksTo> for Scheduler {
+    type Result = bool;
+
+    fn handle(&mut self, HasLinksTo(peers): HasLinksTo, context: &mut Context<Self>) -> bool {
+        // The answer must stay true until the job has shrunk.
+        self.release_timer.take().map(|timer| context.cancel_future(timer));
+        let engine = self.plane.engine();
+        peers.into_iter().all(|peer| engine.is_open(engine.channel(peer, None)))
     }
 }
 

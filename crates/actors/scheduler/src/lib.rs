@@ -8,6 +8,7 @@ mod phases;
 mod scheduler;
 mod service;
 
+pub use handlers::HasLinksTo;
 pub use phases::{Connect, Drain, Listen, Probe, SetPaths};
 pub use scheduler::{Scheduler, Timeouts, Wiring};
 pub use service::service;

@@ -70,7 +70,7 @@ pub struct Scheduler {
     pub(crate) dialler: Option<Rc<Dialler>>,
     pub(crate) timeouts: Option<Timeouts>,
     pub(crate) credentials: Option<Arc<Credentials>>,
-    /// The present epoch. Zero in a fixed job.
+    /// The present epoch. Zero in a fixed job that has not shrunk.
     pub(crate) epoch: u32,
     /// A channel's dialling task holds a second reference to its history for as long as it runs.
     pub(crate) histories: HashMap<ChannelId, Rc<LinkHistory>>,
@@ -78,6 +78,8 @@ pub struct Scheduler {
     pub(crate) announcements: VecDeque<Announcement>,
     /// By channel and path, the timer after which a silent link's rail is announced as lost.
     pub(crate) silence_timers: HashMap<(ChannelId, u16), SpawnHandle>,
+    /// After a failure, the timer that closes the remaining links if they still hold up a call.
+    pub(crate) release_timer: Option<SpawnHandle>,
     /// Whether any link may be silent.
     pub(crate) watches_links: bool,
     /// The pending tick and its period. There is none while everything is idle.
@@ -104,6 +106,7 @@ impl Scheduler {
             histories: HashMap::new(),
             announcements: VecDeque::new(),
             silence_timers: HashMap::new(),
+            release_timer: None,
             watches_links: false,
             timer: None,
             idle_ticks: 0,

@@ -70,6 +70,7 @@ impl Config {
             .stall_warning
             .map(|time| check_timeout("ALLRAIL_STALL_WARNING", time))
             .transpose()?;
+        config.checkpoints.take_if(|path| path.as_os_str().is_empty());
         config.records.take_if(|path| path.as_os_str().is_empty());
         config.rail_settings()?;
         config.metrics_address()?;
@@ -103,6 +104,8 @@ impl Config {
         }
         let mut config = Self::resolve(settings.world_size(most).max_size(most), environment)?;
         config.name = config.name.trim().into();
+        config.checkpoint_interval =
+            check_timeout("ALLRAIL_CHECKPOINT_INTERVAL", config.checkpoint_interval)?;
         let Self { min_size, name, .. } = &config;
         let problem = if !(1..=most).contains(min_size) {
             format!(
@@ -137,6 +140,8 @@ impl Config {
             ("ALLRAIL_DETERMINISTIC", u8::from(self.deterministic).to_string()),
         ]
         .into_iter()
+        // The path itself may differ between hosts.
+        .chain(self.checkpoints.iter().map(|_| ("ALLRAIL_CHECKPOINTS", "a folder".into())))
         .map(|(variable, value)| (variable.to_owned(), value))
         .collect()
     }

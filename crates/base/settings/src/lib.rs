@@ -87,6 +87,11 @@ settings! {
     max_size(usize => same): usize, "ALLRAIL_MAX_SIZE", 0;
     /// What an elastic job calls this member. By default its host's name and a random suffix.
     name(impl Into<String> => Into::into): String, "ALLRAIL_NAME", String::new();
+    /// The folder in which an elastic job saves checkpoints, and from which it resumes. None by
+    /// default, or if the path is empty.
+    checkpoints(impl Into<PathBuf> => path): Option<PathBuf>, "ALLRAIL_CHECKPOINTS", None;
+    /// The time between an elastic job's checkpoints. 5 minutes by default.
+    checkpoint_interval(Duration => same): Duration, "ALLRAIL_CHECKPOINT_INTERVAL", Duration::from_secs(300);
     /// The coordinator's `host:port`. By default torchrun's `MASTER_ADDR` with a port derived from
     /// `MASTER_PORT`, the first node of a Slurm step that has several, or else `127.0.0.1:29600`.
     coordinator(impl Into<String> => Into::into): String, "ALLRAIL_COORDINATOR", format!("127.0.0.1:{DEFAULT_PORT}");

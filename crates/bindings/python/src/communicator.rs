@@ -112,6 +112,24 @@ impl Communicator {
         self.with(|inner| inner.rank_of(id.0))
     }
 
+    fn keep_links_after_loss(&self) -> PyResult<()> {
+        self.with(|inner| {
+            allrail::unstable::keep_links_after_loss(inner);
+            Ok(())
+        })
+    }
+
+    /// If the wait is interrupted, its thread keeps the communicator, and closes it.
+    fn shrink(&self, py: Python<'_>, survivors: Vec<u32>, seconds: f64) -> PyResult<Group> {
+        let timeout = duration(seconds)?;
+        let mut inner = self.inner.take()?.ok_or_else(|| to_exception(Error::closed()))?;
+        let shrink =
+            move || Ok((allrail::unstable::shrink(&mut inner, &survivors, timeout), inner));
+        let (outcome, inner) = interrupt::run(py, Interruptible::Unknown, shrink)?;
+        *self.inner.lock()? = Some(inner);
+        outcome.map(Group::new).map_err(to_exception)
+    }
+
     fn abort(&self, py: Python<'_>, reason: String) -> PyResult<()> {
         let world = self.world.get()?.clone();
         interrupt::run(py, Interruptible::Unknown, move || {

@@ -26,7 +26,8 @@ pub fn join(py: Python<'_>, settings: Environment) -> PyResult<Elastic> {
     let retire = ProcessLocal::new(unstable::retire_handle(&inner));
     let name = inner.name().into();
     let has_finished = AtomicBool::new(false);
-    Ok(Elastic { name, has_finished, retire, inner: Running::new(inner) })
+    let max_size = inner.max_size();
+    Ok(Elastic { name, max_size, has_finished, retire, inner: Running::new(inner) })
 }
 
 /// One member of an elastic job.
@@ -34,6 +35,8 @@ pub fn join(py: Python<'_>, settings: Environment) -> PyResult<Elastic> {
 pub struct Elastic {
     #[pyo3(get)]
     name: String,
+    #[pyo3(get)]
+    max_size: usize,
     /// A copy of the member's flag, which can still be read after closing.
     has_finished: AtomicBool,
     retire: ProcessLocal<Box<dyn Fn() + Send + Sync>>,
@@ -91,6 +94,10 @@ impl Elastic {
         self.with(py, move |inner| inner.commit(approve))
     }
 
+    fn commit_early(&self, py: Python<'_>, approve: bool) -> PyResult<bool> {
+        self.with(py, move |inner| unstable::commit_early(inner, approve))
+    }
+
     #[getter]
     fn has_finished(&self) -> bool {
         self.has_finished.load(Relaxed)
@@ -108,7 +115,7 @@ impl Elastic {
     }
 }
 
-/// A transfer of the job's state from one member that has it to some that lack it.
+/// A transfer of the job's state between members, or to or from a checkpoint.
 #[pyclass(frozen, module = "allrail._native")]
 pub struct Handover(ProcessLocal<Arc<allrail::Handover>>);
 
@@ -120,25 +127,27 @@ impl Handover {
     ) -> PyResult<T> {
         let handover = self.0.get()?;
         let own = handover.clone();
-        interrupt::run(py, Interruptible::Running(&unstable::group_of(handover)), move || {
-            work(&own)
-        })
+        let group = unstable::group_of(handover);
+        let job = group.as_ref().map_or(Interruptible::Unknown, Interruptible::Running);
+        interrupt::run(py, job, move || work(&own))
     }
 
     fn share_as<T: Element>(&self, py: Python<'_>, name: String, buffer: Buffer) -> PyResult<()> {
         // SAFETY: `share` has checked that the buffer is writable, and its owner moves with the
         // view.
         let mut view = unsafe { buffer.view() };
+        let shape = buffer.shape().to_vec();
         let owner = buffer.owner;
-        self.run(py, move |handover| Ok((handover.share::<T>(&name, view.as_mut()), owner)))?
-            .0
-            .map_err(to_exception)
+        let share = move |handover: &allrail::Handover| {
+            Ok((handover.share_shaped::<T>(&name, &shape, view.as_mut()), owner))
+        };
+        self.run(py, share)?.0.map_err(to_exception)
     }
 }
 
 #[pymethods]
 impl Handover {
-    /// Whether this member receives the state. If not, it sends it.
+    /// Whether this member's state is overwritten. If not, it is sent or saved.
     #[getter]
     fn is_receiver(&self) -> PyResult<bool> {
         Ok(self.0.get()?.is_receiver())

@@ -61,7 +61,7 @@ impl From<&Fault> for Error {
 
 impl From<notice::News> for Notice {
     fn from(news: notice::News) -> Self {
-        Self { news: Some(news) }
+        Self { news: Some(news), epoch: 0 }
     }
 }
 

@@ -29,20 +29,34 @@ impl<T> Engine<T> {
         self.failure.is_some()
     }
 
+    /// Whether failing with `error` ends the links to `peer`, or the relayed ones if that is `None`.
+    pub fn failure_ends_links(&self, error: &Error, peer: Option<Member>) -> bool {
+        let is_blamed = |member: Member| error.ranks().contains(&(member as usize));
+        let is_first_loss = error.kind() == ErrorKind::RankLost && !self.has_failed();
+        let keeps_links = self.may_shrink && is_first_loss && !self.closing && !self.fault_reported;
+        !keeps_links || is_blamed(self.me) || peer.is_some_and(is_blamed)
+    }
+
     /// Fails every call, present and future. Only the first error counts. If that error is a lost rank,
     /// data that has already arrived is kept, so calls that need nothing more can still succeed.
     ///
     /// # Safety
-    /// Every link must be fenced, and none attached afterwards.
+    /// The links that [`failure_ends_links`](Self::failure_ends_links) selects must be fenced.
     pub unsafe fn fail(&mut self, error: Error) {
+        if self.failure_ends_links(&error, None) {
+            self.channels.close(None);
+            self.relays.clear();
+        } else {
+            let lost = error.ranks().iter().map(|&rank| rank as Member);
+            let world = self.groups[GroupIndex::WORLD].members.len() as Member;
+            lost.filter(|&peer| peer < world).for_each(|peer| self.channels.close(Some(peer)));
+        }
         self.closing |= error.kind() == ErrorKind::Closed;
         let error = self.failure.get_or_insert(error).clone();
         self.ready.clear();
         if !self.keeps_arrived_data() {
             self.early_frames.clear();
         }
-        self.channels.close(None);
-        self.relays.clear();
         self.withdraw_all(&error);
         if !self.keeps_arrived_data() {
             self.clear_mailbox();

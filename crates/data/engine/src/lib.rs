@@ -79,7 +79,7 @@ pub enum Event {
     Fault(Error),
 }
 
-/// What the engine knows of an elastic job's members.
+/// What the engine knows of the members of an elastic job, or of a fixed one that has shrunk.
 struct ElasticJobState {
     /// By seat, the epoch in which its member joined. Zero for a vacant seat.
     join_epochs: Arc<[u32]>,
@@ -127,6 +127,8 @@ pub struct Engine<T> {
     partial_reads: u64,
     failure: Option<Error>,
     elastic: Option<ElasticJobState>,
+    /// Whether the job may shrink. The loss of a rank then leaves the links to the others open.
+    pub may_shrink: bool,
     closing: bool,
     /// Whether a disagreement or a protocol violation has been reported in this epoch.
     fault_reported: bool,
@@ -166,6 +168,7 @@ impl<T> Engine<T> {
             partial_reads: 0,
             failure: None,
             elastic: None,
+            may_shrink: false,
             closing: false,
             fault_reported: false,
         }

@@ -1,4 +1,4 @@
-//! Takes an engine from one epoch of an elastic job to the next.
+//! Takes an engine from one epoch of a job to the next.
 //!
 //! The channels between members that stay keep their links, frame numbers and credit. Frames of the old
 //! epoch still travel on them, and are dropped on arrival.
@@ -26,10 +26,25 @@ impl<T> Engine<T> {
     }
 
     /// Whether the member that the engine knows on `seat` is gone, according to the new `join_epochs`.
+    /// If this member itself counts as new, so do all others.
     pub fn is_replaced(&self, seat: Member, join_epochs: &[u32]) -> bool {
-        let known = self.elastic.as_ref().map(|elastic| elastic.join_epochs[seat as usize]);
-        seat != self.me
-            && known.is_some_and(|known| known != 0 && known != join_epochs[seat as usize])
+        let has_changed = |seat: Member| {
+            let known = self.elastic.as_ref().map(|elastic| elastic.join_epochs[seat as usize]);
+            known.is_some_and(|known| known != 0 && known != join_epochs[seat as usize])
+        };
+        seat != self.me && (has_changed(seat) || has_changed(self.me))
+    }
+
+    /// Lets a fixed job [`regroup`](Self::regroup), with ranks that have all joined in epoch 1.
+    pub fn prepare_to_shrink(&mut self, error: &Error) {
+        let join_epochs = vec![1; self.groups[GroupIndex::WORLD].members.len()].into();
+        self.elastic.get_or_insert(ElasticJobState { join_epochs, error: error.clone() });
+    }
+
+    /// Forgets the job's failure, once it has regrouped without the ranks at fault.
+    pub fn clear_failure(&mut self) {
+        self.failure = None;
+        self.groups.first_refusal = None;
     }
 
     /// Whether a link that was dialled in `epoch` is between the present members of the two seats.

@@ -158,6 +158,13 @@ impl DataPlane {
         });
     }
 
+    /// Like [`regroup`](Self::regroup), for a fixed job, which may have failed.
+    pub fn shrink(&self, regroup: Regroup) {
+        self.engine.lock().prepare_to_shrink(&regroup.error);
+        self.regroup(regroup);
+        self.engine.lock().clear_failure();
+    }
+
     /// Opens the channels to the new members of `epoch`. Returns false if a call of the previous epoch
     /// has not ended yet, in which case try again later.
     pub fn open_epoch(&self, epoch: u32) -> Result<bool> {
@@ -242,13 +249,13 @@ impl DataPlane {
         self.engine.lock().completed_calls()
     }
 
-    /// Fences every link, then fails every call.
+    /// Fences the links, except any that are kept for shrinking, then fails every call.
     pub fn fail(&self, error: Error) {
         self.fence(
-            |_, _| true,
+            |engine, peer| engine.failure_ends_links(&error, peer),
             |engine| {
-                // SAFETY: every link is fenced, and a failed engine takes no new one.
-                unsafe { engine.fail(error) }
+                // SAFETY: those links are fenced, and a closed channel takes no new one.
+                unsafe { engine.fail(error.clone()) }
             },
         );
     }

@@ -2,17 +2,25 @@
 //!
 //! `allrail::Elastic` is a thin layer over [`ElasticMember`], and documents what users see of it.
 
+mod commit;
+mod epoch;
 mod handover;
+mod saver;
+mod transfer;
 
 pub use handover::Handover;
 
-use allrail_group::{RawGroup, ask};
-use allrail_membership::{Enter, Retire, StepVote};
+use allrail_checkpoint::Folder;
+use allrail_group::RawGroup;
+use allrail_membership::Retire;
 use allrail_proto::introduction::Holding;
-use allrail_proto::{Epoch, Introduction};
 use allrail_settings::{Config, Settings};
 use allrail_startup::Startup;
 use allrail_types::{Error, ErrorKind, Result};
+use commit::OpenVote;
+use handover::Kind;
+use saver::Saver;
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 /// One member of an elastic job.
@@ -21,15 +29,24 @@ pub struct ElasticMember {
     step: Option<RawStep>,
     /// Whether the latest step awaits this member's vote.
     awaits_vote: bool,
+    /// The vote whose decision this member has yet to read.
+    open_vote: Option<OpenVote>,
     /// The lowest epoch that this member may still enter. Earlier ones have failed.
     min_epoch: u32,
     /// Which state this member has: its initial one, the job's current one, or a partly overwritten
     /// one.
     holding: Holding,
+    /// How many steps have led to that state. The coordinator may not have recorded them all yet.
+    applied_steps: u64,
+    /// The handovers that precede the next step.
+    handovers: VecDeque<Kind>,
     /// The number of committed steps at which the job finishes.
     final_step_count: u64,
     has_finished: bool,
+    is_dismissed: bool,
     startup: Startup,
+    /// Set if the job has checkpoints. It is dropped last, so that no member waits for the disk.
+    saver: Option<Saver>,
 }
 
 /// One step of an elastic job.
@@ -49,7 +66,7 @@ pub struct RawStep {
 pub enum Turn<S> {
     /// Take this step.
     Step(S),
-    /// Send or receive the job's state, and then end the handover.
+    /// Send, receive, save or load the job's state, and then end the handover.
     Handover(Handover),
     /// Leave the job, which has finished or has dismissed this member.
     End,
@@ -60,15 +77,22 @@ impl ElasticMember {
     pub fn join(settings: Settings) -> Result<Self> {
         let (config, expected) =
             Config::resolve_elastic(settings, &allrail_settings::environment())?;
+        let folder = config.checkpoints.as_deref().map(Folder::open).transpose()?;
+        let saver = folder.map(|folder| Saver::new(folder, config.checkpoint_interval));
         let startup = Startup::take_seat(config, expected)?;
         Ok(Self {
             step: None,
             awaits_vote: false,
+            open_vote: None,
             min_epoch: 0,
             holding: Holding::Initial,
+            applied_steps: 0,
+            handovers: VecDeque::new(),
             final_step_count: u64::MAX,
             has_finished: false,
+            is_dismissed: false,
             startup,
+            saver,
         })
     }
 
@@ -77,21 +101,14 @@ impl ElasticMember {
         &self.startup.config().name
     }
 
+    /// The most members that the job can have.
+    pub fn max_size(&self) -> usize {
+        self.startup.config().world_size
+    }
+
     /// Makes the job finish once it has committed this many `steps`.
     pub fn stop_after(&mut self, steps: u64) {
         self.final_step_count = steps;
-    }
-
-    /// Votes on the latest step, and returns whether it is committed.
-    pub fn commit(&mut self, approve: bool) -> Result<bool> {
-        let step = self.step.as_ref().filter(|_| std::mem::take(&mut self.awaits_vote));
-        let step =
-            step.ok_or_else(|| Error::invalid("there is no step to commit: take the next first"))?;
-        let last = step.number + 1 >= self.final_step_count;
-        let timeout = self.startup.actors().data_plane.timeout();
-        let vote = StepVote { epoch: step.epoch, approve, last, timeout };
-        let vote = ask(&self.startup.actors().membership, vote);
-        self.startup.wait("commit", vote).flatten().map_err(|error| self.fail(error))
     }
 
     /// Whether the job has finished, with this member in its last step.
@@ -105,9 +122,11 @@ impl ElasticMember {
         move || membership.do_send(Retire)
     }
 
-    /// Leaves at once.
+    /// Leaves at once, and then waits for a checkpoint that is being written.
     pub fn close(&mut self) -> Result<()> {
-        self.startup.close()
+        let outcome = self.startup.close();
+        self.check_saver(Saver::wait);
+        outcome
     }
 
     /// Waits until this member has something to do. If a new epoch has begun, connects its members
@@ -118,76 +137,60 @@ impl ElasticMember {
                 "the step before has not been voted on: call `commit` first",
             ));
         }
+        self.check_saver(Saver::poll);
         loop {
-            let (job, epoch) = self.wait_for_epoch()?;
-            if epoch.dismissed {
-                self.has_finished = epoch.finished && self.holding == Holding::Current;
+            if let Some(kind) = self.handovers.pop_front() {
+                return Ok(Turn::Handover(Handover::new(kind)));
+            }
+            if self.is_dismissed {
                 return Ok(Turn::End);
             }
-            if let Some(step) = self.step.as_mut().filter(|step| step.epoch == epoch.number) {
-                step.number = epoch.step;
+            if (self.can_run_ahead() || self.catch_up()?)
+                && let Some(step) = &mut self.step
+            {
+                step.number = self.applied_steps;
                 self.awaits_vote = true;
                 return Ok(Turn::Step(step.clone().into()));
             }
-            self.step = None;
-            let mut members = Vec::new();
-            match self.startup.regroup(job, &epoch, self.holding, &mut members) {
-                Ok(group) => match self.begin_epoch(group, &epoch, &members) {
-                    Ok(Some(handover)) => return Ok(Turn::Handover(handover)),
-                    Ok(None) => {}
-                    Err(error) => self.recover(error, epoch.number)?,
-                },
-                Err(error) if matches!(error.kind(), ErrorKind::Mismatch | ErrorKind::Limit) => {
-                    self.fail_to_connect(error, epoch.number, &members)?
-                }
-                Err(error) => self.recover(error, epoch.number)?,
-            }
         }
     }
 
-    fn wait_for_epoch(&mut self) -> Result<(u64, Epoch)> {
-        loop {
-            let enter = Enter(self.min_epoch, self.startup.config().startup_timeout);
-            match self
-                .startup
-                .wait("admit", ask(&self.startup.actors().membership, enter))
-                .flatten()
-            {
-                // A restarted coordinator has given this member's seat to another.
-                Err(error) if error == allrail_membership::displaced() => {
-                    self.startup = self.startup.take_new_seat()?
-                }
-                outcome => return outcome.map_err(|error| self.fail(error)),
-            }
-        }
+    /// Whether the next step can begin while the coordinator records an early commit.
+    fn can_run_ahead(&self) -> bool {
+        self.open_vote.is_some()
+            && self.step.as_ref().is_some_and(|step| step.group.check_epoch().is_ok())
+            && !self.is_checkpoint_due()
     }
 
-    /// Prepares the epoch's first step. Returns the handover in which this member takes part, if
-    /// any.
-    fn begin_epoch(
-        &mut self,
-        group: RawGroup,
-        epoch: &Epoch,
-        members: &[Introduction],
-    ) -> Result<Option<Handover>> {
-        let holding: Vec<_> = members.iter().map(Introduction::holding).collect();
-        let Some(ranks) = handover::handover_ranks(&holding, group.rank()) else {
-            group.abort("every member that had a whole state is lost");
-            return Err(Error::closed());
-        };
-        self.holding =
-            if ranks[0] == group.rank() { Holding::Current } else { Holding::Unspecified };
-        let handover =
-            (ranks.len() > 1).then(|| group.subgroup(&ranks).map(Handover::new)).transpose()?;
-        let names = members.iter().map(|member| member.name.clone()).collect();
-        self.step = Some(RawStep { group, number: epoch.step, epoch: epoch.number, names });
-        Ok(handover)
+    /// Asks the coordinator where the job stands, and does the next thing that must precede a step.
+    /// Returns true if there is none.
+    fn catch_up(&mut self) -> Result<bool> {
+        self.await_decision()?;
+        let (job, epoch) = self.wait_for_epoch()?;
+        if epoch.dismissed {
+            let has_state = self.holding == Holding::Current;
+            self.is_dismissed = true;
+            self.has_finished = epoch.finished && has_state;
+            if epoch.must_save && has_state && self.saver.is_some() {
+                self.check_saver(Saver::wait);
+                self.handovers.push_back(Kind::Save(Default::default()));
+            }
+        } else if self.step.as_ref().is_none_or(|step| step.epoch != epoch.number) {
+            self.form_epoch(job, &epoch)?;
+        } else if self.applied_steps > epoch.step {
+            self.commit_applied_steps(epoch.number)?;
+        } else if self.is_checkpoint_due() {
+            self.handovers.push_back(Kind::Save(Default::default()));
+        } else {
+            return Ok(true);
+        }
+        Ok(false)
     }
 
     /// Ends a [`Turn::Handover`], and must follow each. `outcome` is the result of sharing the
     /// buffers.
     pub fn end_handover(&mut self, handover: &Handover, outcome: Result<()>) -> Result<()> {
-        match outcome.and_then(|()| handover.end()) {
+        match outcome.and(handover.health()).and_then(|()| self.complete(&handover.kind)) {
             Ok(()) => self.holding = Holding::Current,
             Err(error) => match self.step.take().filter(|_| error.kind() == ErrorKind::Regrouped) {
                 Some(step) => self.min_epoch = step.epoch + 1,
@@ -197,37 +200,39 @@ impl ElasticMember {
         Ok(())
     }
 
-    /// Handles an `epoch` that could not form. If another epoch can mend the `error`, makes sure
-    /// that one follows. Otherwise this member leaves.
-    fn recover(&mut self, error: Error, epoch: u32) -> Result<()> {
-        self.min_epoch = epoch + 1;
-        match error.kind() {
-            ErrorKind::Regrouped => {}
-            ErrorKind::RankLost => {
-                self.startup.actors().membership.do_send(allrail_actor::Report::new(error, epoch))
+    fn complete(&mut self, handover: &Kind) -> Result<()> {
+        match handover {
+            Kind::Transfer(transfer) => self.applied_steps = transfer.end(self.applied_steps)?,
+            Kind::Load(checkpoint) => {
+                let checkpoint = checkpoint.lock();
+                checkpoint.check_all_read()?;
+                self.applied_steps = checkpoint.step;
+                let path = checkpoint.path.display();
+                self.startup
+                    .warn(&format!("the job resumes at step {} from {path}", checkpoint.step));
             }
-            _ => return Err(self.fail(error)),
+            Kind::Save(snapshot) => {
+                let snapshot = std::mem::take(&mut *snapshot.lock());
+                let step = self.applied_steps;
+                match &self.saver {
+                    // No later checkpoint could make up for this one, so its failure is an error.
+                    Some(saver) if self.is_dismissed => saver.folder.save(step, snapshot)?,
+                    _ => self.check_saver(|saver| saver.start(step, snapshot)),
+                }
+            }
         }
         Ok(())
     }
 
-    /// Handles an `epoch` whose hosts cannot be connected, which all of its members find alike. The
-    /// members without the job's state leave. If all have the state, the job fails.
-    fn fail_to_connect(
-        &mut self,
-        error: Error,
-        epoch: u32,
-        members: &[Introduction],
-    ) -> Result<()> {
-        if self.holding != Holding::Current {
-            return Err(self.fail(error));
+    fn is_checkpoint_due(&self) -> bool {
+        self.saver.as_ref().is_some_and(|saver| saver.is_due(self.applied_steps))
+    }
+
+    /// Warns if `action` fails. The job goes on, and tries again after the interval.
+    fn check_saver(&mut self, action: impl FnOnce(&mut Saver) -> Result<()>) {
+        if let Some(Err(error)) = self.saver.as_mut().map(action) {
+            self.startup.warn(&format!("a checkpoint is not saved: {error}"));
         }
-        if members.iter().all(|member| member.holding() == Holding::Current) {
-            self.startup.actors().data_plane.abort(error.clone());
-            return Err(error);
-        }
-        self.min_epoch = epoch + 1;
-        Ok(())
     }
 
     /// Takes this member out of the job because of `error`. Returns the first cause of failure,

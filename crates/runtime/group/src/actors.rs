@@ -1,6 +1,7 @@
 //! The addresses of one rank's actors.
 
 use actix::{Actor, Addr, Context, Handler, Message};
+use allrail_actor::{Clock, Signal};
 use allrail_barrier::{Barrier, BarrierCall, Wait, WaitOutcome};
 use allrail_membership::Membership;
 use allrail_plane::DataPlane;
@@ -8,7 +9,9 @@ use allrail_scheduler::Scheduler;
 use allrail_settings::Progress;
 use allrail_store::OrderService;
 use allrail_types::{Error, Result};
+use parking_lot::Mutex;
 use std::sync::Arc;
+use std::time::Instant;
 
 /// What all groups of one rank share.
 #[derive(Clone)]
@@ -31,14 +34,24 @@ pub struct Actors {
 
 impl Actors {
     /// Tells the barrier actor that this rank has reached a named barrier.
-    pub(crate) fn enter_barrier(&self, barrier_call: BarrierCall, done: WaitOutcome) -> Result<()> {
-        self.data_plane.check_epoch(barrier_call.epoch)?;
+    pub(crate) fn enter_barrier(&self, barrier_call: BarrierCall, done: WaitOutcome) {
         self.barrier.do_send(Wait {
             barrier_call,
             done,
             caller: self.data_plane.recorder().caller(),
         });
-        Ok(())
+    }
+
+    /// Waits at a named barrier, and returns every member's value.
+    pub fn pass_barrier(&self, barrier_call: BarrierCall) -> Result<Vec<Vec<u8>>> {
+        let signal = Arc::new(Signal::default());
+        let values = Arc::<Mutex<Vec<Vec<u8>>>>::default();
+        let done = WaitOutcome { waiter: signal.clone(), values: values.clone() };
+        self.enter_barrier(barrier_call, done);
+        while signal.wait(Some(Instant::now() + Clock::TICK)).transpose()?.is_none() {
+            allrail_actor::interrupted()?;
+        }
+        Ok(std::mem::take(&mut *values.lock()))
     }
 }
 

@@ -1,14 +1,11 @@
 //! Small agreements between ranks, which need no links.
 
 use crate::Actors;
-use allrail_actor::{Clock, Signal};
-use allrail_barrier::{BarrierCall, WaitOutcome};
+use allrail_barrier::BarrierCall;
 use allrail_settings::check_timeout;
 use allrail_types::{Error, ErrorKind, Member, Result};
-use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 /// How an error describes each kind of agreement. The index is the first byte of a rank's value.
 const KINDS: [&str; 5] = [
@@ -119,16 +116,8 @@ impl Agreement {
             self.barrier_call.timeout.map(|time| check_timeout("the timeout", time)).transpose()?;
         let barrier_call =
             BarrierCall { value: [&[kind], value].concat(), timeout, ..self.barrier_call.clone() };
-        let signal = Arc::new(Signal::default());
-        let values = Arc::<Mutex<Vec<Vec<u8>>>>::default();
-        self.actors.enter_barrier(
-            barrier_call,
-            WaitOutcome { waiter: signal.clone(), values: values.clone() },
-        )?;
-        while signal.wait(Some(Instant::now() + Clock::TICK)).transpose()?.is_none() {
-            allrail_actor::interrupted()?;
-        }
-        let mut all = std::mem::take(&mut *values.lock());
+        self.actors.data_plane.check_epoch(barrier_call.epoch)?;
+        let mut all = self.actors.pass_barrier(barrier_call)?;
         let kind = |value: &Vec<u8>| KINDS.get(value.first().map_or(0, |&kind| kind.into()));
         self.compare(
             all.iter().map(|value| kind(value).unwrap_or(&"did something else").to_string()),

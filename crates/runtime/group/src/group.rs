@@ -200,9 +200,8 @@ impl RawGroup {
 
     /// Enters the barrier called `name`. `waiter` is signalled when all ranks have.
     pub fn enter_named_barrier(&self, name: &str, waiter: Arc<dyn Waiter>) -> Result<()> {
-        self.shared
-            .actors
-            .enter_barrier(self.barrier_call(name), WaitOutcome { waiter, values: Arc::default() })
+        let done = WaitOutcome { waiter, values: Arc::default() };
+        self.check_epoch().map(|()| self.shared.actors.enter_barrier(self.barrier_call(name), done))
     }
 
     /// In an elastic job, takes this member out. In a fixed job, aborts the job.

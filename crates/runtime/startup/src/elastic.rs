@@ -95,14 +95,14 @@ impl Startup {
         &mut self,
         job: u64,
         epoch: &Epoch,
-        holding: Holding,
+        own: Introduction,
         members: &mut Vec<Introduction>,
     ) -> Result<RawGroup> {
         self.view = View { job, epoch: epoch.number, members: Vec::new() };
         self.seats = epoch.seats.clone();
         self.set_traced_job();
         self.startup_span = self.new_regroup_span(epoch);
-        let group = self.form_epoch(holding, members);
+        let group = self.form_epoch(own, members);
         if let Err(error) = &group {
             self.startup_span.record("otel.status_description", error.to_string());
         }
@@ -125,13 +125,12 @@ impl Startup {
 
     fn form_epoch(
         &mut self,
-        holding: Holding,
+        own: Introduction,
         members: &mut Vec<Introduction>,
     ) -> Result<RawGroup> {
         let contact = Some(self.node.contact.clone());
         let name = self.config.name.clone();
-        let (all, core_supply) =
-            self.discover(Some(Introduction { contact, name, holding: holding.into() }))?;
+        let (all, core_supply) = self.discover(Some(Introduction { contact, name, ..own }))?;
         let introduction = |seat: usize| all[seat].introduction.clone().unwrap_or_default();
         members.extend(self.seats.iter().map(|&seat| introduction(seat as usize)));
         let contacts = (0..all.len()).map(|seat| introduction(seat).contact.unwrap_or_default());
@@ -171,6 +170,11 @@ impl Startup {
         self.open_links(&group)?;
         self.node.inspector.set_ready();
         Ok(group)
+    }
+
+    /// Writes `line` to the user's log, unless progress is off.
+    pub fn warn(&self, line: &str) {
+        self.reporter.warn(line);
     }
 
     /// Leaves the job.

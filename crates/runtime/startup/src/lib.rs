@@ -15,6 +15,7 @@ mod progress;
 mod rails;
 mod rdma;
 mod relay;
+mod shrink;
 mod survey;
 mod tuning;
 

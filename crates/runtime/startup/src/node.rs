@@ -1,6 +1,7 @@
 //! One rank's threads and actors: how they are wired together, and how they end.
 
 use crate::relay::keep_relaying;
+use crate::shrink::FIRST_EPOCH;
 use crate::{Addresses, OpenedRails, RailPlan, embeds_coordinator, log_without_blocking};
 use actix::prelude::*;
 use allrail_actor::{ActorThread, JobChange, PanicGuard, PendingCalls, Report};
@@ -45,7 +46,13 @@ pub struct Node {
     pub(crate) control: ActorThread,
     pub(crate) exporter: Option<Arc<Exporter>>,
     coordinator: Arc<OnceLock<Coordinator>>,
-    me: Member,
+    pub(crate) me: Member,
+    /// The epoch of a fixed job's latest attempt to shrink.
+    pub(crate) epoch: u32,
+    /// For each rank of a fixed job, the epoch in which its links began. Zero if it is excluded.
+    pub(crate) join_epochs: Vec<u32>,
+    /// Whether this rank has begun to compare its links with the other survivors', and not ended.
+    pub(crate) is_shrinking: bool,
     close_timeout: Timeout,
     heartbeat_timeout: Duration,
     closed: bool,
@@ -222,6 +229,9 @@ impl Node {
             exporter,
             coordinator,
             me,
+            epoch: FIRST_EPOCH,
+            join_epochs: vec![FIRST_EPOCH; config.world_size],
+            is_shrinking: false,
             close_timeout: config.close_timeout,
             heartbeat_timeout: config.heartbeat_timeout.time,
             closed: false,

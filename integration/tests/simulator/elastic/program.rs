@@ -299,7 +299,9 @@ impl Simulation {
                 }
                 program.phase = Phase::Voting;
                 let last = step + 1 >= self.steps;
-                member.membership.vote(number, approve, last, LONG_TIMEOUT, member.clock);
+                let vote =
+                    allrail_proto::Vote { epoch: number, step, approve, last, is_early: false };
+                member.membership.vote(vote, LONG_TIMEOUT, member.clock);
             }
             (Phase::Voting, Some(Action::Decided(committed))) => {
                 if committed {

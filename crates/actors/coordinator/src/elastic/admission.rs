@@ -60,7 +60,7 @@ impl ElasticState {
         if hello.job != 0 && hello.job != self.durable.job {
             refuse!(Final, "it does not know that job, so its state file is lost or is another's")
         }
-        if hello.job != 0 && (epoch > self.durable.epoch || step > self.durable.step) {
+        if hello.job != 0 && (epoch, step) > (self.durable.epoch, self.durable.step) {
             let reason = format!(
                 "its state file is out of date: the member on seat {seat} knows of epoch {epoch} and step {step}"
             );
@@ -70,7 +70,7 @@ impl ElasticState {
         }
         let dismissal = self.durable.dismissed.iter().find(|known| known.0 == contact.incarnation);
         if let Some(&(_, step)) = dismissal {
-            let replies = [self.welcome(), self.dismissal(step)];
+            let replies = [self.welcome(), self.dismissal(step, self.first_holder().is_none())];
             self.actions.extend(replies.map(|reply| Action::Send(session, reply)));
             return Ok(());
         }

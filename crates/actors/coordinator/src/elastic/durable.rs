@@ -61,6 +61,11 @@ impl DurableState {
         Self { version: VERSION, job, ..Self::default() }
     }
 
+    /// Whether the members save checkpoints, so that the job outlives them all.
+    pub(crate) fn has_checkpoints(&self) -> bool {
+        self.terms.contains_key("ALLRAIL_CHECKPOINTS")
+    }
+
     /// Whether the job has finished or failed.
     pub fn is_over(&self) -> bool {
         self.end.is_some()

@@ -53,9 +53,10 @@ impl ElasticState {
         let durable = &mut self.durable;
         let stays = |member: &DurableMember| member.holds_state && !leavers.contains(&member.seat);
         let is_state_lost = durable.step > 0 && !durable.members.iter().any(stays);
+        let has_failed = is_state_lost && !durable.has_checkpoints();
         durable.epoch += 1;
         durable.fault = cause.map(|cause| (durable.epoch, cause.into())).or(durable.fault.take());
-        for seat in self.queue.drain(..if is_state_lost { 0 } else { joiners }) {
+        for seat in self.queue.drain(..if has_failed { 0 } else { joiners }) {
             let occupant = self.occupants.entry(seat).or_default();
             occupant.since = durable.epoch;
             durable.members.push(DurableMember {
@@ -68,7 +69,7 @@ impl ElasticState {
             });
         }
         self.round = Round { number: 1, has_changed: true, ..Round::default() };
-        if is_state_lost {
+        if has_failed {
             let why = cause.map_or("they were all told to leave".into(), Error::to_string);
             let message = format!(
                 "no member is left that has the state of step {}: {why}",
@@ -104,9 +105,19 @@ impl ElasticState {
 
     /// Removes `leavers`, saves the state, and sends everyone the job's status.
     fn announce(&mut self, leavers: &[Member]) {
+        let step = self.durable.step;
+        let first_holder = self.first_holder();
         self.note_dismissals(leavers);
+        let is_state_gone = self.first_holder().is_none();
+        if is_state_gone && self.durable.end.is_none() {
+            // The job waits for new members, which say at which step they resume.
+            self.durable.step = 0;
+        }
         self.save();
-        leavers.iter().for_each(|&seat| self.dismiss(seat));
+        for &seat in leavers {
+            self.send(seat, self.dismissal(step, is_state_gone && first_holder == Some(seat)));
+            self.vacate(seat);
+        }
         let status = self.status();
         let durable = &self.durable;
         let cause = durable.fault.as_ref().filter(|fault| fault.0 == durable.epoch);
@@ -137,16 +148,17 @@ impl ElasticState {
         keep_latest(&mut durable.dismissed, durable.max_size);
     }
 
-    fn dismiss(&mut self, seat: Member) {
-        self.send(seat, self.dismissal(self.durable.step));
-        self.vacate(seat);
+    /// The oldest member that has the job's state.
+    pub(super) fn first_holder(&self) -> Option<Member> {
+        self.durable.members.iter().find(|member| member.holds_state).map(|member| member.seat)
     }
 
-    pub(super) fn dismissal(&self, step: u64) -> ToMember {
+    pub(super) fn dismissal(&self, step: u64, must_save: bool) -> ToMember {
         ToMember::Epoch(Epoch {
             number: self.durable.epoch.max(1),
             step,
             dismissed: true,
+            must_save,
             finished: self.durable.end == Some(End::Finished) && step == self.durable.step,
             ..Epoch::default()
         })
@@ -176,7 +188,8 @@ impl ElasticState {
         let Some(occupant) = self.occupants.get_mut(&seat) else { return };
         occupant.retiring = true;
         if occupant.since == 0 {
-            self.dismiss(seat);
+            self.send(seat, self.dismissal(self.durable.step, false));
+            self.vacate(seat);
         } else if self.durable.end.is_none() && !self.is_running() {
             self.regroup(None);
         }

@@ -21,7 +21,7 @@ use allrail_proto::coordinator_message::Body as ToMember;
 use allrail_proto::member_message::Body as FromMember;
 use allrail_proto::notice::News;
 use allrail_proto::roster::Phase;
-use allrail_proto::{Contact, Outcome, Roster};
+use allrail_proto::{Contact, Outcome, Roster, Vote};
 use allrail_types::{Error, ErrorKind, Member, MemberNames};
 use durable::End;
 use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
@@ -53,8 +53,8 @@ struct Round {
     /// Zero if unknown, because the coordinator has restarted since the epoch began.
     number: u32,
     parts: BTreeMap<Member, Vec<u8>>,
-    /// The approvals so far, and whether each says that the step is the last.
-    votes: BTreeMap<Member, bool>,
+    /// The approvals so far.
+    votes: BTreeMap<Member, Vote>,
     /// The previous round's outcome, to repeat to a member that reconnects.
     outcome: Option<Outcome>,
     /// When the first part or vote came.

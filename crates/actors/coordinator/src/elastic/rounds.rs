@@ -46,8 +46,10 @@ impl ElasticState {
         }
     }
 
-    pub(super) fn vote(&mut self, seat: Member, Vote { epoch, step, approve, last }: Vote) {
-        if !self.takes_part(seat, epoch) || step != self.durable.step {
+    pub(super) fn vote(&mut self, seat: Member, vote: Vote) {
+        let Vote { epoch, step, approve, .. } = vote;
+        let may_resume = self.durable.step == 0 && self.durable.has_checkpoints();
+        if !self.takes_part(seat, epoch) || (step != self.durable.step && !may_resume) {
             return;
         }
         if !approve {
@@ -56,22 +58,24 @@ impl ElasticState {
             return self.regroup(Some(&Error::blaming(ErrorKind::Aborted, &[seat], message)));
         }
         let Round { votes, since, has_changed, outcome, .. } = &mut self.round;
-        votes.insert(seat, last);
+        votes.insert(seat, vote);
         *since = since.or(Some(self.now));
         *has_changed = true;
         if votes.len() < self.durable.members.len() {
             return;
         }
-        let last = std::mem::take(votes).into_values().any(|last| last);
+        let votes = std::mem::take(votes);
         *since = None;
         *outcome = None;
-        self.durable.step = step + 1;
+        let step = step.saturating_add(1);
+        self.durable.step = step;
         self.durable.members.iter_mut().for_each(|member| member.holds_state = true);
-        if last {
+        let is_change_planned = !self.planned_change().is_empty();
+        if votes.values().any(|vote| vote.last) {
             self.finish();
-        } else if self.planned_change().is_empty() {
+        } else if !is_change_planned || votes.values().any(|vote| vote.is_early) {
             self.save();
-            self.broadcast(&ToMember::Commit(Commit { step: step + 1 }));
+            self.broadcast(&ToMember::Commit(Commit { step, is_change_planned }));
         } else {
             self.regroup(None);
         }

@@ -20,7 +20,7 @@ impl ElasticState {
     }
 
     /// Whether the job could continue with the processes that the coordinator hears, leaving out
-    /// `without`. They must reach the minimum size, and one must have the job's state.
+    /// `without`. They must reach the minimum size, and have the job's state or checkpoints.
     pub(super) fn can_continue(&self, without: Option<Member>) -> bool {
         let is_there = |seat: &Member| {
             let occupant = self.occupants.get(seat).filter(|_| Some(*seat) != without);
@@ -32,7 +32,9 @@ impl ElasticState {
         let count =
             members.clone().count() + self.queue.iter().filter(|seat| is_there(seat)).count();
         count + self.applicants.len() >= self.durable.min_size.max(1) as usize
-            && (self.durable.step == 0 || members.any(|member| member.holds_state))
+            && (self.durable.step == 0
+                || self.durable.has_checkpoints()
+                || members.any(|member| member.holds_state))
     }
 
     /// Whether the job has been able to continue for a whole heartbeat timeout. After an outage

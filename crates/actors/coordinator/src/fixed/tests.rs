@@ -43,7 +43,7 @@ fn sent(state: &mut FixedState, to: u64) -> Vec<ToMember> {
 
 fn faults(state: &mut FixedState, to: u64) -> Vec<String> {
     let fault = |body| match body {
-        ToMember::Notice(Notice { news: Some(News::Fault(fault)) }) => Some(fault.message),
+        ToMember::Notice(Notice { news: Some(News::Fault(fault)), .. }) => Some(fault.message),
         _ => None,
     };
     sent(state, to).into_iter().filter_map(fault).collect()

@@ -3,7 +3,7 @@
 use super::{Action, ElasticProgress, MembershipState, Round, StreamState, ToCoordinator};
 use allrail_actor::{JobChange, Regroup};
 use allrail_proto::notice::News;
-use allrail_proto::{Empty, Epoch, PendingCall, Trouble, VOTE_ROUND, View, Vote};
+use allrail_proto::{Commit, Empty, Epoch, PendingCall, Trouble, VOTE_ROUND, View, Vote};
 use allrail_types::{Error, ErrorKind, GroupId};
 use std::time::Duration;
 
@@ -22,22 +22,13 @@ impl MembershipState {
         self.try_finish_wait();
     }
 
-    /// Votes on the next step, which this member has taken in `epoch`.
-    pub fn vote(
-        &mut self,
-        epoch: u32,
-        approve: bool,
-        last: bool,
-        timeout: Duration,
-        now: Duration,
-    ) {
-        let Some(elastic) = self.elastic.as_ref().filter(|elastic| elastic.epoch.number == epoch)
-        else {
+    /// Votes on a step.
+    pub fn vote(&mut self, vote: Vote, timeout: Duration, now: Duration) {
+        if self.elastic.as_ref().is_none_or(|elastic| elastic.epoch.number != vote.epoch) {
             // No step is committed without this member's vote.
             return self.actions.push_back(Action::Decided(false));
-        };
-        let part =
-            Some(ToCoordinator::Vote(Vote { epoch, step: elastic.epoch.step, approve, last }));
+        }
+        let part = Some(ToCoordinator::Vote(vote));
         self.begin(Round { number: VOTE_ROUND, part, task: "voted", timeout, since: now });
     }
 
@@ -130,8 +121,18 @@ impl MembershipState {
         self.record_commit(step);
     }
 
+    /// Whether the latest commit said that the members are to change.
+    pub fn is_change_planned(&self) -> bool {
+        self.elastic.as_ref().is_some_and(|elastic| elastic.is_change_planned)
+    }
+
+    pub(super) fn handle_commit(&mut self, Commit { step, is_change_planned }: Commit) {
+        self.elastic.iter_mut().for_each(|elastic| elastic.is_change_planned = is_change_planned);
+        self.record_commit(step);
+    }
+
     /// Records that `step` steps have been committed.
-    pub(super) fn record_commit(&mut self, step: u64) {
+    fn record_commit(&mut self, step: u64) {
         let Some(elastic) = &mut self.elastic else { return };
         elastic.epoch.step = elastic.epoch.step.max(step);
         self.try_finish_wait();

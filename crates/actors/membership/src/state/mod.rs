@@ -1,6 +1,7 @@
 //! One member's state machine. It has no sockets or clock.
 
 mod elastic;
+mod shrink;
 mod silence;
 
 use allrail_actor::{JobChange, Report, SILENCE_WARNING};
@@ -146,6 +147,7 @@ struct ElasticProgress {
     /// The reported faults that no new epoch has resolved yet.
     fault_reports: Vec<Trouble>,
     retiring: bool,
+    is_change_planned: bool,
     /// Since when the member has needed the coordinator and had no stream to it.
     blocked_since: Option<Duration>,
 }
@@ -308,7 +310,7 @@ impl MembershipState {
             }
             FromCoordinator::Echo(echo) => self.handle_echo(echo, now),
             FromCoordinator::Epoch(epoch) => self.enter_epoch(epoch),
-            FromCoordinator::Commit(commit) => self.record_commit(commit.step),
+            FromCoordinator::Commit(commit) => self.handle_commit(commit),
             FromCoordinator::Waiting(waiting) if waiting.present > 0 => {
                 self.show_admission_wait(waiting.present)
             }
@@ -329,12 +331,12 @@ impl MembershipState {
                 self.actions.push_back(Action::RoundEnded(Ok(outcome.values)));
             }
             // The coordinator missed a departure, and has failed the job by mistake.
-            FromCoordinator::Notice(Notice { news: Some(news) })
+            FromCoordinator::Notice(Notice { news: Some(news), .. })
                 if self.blames_only_leavers(&news) =>
             {
                 self.go_without_coordinator()
             }
-            FromCoordinator::Notice(Notice { news: Some(news) }) => {
+            FromCoordinator::Notice(Notice { news: Some(news), .. }) => {
                 // A coordinator in another process would have blamed this member had it dropped it.
                 // So this member need not blame its own suspension.
                 self.just_suspended.take_if(|_| self.config.rank != 0);

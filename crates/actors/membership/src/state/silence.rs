@@ -31,6 +31,7 @@ impl MembershipState {
             hears_coordinator: !self.has_ended
                 && now - self.heartbeats.heard < self.overdue_after(),
             fault: self.cause.as_ref().filter(|_| self.elastic.is_none()).map(Into::into),
+            ..Pong::default()
         }
     }
 

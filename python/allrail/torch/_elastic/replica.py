@@ -1,0 +1,125 @@
+"""One member's copy of all that an elastic job keeps the same."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from allrail import Handover, MismatchError, RegroupedError, Step
+from allrail.torch._buffers import assign, blocks, capsule, flat_copy
+from allrail.torch._elastic.reducer import Reducer
+from allrail.torch._elastic.state import check_states, share_states, share_tensor
+
+
+class Stateful(Protocol):
+    """Such as a learning-rate scheduler."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+    def load_state_dict(self, state: dict[str, Any], /) -> object: ...
+
+
+class Extras:
+    """What a model's modules keep through `get_extra_state`."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._modules = {
+            _plain_name(name): module
+            for name, module in model.named_modules()
+            if type(module).get_extra_state is not nn.Module.get_extra_state
+        }
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: module.get_extra_state() for name, module in self._modules.items()}
+
+    def load_state_dict(self, state: dict[str, Any], /) -> None:
+        for name, extra in state.items():
+            self._modules[name].set_extra_state(extra)
+
+
+class Replica:
+    def __init__(
+        self, model: nn.Module, optimizer: torch.optim.Optimizer, others: Iterable[Stateful]
+    ) -> None:
+        self.model = model
+        # Everything with a `state_dict`, by its name in a checkpoint.
+        self.parts: dict[str, Stateful] = {"optimizer": optimizer, "extra_state": Extras(model)}
+        self.parts |= {f"other-{index}": other for index, other in enumerate(others)}
+        self.optimizers = [
+            part for part in self.parts.values() if isinstance(part, torch.optim.Optimizer)
+        ]
+        check_states(self._states())
+        self._reducer: Reducer | None = None
+
+    def parameters(self) -> dict[Tensor, str]:
+        """The model's, and those that only an optimizer has, with their names."""
+        named: dict[Tensor, str] = {p: name for name, p in self.model.named_parameters()}
+        for group in self.groups():
+            for parameter in group["params"]:
+                if parameter not in named:
+                    named[parameter] = f"parameter/{len(named)}"
+        return named
+
+    def groups(self) -> list[dict[str, Any]]:
+        return [group for optimizer in self.optimizers for group in optimizer.param_groups]
+
+    def reducer(self) -> Reducer:
+        """The reducer for the parameters that learn now. A program may freeze or add some."""
+        learning = [parameter for parameter in self.parameters() if parameter.requires_grad]
+        if self._reducer is None or not self._reducer.is_for(learning):
+            self._reducer = Reducer(learning)
+        return self._reducer
+
+    def broadcast_buffers(self, step: Step) -> bool:
+        """Gives all members rank 0's buffers, as DDP does. Fails if the members have changed."""
+        by_type = defaultdict(list)
+        for buffer in self.model.buffers():
+            by_type[buffer.dtype].append(buffer)
+        for buffers in by_type.values():
+            flat = flat_copy(buffers, buffers[0])
+            try:
+                step.broadcast(capsule(flat), 0)
+            except RegroupedError:
+                return False
+            if step.rank:
+                for buffer, values in zip(buffers, blocks(flat, buffers), strict=True):
+                    assign(buffer, values)
+        return True
+
+    def snapshot(self, parts: Iterable[Stateful]) -> Callable[[], None]:
+        """Returns a function that restores `parts`, and the buffers, which a forward pass changes."""
+        buffers = {name: buffer.clone() for name, buffer in self.model.named_buffers()}
+        states = [(part, copy.deepcopy(part.state_dict())) for part in parts]
+
+        def restore() -> None:
+            for name, values in buffers.items():
+                assign(self.model.get_buffer(name), values)
+            for part, state in states:
+                part.load_state_dict(state)
+
+        return restore
+
+    def share(self, handover: Handover) -> None:
+        for parameter, name in self.parameters().items():
+            share_tensor(handover, _plain_name(name), parameter)
+        for name, buffer in self.model.named_buffers():
+            share_tensor(handover, _plain_name(name), buffer)
+        if (states := share_states(handover, self._states())) is None:
+            return
+        if states.keys() != self.parts.keys():
+            raise MismatchError(
+                f"the job's state has {list(states)}, but this member's has {list(self.parts)}:"
+                " give ElasticDataParallel the same objects on all members"
+            )
+        for name, part in self.parts.items():
+            part.load_state_dict(states[name])
+
+    def _states(self) -> dict[str, Any]:
+        return {name: part.state_dict() for name, part in self.parts.items()}
+
+
+def _plain_name(name: str) -> str:
+    """A name that is the same with and without `torch.compile`."""
+    return name.replace("_orig_mod.", "")
