@@ -6,6 +6,9 @@ python := tools / "torch/bin/python"
 fuzzers := "--manifest-path integration/fuzz/Cargo.toml"
 share := 'GUEST_SHARE="$PWD:$(realpath "' + target + '"):' + tools + '"'
 cluster := 'PATH="' + tools + '/k8s/bin:' + tools + '/observe/bin:$PATH" integration/kubernetes/cluster.sh'
+# Runs a command in a network namespace of its own, where it reaches nothing and nobody reaches it.
+offline := "unshare --net --uts sh -c 'hostname localhost && ip link set lo up && exec \"$@\"' sh"
+with-torchft := 'PYTHONPATH="' + tools + '/torchft:integration/python/with_torchft" PATH="' + tools + '/torchft/bin:$PATH"'
 export PIP_ROOT_USER_ACTION := "ignore"
 
 # List the recipes
@@ -118,9 +121,19 @@ test-pytorch-versions *versions="2.7.1 2.8.0 2.9.1 2.10.0 2.11.0 2.12.1 2.13.0 2
 test-frameworks *flags: (_wheel "dev" "extension,rdma") (_install "frameworks" "python=3.13" "pytorch-cpu=2.14.1" "pytest" "pip")
     "{{ tools }}/frameworks/bin/python" -m pip install --quiet --no-deps --force-reinstall "{{ target }}/wheels/dev"/*.whl
     "{{ tools }}/frameworks/bin/python" -m pip install --quiet transformers accelerate lightning deepspeed ninja "ray[train]"
-    # In a network namespace of their own, the frameworks can reach nothing and nobody can reach them.
-    unshare --net sh -c 'ip link set lo up && exec "$@"' sh \
-        "{{ tools }}/frameworks/bin/python" -m pytest integration/python/frameworks "$@"
+    {{ offline }} "{{ tools }}/frameworks/bin/python" -m pytest integration/python/frameworks "$@"
+
+# Run torchft's own tests on allrail, and its DDP, HSDP and DiLoCo with kills (needs root and iproute2)
+[positional-arguments]
+test-torchft *flags: (_wheel "dev" "extension,rdma") _torchft
+    {{ with-torchft }} {{ offline }} "{{ python }}" -m pytest -p in_gloos_place "$@" --pyargs \
+        torchft.checkpointing.pg_transport_test torchft.process_group_test \
+        torchft.manager_integ_test torchft.local_sgd_integ_test test_collectives_that_gloo_lacks
+    {{ with-torchft }} {{ offline }} "{{ python }}" -m pytest "$@" integration/python/with_torchft/test_kills.py
+
+# Kill the members of a PyTorch job this many times, and compare its result with an undisturbed run's
+test-kills kills="1000": (_wheel "dev" "extension,rdma")
+    KILLS={{ quote(kills) }} "{{ python }}" -m pytest -s integration/python/torch/test_elastic_loader.py -k random_kills
 
 # Test traces in Jaeger, metrics and alerts in Prometheus, and gRPC with grpcurl
 test-observability: (_wheel "dev" "extension,rdma") _observe _prometheus
@@ -231,6 +244,15 @@ bench-elastic:
     cargo build --locked --release
     python3 integration/peers/regroup.py "{{ release }}"
 
+# Race training with a kill every 30 s against torchft and torchrun's restarts (needs root and iproute2)
+[positional-arguments]
+bench-recovery *flags: (_wheel "release" "extension") _torchft
+    {{ with-torchft }} {{ offline }} "{{ python }}" integration/peers/race_recovery.py "$@"
+
+# Race ElasticDataParallel's step against DDP's, also behind a slow link (needs the same)
+bench-elastic-step: (_wheel "release" "extension")
+    {{ offline }} "{{ python }}" integration/peers/race_elastic_step.py
+
 # Measure the time from `kubectl scale` to the first all-reduce at the new size (needs what test-k8s does)
 bench-k8s: _observe _kubernetes
     cargo build --locked --release --bins --examples
@@ -254,6 +276,14 @@ _wheel profile features: _torch
 
 _torch: (_install "torch" "python=3.13" "pytorch-cpu=2.14.1" "numpy" "pytest" "maturin" "pip" "mypy")
     "{{ python }}" -m pip install --quiet expecttest matplotlib
+
+# In a folder of its own, since torchft cannot import the newest OpenTelemetry.
+_torchft: _torch
+    #!/bin/sh -eu
+    [ ! -d "{{ tools }}/torchft/torchft" ] || exit 0
+    "{{ python }}" -m pip install --quiet --target "{{ tools }}/torchft" --no-warn-conflicts \
+        parameterized opentelemetry-exporter-otlp-proto-http==1.39.0
+    "{{ python }}" -m pip install --quiet --target "{{ tools }}/torchft" --no-deps --upgrade torchft==0.2.0
 
 _observe: _torch (_install "observe" "jaeger-all-in-one=1.31" "grpcurl")
     "{{ python }}" -m pip install --quiet opentelemetry-sdk opentelemetry-proto

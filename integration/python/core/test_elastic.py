@@ -109,3 +109,21 @@ def test_ranks_agree_before_they_connect(settings, start):
     assert admitted.agree("x").exchange(b"a") == [b"a", b"b"]
     admitted.connect().close()
     assert other.status() == 0
+
+
+def test_arrays_of_every_kind_resume_from_a_checkpoint(settings, tmp_path):
+    def state(value):
+        kinds = ["bool", "int8", "float16", "complex64", "complex128", "S3", "int32, float32"]
+        arrays = {kind: numpy.full((2, 3), value).astype(kind) for kind in kinds}
+        return arrays | {"empty": numpy.zeros((0, 2)), "scalar": numpy.array(value)}
+
+    settings |= {"checkpoints": tmp_path / "two words", "world_size": 1}
+    with allrail.join(**settings) as job:
+        for step in job.steps(state=state(1)):
+            if step.number == 2:
+                job.retire()
+            step.commit()
+    resumed = state(0)
+    with allrail.join(**settings) as job:
+        assert next(job.steps(state=resumed)).number == 3
+    numpy.testing.assert_equal(resumed, state(1))

@@ -1,6 +1,8 @@
 //! Elastic jobs. `just test-elastic` also runs the long ones.
 
+mod checkpoints;
 mod coordinator;
+mod early_commits;
 mod launcher;
 mod processes;
 mod threads;
