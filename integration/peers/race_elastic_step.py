@@ -36,7 +36,7 @@ CASES = [
 def build(name: str) -> nn.Module:
     if name == "ResNet-18":
         return resnet18()
-    width = 64 if name.startswith("small") else 256
+    width = 96 if name.startswith("small") else 256
     hidden = [layer for _ in range(3) for layer in (nn.Linear(width, width), nn.ReLU())]
     return nn.Sequential(
         nn.Flatten(), nn.Linear(3072, width), nn.ReLU(), *hidden, nn.Linear(width, 10)

@@ -81,6 +81,11 @@ pub fn turn(job: &mut Elastic) -> Result<Turn<crate::Step>> {
     job.0.turn()
 }
 
+/// The step that [`turn`] would return, if that needs no wait, as mostly after [`commit_early`].
+pub fn run_ahead(job: &mut Elastic) -> Option<crate::Step> {
+    job.0.run_ahead().map(Into::into)
+}
+
 /// Ends a [`Turn::Handover`], and must follow each. `outcome` is the result of sharing the buffers.
 pub fn end_handover(job: &mut Elastic, handover: &Handover, outcome: Result<()>) -> Result<()> {
     job.0.end_handover(handover, outcome)

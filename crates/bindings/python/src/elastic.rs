@@ -70,7 +70,9 @@ impl Elastic {
     /// Returns what to do next: a step as `(group, number, epoch, names)`, a `Handover`, or `None`
     /// to leave.
     fn turn(&self, py: Python<'_>) -> PyResult<Py<PyAny>> {
-        match self.with(py, unstable::turn)? {
+        // Starting a thread would cost a short step a percent of its time.
+        let ahead = self.inner.lock()?.as_mut().and_then(unstable::run_ahead);
+        match ahead.map_or_else(|| self.with(py, unstable::turn), |step| Ok(Turn::Step(step)))? {
             Turn::Step(step) => (
                 Group::new(allrail::Group::clone(&step)),
                 step.number(),

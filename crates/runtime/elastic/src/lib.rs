@@ -137,7 +137,9 @@ impl ElasticMember {
                 "the step before has not been voted on: call `commit` first",
             ));
         }
-        self.check_saver(Saver::poll);
+        if let Some(step) = self.run_ahead() {
+            return Ok(Turn::Step(step.into()));
+        }
         loop {
             if let Some(kind) = self.handovers.pop_front() {
                 return Ok(Turn::Handover(Handover::new(kind)));
@@ -145,21 +147,28 @@ impl ElasticMember {
             if self.is_dismissed {
                 return Ok(Turn::End);
             }
-            if (self.can_run_ahead() || self.catch_up()?)
-                && let Some(step) = &mut self.step
+            if self.catch_up()?
+                && let Some(step) = self.begin_step()
             {
-                step.number = self.applied_steps;
-                self.awaits_vote = true;
-                return Ok(Turn::Step(step.clone().into()));
+                return Ok(Turn::Step(step.into()));
             }
         }
     }
 
-    /// Whether the next step can begin while the coordinator records an early commit.
-    fn can_run_ahead(&self) -> bool {
-        self.open_vote.is_some()
-            && self.step.as_ref().is_some_and(|step| step.group.check_epoch().is_ok())
-            && !self.is_checkpoint_due()
+    /// Returns the next step, if it can begin while the coordinator records an early commit. This
+    /// never waits.
+    pub fn run_ahead(&mut self) -> Option<RawStep> {
+        self.check_saver(Saver::poll);
+        let is_next = self.open_vote.is_some() && !self.awaits_vote && !self.is_checkpoint_due();
+        self.step.as_ref().filter(|step| is_next && step.group.check_epoch().is_ok())?;
+        self.begin_step()
+    }
+
+    fn begin_step(&mut self) -> Option<RawStep> {
+        let step = self.step.as_mut()?;
+        step.number = self.applied_steps;
+        self.awaits_vote = true;
+        Some(step.clone())
     }
 
     /// Asks the coordinator where the job stands, and does the next thing that must precede a step.
