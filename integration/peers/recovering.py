@@ -80,6 +80,15 @@ def with_torchft() -> None:
         rank=0,
         world_size=1,
     )
+
+    def average(_: object, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+        """torchft 0.2.0's own hook fails an assertion when a peer dies, which ends all replicas."""
+        manager.allreduce(bucket.buffer()).wait()
+        future = torch.futures.Future[Tensor]()
+        future.set_result(bucket.buffer())
+        return future
+
+    torchft.DistributedDataParallel._comm_hook = staticmethod(average)
     model = torchft.DistributedDataParallel(manager, network)
     managed = torchft.Optimizer(manager, optimizer)
     for batch in batches(replica):

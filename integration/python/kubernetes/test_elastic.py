@@ -159,3 +159,38 @@ def test_ranks_that_are_stopped_early_have_not_succeeded(namespace, tmp_path):
     for pod in until(lambda: first not in (pods := job.pods()) and pods):
         job.signal(pod, signal.SIGTERM)
     job.reaches(phase="Failed")
+
+
+def test_a_job_resumes_from_its_checkpoint_after_losing_all_pods_and_after_a_restart(
+    namespace, tmp_path
+):
+    namespace.volume(tmp_path / "kept-0")
+    script = "ALLRAIL_CHECKPOINTS=/data ALLRAIL_CHECKPOINT_INTERVAL=100ms /examples/elastic 1000000"
+    claim = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}}
+    spec = {"replicas": 1, "volumeClaim": {"mountPath": "/data", "spec": claim}}
+    job = manifest("kept", f"exec env {script}", elastic=True, maxReplicas=1)
+    job["spec"]["template"]["spec"]["terminationGracePeriodSeconds"] = 2
+    job = start(namespace, tmp_path, job, **spec)
+
+    def saved_step():
+        files = (tmp_path / "kept-0").glob("*.safetensors")
+        return max((int(file.stem.removeprefix("step-")) for file in files), default=0)
+
+    def suspend_and_resume(_):
+        job.change(suspend=True)
+        until(lambda: not job.pods() and not job.pods("coordinator"))
+        job.change(suspend=False)
+
+    def resumes_after(act):
+        (old,) = job.pods()
+        saved = until(saved_step)
+        act(old)
+        (new,) = until(lambda: old not in (pods := job.pods()) and pods)
+        until(lambda: namespace.get("pod", new)["status"]["phase"] == "Running")
+        log = until(lambda: STEP.search(log := job.log(new)) and log)
+        check_steps([log])
+        assert int(STEP.search(log)[1]) >= saved
+
+    job.reaches(members=1)
+    resumes_after(lambda pod: job.signal(pod, signal.SIGKILL))
+    resumes_after(suspend_and_resume)

@@ -42,11 +42,22 @@ def lighthouse():
         server.kill()
 
 
+def average(manager, bucket):
+    """torchft 0.2.0's own DDP hook fails an assertion when a peer dies, on Gloo too."""
+    manager.allreduce(bucket.buffer()).wait()
+    future = torch.futures.Future()
+    future.set_result(bucket.buffer())
+    return future
+
+
+torchft.DistributedDataParallel._comm_hook = staticmethod(average)
+
+
 def local_parts(model):
     return [p.to_local() if hasattr(p, "to_local") else p for p in model.parameters()]
 
 
-def train(flow, replica, rank, ranks, port, lighthouse, should_stop):
+def train(flow, replica, rank, ranks, port, lighthouse, before_all_reduce, should_stop):
     """Returns this rank's weights, and the sizes of the quorums that it has committed steps in."""
     store = dist.TCPStore("127.0.0.1", port, is_master=rank == 0, wait_for_workers=False)
     dist.init_process_group("allrail", store=store, rank=rank, world_size=ranks)
@@ -75,6 +86,8 @@ def train(flow, replica, rank, ranks, port, lighthouse, should_stop):
         world_size=ranks,
         lighthouse_addr=lighthouse,
     )
+    all_reduce = manager.allreduce
+    manager.allreduce = lambda *given, **named: before_all_reduce() or all_reduce(*given, **named)
     forward = model
     if flow == "diloco":
         outer = torch.optim.SGD(model.parameters(), lr=0.7)
@@ -117,15 +130,20 @@ def test_a_killed_replica_is_left_out_and_then_healed(flow, lighthouse, tmp_path
         def should_stop(step, size):
             nonlocal whole_steps
             whole_steps += size == REPLICAS
-            if is_doomed and whole_steps == 5:
-                last_step.value = -1
-                os.kill(os.getpid(), signal.SIGKILL)
             steps_without.value += last_step.value == -1 and size < REPLICAS
             if (replica, rank, is_doomed, whole_steps) == (0, 0, False, 1):
                 last_step.value = step + 100
             return step == last_step.value
 
-        outcome = train(flow, replica, rank, ranks, port, lighthouse, should_stop)
+        def before_all_reduce():
+            # The quorum has this replica, so the others' calls fail.
+            if is_doomed and whole_steps >= 5:
+                last_step.value = -1
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        outcome = train(
+            flow, replica, rank, ranks, port, lighthouse, before_all_reduce, should_stop
+        )
         torch.save(outcome, tmp_path / f"{replica}-{rank}")
 
     def start(replica, is_doomed=False):
