@@ -13,6 +13,8 @@ import torch
 import torch.distributed as dist
 from resnet import images, resnet18
 from torch import Tensor, nn
+from torch._C._distributed_c10d import GradBucket, PrefixStore, TCPStore
+from torch.distributed.rendezvous import rendezvous
 from torch.utils.data import DataLoader, DistributedSampler
 
 BATCH = 16
@@ -68,7 +70,7 @@ def with_torchft() -> None:
     import torchft
 
     replica = int(sys.argv[3])
-    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    store = TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     manager = torchft.Manager(
         torchft.ProcessGroupGloo(),
         load,
@@ -81,7 +83,7 @@ def with_torchft() -> None:
         world_size=1,
     )
 
-    def average(_: object, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    def average(_: object, bucket: GradBucket) -> torch.futures.Future[Tensor]:
         """torchft 0.2.0's own hook fails an assertion when a peer dies, which ends all replicas."""
         manager.allreduce(bucket.buffer()).wait()
         future = torch.futures.Future[Tensor]()
@@ -102,8 +104,8 @@ def with_torchft() -> None:
 
 def with_torchrun() -> None:
     # Gloo would read the addresses of the attempt before.
-    store, rank, _ = next(dist.rendezvous("env://"))
-    store = dist.PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
+    store, rank, _ = next(rendezvous("env://"))
+    store = PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=RANKS)
     checkpoint = folder / "checkpoint"
     steps = 0

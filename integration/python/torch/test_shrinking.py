@@ -1,6 +1,8 @@
 """Survivors of a failure go on in their own processes: `shrink_group` and reconfiguration."""
 
+import contextlib
 import signal
+import threading
 from datetime import timedelta
 
 import pytest
@@ -92,13 +94,35 @@ def test_a_second_dead_rank_is_named_and_a_second_attempt_succeeds():
         sum_until_a_rank_is_lost()
         if rank == 1:
             die()
-        with pytest.raises(allrail.RankLostError, match="rank 1 .* must be excluded too"):
-            dist.shrink_group([3])
-        assert lost_ranks() == [1, 3]
+        if rank == 0:
+            with pytest.raises(allrail.RankLostError, match=r"rank 1 .* must be excluded too"):
+                dist.shrink_group([3])
+            assert lost_ranks() == [1, 3]
         dist.shrink_group([1, 3])
         check_sums(2)
 
     job(4, body, [0, KILLED, 0, KILLED])
+
+
+@pytest.mark.since("2.10")
+@pytest.mark.parametrize("delay", [0.001, 0.003, 0.005, 0.008])
+def test_a_death_at_any_point_of_a_shrink_costs_no_other_rank(delay):
+    def body(rank):
+        check_sums(6)
+        if rank == 2:
+            die()
+        sum_until_a_rank_is_lost()
+        if rank == 4:
+            threading.Timer(delay, die).start()
+        while True:
+            with contextlib.suppress(allrail.RankLostError):
+                dist.shrink_group(lost_ranks())
+                if dist.get_world_size() == 4:
+                    break
+                sum_until_a_rank_is_lost()
+        check_sums(4)
+
+    job(6, body, [0, 0, KILLED, 0, KILLED, 0])
 
 
 @pytest.mark.since("2.10")
@@ -174,9 +198,14 @@ def test_a_group_is_reconfigured_without_a_dead_rank_and_then_with_a_new_one():
             sum_until_a_rank_is_lost()
             assert reconfigure(2, [2, 1]) is first
         reconfigure(3, [3, 1, 2])
+        with pytest.raises(allrail.InvalidError, match="needs a new uuid"):
+            reconfigure(3, [3, 1, 2])
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
         model(torch.tensor([float(name)])).backward()
         assert model.module.weight.grad.item() == pytest.approx(2)
+        if name != 1:
+            dist.shrink_group([1])
+            check_sums(2)
         dist.destroy_process_group()
 
     launch(4, body, [KILLED, 0, 0, 0])

@@ -10,7 +10,7 @@ from typing import Any
 from torch._C._distributed_c10d import BuiltinCommHookType
 from torch.nn.parallel import DistributedDataParallel
 
-from allrail.torch._mixed import backend_of
+from allrail.torch._backend import backend_of
 
 _model_class: Any = DistributedDataParallel
 _register = _model_class._register_builtin_comm_hook

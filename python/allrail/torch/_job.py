@@ -77,28 +77,33 @@ class TorchJob:
         self.world: allrail.Group = self.communicator
         # Ranks can shrink the job together only if this is the same on all of them.
         self.lineage = invitation.id
-        self._blamed_while_shrinking: set[int] = set()
+        # Set from a failed attempt to shrink, which may have cleared the job's first failure.
+        self._known_culprits: set[int] | None = None
         self.watchers = Watchers(self.communicator.abort)
         # Unlike atexit, this also runs in workers of multiprocessing, and never in a forked child.
         self._finalizer = Finalize(None, self._leave, exitpriority=0)
 
     def culprits(self) -> set[int]:
         """The ranks, as they first joined, that are at fault for the job's failure."""
+        if self._known_culprits is not None:
+            return self._known_culprits
         try:
             self.communicator.health()
         except allrail.Error as error:
-            return {*error.ranks, *self._blamed_while_shrinking}
+            return set(error.ranks)
         return set()
 
     def shrink(self, survivors: list[int], seconds: float) -> None:
         """Goes on with only these of the job's first ranks. All groups so far end."""
         self.lineage = hashlib.sha256(f"{self.lineage} {survivors}".encode()).hexdigest()
+        self._known_culprits = self.culprits()
         try:
             self.world = allrail.Group(self.communicator._native.shrink(survivors, seconds))
-        except allrail.Error as error:
-            self._blamed_while_shrinking.update(error.ranks)
+        except (allrail.RankLostError, allrail.RankLeftError) as error:
+            # Not those that a timeout names, which may only have made another attempt.
+            self._known_culprits.update(error.ranks)
             raise
-        self._blamed_while_shrinking.clear()
+        self._known_culprits = None
         for backend in list(self.backends):
             backend.detach()
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch._C import _distributed_c10d as c10d
 
-from allrail import InvalidError
+from allrail import Group, InvalidError
 from allrail._communicator import Setting
 from allrail.torch import _rendezvous
 from allrail.torch._backend import Backend
@@ -20,6 +20,10 @@ class ReconfigurableBackend(Backend):
     _why_closed = "the process group has been destroyed, or has yet to be reconfigured"
     # This rank and the number of ranks, which PyTorch's own class cannot change.
     place: tuple[int, int]
+
+    def attach(self, job: TorchJob, group: Group, timeout: timedelta) -> None:
+        self.place = group.rank, group.size
+        super().attach(job, group, timeout)
 
     def rank(self) -> int:
         return self.place[0]
@@ -46,12 +50,12 @@ class ReconfigurableGroup(ProcessGroup):
         # A backend always has a job, so it begins with one of this rank alone.
         job = TorchJob(c10d.HashStore(), 0, 1, max(timeout, timedelta(minutes=1)), settings, False)
         backend = ReconfigurableBackend(job, job.world, timeout, replaces_gloo)
-        backend.place = 0, 1
         super().__init__(backend, store, name)
         backend.shutdown()
         backend.place = place
         self._settings = settings
         self._handle = secrets.token_hex(16)
+        self._used_uuids: set[int] = set()
 
     def rank(self) -> int:
         return self._backend.rank()
@@ -69,6 +73,9 @@ class ReconfigurableGroup(ProcessGroup):
         handles = opts.handles if isinstance(opts.handles, list) else sorted(opts.handles)
         if self._handle not in handles or len(set(handles)) < len(handles):
             raise InvalidError("the handles must include this rank's own, and none twice")
+        if opts.uuid in self._used_uuids:
+            raise InvalidError(f"each reconfiguration needs a new uuid, but {opts.uuid} is used")
+        self._used_uuids.add(opts.uuid)
         store = c10d.PrefixStore(f"reconfigure/{opts.uuid}", self._store)
         timeout = opts.timeout or self._backend.timeout
         self.set_ranks(store, handles.index(self._handle), len(handles), timeout)
@@ -88,5 +95,4 @@ class ReconfigurableGroup(ProcessGroup):
         else:
             backend.shutdown()
             job = TorchJob(store, rank, size, timeout, self._settings, is_default=False)
-        backend.place = rank, size
         backend.attach(job, job.world, backend.timeout)

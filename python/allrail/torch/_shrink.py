@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore
 from torch.distributed import distributed_c10d
 
 import allrail
@@ -30,7 +31,7 @@ def _create_shrunk_group(backend: Any, ranks: list[int], facts: Any, is_default:
         world = backend.job.world.world_ranks
         ranks[:] = [world.index(member) for member in backend.members]
     name = facts["new_group_name"]
-    group = ProcessGroup(backend, dist.PrefixStore(f"{name}/", facts["store"]), name)
+    group = ProcessGroup(backend, PrefixStore(f"{name}/", facts["store"]), name)
     group._set_group_desc(f"{facts['original_group_name']}:shrunk")
     return group
 

@@ -104,8 +104,7 @@ impl Config {
         }
         let mut config = Self::resolve(settings.world_size(most).max_size(most), environment)?;
         config.name = config.name.trim().into();
-        config.checkpoint_interval =
-            check_timeout("ALLRAIL_CHECKPOINT_INTERVAL", config.checkpoint_interval)?;
+        config.checkpoint_interval = config.checkpoint_interval.min(LONGEST_TIMEOUT);
         let Self { min_size, name, .. } = &config;
         let problem = if !(1..=most).contains(min_size) {
             format!(
@@ -113,6 +112,8 @@ impl Config {
             )
         } else if name.len() > MAX_NAME_BYTES || name.contains(char::is_control) {
             format!("ALLRAIL_NAME must be one line of at most {MAX_NAME_BYTES} bytes")
+        } else if config.checkpoint_interval.is_zero() {
+            "ALLRAIL_CHECKPOINT_INTERVAL is zero: give the time between checkpoints".into()
         } else if config.probe || config.profile.is_some() {
             "an elastic job cannot use ALLRAIL_PROFILE or ALLRAIL_PROBE, which fit one size".into()
         } else {

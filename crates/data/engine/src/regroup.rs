@@ -50,7 +50,9 @@ impl<T> Engine<T> {
     /// Whether a link that was dialled in `epoch` is between the present members of the two seats.
     pub fn is_current_link(&self, peer: Member, epoch: u32) -> bool {
         self.elastic.as_ref().is_none_or(|ElasticJobState { join_epochs, .. }| {
-            epoch >= join_epochs[peer as usize].max(join_epochs[self.me as usize])
+            let joined = join_epochs[peer as usize].max(join_epochs[self.me as usize]);
+            // A fixed job dials its first links in epoch 0.
+            epoch.max(1) >= joined
         })
     }
 

@@ -164,6 +164,15 @@ impl Checkpoint {
         outcome.map_err(|cause| storage_error("read", &self.path, cause))
     }
 
+    /// Fails if the buffer called `name` has another shape. A flat buffer fits any.
+    pub fn check_shape(&self, name: &str, own: &[usize]) -> Result<()> {
+        let theirs = &self.info(name)?.shape;
+        if theirs == own || theirs.len() == 1 || own.len() == 1 {
+            return Ok(());
+        }
+        Err(self.mismatch(format!("{name:?} of shape {theirs:?} where this member has {own:?}")))
+    }
+
     /// Fails if a buffer has not been read, since the program would go on without it.
     pub fn check_all_read(&self) -> Result<()> {
         let unread = self.unread.first();

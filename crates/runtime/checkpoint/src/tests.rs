@@ -27,6 +27,9 @@ fn a_file_of_version_1_opens_whole() {
     let mut bytes = [0; 4];
     checkpoint.read("weights", DType::U16, &mut bytes).unwrap();
     assert_eq!((checkpoint.step, bytes), (5, [5, 0, 7, 0]));
+    assert_eq!(checkpoint.check_shape("weights", &[2]), Ok(()));
+    let turned = checkpoint.check_shape("weights", &[1, 2]).unwrap_err().to_string();
+    assert!(turned.ends_with("of shape [2, 1] where this member has [1, 2]"), "{turned}");
     let unread = checkpoint.check_all_read().unwrap_err().to_string();
     assert!(unread.ends_with(r#"has "flags", but this member has not"#), "{unread}");
     let other = checkpoint.read("flags", DType::U16, &mut bytes).unwrap_err().to_string();

@@ -101,7 +101,7 @@ impl ElasticMember {
             (Source::Checkpoint(_), Some(saver)) => {
                 let checkpoint = saver.folder.open_newest(|line| self.startup.warn(&line))?;
                 self.holding = Holding::Unspecified;
-                self.handovers.push_back(Kind::Load(checkpoint.into()));
+                self.handovers.push_back(Kind::Load(Box::new(checkpoint.into())));
             }
             (Source::Initial(_), Some(saver)) => {
                 let folder = saver.folder.path().display();

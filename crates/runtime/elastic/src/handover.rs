@@ -18,7 +18,7 @@ pub struct Handover {
 pub(crate) enum Kind {
     Transfer(Transfer),
     Save(Mutex<Snapshot>),
-    Load(Mutex<Checkpoint>),
+    Load(Box<Mutex<Checkpoint>>),
 }
 
 impl Handover {
@@ -42,7 +42,7 @@ impl Handover {
         self.share_shaped(name, &[values.len()], values)
     }
 
-    /// Like [`share`](Self::share). A checkpoint also records the `shape`, for other programs.
+    /// Like [`share`](Self::share). A checkpoint also records the `shape`, and checks it.
     pub fn share_shaped<T: Element>(
         &self,
         name: &str,
@@ -58,7 +58,9 @@ impl Handover {
                 // only zeros and ones.
                 let bytes =
                     unsafe { std::slice::from_raw_parts_mut(values.as_mut_ptr().cast(), size) };
-                checkpoint.lock().read(name, T::DTYPE, bytes)
+                let mut checkpoint = checkpoint.lock();
+                checkpoint.check_shape(name, shape)?;
+                checkpoint.read(name, T::DTYPE, bytes)
             }
         })
     }

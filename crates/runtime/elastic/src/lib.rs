@@ -103,7 +103,7 @@ impl ElasticMember {
 
     /// The most members that the job can have.
     pub fn max_size(&self) -> usize {
-        self.startup.config().world_size
+        self.startup.config().max_size
     }
 
     /// Makes the job finish once it has committed this many `steps`.

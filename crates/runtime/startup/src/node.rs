@@ -47,7 +47,7 @@ pub struct Node {
     pub(crate) exporter: Option<Arc<Exporter>>,
     coordinator: Arc<OnceLock<Coordinator>>,
     pub(crate) me: Member,
-    /// The epoch of a fixed job's latest attempt to shrink.
+    /// The latest epoch on which a fixed job's survivors have agreed.
     pub(crate) epoch: u32,
     /// For each rank of a fixed job, the epoch in which its links began. Zero if it is excluded.
     pub(crate) join_epochs: Vec<u32>,

@@ -28,15 +28,21 @@ class BackwardHooks:
         # The step whose batch the program has, if any.
         self._step: Step | None = None
         self.may_sync = True
+        # Whether any backward pass has reached a parameter since this was cleared.
+        self.has_run = False
 
-    def begin_step(self, reducer: Reducer) -> None:
+    def begin_step(self) -> None:
         self._is_local = False
         self._has_failed = False
+
+    def use(self, reducer: Reducer) -> None:
+        """Follows a change of the parameters that learn, whose gradients are then still local."""
         if reducer is not self._reducer:
+            self._is_local = True
             _remove(self._hooks)
             self._reducer = reducer
             self._hooks = [
-                parameter.register_post_accumulate_grad_hook(self._on_gradient)
+                parameter.register_post_accumulate_grad_hook(self._on_gradient)  # type: ignore[no-untyped-call]
                 for parameter in reducer.parameters
             ]
 
@@ -66,13 +72,14 @@ class BackwardHooks:
                     leaf.register_hook(self._queue_end)  # type: ignore[no-untyped-call]
 
     def finish(self, step: Step) -> bool:
-        """Averages what no backward pass has. Returns whether all of the step's rounds succeeded."""
+        """Averages what no backward pass has. Returns whether the step's rounds succeeded."""
         if self._is_local and not self._has_failed:
             self._reducer.begin(step, self._weight)
             self._end_round()
         return not self._has_failed
 
     def _on_gradient(self, parameter: Tensor) -> None:
+        self.has_run = True
         if (step := self._step) is None or not self.may_sync or self._has_failed:
             return
         if step.committed:

@@ -5,19 +5,19 @@ a failure the loop's body runs on, but the optimizer gets no gradients. Whatever
 changed in the job's state is then restored, and the loader yields the step's batches again.
 """
 
-import copy
 import sys
 import weakref
 from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.utils.data import DataLoader
 
 from allrail import Elastic, InvalidError, Step
 from allrail.torch._elastic.backward import BackwardHooks
+from allrail.torch._elastic.loader import take_over
 from allrail.torch._elastic.replica import Replica
-from allrail.torch._elastic.sampler import Batches, ElasticSampler
 
 
 class _Settings:
@@ -38,20 +38,13 @@ class Loop:
     def __init__(self, job: Elastic, replica: Replica, loader: DataLoader[Any]) -> None:
         self._job = job
         self._replica = replica
-        self._batches = _batches_for(loader)
+        self._loader, self._batches = take_over(loader, self._iterate, self._length)
         self._sampler = self._batches.sampler
-        # DataLoader lets no attribute be set after it is built.
-        vars(loader)["batch_sampler"] = self._batches
-        self._loader = copy.copy(loader)
-        methods = {"__iter__": lambda _: self._iterate(), "__len__": lambda _: self._length()}
-        loader.__class__ = type(type(loader).__name__, (type(loader),), methods)
-
         replica.parts["loader"] = self
-        # Optimizers are stepped only after a commit, so their tensors need no snapshot.
-        parts = [part for part in replica.parts.values() if part not in replica.optimizers]
-        self._restorable = [*parts, _Settings(replica)]
+        self._restorable = [*replica.changing_parts(), _Settings(replica)]
         for optimizer in replica.optimizers:
             optimizer.register_step_pre_hook(self._before_optimizer_step)
+            optimizer.register_step_post_hook(self._after_optimizer_step)
         self.hooks = BackwardHooks(self._progress)
         self._steps = job.steps(state=replica.share)
         self.step: Step | None = None
@@ -68,6 +61,10 @@ class Loop:
         self._accumulation = 1
         # Whether the latest step ended with its epoch, and left gradients for the next.
         self._has_gradients = False
+        # Whether the program is in a loop over the loader that is not part of the job's steps.
+        self._is_only_reading = False
+        # The gradients that are hidden from an optimizer, since their step has failed.
+        self._hidden: dict[Tensor, Tensor | None] = {}
 
     def epochs(self, count: int) -> Iterator[int]:
         while self._open_step():
@@ -88,12 +85,19 @@ class Loop:
 
     def _iterate(self) -> Iterator[Any]:
         if self._epoch != self._sampler.epoch:
-            return iter(self._loader)
+            return self._read()
         self._leave_loader()
         training = self._train()
         # A weak reference, so that a `break` ends the generator at once.
         self._training = weakref.ref(training)
         return training
+
+    def _read(self) -> Iterator[Any]:
+        self._is_only_reading = True
+        try:
+            yield from self._loader
+        finally:
+            self._is_only_reading = False
 
     def _leave_loader(self) -> None:
         if (training := self._training()) is not None:
@@ -107,6 +111,7 @@ class Loop:
 
     def _train(self) -> Generator[Any, None, None]:
         self._batches_in_loop = 0
+        self.hooks.has_run = False
         try:
             yield from self._take_steps()
         finally:
@@ -122,6 +127,7 @@ class Loop:
             if step.epoch != members_epoch:
                 members_epoch = step.epoch
                 source = self._load_for(step)
+                self.hooks.use(self._replica.reducer())
             self._begin_step()
             batch = None
             while step.committed is None and self._cursor < self._batches.end:
@@ -134,6 +140,9 @@ class Loop:
                 self._batches_in_loop += 1
                 yield batch
                 self.hooks.end_batch()
+            if step.committed is None and not self.hooks.has_run:
+                # The program has only evaluated, so the epoch's training is yet to come.
+                return
             if step.committed is None and self._commit():
                 self._has_gradients = True
             if not step.committed:
@@ -141,10 +150,11 @@ class Loop:
                 # A new member counts batches from zero, so the others must begin in step with it.
                 for _ in range(-self._batches_in_step % self._accumulation):
                     self._batches_in_loop += 1
+                    self._restore()
                     yield batch
 
     def _load_for(self, step: Step) -> Iterator[Any]:
-        """This member's batches from the job's position on. Any that were prefetched are dropped."""
+        """This member's batches from the job's position on. Prefetched ones are dropped."""
         self._batches.place = step.rank, step.size
         try:
             return iter(self._loader)
@@ -167,7 +177,7 @@ class Loop:
         self._cursor = self._sampler.position
         self._batches_in_step = 0
         self._restore = self._replica.snapshot(self._restorable)
-        self.hooks.begin_step(self._replica.reducer())
+        self.hooks.begin_step()
 
     def _undo_failed_step(self) -> None:
         if self.step is not None and self.step.committed is False:
@@ -175,7 +185,10 @@ class Loop:
         self._restore = lambda: None
 
     def _commit(self) -> bool:
-        assert (step := self.step) is not None
+        step = self.step
+        assert step is not None
+        if self._batches_in_step:
+            self.hooks.use(self._replica.reducer())
         if not step._commit_early(
             self.hooks.finish(step) and self._replica.broadcast_buffers(step)
         ):
@@ -194,6 +207,8 @@ class Loop:
             raise InvalidError(
                 "the job has not begun: take the epochs from ElasticDataParallel.epochs"
             )
+        if self._batches_in_loop is None and self._is_only_reading:
+            raise InvalidError("an epoch can train in only one loop over the loader")
         if self._batches_in_loop is None:
             return
         if any(map(callable, [*arguments[1:], named.get("closure")])):
@@ -201,7 +216,13 @@ class Loop:
         if self.step.committed is None:
             self._commit()
         if not self.step.committed:
+            self._hidden = {p: p.grad for group in optimizer.param_groups for p in group["params"]}
             optimizer.zero_grad(set_to_none=True)
+
+    def _after_optimizer_step(self, *_: object) -> None:
+        while self._hidden:
+            parameter, gradient = self._hidden.popitem()
+            parameter.grad = gradient
 
     def _progress(self) -> list[float]:
         rates = sum(float(group.get("lr") or 0) for group in self._replica.groups())
@@ -222,19 +243,3 @@ class Loop:
         gradients = iter(state["gradients"])
         for parameter in self._replica.parameters():
             parameter.grad = next(gradients, None)
-
-
-def _batches_for(loader: DataLoader[Any]) -> Batches:
-    sampler = getattr(loader, "sampler", None)
-    if not isinstance(sampler, ElasticSampler) or loader.batch_size is None:
-        raise InvalidError("the loader needs a batch_size, and an ElasticSampler as its sampler")
-    if isinstance(loader.batch_sampler, Batches):
-        raise InvalidError("the loader already belongs to an ElasticDataParallel")
-    if not loader.in_order:
-        raise InvalidError("the loader must keep its batches in order, so in_order must be True")
-    batches = Batches(sampler, loader.batch_size, loader.drop_last)
-    if not len(batches):
-        raise InvalidError(
-            f"the dataset's {len(sampler.dataset)} samples make no batch of {batches.size}"
-        )
-    return batches

@@ -25,7 +25,7 @@ class _Bucket:
             parameter: part.as_strided(
                 parameter.shape, torch.empty_like(parameter, device="meta").stride()
             )
-            for parameter, part in zip(parameters, self.flat.split(sizes), strict=True)
+            for parameter, part in zip(parameters, self.flat.split_with_sizes(sizes), strict=True)
         }
         self.missing = 0
 
@@ -125,7 +125,8 @@ class Reducer:
         if not all(map(math.isclose, (total / size for total in sums), progress)):
             raise MismatchError(
                 "the members are at different batches or learning rates: all must step the"
-                " optimizer after the same batches, and give any scheduler to ElasticDataParallel"
+                " optimizer after the same batches, and give any scheduler to ElasticDataParallel."
+                " A new member counts batches from zero"
             )
         for parameter, users in zip(self.parameters, sums[len(progress) :], strict=True):
             # With no gradient, the optimizer skips a parameter that no member has used.

@@ -39,6 +39,26 @@ class Extras:
             self._modules[name].set_extra_state(extra)
 
 
+class Layout:
+    """Which parameters are frozen, and the buffers' shapes. Training may change either."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._model = model
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "requires_grad": [parameter.requires_grad for parameter in self._model.parameters()],
+            "shapes": {_plain_name(name): b.shape for name, b in self._model.named_buffers()},
+        }
+
+    def load_state_dict(self, state: dict[str, Any], /) -> None:
+        for parameter, learns in zip(self._model.parameters(), state["requires_grad"], strict=True):
+            parameter.requires_grad_(learns)
+        for name, buffer in self._model.named_buffers():
+            if (shape := state["shapes"].get(_plain_name(name), buffer.shape)) != buffer.shape:
+                buffer.resize_(shape)
+
+
 class Replica:
     def __init__(
         self, model: nn.Module, optimizer: torch.optim.Optimizer, others: Iterable[Stateful]
@@ -46,6 +66,7 @@ class Replica:
         self.model = model
         # Everything with a `state_dict`, by its name in a checkpoint.
         self.parts: dict[str, Stateful] = {"optimizer": optimizer, "extra_state": Extras(model)}
+        self.parts["layout"] = Layout(model)
         self.parts |= {f"other-{index}": other for index, other in enumerate(others)}
         self.optimizers = [
             part for part in self.parts.values() if isinstance(part, torch.optim.Optimizer)
@@ -61,6 +82,11 @@ class Replica:
                 if parameter not in named:
                     named[parameter] = f"parameter/{len(named)}"
         return named
+
+    def changing_parts(self) -> list[Stateful]:
+        """The parts that a failed step may have changed. Optimizers wait for its commit."""
+        fixed = Layout | torch.optim.Optimizer
+        return [part for part in self.parts.values() if not isinstance(part, fixed)]
 
     def groups(self) -> list[dict[str, Any]]:
         return [group for optimizer in self.optimizers for group in optimizer.param_groups]
@@ -89,7 +115,7 @@ class Replica:
         return True
 
     def snapshot(self, parts: Iterable[Stateful]) -> Callable[[], None]:
-        """Returns a function that restores `parts`, and the buffers, which a forward pass changes."""
+        """Returns a function that restores `parts`, and the buffers, as BatchNorm changes those."""
         buffers = {name: buffer.clone() for name, buffer in self.model.named_buffers()}
         states = [(part, copy.deepcopy(part.state_dict())) for part in parts]
 
@@ -97,17 +123,20 @@ class Replica:
             for name, values in buffers.items():
                 assign(self.model.get_buffer(name), values)
             for part, state in states:
-                part.load_state_dict(state)
+                part.load_state_dict(copy.deepcopy(state))
 
         return restore
 
     def share(self, handover: Handover) -> None:
         for parameter, name in self.parameters().items():
             share_tensor(handover, _plain_name(name), parameter)
+        if (states := share_states(handover, self._states())) is not None:
+            self._load(states)
+        # Last, since the states have their shapes.
         for name, buffer in self.model.named_buffers():
             share_tensor(handover, _plain_name(name), buffer)
-        if (states := share_states(handover, self._states())) is None:
-            return
+
+    def _load(self, states: dict[str, Any]) -> None:
         if states.keys() != self.parts.keys():
             raise MismatchError(
                 f"the job's state has {list(states)}, but this member's has {list(self.parts)}:"
@@ -115,9 +144,23 @@ class Replica:
             )
         for name, part in self.parts.items():
             part.load_state_dict(states[name])
+            if isinstance(part, torch.optim.Optimizer):
+                _undo_casts(part, states[name])
 
     def _states(self) -> dict[str, Any]:
         return {name: part.state_dict() for name, part in self.parts.items()}
+
+
+def _undo_casts(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
+    """Loading casts an optimizer's tensors to their parameter's type, unlike on the senders."""
+    for group, saved_group in zip(
+        optimizer.param_groups, saved.get("param_groups", ()), strict=False
+    ):
+        for parameter, index in zip(group["params"], saved_group["params"], strict=True):
+            own = optimizer.state.get(parameter, {})
+            for key, value in saved["state"].get(index, {}).items():
+                if isinstance(value, Tensor) and isinstance(own.get(key), Tensor):
+                    own[key] = value
 
 
 def _plain_name(name: str) -> str:

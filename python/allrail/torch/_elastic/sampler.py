@@ -52,7 +52,7 @@ class ElasticSampler(Sampler[int]):
         return iter(self.order()[:: self.num_replicas].tolist())
 
     def __len__(self) -> int:
-        return -(-len(self.dataset) // self.num_replicas)
+        return len(range(0, len(self.dataset), self.num_replicas))
 
 
 class Batches:
@@ -86,13 +86,20 @@ class Batches:
         batches = (order[start : start + self.size] for start in range(first, self.end, self.size))
         # A member with no share must still run the loop's body. Its samples get no weight.
         return (
-            batch[rank::members].tolist() or batch[: self._own_size].tolist() for batch in batches
+            batch[self._share(len(batch), rank, members)].tolist()
+            or batch[: self._own_size].tolist()
+            for batch in batches
         )
 
     def weight(self, position: int, rank: int, members: int) -> float:
         """The fraction of the batch at `position` that this rank has."""
         count = min(self.size, self.end - position)
-        return len(range(rank, count, members)) / count
+        return len(range(count)[self._share(count, rank, members)]) / count
+
+    def _share(self, count: int, rank: int, members: int) -> slice:
+        # Fewer members take a short batch, since BatchNorm cannot train on a single sample.
+        takers = max(1, min(members, count // min(2, self._own_size)))
+        return slice(rank, count, takers) if rank < takers else slice(0)
 
     def advance_to(self, position: int) -> None:
         self.sampler.position = position
@@ -105,6 +112,7 @@ class Batches:
         return {
             "samples": len(sampler.dataset),
             "batch": self.size,
+            "batch_size": self._own_size,
             "drop_last": self._drop_last,
             "shuffle": sampler.shuffle,
             "seed": sampler.seed,
@@ -126,6 +134,7 @@ class Batches:
                 stacklevel=1,
             )
         self.size = state["batch"]
+        self._own_size = state["batch_size"]
         self._drop_last = state["drop_last"]
         sampler.shuffle = state["shuffle"]
         sampler.seed = state["seed"]
