@@ -5,6 +5,7 @@ import json
 import os
 import random
 import re
+import shutil
 import signal
 import sys
 import time
@@ -266,3 +267,22 @@ def test_mistakes_are_named(tmp_path):
     with Members(tmp_path, body, min_size=2, max_size=2) as members:
         members.start(2)
         assert members.finish() == [0, 0]
+
+
+def test_a_checkpoint_of_version_1_resumes_in_the_middle_of_its_epoch(tmp_path):
+    shutil.copytree(
+        EXAMPLES.parent / "integration/fixtures/pytorch-checkpoint-1", tmp_path / "saved"
+    )
+
+    def body(job):
+        training = Training(job, scale=True)
+        batches = training.batches(3)
+        next(batches)
+        assert training.sampler.epoch == 1 and training.sampler.position > 0
+        list(batches)
+        save_outcome(tmp_path, job, training)
+
+    with Members(tmp_path, body, max_size=1, checkpoints=tmp_path / "saved") as members:
+        members.start()
+        assert members.finish() == [0]
+    assert check_outcomes(tmp_path, undisturbed(3, scale=True)) == 1

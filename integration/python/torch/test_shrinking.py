@@ -58,7 +58,7 @@ def test_survivors_shrink_twice_and_train_on(monkeypatch, transport):
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
         model(torch.tensor([float(rank)])).backward()
         assert model.module.weight.grad.item() == 2
-        dist.monitored_barrier()
+        dist.group.WORLD.monitored_barrier()
 
     job(4, body, [KILLED, 0, KILLED, 0])
 
@@ -80,6 +80,8 @@ def test_survivors_keep_their_links_and_need_no_store():
         dist.shrink_group([0], shrink_flags=dist.distributed_c10d.SHRINK_ABORT)
         check_sums(2)
         assert set() < rings() < before
+        # A rank that leaves takes its rings with it.
+        dist.barrier()
         dist.destroy_process_group()
 
     launch(3, body, [KILLED, 0, 0])
