@@ -50,7 +50,7 @@ class Step(Group):
 
     def _commit_early(self, approve: bool) -> bool:
         """Like `commit`, but the coordinator records the step while the next one runs."""
-        self.committed = self._job.commit_early(approve)
+        self.committed = self._job.commit_early(self._group, approve)
         return self.committed
 
     def __enter__(self) -> Self:

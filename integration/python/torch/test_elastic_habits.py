@@ -2,6 +2,7 @@
 
 import os
 import signal
+import threading
 import time
 
 import pytest
@@ -167,3 +168,27 @@ def test_sigterm_to_a_member_and_its_loaders_workers_saves_the_last_step(tmp_pat
         os.killpg(members.processes[0].pid, signal.SIGTERM)
         assert members.finish() == [0]
     assert (tmp_path / f"saved/step-{last_step.value + 1:012}.safetensors").exists()
+
+
+def test_ctrl_c_ends_a_member_that_waits_in_the_optimizers_step_and_the_job_goes_on(tmp_path):
+    interrupted = FORK.Event()
+
+    def body(job):
+        network, optimizer, loader = build(job)
+        model = ElasticDataParallel(job, network, optimizer, loader=loader)
+        for _ in model.epochs(1):
+            for batch in loader:
+                model(batch).mean().backward()
+                if model.step.rank == 1:
+                    with pytest.raises(KeyboardInterrupt):
+                        threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+                        optimizer.step()
+                    interrupted.set()
+                    os._exit(0)
+                interrupted.wait()
+                optimizer.step()
+        assert job.has_finished and model.step.size == 1
+
+    with Members(tmp_path, body, max_size=2) as members:
+        members.start(2)
+        assert members.finish() == [0, 0]

@@ -96,8 +96,14 @@ impl Elastic {
         self.with(py, move |inner| inner.commit(approve))
     }
 
-    fn commit_early(&self, py: Python<'_>, approve: bool) -> PyResult<bool> {
-        self.with(py, move |inner| unstable::commit_early(inner, approve))
+    /// Runs on the calling thread, since a short step would notice the start of another.
+    fn commit_early(&self, py: Python<'_>, step: &Group, approve: bool) -> PyResult<bool> {
+        let group = step.inner.get()?;
+        let mut inner = self.inner.take()?.ok_or_else(|| to_exception(Error::closed()))?;
+        let outcome =
+            interrupt::run_here(py, group, || unstable::commit_early(&mut inner, approve));
+        *self.inner.lock()? = Some(inner);
+        outcome
     }
 
     #[getter]

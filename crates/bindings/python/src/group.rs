@@ -19,7 +19,7 @@ pub struct Group {
     rank: usize,
     #[pyo3(get)]
     size: usize,
-    inner: ProcessLocal<allrail::Group>,
+    pub(crate) inner: ProcessLocal<allrail::Group>,
 }
 
 impl Group {

@@ -36,7 +36,7 @@ pub fn watch() {
     });
 }
 
-/// Runs `work` on this thread without the GIL, for work that calls back into Python. If a signal
+/// Runs `work` on this thread without the GIL, for work that is brief or calls back into Python. If a signal
 /// handler raises in one of its waits, the job is aborted.
 pub fn run_here<T: Send>(
     py: Python<'_>,

@@ -33,8 +33,8 @@ impl ElasticMember {
         // This call ends on no member before all have approved. If the members are to change
         // after this step, they wait for the decision, or else they would take a step in vain.
         let mut must_wait = [u8::from(is_change_planned || self.is_last(step.number))];
-        match step.group.call(RawCall::new(Operation::AllReduce, None, &mut must_wait).op(Op::Max))
-        {
+        let call = RawCall::new(Operation::AllReduce, None, &mut must_wait).op(Op::Max);
+        match step.group.call_until_interrupted(call) {
             Ok(()) if must_wait == [1] => self.commit_and_wait(&step, true),
             Ok(()) => {
                 self.send_vote(Vote { is_early: true, ..self.approval(step.epoch, step.number) });

@@ -1,16 +1,16 @@
 //! A set of ranks, and the options of a handle to it.
 
 use crate::{Actors, Agreement, RawCall};
-use allrail_actor::Waiter;
+use allrail_actor::{Clock, Signal, Waiter};
 use allrail_barrier::{BarrierCall, ForgetGroup, WaitOutcome};
 use allrail_engine::GroupIndex;
-use allrail_plane::DataPlane;
+use allrail_plane::{DataPlane, Mode};
 use allrail_topology::Topology;
 use allrail_types::{Algorithm, Error, ErrorKind, Extents, GroupId, Member, Rank, Result};
 use parking_lot::Mutex;
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 /// A handle to ranks that make calls together. A clone is another handle to the same group.
 #[derive(Clone)]
@@ -105,6 +105,25 @@ impl RawGroup {
     pub fn call(&self, call: RawCall<'_>) -> Result<()> {
         // SAFETY: `call` borrows its memory until this function returns.
         unsafe { self.data_plane().call(&self.prepare(call)?) }
+    }
+
+    /// Like [`call`](Self::call), but an interrupt of the calling thread ends it, by
+    /// [interrupting](Self::interrupt) the job.
+    pub fn call_until_interrupted(&self, call: RawCall<'_>) -> Result<()> {
+        let data_plane = self.data_plane();
+        let request = self.prepare(call)?;
+        // SAFETY: `call` borrows its memory, and this function returns only once the call has ended.
+        let started = unsafe { data_plane.start(&request, Mode::Blocking, Arc::<Signal>::default) };
+        let Some(signal) = started? else { return Ok(()) };
+        loop {
+            match data_plane.wait(&signal, Some(Instant::now() + Clock::TICK)) {
+                Some(outcome) => return outcome,
+                None => {
+                    let interrupt = allrail_actor::interrupted().err();
+                    interrupt.into_iter().for_each(|error| self.interrupt(&error.to_string()));
+                }
+            }
+        }
     }
 
     /// Makes a group of the listed `ranks` of this group, with the default options.
