@@ -106,6 +106,7 @@ def test_random_kills_and_total_losses_lose_and_repeat_no_sample(tmp_path):
     chance = random.Random(os.environ.get("SEED", 0))
     options = {"accumulate": 2, "flush": True}
     batches = FORK.RawValue("q", 0)
+    pids = FORK.RawArray("q", REPLICAS)
     final_epoch = FORK.RawValue("q", 0)
     latest_epoch = FORK.RawValue("q", 0)
 
@@ -119,6 +120,7 @@ def test_random_kills_and_total_losses_lose_and_repeat_no_sample(tmp_path):
         training = Training(job, **options)
         for _ in training.batches(Count()):
             batches.value += 1
+            pids[training.model.step.rank] = os.getpid()
             latest_epoch.value = training.sampler.epoch
         save_outcome(tmp_path, job, training)
 
@@ -147,8 +149,7 @@ def test_random_kills_and_total_losses_lose_and_repeat_no_sample(tmp_path):
                 members.processes.remove(victim)
                 victim.close()
             members.start(count)
-        before = batches.value
-        wait_until(lambda: batches.value > before + 400)
+        wait_until(lambda: set(pids) == {process.pid for process in members.processes})
         final_epoch.value = latest_epoch.value + 20
         assert members.finish() == [0] * REPLICAS
     expected = undisturbed(final_epoch.value, **options)
