@@ -1,6 +1,7 @@
 """Survivors of a failure go on in their own processes: `shrink_group` and reconfiguration."""
 
 import contextlib
+import os
 import signal
 import threading
 from datetime import timedelta
@@ -21,6 +22,11 @@ def rings():
     """The inodes of the shared memory that this process has mapped."""
     with open("/proc/self/maps") as maps:
         return {line.split()[4] for line in maps if "memfd:allrail" in line}
+
+
+def is_stopped(pid):
+    with open(f"/proc/{pid}/stat") as facts:
+        return facts.read().rpartition(")")[2].split()[0] == "T"
 
 
 def check_sums(size, group=None):
@@ -125,6 +131,34 @@ def test_a_death_at_any_point_of_a_shrink_costs_no_other_rank(delay):
         check_sums(4)
 
     job(6, body, [0, 0, KILLED, 0, KILLED, 0])
+
+
+@pytest.mark.parametrize("transport", ["auto", "tcp"])
+def test_a_survivor_that_does_not_shrink_leaves_without_waiting_for_another(monkeypatch, transport):
+    monkeypatch.setenv("ALLRAIL_TRANSPORT", transport)
+    has_sent = FORK.Event()
+    summed = FORK.Barrier(3)
+    stopped = FORK.RawValue("i", 0)
+
+    def body(rank):
+        check_sums(3)
+        summed.wait()
+        if rank == 1:
+            stopped.value = os.getpid()
+            os.kill(os.getpid(), signal.SIGSTOP)
+        elif rank == 0:
+            wait_until(lambda: stopped.value and is_stopped(stopped.value))
+            # Rank 1 cannot acknowledge this.
+            dist.isend(torch.ones(1), 1)
+            has_sent.set()
+            wait_until(lost_ranks)
+            dist.group.WORLD.shutdown()
+            os.kill(stopped.value, signal.SIGCONT)
+        else:
+            has_sent.wait()
+            die()
+
+    job(3, body, [0, 0, KILLED], seconds=10 * PATIENCE)
 
 
 @pytest.mark.since("2.10")

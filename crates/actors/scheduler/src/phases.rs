@@ -224,6 +224,10 @@ impl Handler<Drain> for Scheduler {
             let mut waited = Duration::ZERO;
             let mut idle = Duration::ZERO;
             loop {
+                if !plane.can_move_frames() {
+                    // Nothing mends the links that were kept for shrinking, so nothing may wait on them.
+                    plane.fail(Error::closed());
+                }
                 plane.hand_to_actors();
                 let (owing, busy) = {
                     let mut engine = plane.engine();
