@@ -180,3 +180,28 @@ fn the_round_trip_keeps_a_peak_on_a_slow_network_and_forgets_an_outage_on_a_fast
     };
     assert_eq!([after_a_peak(80), after_a_peak(1)], [ms(1760), ms(32)]);
 }
+
+#[test]
+fn a_mismatch_in_an_epoch_that_has_ended_does_not_fail_an_elastic_job() {
+    let mut state = MembershipState::new(MembershipConfig {
+        rank: 0,
+        world_size: 2,
+        contact: Default::default(),
+        job_name: String::new(),
+        coordinator: String::new(),
+        heartbeat_timeout: allrail_types::Timeout::by_default(ms(10_000)),
+        application: Some(Default::default()),
+        startup_timeout: ms(10_000),
+        names: MemberNames::RANKS,
+    });
+    let epoch =
+        allrail_proto::Epoch { number: 2, seats: vec![0], since: vec![1], ..Default::default() };
+    state.message(allrail_proto::coordinator_message::Body::Epoch(epoch), ms(0));
+    let error = allrail_types::Error::new(allrail_types::ErrorKind::Mismatch, "they differ");
+    for (epoch, fails) in [(1, false), (2, true)] {
+        state.report(&error, epoch, ms(0));
+        state.tick(ms(1000));
+        let notifies = |action| matches!(action, Action::Notify(..));
+        assert_eq!(state.actions.drain(..).any(notifies), fails, "in epoch {epoch}");
+    }
+}

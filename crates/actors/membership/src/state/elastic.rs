@@ -163,10 +163,13 @@ impl MembershipState {
 
     /// Handles `error` and returns true, if the job is elastic and can survive such an error.
     pub(super) fn handle_survivable(&mut self, error: &Error, epoch: u32) -> bool {
-        use ErrorKind::{Protocol, RankLeft, RankLost, System, Timeout};
+        use ErrorKind::{Mismatch, Protocol, RankLeft, RankLost, System, Timeout};
         let Some(elastic) = self.elastic.as_mut().filter(|_| !self.has_ended) else { return false };
         match error.kind() {
             System => self.fail(error.clone()),
+            // A member that has been dropped may answer a question about its last call late, and
+            // differently. A real mismatch comes again when the step is repeated.
+            Mismatch if epoch < elastic.epoch.number => {}
             RankLost | RankLeft | Timeout | Protocol => {
                 let report = Trouble { epoch, fault: Some(error.into()), is_silence: false };
                 let blamed = |report: &Trouble| {
