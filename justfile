@@ -223,6 +223,16 @@ bench-rails *flags: _torch
     cargo build --locked --release
     python3 integration/peers/rails.py --allrail "{{ release }}/allrail" --python "{{ python }}" "$@"
 
+# Time compression's kernels, and race it against none over rate-limited links (needs root and iproute2)
+bench-compression:
+    cargo build --locked --release
+    "{{ release }}/compression-speed"
+    python3 integration/peers/compression.py "{{ release }}/allrail"
+
+# Train a small model with and without compression, and draw its losses (needs the same)
+bench-compressed-training: (_wheel "release" "extension")
+    "{{ python }}" integration/peers/compressed_training.py "{{ target }}/compression.png"
+
 # Race all-reduce over distant links against Gloo and a plain TCP stream (needs what test-networks does)
 bench-wan: _torch
     cargo build --locked --release

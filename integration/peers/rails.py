@@ -70,8 +70,10 @@ def cluster(rates: Sequence[int]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def ranks(command: list[str], **variables: str) -> Iterator[list[subprocess.Popen[str]]]:
-    shared = {"MASTER_ADDR": "10.0.0.1", "MASTER_PORT": "29500", "WORLD_SIZE": str(HOSTS)}
+def ranks(
+    command: list[str], hosts: int = HOSTS, /, **variables: str
+) -> Iterator[list[subprocess.Popen[str]]]:
+    shared = {"MASTER_ADDR": "10.0.0.1", "MASTER_PORT": "29500", "WORLD_SIZE": str(hosts)}
     shared |= {**os.environ, **shared, "ALLRAIL_TOKEN": secrets.token_hex(), **variables}
     pipe = subprocess.PIPE
     started = [
@@ -82,7 +84,7 @@ def ranks(command: list[str], **variables: str) -> Iterator[list[subprocess.Pope
             stdout=pipe,
             stderr=pipe,
         )
-        for rank in range(HOSTS)
+        for rank in range(hosts)
     ]
     try:
         yield started
@@ -92,14 +94,14 @@ def ranks(command: list[str], **variables: str) -> Iterator[list[subprocess.Pope
             process.wait()
 
 
-def megabits(command: list[str], **variables: str) -> float:
+def megabits(command: list[str], hosts: int = HOSTS, /, **variables: str) -> float:
     """Runs one measurement, and returns its bus bandwidth."""
-    with ranks(command, **variables) as started:
+    with ranks(command, hosts, **variables) as started:
         outputs = [process.communicate(timeout=300) for process in started]
         if any(process.returncode for process in started):
             sys.exit(f"{command[0]} failed: {outputs}")
     time_us: float = json.loads(outputs[0][0])["time_us"]
-    return 8 * BYTES * 2 * (HOSTS - 1) / HOSTS / time_us
+    return 8 * BYTES * 2 * (hosts - 1) / hosts / time_us
 
 
 def seconds_to_leave(allrail: str) -> float:

@@ -8,7 +8,7 @@ from typing import Any
 
 from allrail import _native
 from allrail._agreement import Agreement
-from allrail._calls import Calls
+from allrail._calls import Buffer, Calls, Op
 from allrail._native import Array, Pending
 from allrail._store import Store
 
@@ -22,6 +22,10 @@ class Queue(Calls[Pending, Pending, Pending]):
 
     def _finish(self, pending: Pending) -> Pending:
         return pending
+
+    def _all_reduce_with_feedback(self, values: Buffer, op: Op, residual: Buffer) -> Pending:
+        """`residual` carries what compression rounds away from one such call to the next."""
+        return self._call("all-reduce", values, values, op, None, None, None, 0, residual)
 
 
 class Group(Calls[None, int, Array]):
@@ -78,6 +82,13 @@ class Group(Calls[None, int, Array]):
     def with_algorithm(self, algorithm: str, *, within: str | None = None) -> "Group":
         """Forces `algorithm`. If `within` is given for inside hosts, it runs only across hosts."""
         return Group(self._group.with_algorithm(algorithm, within))
+
+    def with_compression(self, compression: str | None) -> "Group":
+        """Sends float sums and means between hosts as "bf16" or "int8", or with None exactly.
+
+        This applies to `all_reduce` and `reduce_scatter`. The other calls are unchanged.
+        """
+        return Group(self._group.with_compression(compression))
 
     def with_shape(self, shape: Sequence[int]) -> "Group":
         """Adds a shape to collectives without `counts`, so that ranks must agree on it too."""

@@ -2,7 +2,7 @@
 
 use allrail_group::{Agreement, Options, RawGroup};
 use allrail_settings::check_timeout;
-use allrail_types::{Algorithm, Error, Extents, Result};
+use allrail_types::{Algorithm, Compression, Error, Extents, Result};
 use std::time::Duration;
 
 /// Ranks that make calls together. A [`Communicator`](crate::Communicator) is the group of all.
@@ -86,6 +86,17 @@ impl Group {
             levels: [within, across],
             ..self.0.options
         })
+    }
+
+    /// A handle that compresses what crosses between hosts in sums and means of real floats, in
+    /// all-reduce and reduce-scatter. Its other calls are unchanged. All ranks must choose the same
+    /// for a call, and all get the same bits. [`Compression`] states the error.
+    ///
+    /// A compressed call is refused in deterministic mode, or with a forced algorithm other than
+    /// pairwise.
+    #[must_use]
+    pub fn with_compression(&self, compression: Compression) -> Self {
+        self.with(Options { compression, ..self.0.options })
     }
 
     /// A handle whose collectives also check that all ranks give the same `shape`. Uneven

@@ -26,7 +26,7 @@ pub use allrail_group::{Agreement, Vote};
 pub use allrail_settings::{Progress, RailThreads, Settings, Shape, Transport};
 pub use allrail_store::{Key, Offer, Shard, Shards, Store};
 pub use allrail_types::{
-    Algorithm, Complex, DType, Element, Error, ErrorKind, Op, Plain, Result, bf16, f16,
+    Algorithm, Complex, Compression, DType, Element, Error, ErrorKind, Op, Plain, Result, bf16, f16,
 };
 pub use buffer::Buffer;
 pub use calls::{Batch, Queue};

@@ -213,7 +213,7 @@ impl World {
             let output = span.slice(span.len() - bytes..span.len());
             let ticket = self.buffers.len();
             let own = self.buffers.push_mut(Box::new(Buffers { all, output, finished: false }));
-            let mut memory = Memory { input: None, output, extra: CallExtra::None };
+            let mut memory = Memory::new(None, output, CallExtra::None);
             let counts = vec![count; ranks];
             let shape = [count];
             let mut details = Details::None;

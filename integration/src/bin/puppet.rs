@@ -2,7 +2,9 @@
 //! one line in reply.
 #![allow(unsafe_code)]
 
-use allrail::{Admitted, Algorithm, Communicator, Elastic, Group, Op, Result, Settings};
+use allrail::{
+    Admitted, Algorithm, Communicator, Compression, Elastic, Group, Op, Result, Settings,
+};
 use socket2::Socket;
 use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
@@ -100,14 +102,32 @@ fn reduce(world: &Group, count: usize, calls: usize, before: impl Fn(usize)) -> 
     Ok(())
 }
 
+/// Makes one checked all-reduce with compression. Each value is zero or as large as any other, so
+/// nothing is rounded.
+fn reduce_compressed(world: &Group, count: usize) -> Result<()> {
+    let values = |magnitude: usize| {
+        let sign = |at: u64| (allrail_types::mix(0, at) % 3) as f32 - 1.0;
+        let period = Vec::from_iter((0..PERIOD as u64).map(|at| sign(at) * magnitude as f32));
+        let mut values = period.repeat(count.div_ceil(PERIOD));
+        values.truncate(count);
+        values
+    };
+    let mut sums = values(world.rank() + 1);
+    world.with_compression(Compression::Int8).all_reduce(&mut sums, Op::Sum)?;
+    assert!(sums == values(world.size() * (world.size() + 1) / 2), "a compressed all-reduce");
+    Ok(())
+}
+
 /// Makes checked calls of many sizes until the file `stop` exists, and replies with their number.
 fn churn(world: &Communicator, stop: &str) -> Result<String> {
     for round in 0.. {
-        reduce(world, [2, 70_000, 900, 300_001, 5000][round % 5], 2, |_| {})?;
+        let count = [2, 70_000, 900, 300_001, 5000][round % 5];
+        reduce(world, count, 2, |_| {})?;
+        reduce_compressed(world, count)?;
         let mut stopped = [std::fs::exists(stop).unwrap()];
         world.all_reduce(&mut stopped, Op::Or)?;
         if stopped[0] {
-            return Ok(format!("ok {}", 2 * round + 2));
+            return Ok(format!("ok {}", 3 * round + 3));
         }
     }
     unreachable!("the rounds are endless")
@@ -205,6 +225,7 @@ fn everything(world: &Communicator, count: usize) -> Result<()> {
     let mut many = vec![0; count * size];
     let root = size - 1;
     reduce(world, count, 2, |_| {})?;
+    reduce_compressed(world, count)?;
     all_to_all(world, count)?;
     world.all_gather(&own, &mut many)?;
     assert!(many == column(0), "all-gather");

@@ -139,7 +139,7 @@ fn two_deterministic_ranks_fold_in_rank_order_at_any_size() {
 
 /// Returns jobs with several layouts, each with the ranks of each host. The layouts are one host, a
 /// host for each rank, and the groups of a profile.
-fn layouts(folder: &std::path::Path) -> Vec<(Job, Vec<Vec<usize>>)> {
+pub fn layouts(folder: &std::path::Path) -> Vec<(Job, Vec<Vec<usize>>)> {
     let grouped = |name: &str, groups: Vec<Vec<usize>>| {
         let path = folder.join(name);
         let size = groups.concat().len();

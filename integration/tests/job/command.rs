@@ -79,6 +79,19 @@ fn bench_checks_every_operation_blocking_and_queued() {
 }
 
 #[test]
+fn bench_checks_compressed_calls_against_the_error_bound() {
+    for flags in [
+        "all-reduce --compression=bf16",
+        "all-reduce --compression=INT8 --dtype=bf16 --op=mean --in-place",
+        "reduce-scatter-uneven --compression=int8 --dtype=f64 --queued",
+    ] {
+        let line = format!("bench {flags} -n 3 --transport=tcp --sizes=200K --iterations=1 --json");
+        let (code, lines, log) = finish(&Vec::from_iter(line.split(' ')));
+        assert!(code == Some(0) && lines[0].contains(r#""wrong":0"#), "{flags}: {log}");
+    }
+}
+
+#[test]
 fn run_does_not_wait_for_a_rank_that_exits_without_joining() {
     let script = format!("[ $RANK = 1 ] || echo connect | '{PUPPET}'");
     assert_eq!(
@@ -93,6 +106,9 @@ fn bench_refuses_what_it_cannot_measure() {
         ("--sizes", "7", "no whole number of f32"),
         ("--sizes", "4X", "expected a size"),
         ("--ranks", "0", "0 is not in"),
+        ("--compression", "fp8", "expected one of none, bf16, int8"),
+        ("--compression=int8", "--op=max", "needs a sum or a mean of floats"),
+        ("--compression=bf16", "--dtype=f16", "bf16 does not compress f16"),
     ] {
         let (code, _, log) = finish(&["bench", flag, value]);
         assert!(code != Some(0) && log.contains(reason), "{log}");

@@ -5,6 +5,7 @@ mod all_reduce;
 mod arithmetic;
 mod collectives;
 mod command;
+mod compression;
 mod crowds;
 mod doctor;
 mod elastic;

@@ -1,6 +1,6 @@
 //! Ranks that disagree get an error that says who and in what.
 
-use allrail::{Algorithm, ErrorKind, Group, Op, Result};
+use allrail::{Algorithm, Compression, ErrorKind, Group, Op, Result};
 use allrail_integration::{Job, RAILS};
 use std::time::Duration;
 
@@ -8,7 +8,7 @@ use std::time::Duration;
 /// as zeros.
 type Mistake = fn(&Group, bool, &mut [f32]) -> Result<()>;
 
-const MISTAKES: [(Mistake, &str); 9] = [
+const MISTAKES: [(Mistake, &str); 11] = [
     (
         |group, odd, output| {
             group.all_reduce_into(
@@ -46,6 +46,24 @@ const MISTAKES: [(Mistake, &str); 9] = [
             group.with_shape(if odd { &[3, 2] } else { &[2, 3] }).broadcast(&mut output[..6], 0)
         },
         "rank 1 gave the shape [3, 2], ranks 0, 2 and 3 gave the shape [2, 3]",
+    ),
+    (
+        |group, odd, output| {
+            let compression = if odd { Compression::None } else { Compression::Int8 };
+            group.with_compression(compression).all_reduce(output, Op::Sum)
+        },
+        "rank 1 asked for no compression, ranks 0, 2 and 3 asked for int8 compression",
+    ),
+    (
+        |group, odd, output| {
+            let compression = if odd { Compression::Bf16 } else { Compression::Int8 };
+            group.with_compression(compression).reduce_scatter(
+                &[1.0; 400],
+                &mut output[..100],
+                Op::Mean,
+            )
+        },
+        "rank 1 asked for bf16 compression, ranks 0, 2 and 3 asked for int8 compression",
     ),
     // No rank sends, since each takes another rank to be the root.
     (

@@ -5,7 +5,7 @@ use crate::network::Cluster;
 use allrail_engine::{CallExtra, Details, GroupIndex, Memory, Message, Request};
 use allrail_rail::Span;
 use allrail_reduce::Kernel;
-use allrail_types::{Algorithm, Call, DType, Op, Operation, mix};
+use allrail_types::{Algorithm, Call, Compression, DType, Op, Operation, mix};
 use std::time::Duration;
 
 const CALLS: usize = 8;
@@ -40,16 +40,25 @@ fn submit(cluster: &mut Cluster<usize>, rank: usize, number: usize, mut call: Ca
     use Operation::*;
     let count = call.count as usize;
     let size = cluster.engines.len();
+    // In a compressed call, each value is zero or as large as any other, so that nothing is rounded.
+    let float = |magnitude: usize, index| {
+        (((value(number, 0, index) % 3) as f32 - 1.0) * magnitude as f32).to_bits()
+    };
     let of = |rank, range: std::ops::Range<usize>| {
-        range.map(move |index| value(number - usize::from(call.operation == Receive), rank, index))
+        range.map(move |index| match call.compression {
+            Compression::None => {
+                value(number - usize::from(call.operation == Receive), rank, index)
+            }
+            _ => float(rank + 1, index),
+        })
     };
-    let sum = |range: std::ops::Range<usize>| {
-        range
-            .map(|index| {
-                (0..size).fold(0u32, |sum, rank| sum.wrapping_add(value(number, rank, index)))
-            })
-            .collect()
+    let total = |index| match call.compression {
+        Compression::None => {
+            (0..size).fold(0u32, |sum, rank| sum.wrapping_add(value(number, rank, index)))
+        }
+        _ => float(size * (size + 1) / 2, index),
     };
+    let sum = |range: std::ops::Range<usize>| range.map(total).collect();
     let root = call.root.unwrap_or(0) as usize;
     let own = rank * count..(rank + 1) * count;
     let (input_len, expected): (_, Vec<_>) = match call.operation {
@@ -79,12 +88,9 @@ fn submit(cluster: &mut Cluster<usize>, rank: usize, number: usize, mut call: Ca
         details =
             Details::Message(Message { tag: 7, rail: None, acknowledged: cluster.rng.bool() });
     }
-    let extra = CallExtra::Kernel(Kernel::new(DType::U32, Op::Sum).unwrap());
-    let memory = Memory {
-        input: (!in_place).then(|| Span::of(&case.input)),
-        output: Span::of_mut(&mut case.output),
-        extra,
-    };
+    let extra = CallExtra::Kernel(Kernel::new(call.dtype, Op::Sum).unwrap());
+    let input = (!in_place).then(|| Span::of(&case.input));
+    let memory = Memory::new(input, Span::of_mut(&mut case.output), extra);
     let request = Request { group: GroupIndex::WORLD, call, memory, details, timeout: None };
     // SAFETY: the case keeps its vectors, untouched, until the call has finished.
     unsafe {
@@ -113,6 +119,11 @@ fn program(cluster: &mut Cluster<usize>) -> Vec<Call> {
             .then(|| rng.u32(..cluster.engines.len() as u32));
         if call.operation != AllToAll && !cluster.deterministic {
             call.algorithm = *rng.choice(Algorithm::ALL).unwrap();
+        }
+        if call.op.is_some() && !cluster.deterministic && rng.u32(..4) == 0 {
+            call.dtype = DType::F32;
+            call.algorithm = Algorithm::Auto;
+            call.compression = rng.choice([Compression::Bf16, Compression::Int8]).unwrap();
         }
         calls.push(call);
         calls.extend((call.operation == Send).then_some(Call { operation: Receive, ..call }));

@@ -12,13 +12,22 @@ from allrail.torch import _versions  # noqa: F401
 
 # isort: split
 from allrail.torch import _builtin_hooks  # noqa: F401
+from allrail.torch._compression import CompressionState, compression_hook
 from allrail.torch._create import create
 from allrail.torch._elastic import ElasticDataParallel, ElasticSampler
 from allrail.torch._options import Options
 from allrail.torch._process_group import allocate
 from allrail.torch._shrink import lost_ranks
 
-__all__ = ["ElasticDataParallel", "ElasticSampler", "Options", "allocate", "lost_ranks"]
+__all__ = [
+    "CompressionState",
+    "ElasticDataParallel",
+    "ElasticSampler",
+    "Options",
+    "allocate",
+    "compression_hook",
+    "lost_ranks",
+]
 
 
 def _register() -> None:

@@ -22,6 +22,7 @@ from allrail.torch._buffers import (
     writable,
 )
 from allrail.torch._reductions import op_of, prepare
+from allrail.torch._room import WaitingQueue
 from allrail.torch._work import Fixup, Work
 
 Tensors = list[Tensor]
@@ -92,6 +93,18 @@ class Backend(BackendBase):
         return self._collective(calls, tensors, fixups + copies, opts)
 
     allreduce_sparse = allreduce
+
+    @_ordered("all_reduce", copies=False)
+    def compressed_mean(
+        self, compression: tuple[str, Tensor], tensor: Tensor, opts: c10d.AllreduceOptions
+    ) -> Work:
+        """An all-reduce with a compression and its residual, which PyTorch cannot express."""
+        fixups: list[Fixup] = []
+        name, residual = compression
+        values = capsule(writable(tensor, fixups, read=True))
+        queue = WaitingQueue(self._group(opts).with_compression(name), self.job.room, id(self))
+        call = queue._all_reduce_with_feedback(values, "mean", capsule(residual))
+        return self._collective([call], [tensor], fixups, opts)
 
     @_ordered("all_reduce", copies=True)
     def allreduce_coalesced(self, tensors: Tensors, opts: c10d.AllreduceCoalescedOptions) -> Work:

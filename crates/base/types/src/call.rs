@@ -1,6 +1,6 @@
 //! The description of a call, on which all of its ranks must agree.
 
-use crate::{Algorithm, DType, Op, Operation, Rank, mix};
+use crate::{Algorithm, Compression, DType, Op, Operation, Rank, mix};
 use std::fmt;
 
 /// A fixed-size summary of a list of sizes: its first entries for messages, and a digest of the
@@ -66,6 +66,8 @@ pub struct Call {
     pub algorithm: Algorithm,
     /// The algorithms within and across hosts, if `algorithm` is hierarchical.
     pub levels: [Algorithm; 2],
+    /// The compression that the caller asked for, if the call takes one.
+    pub compression: Compression,
     /// The counts of an uneven call. For any other call, the shape, if the caller gave one.
     pub extents: Extents,
 }
@@ -88,6 +90,7 @@ impl Call {
             root: None,
             algorithm,
             levels,
+            compression: Compression::None,
             extents: Extents::NONE,
         }
     }
@@ -98,7 +101,8 @@ impl Call {
         let pair = |low: u32, high: u32| u64::from(low) | u64::from(high) << 32;
         let tags = self.operation as u32
             | self.op.map_or(0, |op| op as u32) << 8
-            | u32::from(self.custom) << 16;
+            | u32::from(self.custom) << 16
+            | (self.compression as u32) << 24;
         [
             pair(tags, self.dtype.code()),
             self.count,
@@ -114,7 +118,7 @@ impl Call {
     /// Reads what [`encode`](Self::encode) wrote.
     pub fn decode(words: &[u64; Self::WORDS]) -> Option<Self> {
         let half = |index: usize| (words[index / 2] >> (32 * (index % 2))) as u32;
-        let [operation, op, custom, _] = half(0).to_le_bytes();
+        let [operation, op, custom, compression] = half(0).to_le_bytes();
         Some(Self {
             operation: *Operation::ALL.iter().find(|&&known| known as u8 == operation)?,
             dtype: DType::from_code(half(1))?,
@@ -124,6 +128,7 @@ impl Call {
             root: Some(half(4)).filter(|&root| root != u32::MAX),
             algorithm: Algorithm::from_code(half(5))?,
             levels: [Algorithm::from_code(half(6))?, Algorithm::from_code(half(7))?],
+            compression: *Compression::ALL.iter().find(|&&known| known as u8 == compression)?,
             extents: Extents {
                 len: half(8),
                 head: std::array::from_fn(|index| half(9 + index)),
@@ -179,6 +184,10 @@ impl Call {
             self.root.map_or("named no root".into(), |root| format!("named root {root}")),
             format!("chose the algorithm {}", self.algorithm),
             format!("chose {within} within hosts and {across} across"),
+            match self.compression {
+                Compression::None => "asked for no compression".into(),
+                compression => format!("asked for {compression} compression"),
+            },
         ]
     }
 }
@@ -201,6 +210,8 @@ mod tests {
             Call { root: Some(0), ..base },
             Call { algorithm: Algorithm::Tree(3), ..base },
             Call { levels: [Algorithm::Auto, Algorithm::Ring], ..base },
+            Call { compression: Compression::Bf16, ..base },
+            Call { compression: Compression::Int8, ..base },
             Call { extents: Extents::of(&[]), ..base },
             Call { extents: Extents::of(&[2, 3]), ..base },
             long(6),

@@ -2,6 +2,7 @@
 
 mod algorithm;
 mod call;
+mod compression;
 mod dtype;
 mod error;
 mod ids;
@@ -13,6 +14,7 @@ mod timeout;
 
 pub use algorithm::Algorithm;
 pub use call::{Call, Extents};
+pub use compression::Compression;
 pub use dtype::{DType, Element, NumberKind, Plain};
 pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};

@@ -29,6 +29,7 @@ macro_rules! named {
         }
     };
 }
+pub(crate) use named;
 
 named! {
     /// How the elements of different ranks are combined.

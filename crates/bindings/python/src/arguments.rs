@@ -1,7 +1,7 @@
 //! Numbers and names that come from Python.
 
 use crate::error::invalid;
-use allrail::Algorithm;
+use allrail::{Algorithm, Compression};
 use pyo3::exceptions::PyOverflowError;
 use pyo3::prelude::*;
 use std::time::Duration;
@@ -49,4 +49,11 @@ pub fn duration(seconds: f64) -> PyResult<Duration> {
 /// The algorithm called `name`.
 pub fn algorithm(name: &str) -> PyResult<Algorithm> {
     name.parse().map_err(|expected| invalid(format!("the algorithm is {name:?}: {expected}")))
+}
+
+/// The compression called `name`, if there is a name.
+pub fn compression(name: Option<&str>) -> PyResult<Compression> {
+    let Some(name) = name else { return Ok(Compression::None) };
+    allrail_types::parse_name(name, Compression::ALL)
+        .map_err(|expected| invalid(format!("the compression is {name:?}: {expected}")))
 }

@@ -51,9 +51,25 @@ pub struct CheckedCall<'a> {
     format: Format,
     input: Option<Buffer>,
     output: Option<Buffer>,
+    /// Only a call with no input has one.
+    residual: Option<Buffer>,
 }
 
 impl CheckedCall<'_> {
+    /// Borrows the [residual](RawCall::residual) of an all-reduce in place.
+    pub fn set_residual(&mut self, py: Python<'_>, residual: &Bound<'_, PyAny>) -> PyResult<()> {
+        let residual = Buffer::of(residual)
+            .map_err(|refusal| refusal.raise(py, format_args!("all-reduce: the residual")))?;
+        let is_apart = self.output.as_ref().is_some_and(|output| !output.overlaps(&residual));
+        let is_usable = residual.writable && residual.format == Format::Number(DType::F32);
+        if !(self.input.is_none() && is_apart && is_usable) {
+            let reason = "a residual needs a call in place, and a float32 buffer of its own";
+            return Err(self.arguments.refuse(reason));
+        }
+        self.residual = Some(residual);
+        Ok(())
+    }
+
     /// Queues the call.
     pub fn queue(mut self, py: Python<'_>, group: &Group) -> PyResult<Pending> {
         let started = self.starter(group, Mode::Queued)();
@@ -90,6 +106,7 @@ impl CheckedCall<'_> {
         let reads = operation.signature().input.is_used(peer == Some(group.rank()));
         let from = self.input.as_ref().map(Buffer::span).or((!reads).then_some(Span::EMPTY));
         let into = self.output.as_ref().map_or(Span::EMPTY, Buffer::span);
+        let residual = self.residual.as_ref().map(Buffer::span);
         let extras = Extras {
             sends: self.arguments.counts.take().unwrap_or_default(),
             receives: self.arguments.receives.take(),
@@ -97,14 +114,16 @@ impl CheckedCall<'_> {
         };
         move || {
             start(group, mode, extras, |Extras { sends, receives, sender }| {
-                // SAFETY: `borrow` checked the buffers. Their owners are kept until the call has
-                // ended, by `run` or by the handle.
-                let call = unsafe { RawCall::from_spans(operation, format.dtype(), from, into) }
-                    .op(op)
-                    .root(peer)
-                    .counts_each_way(sends, receives.as_deref().unwrap_or(sends))
-                    .tag(tag)
-                    .acknowledged(acknowledged);
+                // SAFETY: `borrow` and `set_residual` checked the buffers. Their owners are kept
+                // until the call has ended, by `run` or by the handle.
+                let call = unsafe {
+                    RawCall::from_spans(operation, format.dtype(), from, into).residual(residual)
+                }
+                .op(op)
+                .root(peer)
+                .counts_each_way(sends, receives.as_deref().unwrap_or(sends))
+                .tag(tag)
+                .acknowledged(acknowledged);
                 match operation {
                     Operation::Receive => call.report_sender(sender.insert(0)),
                     _ => call,
@@ -120,7 +139,7 @@ impl CheckedCall<'_> {
         started: Result<allrail::Pending<Extras>, Failed<Extras>>,
     ) -> PyResult<Pending> {
         let call = erase(started, Extras::value).map_err(to_exception)?;
-        let owners = [self.input, self.output].map(|buffer| Some(buffer?.owner));
+        let owners = [self.input.or(self.residual), self.output].map(|buffer| Some(buffer?.owner));
         Ok(Pending::new(py, group, call, owners))
     }
 }
@@ -165,7 +184,7 @@ impl<'a> CallArguments<'a> {
             let counts = self.counts.iter_mut().chain(&mut self.receives).flatten();
             counts.for_each(|count| *count = count.saturating_mul(size));
         }
-        Ok(CheckedCall { arguments: self, operation, format, input, output })
+        Ok(CheckedCall { arguments: self, operation, format, input, output, residual: None })
     }
 
     fn refuse(&self, reason: impl std::fmt::Display) -> PyErr {

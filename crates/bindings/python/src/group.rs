@@ -57,7 +57,7 @@ impl Group {
     /// Queues a call.
     #[pyo3(signature = (
         operation, input=None, output=None, op="sum", peer=None, counts=None, receives=None,
-        tag=Unsigned(0), /
+        tag=Unsigned(0), residual=None, /
     ))]
     #[expect(clippy::too_many_arguments, reason = "one entry serves every operation")]
     fn start<'py>(
@@ -71,10 +71,14 @@ impl Group {
         counts: Option<Vec<Unsigned>>,
         receives: Option<Vec<Unsigned>>,
         tag: Unsigned,
+        residual: Object<'_, 'py>,
     ) -> PyResult<Pending> {
         let arguments = CallArguments::new(operation, op, peer, [counts, receives], tag)?;
         let group = self.inner.get()?;
-        let call = arguments.check(py, group, [input, output], Buffer::of)?;
+        let mut call = arguments.check(py, group, [input, output], Buffer::of)?;
+        if let Some(residual) = residual {
+            call.set_residual(py, residual)?;
+        }
         in_callers_span(py, group, || call.queue(py, group))
     }
 
@@ -156,6 +160,10 @@ impl Group {
             Some(within) => group.with_hierarchy(arguments::algorithm(within)?, algorithm),
             None => group.with_algorithm(algorithm),
         }))
+    }
+
+    fn with_compression(&self, compression: Option<&str>) -> PyResult<Self> {
+        Ok(Self::new(self.inner.get()?.with_compression(arguments::compression(compression)?)))
     }
 
     fn with_shape(&self, shape: Vec<Unsigned>) -> PyResult<Self> {

@@ -41,6 +41,12 @@ fn dtypes() -> Vec<String> {
     allrail::DType::ALL.iter().map(|&dtype| format::Format::Number(dtype).to_string()).collect()
 }
 
+/// The usual spelling of a compression's name.
+#[pyfunction]
+fn compression_name(name: Option<&str>) -> PyResult<&'static str> {
+    arguments::compression(name).map(allrail::Compression::name)
+}
+
 #[pymodule(gil_used = true)]
 mod _native {
     #[pymodule_export]
@@ -48,6 +54,7 @@ mod _native {
         agreement::Agreement,
         array::Array,
         communicator::{Admitted, Communicator, admit, connect_node},
+        compression_name,
         coordinator::{Coordinator, control_address, replace_gloo, torch_standalone},
         dtypes,
         elastic::{Elastic, Handover, join},

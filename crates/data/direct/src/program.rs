@@ -76,7 +76,7 @@ impl Program {
             let buffer = match region.space {
                 Space::Input if !in_place => 0,
                 Space::Input | Space::Output => 1,
-                Space::Scratch | Space::Wide => 2,
+                Space::Scratch | Space::Wide | Space::Compressed => 2,
             };
             let range = plan.locate(region, 0);
             extents[usize::from(buffer)] = range.end.max(extents[usize::from(buffer)]);

@@ -106,14 +106,19 @@ impl<T> RunningCall<T> {
     #[inline]
     pub fn lanes_at(&self, distance: usize, config: &EngineConfig) -> usize {
         let Plan { schedule, layout, algorithm, .. } = &self.executor.plan;
-        let mut most = (config.lanes * distance).min(MAX_LANES);
+        if layout.segments() == 1 {
+            return 1;
+        }
+        let piece_bytes = layout.compressed_block_bytes();
+        // Shorter pieces need more lanes to fill the same link.
+        let ratio = layout.block_bytes().div_ceil(piece_bytes);
+        let mut most = (config.lanes * distance * ratio).min(MAX_LANES);
         let is_all_reduce = Pattern::from(self.description.operation) == Pattern::AllReduce;
         if *algorithm == Algorithm::Pairwise && is_all_reduce {
             // Once the credit is spent, a result needs a request to send. That queues behind all the
             // inputs, so the link falls idle. Each lane therefore keeps credit for three pieces: an
             // input, its result, and the previous result.
-            let affordable =
-                (config.limits.window_bytes / (3 * cost(layout.block_bytes()))) as usize;
+            let affordable = (config.limits.window_bytes / (3 * cost(piece_bytes))) as usize;
             // With less credit, pieces go by rendezvous from the start, and the extra round trip needs
             // all the lanes.
             if affordable >= config.lanes {

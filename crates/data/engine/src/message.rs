@@ -240,7 +240,7 @@ impl<T> Engine<T> {
             let request = Request {
                 group: GroupIndex::WORLD,
                 call: Call::new(Operation::Receive, envelope.dtype, envelope.count),
-                memory: Memory { input: None, output: Span::of_mut(room), extra: CallExtra::None },
+                memory: Memory::new(None, Span::of_mut(room), CallExtra::None),
                 details: Details::Message(Message::default()),
                 timeout: None,
             };
@@ -395,7 +395,7 @@ mod tests {
         let request = Request {
             group: GroupIndex::WORLD,
             call: Call { root: Some(0), ..Call::new(operation, DType::U8, 1) },
-            memory: Memory { input: None, output, extra: CallExtra::None },
+            memory: Memory::new(None, output, CallExtra::None),
             details: Details::Message(Message { tag, ..Message::default() }),
             timeout: None,
         };

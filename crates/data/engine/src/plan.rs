@@ -5,7 +5,7 @@ use crate::request::Details;
 use allrail_direct::Program;
 use allrail_executor::Plan;
 use allrail_schedule::{Counts, Networks, Pattern, Schedule, ScheduleSpec};
-use allrail_types::{Algorithm, Call, GroupId, Rank, Result};
+use allrail_types::{Algorithm, Call, Compression, GroupId, Rank, Result};
 use rustc_hash::FxHashMap;
 use slab::Slab;
 use std::sync::Arc;
@@ -31,7 +31,9 @@ struct PlanKey {
 impl PlanKey {
     #[inline]
     fn new(group: GroupId, call: &Call, in_place: bool) -> Self {
-        let has_options = call.algorithm != Algorithm::Auto || call.extents.is_some();
+        let has_options = call.algorithm != Algorithm::Auto
+            || call.compression != Compression::None
+            || call.extents.is_some();
         let tags = call.operation as u64
             | call.op.map_or(0, |op| op as u64) << 8
             | u64::from(call.custom) << 13
@@ -145,6 +147,7 @@ impl Planner {
             layout,
             digest,
             dtype: call.dtype,
+            op: call.op,
             ranks: group.members.len() as u32,
         })
     }

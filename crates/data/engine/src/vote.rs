@@ -92,11 +92,7 @@ impl<T> Engine<T> {
             .expect("it forces no algorithm");
         let vote = call.vote.as_mut().expect("it votes");
         vote.gathered = own.repeat(call.executor.plan.ranks as usize);
-        let memory = Memory {
-            input: None,
-            output: Span::of_mut(&mut vote.gathered),
-            extra: CallExtra::None,
-        };
+        let memory = Memory::new(None, Span::of_mut(&mut vote.gathered), CallExtra::None);
         let before =
             (replace(&mut call.executor.plan, plan), replace(&mut call.executor.memory, memory));
         vote.main.get_or_insert(before);

@@ -101,8 +101,8 @@ impl Executor {
         self.next_segment = 0;
         let idle = StepState { waits: 0, phase: Phase::Local };
         self.steps.resize(lanes * self.plan.schedule.steps.len(), idle);
-        if self.plan.schedule.total_scratch_blocks() > 0 {
-            self.scratch = Some(pool.take_scratch(lanes * self.plan.scratch_bytes()));
+        if let bytes @ 1.. = self.plan.scratch_bytes() {
+            self.scratch = Some(pool.take_scratch(lanes * bytes));
         }
     }
 

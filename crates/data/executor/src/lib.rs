@@ -9,6 +9,7 @@ mod executor;
 mod memory;
 mod segment;
 mod steps;
+mod transcode;
 
 pub use arithmetic::copy;
 pub use executor::{Executor, Phase, StepRef};

@@ -50,9 +50,18 @@ pub struct Memory {
     pub output: Span,
     /// The call's reduction, or whatever else it needs.
     pub extra: CallExtra,
+    /// For a compressed all-reduce with error feedback: an `f32` for each element, which holds what
+    /// this rank has rounded away so far.
+    pub residual: Option<Span>,
 }
 
 impl Memory {
+    /// The memory of a call that has no residual.
+    #[inline]
+    pub fn new(input: Option<Span>, output: Span, extra: CallExtra) -> Self {
+        Self { input, output, extra, residual: None }
+    }
+
     /// The size of the larger buffer.
     #[inline]
     pub fn bytes(&self) -> usize {

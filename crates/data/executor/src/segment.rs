@@ -3,7 +3,7 @@
 use crate::Memory;
 use allrail_rail::Span;
 use allrail_schedule::{Layout, Region, Schedule, Space};
-use allrail_types::{Algorithm, DType};
+use allrail_types::{Algorithm, DType, Op};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -20,25 +20,31 @@ pub struct Plan {
     pub algorithm: Algorithm,
     /// The type of the elements.
     pub dtype: DType,
+    /// The built-in reduction, if the call has one.
+    pub op: Option<Op>,
     /// The size of the group.
     pub ranks: u32,
 }
 
 impl Plan {
-    /// The bytes of its buffer that `region` stands for in `segment`. Wide blocks lie in the scratch
-    /// memory, after the others.
+    /// The bytes of its buffer that `region` stands for in `segment`. Wide and compressed blocks lie in
+    /// the scratch memory, after the others.
     #[inline]
     pub fn locate(&self, region: Region, segment: u32) -> Range<usize> {
         let range = self.layout.locate(region, segment);
-        let before = if region.is_wide() { self.schedule.scratch_blocks } else { 0 };
-        let base = before as usize * self.layout.block_bytes();
+        let before = match region.space {
+            Space::Wide => self.schedule.scratch_blocks as usize,
+            Space::Compressed => self.schedule.total_scratch_blocks(),
+            _ => 0,
+        };
+        let base = before * self.layout.block_bytes();
         base + range.start..base + range.end
     }
 
     /// The scratch memory that one segment needs.
     #[inline]
     pub fn scratch_bytes(&self) -> usize {
-        self.schedule.total_scratch_blocks() * self.layout.block_bytes()
+        self.schedule.scratch_bytes(&self.layout)
     }
 }
 
@@ -63,7 +69,7 @@ impl Segment<'_> {
         match (region.space, self.memory.input) {
             (Space::Input, Some(input)) => input.slice(range),
             (Space::Input | Space::Output, _) => self.memory.output.slice(range),
-            (Space::Scratch | Space::Wide, _) => self.scratch.slice(range),
+            (Space::Scratch | Space::Wide | Space::Compressed, _) => self.scratch.slice(range),
         }
     }
 }

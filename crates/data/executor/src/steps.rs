@@ -45,6 +45,10 @@ impl Segment<'_> {
                 unsafe { self.reduce_tree(into, &leaves, streams) };
                 Ok(into.len() * leaves.len())
             }
+            Action::Transcode { ref sources, into, ref inputs } => {
+                // SAFETY: as above.
+                Ok(unsafe { self.transcode(sources, inputs, into) })
+            }
             Action::Copy { from, into } => {
                 let streams = self.streams(step, into);
                 let from = self.span(from);

@@ -29,10 +29,12 @@ mod operands;
 mod select;
 #[cfg(test)]
 mod tests;
+mod transcode;
 mod tree;
 
 pub use mode::in_default_float_mode;
 pub use operands::{Form, Operands};
+pub use transcode::{Format, Source, Transcode};
 pub use tree::Leaf;
 
 use allrail_types::{DType, Error, Op};

@@ -42,7 +42,7 @@ where
 
 /// What the sum in a partial mean has been divided by.
 #[inline(always)]
-fn scale(form: Form) -> u32 {
+pub(crate) fn scale(form: Form) -> u32 {
     form.inputs.next_power_of_two()
 }
 

@@ -68,6 +68,13 @@ impl Builder {
         Region { space: Space::Scratch, at, ..like }
     }
 
+    /// Fresh space for the block `like`, compressed.
+    pub fn compressed(&mut self, like: Region) -> Region {
+        let at = self.schedule.compressed_blocks;
+        self.schedule.compressed_blocks += 1;
+        Region { space: Space::Compressed, at, ..like }
+    }
+
     pub fn send(&mut self, peer: Rank, from: Region) {
         let slot = next_slot(&mut self.sent, peer);
         let from = self.original(from).unwrap_or(from);
@@ -113,6 +120,15 @@ impl Builder {
             inputs: sources.iter().map(|source| source.inputs).collect(),
         });
         Operand { region: into, inputs: sources.iter().map(|source| source.inputs).sum() }
+    }
+
+    /// Adds `sources`. Any of them may be compressed, and so may `into`.
+    pub fn transcode(&mut self, sources: &[Operand], into: Region) {
+        self.push(Action::Transcode {
+            sources: sources.iter().map(|source| source.region).collect(),
+            into,
+            inputs: sources.iter().map(|source| source.inputs).collect(),
+        });
     }
 
     pub fn copy(&mut self, from: Region, into: Region) {

@@ -3,7 +3,7 @@
 use crate::cost::Workload;
 use crate::{Hosts, Network, Order, Pattern, ScheduleSpec};
 use allrail_types::Algorithm::{self, *};
-use allrail_types::{Call, DType, Error, Op, Result};
+use allrail_types::{Call, Compression, DType, Error, Op, Result};
 use std::sync::Arc;
 
 /// The most hosts on which reductions keep to the balanced tree. Long calls then need a link from
@@ -62,6 +62,9 @@ impl Networks {
         let ranks = hosts.size();
         let order = self.order(call, hosts, deterministic);
         check(call, pattern, order == Order::ByRank)?;
+        if hosts.count() > 1 && call.compression.shortens(call.dtype) {
+            return Ok(compressed(call, pattern, hosts));
+        }
         let widens = match order {
             Order::Balanced => !call.custom && call.dtype.is_floating() && call.dtype.size() == 2,
             // Partial means are scaled down, and small ones would underflow in `f16`.
@@ -170,14 +173,39 @@ impl Networks {
     }
 }
 
+/// The spec of a call that is compressed between `hosts`.
+fn compressed(call: &Call, pattern: Pattern, hosts: &Hosts) -> ScheduleSpec {
+    let two_levels = hosts.widest() > 1;
+    // If every rank owned a block, the link of a host with more ranks would carry more.
+    let is_led = pattern == Pattern::AllReduce && !hosts.is_even();
+    ScheduleSpec {
+        levels: [if is_led { RecursiveDoubling } else { Pairwise }, Pairwise],
+        hosts: two_levels.then(|| Arc::new(hosts.in_rank_order())),
+        widens: two_levels && call.dtype.size() == 2,
+        contiguous: false,
+        compression: call.compression,
+        ..ScheduleSpec::flat(pattern, Pairwise, hosts.size())
+    }
+}
+
 fn check(call: &Call, pattern: Pattern, by_rank: bool) -> Result<()> {
-    let Call { operation, algorithm, levels, .. } = *call;
+    let Call { operation, algorithm, levels, compression, .. } = *call;
     let refuse = |reason: String| Err(Error::invalid(format!("{operation}: {reason}")));
     if [algorithm, levels[0], levels[1]].contains(&Tree(0)) {
         return refuse("a tree's arity is 0, but must be at least 1".into());
     }
     if levels.contains(&Hierarchical) {
         return refuse("a level of a hierarchical algorithm cannot be hierarchical itself".into());
+    }
+    if compression != Compression::None && by_rank {
+        return refuse(format!(
+            "{compression} compression rounds differently on other hosts and at other sizes, which deterministic mode forbids"
+        ));
+    }
+    if compression != Compression::None && !matches!(algorithm, Auto | Pairwise) {
+        return refuse(format!(
+            "with {compression} compression its only algorithm is pairwise, not {algorithm}"
+        ));
     }
     match (algorithm, pattern) {
         (Auto | Pairwise, _) | (Centralized, Pattern::AllReduce | Pattern::Reduce) => Ok(()),

@@ -1,10 +1,14 @@
 //! Where a schedule's blocks lie in memory.
 
 use crate::{Region, Space};
+use allrail_types::Compression;
 use std::ops::Range;
 
 /// A tensor is cut at multiples of this many elements, so that blocks share no cache line.
 const ALIGN_ELEMENTS: usize = 64;
+
+// Nor do they share a chunk of compressed values.
+const _: () = assert!(ALIGN_ELEMENTS.is_multiple_of(Compression::CHUNK));
 
 /// How many elements a call has.
 #[derive(Clone, Copy, Debug)]
@@ -33,6 +37,9 @@ pub struct Layout {
     partition: Partition,
     block_bytes: usize,
     segments: usize,
+    element_bytes: usize,
+    /// The format of compressed blocks.
+    pub compression: Compression,
 }
 
 impl Layout {
@@ -55,6 +62,8 @@ impl Layout {
             },
             block_bytes: width * element_bytes,
             segments: count.div_ceil(blocks * width).max(1),
+            element_bytes,
+            compression: Compression::None,
         }
     }
 
@@ -80,6 +89,8 @@ impl Layout {
             partition,
             block_bytes: width * element_bytes,
             segments: longest.div_ceil(width).max(1),
+            element_bytes,
+            compression: Compression::None,
         }
     }
 
@@ -93,6 +104,20 @@ impl Layout {
     #[inline]
     pub fn block_bytes(&self) -> usize {
         self.block_bytes
+    }
+
+    /// The length of a whole block between hosts.
+    #[inline]
+    pub fn compressed_block_bytes(&self) -> usize {
+        self.compressed_bytes(self.block_bytes)
+    }
+
+    #[inline]
+    fn compressed_bytes(&self, bytes: usize) -> usize {
+        match self.compression {
+            Compression::None => bytes,
+            compression => compression.bytes(bytes / self.element_bytes, self.element_bytes),
+        }
     }
 
     /// The bytes in the whole of `block`, over all segments, if the blocks are uneven.
@@ -132,6 +157,10 @@ impl Layout {
             Space::Input | Space::Output => start..start + len,
             Space::Scratch => private..private + len,
             Space::Wide => 2 * private..2 * (private + len),
+            Space::Compressed => {
+                let start = at * self.compressed_block_bytes();
+                start..start + self.compressed_bytes(len)
+            }
         }
     }
 }

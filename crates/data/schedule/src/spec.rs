@@ -1,11 +1,14 @@
 //! The parameters from which a group's schedules are built.
 
 use crate::{Counts, Hosts, Layout, Schedule};
-use allrail_types::{Algorithm, Operation, Rank};
+use allrail_types::{Algorithm, Compression, Operation, Rank};
 use std::sync::Arc;
 
 /// The most scratch space of one call, over all its lanes.
 const SCRATCH_BYTES: usize = 8 << 20;
+
+/// The same for a compressed call, which keeps in scratch space all that it has under way between hosts.
+const COMPRESSED_SCRATCH_BYTES: usize = 32 << 20;
 
 /// How data moves, whatever the counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -86,10 +89,13 @@ pub struct ScheduleSpec {
     pub root: Rank,
     /// The order of a reduction.
     pub order: Order,
-    /// Whether partial results of 16-bit floats are held and sent as `f32`. A host's total stays 16-bit.
+    /// Whether partial results of 16-bit floats are held and sent as `f32`. A host's total stays
+    /// 16-bit, unless it is to be compressed.
     pub widens: bool,
     /// Whether neighbouring blocks are neighbours in memory, and short enough to go as one message.
     pub contiguous: bool,
+    /// The compression between hosts. With one, the algorithm across hosts is pairwise.
+    pub compression: Compression,
 }
 
 impl ScheduleSpec {
@@ -106,6 +112,7 @@ impl ScheduleSpec {
             order: Order::Any,
             widens: false,
             contiguous: !pattern.has_blocks(),
+            compression: Compression::None,
         }
     }
 
@@ -121,8 +128,14 @@ impl ScheduleSpec {
 
     /// The layout under which no message is longer than `piece_bytes`.
     pub fn layout(&self, counts: Counts<'_>, element_bytes: usize, piece_bytes: usize) -> Layout {
-        let limit = (piece_bytes / self.widest_message()).min(SCRATCH_BYTES / self.most_scratch());
-        match counts {
+        let mut limit =
+            (piece_bytes / self.widest_message()).min(SCRATCH_BYTES / self.most_scratch());
+        if self.is_compressed() {
+            // Credit is spent in powers of two, which a piece's scales must not take it just beyond.
+            let chunk = Compression::CHUNK * element_bytes;
+            limit = (limit / chunk * 15 / 16).max(1) * chunk;
+        }
+        let mut layout = match counts {
             Counts::Even(count)
                 if !self.pattern.has_blocks()
                     && !matches!(self.pattern, Pattern::Send | Pattern::Receive) =>
@@ -130,17 +143,23 @@ impl ScheduleSpec {
                 Layout::split(count, element_bytes, self.blocks(), limit)
             }
             _ => Layout::blocks(counts, element_bytes, limit),
-        }
+        };
+        layout.compression = self.compression;
+        layout
+    }
+
+    pub(crate) fn is_compressed(&self) -> bool {
+        self.compression != Compression::None
     }
 
     /// How many segments of `layout` to run at once under `schedule`, up to `most`.
     #[inline]
     pub fn lanes(schedule: &Schedule, layout: &Layout, most: usize) -> usize {
-        if layout.segments() == 1 {
-            return 1;
-        }
-        let scratch = schedule.total_scratch_blocks() * layout.block_bytes();
-        most.min(layout.segments()).min(SCRATCH_BYTES / scratch.max(1)).max(1)
+        let room = match layout.compression {
+            Compression::None => SCRATCH_BYTES,
+            _ => COMPRESSED_SCRATCH_BYTES,
+        };
+        most.min(layout.segments()).min(room / schedule.scratch_bytes(layout).max(1)).max(1)
     }
 
     /// How many ranks the algorithm across hosts joins.
@@ -148,10 +167,13 @@ impl ScheduleSpec {
         self.hosts.as_ref().map_or(self.ranks, |hosts| hosts.count())
     }
 
+    /// The host of `rank`. In a flat algorithm, every rank counts as a host.
+    pub(crate) fn host(&self, rank: Rank) -> u32 {
+        self.hosts.as_ref().map_or(rank, |hosts| hosts.locations[rank as usize].0)
+    }
+
     /// The rank that completes each block of a pairwise all-reduce or reduce.
     pub(crate) fn owners(&self) -> Vec<Rank> {
-        let host =
-            |rank| self.hosts.as_ref().map_or(rank, |hosts| hosts.locations[rank as usize].0);
         let mut owners: Vec<_> = match &self.hosts {
             Some(hosts) if self.levels[0] != Algorithm::Pairwise => {
                 hosts.ranks.iter().map(|ranks| ranks[0]).collect()
@@ -163,7 +185,7 @@ impl ScheduleSpec {
             // two hosts, one must send all its data anyway. Completing the blocks on the root's
             // host makes that the only traffic.
             let at_root = self.leaders() <= 2;
-            owners.retain(|&owner| (host(owner) == host(self.root)) == at_root);
+            owners.retain(|&owner| (self.host(owner) == self.host(self.root)) == at_root);
         }
         owners
     }
@@ -200,8 +222,12 @@ impl ScheduleSpec {
         width * blocks as usize
     }
 
-    /// An upper bound on any rank's scratch and wide blocks, in ordinary blocks.
+    /// An upper bound on any rank's scratch and wide blocks, in ordinary blocks. A compressed block
+    /// counts as a whole one.
     pub(crate) fn most_scratch(&self) -> usize {
+        if self.is_compressed() {
+            return self.most_compressed_scratch();
+        }
         let ranks = self.ranks as usize;
         let blocks = self.blocks() as usize;
         let rounds = ranks.ilog2() as usize + 2;
@@ -232,6 +258,20 @@ impl ScheduleSpec {
         // Each partial result may also need a wide block. A hierarchy needs one for each level.
         let width = if self.widens { 3 + 2 * usize::from(self.hosts.is_some()) } else { 1 };
         partials * width + waiting
+    }
+
+    fn most_compressed_scratch(&self) -> usize {
+        // How many blocks one rank may send or receive for its host.
+        let led = match &self.hosts {
+            Some(hosts) if is_star(self.levels[0]) => {
+                let narrowest = hosts.ranks.iter().map(Vec::len).min().unwrap_or(1);
+                hosts.ranks.iter().map(|ranks| ranks.len().div_ceil(narrowest)).sum()
+            }
+            _ => self.blocks() as usize,
+        };
+        let totals = usize::from(self.hosts.is_some()) << u8::from(self.widens);
+        // Each has a total, which leaves compressed, and a result. An owner also receives from every host.
+        led * (totals + 2) + self.leaders() as usize
     }
 }
 

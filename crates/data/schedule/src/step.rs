@@ -1,5 +1,6 @@
 //! The instructions that schedules are made of.
 
+use crate::Layout;
 use allrail_types::Rank;
 use smallvec::SmallVec;
 
@@ -14,6 +15,8 @@ pub enum Space {
     Scratch,
     /// Working space for partial results of 16-bit floats, held as `f32`. Its blocks are twice as long.
     Wide,
+    /// Working space for compressed blocks, which travel between hosts.
+    Compressed,
 }
 
 /// Neighbouring blocks of one buffer.
@@ -40,6 +43,12 @@ impl Region {
     #[inline]
     pub fn is_wide(self) -> bool {
         self.space == Space::Wide
+    }
+
+    /// Whether it holds compressed values.
+    #[inline]
+    pub fn is_compressed(self) -> bool {
+        self.space == Space::Compressed
     }
 
     pub(crate) fn cells(self) -> impl Iterator<Item = (Space, u32)> {
@@ -75,6 +84,10 @@ pub enum Action {
     /// Reduces 16-bit floats along the balanced tree, with partial results as `f32`. No region is
     /// wide. `inputs` is how many ranks' inputs are in each source.
     ReduceTree { sources: Vec<Region>, into: Region, inputs: Vec<u32> },
+    /// Adds `sources` from left to right in `f32`. It is the only step that compresses or
+    /// decompresses: any of its regions may be compressed. Each is one block. `inputs` is how many
+    /// ranks' inputs are in each source.
+    Transcode { sources: Vec<Region>, into: Region, inputs: Vec<u32> },
     /// Copies within this rank.
     Copy { from: Region, into: Region },
 }
@@ -85,7 +98,9 @@ impl Action {
             Self::Send { from, .. } | Self::Copy { from, .. } => std::slice::from_ref(from),
             Self::Receive { combine: Some(combine), .. } => std::slice::from_ref(&combine.with),
             Self::Receive { combine: None, .. } => &[],
-            Self::Reduce { sources, .. } | Self::ReduceTree { sources, .. } => sources,
+            Self::Reduce { sources, .. }
+            | Self::ReduceTree { sources, .. }
+            | Self::Transcode { sources, .. } => sources,
         }
     }
 
@@ -95,6 +110,7 @@ impl Action {
             Self::Receive { into, .. }
             | Self::Reduce { into, .. }
             | Self::ReduceTree { into, .. }
+            | Self::Transcode { into, .. }
             | Self::Copy { into, .. } => Some(into),
         }
     }
@@ -120,6 +136,8 @@ pub struct Schedule {
     pub scratch_blocks: u32,
     /// How many wide blocks the steps use. These lie after the scratch blocks.
     pub wide_blocks: u32,
+    /// How many compressed blocks the steps use. These lie after the wide blocks.
+    pub compressed_blocks: u32,
     /// Every receive's peer, slot and step, sorted.
     pub(crate) receives: Vec<(Rank, u16, u32)>,
     /// Every send's peer, slot and step, sorted.
@@ -131,6 +149,13 @@ impl Schedule {
     #[inline]
     pub fn total_scratch_blocks(&self) -> usize {
         (self.scratch_blocks + 2 * self.wide_blocks) as usize
+    }
+
+    /// The memory that one segment needs for its scratch, wide and compressed blocks.
+    #[inline]
+    pub fn scratch_bytes(&self, layout: &Layout) -> usize {
+        self.total_scratch_blocks() * layout.block_bytes()
+            + self.compressed_blocks as usize * layout.compressed_block_bytes()
     }
 
     /// The step that receives message `slot` from `peer`.

@@ -1,7 +1,9 @@
 //! How a record becomes a span.
 
 use crate::{Part, Record, nanoseconds};
-use allrail_types::{Algorithm, DType, Error, ErrorKind, GroupId, Op, Operation, Rank, mix};
+use allrail_types::{
+    Algorithm, Compression, DType, Error, ErrorKind, GroupId, Op, Operation, Rank, mix,
+};
 use opentelemetry::trace::{
     Link, SpanContext, SpanId, SpanKind, Status, TraceFlags, TraceId, TraceState,
 };
@@ -179,6 +181,9 @@ fn attributes(record: &Record, texts: &mut TextCache) -> Vec<KeyValue> {
     ]);
     let op = call.op.map(Op::name).or(call.custom.then_some("custom"));
     all.extend(op.map(|op| KeyValue::new("allrail.op", op)));
+    if call.compression != Compression::None {
+        all.push(KeyValue::new("allrail.compression", call.compression.name()));
+    }
     let root = if call.operation.is_message() { "allrail.peer" } else { "allrail.root" };
     all.extend(call.root.map(|rank| counter(root, rank.into())));
     all.extend(record.late.map(|rank| counter("allrail.waited_for", rank.into())));

@@ -18,6 +18,7 @@ pub struct RawCall<'a> {
     pub(crate) output: Span,
     pub(crate) op: Option<Op>,
     pub(crate) extra: CallExtra,
+    pub(crate) residual: Option<Span>,
     pub(crate) root: Option<usize>,
     pub(crate) details: Details<'a>,
     pub(crate) tag: u64,
@@ -55,6 +56,7 @@ impl<'a> RawCall<'a> {
             output,
             op: None,
             extra: CallExtra::None,
+            residual: None,
             root: None,
             details: Details::None,
             tag: 0,
@@ -116,6 +118,16 @@ impl<'a> RawCall<'a> {
     #[inline]
     pub unsafe fn custom_op(self, reduction: &'a (dyn Reduce + 'static)) -> Self {
         Self { extra: CallExtra::Custom(NonNull::from(reduction)), ..self }
+    }
+
+    /// Gives an all-reduce error feedback. `residual` has an `f32` for each element, at first zero.
+    /// A compressed call adds it to what this rank compresses, and leaves in it what was rounded away.
+    ///
+    /// # Safety
+    /// `residual` must be writable, and nothing else may use it for `'a`.
+    #[inline]
+    pub unsafe fn residual(self, residual: Option<Span>) -> Self {
+        Self { residual, ..self }
     }
 
     /// Sets the root of a collective, or the peer of a message.

@@ -6,7 +6,9 @@ use allrail_barrier::{BarrierCall, ForgetGroup, WaitOutcome};
 use allrail_engine::GroupIndex;
 use allrail_plane::{DataPlane, Mode};
 use allrail_topology::Topology;
-use allrail_types::{Algorithm, Error, ErrorKind, Extents, GroupId, Member, Rank, Result};
+use allrail_types::{
+    Algorithm, Compression, Error, ErrorKind, Extents, GroupId, Member, Rank, Result,
+};
 use parking_lot::Mutex;
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -27,6 +29,8 @@ pub struct Options {
     pub algorithm: Algorithm,
     /// The algorithms within and across hosts, if `algorithm` is hierarchical.
     pub levels: [Algorithm; 2],
+    /// The compression of the calls that take one.
+    pub compression: Compression,
     /// The shape that ranks compare in collectives, except in uneven ones.
     pub shape: Extents,
     /// A timeout in place of the communicator's.
@@ -40,6 +44,7 @@ impl Default for Options {
         Self {
             algorithm: Algorithm::Auto,
             levels: [Algorithm::Auto; 2],
+            compression: Compression::None,
             shape: Extents::NONE,
             timeout: None,
             rail: None,

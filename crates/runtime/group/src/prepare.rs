@@ -4,7 +4,9 @@ use crate::{RawCall, RawGroup};
 use allrail_engine::{CallExtra, Details, Memory, Message, Request};
 use allrail_rail::Span;
 use allrail_reduce::Kernel;
-use allrail_types::{Call, DType, Error, Extents, Holds, Operation, Rank, Result, Signature};
+use allrail_types::{
+    Call, Compression, DType, Error, Extents, Holds, Operation, Rank, Result, Signature,
+};
 
 #[cold]
 fn refusal(operation: Operation, reason: std::fmt::Arguments<'_>) -> Error {
@@ -35,7 +37,7 @@ impl RawGroup {
 
         let dtype = if operation == Operation::Barrier { DType::U8 } else { call.dtype };
         let mut description = Call { root, ..Call::new(operation, dtype, count as u64) };
-        let mut memory = Memory { input: call.input, output: call.output, extra: call.extra };
+        let mut memory = Memory::new(call.input, call.output, call.extra);
         match signature.output {
             _ if signature.input == Holds::Nothing => memory.input = None,
             Holds::OneBlockAtRoot if !at_root => {
@@ -51,7 +53,14 @@ impl RawGroup {
                 let op = call.op.ok_or_else(missing)?;
                 description.op = Some(op);
                 memory.extra = CallExtra::Kernel(Kernel::new(dtype, op)?);
+                if Compression::applies_to(operation, dtype, op) {
+                    description.compression = self.options.compression;
+                }
             }
+        }
+        if let (Operation::AllReduce, Some(residual)) = (operation, call.residual) {
+            expect_len(operation, "residual", residual.len() / size_of::<f32>(), count)?;
+            memory.residual = Some(residual);
         }
         let details = if operation.is_message() {
             Details::Message(self.message_of(&call)?)

@@ -87,7 +87,7 @@ impl Program {
         let sends = call.operation == Operation::Send;
         let extra = CallExtra::Kernel(Kernel::new(DType::U32, Op::Sum).unwrap());
         let (input, output) = if sends { (span, Span::EMPTY) } else { (Span::EMPTY, span) };
-        let memory = Memory { input: call.operation.is_message().then_some(input), output, extra };
+        let memory = Memory::new(call.operation.is_message().then_some(input), output, extra);
         let message = Message { tag: 7, rail: None, acknowledged: call.count.is_multiple_of(2) };
         let details =
             if call.operation.is_message() { Details::Message(message) } else { Details::None };

@@ -2,13 +2,14 @@
 
 import array
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
 from allrail import InvalidError, MismatchError, Pending, RegroupedError, Step
 from allrail.torch._buffers import capsule, device_error
+from allrail.torch._feedback import Residuals
 
 # Longer buckets overlap less with the backward pass, and shorter ones need more calls.
 _BUCKET_BYTES = 8 << 20
@@ -50,8 +51,10 @@ def _make_buckets(parameters: Sequence[Tensor]) -> list[_Bucket]:
 class Reducer:
     """Each average is a round: `begin`, `add` for any of the gradients, and `finish`."""
 
-    def __init__(self, parameters: list[Tensor]) -> None:
+    def __init__(self, parameters: list[Tensor], compression: str = "none") -> None:
         self.parameters = parameters
+        self._compression = compression
+        self._residuals = None if compression == "none" else Residuals()
         self._buckets = _make_buckets(parameters)
         self._bucket_of = {p: bucket for bucket in self._buckets for p in bucket.views}
         self._added: set[Tensor] = set()
@@ -97,7 +100,7 @@ class Reducer:
         bucket.missing -= 1
         # All members must make the calls in the same order.
         while self._started < len(self._buckets) and not self._buckets[self._started].missing:
-            self._start(capsule(self._buckets[self._started].flat))
+            self._start(self._reduce_next_bucket)
             self._started += 1
 
     def finish(self, progress: Sequence[float] = ()) -> bool:
@@ -112,7 +115,7 @@ class Reducer:
             for parameter in reversed(self.parameters):
                 if parameter not in self._added:
                     self.add(parameter)
-        self._start(sums)
+        self._start(lambda step: step.queue.all_reduce(sums))
         size = self.step.size
         self.step = None
         while self._calls:
@@ -122,6 +125,9 @@ class Reducer:
                 self._has_failed = True
         if self._has_failed:
             return False
+        if self._residuals is not None:
+            for bucket in self._buckets:
+                self._residuals.check(bucket.flat)
         if not all(map(math.isclose, (total / size for total in sums), progress)):
             raise MismatchError(
                 "the members are at different batches or learning rates: all must step the"
@@ -133,9 +139,18 @@ class Reducer:
             parameter.grad = self._bucket_of[parameter].views[parameter] if users else None
         return True
 
-    def _start(self, values: object) -> None:
+    def _reduce_next_bucket(self, step: Step) -> Pending:
+        flat = self._buckets[self._started].flat
+        if self._residuals is None:
+            return step.queue.all_reduce(capsule(flat))
+        # A new epoch follows a step that has failed, or gives this member other blocks to round.
+        residual = self._residuals.take(self._started, step.epoch, flat)
+        queue = step.with_compression(self._compression).queue
+        return queue._all_reduce_with_feedback(capsule(flat), "sum", capsule(residual))
+
+    def _start(self, call: Callable[[Step], Pending]) -> None:
         assert self.step is not None
         try:
-            self._calls.append(self.step.queue.all_reduce(values))
+            self._calls.append(call(self.step))
         except RegroupedError:
             self._has_failed = True

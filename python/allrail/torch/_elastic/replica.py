@@ -61,9 +61,14 @@ class Layout:
 
 class Replica:
     def __init__(
-        self, model: nn.Module, optimizer: torch.optim.Optimizer, others: Iterable[Stateful]
+        self,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer,
+        others: Iterable[Stateful],
+        compression: str,
     ) -> None:
         self.model = model
+        self._compression = compression
         # Everything with a `state_dict`, by its name in a checkpoint.
         self.parts: dict[str, Stateful] = {"optimizer": optimizer, "extra_state": Extras(model)}
         self.parts["layout"] = Layout(model)
@@ -95,7 +100,7 @@ class Replica:
         """The reducer for the parameters that learn now. A program may freeze or add some."""
         learning = [parameter for parameter in self.parameters() if parameter.requires_grad]
         if self._reducer is None or not self._reducer.is_for(learning):
-            self._reducer = Reducer(learning)
+            self._reducer = Reducer(learning, self._compression)
         return self._reducer
 
     def broadcast_buffers(self, step: Step) -> bool:
@@ -121,7 +126,10 @@ class Replica:
 
         def restore() -> None:
             for name, values in buffers.items():
-                assign(self.model.get_buffer(name), values)
+                buffer = self.model.get_buffer(name)
+                if buffer.shape != values.shape:
+                    buffer.resize_(values.shape)
+                assign(buffer, values)
             for part, state in states:
                 part.load_state_dict(copy.deepcopy(state))
 

@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from torch.amp.grad_scaler import OptState
 from torch.utils.data import DataLoader
 
-from allrail import Elastic, InvalidError, RegroupedError, Step
+from allrail import Elastic, InvalidError, RegroupedError, Step, _native
 from allrail.torch._elastic.loop import Loop
 from allrail.torch._elastic.replica import Replica, Stateful
+from allrail.torch._feedback import is_finite
 
 
 class ElasticDataParallel(nn.Module):
@@ -23,6 +24,9 @@ class ElasticDataParallel(nn.Module):
 
     With a `loader`, whose sampler is an `ElasticSampler`, use this like `DistributedDataParallel`,
     and take the epochs from `epochs`. Without one, use `steps` and `commit`.
+
+    With a `compression`, "bf16" or "int8", gradients are compressed between hosts, with error
+    feedback. All members must give the same.
     """
 
     def __init__(
@@ -32,12 +36,13 @@ class ElasticDataParallel(nn.Module):
         optimizer: torch.optim.Optimizer,
         *others: Stateful,
         loader: DataLoader[Any] | None = None,
+        compression: str | None = None,
     ) -> None:
         super().__init__()
         self.module = model
         self._job = job
         self._optimizer = optimizer
-        self._replica = Replica(model, optimizer, others)
+        self._replica = Replica(model, optimizer, others, _native.compression_name(compression))
         scalers = [other for other in others if isinstance(other, torch.amp.GradScaler)]
         self._scaler = next((scaler for scaler in scalers if scaler.is_enabled()), None)
         self._loop = None if loader is None else Loop(job, self._replica, loader)
@@ -122,8 +127,8 @@ class ElasticDataParallel(nn.Module):
         if self._is_averaged is None or step.committed is not None:
             self.average(step, weight)
         step.commit(bool(self._is_averaged) and self._replica.broadcast_buffers(step))
-        is_finite = self._check_gradients()
-        if step.committed and is_finite:
+        are_finite = self._check_gradients()
+        if step.committed and are_finite:
             self._optimizer.step()
         elif step.committed and not self._scaler:
             warnings.warn(f"step {step.number} is skipped: a gradient is not finite", stacklevel=2)
@@ -137,13 +142,7 @@ class ElasticDataParallel(nn.Module):
             self._scaler.scale(torch.zeros(()))
             self._scaler.unscale_(self._optimizer)
         gradients = [p.grad for p in self._replica.parameters() if p.grad is not None]
-        is_finite = all(_is_finite(gradient) for gradient in gradients)
+        are_finite = all(map(is_finite, gradients))
         # Replace the scaler's own finding, which may be from before the gradients were averaged.
-        state["found_inf_per_device"] = {torch.device("cpu"): torch.tensor(float(not is_finite))}
-        return is_finite
-
-
-def _is_finite(gradient: Tensor) -> bool:
-    values = gradient.to_dense()
-    # A sum is far quicker, and finite only if all its terms are.
-    return bool(values.sum().isfinite() or values.isfinite().all())
+        state["found_inf_per_device"] = {torch.device("cpu"): torch.tensor(float(not are_finite))}
+        return are_finite

@@ -2,7 +2,7 @@
 
 use super::{storage, values};
 use crate::job::JobArguments;
-use allrail::{Algorithm, DType, Group, Op};
+use allrail::{Algorithm, Compression, DType, Group, Op};
 use allrail_types::{Error, Operation, parse_name};
 
 #[derive(clap::Args)]
@@ -31,6 +31,10 @@ pub struct Arguments {
     /// Force a hierarchical algorithm, and use this algorithm within each host
     #[arg(long)]
     pub within: Option<Algorithm>,
+    /// Compress an all-reduce or a reduce-scatter between hosts: bf16 or int8. Results are checked
+    /// against the error bound. On one host, add --transport tcp
+    #[arg(long, default_value = "none", value_parser = |text: &str| parse_name(text, Compression::ALL))]
+    pub compression: Compression,
     /// Where the buffers come from
     #[arg(long, default_value = "heap", ignore_case = true)]
     pub buffers: storage::Buffers,
@@ -98,7 +102,9 @@ fn parse_subject(text: &str) -> Result<Subject, String> {
 }
 
 impl Arguments {
-    pub fn force_algorithm(&self, world: &Group) -> Group {
+    /// A handle with the algorithm and the compression that are to be measured.
+    pub fn handle(&self, world: &Group) -> Group {
+        let world = world.with_compression(self.compression);
         self.within.map_or_else(
             || world.with_algorithm(self.algorithm),
             |within| world.with_hierarchy(within, self.algorithm),
@@ -115,7 +121,17 @@ impl Arguments {
         if self.queued && self.subject.variant == Variant::PingPong {
             return Err(Error::invalid("ping-pong is not measured with queued calls"));
         }
-        let dtype = self.dtype;
+        let Self { subject, dtype, op, compression, .. } = *self;
+        if compression != Compression::None {
+            if !Compression::applies_to(subject.operation, dtype, op) {
+                return Err(Error::invalid(
+                    "--compression needs a sum or a mean of floats, in all-reduce or reduce-scatter",
+                ));
+            }
+            if !compression.shortens(dtype) {
+                return Err(Error::invalid(format!("{compression} does not compress {dtype}")));
+            }
+        }
         let unit = self.dtype.size();
         match self.sizes.iter().find(|&size| size % unit != 0) {
             Some(size) => Err(Error::invalid(format!(

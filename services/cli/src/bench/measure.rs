@@ -1,12 +1,13 @@
 //! Checks and times one size.
 
 use super::arguments::Arguments;
+use super::bound::ErrorBound;
 use super::calls::Caller;
 use super::case::{Case, OutputPart};
 use super::storage::Storage;
 use super::values::{TestData, Value, count_wrong, fill};
 use allrail::unstable::{Usage, usage};
-use allrail::{Communicator, Group, Op, Result, Tensor};
+use allrail::{Communicator, Compression, Group, Op, Result, Tensor};
 use allrail_types::Operation;
 use std::time::{Duration, Instant};
 
@@ -50,7 +51,7 @@ pub fn measure<T: Value>(world: &Communicator, arguments: &Arguments, bytes: usi
     let input = allocate(input)?;
     let output = allocate(output)?;
     let counts = case.counts.clone();
-    let group = arguments.force_algorithm(world);
+    let group = arguments.handle(world);
     let caller = Caller { group, arguments, input, output, counts, tensor: None };
     let mut bench = Bench::<T> { caller, case, in_place };
     let mut wrong = bench.check(0..CHECKS)?;
@@ -110,7 +111,12 @@ impl<T: Value> Bench<'_, T> {
             for &OutputPart { rank, offset, len } in &case.expected {
                 let (got, after) = rest.split_at(len.min(rest.len()));
                 let period = rank.map_or_else(|| data.reduced(op), |rank| data.input(rank));
-                wrong += count_wrong(got, &period, offset) + (len - got.len()) as u64;
+                wrong += (len - got.len()) as u64;
+                wrong += match caller.arguments.compression {
+                    Compression::None => count_wrong(got, &period, offset),
+                    compression => ErrorBound::new::<T>(&data, compression, operation, op)
+                        .count_wrong(got, &period, offset),
+                };
                 rest = after;
             }
         }

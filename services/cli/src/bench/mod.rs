@@ -1,6 +1,7 @@
 //! `allrail bench`: times an operation at several sizes, and checks its results.
 
 mod arguments;
+mod bound;
 mod calls;
 mod case;
 mod measure;

@@ -3,7 +3,7 @@
 use super::arguments::Arguments;
 use super::case::bus_factor;
 use super::measure::Row;
-use allrail::{Error, Group, Result};
+use allrail::{Compression, Error, Group, Result};
 use allrail_types::Operation;
 use std::io::Write;
 
@@ -17,12 +17,16 @@ impl<'a> Report<'a> {
     pub fn start(world: &Group, arguments: &'a Arguments) -> Result<Self> {
         let report = Self { arguments, ranks: world.size(), prints: world.rank() == 0 };
         if !arguments.json {
-            let Arguments { subject, in_place, queued, algorithm, .. } = arguments;
+            let Arguments { subject, in_place, queued, algorithm, compression, .. } = arguments;
             let operation = subject.name();
             let place = if *in_place { "in place" } else { "out of place" };
             let mode = if *queued { "queued" } else { "blocking" };
             let kernels = allrail_reduce::instruction_set();
-            report.print(format_args!("# {operation}, ranks: {}, {place}, {mode}, algorithm: {algorithm}, kernels: {kernels}", report.ranks))?;
+            let compression = match compression {
+                Compression::None => String::new(),
+                compression => format!(", compression: {compression}"),
+            };
+            report.print(format_args!("# {operation}, ranks: {}, {place}, {mode}, algorithm: {algorithm}{compression}, kernels: {kernels}", report.ranks))?;
             report.columns(
                 "#",
                 ["size", "count", "type", "redop", "root", "time", "algbw", "busbw", "#wrong"],
@@ -51,6 +55,7 @@ impl<'a> Report<'a> {
             return self.print(serde_json::json!({
                 "operation": subject.name(), "ranks": self.ranks, "bytes": bytes, "count": count,
                 "dtype": dtype.to_string(), "op": op, "root": root, "algorithm": algorithm.to_string(),
+                "compression": self.arguments.compression.name(),
                 "in_place": in_place, "queued": queued, "iterations": iterations,
                 "time_us": time_us, "algbw_gbps": algbw, "busbw_gbps": busbw, "wrong": wrong,
                 "p99_us": tail_seconds.map(|seconds| seconds * 1e6),

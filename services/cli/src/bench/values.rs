@@ -18,10 +18,12 @@ pub trait Value: Element + PartialEq {
 
     /// `total / divisor`, rounded as a mean is.
     fn ratio(total: i64, divisor: i64) -> Self;
+
+    fn widen(self) -> f64;
 }
 
 macro_rules! value {
-    ($($type:ty: $exact:expr, $poison:expr, $ratio:expr;)*) => {$(
+    ($($type:ty: $exact:expr, $poison:expr, $ratio:expr, $widen:expr;)*) => {$(
         impl Value for $type {
             const EXACT: i64 = $exact;
             const POISON: Self = $poison;
@@ -30,17 +32,22 @@ macro_rules! value {
                 let ratio: fn(i64, i64) -> Self = $ratio;
                 ratio(total, divisor)
             }
+
+            fn widen(self) -> f64 {
+                let widen: fn(Self) -> f64 = $widen;
+                widen(self)
+            }
         }
     )*};
 }
 
 value! {
-    f16: 1 << 11, f16::NAN, |total, divisor| f16::from_f32(f32::ratio(total, divisor));
-    bf16: 1 << 8, bf16::NAN, |total, divisor| bf16::from_f32(f32::ratio(total, divisor));
-    f32: 1 << 24, f32::NAN, |total, divisor| total as f32 / divisor as f32;
-    f64: 1 << 40, f64::NAN, |total, divisor| total as f64 / divisor as f64;
-    i32: 1 << 30, -1, |total, divisor| (total / divisor) as i32;
-    i64: 1 << 40, -1, |total, divisor| total / divisor;
+    f16: 1 << 11, f16::NAN, |total, divisor| f16::from_f32(f32::ratio(total, divisor)), f64::from;
+    bf16: 1 << 8, bf16::NAN, |total, divisor| bf16::from_f32(f32::ratio(total, divisor)), f64::from;
+    f32: 1 << 24, f32::NAN, |total, divisor| total as f32 / divisor as f32, f64::from;
+    f64: 1 << 40, f64::NAN, |total, divisor| total as f64 / divisor as f64, f64::from;
+    i32: 1 << 30, -1, |total, divisor| (total / divisor) as i32, f64::from;
+    i64: 1 << 40, -1, |total, divisor| total / divisor, |value| value as f64;
 }
 
 /// Generates one period of the inputs and of the expected results, for the call numbered `call`.

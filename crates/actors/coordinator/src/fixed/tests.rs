@@ -73,7 +73,7 @@ fn every_refusal_gives_its_reason() {
         (
             1,
             Hello { protocol_version: 1, ..hello(1, 2, 9) },
-            "it speaks protocol version 1, and the coordinator 4",
+            "it speaks protocol version 1, and the coordinator 5",
         ),
         (
             1,

@@ -8,7 +8,8 @@ mod x86;
 use crate::fold::{KernelFn, Stored, map};
 use crate::op::Combine;
 use crate::select::select;
-use crate::{Operands, float16};
+use crate::transcode::TranscodeFn;
+use crate::{Operands, Transcode, float16};
 use allrail_types::{DType, Op};
 use std::sync::LazyLock;
 
@@ -27,6 +28,13 @@ pub(crate) trait Isa: Copy {
         operands: &Operands,
     );
 
+    /// [`Transcode::run`], compiled for this set.
+    ///
+    /// # Safety
+    ///
+    /// As for `run`, and the CPU must have the set.
+    unsafe fn transcode(arguments: &Transcode<'_>);
+
     #[inline(always)]
     fn widen_f16<const N: usize>(self, block: [u16; N]) -> [f32; N] {
         map(block, float16::widen_f16)
@@ -39,7 +47,7 @@ pub(crate) trait Isa: Copy {
     }
 }
 
-/// Defines [`Isa::entry`], with these target features.
+/// Defines [`Isa::entry`] and [`Isa::transcode`], with these target features.
 macro_rules! entry {
     ($($features:literal)?) => {
         $(#[target_feature(enable = $features)])?
@@ -52,6 +60,12 @@ macro_rules! entry {
         ) {
             // SAFETY: the caller's promise.
             unsafe { $crate::fold::fold::<T, O>(Self(()), dst, first, rest, bytes, operands) }
+        }
+
+        $(#[target_feature(enable = $features)])?
+        unsafe fn transcode(arguments: &$crate::Transcode<'_>) {
+            // SAFETY: the caller's promise.
+            unsafe { arguments.run_with(Self(())) }
         }
     };
 }
@@ -70,6 +84,7 @@ pub(crate) struct InstructionSet {
     pub name: &'static str,
     pub detect: fn() -> bool,
     pub select: fn(DType, Op) -> Option<KernelFn>,
+    pub transcode: TranscodeFn,
 }
 
 /// The instruction sets of this architecture, best first.
@@ -80,7 +95,12 @@ pub(crate) static SETS: &[InstructionSet] = &[
     x86::AVX2,
     #[cfg(target_arch = "aarch64")]
     neon::NEON,
-    InstructionSet { name: "portable", detect: || true, select: select::<Portable> },
+    InstructionSet {
+        name: "portable",
+        detect: || true,
+        select: select::<Portable>,
+        transcode: Portable::transcode,
+    },
 ];
 
 #[inline]

@@ -6,8 +6,12 @@ use bytemuck::cast;
 use std::arch::aarch64::{vcvt_f16_f32, vcvt_f32_f16, vreinterpret_f16_u16, vreinterpret_u16_f16};
 use std::arch::is_aarch64_feature_detected as has;
 
-pub(super) const NEON: InstructionSet =
-    InstructionSet { name: "neon", detect: || has!("neon"), select: select::<Neon> };
+pub(super) const NEON: InstructionSet = InstructionSet {
+    name: "neon",
+    detect: || has!("neon"),
+    select: select::<Neon>,
+    transcode: Neon::transcode,
+};
 
 #[derive(Clone, Copy)]
 struct Neon(());

@@ -13,6 +13,7 @@ pub(super) const AVX2: InstructionSet = InstructionSet {
     name: "avx2",
     detect: || has!("avx2") && has!("f16c"),
     select: select::<Avx2>,
+    transcode: Avx2::transcode,
 };
 
 pub(super) const AVX512: InstructionSet = InstructionSet {
@@ -26,6 +27,7 @@ pub(super) const AVX512: InstructionSet = InstructionSet {
             && has!("avx512vl")
     },
     select: select::<Avx512>,
+    transcode: Avx512::transcode,
 };
 
 #[derive(Clone, Copy)]

@@ -1,5 +1,6 @@
 //! Writes one rank's schedule for any [`ScheduleSpec`].
 
+mod compressed;
 mod doubling;
 mod forward;
 mod halving;
@@ -44,6 +45,7 @@ impl ScheduleSpec {
                 // Not a copy, since a reduction also makes NaNs and truth values canonical.
                 writer.builder.reduce(&[Operand { region: input, inputs: 1 }], output);
             }
+            _ if self.is_compressed() => writer.compressed(),
             Pattern::AllReduce => writer.all_reduce(output),
             Pattern::Reduce => writer.reduce(),
             Pattern::Broadcast => writer.broadcast(),

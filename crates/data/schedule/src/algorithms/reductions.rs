@@ -22,7 +22,7 @@ impl<'a> Writer<'a> {
     }
 
     /// Reduces `own` over this rank's host, towards the rank at index `local_rank` on that host.
-    fn reduce_within(
+    pub(super) fn reduce_within(
         &mut self,
         hosts: &Hosts,
         local_rank: u32,

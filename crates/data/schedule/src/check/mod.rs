@@ -4,6 +4,7 @@
 //! for deadlock. The checker also proves that unordered steps of a rank never conflict, so the one
 //! order that it runs represents all orders.
 
+mod compression;
 mod contract;
 mod defect;
 mod order;
@@ -22,6 +23,7 @@ pub fn check(spec: &ScheduleSpec, schedules: &[Schedule], in_place: bool) -> Res
     let widest_message = spec.widest_message();
     for (rank, schedule) in schedules.iter().enumerate() {
         order::check(rank, schedule)?;
+        compression::check(spec, rank as Rank, schedule)?;
         let is_too_long = |step: &Step| match step.action {
             Action::Send { from, .. } => {
                 (from.blocks as usize) << u8::from(from.is_wide()) > widest_message
@@ -48,7 +50,9 @@ pub fn check(spec: &ScheduleSpec, schedules: &[Schedule], in_place: bool) -> Res
                 "rank {rank} has more output than its contract lists"
             )));
         }
-        if schedule.total_scratch_blocks() > spec.most_scratch() {
+        if schedule.total_scratch_blocks() + schedule.compressed_blocks as usize
+            > spec.most_scratch()
+        {
             return Err(Defect::Misuse(format!(
                 "rank {rank} uses more scratch than `most_scratch` allows"
             )));
@@ -71,6 +75,9 @@ pub fn check(spec: &ScheduleSpec, schedules: &[Schedule], in_place: bool) -> Res
                     if ordered[value.block() as usize].as_ref().is_some_and(|own| own != value) =>
                 {
                     return wrong("is not reduced and rounded in the promised order");
+                }
+                _ if value.compressions() > 1 + u8::from(spec.pattern == Pattern::AllReduce) => {
+                    return wrong("has been compressed too often");
                 }
                 _ if spec.pattern == Pattern::AllReduce
                     && Some(value) != run.memory[0].get(&(Space::Output, at)) =>
@@ -143,6 +150,12 @@ impl<'a> Interpreter<'a> {
                     let tree = |leaves: &[_]| Value::reduce_tree(leaves, false, true);
                     let sources = self.read_all(rank, sources)?;
                     self.write(rank, into, Value::by_block(&sources, |at| inputs[at], tree)?)?;
+                    self.done(rank, step);
+                }
+                Action::Transcode { ref sources, into, ref inputs } => {
+                    let sum = |operands: &[_]| Value::transcode(operands, into.is_compressed());
+                    let sources = self.read_all(rank, sources)?;
+                    self.write(rank, into, Value::by_block(&sources, |at| inputs[at], sum)?)?;
                     self.done(rank, step);
                 }
             }
@@ -222,16 +235,18 @@ impl<'a> Interpreter<'a> {
     }
 
     fn write(&mut self, rank: Rank, region: Region, values: Vec<Value>) -> Result<(), Defect> {
+        let schedule = &self.schedules[rank as usize];
+        let end = region.at + region.blocks;
         let allowed = match region.space {
             Space::Input => false,
             Space::Output => true,
-            Space::Scratch => {
-                region.at + region.blocks <= self.schedules[rank as usize].scratch_blocks
-            }
-            Space::Wide => region.at + region.blocks <= self.schedules[rank as usize].wide_blocks,
+            Space::Scratch => end <= schedule.scratch_blocks,
+            Space::Wide => end <= schedule.wide_blocks,
+            Space::Compressed => end <= schedule.compressed_blocks,
         };
         if !allowed
             || values.iter().any(|value| value.is_wide() != region.is_wide())
+            || values.iter().any(|value| value.is_compressed() != region.is_compressed())
             || !(self.transposes
                 || values.iter().map(Value::block).eq(region.holds..region.holds + region.blocks))
         {

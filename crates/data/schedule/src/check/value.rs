@@ -14,13 +14,22 @@ pub struct Value {
     expression: u64,
     /// Whether it is held as `f32` in place of a 16-bit float.
     wide: bool,
+    /// Whether it is held compressed.
+    compressed: bool,
+    /// The most times that any of its inputs has been compressed.
+    compressions: u8,
 }
 
 impl Value {
     pub fn input(rank: Rank, block: u32) -> Self {
         let mut contributors = smallvec![0; rank as usize / 64];
         contributors.push(1 << (rank % 64));
-        Self { block, contributors, expression: mix(0, rank.into()), wide: false }
+        Self { contributors, ..Self::empty(block, mix(0, rank.into())) }
+    }
+
+    fn empty(block: u32, expression: u64) -> Self {
+        let contributors = SmallVec::new();
+        Self { block, contributors, expression, wide: false, compressed: false, compressions: 0 }
     }
 
     pub fn block(&self) -> u32 {
@@ -29,6 +38,14 @@ impl Value {
 
     pub fn is_wide(&self) -> bool {
         self.wide
+    }
+
+    pub fn is_compressed(&self) -> bool {
+        self.compressed
+    }
+
+    pub fn compressions(&self) -> u8 {
+        self.compressions
     }
 
     pub fn inputs(&self) -> u32 {
@@ -42,9 +59,20 @@ impl Value {
     ) -> Result<Self, Defect> {
         let mut operands = operands.into_iter().peekable();
         let block = operands.peek().map_or(0, |first| first.block);
-        let expression = 1 + u64::from(wide);
-        operands
-            .try_fold(Self { block, contributors: SmallVec::new(), expression, wide }, Self::absorb)
+        let empty = Self { wide, ..Self::empty(block, 1 + u64::from(wide)) };
+        operands.try_fold(empty, |total, operand| match operand.compressed {
+            true => Err(Defect::Misuse(format!("block {block} is reduced while it is compressed"))),
+            false => total.absorb(operand),
+        })
+    }
+
+    /// Adds operands that may be compressed. The sum is `compressed`, or else of the call's type.
+    pub fn transcode(operands: &[Self], compressed: bool) -> Result<Self, Defect> {
+        let empty =
+            Self { compressed, ..Self::empty(operands[0].block, 3 + u64::from(compressed)) };
+        let mut sum = operands.iter().try_fold(empty, Self::absorb)?;
+        sum.compressions += u8::from(compressed);
+        Ok(sum)
     }
 
     /// Reduces along the balanced tree. `wide` applies to the result, and `widens` to the partial results.
@@ -108,6 +136,7 @@ impl Value {
             }
             *own |= other;
         }
+        self.compressions = self.compressions.max(operand.compressions);
         self.expression = mix(self.expression, operand.expression);
         Ok(self)
     }
