@@ -16,7 +16,7 @@ import allrail
 from allrail.torch import CompressionState, ElasticDataParallel, compression_hook
 
 STEPS = 50
-# One step alone rounds all the small values away, in both formats.
+# One step alone loses the thousandths: int8 beside the large values, and bf16 on top of the ones.
 GRADIENT = torch.where(torch.arange(1000) % 64 == 0, 2.0, 1e-3) + torch.arange(1000) // 500
 
 

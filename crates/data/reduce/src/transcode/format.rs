@@ -107,8 +107,11 @@ unsafe fn read<T: Pod>(from: *const u8, len: usize) -> [T; CHUNK] {
     values
 }
 
+/// # Safety
+///
+/// `into` must be writable for `len` values, which are at most a chunk.
 #[inline(always)]
-unsafe fn write<T: Pod>(values: [T; CHUNK], into: *mut u8, len: usize) {
-    // SAFETY: the promise of `store`'s caller.
+pub(super) unsafe fn write<T: Pod>(values: [T; CHUNK], into: *mut u8, len: usize) {
+    // SAFETY: the caller's promise.
     unsafe { into.copy_from_nonoverlapping(values.as_ptr().cast(), len * size_of::<T>()) };
 }

@@ -14,10 +14,15 @@ use crate::mean::scale;
 use crate::{Form, in_default_float_mode};
 use allrail_types::Compression;
 use std::ptr::NonNull;
+use std::sync::atomic::{Ordering, compiler_fence};
 
 const CHUNK: usize = Compression::CHUNK;
 
-/// The values that the kernel handles at a time.
+/// How many chunks go through each stage together. One chunk's stages all wait for each other, and
+/// alone would leave most of the CPU idle.
+const BATCH: usize = 4;
+
+/// The values that share a scale.
 type Chunk = [f32; CHUNK];
 
 /// A compiled [`Transcode::run_with`].
@@ -76,58 +81,81 @@ impl Transcode<'_> {
         let headroom = (ranks.next_power_of_two() as f32).recip();
         let mean = completes_mean.then_some((headroom, ranks as f32 * headroom));
         let whole = self.count - self.count % CHUNK;
+        let mut sums = [[0.0; CHUNK]; BATCH];
         // SAFETY: the caller's promise, and every chunk lies within `count`.
         unsafe {
-            for at in (0..whole).step_by(CHUNK) {
-                self.chunk(isa, at, CHUNK, mean);
+            for at in (0..whole).step_by(BATCH * CHUNK) {
+                let chunks = BATCH.min((whole - at) / CHUNK);
+                self.batch(isa, &mut sums[..chunks], at, CHUNK, mean);
             }
             if whole < self.count {
-                self.chunk(isa, whole, self.count - whole, mean);
+                self.batch(isa, &mut sums[..1], whole, self.count - whole, mean);
             }
         }
     }
 
-    /// Handles `len` values from index `at`. To complete a `mean`, the inputs are multiplied by its
-    /// first number, and their sum is divided by its second.
+    /// Handles as many chunks as `sums` has room for, of `len` values each, from index `first` on.
+    /// To complete a `mean`, the inputs are multiplied by its first number, and their sum is divided
+    /// by its second.
     ///
     /// # Safety
     ///
-    /// As for [`run`](Self::run), and the values must be one chunk of the buffers.
+    /// As for [`run`](Self::run), and these must be chunks of the buffers.
     #[inline(always)]
-    unsafe fn chunk(&self, isa: impl Isa, at: usize, len: usize, mean: Option<(f32, f32)>) {
-        // Adding this changes nothing, not even the sign of a zero.
-        let mut sum = [-0.0; CHUNK];
-        for &Source { start, format, inputs } in self.sources {
-            // SAFETY: the caller's promise.
-            let values = unsafe { format.load(isa, start.add(format.bytes(at)), len) };
-            let held = scale(Form { inputs, wide: false }) as f32;
-            let weight = mean.map_or(1.0, |(headroom, _)| held * headroom);
-            for i in 0..CHUNK {
-                sum[i] += values[i] * weight;
-            }
-        }
-        if let Some((_, divisor)) = mean {
-            sum = map(sum, |value| value / divisor);
-        }
-        // SAFETY: the caller's promise.
+    unsafe fn batch(
+        &self,
+        isa: impl Isa,
+        sums: &mut [Chunk],
+        first: usize,
+        len: usize,
+        mean: Option<(f32, f32)>,
+    ) {
+        let starts = || (first..).step_by(CHUNK);
+        let into = |at| self.into.wrapping_add(self.format.bytes(at));
+        let residual = self.residual.map(NonNull::as_ptr);
+        // SAFETY: the caller's promise. All sources of a chunk are read before its result is written.
         unsafe {
-            let into = self.into.add(self.format.bytes(at));
-            let Some(residual) = self.residual else {
-                return self.format.store(isa, sum, into, len);
-            };
-            let residual = residual.as_ptr().add(at).cast();
-            let mut errors = Format::F32.load(isa, residual, len);
-            for i in 0..CHUNK {
-                sum[i] += errors[i];
+            for (index, &Source { start, format, inputs }) in self.sources.iter().enumerate() {
+                let held = scale(Form { inputs, wide: false }) as f32;
+                let weight = mean.map_or(1.0, |(headroom, _)| held * headroom);
+                for (sum, at) in sums.iter_mut().zip(starts()) {
+                    let values = format.load(isa, start.add(format.bytes(at)), len);
+                    let values = map(values, |value| value * weight);
+                    *sum = if index == 0 { values } else { zip(*sum, values, |a, b| a + b) };
+                }
             }
-            self.format.store(isa, sum, into, len);
-            let stored = self.format.load(isa, into, len);
-            for i in 0..CHUNK {
-                let error = sum[i] - stored[i];
-                // An infinity or a NaN would otherwise spoil every later call.
-                errors[i] = if error.is_finite() { error } else { 0.0 };
+            if let Some((_, divisor)) = mean {
+                for sum in sums.iter_mut() {
+                    *sum = map(*sum, |value| value / divisor);
+                }
             }
-            Format::F32.store(isa, errors, residual, len);
+            if let Some(residual) = residual {
+                for (sum, at) in sums.iter_mut().zip(starts()) {
+                    let errors = Format::F32.load(isa, residual.add(at).cast(), len);
+                    *sum = zip(*sum, errors, |a, b| a + b);
+                }
+            }
+            for (sum, at) in sums.iter().zip(starts()) {
+                self.format.store(isa, *sum, into(at), len);
+            }
+            if let Some(residual) = residual {
+                for (sum, at) in sums.iter().zip(starts()) {
+                    let errors = zip(*sum, self.format.load(isa, into(at), len), |a, b| a - b);
+                    // An infinity or a NaN would otherwise spoil every later call.
+                    let errors = map(errors, |error| if error.is_finite() { error } else { 0.0 });
+                    format::write(errors, residual.add(at).cast(), len);
+                }
+            }
         }
     }
+}
+
+#[inline(always)]
+fn zip(mut left: Chunk, right: Chunk, combine: impl Fn(f32, f32) -> f32) -> Chunk {
+    // Emits nothing, but keeps the compiler from vectorising across chunks instead, with gathers.
+    compiler_fence(Ordering::SeqCst);
+    for i in 0..CHUNK {
+        left[i] = combine(left[i], right[i]);
+    }
+    left
 }
