@@ -73,10 +73,12 @@ class Growing(nn.Module):
 def unfreezing_with_buffers(job, may_die):
     network, optimizer, loader = build(job, Growing(), nn.BatchNorm1d(4))
     network[0].requires_grad_(False)
+    network.register_buffer("history", torch.zeros(0))
     model = ElasticDataParallel(job, network, optimizer, loader=loader)
     for _ in model.epochs(3):
         for batch in loader:
             may_die(model.step)
+            network.history.resize_(model.step.number + 1).fill_(1)
             if model.step.number == 2:
                 network[0].requires_grad_()
             learn(model, optimizer, batch)

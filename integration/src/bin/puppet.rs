@@ -39,6 +39,7 @@ impl Puppet {
             "reduce-by-ring" => {
                 reduce(&world().with_algorithm(Algorithm::Ring), number(1), number(2), |_| {})?
             }
+            "reduce-compressed" => reduce_compressed(world(), number(1), number(2))?,
             "reduce-and-reset" => {
                 reduce(world(), number(1), number(2), |call| reset_soon(call as u64))?
             }
@@ -102,9 +103,9 @@ fn reduce(world: &Group, count: usize, calls: usize, before: impl Fn(usize)) -> 
     Ok(())
 }
 
-/// Makes one checked all-reduce with compression. Each value is zero or as large as any other, so
+/// Makes checked all-reduces with compression. Each value is zero or as large as any other, so
 /// nothing is rounded.
-fn reduce_compressed(world: &Group, count: usize) -> Result<()> {
+fn reduce_compressed(world: &Group, count: usize, calls: usize) -> Result<()> {
     let values = |magnitude: usize| {
         let sign = |at: u64| (allrail_types::mix(0, at) % 3) as f32 - 1.0;
         let period = Vec::from_iter((0..PERIOD as u64).map(|at| sign(at) * magnitude as f32));
@@ -112,9 +113,14 @@ fn reduce_compressed(world: &Group, count: usize) -> Result<()> {
         values.truncate(count);
         values
     };
-    let mut sums = values(world.rank() + 1);
-    world.with_compression(Compression::Int8).all_reduce(&mut sums, Op::Sum)?;
-    assert!(sums == values(world.size() * (world.size() + 1) / 2), "a compressed all-reduce");
+    let group = world.with_compression(Compression::Int8);
+    let input = values(world.rank() + 1);
+    let sums = values(world.size() * (world.size() + 1) / 2);
+    for call in 0..calls {
+        let mut output = input.clone();
+        group.all_reduce(&mut output, Op::Sum)?;
+        assert!(output == sums, "compressed call {call} is wrong");
+    }
     Ok(())
 }
 
@@ -123,7 +129,7 @@ fn churn(world: &Communicator, stop: &str) -> Result<String> {
     for round in 0.. {
         let count = [2, 70_000, 900, 300_001, 5000][round % 5];
         reduce(world, count, 2, |_| {})?;
-        reduce_compressed(world, count)?;
+        reduce_compressed(world, count, 1)?;
         let mut stopped = [std::fs::exists(stop).unwrap()];
         world.all_reduce(&mut stopped, Op::Or)?;
         if stopped[0] {
@@ -225,7 +231,7 @@ fn everything(world: &Communicator, count: usize) -> Result<()> {
     let mut many = vec![0; count * size];
     let root = size - 1;
     reduce(world, count, 2, |_| {})?;
-    reduce_compressed(world, count)?;
+    reduce_compressed(world, count, 1)?;
     all_to_all(world, count)?;
     world.all_gather(&own, &mut many)?;
     assert!(many == column(0), "all-gather");

@@ -67,25 +67,26 @@ fn main() -> ExitCode {
         panic!("three arguments")
     };
     println!(
-        "| round trip | plain stream, Mbit/s | allrail | of the stream | with a ring forced | of the stream | Gloo | of the stream |"
+        "| round trip | plain stream, Mbit/s | allrail | of the stream | with a ring forced | of the stream | Gloo | of the stream | with int8 | of the stream |"
     );
-    println!("|---|---:|---:|---:|---:|---:|---:|---:|");
+    println!("|---|---:|---:|---:|---:|---:|---:|---:|---:|---:|");
     let mut has_missed = false;
     for round_trip_ms in [1, 50, 300] {
         let lab = Lab::new("wan", HOSTS);
         let _switch = lab.switch("wan", "10.0.0.#/24", Port::new(100.0, round_trip_ms));
         let round = |()| {
-            let ours = ["reduce", "reduce-by-ring"].map(|verb| all_reduce(&lab, &[puppet], verb));
-            [stream(&lab), ours[0], ours[1], all_reduce(&lab, &[python, gloo], "reduce")]
+            let ours = ["reduce", "reduce-by-ring", "reduce-compressed"]
+                .map(|verb| all_reduce(&lab, &[puppet], verb));
+            [stream(&lab), ours[0], ours[1], all_reduce(&lab, &[python, gloo], "reduce"), ours[2]]
         };
         let rounds = [(); ROUNDS].map(round);
-        let [plain, ours, ring, theirs] = [0, 1, 2, 3].map(|column| {
+        let [plain, ours, ring, theirs, int8] = [0, 1, 2, 3, 4].map(|column| {
             let mut speeds = rounds.map(|round| round[column]);
             speeds.sort_by(f64::total_cmp);
             speeds[ROUNDS / 2]
         });
         let share = |speed: f64| format!("{speed:.1} | {:.0}%", 100.0 * speed / plain);
-        let shares = [ours, ring, theirs].map(share).join(" | ");
+        let shares = [ours, ring, theirs, int8].map(share).join(" | ");
         println!("| {round_trip_ms} ms | {plain:.1} | {shares} |");
         has_missed |= ours < theirs || ours < 0.9 * plain;
     }

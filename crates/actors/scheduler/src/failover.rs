@@ -98,7 +98,7 @@ impl Scheduler {
         let me = self.wiring.me;
         let (peer, _) = self.plane.engine().peer_and_rail(channel);
         // The event may have waited while its channel was reset for a new epoch.
-        let is_current = self.plane.engine().is_current_link(peer, (info.generation >> 32) as u32);
+        let is_current = self.plane.engine().is_current_link(peer, info.generation);
         let links =
             self.plane.links_of(channel).filter(|_| is_current && self.plane.can_move_frames());
         let Some(links) = links else { return };

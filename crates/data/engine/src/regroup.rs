@@ -47,8 +47,10 @@ impl<T> Engine<T> {
         self.groups.first_refusal = None;
     }
 
-    /// Whether a link that was dialled in `epoch` is between the present members of the two seats.
-    pub fn is_current_link(&self, peer: Member, epoch: u32) -> bool {
+    /// Whether a link is between the present members of the two seats. The upper half of its
+    /// `generation` is the epoch in which it was dialled.
+    pub fn is_current_link(&self, peer: Member, generation: u64) -> bool {
+        let epoch = (generation >> 32) as u32;
         self.elastic.as_ref().is_none_or(|ElasticJobState { join_epochs, .. }| {
             let joined = join_epochs[peer as usize].max(join_epochs[self.me as usize]);
             // A fixed job dials its first links in epoch 0.

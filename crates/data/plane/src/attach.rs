@@ -27,8 +27,7 @@ impl DataPlane {
         let Label { generation, path, tier, .. } = link.label;
         let channel = engine.channel(peer, link.label.has(Label::PINNED).then_some(rail));
         let is_newer = |info: LinkInfo| info.path == path && info.generation >= generation;
-        let is_current =
-            engine.is_open(channel) && engine.is_current_link(peer, (generation >> 32) as u32);
+        let is_current = engine.is_open(channel) && engine.is_current_link(peer, generation);
         if !is_current || engine.links_of(channel).any(|(_, info, _)| is_newer(info)) {
             return Ok(());
         }

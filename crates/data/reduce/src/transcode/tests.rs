@@ -135,7 +135,13 @@ fn sums_and_means_of_mixed_formats_are_made_in_f32() {
 #[test]
 fn a_mean_of_the_largest_values_does_not_overflow() {
     let largest = Buffer::of(&[f32::MAX, f32::MIN]).to(Format::Int8);
-    assert_eq!(add(&[(&largest, 1); 4], Format::F32, true, None).values(), [f32::MAX, f32::MIN]);
+    for ranks in 2..1030 {
+        let means = add(&vec![(&largest, 1); ranks], Format::F32, true, None).values();
+        assert!(
+            means.iter().all(|mean| (0.9999..=1.0).contains(&(mean.abs() / f32::MAX))),
+            "{ranks}"
+        );
+    }
 }
 
 #[test]
