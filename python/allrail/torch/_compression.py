@@ -32,7 +32,7 @@ class CompressionState:
 
 # DDP checks these annotations, and the name `bucket`.
 def compression_hook(
-    state: CompressionState, bucket: dist.GradBucket
+    state: CompressionState, bucket: c10d.GradBucket
 ) -> torch.futures.Future[Tensor]:
     """Averages gradients with compression and error feedback.
 
