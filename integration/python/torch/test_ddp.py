@@ -147,6 +147,21 @@ def test_sparse_gradients():
     check_gradients(model, reference, batches)
 
 
+@pytest.mark.parametrize(
+    "backend", ["allrail", pytest.param("cpu:allrail,cuda:gloo", marks=pytest.mark.since("2.14"))]
+)
+def test_join_can_divide_by_the_ranks_that_are_left(backend):
+    def body(rank):
+        model = DistributedDataParallel(nn.Linear(1, 1, bias=False))
+        with model.join(divide_by_initial_world_size=False):
+            for _ in range(2 + 2 * rank):
+                model.zero_grad()
+                model(torch.tensor([3.0])).sum().backward()
+                assert model.module.weight.grad == 3
+
+    job(RANKS, body, backend=backend)
+
+
 @on_every_rank
 def test_ranks_with_fewer_batches_join():
     model = DistributedDataParallel(network())

@@ -11,7 +11,7 @@ import allrail_autoload
 from allrail.torch import _versions  # noqa: F401
 
 # isort: split
-from allrail.torch import _builtin_hooks  # noqa: F401
+from allrail.torch import _ddp  # noqa: F401
 from allrail.torch._compression import CompressionState, compression_hook
 from allrail.torch._create import create
 from allrail.torch._elastic import ElasticDataParallel, ElasticSampler

@@ -19,7 +19,7 @@ from allrail.torch._work import Received
 _UNKNOWN = 100
 
 
-def _future_behind(work: dist.Work) -> Any:
+def future_behind(work: dist.Work) -> Any:
     """The future of the handle that `work` wraps, if there is one."""
     if type(work) is dist.Work and work._get_op_type() == _UNKNOWN:  # type: ignore[attr-defined]
         try:
@@ -39,11 +39,11 @@ def restore_hidden_calls() -> None:
     own_gather_single = group_class.gather_single
 
     def is_completed(work: dist.Work) -> bool:
-        future = _future_behind(work)
+        future = future_behind(work)
         return bool(was_completed(work) if future is None else future.done())
 
     def source_rank(work: dist.Work) -> int:
-        future = _future_behind(work)
+        future = future_behind(work)
         outputs = None if future is None else future.wait()
         return outputs.sender if isinstance(outputs, Received) else int(own_source_rank(work))
 
