@@ -58,7 +58,7 @@ def train(compression: str, seed: int) -> Curve:
     torch.manual_seed(seed)
     model = nn.parallel.DistributedDataParallel(Transformer())
     if compression != "none":
-        state = allrail.torch.CompressionState(compression)
+        state = allrail.torch.CompressionState(model, compression)
         model.register_comm_hook(state, allrail.torch.compression_hook)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 5e-3, STEPS, pct_start=0.1)

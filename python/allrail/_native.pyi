@@ -152,6 +152,8 @@ class Handover:
     def is_receiver(self) -> bool:
         """Whether this member's state is overwritten. If not, it is sent or saved."""
 
+    @property
+    def _is_for_checkpoint(self) -> bool: ...
     def share(self, name: str, values: object) -> None:
         """Sends or overwrites the buffer. Members must agree on its name, type and length."""
 

@@ -45,6 +45,11 @@ pub fn usage(world: &Communicator) -> Usage {
     world.0.data_plane().usage()
 }
 
+/// How many hosts the algorithms of `group` see.
+pub fn hosts(group: &Group) -> u32 {
+    group.0.data_plane().engine().hosts(group.0.index())
+}
+
 /// Makes a queued send or receive time out now, as if it had been given this `timeout`.
 pub fn time_out<B>(message: &Pending<B>, timeout: std::time::Duration) {
     message.time_out(timeout);

@@ -32,13 +32,13 @@ class Given(nn.Module):
         super().__init__()
         self.parts = nn.ParameterList(torch.zeros(1000, dtype=dtype) for _ in range(2))
 
-    def forward(self, gradient):
-        return sum((part * gradient).sum() for part in self.parts)
+    def forward(self, gradient, used=2):
+        return sum((part * gradient).sum() for part in list(self.parts)[:used])
 
 
 def compressed(module, compression="int8", group=None, **options):
     model = DistributedDataParallel(module, process_group=group, **options)
-    model.register_comm_hook(CompressionState(compression, group), compression_hook)
+    model.register_comm_hook(CompressionState(model, compression), compression_hook)
     return model
 
 
@@ -67,6 +67,19 @@ def test_what_one_step_rounds_away_arrives_in_later_ones(compression, options):
         assert 5e-4 < (steps - GRADIENT).abs().max() <= 2 * 3 / 125
         # The first step's residual is dropped if DDP rebuilds its buckets.
         assert (steps[1:].sum(0) - (STEPS - 1) * GRADIENT).abs().max() <= 3 / 125
+
+    job(RANKS, body)
+
+
+def test_a_parameter_keeps_its_feedback_through_steps_that_do_not_use_it():
+    def body(rank):
+        model = compressed(Given(), find_unused_parameters=True)
+        total = 0
+        for _ in range(STEPS):
+            total += average(model, GRADIENT)[1]
+            model.zero_grad()
+            model(GRADIENT, used=1).backward()
+        assert (total - STEPS * GRADIENT).abs().max() <= 3 / 125
 
     job(RANKS, body)
 
@@ -102,16 +115,47 @@ def test_other_types_sparse_gradients_sub_groups_and_copies():
 
 
 def test_mistakes_are_named():
-    with pytest.raises(allrail.InvalidError, match="expected one of none, bf16, int8"):
-        CompressionState("fp16")
-
     def body(rank):
-        with pytest.raises(Exception, match="whose CPU backend is allrail"):
-            average(compressed(Given(), group=dist.new_group(backend="gloo")), GRADIENT)
-        with pytest.raises(Exception, match="rank 1 asked for bf16 compression"):
-            average(compressed(Given(), "bf16" if rank == 1 else "int8"), GRADIENT)
+        for make, reason in [
+            (lambda: compressed(Given(), "fp16"), "expected one of none, bf16, int8"),
+            (lambda: compressed(Given(), None), "for none, use no hook"),
+            (lambda: CompressionState(Given(), "int8"), "after DistributedDataParallel"),
+            (lambda: compressed(Given(), group=dist.new_group(backend="gloo")), "is allrail"),
+        ]:
+            with pytest.raises(allrail.InvalidError, match=reason):
+                make()
+        model = DistributedDataParallel(Given()) if rank == 1 else compressed(Given())
+        with pytest.raises(Exception, match="ranks 0 and 2 asked for mean with int8 compression"):
+            average(model, GRADIENT)
 
     job(RANKS, body)
+
+
+def test_a_new_member_with_another_compression_is_refused_and_the_job_goes_on(tmp_path):
+    def body(job):
+        is_new = (tmp_path / "begun").exists()
+        model = Given()
+        optimizer = torch.optim.SGD(model.parameters(), lr=1)
+        trainer = ElasticDataParallel(job, model, optimizer, compression=None if is_new else "int8")
+        if is_new:
+            with pytest.raises(allrail.MismatchError, match="is int8, but this member's is none"):
+                next(trainer.steps())
+            return
+        for step in trainer.steps():
+            (tmp_path / "begun").touch()
+            model(GRADIENT).backward()
+            if (tmp_path / "refused").exists():
+                job.stop_after(0)
+            trainer.commit(step)
+        assert job.has_finished
+
+    with Members(tmp_path, body, min_size=2) as members:
+        members.start(2)
+        wait_until((tmp_path / "begun").exists)
+        members.start()
+        wait_until(lambda: members.processes[2].exitcode is not None)
+        (tmp_path / "refused").touch()
+        assert members.finish() == [0, 0, 0]
 
 
 def test_arrays_are_compressed_only_through_a_handle_that_asks(tmp_path):

@@ -107,6 +107,7 @@ fn bench_refuses_what_it_cannot_measure() {
         ("--sizes", "4X", "expected a size"),
         ("--ranks", "0", "0 is not in"),
         ("--compression", "fp8", "expected one of none, bf16, int8"),
+        ("--compression", "int8", "nothing is compressed within a host"),
         ("--compression=int8", "--op=max", "needs a sum or a mean of floats"),
         ("--compression=bf16", "--dtype=f16", "bf16 does not compress f16"),
     ] {

@@ -52,7 +52,7 @@ const MISTAKES: [(Mistake, &str); 11] = [
             let compression = if odd { Compression::None } else { Compression::Int8 };
             group.with_compression(compression).all_reduce(output, Op::Sum)
         },
-        "rank 1 asked for no compression, ranks 0, 2 and 3 asked for int8 compression",
+        "rank 1 asked for sum, ranks 0, 2 and 3 asked for sum with int8 compression",
     ),
     (
         |group, odd, output| {
@@ -63,7 +63,7 @@ const MISTAKES: [(Mistake, &str); 11] = [
                 Op::Mean,
             )
         },
-        "rank 1 asked for bf16 compression, ranks 0, 2 and 3 asked for int8 compression",
+        "rank 1 asked for mean with bf16 compression, ranks 0, 2 and 3 asked for mean with int8 compression",
     ),
     // No rank sends, since each takes another rank to be the root.
     (

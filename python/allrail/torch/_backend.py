@@ -96,13 +96,13 @@ class Backend(BackendBase):
 
     @_ordered("all_reduce", copies=False)
     def compressed_mean(
-        self, compression: tuple[str, Tensor], tensor: Tensor, opts: c10d.AllreduceOptions
+        self, residual: Tensor, tensor: Tensor, compression: str, opts: c10d.AllreduceOptions
     ) -> Work:
-        """An all-reduce with a compression and its residual, which PyTorch cannot express."""
+        """An all-reduce with error feedback, which PyTorch's own calls cannot express."""
         fixups: list[Fixup] = []
-        name, residual = compression
         values = capsule(writable(tensor, fixups, read=True))
-        queue = WaitingQueue(self._group(opts).with_compression(name), self.job.room, id(self))
+        group = self._group(opts).with_compression(compression)
+        queue = WaitingQueue(group, self.job.room, id(self))
         call = queue._all_reduce_with_feedback(values, "mean", capsule(residual))
         return self._collective([call], [tensor], fixups, opts)
 

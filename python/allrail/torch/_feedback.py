@@ -27,8 +27,8 @@ class Residuals:
             self._kept[index] = contents, zeros
         return self._kept[index][1]
 
-    def check(self, average: Tensor) -> None:
-        """Must see each bucket's result."""
+    def note_result(self, average: Tensor) -> None:
+        """Must see each bucket's result, to learn of an overflow."""
         if not is_finite(average):
             self._have_overflowed = True
 

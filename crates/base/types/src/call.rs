@@ -169,25 +169,20 @@ impl Call {
         };
         let elements =
             || format!("passed {} element{}", self.count, if self.count == 1 { "" } else { "s" });
+        let other = if self.custom { "a custom reduction" } else { "no reduction" };
+        let reduction = self.op.map_or(other, Op::name);
         vec![
             format!("called {}", self.operation),
             format!("passed {}", self.dtype),
             counts.map_or_else(elements, |counts| format!("passed the counts {counts}")),
             shape.map_or("gave no shape".into(), |shape| format!("gave the shape {shape}")),
-            format!(
-                "asked for {}",
-                self.op.map_or(
-                    if self.custom { "a custom reduction" } else { "no reduction" },
-                    Op::name
-                )
-            ),
+            match self.compression {
+                Compression::None => format!("asked for {reduction}"),
+                compression => format!("asked for {reduction} with {compression} compression"),
+            },
             self.root.map_or("named no root".into(), |root| format!("named root {root}")),
             format!("chose the algorithm {}", self.algorithm),
             format!("chose {within} within hosts and {across} across"),
-            match self.compression {
-                Compression::None => "asked for no compression".into(),
-                compression => format!("asked for {compression} compression"),
-            },
         ]
     }
 }

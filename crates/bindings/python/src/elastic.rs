@@ -161,6 +161,12 @@ impl Handover {
         Ok(self.0.get()?.is_receiver())
     }
 
+    /// Whether the state goes to or comes from a checkpoint, and not another member.
+    #[getter]
+    fn _is_for_checkpoint(&self) -> PyResult<bool> {
+        Ok(unstable::group_of(self.0.get()?).is_none())
+    }
+
     /// Sends `values`, or overwrites them on a receiver.
     fn share(&self, py: Python<'_>, name: String, values: &Bound<'_, PyAny>) -> PyResult<()> {
         let buffer = Buffer::of(values)

@@ -201,6 +201,11 @@ impl<T> Engine<T> {
         self.groups.add(id, epoch, rank, members)
     }
 
+    /// How many hosts the algorithms of a group see.
+    pub fn hosts(&self, index: GroupIndex) -> u32 {
+        self.groups[index].hosts.count()
+    }
+
     /// Frees a group that has no unfinished call.
     pub fn remove_group(&mut self, index: GroupIndex) {
         let id = self.groups.remove(index);

@@ -127,7 +127,7 @@ class Reducer:
             return False
         if self._residuals is not None:
             for bucket in self._buckets:
-                self._residuals.check(bucket.flat)
+                self._residuals.note_result(bucket.flat)
         if not all(map(math.isclose, (total / size for total in sums), progress)):
             raise MismatchError(
                 "the members are at different batches or learning rates: all must step the"

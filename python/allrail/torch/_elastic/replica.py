@@ -136,6 +136,11 @@ class Replica:
         return restore
 
     def share(self, handover: Handover) -> None:
+        # A job may resume with another compression. But a new member's must not end the others.
+        if not handover._is_for_checkpoint:
+            own = self._compression
+            if (job := handover.share_bytes("allrail/compression", own.encode()).decode()) != own:
+                raise MismatchError(f"the job's compression is {job}, but this member's is {own}")
         for parameter, name in self.parameters().items():
             share_tensor(handover, _plain_name(name), parameter)
         if (states := share_states(handover, self._states())) is not None:

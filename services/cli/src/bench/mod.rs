@@ -12,7 +12,7 @@ mod values;
 pub use arguments::Arguments;
 
 use crate::common::{CommandResult, log};
-use allrail::{Communicator, DType, Settings, bf16, f16};
+use allrail::{Communicator, Compression, DType, Settings, bf16, f16};
 use allrail_types::Operation;
 use measure::measure;
 use report::Report;
@@ -27,6 +27,9 @@ pub fn main(arguments: &Arguments, command_line: Vec<std::ffi::OsString>) -> Com
         return Err(
             format!("--root is {}, but there are {} ranks", arguments.root, world.size()).into()
         );
+    }
+    if arguments.compression != Compression::None && allrail::unstable::hosts(&world) == 1 {
+        return Err("nothing is compressed within a host: use several, or --transport tcp".into());
     }
     let wrong = sweep(&world, arguments).inspect_err(|error| world.abort(&error.to_string()))?;
     let first = world.rank() == 0;

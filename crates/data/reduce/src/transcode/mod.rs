@@ -53,7 +53,8 @@ pub struct Transcode<'a> {
     /// Whether the buffers hold means. Several sources must then have all ranks' inputs between them.
     pub is_mean: bool,
     /// What an earlier call has rounded away. It is added to the sum, and then replaced with what
-    /// this call rounds away.
+    /// this call rounds away. Where the sum is zero it waits for a later call, since an optimizer
+    /// ignores the result for a parameter that nobody has used.
     pub residual: Option<NonNull<f32>>,
 }
 
@@ -131,8 +132,13 @@ impl Transcode<'_> {
             }
             if let Some(residual) = residual {
                 for (sum, at) in sums.iter_mut().zip(starts()) {
-                    let errors = Format::F32.load(isa, residual.add(at).cast(), len);
-                    *sum = zip(*sum, errors, |a, b| a + b);
+                    let residual = residual.add(at).cast();
+                    let errors = Format::F32.load(isa, residual, len);
+                    let waiting =
+                        zip(*sum, errors, |sum, error| if sum == 0.0 { error } else { 0.0 });
+                    format::write(waiting, residual, len);
+                    *sum =
+                        zip(*sum, errors, |sum, error| if sum == 0.0 { sum } else { sum + error });
                 }
             }
             for (sum, at) in sums.iter().zip(starts()) {
@@ -143,7 +149,9 @@ impl Transcode<'_> {
                     let errors = zip(*sum, self.format.load(isa, into(at), len), |a, b| a - b);
                     // An infinity or a NaN would otherwise spoil every later call.
                     let errors = map(errors, |error| if error.is_finite() { error } else { 0.0 });
-                    format::write(errors, residual.add(at).cast(), len);
+                    let residual = residual.add(at).cast();
+                    let waiting = Format::F32.load(isa, residual, len);
+                    format::write(zip(errors, waiting, |a, b| a + b), residual, len);
                 }
             }
         }

@@ -145,7 +145,7 @@ fn a_mean_of_the_largest_values_does_not_overflow() {
 }
 
 #[test]
-fn with_a_residual_errors_do_not_add_up() {
+fn with_a_residual_errors_do_not_add_up_and_zeros_stay_zero() {
     let mut values = noise(7, 100, 1e-3);
     values[0] = 1.0;
     for format in [Format::Int8, Format::Bf16] {
@@ -153,6 +153,8 @@ fn with_a_residual_errors_do_not_add_up() {
         let mut totals = vec![0f64; values.len()];
         for _ in 0..1000 {
             let sent = add(&[(&Buffer::of(&values), 1)], format, false, Some(&mut residual));
+            let idle = add(&[(&Buffer::of(&[0.0; 100]), 1)], format, false, Some(&mut residual));
+            assert_eq!(idle.values(), [0.0; 100]);
             totals
                 .iter_mut()
                 .zip(sent.values())
