@@ -26,7 +26,7 @@ fn pair(thread: &ActorThread, message_bytes: u32) -> Vec<Box<dyn Rail>> {
         let quality = Quality { traffic_class: 0, service_level: 0, timeout: 17, retries: 6 };
         Box::new(
             RdmaRail::open(
-                Options { port, addresses, quality, links: 4, message_bytes },
+                Options { port, addresses, partition: None, quality, links: 4, message_bytes },
                 &exchange,
             )
             .unwrap(),

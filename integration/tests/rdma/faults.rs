@@ -55,3 +55,14 @@ fn a_rail_that_is_lost_while_it_writes_into_a_callers_buffer_changes_no_bit() {
     run("tc qdisc del dev v1 root");
     ranks[1].logged("rank 1 lost rail rdma:rxe1 to rank 0");
 }
+
+#[test]
+fn a_fabric_that_pauses_for_two_seconds_loses_no_link() {
+    let environment = environment(2, "rdma").set("ALLRAIL_LINK_TIMEOUT", "30s");
+    let mut ranks = connected(&environment, &["rxe0", "rxe1"]);
+    let churn = Churn::start(&mut ranks);
+    run("tc qdisc add dev v0 root netem loss 100% && sleep 2 && tc qdisc del dev v0 root");
+    churn.stop(&ranks);
+    let log = Vec::from_iter(ranks.iter().flat_map(Process::log));
+    assert!(!log.iter().any(|line| line.contains("lost rail")), "{log:?}");
+}

@@ -77,6 +77,13 @@ fn registered_buffers_are_not_copied_and_forks_do_no_harm() {
             all_say(&ranks, "ok ").iter().map(|line| line[3..].parse::<u64>().unwrap()).sum();
         assert!(copied <= 8_000_000, "{copied} bytes were copied");
     }
+    let read =
+        |pid: &str, file: &str| std::fs::read_to_string(format!("/proc/{pid}/{file}")).unwrap();
+    let holds_device = |pid: &str| read(pid, "maps").contains("/dev/infiniband");
+    let parent = ranks[1].id().to_string();
+    let children = read(&parent, &format!("task/{parent}/children"));
+    assert!(holds_device(&parent));
+    assert_eq!(Vec::from_iter(children.split_whitespace().map(holds_device)), [false; 4]);
     ranks[1].signal(Signal::KILL);
     assert!(ranks[0].ask("barrier").starts_with("RankLost [1]"));
 }

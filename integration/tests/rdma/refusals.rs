@@ -84,3 +84,16 @@ fn a_port_that_does_not_fit_the_limit_is_left_out_with_a_warning() {
     assert_eq!(rank.ask("connect"), "ok");
     rank.logged("rank 0 leaves RDMA ports out: rxe2: the limit on locked memory is 8192 KiB");
 }
+
+#[test]
+fn a_container_gets_its_own_port_behind_sixteen_that_it_cannot_open() {
+    run("for i in $(seq 8); do ip link add a$i type veth peer name b$i; for end in a b; do
+        ip link set $end$i up && rdma link add ${end}vf$i type rxe netdev $end$i; done; done");
+    let only_rxe0 = "mkdir -p /tmp/own && cp -a /dev/infiniband/uverbs0 /tmp/own && mount --bind /tmp/own /dev/infiniband";
+    let mut rank = environment(1, "rdma").start(&mut after(only_rxe0), 0);
+    let answer = rank.ask("connect");
+    run(
+        "for i in $(seq 8); do rdma link delete avf$i; rdma link delete bvf$i; ip link delete a$i; done",
+    );
+    assert_eq!(answer, "ok");
+}

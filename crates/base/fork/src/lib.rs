@@ -7,6 +7,8 @@
 
 mod descriptors;
 mod lock;
+mod mappings;
 
 pub use descriptors::keep_from_children;
 pub use lock::FileLock;
+pub use mappings::keep_rdma_mappings_from_children;

@@ -123,15 +123,18 @@ settings! {
     /// The index of the GID that RDMA uses, such as `3` or `mlx5_0=3,mlx5_1=5`. By default it is chosen
     /// by address and RoCE version.
     rdma_gid(impl ToString => text): String, "ALLRAIL_RDMA_GID", String::new();
+    /// The InfiniBand partition, as a hexadecimal key such as `0x8001` or `mlx5_0=0x8001`. By default
+    /// the first in which the port is a full member.
+    rdma_partition_key(impl ToString => text): String, "ALLRAIL_RDMA_PARTITION_KEY", String::new();
     /// The traffic class of RDMA packets, up to 255. Zero by default.
     rdma_traffic_class(usize => same): usize, "ALLRAIL_RDMA_TRAFFIC_CLASS", 0;
     /// The service level of RDMA packets, up to 15. Zero by default.
     rdma_service_level(usize => same): usize, "ALLRAIL_RDMA_SERVICE_LEVEL", 0;
     /// An RDMA packet is sent again after 4.096 µs times two to this power, from 1 to 31. By default
-    /// 14, which is 67 ms.
-    rdma_timeout_exponent(usize => same): usize, "ALLRAIL_RDMA_TIMEOUT_EXPONENT", 14;
-    /// How often an RDMA packet is sent again before its link fails, up to 7. Six by default.
-    rdma_retries(usize => same): usize, "ALLRAIL_RDMA_RETRIES", 6;
+    /// 20, which is 4.3 s.
+    rdma_timeout_exponent(usize => same): usize, "ALLRAIL_RDMA_TIMEOUT_EXPONENT", 20;
+    /// How often an RDMA packet is sent again before its link fails, up to 7. Seven by default.
+    rdma_retries(usize => same): usize, "ALLRAIL_RDMA_RETRIES", 7;
     /// How the hosts are cabled. It is detected by default, and must be the same on all ranks.
     shape(Shape => same): Shape, "ALLRAIL_SHAPE", Shape::Auto;
     /// A file that `allrail tune` wrote, with the same meaning on all ranks. None by default, or if

@@ -93,6 +93,8 @@ pub struct RailSettings {
     pub advertise: PerRail<PartialAddress>,
     /// The GID of each RDMA rail.
     pub gids: PerRail<u8>,
+    /// The partition of each InfiniBand rail.
+    pub partition_keys: PerRail<u16>,
 }
 
 impl crate::Config {
@@ -133,6 +135,11 @@ impl crate::Config {
             gids: per_rail("ALLRAIL_RDMA_GID", &self.rdma_gid, |text| {
                 text.parse().map_err(|_| "expected a number from 0 to 255".into())
             })?,
+            partition_keys: per_rail(
+                "ALLRAIL_RDMA_PARTITION_KEY",
+                &self.rdma_partition_key,
+                partition_key,
+            )?,
         })
     }
 }
@@ -193,6 +200,13 @@ fn per_rail<T>(
         }
     }
     Ok(all)
+}
+
+fn partition_key(text: &str) -> Result<u16, String> {
+    let key = u16::from_str_radix(text.to_lowercase().trim_start_matches("0x"), 16).ok();
+    key.filter(|key| key & 0x7fff != 0).ok_or_else(|| {
+        "expected a hexadecimal key such as 0x8001, of a partition other than 0".into()
+    })
 }
 
 fn connections(text: &str) -> Result<u32, String> {

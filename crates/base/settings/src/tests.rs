@@ -96,6 +96,7 @@ fn bad_values_are_refused_with_the_reason() {
         ),
         ("ALLRAIL_RDMA_TRAFFIC_CLASS", "0x100", "is 256, but must be from 0 to 255"),
         ("ALLRAIL_RDMA_TIMEOUT_EXPONENT", "0", "from 1 to 31"),
+        ("ALLRAIL_RDMA_PARTITION_KEY", "32769", "expected a hexadecimal key"),
         ("ALLRAIL_RDMA_GID", "mlx5_0=auto", "expected a number from 0 to 255"),
         ("ALLRAIL_COORDINATOR", "head:0", "has port 0"),
         ("ALLRAIL_MEMORY", "lots", "expected a size"),

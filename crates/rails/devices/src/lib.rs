@@ -4,4 +4,4 @@ mod network;
 mod rdma;
 
 pub use network::{Device, devices, is_link_local, nearby, source_for};
-pub use rdma::{Gid, RdmaPort, rdma_ports};
+pub use rdma::{Gid, PartitionKey, RdmaPort, rdma_ports};

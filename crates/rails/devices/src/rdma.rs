@@ -35,6 +35,26 @@ pub struct Gid {
     pub netdev: Option<String>,
 }
 
+/// An entry of a port's table of InfiniBand partition keys.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct PartitionKey {
+    /// The index in the table, which may differ between hosts.
+    pub index: u16,
+    /// The partition's number, and in the top bit whether the port is a full member.
+    pub key: u16,
+}
+
+impl PartitionKey {
+    const FULL: u16 = 0x8000;
+    /// The one key of RoCE.
+    const DEFAULT: Self = Self { index: 0, key: 0xffff };
+
+    /// Whether ports with these keys can talk. Two limited members of a partition cannot.
+    pub fn reaches(self, other: u16) -> bool {
+        (self.key ^ other) & !Self::FULL == 0 && (self.key | other) & Self::FULL != 0
+    }
+}
+
 /// Every port of every RDMA device, sorted by name.
 pub fn rdma_ports() -> Vec<RdmaPort> {
     rdma_ports_in(Path::new("/sys/class/infiniband"))
@@ -89,6 +109,27 @@ impl RdmaPort {
         if routable.is_empty() { Vec::from_iter(first(|_| true)) } else { routable }
     }
 
+    /// The port's key for the `wanted` partition, or else for any. The first key with full
+    /// membership is preferred. RoCE has no partitions, and ignores `wanted`.
+    pub fn partition_key(&self, wanted: Option<u16>) -> Option<PartitionKey> {
+        if self.ethernet {
+            return Some(PartitionKey::DEFAULT);
+        }
+        let entry = |index| {
+            let text = read(&self.folder.join(format!("pkeys/{index}")))?;
+            Some(PartitionKey {
+                index,
+                key: u16::from_str_radix(text.strip_prefix("0x")?, 16).ok()?,
+            })
+        };
+        let partition = |key| key & !PartitionKey::FULL;
+        let mut keys = (0..=u16::MAX).map_while(entry).filter(|own| {
+            // Partition 0 marks a free entry.
+            partition(own.key) != 0 && wanted.is_none_or(|key| partition(key) == partition(own.key))
+        });
+        keys.clone().find(|own| own.key & PartitionKey::FULL != 0).or_else(|| keys.next())
+    }
+
     /// The current index of `gid` in the port's table.
     pub fn index_of(&self, gid: &Gid) -> Option<u8> {
         let same = |now: &Gid| *now == Gid { index: now.index, ..gid.clone() };
@@ -138,7 +179,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn gids_are_chosen_by_address_and_version_past_holes_and_found_again_when_they_move() {
+    fn gids_and_partition_keys_are_chosen_past_holes_and_found_again_when_they_move() {
         let root = std::env::temp_dir().join(format!("allrail-sysfs-{}", std::process::id()));
         let put = |path: String, text: &str| {
             std::fs::create_dir_all(root.join(&path).parent().unwrap()).unwrap();
@@ -184,6 +225,20 @@ mod tests {
         assert_eq!(best(roce, |_| true), [11, 9]);
         assert_eq!(best(roce, |gid| gid.ip == IpAddr::from([10, 1, 0, 5])), [100]);
         assert_eq!(best(roce, |gid| gid.index < 9), [1]);
+
+        for (index, key) in
+            ["0x7fff", "0x8000", "0x0005", "0x800b", "0x8005"].into_iter().enumerate()
+        {
+            put(format!("ib/ports/2/pkeys/{index}"), key);
+        }
+        let index = |wanted| ib.partition_key(wanted).map(|key| key.index);
+        assert_eq!(
+            [None, Some(5), Some(0xffff), Some(6)].map(index),
+            [Some(3), Some(4), Some(0), None]
+        );
+        assert_eq!(roce.partition_key(Some(6)), Some(PartitionKey::DEFAULT));
+        let limited = PartitionKey { index: 0, key: 5 };
+        assert_eq!([0x8005, 5, 0x8006].map(|key| limited.reaches(key)), [true, false, false]);
 
         let chosen = &roce.best_gids(|_| true)[0];
         gid("roce/ports/1", 11, "::", "");

@@ -99,8 +99,8 @@ pub struct Connection {
 }
 
 impl Connection {
-    /// Creates a connection, and posts its receives.
-    pub fn new(device: &Arc<Device>, port: u8, serial: u32) -> io::Result<Self> {
+    /// Creates a connection, and posts its receives. `port` is as for a [`QueuePair`].
+    pub fn new(device: &Arc<Device>, port: (u8, u16), serial: u32) -> io::Result<Self> {
         let pages = Pages::private(BYTES)?;
         let depth = DEPTH.min(device.depth);
         let mut this = Self {

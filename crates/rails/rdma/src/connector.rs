@@ -11,7 +11,7 @@ use crate::connection::{self, Connection};
 use crate::exchange::{Exchange, PairRequest};
 use crate::handshake::HandshakeStream;
 use crate::verbs::{Device, Quality};
-use allrail_devices::{Gid, RdmaPort};
+use allrail_devices::{Gid, PartitionKey, RdmaPort};
 use allrail_proto::{QueuePairRecord, QueuePairRequest};
 use allrail_rail::{Credentials, DialError, Link};
 use allrail_wire::{Identity, Label};
@@ -43,6 +43,8 @@ pub struct Options {
     pub port: RdmaPort,
     /// The GIDs to offer. There must be at least one.
     pub addresses: Vec<Address>,
+    /// The key of the InfiniBand partition to use. With `None`, the port's best.
+    pub partition: Option<u16>,
     /// The quality of service and the retransmission settings.
     pub quality: Quality,
     /// How many links the rail should have room for, if the device allows.
@@ -55,6 +57,7 @@ pub struct Options {
 pub struct Connector {
     pub device: Arc<Device>,
     pub options: Options,
+    partition_key: PartitionKey,
     exchange: Exchange,
     serials: AtomicU32,
     pub users: Arc<CompletionUsers>,
@@ -66,8 +69,16 @@ type Prepared = (HandshakeStream, QueuePairRecord, u8);
 
 impl Connector {
     pub fn open(options: Options, exchange: Exchange) -> io::Result<Self> {
+        let partition_key = options.port.partition_key(options.partition).ok_or_else(|| {
+            io::Error::other(match options.partition {
+                Some(key) => format!(
+                    "it lacks the key {key:#06x}, which ALLRAIL_RDMA_PARTITION_KEY asks for"
+                ),
+                None => "it is in no partition".into(),
+            })
+        })?;
         let completions = queue_size(options.links);
-        let device = Arc::new(Device::open(&options.port.device, completions)?);
+        let device = Device::open(&options.port.device, completions)?;
         if device.depth < connection::LEAST_DEPTH {
             return Err(io::Error::other(format!(
                 "its queues hold only {} requests",
@@ -82,12 +93,14 @@ impl Connector {
             ethernet,
             gbit,
             mtu,
+            partition_key = partition_key.key,
             windows = device.has_windows(),
             "opened an RDMA port"
         );
         Ok(Self {
             device,
             options,
+            partition_key,
             exchange,
             serials: Default::default(),
             users: Default::default(),
@@ -121,8 +134,9 @@ impl Connector {
             )));
         }
         self.users.in_handshake.insert(serial, sender);
-        let connection = Connection::new(&self.device, port.number, serial)
-            .map_err(|cause| crate::explain(cause, crate::locked_now() + crate::LINK_BYTES))?;
+        let connection =
+            Connection::new(&self.device, (port.number, self.partition_key.index), serial)
+                .map_err(|cause| crate::explain(cause, crate::locked_now() + crate::LINK_BYTES))?;
         let record = QueuePairRecord {
             gid: match gid.ip {
                 IpAddr::V4(ip) => ip.to_ipv6_mapped().octets().into(),
@@ -130,6 +144,7 @@ impl Connector {
             },
             lid: state.lid.into(),
             global: port.ethernet || state.flags & GRH_REQUIRED != 0,
+            partition_key: self.partition_key.key.into(),
             number: connection.queue.number(),
             // Random, so that a late packet for an earlier queue pair with this number is rejected.
             first_packet: u32::from_le_bytes(allrail_wire::random().map_err(io::Error::other)?)
@@ -150,6 +165,12 @@ impl Connector {
             || theirs.message_bytes < 2 * connection::SHORT_BYTES as u32
         {
             return Err(io::Error::other("its record makes no sense"));
+        }
+        if !self.partition_key.reaches(theirs.partition_key as u16) {
+            return Err(io::Error::other(format!(
+                "the partition keys {:#06x} and {:#06x} cannot reach each other: set ALLRAIL_RDMA_PARTITION_KEY",
+                own.partition_key, theirs.partition_key
+            )));
         }
         handshake.connection.begin(theirs.receives, own.message_bytes.min(theirs.message_bytes));
         handshake

@@ -5,7 +5,7 @@ use crate::connection::serial_of;
 use crate::connector::{Connector, Options};
 use crate::exchange::{Exchange, PairRequest};
 use crate::handshake::HandshakeStream;
-use crate::link::RdmaLink;
+use crate::link::{RdmaLink, TICK};
 use crate::pool::Pool;
 use crate::verbs::AsyncEvent;
 use allrail_rail::{Credentials, DialError, Link, LinkId, Rail, Registry, Sink, Transfer, Usage};
@@ -27,8 +27,6 @@ use tokio::sync::mpsc;
 use tokio::time::timeout;
 use tokio_stream::wrappers::ReceiverStream;
 
-/// How often quiet links are checked.
-const TICK: Timespec = Timespec { tv_sec: 0, tv_nsec: 500_000_000 };
 /// Reading asynchronous events takes a system call, so a rail that never sleeps does it only this often.
 const EVENT_PERIOD: Duration = Duration::from_millis(20);
 const POLLS_PER_CLOCK: u32 = 64;
@@ -61,7 +59,8 @@ impl RdmaRail {
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
         let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
         let timer = rustix::time::timerfd_create(TimerfdClockId::Monotonic, flags)?;
-        let period = Itimerspec { it_interval: TICK, it_value: TICK };
+        let tick = Timespec::try_from(TICK).expect("it is short");
+        let period = Itimerspec { it_interval: tick, it_value: tick };
         rustix::time::timerfd_settime(&timer, TimerfdTimerFlags::empty(), &period)?;
         for source in connector.device.descriptors().into_iter().chain([timer.as_fd()]) {
             epoll::add(&epoll, source, epoll::EventData::new_u64(0), epoll::EventFlags::IN)?;
@@ -136,8 +135,9 @@ impl RdmaRail {
             }
         }
         if rustix::io::read(&self.timer, &mut [0; 8]).is_ok() {
+            let retry_time = self.connector.options.quality.retry_time();
             for id in Vec::from_iter(self.links.keys().copied()) {
-                self.with(id, sink, |link, _| link.tick());
+                self.with(id, sink, |link, _| link.tick(retry_time));
             }
         }
         self.links.len() < before

@@ -4,7 +4,7 @@ use crate::offer::{Kind, is_link_local, is_loopback, subnets};
 use allrail_proto::{Cable, Offer, Placement, Reach};
 use allrail_types::{Member, MemberNames};
 use ipnet::IpNet;
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::net::IpAddr;
 
 /// Members of one host that offer the same rails and addresses, and so reach the same peers.
@@ -111,6 +111,41 @@ impl Survey {
             .flat_map(|site| guess_cables(self.offers(own), self.offers(site), site, &routed))
             .map(candidate)
             .collect()
+    }
+
+    /// Which of the `candidates` of `me` to try next, given whether each `works`, or `None` if it is
+    /// untried. Empty once no other would be chosen.
+    ///
+    /// InfiniBand's addresses do not show which fabric a port is on, so any two ports may be a cable,
+    /// and each pair that is none takes a whole timeout. So RDMA ports are first paired in their order.
+    /// Only a port that this leaves with no partner is tried with the others.
+    pub fn next_to_try(
+        &self,
+        me: Member,
+        candidates: &[Candidate],
+        works: impl Fn(&Candidate) -> Option<bool>,
+    ) -> Vec<Candidate> {
+        let offers = self.offers(self.site_of[me as usize]);
+        let is_rdma = |cable: &Cable| Kind::of(&offers[cable.rail as usize].name) == Kind::Rdma;
+        let all = Vec::from_iter(candidates.iter().map(|found| found.cable));
+        let likeliest: HashSet<_> = Self::choose(&all).into_iter().collect();
+        let untried = |picks: &dyn Fn(&Cable) -> bool| -> Vec<_> {
+            let picked = candidates.iter().filter(|found| picks(&found.cable));
+            picked.filter(|found| works(found).is_none()).cloned().collect()
+        };
+        let first = untried(&|cable| !is_rdma(cable) || likeliest.contains(cable));
+        if !first.is_empty() {
+            return first;
+        }
+        let ends = |cable: &Cable| {
+            [
+                (cable.their_site, Some(cable.rail), None),
+                (cable.their_site, None, Some(cable.their_rail)),
+            ]
+        };
+        let working = candidates.iter().filter(|found| works(found) == Some(true));
+        let paired: HashSet<_> = working.flat_map(|found| ends(&found.cable)).collect();
+        untried(&|cable| ends(cable).iter().any(|end| !paired.contains(end)))
     }
 
     /// Chooses which of the working cables to use, in their order. It first takes cables that share

@@ -1,5 +1,5 @@
-use crate::{Kind, Shape, Survey, Topology};
-use allrail_proto::{Offer, Placement, Reach};
+use crate::{Candidate, Kind, Shape, Survey, Topology};
+use allrail_proto::{Cable, Offer, Placement, Reach};
 use allrail_types::{Member, Result};
 use std::sync::Arc;
 
@@ -115,6 +115,34 @@ fn rdma_ports_pair_with_each_other_by_subnet_or_else_by_name_and_come_before_tcp
         ["1 10.0.0.2:7/24", "3 10.2.0.2:7/24", "2 10.1.9.1:7/31", "0 10.0.0.2:7/24"]
     );
     assert_eq!(ends(2), ["2 10.1.0.1:7/31", "3 10.2.0.3:7/24"]);
+}
+
+#[test]
+fn ports_on_separate_fabrics_are_paired_in_order_and_only_the_rest_are_searched() {
+    let host = |host: usize| {
+        let port = |port| format!("rdma:p{port}=fe80::{}:{port}/64 ", host + 1);
+        placement(host, &(0..8).map(port).collect::<String>())
+    };
+    let survey = Survey::new(vec![host(0), host(1)], Default::default());
+    let all = survey.candidates(0, |_| None);
+    // The second host's port `i` is on the fabric of the first host's port `fabrics[i]`.
+    let search = |fabrics: [u32; 8]| {
+        let is_cable = |cable: &Cable| fabrics[cable.their_rail as usize] == cable.rail;
+        let mut tried = Vec::new();
+        loop {
+            let works =
+                |found: &Candidate| tried.contains(&found.cable).then(|| is_cable(&found.cable));
+            match survey.next_to_try(0, &all, works) {
+                next if next.is_empty() => break,
+                next => tried.extend(next.iter().map(|found| found.cable)),
+            }
+        }
+        (tried.iter().filter(|cable| is_cable(cable)).count(), tried.len())
+    };
+    assert_eq!(all.len(), 64);
+    assert_eq!(search([0, 1, 2, 3, 4, 5, 6, 7]), (8, 8));
+    assert_eq!(search([0, 1, 2, 3, 4, 5, 6, 99]), (7, 22));
+    assert_eq!(search([7, 6, 5, 4, 3, 2, 1, 0]), (8, 64));
 }
 
 #[test]

@@ -75,9 +75,8 @@ impl Startup {
         retry_for: Duration,
     ) -> Result<Vec<Reach>> {
         let me = self.config.rank as Member;
-        let route_source = |ip| allrail_devices::source_for(ip).ok();
         let mut silent = Vec::new();
-        let tried = self.try_cables(survey.candidates(me, route_source), limit, &mut silent)?;
+        let tried = self.try_cables(survey, limit, &mut silent)?;
         silent.truncate(MAX_SILENT);
         let proved = tried.iter().filter(|(_, outcome)| outcome.is_ok());
         let proved = Vec::from_iter(proved.map(|(candidate, _)| candidate.cable));
@@ -92,12 +91,12 @@ impl Startup {
         self.exchange(&own, "tried its rails")
     }
 
-    /// Returns the outcome of each candidate, and adds the newly silent ones to `silent`.
+    /// Returns the outcome of each candidate that is worth trying, and adds the newly silent ones to `silent`.
     /// Candidates with a known outcome are not tried again, since one that leads nowhere takes the
     /// whole `limit`.
     fn try_cables(
         &mut self,
-        candidates: Vec<Candidate>,
+        survey: &Survey,
         limit: Duration,
         silent: &mut Vec<Cable>,
     ) -> Result<Vec<(Candidate, Result<(), DialError>)>> {
@@ -105,21 +104,26 @@ impl Startup {
         let key = |found: &Candidate| {
             (found.cable.rail, contacts[found.peer as usize].1, found.endpoint.clone())
         };
-        let new: Vec<_> = candidates
-            .iter()
-            .filter(|found| !self.cable_outcomes.contains_key(&key(found)))
-            .cloned()
-            .collect();
-        let probe = Probe(new.clone(), limit, self.phase_span.clone());
-        let outcomes = self.run(ask(&self.actors().scheduler, probe))?;
-        for (candidate, outcome) in new.iter().zip(outcomes) {
-            silent.extend(matches!(outcome, Err(DialError::Failed(_))).then_some(candidate.cable));
-            self.cable_outcomes.insert(key(candidate), outcome);
+        let me = self.config.rank as Member;
+        let candidates = survey.candidates(me, |ip| allrail_devices::source_for(ip).ok());
+        loop {
+            let works = |found: &Candidate| self.cable_outcomes.get(&key(found)).map(Result::is_ok);
+            let new = survey.next_to_try(me, &candidates, works);
+            if new.is_empty() {
+                break;
+            }
+            let probe = Probe(new.clone(), limit, self.phase_span.clone());
+            let outcomes = self.run(ask(&self.actors().scheduler, probe))?;
+            for (candidate, outcome) in new.iter().zip(outcomes) {
+                silent.extend(
+                    matches!(outcome, Err(DialError::Failed(_))).then_some(candidate.cable),
+                );
+                self.cable_outcomes.insert(key(candidate), outcome);
+            }
         }
-        let all: Vec<_> = candidates
-            .into_iter()
-            .map(|found| (found.clone(), self.cable_outcomes[&key(&found)].clone()))
-            .collect();
+        let outcome =
+            |found| self.cable_outcomes.get(&key(&found)).map(|known| (found, known.clone()));
+        let all = Vec::from_iter(candidates.into_iter().filter_map(outcome));
         self.cable_outcomes =
             all.iter().map(|(found, outcome)| (key(found), outcome.clone())).collect();
         Ok(all)

@@ -10,10 +10,14 @@ use ibverbs::ibv_wc;
 use receiver::Receiver;
 use sender::Sender;
 use std::io;
+use std::time::Duration;
 
-/// A link is closed after this many ticks without a completion, though it was probed. Devices do
-/// not always report a request that cannot be delivered.
-const SILENT_TICKS: u32 = 20;
+/// How often quiet links are checked.
+pub const TICK: Duration = Duration::from_millis(500);
+
+/// Devices do not always report a request that cannot be delivered. So a link that was probed is
+/// closed if it still has no completion this long after the device should have given up.
+const GRACE: Duration = Duration::from_secs(10);
 
 /// Dropping a link fences it. The field order matters: windows must be freed before the queue pair.
 pub struct RdmaLink {
@@ -85,12 +89,15 @@ impl RdmaLink {
         self.sender.is_busy() || self.receiver.is_busy()
     }
 
-    /// A peer cannot say that it has dropped its queue pair, so a quiet link is probed.
-    pub fn tick(&mut self) -> io::Result<()> {
+    /// A peer cannot say that it has dropped its queue pair, so a quiet link is probed. The device
+    /// tries to deliver a request for `retry_time`.
+    pub fn tick(&mut self, retry_time: Duration) -> io::Result<()> {
         self.silent_ticks += 1;
         match self.silent_ticks {
             2 => self.connection.probe(),
-            SILENT_TICKS => return Err(io::Error::other("its device reports nothing")),
+            ticks if ticks * TICK >= retry_time + GRACE => {
+                return Err(io::Error::other("its device reports nothing"));
+            }
             _ => {}
         }
         Ok(())

@@ -8,6 +8,7 @@ use allrail_wire::Header;
 use std::collections::VecDeque;
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 /// The most destinations that are granted to the peer at once.
 const MAX_GRANTED: usize = 8;
@@ -129,6 +130,7 @@ impl Receiver {
                     }
                 }
                 Arrival::Long(header, Place::Window { window, .. }) => {
+                    connection.queue.device.has_used_window.store(true, Relaxed);
                     self.windows.push(window);
                     sink.landed(id, &header);
                 }

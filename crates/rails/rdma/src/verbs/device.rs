@@ -1,13 +1,14 @@
 //! An open device, with one protection domain and one completion queue.
 
 use super::library::{self, Verbs};
-use super::{check, non_null};
+use super::{Window, check, non_null};
 use ibverbs::ibv_wc;
 use ibverbs_sys::*;
 use std::ffi::CStr;
 use std::io;
 use std::os::fd::BorrowedFd;
 use std::ptr::null_mut;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 /// The device's flags for the two kinds of type 2 window.
@@ -24,6 +25,8 @@ pub struct Device {
     pub depth: usize,
     pub capacity: usize,
     pub(super) windows: AtomicBool,
+    /// Whether a frame has arrived through a window.
+    pub has_used_window: AtomicBool,
 }
 
 // SAFETY: libibverbs may be called from any thread, and locks its own objects.
@@ -44,7 +47,7 @@ pub enum AsyncEvent {
 
 impl Device {
     /// Opens the device `name`, with room for `completions` if it allows so many.
-    pub fn open(name: &str, completions: usize) -> io::Result<Self> {
+    pub fn open(name: &str, completions: usize) -> io::Result<Arc<Self>> {
         let verbs = library::load()?;
         let mut this = Self {
             verbs,
@@ -55,6 +58,7 @@ impl Device {
             depth: 0,
             capacity: 0,
             windows: AtomicBool::new(false),
+            has_used_window: AtomicBool::new(false),
         };
         let mut limits = ibv_device_attr::default();
         // SAFETY: each call gets objects that earlier ones made, and `drop` frees what has been.
@@ -62,8 +66,6 @@ impl Device {
             check((verbs.ibv_query_device)(this.context, &mut limits))?;
             this.depth = limits.max_qp_wr as usize;
             this.capacity = completions.min(limits.max_cqe as usize);
-            *this.windows.get_mut() =
-                limits.device_cap_flags & WINDOW_FLAGS != 0 && this.table().alloc_mw.is_some();
             this.domain = non_null((verbs.ibv_alloc_pd)(this.context))?.as_ptr();
             this.channel = non_null((verbs.ibv_create_comp_channel)(this.context))?.as_ptr();
             let size = this.capacity as i32;
@@ -76,10 +78,15 @@ impl Device {
             allrail_fork::keep_from_children(&descriptor);
             rustix::io::ioctl_fionbio(descriptor, true)?;
         }
+        allrail_fork::keep_rdma_mappings_from_children();
+        let this = Arc::new(this);
+        // The library fills in a stub for a driver that has no windows, so only an attempt tells.
+        let has_windows = limits.device_cap_flags & WINDOW_FLAGS != 0 && Window::new(&this).is_ok();
+        this.windows.store(has_windows, Relaxed);
         Ok(this)
     }
 
-    /// Whether the device claims to have type 2 memory windows, and has never refused a request for one.
+    /// Whether the device has type 2 memory windows, and has not turned out to be unable to bind them.
     pub fn has_windows(&self) -> bool {
         self.windows.load(Relaxed)
     }
@@ -160,6 +167,11 @@ impl Device {
     #[inline]
     pub fn check(&self, completion: &ibv_wc) -> io::Result<()> {
         let Some((status, _)) = completion.error() else { return Ok(()) };
+        if status == ibv_wc_status::IBV_WC_MW_BIND_ERR && !self.has_used_window.load(Relaxed) {
+            // Every new link would fail alike. A later failure proves less: Soft-RoCE has them when
+            // it sends packets again.
+            self.windows.store(false, Relaxed);
+        }
         // SAFETY: it returns a static string for any number.
         let words = unsafe { CStr::from_ptr((self.verbs.ibv_wc_status_str)(status)) };
         Err(io::Error::other(words.to_string_lossy()))

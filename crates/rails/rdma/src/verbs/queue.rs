@@ -10,6 +10,7 @@ use ibverbs_sys::{ibv_qp_attr_mask as Mask, ibv_send_flags as Flags, *};
 use std::io;
 use std::ptr::{NonNull, null_mut};
 use std::sync::Arc;
+use std::time::Duration;
 
 /// A device does not report how much it can send inline, so these sizes are tried in turn.
 const INLINE_BYTES: [u32; 3] = [220, 64, 0];
@@ -25,6 +26,13 @@ pub struct Quality {
     pub timeout: u8,
     /// How often a packet is sent again, up to 7.
     pub retries: u8,
+}
+
+impl Quality {
+    /// How long a device tries to deliver a packet.
+    pub fn retry_time(self) -> Duration {
+        Duration::from_nanos(4096 << self.timeout) * (u32::from(self.retries) + 1)
+    }
 }
 
 /// What a request on the send queue does.
@@ -121,8 +129,14 @@ pub struct QueuePair {
 unsafe impl Send for QueuePair {}
 
 impl QueuePair {
-    /// Creates a pair on `port` whose queues each hold `depth` requests. Its events carry `serial`.
-    pub fn new(device: &Arc<Device>, port: u8, depth: u32, serial: u32) -> io::Result<Self> {
+    /// Creates a pair on `port`, with the partition key at `pkey_index`. Its queues each hold `depth`
+    /// requests, and its events carry `serial`.
+    pub fn new(
+        device: &Arc<Device>,
+        (port, pkey_index): (u8, u16),
+        depth: u32,
+        serial: u32,
+    ) -> io::Result<Self> {
         let attempt = |max_inline_data| {
             let mut attributes = ibv_qp_init_attr {
                 qp_context: std::ptr::without_provenance_mut(serial as usize),
@@ -154,6 +168,7 @@ impl QueuePair {
         let attributes = ibv_qp_attr {
             qp_state: IBV_QPS_INIT,
             port_num: port,
+            pkey_index,
             qp_access_flags: Access::IBV_ACCESS_REMOTE_WRITE.0,
             ..Default::default()
         };
@@ -211,9 +226,9 @@ impl QueuePair {
             max_rd_atomic: 1,
             timeout: quality.timeout,
             retry_cnt: quality.retries,
-            // Credit ensures that a receive is posted, so "receiver not ready" is an error and is
-            // not retried.
-            rnr_retry: 0,
+            // Credit ensures that a receive is posted. If a busy device still says "receiver not
+            // ready", this retries without end, and the link's watchdog decides when to give up.
+            rnr_retry: 7,
             min_rnr_timer: 12,
             ..Default::default()
         };

@@ -17,6 +17,10 @@ use tonic::service::Routes;
 #[cfg(feature = "rdma")]
 pub use verbs::explain;
 
+/// The most ports that a rank uses. Only those that open count: a container may see all of its
+/// host's virtual functions, and be allowed just one.
+const MAX_PORTS: usize = 16;
+
 const REBUILD: &str = "this build has no RDMA: build it with `--features rdma`, or the Python package with `MATURIN_PEP517_ARGS='--features extension,rdma' pip install .`";
 
 /// A rank's RDMA rails before anything is opened.
@@ -86,8 +90,9 @@ impl RdmaPlan {
         Ok(Self { choices, problems, required })
     }
 
+    /// The rails that a tuning profile lists.
     pub fn names(&self) -> impl Iterator<Item = String> {
-        self.choices.iter().map(|choice| format!("rdma:{}", choice.port.name()))
+        self.choices.iter().take(MAX_PORTS).map(|choice| format!("rdma:{}", choice.port.name()))
     }
 
     /// Adds the rails that can be opened.

@@ -1,16 +1,17 @@
 //! Turns a host's RDMA ports and the settings into its RDMA rails.
 
 use allrail_devices::{Device, Gid, RdmaPort};
-use allrail_settings::{RailSettings, Selector};
+use allrail_settings::{PerRail, RailSettings, Selector};
 use allrail_types::{Error, Result};
-
-const MAX_PORTS: usize = 16;
 
 /// A port, and the GIDs that it is to offer, each with the length of its subnet's prefix.
 pub struct ChosenPort {
     pub port: RdmaPort,
     #[cfg_attr(not(any(test, feature = "rdma")), expect(dead_code))]
     pub gids: Vec<(Gid, u8)>,
+    /// The partition that the user has asked for.
+    #[cfg_attr(not(feature = "rdma"), expect(dead_code))]
+    pub partition: Option<u16>,
 }
 
 /// The entries of `ALLRAIL_RAILS` that name RDMA devices.
@@ -47,21 +48,8 @@ pub fn choose(
     ports: &[RdmaPort],
     devices: &[Device],
 ) -> Result<(Vec<ChosenPort>, Vec<String>)> {
-    let is_called = |port: &RdmaPort, name: &str| {
-        [port.name(), format!("{}:{}", port.device, port.number)]
-            .iter()
-            .any(|own| own.eq_ignore_ascii_case(name))
-    };
-    let is_unknown = |(name, _): &&(String, u8)| !ports.iter().any(|port| is_called(port, name));
-    if let Some((name, _)) =
-        rail_settings.gids.named.iter().find(is_unknown).filter(|_| !ports.is_empty())
-    {
-        let all: Vec<_> = ports.iter().map(RdmaPort::name).collect();
-        return Err(Error::invalid(format!(
-            "ALLRAIL_RDMA_GID names {name:?}, but this host has {}",
-            all.join(", ")
-        )));
-    }
+    check_names(&rail_settings.gids, ports)?;
+    check_names(&rail_settings.partition_keys, ports)?;
     let mut ranked = Vec::new();
     let mut problems = Vec::new();
     if rdma
@@ -91,8 +79,7 @@ pub fn choose(
         let left_out = named(&rdma.exclude).is_some()
             || (!rdma.include.is_empty() && named(&rdma.include).is_none())
             || (!port.gids.is_empty() && !port.gids.iter().any(wanted));
-        let own = rail_settings.gids.named.iter().find(|(name, _)| is_called(port, name));
-        let forced = own.map(|&(_, index)| index).or(rail_settings.gids.shared);
+        let forced = value_for(port, &rail_settings.gids);
         let gids = match forced {
             Some(index) => port.gids.iter().filter(|gid| gid.index == index).cloned().collect(),
             None => port.best_gids(wanted),
@@ -109,14 +96,39 @@ pub fn choose(
             (None, Some(first)) => {
                 let order = named(&rdma.include).or(position(&rail_settings.include, first));
                 let gids = gids.iter().map(|gid| (gid.clone(), prefix(gid, devices)));
-                ranked.push((order, ChosenPort { port: port.clone(), gids: gids.collect() }));
+                let partition = value_for(port, &rail_settings.partition_keys);
+                ranked.push((
+                    order,
+                    ChosenPort { port: port.clone(), gids: gids.collect(), partition },
+                ));
             }
         }
     }
     ranked.sort_by(|(a, first), (b, second)| {
         a.cmp(b).then(second.port.gbit.total_cmp(&first.port.gbit))
     });
-    Ok((ranked.into_iter().take(MAX_PORTS).map(|(_, choice)| choice).collect(), problems))
+    Ok((ranked.into_iter().map(|(_, choice)| choice).collect(), problems))
+}
+
+fn is_called(port: &RdmaPort, name: &str) -> bool {
+    let names = [port.name(), format!("{}:{}", port.device, port.number)];
+    names.iter().any(|own| own.eq_ignore_ascii_case(name))
+}
+
+fn value_for<T: Copy>(port: &RdmaPort, setting: &PerRail<T>) -> Option<T> {
+    let own = setting.named.iter().find(|(name, _)| is_called(port, name));
+    own.map(|&(_, value)| value).or(setting.shared)
+}
+
+/// Refuses a setting for a port that this host lacks, unless it has no port at all.
+fn check_names<T>(setting: &PerRail<T>, ports: &[RdmaPort]) -> Result<()> {
+    let is_unknown = |(name, _): &&(String, T)| !ports.iter().any(|port| is_called(port, name));
+    let Some((name, _)) = setting.named.iter().find(is_unknown).filter(|_| !ports.is_empty())
+    else {
+        return Ok(());
+    };
+    let all = Vec::from_iter(ports.iter().map(RdmaPort::name)).join(", ");
+    Err(Error::invalid(format!("{} names {name:?}, but this host has {all}", setting.variable)))
 }
 
 fn prefix(gid: &Gid, devices: &[Device]) -> u8 {
@@ -167,7 +179,7 @@ mod tests {
                 .rail_settings()?;
         let rdma = RdmaSelectors::take(&mut rail_settings, &ports, &devices);
         let (choices, problems) = choose(&rdma, &rail_settings, &ports, &devices)?;
-        let show = |ChosenPort { port, gids }| {
+        let show = |ChosenPort { port, gids, .. }| {
             gids.iter().fold(port.name(), |all, (gid, bits)| format!("{all} {}/{bits}", gid.index))
         };
         let all: Vec<_> = choices.into_iter().map(show).chain(problems).collect();

@@ -1,7 +1,7 @@
 //! Opens the chosen ports. Only a build with the `rdma` feature has this module.
 #![allow(unsafe_code)]
 
-use super::ChosenPort;
+use super::{ChosenPort, MAX_PORTS};
 use allrail_rail::{Pages, Rail};
 use allrail_rail_rdma::{Address, Exchange, Options, Quality, RdmaRail};
 use allrail_rail_rdma::{LINK_BYTES, locked_now, rail_bytes};
@@ -27,17 +27,21 @@ pub fn open(
     };
     let first_links = 2 + 2 * config.world_size.ilog2() as usize;
     let links = MAX_LINKS.min(2 * config.world_size);
-    let need = locked_now() + choices.len() * (rail_bytes(links) + first_links * LINK_BYTES);
+    let need = locked_now()
+        + choices.len().min(MAX_PORTS) * (rail_bytes(links) + first_links * LINK_BYTES);
     // Each rail registers as much memory as its first links will need, until all rails are open. So
     // a low limit on locked memory shows now.
     let mut reserves = Vec::new();
-    for ChosenPort { port, gids } in choices {
+    for ChosenPort { port, gids, partition } in choices {
+        if reserves.len() == MAX_PORTS {
+            break;
+        }
         let name = port.name();
         let addresses = gids.into_iter().map(|(gid, prefix)| Address { gid, prefix }).collect();
         let open = || {
             let reserve = Pages::private(first_links * LINK_BYTES)?;
             let rail = RdmaRail::open(
-                Options { port, addresses, quality, links, message_bytes: u32::MAX },
+                Options { port, addresses, partition, quality, links, message_bytes: u32::MAX },
                 exchange,
             )?;
             if let Some(registry) = rail.registry() {
