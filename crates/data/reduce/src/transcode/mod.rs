@@ -58,6 +58,16 @@ pub struct Transcode<'a> {
     pub residual: Option<NonNull<f32>>,
 }
 
+/// How a mean is completed. Like a partial mean, its sum is held divided by a power of two, so that
+/// it cannot overflow.
+#[derive(Clone, Copy)]
+struct MeanScaling {
+    /// What each input is multiplied by.
+    headroom: f32,
+    /// What their sum is then divided by.
+    divisor: f32,
+}
+
 impl Transcode<'_> {
     /// Runs the kernel, in the best instructions that this CPU has.
     ///
@@ -78,9 +88,9 @@ impl Transcode<'_> {
     pub(crate) unsafe fn run_with(&self, isa: impl Isa) {
         let ranks: u32 = self.sources.iter().map(|source| source.inputs).sum();
         let completes_mean = self.is_mean && self.sources.len() > 1;
-        // Like partial means, the sum is held divided by a power of two, so that it cannot overflow.
         let headroom = (ranks.next_power_of_two() as f32).recip();
-        let mean = completes_mean.then_some((headroom, ranks as f32 * headroom));
+        let mean =
+            completes_mean.then_some(MeanScaling { headroom, divisor: ranks as f32 * headroom });
         let whole = self.count - self.count % CHUNK;
         let mut sums = [[0.0; CHUNK]; BATCH];
         // SAFETY: the caller's promise, and every chunk lies within `count`.
@@ -96,8 +106,6 @@ impl Transcode<'_> {
     }
 
     /// Handles as many chunks as `sums` has room for, of `len` values each, from index `first` on.
-    /// To complete a `mean`, the inputs are multiplied by its first number, and their sum is divided
-    /// by its second.
     ///
     /// # Safety
     ///
@@ -109,7 +117,7 @@ impl Transcode<'_> {
         sums: &mut [Chunk],
         first: usize,
         len: usize,
-        mean: Option<(f32, f32)>,
+        mean: Option<MeanScaling>,
     ) {
         let starts = || (first..).step_by(CHUNK);
         let into = |at| self.into.wrapping_add(self.format.bytes(at));
@@ -118,14 +126,14 @@ impl Transcode<'_> {
         unsafe {
             for (index, &Source { start, format, inputs }) in self.sources.iter().enumerate() {
                 let held = scale(Form { inputs, wide: false }) as f32;
-                let weight = mean.map_or(1.0, |(headroom, _)| held * headroom);
+                let weight = mean.map_or(1.0, |mean| held * mean.headroom);
                 for (sum, at) in sums.iter_mut().zip(starts()) {
                     let values = format.load(isa, start.add(format.bytes(at)), len);
                     let values = map(values, |value| value * weight);
                     *sum = if index == 0 { values } else { zip(*sum, values, |a, b| a + b) };
                 }
             }
-            if let Some((_, divisor)) = mean {
+            if let Some(MeanScaling { divisor, .. }) = mean {
                 for sum in sums.iter_mut() {
                     *sum = map(*sum, |value| value / divisor);
                 }
