@@ -32,6 +32,17 @@ fn every_collective_goes_over_both_rails() {
 }
 
 #[test]
+fn a_port_opens_several_queue_pairs_to_a_peer_only_if_rdma_is_named() {
+    for (connections, links) in [("3", "(1 link)"), ("rdma=2,rdma:RXE0=3", "(3 links)")] {
+        let environment = environment(2, "rdma").set("ALLRAIL_CONNECTIONS", connections);
+        let mut ranks = connected(&environment, &["rxe0", "rxe1"]);
+        let ready = ranks[0].logged("ranks ready");
+        assert!(ready.ends_with(links), "{ready}");
+        all_do(&mut ranks, "reduce 250000 2");
+    }
+}
+
+#[test]
 fn a_chain_of_three_relays() {
     let mut ranks = connected(&environment(3, "rdma"), &["rxe0", "rxe1,rxe2", "rxe3"]);
     all_do(&mut ranks, "everything 3");

@@ -114,6 +114,7 @@ settings! {
     /// `^docker0` leaves one out. By default all that lead to a peer.
     rails(impl Into<String> => Into::into): String, "ALLRAIL_RAILS", String::new();
     /// How many connections a TCP rail has to each peer, such as `4` or `eth1=4,eth2=2`. One by default.
+    /// `rdma=4` or `mlx5_0=4` gives RDMA rails that many queue pairs.
     connections(impl ToString => text): String, "ALLRAIL_CONNECTIONS", String::new();
     /// The address, `:port` or both to listen on, for all rails or such as
     /// `eth1=10.1.0.5:7001,control=:7000`. By default free ports of every rail.

@@ -106,6 +106,7 @@ impl RailPlan {
             }
         }
         rails.extend(self.custom);
+        let queue_pairs = self.rdma.connections();
         all.rdma = self.rdma.open(config, names, &mut rails)?;
         let offer = |rail: &dyn Rail, connections| Offer {
             name: rail.name().into(),
@@ -113,7 +114,11 @@ impl RailPlan {
             connections,
             private_address: String::new(),
         };
-        all.offers.extend(rails.iter().map(|rail| offer(&**rail, 1)));
+        all.offers.extend(
+            rails
+                .iter()
+                .map(|rail| offer(&**rail, queue_pairs.get(rail.name()).copied().unwrap_or(1))),
+        );
         for port in self.ports {
             let rail = match TcpRail::bind(Port { tls: access.tls.clone(), ..port.clone() }) {
                 Ok(rail) => rail,

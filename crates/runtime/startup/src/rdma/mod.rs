@@ -12,6 +12,7 @@ use allrail_settings::{Config, RailSettings, Selector, Transport};
 use allrail_topology::{Candidate, Kind};
 use allrail_types::{Error, ErrorKind, Member, MemberNames, Result};
 use ports::ChosenPort;
+use std::collections::HashMap;
 use std::sync::Arc;
 use tonic::service::Routes;
 #[cfg(feature = "rdma")]
@@ -92,7 +93,12 @@ impl RdmaPlan {
 
     /// The rails that a tuning profile lists.
     pub fn names(&self) -> impl Iterator<Item = String> {
-        self.choices.iter().take(MAX_PORTS).map(|choice| format!("rdma:{}", choice.port.name()))
+        self.choices.iter().take(MAX_PORTS).map(rail_name)
+    }
+
+    /// How many links each rail is to have to a peer, by the rail's name.
+    pub fn connections(&self) -> HashMap<String, u32> {
+        self.choices.iter().map(|choice| (rail_name(choice), choice.connections)).collect()
     }
 
     /// Adds the rails that can be opened.
@@ -121,6 +127,10 @@ impl RdmaPlan {
         }
         Ok(outcome)
     }
+}
+
+fn rail_name(choice: &ChosenPort) -> String {
+    format!("rdma:{}", choice.port.name())
 }
 
 impl OpenedRdma {

@@ -12,12 +12,15 @@ pub struct ChosenPort {
     /// The partition that the user has asked for.
     #[cfg_attr(not(feature = "rdma"), expect(dead_code))]
     pub partition: Option<u16>,
+    /// How many queue pairs it is to have to each peer.
+    pub connections: u32,
 }
 
-/// The entries of `ALLRAIL_RAILS` that name RDMA devices.
+/// The entries of `ALLRAIL_RAILS` and `ALLRAIL_CONNECTIONS` that name RDMA devices.
 pub struct RdmaSelectors {
     pub include: Vec<Selector>,
     exclude: Vec<Selector>,
+    connections: PerRail<u32>,
 }
 
 impl RdmaSelectors {
@@ -29,7 +32,14 @@ impl RdmaSelectors {
                     && ports.iter().any(|port| selector.names(&port.device, port.number)))
         };
         let take = |selectors: &mut Vec<Selector>| selectors.extract_if(.., is_rdma).collect();
+        // A bare number is for TCP alone, since each queue pair locks memory.
+        let PerRail { variable, named, .. } = &mut rail_settings.connections;
+        let shared =
+            named.extract_if(.., |(name, _)| name == "rdma").next().map(|(_, count)| count);
+        let named =
+            named.extract_if(.., |(name, _)| ports.iter().any(|port| is_called(port, name)));
         Self {
+            connections: PerRail { variable, shared, named: named.collect() },
             include: take(&mut rail_settings.include),
             exclude: take(&mut rail_settings.exclude),
         }
@@ -96,11 +106,13 @@ pub fn choose(
             (None, Some(first)) => {
                 let order = named(&rdma.include).or(position(&rail_settings.include, first));
                 let gids = gids.iter().map(|gid| (gid.clone(), prefix(gid, devices)));
-                let partition = value_for(port, &rail_settings.partition_keys);
-                ranked.push((
-                    order,
-                    ChosenPort { port: port.clone(), gids: gids.collect(), partition },
-                ));
+                let choice = ChosenPort {
+                    port: port.clone(),
+                    gids: gids.collect(),
+                    partition: value_for(port, &rail_settings.partition_keys),
+                    connections: value_for(port, &rdma.connections).unwrap_or(1),
+                };
+                ranked.push((order, choice));
             }
         }
     }

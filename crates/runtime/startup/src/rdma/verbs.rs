@@ -25,14 +25,15 @@ pub fn open(
         timeout: config.rdma_timeout_exponent as u8,
         retries: config.rdma_retries as u8,
     };
-    let first_links = 2 + 2 * config.world_size.ilog2() as usize;
-    let links = MAX_LINKS.min(2 * config.world_size);
+    let per_peer = choices.iter().map(|choice| choice.connections as usize).max().unwrap_or(1);
+    let first_links = per_peer * (2 + 2 * config.world_size.ilog2() as usize);
+    let links = MAX_LINKS.min(per_peer * 2 * config.world_size);
     let need = locked_now()
         + choices.len().min(MAX_PORTS) * (rail_bytes(links) + first_links * LINK_BYTES);
     // Each rail registers as much memory as its first links will need, until all rails are open. So
     // a low limit on locked memory shows now.
     let mut reserves = Vec::new();
-    for ChosenPort { port, gids, partition } in choices {
+    for ChosenPort { port, gids, partition, .. } in choices {
         if reserves.len() == MAX_PORTS {
             break;
         }
