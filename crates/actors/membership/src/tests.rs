@@ -3,7 +3,7 @@ use allrail_actor::JobChange;
 use allrail_proto::coordinator_message::Body as FromCoordinator;
 use allrail_proto::notice::News;
 use allrail_proto::{Contact, Departure, Echo, Pong, View, Waiting, Welcome};
-use allrail_types::{MemberNames, Timeout};
+use allrail_types::{Error, ErrorKind, MemberNames, Timeout};
 use std::time::Duration;
 
 const fn ms(count: u64) -> Duration {
@@ -89,6 +89,18 @@ fn a_suspect_that_turns_out_to_have_left_is_cleared() {
     state.apply_news(departure(2));
     state.tick(ms(5000));
     assert_eq!(told(&mut state), None);
+}
+
+#[test]
+fn a_fault_that_follows_a_suspicion_is_reported_once_that_is_cleared() {
+    let mut state = admitted(false);
+    state.report(&MemberNames::RANKS.lost(2, "its link closed"), 0, ms(1));
+    state.report(&Error::blaming(ErrorKind::Mismatch, &[2], "two roots"), 0, ms(2));
+    state.tick(ms(1000));
+    assert_eq!(told(&mut state), None);
+    state.apply_news(departure(2));
+    state.tick(ms(1300));
+    assert_eq!(told(&mut state), Some(("two roots".into(), vec![0, 3])));
 }
 
 #[test]

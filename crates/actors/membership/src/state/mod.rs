@@ -198,6 +198,9 @@ pub struct MembershipState {
     problem: String,
     /// This member's own news that the coordinator has not confirmed, and when to tell the peers.
     unconfirmed: Vec<(News, Option<Duration>)>,
+    /// The first fault that came while a lost rank was unconfirmed. It may only follow from that
+    /// loss, so it is reported if the rank turns out to have left.
+    held_fault: Option<News>,
     left: BTreeSet<Member>,
     has_ended: bool,
     /// Why the job has failed.
@@ -229,6 +232,7 @@ impl MembershipState {
             missing: Vec::new(),
             problem: "it does not answer".into(),
             unconfirmed: Vec::new(),
+            held_fault: None,
             left: BTreeSet::new(),
             has_ended: false,
             cause: None,
@@ -425,9 +429,12 @@ impl MembershipState {
             return;
         }
         let fault = News::Fault(error.into());
-        if !self.unconfirmed.iter().any(|(news, _)| matches!(news, News::Fault(_)))
-            && !self.blames_only_leavers(&fault)
-        {
+        if self.has_unconfirmed_fault() {
+            // A real loss is found again, but most other faults are found only once.
+            if error.kind() != ErrorKind::RankLost {
+                self.held_fault.get_or_insert(fault);
+            }
+        } else if !self.blames_only_leavers(&fault) {
             let may_have_left = error.kind() == ErrorKind::RankLost && !self.has_no_coordinator;
             let wait = if may_have_left { DEPARTURE_LIMIT } else { CONFIRM_LIMIT };
             self.announce(fault, now + stretch(wait, self.round_trip()));
@@ -454,6 +461,10 @@ impl MembershipState {
         }
     }
 
+    fn has_unconfirmed_fault(&self) -> bool {
+        self.unconfirmed.iter().any(|(news, _)| matches!(news, News::Fault(_)))
+    }
+
     /// Whether `news` reports as lost only members that have left, which is why their links closed.
     fn blames_only_leavers(&self, news: &News) -> bool {
         matches!(news, News::Fault(fault)
@@ -473,6 +484,10 @@ impl MembershipState {
                         .into_iter()
                         .filter(|(news, _)| !self.blames_only_leavers(news))
                         .collect();
+                    let is_cleared = !self.has_unconfirmed_fault();
+                    if let Some(fault) = self.held_fault.take_if(|_| is_cleared) {
+                        self.announce(fault, self.now + stretch(CONFIRM_LIMIT, self.round_trip()));
+                    }
                     let call_counts =
                         calls.into_iter().map(|(group, calls)| (GroupId(group), calls)).collect();
                     self.actions.push_back(Action::JobChange(JobChange::Left(member, call_counts)));

@@ -19,6 +19,7 @@ impl MembershipState {
         self.has_ended = false;
         self.cause = None;
         self.unconfirmed.clear();
+        self.held_fault = None;
         self.note_coordinator_heard(now);
         self.actions.push_back(Action::JobChange(JobChange::Shrunk(regroup)));
     }
