@@ -16,6 +16,7 @@ __all__ = [
     "Shard",
     "Store",
     "admit",
+    "compression_name",
     "connect_node",
     "control_address",
     "dtypes",
