@@ -28,8 +28,9 @@ test-networks:
     # These mostly wait, so many run at once.
     cargo test --locked --test job -- --ignored --test-threads 8 hosts::slow hosts::outages
 
-# Test 128 ranks on busy cores
+# Test 128 ranks on busy cores, and 1,024 in the simulator
 test-crowds:
+    cargo test --locked --test simulator -- --ignored --nocapture large::
     cargo test --locked --test job -- --ignored --test-threads 1 crowds:: --skip soak
 
 # Run random calls on 64 ranks and busy cores for this many seconds, over "auto" or "tcp"
@@ -242,6 +243,11 @@ bench-wan: _torch
 bench-rdma:
     cargo build --locked --release --features rdma --bin allrail
     {{ share }} integration/rdma/guest.sh python3 integration/peers/rdma.py "{{ release }}/allrail"
+
+# Measure one rank's processor time, how much of it is serial, and what a second thread gains
+bench-cores:
+    cargo build --locked --release --bin core-cost
+    "{{ release }}/core-cost"
 
 # Measure what the flight recorder and the export of every span cost
 bench-tracing:

@@ -2,6 +2,7 @@
 
 mod lab;
 mod load;
+mod mirror;
 mod process;
 mod shards;
 mod switch;
@@ -9,6 +10,7 @@ mod threads;
 
 pub use lab::{Fault, Lab};
 pub use load::Load;
+pub use mirror::Mirror;
 pub use process::{Process, TEST_TIMEOUT, memory_kib, own_address};
 pub use shards::{offer, pattern};
 pub use switch::{Port, Switch};

@@ -8,8 +8,8 @@
 pub use allrail_group::RawCall;
 pub use allrail_plane::Mode;
 pub use allrail_rail::{
-    Credentials, DialError, Link, LinkId, Links, Pages, Rail, Registry, Sink, Span, Transfer,
-    Usage, accept_all,
+    Credentials, DialError, Frame, Hardware, Helpers, Link, LinkId, Links, Pages, Rail, Registry,
+    Sink, Span, Transfer, Usage, accept_all, in_parallel,
 };
 pub use allrail_wire::{Header, Identity, Kind, Label, MAX_PAYLOAD_BYTES};
 
@@ -43,6 +43,17 @@ pub fn start<B: Send + 'static>(
 /// The total [`Usage`] of this rank's rails so far.
 pub fn usage(world: &Communicator) -> Usage {
     world.0.data_plane().usage()
+}
+
+/// Whether some thread holds the lock of this rank's engine at this moment.
+pub fn is_engine_locked(group: &Group) -> bool {
+    group.0.data_plane().is_engine_locked()
+}
+
+/// The position among the rails of `rank` of the one that this rank's `rail` is cabled to. `None` if
+/// messages to `rank` cannot be pinned to `rail`.
+pub fn peer_rail(group: &Group, rank: usize, rail: usize) -> Option<usize> {
+    group.0.peer_rail(rank, rail)
 }
 
 /// How many hosts the algorithms of `group` see.

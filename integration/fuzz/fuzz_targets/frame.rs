@@ -150,6 +150,7 @@ impl World {
             strict: bits & 1 != 0,
             deterministic: bits & 2 != 0,
             lanes: 1 + usize::from(bits >> 6),
+            speed: 1,
         };
         let mut this = Self::default();
         for me in 0..size {

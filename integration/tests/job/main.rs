@@ -28,3 +28,4 @@ mod status;
 mod store;
 mod strangers;
 mod tuning;
+mod workers;

@@ -127,6 +127,63 @@ fn the_command_measures_it_and_packets_have_their_traffic_class() {
 }
 
 #[test]
+fn the_port_check_times_each_cable_with_both_kinds_of_buffer() {
+    crate::guest::require();
+    let environment = environment(2, "rdma");
+    let mut ranks = [(0, "rxe0,rxe2"), (1, "rxe1,rxe3")].map(|(rank, rails)| {
+        environment.set("ALLRAIL_RAILS", rails).start(&mut allrail(&["check-ports"]), rank)
+    });
+    let (status, lines, log) = ranks[0].finish();
+    assert!(status.success() && ranks[1].finish().0.success(), "{lines:#?} {log}");
+    let rows = lines.iter().filter(|line| line.starts_with("ok    rdma:"));
+    let rows = rows.map(|line| Vec::from_iter(line.split_whitespace().skip(1).take(3)).join(" "));
+    let kinds = |ends| ["heap", "registered"].map(|kind| format!("{ends} {kind}"));
+    assert_eq!(
+        Vec::from_iter(rows),
+        ["rdma:rxe0 rdma:rxe1", "rdma:rxe2 rdma:rxe3"].map(kinds).concat()
+    );
+}
+
+#[test]
+fn a_long_broadcast_takes_few_work_requests() {
+    crate::guest::require();
+    for buffers in ["heap", "registered"] {
+        let environment = environment(2, "rdma");
+        let flags = [
+            "bench",
+            "broadcast",
+            "--json",
+            "--sizes",
+            "8M",
+            "--iterations",
+            "2",
+            "--buffers",
+            buffers,
+        ];
+        let mut ranks = [0, 1].map(|rank| {
+            environment.set("ALLRAIL_RAILS", format!("rxe{rank}")).start(&mut allrail(&flags), rank)
+        });
+        let (status, rows, log) = ranks[0].finish();
+        assert!(status.success() && ranks[1].finish().0.success(), "{log}");
+        let row: serde_json::Value = serde_json::from_str(&rows[0]).unwrap();
+        assert!(row["wrong"] == 0 && row["rdma_work_requests"].as_u64() <= Some(12 * 16), "{row}");
+    }
+}
+
+#[test]
+fn workers_share_the_copies_and_reductions() {
+    crate::guest::require();
+    let environment =
+        environment(2, "rdma").set("ALLRAIL_WORKERS", 2).set("ALLRAIL_RAIL_THREADS", "on");
+    let flags = ["bench", "--json", "--sizes", "16M", "--iterations", "1"];
+    let mut ranks = [0, 1].map(|rank| {
+        environment.set("ALLRAIL_RAILS", format!("rxe{rank}")).start(&mut allrail(&flags), rank)
+    });
+    let (status, rows, log) = ranks[0].finish();
+    assert!(status.success() && rows.len() == 1 && ranks[1].finish().0.success(), "{log}");
+}
+
+#[test]
 fn the_doctor_lists_ports_and_gids_and_opens_them() {
     crate::guest::require();
     let text = Process::start(&mut allrail(&["doctor"])).finish().1.join("\n");

@@ -1,10 +1,12 @@
 //! The state machines on virtual time, with faults that a seed decides. `SEED=n` replays one run.
 #![allow(unsafe_code)]
 
+mod barriers;
 mod connection;
 mod direct;
 mod elastic;
 mod fixed;
+mod large;
 mod network;
 
 fn variable(name: &str) -> Option<u64> {

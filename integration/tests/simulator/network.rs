@@ -5,7 +5,7 @@ use crate::connection::{Connection, End, Frame};
 use crate::direct::{DirectLinks, Pauses};
 use allrail_engine::{
     Engine, EngineConfig, Event, FenceReason, HandOver, Limits, LinkEvent, LinkInfo, LinkState,
-    LinkTimeouts, Request,
+    LinkTimeouts, Request, Task,
 };
 use allrail_rail::{LinkId, Sink, Transfer};
 use allrail_schedule::{Network, Networks, Position};
@@ -31,6 +31,14 @@ pub struct Host {
     pub isolated_until: Duration,
     /// How long its packets spend in the queue that all its links share.
     delay: Duration,
+    /// The tasks that its workers have taken. They run as late as a real worker might.
+    tasks: Vec<Task>,
+}
+
+fn finish<T>(engine: &mut Engine<T>, mut task: Task) {
+    // SAFETY: the task has not run, and its engine is borrowed.
+    unsafe { task.run() };
+    engine.finish_task(task, true);
 }
 
 pub struct Cluster<T> {
@@ -106,6 +114,7 @@ impl<T> Cluster<T> {
                 strict,
                 deterministic,
                 lanes: 1,
+                speed: 1,
             },
             positions: (0..size)
                 .map(|_| Position { host: rng.u32(..3), place: rng.u32(..) })
@@ -186,7 +195,9 @@ impl<T> Cluster<T> {
 
     /// Adds an engine.
     pub fn start(&mut self, seat: u32) -> usize {
-        self.engines.push(Engine::new(seat, self.size(), vec!["wire".into()], || NOW.get()));
+        let mut engine = Engine::new(seat, self.size(), vec!["wire".into()], || NOW.get());
+        engine.task_bytes = self.rng.bool().then_some(64);
+        self.engines.push(engine);
         self.hosts.push(Host { seat, peers: vec![None; self.positions.len()], ..Host::default() });
         *self.living.push_mut(self.engines.len() - 1)
     }
@@ -205,8 +216,12 @@ impl<T> Cluster<T> {
         self.cut(member, |_, _| true);
     }
 
-    /// Fences the links of an engine whose peer `leads_to` selects, without telling the engine.
+    /// Waits for the running tasks of an engine. Then fences the links whose peer `leads_to` selects,
+    /// without telling the engine.
     pub fn cut(&mut self, member: usize, leads_to: impl Fn(&Engine<T>, Option<u32>) -> bool) {
+        for task in std::mem::take(&mut self.hosts[member].tasks) {
+            finish(&mut self.engines[member], task);
+        }
         let engine = &self.engines[member];
         for (link, ..) in engine.links().filter(|link| leads_to(engine, link.2)) {
             if let Some((connection, side)) = self.find(member, link) {
@@ -362,6 +377,11 @@ impl<T> Cluster<T> {
     }
 
     fn serve(&mut self, member: usize) {
+        let tasks = &mut self.hosts[member].tasks;
+        for task in tasks.extract_if(.., |_| self.rng.bool()) {
+            finish(&mut self.engines[member], task);
+        }
+        tasks.extend(std::iter::from_fn(|| self.engines[member].take_task()).take(3));
         self.engines[member].advance();
         while let Some((_, transfer)) = self.engines[member].next_transfer() {
             if let Some((connection, side)) = self.find(member, transfer.link) {
@@ -493,6 +513,9 @@ impl<T> Cluster<T> {
         {
             if let Some(room) = claimed {
                 return end.landing = Some((header, payload, room));
+            }
+            if !payload.is_empty() && self.rng.u32(..4) == 0 {
+                return engine.lent(link, &header, &payload, &|| true);
             }
             if payload.is_empty() || end.claims || self.rng.bool() {
                 return engine.frame(link, &header, &payload);

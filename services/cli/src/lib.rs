@@ -5,6 +5,7 @@ mod common;
 mod coordinator;
 mod doctor;
 mod job;
+mod ports;
 mod resize;
 mod run;
 mod status;
@@ -34,6 +35,8 @@ enum Command {
     Resize(resize::Arguments),
     /// Check this host and the settings, and suggest a remedy for each problem
     Doctor,
+    /// Check and time every port between two hosts, and print a report
+    CheckPorts(ports::Arguments),
     /// Measure the links between ranks, and save a profile
     Tune(tune::Arguments),
     /// Run the coordinator as a standalone service
@@ -57,6 +60,7 @@ pub fn execute(command: &[OsString], arguments: &[OsString]) -> u8 {
         Command::Bench(arguments) => bench::main(&arguments, command_line),
         Command::Status(arguments) => status::main(arguments),
         Command::Doctor => doctor::main(),
+        Command::CheckPorts(arguments) => ports::main(&arguments, command_line),
         Command::Tune(arguments) => tune::main(&arguments, command_line),
         Command::Coordinator(arguments) => coordinator::main(&arguments),
     };

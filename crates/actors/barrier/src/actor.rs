@@ -1,6 +1,6 @@
 //! The actor that connects [`BarrierState`] to gRPC and to a clock.
 
-use crate::state::{Action, BarrierCall, BarrierState, RoundId};
+use crate::state::{Action, BarrierCall, BarrierState, News, RoundId};
 use actix::prelude::*;
 use allrail_actor::{Clock, JobChange, PanicGuard, PendingCalls, Report, Waiter};
 use allrail_grpc::Peers;
@@ -66,7 +66,7 @@ const MAX_SHOWN: usize = 64;
 
 #[derive(Message)]
 #[rtype(result = "Result<()>")]
-pub(crate) struct Arrived(pub RoundId, pub Member, pub Vec<u8>);
+pub(crate) struct Arrived(pub RoundId, pub News);
 
 /// The barrier actor.
 pub struct Barrier {
@@ -119,10 +119,9 @@ impl Barrier {
         let answer = input(&mut self.state, self.started.elapsed());
         while let Some(action) = self.state.actions.pop_front() {
             match action {
-                Action::Announce(id, members, value) => {
-                    let value = Arc::<[u8]>::from(value);
+                Action::Announce(id, members) => {
                     for member in members {
-                        self.announce(id.clone(), member, value.clone(), context);
+                        self.announce(id.clone(), member, context);
                     }
                 }
                 Action::Report(error, epoch) => self.membership.do_send(Report::new(error, epoch)),
@@ -162,42 +161,41 @@ impl Barrier {
         }
     }
 
-    /// Sends this member's arrival to `member`, retrying until it is delivered or the wait has
-    /// ended. Only the membership actor decides whether a peer is lost.
-    fn announce(
-        &mut self,
-        id: RoundId,
-        member: Member,
-        value: Arc<[u8]>,
-        context: &mut Context<Self>,
-    ) {
-        let arrival = Arrival {
-            group: id.group.0,
-            name: id.name.clone(),
-            generation: id.generation,
-            member: self.me,
-            value: Vec::new(),
-        };
+    /// Sends `member` its news, retrying until that is delivered or the wait has ended. Only the
+    /// membership actor decides whether a peer is lost.
+    fn announce(&mut self, id: RoundId, member: Member, context: &mut Context<Self>) {
+        let Some(news) = self.state.news_for(&id, member) else { return };
         let peers = self.peers.clone();
         let permits = self.permits.clone();
-        let shared = value.clone();
         let call = async move {
             let _permit = permits.acquire().await;
-            let arrival = Arrival { value: shared.to_vec(), ..arrival };
+            let arrival = Arrival {
+                group: id.group.0,
+                name: id.name.clone(),
+                generation: id.generation,
+                values: news
+                    .values
+                    .iter()
+                    .map(|(member, value)| (*member, value.to_vec()))
+                    .collect(),
+                is_direct: news.is_direct,
+                leaver: news.leaver,
+            };
             let arrive =
                 async { BarrierClient::new(peers.connection(member)?).arrive(arrival).await };
-            matches!(peers.round_trip().within(ANSWER_LIMIT, arrive).await, Some(Ok(_)))
+            let answer = peers.round_trip().within(ANSWER_LIMIT, arrive).await;
+            (id, matches!(answer, Some(Ok(_))).then_some(news))
         };
         context.spawn(call.in_current_span().into_actor(self).map(
-            move |delivered, this, context| {
-                if delivered {
-                    return this.step(context, |state, now| state.delivered(&id, member, now));
+            move |(id, delivered), this, context| match delivered {
+                Some(news) => {
+                    this.step(context, |state, now| state.delivered(&id, member, &news, now))
                 }
-                context.run_later(Clock::TICK, move |this, context| {
-                    if this.state.is_uninformed(&id, member) {
-                        this.announce(id, member, value, context);
-                    }
-                });
+                None => {
+                    context.run_later(Clock::TICK, move |this, context| {
+                        this.announce(id, member, context)
+                    });
+                }
             },
         ));
     }
@@ -234,12 +232,8 @@ impl Handler<Wait> for Barrier {
 impl Handler<Arrived> for Barrier {
     type Result = Result<()>;
 
-    fn handle(
-        &mut self,
-        Arrived(id, member, value): Arrived,
-        context: &mut Context<Self>,
-    ) -> Result<()> {
-        self.step(context, |state, now| state.arrive(&id, member, value, now))
+    fn handle(&mut self, Arrived(id, news): Arrived, context: &mut Context<Self>) -> Result<()> {
+        self.step(context, |state, now| state.arrive(&id, news, now))
     }
 }
 

@@ -1,7 +1,7 @@
 //! The gRPC service that receives arrivals from peers.
 
 use crate::actor::{Arrived, Barrier};
-use crate::state::RoundId;
+use crate::state::{News, RoundId};
 use actix::Addr;
 use allrail_grpc::MAX_REQUEST_BYTES;
 use allrail_proto::barrier_server::{self, BarrierServer};
@@ -19,9 +19,10 @@ pub fn service(actor: Addr<Barrier>) -> BarrierServer<Service> {
 #[tonic::async_trait]
 impl barrier_server::Barrier for Service {
     async fn arrive(&self, request: Request<Arrival>) -> Result<Response<Empty>, Status> {
-        let Arrival { group, name, generation, member, value } = request.into_inner();
+        let Arrival { group, name, generation, values, is_direct, leaver } = request.into_inner();
         let id = RoundId { group: GroupId(group), name, generation };
-        let answer = self.0.send(Arrived(id, member, value)).await;
+        let values = values.into_iter().map(|(member, value)| (member, value.into())).collect();
+        let answer = self.0.send(Arrived(id, News { values, is_direct, leaver })).await;
         answer
             .map_err(|_| Status::unavailable("it is closing"))?
             .map_err(|error| Status::resource_exhausted(error.to_string()))?;

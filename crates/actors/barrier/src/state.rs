@@ -1,12 +1,22 @@
 //! The state machine for named barriers and agreements. It has no sockets or clock.
 
+use crate::wait::PendingWait;
 use allrail_types::{Error, ErrorKind, GroupId, MAX_NAME_BYTES, Member, MemberNames, Result, mix};
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet, VecDeque};
+use std::sync::Arc;
 use std::time::Duration;
 
 /// The longest value that a member may contribute, and the most bytes that all open rounds hold.
 const MAX_VALUE_BYTES: usize = (64 << 10) + 1;
 const MAX_HELD_BYTES: usize = 256 << 20;
+/// The most bytes of values in one message, counting 16 for each member. It fits a gRPC request.
+const MAX_NEWS_BYTES: usize = 192 << 10;
+/// In a larger group than this, members relay each other's arrivals.
+const RADIX: usize = 16;
+/// The most that a timeout is put off, so that all members can tell each other directly.
+const DIRECT_LIMIT: Duration = Duration::from_secs(1);
+/// How long a member that knows of a leaver tries to tell the others, before its own wait fails.
+const LEAVER_LIMIT: Duration = Duration::from_secs(5);
 /// The most barriers that some member has reached and this member has not passed.
 const MAX_OPEN_ROUNDS: usize = 4096;
 /// The most names whose generation is remembered.
@@ -45,9 +55,9 @@ pub struct BarrierCall {
 /// What the state machine asks its actor to do.
 #[derive(Debug, PartialEq)]
 pub enum Action<W> {
-    /// Send this member's arrival and value to these members. Report each success to
+    /// Send each of these members its [`BarrierState::news_for`], until there is none or that is
     /// [`BarrierState::delivered`].
-    Announce(RoundId, Vec<Member>, Vec<u8>),
+    Announce(RoundId, Vec<Member>),
     /// A wait has ended, with every member's value by rank.
     Finish(W, Result<Vec<Vec<u8>>>),
     /// Report the members that are late in this epoch, so that an elastic job drops them.
@@ -56,13 +66,16 @@ pub enum Action<W> {
 
 pub(crate) struct Round<W> {
     /// Only a member's first value is kept, since others may already have passed with it.
-    arrived: BTreeMap<Member, Vec<u8>>,
+    arrived: BTreeMap<Member, Arc<[u8]>>,
     bytes: usize,
+    /// What other members' [`News`] have said.
+    is_direct: bool,
+    leaver: Option<Member>,
     wait: Option<PendingWait<W>>,
 }
 
 impl<W> Round<W> {
-    fn record_arrival(&mut self, member: Member, value: Vec<u8>) {
+    fn record_arrival(&mut self, member: Member, value: Arc<[u8]>) {
         self.arrived.entry(member).or_insert_with(|| {
             self.bytes += value.len();
             value
@@ -70,15 +83,15 @@ impl<W> Round<W> {
     }
 }
 
-struct PendingWait<W> {
-    waiter: W,
-    members: Vec<Member>,
-    missing: BTreeSet<Member>,
-    /// The members that have not been told of this arrival. The wait ends only once all have, so
-    /// that this member may exit straight afterwards.
-    uninformed: BTreeSet<Member>,
-    since: Duration,
-    timeout: Option<Duration>,
+/// What one member tells another about a round.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct News {
+    /// Members that have arrived, and their values.
+    pub values: Vec<(Member, Arc<[u8]>)>,
+    /// Whether the sender is telling every member itself. The receiver then does so too.
+    pub is_direct: bool,
+    /// A member that has left the job without arriving.
+    pub leaver: Option<Member>,
 }
 
 /// One member's barriers. `W` identifies a waiting caller.
@@ -93,6 +106,8 @@ pub struct BarrierState<W> {
     dropped: (HashSet<GroupId>, VecDeque<GroupId>),
     /// The timeout of the waits that have none of their own.
     pub timeout: Option<Duration>,
+    /// The largest group in which every member tells every other. The same on all members.
+    pub radix: usize,
     /// What its errors call the members.
     pub names: MemberNames,
     failure: Option<Error>,
@@ -117,6 +132,7 @@ impl<W> BarrierState<W> {
             left: Default::default(),
             dropped: Default::default(),
             timeout: None,
+            radix: RADIX,
             names: MemberNames::RANKS,
             failure: None,
             regrouped: None,
@@ -154,6 +170,8 @@ impl<W> BarrierState<W> {
         Ok(self.rounds.entry(id.clone()).or_insert_with(|| Round {
             arrived: BTreeMap::new(),
             bytes: 0,
+            is_direct: false,
+            leaver: None,
             wait: None,
         }))
     }
@@ -162,13 +180,14 @@ impl<W> BarrierState<W> {
     pub fn wait(&mut self, barrier_call: BarrierCall, waiter: W, now: Duration) {
         let BarrierCall { group, epoch, members, name, value, timeout } = barrier_call;
         let me = self.me;
+        let radix = self.radix;
         let id = RoundId { generation: self.generation(group, &name), group, name };
         let ended = self.regrouped.clone().filter(|(present, _)| epoch < *present);
         let refusal = self.failure.clone().or(ended.map(|(_, error)| error));
         let round = refusal.map_or_else(|| self.open(&id, &value), Err).and_then(|round| {
             let problem = if round.wait.is_some() {
                 "is already waiting at"
-            } else if round.arrived.get(&me).is_some_and(|first| *first != value) {
+            } else if round.arrived.get(&me).is_some_and(|first| **first != *value) {
                 "has timed out with another value, and must repeat that at"
             } else {
                 return Ok(round);
@@ -180,51 +199,70 @@ impl<W> BarrierState<W> {
             Err(error) => return self.actions.push_back(Action::Finish(waiter, Err(error))),
         };
         if !value.is_empty() {
-            round.record_arrival(me, value.clone());
+            round.record_arrival(me, value.into());
         }
-        let others: BTreeSet<_> = members.iter().copied().filter(|&member| member != me).collect();
-        let missing = others.iter().copied().filter(|member| !round.arrived.contains_key(member));
-        let missing = missing.collect();
-        let uninformed = others.clone();
-        round.wait =
-            Some(PendingWait { waiter, members, missing, uninformed, since: now, timeout });
-        self.actions.push_back(Action::Announce(id.clone(), others.into_iter().collect(), value));
-        self.try_finish(&id, now);
+        let mut wait = PendingWait::new(waiter, (me, members), radix, timeout, now);
+        wait.missing.retain(|member| !round.arrived.contains_key(member));
+        round.wait = Some(wait);
+        self.advance(&id, now);
     }
 
-    /// Records another member's arrival. No member can be more than one generation ahead.
-    pub fn arrive(
-        &mut self,
-        id: &RoundId,
-        member: Member,
-        value: Vec<u8>,
-        now: Duration,
-    ) -> Result<()> {
+    /// Records another member's news. No member can be more than one generation ahead.
+    pub fn arrive(&mut self, id: &RoundId, mut news: News, now: Duration) -> Result<()> {
         let current = self.generation(id.group, &id.name);
-        let wanted = member < self.world_size && !self.dropped.0.contains(&id.group);
-        if wanted && (current..=current + 1).contains(&id.generation) {
-            let round = self.open(id, &value)?;
+        if self.dropped.0.contains(&id.group) || !(current..=current + 1).contains(&id.generation) {
+            return Ok(());
+        }
+        news.values.retain(|&(member, _)| member < self.world_size && member != self.me);
+        let longest =
+            news.values.iter().map(|(_, value)| &value[..]).max_by_key(|value| value.len());
+        let Some(longest) = longest else { return Ok(()) };
+        let round = self.open(id, longest)?;
+        round.is_direct |= news.is_direct;
+        round.leaver = round.leaver.or(news.leaver);
+        for (member, value) in news.values {
             round.record_arrival(member, value);
             if let Some(wait) = &mut round.wait {
                 wait.missing.remove(&member);
             }
-            self.try_finish(id, now);
         }
+        self.advance(id, now);
         Ok(())
     }
 
-    /// Whether `member` still has to be told of this member's arrival.
-    pub fn is_uninformed(&self, id: &RoundId, member: Member) -> bool {
-        let wait = self.rounds.get(id).and_then(|round| round.wait.as_ref());
-        wait.is_some_and(|wait| wait.uninformed.contains(&member)) && !self.left.contains(&member)
+    /// What `member` is to be told next, if anything.
+    pub fn news_for(&self, id: &RoundId, member: Member) -> Option<News> {
+        let round = self.rounds.get(id).filter(|_| !self.left.contains(&member))?;
+        let wait = round.wait.as_ref()?;
+        let value = |&member| (member, round.arrived.get(&member).cloned().unwrap_or_default());
+        let mut bytes = 0;
+        let fits = |(_, value): &(_, Arc<[u8]>)| {
+            bytes += 16 + value.len();
+            bytes <= MAX_NEWS_BYTES
+        };
+        Some(News {
+            values: wait.unsent.get(&member)?.iter().map(value).take_while(fits).collect(),
+            is_direct: wait.direct_since.is_some(),
+            leaver: wait.leaver.map(|(leaver, _)| leaver),
+        })
     }
 
-    /// Records that `member` has received this member's arrival.
-    pub fn delivered(&mut self, id: &RoundId, member: Member, now: Duration) {
-        if let Some(wait) = self.rounds.get_mut(id).and_then(|round| round.wait.as_mut()) {
-            wait.uninformed.remove(&member);
-            self.try_finish(id, now);
+    /// Records that `member` has received `news`.
+    pub fn delivered(&mut self, id: &RoundId, member: Member, news: &News, now: Duration) {
+        let Some(wait) = self.rounds.get_mut(id).and_then(|round| round.wait.as_mut()) else {
+            return;
+        };
+        let Some(mut rest) = wait.unsent.remove(&member) else { return };
+        let told = BTreeSet::from_iter(news.values.iter().map(|&(member, _)| member));
+        rest.retain(|member| !told.contains(member));
+        let is_outdated = (news.is_direct, news.leaver.is_some())
+            != (wait.direct_since.is_some(), wait.leaver.is_some());
+        rest.extend((is_outdated && rest.is_empty()).then_some(self.me));
+        if !rest.is_empty() {
+            wait.unsent.insert(member, rest);
+            wait.to_call.push(member);
         }
+        self.advance(id, now);
     }
 
     /// Records that `member` has left the job.
@@ -270,7 +308,7 @@ impl<W> BarrierState<W> {
         self.rounds.values().any(|round| round.wait.is_some())
     }
 
-    /// Each barrier that this member waits at, since when, and who is missing.
+    /// Each barrier that this member waits at, since when, and whom it has not heard of.
     pub fn waits(&self) -> impl Iterator<Item = (&RoundId, Duration, &BTreeSet<Member>)> {
         self.rounds.iter().filter_map(|(id, round)| {
             round.wait.as_ref().map(|wait| (id, wait.since, &wait.missing))
@@ -280,8 +318,42 @@ impl<W> BarrierState<W> {
     /// Ends the waits that have an outcome, such as a timeout.
     pub fn tick(&mut self, now: Duration) {
         for id in Vec::from_iter(self.rounds.keys().cloned()) {
-            self.try_finish(&id, now);
+            self.advance(&id, now);
         }
+    }
+
+    /// Sends what the wait at this round can send, and ends it if it has an outcome.
+    ///
+    /// A rank that is late or gone holds up the arrivals that it should relay. So the wait becomes direct
+    /// when half of its timeout has passed, or when a relay has left.
+    fn advance(&mut self, id: &RoundId, now: Duration) {
+        let Some(round) = self.rounds.get_mut(id) else { return };
+        let Some(wait) = &mut round.wait else { return };
+        wait.relay();
+        if wait.leaver.is_none() {
+            let defaulters = Vec::from_iter(wait.defaulters(&self.left));
+            let is_missing = |member: &Member| wait.missing.contains(member);
+            if let Some(leaver) = round.leaver.filter(is_missing) {
+                // This member may leave next, and must not seem to be the one that did not arrive.
+                wait.leaver = Some((leaver, now));
+                wait.tell_hops();
+            } else if let Some(leaver) = defaulters.iter().copied().find(is_missing) {
+                // Only the receivers of its hops can tell that a leaver has not passed.
+                wait.leaver = Some((leaver, now));
+                wait.tell_all();
+            } else if !defaulters.is_empty() {
+                wait.go_direct(now);
+            }
+        }
+        let is_late =
+            wait.timeout.or(self.timeout).is_some_and(|timeout| now - wait.since >= timeout / 2);
+        if is_late || round.is_direct {
+            wait.go_direct(now);
+        }
+        if !wait.to_call.is_empty() {
+            self.actions.push_back(Action::Announce(id.clone(), std::mem::take(&mut wait.to_call)));
+        }
+        self.try_finish(id, now);
     }
 
     /// Ends the wait at this round, if it has an outcome.
@@ -289,22 +361,32 @@ impl<W> BarrierState<W> {
         let Some(round) = self.rounds.get_mut(id) else { return };
         let Some(wait) = &mut round.wait else { return };
         let barrier = || format!("barrier {:?} of group {}", id.name, id.group);
+        let timeout = wait.timeout.or(self.timeout);
+        let has_told = |&(_, since): &(_, Duration)| {
+            wait.has_told_all(&self.left)
+                || now - since >= LEAVER_LIMIT
+                || timeout.is_some_and(|timeout| now - wait.since >= timeout)
+        };
+        let leaver = wait.leaver.filter(has_told).map(|(leaver, _)| leaver);
+        let is_over = |&timeout: &Duration| {
+            let least =
+                if wait.has_relays() { DIRECT_LIMIT.min(timeout / 2) } else { Duration::ZERO };
+            now - wait.since >= timeout
+                && wait.direct_since.is_some_and(|since| now - since >= least)
+        };
         let outcome = if let Some(error) = &self.failure {
             Err(error.clone())
-        } else if wait.missing.is_empty() && wait.uninformed.is_subset(&self.left) {
-            let take = |member| round.arrived.remove(member).unwrap_or_default();
+        } else if wait.missing.is_empty() && wait.has_told_all(&self.left) {
+            let take = |member| round.arrived.remove(member).unwrap_or_default().to_vec();
             Ok(wait.members.iter().map(take).collect())
-        } else if let Some(&leaver) = wait.missing.intersection(&self.left).next() {
+        } else if let Some(leaver) = leaver {
             Err(self.names.left(leaver, barrier()))
-        } else if let Some(timeout) =
-            wait.timeout.or(self.timeout).filter(|&timeout| now - wait.since >= timeout)
-        {
+        } else if let Some(timeout) = timeout.filter(is_over) {
             let (late, how) = if wait.missing.is_empty() {
-                (&wait.uninformed, "did not answer")
+                (Vec::from_iter(wait.unsent.keys().copied()), "did not answer")
             } else {
-                (&wait.missing, "did not arrive")
+                (Vec::from_iter(wait.missing.iter().copied()), "did not arrive")
             };
-            let late: Vec<_> = late.iter().copied().collect();
             let setting = if wait.timeout.is_none() { " (ALLRAIL_TIMEOUT)" } else { "" };
             let message = format!(
                 "{} timed out after {timeout:?}: {} {how}{setting}",

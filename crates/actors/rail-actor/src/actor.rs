@@ -2,7 +2,7 @@
 
 use actix::prelude::*;
 use allrail_actor::PanicGuard;
-use allrail_plane::{CoreSupply, DataPlane, PlaneEvent};
+use allrail_plane::{CoreSupply, DataPlane, PlaneEvent, Transfers};
 use allrail_rail::{Credentials, DialError, Link};
 use allrail_types::Error;
 use allrail_wire::{Identity, Label};
@@ -18,11 +18,6 @@ use tokio::sync::oneshot;
 
 /// How long a rail that has just had traffic keeps polling before it sleeps.
 const LINGER: Duration = Duration::from_micros(50);
-
-/// The rail's outbox has frames to post.
-#[derive(Message)]
-#[rtype(result = "()")]
-pub struct Transfers;
 
 /// The driver or the links have changed, so the actor must check again what to wait for.
 #[derive(Message)]

@@ -3,7 +3,7 @@
 
 mod actor;
 
-pub use actor::{RailActor, Transfers, Watch};
+pub use actor::{RailActor, Watch};
 
 use actix::Addr;
 use actor::Dial;

@@ -4,7 +4,7 @@ use crate::scheduler::{Scheduler, Timeouts, WATCH_TICK};
 use actix::prelude::*;
 use allrail_dialler::Dialler;
 use allrail_engine::{GroupIndex, LinkState};
-use allrail_plane::{CoreSupply, PlaneEvent};
+use allrail_plane::{CoreSupply, PlaneEvent, Worker};
 use allrail_rail::{Credentials, DialError};
 use allrail_rail_actor::{RailActor, RailActors};
 use allrail_topology::{Candidate, Topology};
@@ -25,7 +25,7 @@ const SETTLE_LIMIT: Duration = Duration::from_secs(1);
 /// How long closing waits for data in flight, if calls have no timeout.
 const LONGEST_DRAIN: Duration = Duration::from_secs(3600);
 
-/// Starts the rail actors, which then accept the links that peers open. In a later epoch it only
+/// Starts the workers and the rail actors, which then accept the links that peers open. In a later epoch it only
 /// updates the members' incarnations. It is queued behind that epoch's regroup, so a new member's link
 /// never joins the channel of the seat's previous member.
 #[derive(Message)]
@@ -37,6 +37,8 @@ pub struct Listen {
     pub credentials: Credentials,
     /// The thread of each rail's actor. If this is empty, they share the scheduler's thread.
     pub threads: Vec<ArbiterHandle>,
+    /// The thread of each worker.
+    pub workers: Vec<ArbiterHandle>,
 }
 
 /// Checks for each candidate that the right peer answers at its endpoint within this time.
@@ -74,7 +76,7 @@ impl Handler<Listen> for Scheduler {
 
     fn handle(
         &mut self,
-        Listen { core_supply, credentials, threads }: Listen,
+        Listen { core_supply, credentials, threads, workers }: Listen,
         _: &mut Context<Self>,
     ) {
         self.plane.set_core_supply(core_supply);
@@ -89,7 +91,15 @@ impl Handler<Listen> for Scheduler {
             let thread = threads.get(index).cloned().unwrap_or_else(Arbiter::current);
             RailActor::start_in_arbiter(&thread, |_| actor)
         };
-        let rails = (0..self.plane.rail_names.len()).map(start).collect();
+        let rails = Vec::from_iter((0..self.plane.rail_names.len()).map(start));
+        self.plane.post_through(rails.iter().map(|rail| rail.clone().recipient()).collect());
+        for thread in &workers {
+            Worker::start_on(
+                thread,
+                self.plane.clone(),
+                self.wiring.panic_guard.for_actor("worker"),
+            );
+        }
         self.rail_actors = Rc::new(RailActors { peers: self.wiring.peers.clone(), rails });
     }
 }

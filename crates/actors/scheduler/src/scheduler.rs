@@ -8,7 +8,7 @@ use allrail_engine::{ChannelId, LinkTimeouts, StalledCall};
 use allrail_grpc::Peers;
 use allrail_plane::{DataPlane, PlaneEvent};
 use allrail_rail::Credentials;
-use allrail_rail_actor::{RailActor, RailActors, Transfers};
+use allrail_rail_actor::{RailActor, RailActors};
 use allrail_types::{Error, GroupId, Member, Timeout};
 use std::collections::{HashMap, VecDeque};
 use std::rc::Rc;
@@ -131,7 +131,7 @@ impl Scheduler {
 
     /// Advances the engine, and hands its transfers to the rails' actors.
     pub(crate) fn dispatch(&mut self, context: &mut Context<Self>) {
-        if self.plane.dispatch(|rail| self.rails()[rail].do_send(Transfers)) {
+        if self.plane.dispatch() {
             // Send from a task, since actix empties the mailbox before it lets other actors run.
             let address = context.address();
             actix::spawn(async move { address.do_send(PlaneEvent::Progressed) });
@@ -148,6 +148,7 @@ impl Scheduler {
 
     fn tick(&mut self, context: &mut Context<Self>) {
         self.timer = None;
+        self.plane.announce_next_report();
         let mut busy = true;
         if !self.plane.callers_drive() {
             self.plane.engine().acknowledge_all();

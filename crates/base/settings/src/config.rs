@@ -52,6 +52,7 @@ impl Config {
             ("ALLRAIL_RDMA_SERVICE_LEVEL", config.rdma_service_level, 0..=15),
             ("ALLRAIL_RDMA_TIMEOUT_EXPONENT", config.rdma_timeout_exponent, 1..=31),
             ("ALLRAIL_RDMA_RETRIES", config.rdma_retries, 0..=7),
+            ("ALLRAIL_WORKERS", config.workers.unwrap_or(0), 0..=64),
         ] {
             if !range.contains(&value) {
                 let (least, most) = range.into_inner();

@@ -174,6 +174,9 @@ settings! {
     deterministic(bool => same): bool, "ALLRAIL_DETERMINISTIC", false;
     /// Whether each rail's actor has a thread of its own. By default if there are spare cores.
     rail_threads(RailThreads => same): RailThreads, "ALLRAIL_RAIL_THREADS", RailThreads::Auto;
+    /// How many threads share the copying and arithmetic of large calls, up to 64. By default, or with
+    /// `None`, half of the cores that the rank and its rails leave free, and at most 8.
+    workers(impl Into<Option<usize>> => Into::into): Option<usize>, "ALLRAIL_WORKERS", None;
     /// How long a call may wait before a verdict on it is logged: 20 seconds by default, and for ever
     /// with `None`.
     stall_warning(impl Into<Option<Duration>> => Into::into): Option<Duration>, "ALLRAIL_STALL_WARNING", Some(Duration::from_secs(20));

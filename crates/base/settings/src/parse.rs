@@ -37,6 +37,16 @@ impl Parse for usize {
     }
 }
 
+impl Parse for Option<usize> {
+    fn parse(text: &str) -> Result<Self, String> {
+        match text.to_lowercase().as_str() {
+            "auto" => Ok(None),
+            "off" | "none" => Ok(Some(0)),
+            _ => usize::parse(text).map(Some).map_err(|expected| expected + ", or auto"),
+        }
+    }
+}
+
 impl Parse for String {
     fn parse(text: &str) -> Result<Self, String> {
         Ok(text.to_owned())

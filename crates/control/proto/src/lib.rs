@@ -65,6 +65,30 @@ impl From<notice::News> for Notice {
     }
 }
 
+impl Outcome {
+    /// The outcome of `round`, whose values are in the order of the ranks.
+    pub fn new(round: u32, by_rank: impl Iterator<Item = Vec<u8>>) -> Self {
+        let mut known = std::collections::HashMap::new();
+        let mut values = Vec::new();
+        let position = |value| {
+            *known.entry(value).or_insert_with_key(|value: &Vec<u8>| {
+                values.push(value.clone());
+                values.len() as u32 - 1
+            })
+        };
+        let positions = by_rank.map(position).collect();
+        Self { round, values, positions }
+    }
+
+    /// The values by rank. A position that has no value ends the list.
+    pub fn by_rank(&self) -> Vec<Vec<u8>> {
+        self.positions
+            .iter()
+            .map_while(|&position| self.values.get(position as usize).cloned())
+            .collect()
+    }
+}
+
 impl RankReport {
     /// Records why the job has failed, and who is at fault.
     pub fn set_failure(&mut self, error: &Error) {
@@ -75,6 +99,13 @@ impl RankReport {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_outcome_carries_equal_values_once() {
+        let by_rank = [vec![7], vec![], vec![7], vec![8], vec![]];
+        let outcome = Outcome::new(1, by_rank.iter().cloned());
+        assert_eq!((outcome.values.len(), outcome.by_rank()), (3, by_rank.to_vec()));
+    }
 
     #[test]
     fn errors_cross_unchanged() {

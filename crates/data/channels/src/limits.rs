@@ -29,9 +29,15 @@ pub struct Limits {
 impl Limits {
     /// Divides `budget_bytes` in a job of `members`.
     pub fn new(budget_bytes: usize, inbox_bytes: usize, members: u32) -> Self {
+        let whole = Self::for_fast_links(budget_bytes, inbox_bytes, members);
+        Self { window_bytes: whole.window_bytes.min(8 << 20), ..whole }
+    }
+
+    /// Like [`new`](Self::new), but gives each peer up to 64 MiB of credit instead of 8.
+    pub fn for_fast_links(budget_bytes: usize, inbox_bytes: usize, members: u32) -> Self {
         let share = budget_bytes as u64 / 2 / u64::from(members.saturating_sub(1).max(1));
         Self {
-            window_bytes: share.min(8 << 20),
+            window_bytes: share.min(64 << 20),
             replay_bytes: budget_bytes / 4,
             pool_bytes: budget_bytes / 4,
             inbox_bytes,

@@ -112,7 +112,7 @@ impl<T> RunningCall<T> {
         let piece_bytes = layout.compressed_block_bytes();
         // Shorter pieces need more lanes to fill the same link.
         let ratio = layout.block_bytes().div_ceil(piece_bytes);
-        let mut most = (config.lanes * distance * ratio).min(MAX_LANES);
+        let mut most = (config.lanes * config.speed * distance * ratio).min(MAX_LANES);
         let is_all_reduce = Pattern::from(self.description.operation) == Pattern::AllReduce;
         if *algorithm == Algorithm::Pairwise && is_all_reduce {
             // Once the credit is spent, a result needs a request to send. That queues behind all the

@@ -18,6 +18,9 @@ pub struct EngineConfig {
     pub deterministic: bool,
     /// The most segments of one call that run at once, on a LAN. Members may differ in this.
     pub lanes: usize,
+    /// How many times more segments run at once, to keep fast links or several threads busy. Members may
+    /// differ in this too.
+    pub speed: usize,
 }
 
 impl Default for EngineConfig {
@@ -29,6 +32,7 @@ impl Default for EngineConfig {
             strict: false,
             deterministic: false,
             lanes: 4,
+            speed: 1,
         }
     }
 }

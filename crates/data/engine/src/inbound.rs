@@ -94,7 +94,7 @@ impl<T> Engine<T> {
 
     /// Does a frame's accounting, and returns its kind if there is more to do.
     #[inline]
-    fn admit(&mut self, peer: ChannelId, header: &Header) -> Option<Kind> {
+    pub(crate) fn admit(&mut self, peer: ChannelId, header: &Header) -> Option<Kind> {
         self.channels.admit(peer, header).unwrap_or_else(|what| {
             self.report_violation(peer, what);
             None
@@ -156,7 +156,7 @@ impl<T> Engine<T> {
         match (found, kind) {
             (Match::Step(at), Kind::RequestToSend) => self.send_clear_to_send(at, peer, *header),
             (Match::Step(at), Kind::ClearToSend) => self.send_cleared_piece(at, peer),
-            (Match::Step(at), _) => self.deliver(at, peer, payload),
+            (Match::Step(at), _) => self.deliver(at, peer, payload, owned),
             (Match::Early, Kind::Eager | Kind::RequestToSend) => {
                 let keep = || owned.take().unwrap_or_else(|| self.channels.pool().copy(payload));
                 let early =
@@ -188,29 +188,6 @@ impl<T> Engine<T> {
             && self.channels.is_new(peer, header);
         let Match::Step(at) = wanted.then(|| self.find(peer, header))? else { return None };
         Some(at)
-    }
-
-    /// Finishes receive `at` straight from the sender's memory, unless the sender has changed that
-    /// meanwhile.
-    pub(crate) fn on_zero_copy_piece(
-        &mut self,
-        (peer, rail): (ChannelId, usize),
-        header: &Header,
-        at: StepRef,
-        piece: &[u8],
-        is_intact: &dyn Fn() -> bool,
-    ) {
-        if self.admit(peer, header).is_none() {
-            return;
-        }
-        self.time_arrival(at.call, peer, rail, header);
-        match self.write_piece(at, peer, piece) {
-            true if is_intact() => self.complete(at),
-            // The destination may also have been an input, so a replay could not repair it.
-            true => self.report_violation(peer, "it took a piece back while that was being read"),
-            false => {}
-        }
-        self.channels.consume(peer, header);
     }
 
     /// Reserves this piece's destination, if a rail may write straight to it. Returns the step and the
@@ -250,7 +227,13 @@ impl<T> Engine<T> {
 
     /// Updates a call's timing for a frame that it was waiting for.
     #[inline]
-    fn time_arrival(&mut self, id: CallId, peer: ChannelId, rail: usize, header: &Header) {
+    pub(crate) fn time_arrival(
+        &mut self,
+        id: CallId,
+        peer: ChannelId,
+        rail: usize,
+        header: &Header,
+    ) {
         let call = &mut self.calls[id as usize];
         call.timing.count_traffic(rail, 1, header.len, self.now);
         if call.timing.end_wait(self.now) {

@@ -24,6 +24,7 @@ mod regroup;
 mod report;
 mod request;
 mod run;
+mod task;
 mod timing;
 mod vote;
 mod watch;
@@ -40,6 +41,7 @@ pub use message::SHORT_MESSAGE_BYTES;
 pub use queue::MAX_QUEUED_CALLS;
 pub use report::{BlockedMessage, Progress, Unfinished};
 pub use request::{Details, Finished, Message, Request};
+pub use task::{LEAST_TASK_BYTES, Task};
 pub use timing::{Timing, Traffic};
 pub use vote::{MAX_DIMENSIONS, mismatch};
 pub use watch::{CallStatus, StalledCall};
@@ -107,6 +109,10 @@ pub struct Engine<T> {
     free: Vec<CallId>,
     /// Steps whose predecessors have finished.
     ready: VecDeque<StepRef>,
+    /// A step that copies or reduces this many bytes becomes a [`Task`], for some thread to take. With
+    /// `None`, the engine runs all steps itself, and any tasks that are left.
+    pub task_bytes: Option<usize>,
+    tasks: VecDeque<Task>,
     finished: VecDeque<CallId>,
     events: VecDeque<Event>,
     channels: Channels,
@@ -157,6 +163,8 @@ impl<T> Engine<T> {
             calls: Vec::new(),
             free: Vec::new(),
             ready: VecDeque::new(),
+            task_bytes: None,
+            tasks: VecDeque::new(),
             finished: VecDeque::new(),
             early_frames: EarlyFrames::default(),
             mailbox: Mailbox::default(),
@@ -217,7 +225,22 @@ impl<T> Engine<T> {
     /// Whether [`advance`](Self::advance) or [`next_transfer`](Self::next_transfer) may have work.
     #[inline]
     pub fn has_work(&self) -> bool {
-        !self.ready.is_empty() || self.channels.has_work() || self.relays.has_work()
+        !self.ready.is_empty()
+            || self.channels.has_work()
+            || self.relays.has_work()
+            || self.has_own_tasks()
+    }
+
+    /// Whether there are tasks that the engine must run itself.
+    #[inline]
+    fn has_own_tasks(&self) -> bool {
+        !self.tasks.is_empty() && self.task_bytes.is_none()
+    }
+
+    /// The size of the largest collective that is running.
+    pub fn largest_collective_bytes(&self) -> usize {
+        let running = self.groups.iter().filter_map(|group| group.queue.front());
+        running.map(|&id| self.calls[id as usize].executor.memory.bytes()).max().unwrap_or(0)
     }
 
     /// Whether any call is unfinished.

@@ -156,7 +156,16 @@ impl<T> Engine<T> {
         }
     }
 
-    fn with_buffer(
+    /// Handles a whole frame from `link`, whose payload is in a buffer of the pool.
+    pub(crate) fn receive_buffer(&mut self, link: LinkId, header: &Header, buffer: Buffer) {
+        if is_leg(link) {
+            return self.relay(link, header, Some(buffer));
+        }
+        self.with_buffer(buffer, |this, payload, owned| this.receive(link, header, payload, owned))
+    }
+
+    /// Passes the bytes of `buffer` to `take`, and returns it to the pool unless `take` keeps it.
+    pub(crate) fn with_buffer(
         &mut self,
         buffer: Buffer,
         take: impl FnOnce(&mut Self, &[u8], &mut Option<Buffer>),
@@ -202,20 +211,10 @@ impl<T> Sink for Engine<T> {
         payload: &[u8],
         is_intact: &dyn Fn() -> bool,
     ) {
-        let peer = (!is_leg(link)).then(|| self.channels.channel_of(link));
-        let peer = peer.filter(|&peer| self.channels.link_receiving(peer, header).is_none());
-        if let Some(at) = peer.and_then(|peer| self.waiting_step(peer, header)) {
-            let (peer, rail) = self.channels.on_frame(link, header);
-            self.on_zero_copy_piece((peer, rail), header, at, payload, is_intact);
-        } else {
-            let copy = self.channels.pool().copy(payload);
-            match is_intact() {
-                false => self.channels.pool().give(copy),
-                true if is_leg(link) => self.relay(link, header, Some(copy)),
-                true => self.with_buffer(copy, |this, payload, owned| {
-                    this.receive(link, header, payload, owned)
-                }),
-            }
+        if let Some(mut task) = self.begin_frame(link, header, payload) {
+            // SAFETY: the payload and the engine are borrowed throughout.
+            unsafe { task.run() };
+            self.finish_task(task, is_intact());
         }
         self.advance();
     }
@@ -261,10 +260,7 @@ impl<T> Sink for Engine<T> {
                 let (peer, rail) = self.channels.on_frame(link, header);
                 self.on_piece_written(peer, rail, header, owner.into());
             }
-            Some(IncomingPayload::Buffer(buffer)) => self
-                .with_buffer(buffer, |this, payload, owned| {
-                    this.receive(link, header, payload, owned)
-                }),
+            Some(IncomingPayload::Buffer(buffer)) => self.receive_buffer(link, header, buffer),
             None => {}
         }
         self.advance();

@@ -2,7 +2,7 @@
 
 use crate::early_frames::PieceId;
 use crate::{Engine, Event};
-use allrail_channels::{ChannelId, MAX_REQUESTS_TO_SEND, Replay, Source};
+use allrail_channels::{Buffer, ChannelId, MAX_REQUESTS_TO_SEND, Replay, Source};
 use allrail_executor::{Phase, StepError, StepRef};
 use allrail_rail::Span;
 use allrail_schedule::Action;
@@ -31,6 +31,8 @@ impl<T> Engine<T> {
                 bytes += self.run(step);
             } else if let Some(transfer) = self.channels.next_loopback() {
                 bytes += self.loop_back(&transfer);
+            } else if self.has_own_tasks() {
+                bytes += self.run_waiting_task();
             } else {
                 return progress;
             }
@@ -62,11 +64,15 @@ impl<T> Engine<T> {
                     return self.post_receive(at, member(peer), call.header(at.lane, peer, slot));
                 }
             }
+            _ if self.is_worth_a_task(call.executor.plan.layout.block_bytes()) => {
+                self.queue_task(at, None);
+                return 0;
+            }
             // SAFETY: the step is ready, and a call's memory is valid until the call has finished.
             _ => match unsafe { call.executor.view(at.lane).run_local(at.step) } {
                 Ok(bytes) => moved = bytes,
-                Err(_) => {
-                    self.reduction_failed();
+                Err(error) => {
+                    self.report_step_error(at, None, error);
                     return 0;
                 }
             },
@@ -133,35 +139,36 @@ impl<T> Engine<T> {
         match early.payload {
             None => self.send_clear_to_send(at, peer, header),
             Some(buffer) => {
-                // SAFETY: the buffer is whole, and no rail has it.
-                self.deliver(at, peer, unsafe { buffer.span().bytes() });
-                self.channels.pool().give(buffer);
+                self.with_buffer(buffer, |this, piece, owned| this.deliver(at, peer, piece, owned))
             }
         }
         early.header.len as usize
     }
 
-    /// Finishes the posted receive `at` with a whole piece.
     #[inline]
-    pub(crate) fn deliver(&mut self, at: StepRef, peer: ChannelId, piece: &[u8]) {
-        if self.write_piece(at, peer, piece) {
-            self.complete(at);
-        }
+    fn is_worth_a_task(&self, bytes: usize) -> bool {
+        self.task_bytes.is_some_and(|least| bytes >= least)
     }
 
-    /// Copies or reduces `piece` into the destination of receive `at`. Returns whether that worked.
+    /// Copies or reduces a whole piece into the destination of the posted receive `at`. If the piece is
+    /// in a buffer of the pool, `owned` is that buffer.
     #[inline]
-    pub(crate) fn write_piece(&mut self, at: StepRef, peer: ChannelId, piece: &[u8]) -> bool {
-        let call = &self.calls[at.call as usize];
-        // SAFETY: the receive is posted, and a call's memory is valid until the call has finished.
-        match unsafe { call.executor.view(at.lane).receive(at.step, piece) } {
-            Ok(()) => return true,
-            Err(StepError::WrongLength) => {
-                self.report_disagreement(call.group, call.sequence, peer)
-            }
-            Err(StepError::ReductionFailed) => self.reduction_failed(),
+    pub(crate) fn deliver(
+        &mut self,
+        at: StepRef,
+        peer: ChannelId,
+        piece: &[u8],
+        owned: &mut Option<Buffer>,
+    ) {
+        if let Some(buffer) = owned.take_if(|_| self.is_worth_a_task(piece.len())) {
+            return self.queue_task(at, Some((buffer, peer)));
         }
-        false
+        let segment = self.calls[at.call as usize].executor.view(at.lane);
+        // SAFETY: the receive is posted, and a call's memory is valid until the call has finished.
+        match unsafe { segment.receive(at.step, piece) } {
+            Ok(()) => self.complete(at),
+            Err(error) => self.report_step_error(at, Some(peer), error),
+        }
     }
 
     #[inline]
@@ -175,10 +182,19 @@ impl<T> Engine<T> {
         }
     }
 
-    /// Reports that a custom reduction panicked. The step stays unfinished, so that no rank gets a
-    /// result.
+    /// Reports why step `at` has failed, which is a receive if it has a `sender`. The step stays
+    /// unfinished, so that no rank gets a result.
     #[cold]
-    fn reduction_failed(&mut self) {
+    pub(crate) fn report_step_error(
+        &mut self,
+        at: StepRef,
+        sender: Option<ChannelId>,
+        error: StepError,
+    ) {
+        if let (StepError::WrongLength, Some(sender)) = (error, sender) {
+            let call = &self.calls[at.call as usize];
+            return self.report_disagreement(call.group, call.sequence, sender);
+        }
         let error = Error::blaming(
             ErrorKind::Aborted,
             &[self.me],

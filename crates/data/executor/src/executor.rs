@@ -9,6 +9,7 @@ use std::collections::VecDeque;
 
 /// An executor keeps a step table of up to this size for its next call.
 const KEPT_STEPS: usize = 256;
+const HINTS: usize = 128;
 
 /// One step of one running segment.
 #[derive(Clone, Copy, Debug)]
@@ -72,6 +73,8 @@ pub struct Executor {
     pub memory: Memory,
     /// Empty while the executor is stopped.
     lanes: Vec<Lane>,
+    /// By segment modulo [`HINTS`], the lane that took the latest such segment. This saves a search.
+    latest_lanes: [u8; HINTS],
     busy_lanes: u32,
     next_segment: usize,
     /// The steps of the first lane, then those of the second, and so on.
@@ -86,6 +89,7 @@ impl Executor {
             plan,
             memory,
             lanes: Vec::new(),
+            latest_lanes: [0; HINTS],
             busy_lanes: 0,
             next_segment: 0,
             steps: Vec::new(),
@@ -138,6 +142,7 @@ impl Executor {
         let steps = &self.plan.schedule.steps;
         self.lanes[lane as usize] =
             Lane { segment: self.next_segment as u32, steps_left: steps.len() as u32 };
+        self.latest_lanes[self.next_segment % HINTS] = lane as u8;
         self.next_segment += 1;
         let states = &mut self.steps[lane as usize * steps.len()..];
         for ((index, step), state) in (0..).zip(steps).zip(states) {
@@ -188,7 +193,10 @@ impl Executor {
     /// The lane that is running `segment`, if any is.
     #[inline]
     pub fn lane_of(&self, segment: u32) -> Option<u32> {
-        self.lanes.iter().position(|lane| lane.segment == segment).map(|lane| lane as u32)
+        let runs_it = |lane: &Lane| lane.segment == segment;
+        let hint = usize::from(self.latest_lanes[segment as usize % HINTS]);
+        let hinted = self.lanes.get(hint).is_some_and(runs_it).then_some(hint);
+        hinted.or_else(|| self.lanes.iter().position(runs_it)).map(|lane| lane as u32)
     }
 
     /// How many segments have been started.

@@ -14,5 +14,5 @@ mod transcode;
 pub use arithmetic::copy;
 pub use executor::{Executor, Phase, StepRef};
 pub use memory::{Allocate, CallExtra, Memory, Reduce};
-pub use segment::{Plan, Segment};
+pub use segment::{OwnedSegment, Plan, Segment};
 pub use steps::StepError;

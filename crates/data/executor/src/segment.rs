@@ -61,6 +61,28 @@ pub struct Segment<'a> {
     pub scratch: Span,
 }
 
+/// A [`Segment`] that borrows nothing, so that another thread can run one of its steps.
+pub struct OwnedSegment {
+    plan: Plan,
+    memory: Memory,
+    number: u32,
+    scratch: Span,
+}
+
+impl OwnedSegment {
+    /// The segment.
+    pub fn view(&self) -> Segment<'_> {
+        let Self { ref plan, ref memory, number, scratch } = *self;
+        Segment { plan, memory, number, scratch }
+    }
+}
+
+impl From<Segment<'_>> for OwnedSegment {
+    fn from(Segment { plan, memory, number, scratch }: Segment<'_>) -> Self {
+        Self { plan: plan.clone(), memory: *memory, number, scratch }
+    }
+}
+
 impl Segment<'_> {
     /// The memory that `region` stands for.
     #[inline]

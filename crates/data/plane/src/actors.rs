@@ -1,52 +1,110 @@
 //! How the scheduler and the rail actors drive the engine.
 
 use crate::borrow::Borrow;
+use crate::shared_engine::SharedEngine;
 use crate::ticket::Wakeups;
-use crate::{DataPlane, PlaneEvent, Ticket};
-use allrail_engine::Engine;
-use allrail_rail::{LinkId, Rail, Sink, Span};
+use crate::{CoreSupply, DataPlane, PlaneEvent, Ticket, Transfers};
+use allrail_engine::{Engine, LEAST_TASK_BYTES};
+use allrail_rail::{Rail, Sink};
 use allrail_telemetry::nanoseconds;
-use allrail_wire::Header;
-use parking_lot::{Mutex, MutexGuard};
-use std::io;
+use smallvec::SmallVec;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 impl DataPlane {
-    /// Advances the engine, and puts its transfers into the rails' outboxes. Calls `wake` for each rail
-    /// whose outbox was empty. Returns whether the engine has more work.
-    pub fn dispatch(&self, wake: impl FnMut(usize)) -> bool {
-        let mut wakeups = Wakeups::default();
+    /// Runs `work` under the engine's lock. With spare cores, long steps become tasks meanwhile.
+    pub(crate) fn with_engine<T>(&self, work: impl FnOnce(&mut Engine<Ticket>) -> T) -> T {
+        let now = nanoseconds();
         let mut engine = self.engine.lock();
-        engine.now = nanoseconds();
-        engine.advance();
-        let mut rails = Vec::new();
-        while let Some((rail, transfer)) = engine.next_transfer() {
-            self.dispatched.store(true, Relaxed);
-            rails.extend(self.outboxes[rail].push(transfer).then_some(rail));
-        }
-        rails.into_iter().for_each(wake);
-        self.collect_finished(&mut engine, &mut wakeups);
-        engine.has_work()
+        engine.now = engine.now.max(now);
+        engine.task_bytes = (self.core_supply() == CoreSupply::Spare).then_some(LEAST_TASK_BYTES);
+        let outcome = work(&mut engine);
+        engine.task_bytes = None;
+        outcome
     }
 
-    /// Runs `work` on one rail, which reports to the engine through the sink.
+    /// Advances the engine, and hands its transfers to the rails' actors and its tasks to the workers.
+    /// Runs the tasks that those cannot keep up with. Returns whether the engine has more work.
+    pub fn dispatch(&self) -> bool {
+        let mut wakeups = Wakeups::default();
+        let (has_work, tasks) = self.dispatch_after(&mut wakeups, |_| {});
+        drop(wakeups);
+        let surplus = tasks.saturating_sub(self.workers.capacity());
+        (0..surplus).fold(has_work, |has_work, _| self.run_task().unwrap_or(has_work))
+    }
+
+    /// Runs `first` on the engine, and hands out what follows. Returns whether the engine has more work,
+    /// and how many tasks wait.
+    fn dispatch_after(
+        &self,
+        wakeups: &mut Wakeups,
+        first: impl FnOnce(&mut Engine<Ticket>),
+    ) -> (bool, usize) {
+        let mut idle_rails = SmallVec::<[usize; 8]>::new();
+        let (has_work, tasks) = self.with_engine(|engine| {
+            first(engine);
+            engine.advance();
+            while let Some((rail, transfer)) = engine.next_transfer() {
+                self.dispatched.store(true, Relaxed);
+                idle_rails.extend(self.outboxes[rail].push(transfer).then_some(rail));
+            }
+            self.collect_finished(engine, wakeups);
+            self.workers.set_waiting_tasks(engine.waiting_tasks());
+            (engine.has_work(), engine.waiting_tasks())
+        });
+        if let Some(rail_actors) = self.rail_actors.get() {
+            idle_rails.into_iter().for_each(|rail| rail_actors[rail].do_send(Transfers));
+        }
+        if tasks > 0 {
+            self.workers.wake();
+        }
+        (has_work || tasks > self.workers.capacity(), tasks)
+    }
+
+    /// Runs the oldest task, if there is one. Then returns whether the engine has more work.
+    pub(crate) fn run_task(&self) -> Option<bool> {
+        let mut wakeups = Wakeups::default();
+        let _running = self.running_tasks.read();
+        let task = self.with_engine(|engine| {
+            let task = engine.take_task();
+            self.workers.set_waiting_tasks(engine.waiting_tasks());
+            self.collect_finished(engine, &mut wakeups);
+            task
+        });
+        let mut task = task?;
+        // SAFETY: the task is this thread's alone, and the plane owns its engine.
+        unsafe { task.run() };
+        Some(self.dispatch_after(&mut wakeups, |engine| engine.finish_task(task, true)).0)
+    }
+
+    /// Runs `work` on one rail, which reports to the engine through the sink. Then dispatches what
+    /// follows, since a hop to the scheduler's thread and back would take as long as a piece.
     pub fn with_rail<T>(
         &self,
         rail: usize,
         work: impl FnOnce(&mut dyn Rail, &mut dyn Sink) -> T,
     ) -> T {
-        let is_lossless = self.lossless[rail];
-        let mut rail = self.rails.one(rail).lock();
-        if is_lossless {
+        let has_reported = AtomicBool::new(false);
+        let mut device = self.rails.one(rail).lock();
+        if self.lossless[rail] {
             // A direct call may still be using the rail. Any later one sees that it is locked.
             drop(self.engine.lock());
         }
-        let mut sink = SharedEngine { engine: &self.engine, reported: false };
-        let outcome = work(&mut **rail, &mut sink);
-        if sink.reported {
-            self.tell(PlaneEvent::Progressed);
+        let outcome = SharedEngine::run(self, &has_reported, |sink| work(&mut **device, sink));
+        drop(device);
+        if has_reported.into_inner() {
+            let has_work = !self.callers_drive() && self.dispatch();
+            // The scheduler must hear of traffic once between two ticks, or it stops watching the links.
+            if !self.is_scheduler_told.swap(true, Relaxed) || has_work {
+                self.tell(PlaneEvent::Progressed);
+            }
         }
         outcome
+    }
+
+    /// Has the next report of a rail send a [`PlaneEvent::Progressed`].
+    pub fn announce_next_report(&self) {
+        self.is_scheduler_told.store(false, Relaxed);
     }
 
     /// Sends what [`dispatch`](Self::dispatch) has put into a rail's outbox.
@@ -85,60 +143,5 @@ impl DataPlane {
     /// Makes the actors the drivers.
     pub fn hand_to_actors(&self) {
         self.set_callers_drive(false, &mut self.engine.lock());
-    }
-}
-
-/// A sink that locks the engine only for each report, so that rails can make system calls in parallel.
-struct SharedEngine<'a> {
-    engine: &'a Mutex<Engine<Ticket>>,
-    reported: bool,
-}
-
-impl SharedEngine<'_> {
-    fn lock(&mut self) -> MutexGuard<'_, Engine<Ticket>> {
-        self.reported = true;
-        let mut engine = self.engine.lock();
-        engine.now = nanoseconds();
-        engine
-    }
-}
-
-impl Sink for SharedEngine<'_> {
-    fn frame(&mut self, link: LinkId, header: &Header, payload: &[u8]) {
-        self.lock().frame(link, header, payload);
-    }
-
-    fn lent(
-        &mut self,
-        link: LinkId,
-        header: &Header,
-        payload: &[u8],
-        is_intact: &dyn Fn() -> bool,
-    ) {
-        self.lock().lent(link, header, payload, is_intact);
-    }
-
-    fn place(&mut self, link: LinkId, header: &Header) -> Span {
-        self.lock().place(link, header)
-    }
-
-    fn claim(&mut self, link: LinkId, header: &Header) -> Option<Span> {
-        self.engine.lock().claim(link, header)
-    }
-
-    fn heard(&mut self, link: LinkId) {
-        self.engine.lock().heard(link);
-    }
-
-    fn landed(&mut self, link: LinkId, header: &Header) {
-        self.lock().landed(link, header);
-    }
-
-    fn sent(&mut self, link: LinkId, header: &Header) {
-        self.lock().sent(link, header);
-    }
-
-    fn down(&mut self, link: LinkId, cause: io::Error) {
-        self.lock().down(link, cause);
     }
 }

@@ -192,7 +192,9 @@ impl DataPlane {
     /// frames.
     pub fn read_arrived_data(&self) {
         let rails = self.rails.lock();
+        let no_tasks = self.running_tasks.write();
         let engine = self.engine.lock();
+        drop(no_tasks);
         let mut borrow = Borrow { plane: self, engine, rails, wakeups: Wakeups::default() };
         let end = nanoseconds() + LAST_READ_NS;
         while borrow.poll() && borrow.engine.now < end {}

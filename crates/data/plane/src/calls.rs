@@ -14,6 +14,9 @@ use std::time::Instant;
 
 /// A call of this size is worth handing to rail actors that have threads of their own.
 const BULK_BYTES: usize = 4 << 20;
+/// A call of this size is worth handing to a single rail's actor and the workers. It outgrows the caches,
+/// and one core cannot use all the bandwidth of the memory.
+const PARALLEL_BYTES: usize = 16 << 20;
 /// A larger call that is queued is never run on its caller's thread. Copying this much takes about as
 /// long as waking an actor.
 const MAX_DIRECT_QUEUED_BYTES: usize = 64 << 10;
@@ -56,7 +59,7 @@ impl DataPlane {
         let Some(signal) = unsafe { self.start(request, Mode::Blocking, new_signal) }? else {
             return Ok(());
         };
-        let outcome = self.wait_for(&signal, None, request.memory.output.len() >= BULK_BYTES);
+        let outcome = self.wait_for(&signal, None, Some(request.memory.bytes()));
         outcome.expect("a wait with no deadline has an outcome")
     }
 
@@ -118,7 +121,7 @@ impl DataPlane {
         borrow.engine.now = now;
         let early_messages = borrow.engine.early_messages();
         let mut own = OwnCall::Running(handle);
-        if request.memory.output.len() < BULK_BYTES || !self.actors_are_faster(&borrow.engine) {
+        if !self.actors_are_faster(&borrow.engine, Some(request.memory.bytes())) {
             borrow.drive(std::slice::from_mut(&mut own), now + SLICE_NS, true);
         }
         // A peer that is sending messages meanwhile would be held up by direct calls, which do not read them.
@@ -226,25 +229,31 @@ impl DataPlane {
         }
     }
 
-    /// One thread is as fast as the actors, unless they can work on several rails in parallel.
-    fn actors_are_faster(&self, engine: &Engine<Ticket>) -> bool {
-        self.core_supply() == CoreSupply::Spare && engine.rails_in_use() > 1
+    /// Whether the actors would finish a call sooner than its own thread, by working in parallel. The
+    /// size of a queued call is not known.
+    #[inline]
+    fn actors_are_faster(&self, engine: &Engine<Ticket>, bytes: Option<usize>) -> bool {
+        let is_huge =
+            || bytes.unwrap_or_else(|| engine.largest_collective_bytes()) >= PARALLEL_BYTES;
+        self.core_supply() == CoreSupply::Spare
+            && bytes.is_none_or(|bytes| bytes >= BULK_BYTES)
+            && (engine.rails_in_use() > 1 || (self.workers.count() > 0 && is_huge()))
     }
 
     /// Waits for a started call's signal or for `deadline`, driving for as long as things move.
     pub fn wait(&self, signal: &Signal, deadline: Option<Instant>) -> Option<Result<()>> {
-        self.wait_for(signal, deadline, true)
+        self.wait_for(signal, deadline, None)
     }
 
     fn wait_for(
         &self,
         signal: &Signal,
         deadline: Option<Instant>,
-        may_delegate: bool,
+        bytes: Option<usize>,
     ) -> Option<Result<()>> {
-        if may_delegate && signal.get().is_none() {
+        if self.core_supply() == CoreSupply::Spare && signal.get().is_none() {
             let mut engine = self.engine.lock();
-            if self.actors_are_faster(&engine) {
+            if self.actors_are_faster(&engine, bytes) {
                 self.wake_actors(&mut engine);
                 drop(engine);
                 return signal.wait(deadline);

@@ -21,7 +21,7 @@ pub enum CoreSupply {
     /// One core for each rank.
     #[default]
     Even,
-    /// Enough cores for each rail's actor to have a thread.
+    /// Enough cores for the rails' actors to have threads of their own, or for workers.
     Spare,
 }
 

@@ -1,7 +1,12 @@
-//! Transfers on their way from the scheduler to a rail.
+//! Transfers on their way from the engine to a rail.
 
 use allrail_rail::{Rail, Sink, Transfer};
 use parking_lot::Mutex;
+
+/// Tells a rail's actor that its outbox has frames to post.
+#[derive(actix::Message)]
+#[rtype(result = "()")]
+pub struct Transfers;
 
 /// One rail's transfers, in the engine's order. A link must get its frames in that order, since
 /// acknowledgements count them and a relay frees their buffers in order. If they waited in the actor's

@@ -1,19 +1,20 @@
 //! The engine and the rails, and who is driving them.
 
 use crate::cores::CoreSupply;
-use crate::outbox::Outbox;
+use crate::outbox::{Outbox, Transfers};
 use crate::rails::Rails;
 use crate::record::record_finished;
 use crate::ticket::{Ticket, Wakeups};
+use crate::workers::Workers;
 use actix::{Message, Recipient};
 use allrail_actor::{Regroup, Signal, Waiter};
 use allrail_engine::{CompletedCalls, Engine, EngineConfig, Event, GroupIndex};
 use allrail_grpc::RoundTrip;
-use allrail_rail::{Link, Rail, Registry};
+use allrail_rail::{Hardware, Link, Rail, Registry};
 use allrail_schedule::Position;
 use allrail_telemetry::Recorder;
 use allrail_types::{Error, GroupId, Member, MemberNames, Rank, Result};
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::{Mutex, MutexGuard, RwLock};
 use std::collections::BTreeSet;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64};
@@ -27,7 +28,7 @@ const ABORT_LIMIT: Duration = Duration::from_secs(2);
 #[derive(Message)]
 #[rtype(result = "()")]
 pub enum PlaneEvent {
-    /// The engine has something new: a queued call, or a rail's report.
+    /// The engine has something new: a queued call, or work that a rail's report has left over.
     Progressed,
     /// Callers have started or stopped driving.
     DriverChanged,
@@ -50,13 +51,15 @@ pub struct RailLosses {
     pub count: u64,
 }
 
-/// One member's data plane. Lock the rails in order, and the engine last.
+/// One member's data plane. Lock the rails in order, then `running_tasks`, and the engine last.
 pub struct DataPlane {
     pub(crate) rails: Rails,
     /// By rail, whether it is lossless.
     pub(crate) lossless: Vec<bool>,
     /// The name of each rail.
     pub rail_names: Vec<String>,
+    /// The device of each rail.
+    pub hardware: Vec<Hardware>,
     /// The members' names, for errors and logs.
     pub names: MemberNames,
     pub(crate) registries: Vec<Arc<dyn Registry>>,
@@ -65,10 +68,16 @@ pub struct DataPlane {
     /// Whether any outbox may hold a transfer. Written under the engine's lock.
     pub(crate) dispatched: AtomicBool,
     pub(crate) engine: Mutex<Engine<Ticket>>,
+    /// Shared by the threads that run tasks. Whoever holds it alone, with the rails, knows that none runs.
+    pub(crate) running_tasks: RwLock<()>,
+    pub(crate) workers: Workers,
     pub(crate) recorder: Arc<Recorder>,
     /// The job's round-trip time.
     pub round_trip: RoundTrip,
     scheduler: OnceLock<Recipient<PlaneEvent>>,
+    /// Whether the scheduler has heard of a rail's report since its last tick.
+    pub(crate) is_scheduler_told: AtomicBool,
+    pub(crate) rail_actors: OnceLock<Vec<Recipient<Transfers>>>,
     /// A [`CoreSupply`].
     core_supply: AtomicU8,
     /// Whether callers drive the engine, and not the actors. Written under the engine's lock.
@@ -99,6 +108,9 @@ impl DataPlane {
         engine.names = names.clone();
         Self {
             engine: Mutex::new(engine),
+            running_tasks: RwLock::new(()),
+            workers: Workers::default(),
+            hardware: rails.iter().map(|rail| rail.hardware()).collect(),
             outboxes: rails.iter().map(|_| Outbox::default()).collect(),
             dispatched: AtomicBool::new(false),
             rail_spans: false,
@@ -111,6 +123,8 @@ impl DataPlane {
             recorder,
             round_trip: RoundTrip::default(),
             scheduler: OnceLock::new(),
+            is_scheduler_told: AtomicBool::new(false),
+            rail_actors: OnceLock::new(),
             core_supply: AtomicU8::new(CoreSupply::Even as u8),
             callers_drive: AtomicBool::new(false),
             borrowed: AtomicBool::new(false),
@@ -122,6 +136,16 @@ impl DataPlane {
     /// Sends all later [`PlaneEvent`]s to `scheduler`.
     pub fn report_to(&self, scheduler: Recipient<PlaneEvent>) {
         let _ = self.scheduler.set(scheduler);
+    }
+
+    /// Sets the actors that post the transfers, by rail.
+    pub fn post_through(&self, rail_actors: Vec<Recipient<Transfers>>) {
+        let _ = self.rail_actors.set(rail_actors);
+    }
+
+    /// Whether some thread holds the engine's lock at this moment.
+    pub fn is_engine_locked(&self) -> bool {
+        self.engine.is_locked()
     }
 
     /// Locks the engine. Do not lock a rail while holding this.
@@ -299,6 +323,7 @@ impl DataPlane {
     ) {
         let mut wakeups = Wakeups::default();
         let mut rails = self.rails.lock();
+        let _no_tasks = self.running_tasks.write();
         let mut engine = self.engine.lock();
         for (link, rail, _) in engine.links().filter(|link| leads_to(&engine, link.2)) {
             rails.get(rail).fence(link);

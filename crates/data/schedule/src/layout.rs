@@ -3,6 +3,7 @@
 use crate::{Region, Space};
 use allrail_types::Compression;
 use std::ops::Range;
+use std::sync::Arc;
 
 /// A tensor is cut at multiples of this many elements, so that blocks share no cache line.
 const ALIGN_ELEMENTS: usize = 64;
@@ -27,7 +28,7 @@ enum Partition {
     Even(usize),
     /// The caller's uneven blocks. For the input and the output: the start of each block, and the
     /// end of the last.
-    Uneven([Vec<usize>; 2]),
+    Uneven(Arc<[Vec<usize>; 2]>),
 }
 
 /// Maps a segment's blocks to bytes. There is at least one segment, so that ranks compare their
@@ -80,7 +81,7 @@ impl Layout {
         let (partition, longest) = match counts {
             Counts::Even(count) => (Partition::Even(count * element_bytes), count),
             Counts::Uneven(input, output) => (
-                Partition::Uneven([starts(input), starts(output)]),
+                Partition::Uneven(Arc::new([starts(input), starts(output)])),
                 input.iter().chain(output).copied().max().unwrap_or(0),
             ),
         };

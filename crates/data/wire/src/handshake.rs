@@ -142,7 +142,7 @@ mod tests {
     fn other_versions_and_junk_are_told_apart() {
         let newer = Intro { version: 9, ..intro(0) };
         let refusal = Intro::read(newer.as_bytes().try_into().unwrap()).unwrap_err();
-        assert_eq!(refusal, "it speaks protocol version 9, not 5");
+        assert_eq!(refusal, "it speaks protocol version 9, not 6");
         assert!(Intro::read(&[b'x'; Intro::BYTES]).unwrap_err().contains("does not speak"));
     }
 }

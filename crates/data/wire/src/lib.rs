@@ -13,6 +13,6 @@ pub use label::{Label, MAX_RELAYS};
 pub use token::{Token, random};
 
 /// Checked by the coordinator and in every link's handshake.
-pub const PROTOCOL_VERSION: u32 = 5;
+pub const PROTOCOL_VERSION: u32 = 6;
 
 const _: () = assert!(cfg!(target_endian = "little"), "headers and tensors are sent as they lie");

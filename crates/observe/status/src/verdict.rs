@@ -180,7 +180,15 @@ impl JobSnapshot {
 
     fn missing(&self, call: &PendingCall) -> Vec<Rank> {
         if call.members.is_empty() {
-            return call.needs.clone();
+            // In a large group, a rank that is late at a barrier hides the arrivals that it should relay.
+            let is_same = |other: &PendingCall| {
+                other.barrier.is_some()
+                    && (&other.barrier, &other.group, other.sequence)
+                        == (&call.barrier, &call.group, call.sequence)
+            };
+            let has_arrived =
+                |rank| self.report(rank).is_some_and(|report| report.pending.iter().any(is_same));
+            return call.needs.iter().copied().filter(|&rank| !has_arrived(rank)).collect();
         }
         // A rank that has not finished the previous call has not reached this one.
         let is_behind = |&rank: &Rank| {

@@ -6,6 +6,7 @@ use nix::sys::socket::SockaddrStorage;
 use std::collections::BTreeMap;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
+use std::path::{Path, PathBuf};
 
 /// A network device that is up and has a carrier.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -35,6 +36,20 @@ pub fn devices() -> io::Result<Vec<Device>> {
         }
     }
     Ok(all.into_iter().map(|(name, addresses)| Device { name, addresses }).collect())
+}
+
+/// The rate of the network device `name` in Mbit/s, if its driver knows that.
+pub fn megabits(name: &str) -> Option<u32> {
+    std::fs::read_to_string(folder(name).join("speed")).ok()?.trim().parse().ok()
+}
+
+/// The NUMA node of the network device `name`.
+pub fn numa_node(name: &str) -> Option<u32> {
+    crate::numa::node_of(&folder(name))
+}
+
+fn folder(name: &str) -> PathBuf {
+    Path::new("/sys/class/net").join(name)
 }
 
 /// Whether `ip` is in `fe80::/64`, and so means something only together with a device.

@@ -95,6 +95,11 @@ impl RdmaPort {
         }
     }
 
+    /// The NUMA node of the port's device.
+    pub fn numa_node(&self) -> Option<u32> {
+        crate::numa::node_of(self.folder.ancestors().nth(2)?)
+    }
+
     /// Chooses which of the `wanted` GIDs to offer to peers. For RoCE, these are the first IPv4
     /// address and the first routable IPv6 address of the newest RoCE version. Failing those, and
     /// for InfiniBand, it is the first GID.

@@ -8,6 +8,7 @@ mod connect;
 mod direct;
 mod links;
 mod pages;
+mod parallel;
 mod span;
 
 pub use allrail_net::Health;
@@ -15,6 +16,7 @@ pub use connect::{Credentials, DialError, Link, accept_all};
 pub use direct::{DirectLink, Offered, Peeked};
 pub use links::Links;
 pub use pages::Pages;
+pub use parallel::{Helpers, in_parallel};
 pub use span::Span;
 
 use allrail_wire::{Header, Identity, Label};
@@ -39,6 +41,9 @@ pub struct Transfer {
     pub memory: Span,
 }
 
+/// A frame that has arrived: its header and its payload.
+pub type Frame<'a> = (Header, &'a [u8]);
+
 /// A rail's counters, if it keeps any.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Usage {
@@ -48,10 +53,24 @@ pub struct Usage {
     pub copied_bytes: u64,
 }
 
+/// What is known of a rail's device.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Hardware {
+    /// The port's rate in Gbit/s, or zero if that is unknown.
+    pub gigabits: u32,
+    /// The NUMA node that the device is attached to.
+    pub numa_node: Option<u32>,
+}
+
 /// Where a rail reports what happened.
 pub trait Sink {
     /// A whole frame has arrived. `payload` is a view of the rail's own memory.
     fn frame(&mut self, link: LinkId, header: &Header, payload: &[u8]);
+
+    /// Several whole frames have arrived, in this order. The sink may read them in parallel.
+    fn frames(&mut self, link: LinkId, frames: &[Frame<'_>]) {
+        frames.iter().for_each(|(header, payload)| self.frame(link, header, payload));
+    }
 
     /// A whole zero-copy frame has arrived. `payload` is the sender's own memory, which the sender may
     /// change at any time. What was read from it is valid only if `is_intact` returns true afterwards.
@@ -87,6 +106,11 @@ pub trait Sink {
 
     /// The link broke, and the rail has fenced it.
     fn down(&mut self, link: LinkId, cause: io::Error);
+
+    /// The threads that [`in_parallel`] would use, if there are any.
+    fn helpers(&mut self) -> Option<&mut dyn Helpers> {
+        None
+    }
 }
 
 /// Registers callers' memory with one rail. It is a separate object, since registering can take
@@ -118,6 +142,11 @@ pub trait Rail: Send {
 
     /// Whether a sent frame arrives unless the peer dies. Such a rail's frames are never replayed.
     fn lossless(&self) -> bool;
+
+    /// The device's rate and place, from which the rank sizes its pipelines and places its threads.
+    fn hardware(&self) -> Hardware {
+        Hardware::default()
+    }
 
     /// The addresses at which a peer can dial this rail. Any one of them will do.
     fn endpoints(&self) -> Vec<String>;

@@ -1,6 +1,6 @@
 //! A rail's table of links.
 
-use crate::LinkId;
+use crate::{LinkId, Sink};
 use rustix::event::{Timespec, epoll};
 use smallvec::SmallVec;
 use std::io;
@@ -52,6 +52,11 @@ impl<L: AsFd> Links<L> {
         self.entries.len()
     }
 
+    /// Every link.
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = (LinkId, &mut L)> {
+        self.entries.iter_mut().map(|(id, link)| (*id, link))
+    }
+
     /// Runs `work` on every link, and returns whether any made progress. A link whose work fails
     /// is closed and then passed to `down`.
     #[inline]
@@ -77,6 +82,17 @@ impl<L: AsFd> Links<L> {
             }
         }
         progress
+    }
+
+    /// Takes the outcome of some work on a link, and closes the link if that has failed. Returns whether
+    /// anything happened.
+    #[inline]
+    pub fn settle(&mut self, id: LinkId, outcome: io::Result<bool>, sink: &mut dyn Sink) -> bool {
+        outcome.unwrap_or_else(|cause| {
+            self.remove(id);
+            sink.down(id, cause);
+            true
+        })
     }
 
     /// Sets whether a link also counts as ready when it is writable.

@@ -53,6 +53,30 @@ impl Pages {
         Ok(this)
     }
 
+    /// Asks for the pages to come from this NUMA node, while it has room. They must be untouched.
+    pub fn prefer_node(&self, node: u32) -> io::Result<()> {
+        let mut nodes = vec![0u64; node as usize / 64 + 1];
+        nodes[node as usize / 64] = 1 << (node % 64);
+        // The kernel reads one bit less than it is told to.
+        let bits = 64 * nodes.len() + 1;
+        let (start, len) = (self.0.start(), self.0.len());
+        // SAFETY: the range is this mapping, and the mask has that many bits.
+        match unsafe {
+            libc::syscall(
+                libc::SYS_mbind,
+                start,
+                len,
+                libc::MPOL_PREFERRED,
+                nodes.as_ptr(),
+                bits,
+                0,
+            )
+        } {
+            0 => Ok(()),
+            _ => Err(io::Error::last_os_error()),
+        }
+    }
+
     /// All the pages. The span is valid for as long as `self` lives.
     pub fn span(&self) -> Span {
         self.0
@@ -64,5 +88,24 @@ impl Drop for Pages {
         self.1.take().into_iter().for_each(|release| release());
         // SAFETY: the range is this mapping, and its spans are valid only until this drop.
         let _ = unsafe { rustix::mm::munmap(self.0.start().cast(), self.0.len()) };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_kernel_records_the_preferred_node() {
+        let pages = Pages::new(1 << 20).unwrap();
+        if let Err(cause) = pages.prefer_node(0) {
+            // A kernel may lack NUMA, and a container may forbid the call.
+            assert!(matches!(cause.raw_os_error(), Some(libc::ENOSYS | libc::EPERM)), "{cause}");
+            return eprintln!("this process cannot choose a NUMA node: {cause}");
+        }
+        let maps = std::fs::read_to_string("/proc/self/numa_maps").unwrap();
+        let expected = format!("{:x} prefer:0", pages.span().start().addr());
+        assert!(maps.lines().any(|line| line.starts_with(&expected)), "{maps}");
+        assert!(pages.prefer_node(1000).is_err());
     }
 }

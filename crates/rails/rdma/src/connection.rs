@@ -15,8 +15,6 @@ use std::sync::Arc;
 /// The longest payload that goes in a message.
 pub const SHORT_BYTES: usize = 4 << 10;
 const SLOT_BYTES: usize = (Header::BYTES + SHORT_BYTES).next_multiple_of(64);
-/// The most long frames that are announced and not yet written.
-pub const MAX_ANNOUNCED: usize = 16;
 /// How many requests each queue holds, if the device allows.
 pub const DEPTH: usize = 32;
 pub const LEAST_DEPTH: usize = 8;
@@ -38,7 +36,7 @@ pub enum Kind {
     Announce,
     /// Where each announced frame is to be written.
     Grant,
-    /// The oldest granted frame has been written.
+    /// The oldest granted run has been written.
     Written,
 }
 
@@ -96,6 +94,8 @@ pub struct Connection {
     owed: u32,
     /// The longest write.
     pub message_bytes: usize,
+    /// How many long frames may have a destination at once.
+    pub frames_in_flight: usize,
 }
 
 impl Connection {
@@ -117,6 +117,7 @@ impl Connection {
             credit: 0,
             owed: 0,
             message_bytes: 0,
+            frames_in_flight: 0,
         };
         (0..depth).for_each(|slot| this.release(Message { kind: Kind::Credit, slot, len: 0 }));
         this.owed = 0;

@@ -10,6 +10,8 @@ use crate::completions::{
 use crate::connection::{self, Connection};
 use crate::exchange::{Exchange, PairRequest};
 use crate::handshake::HandshakeStream;
+use crate::pool::SlotPair;
+use crate::runs::frames_in_flight;
 use crate::verbs::{Device, Quality};
 use allrail_devices::{Gid, PartitionKey, RdmaPort};
 use allrail_proto::{QueuePairRecord, QueuePairRequest};
@@ -57,6 +59,7 @@ pub struct Options {
 pub struct Connector {
     pub device: Arc<Device>,
     pub options: Options,
+    pub slots: SlotPair,
     partition_key: PartitionKey,
     exchange: Exchange,
     serials: AtomicU32,
@@ -98,6 +101,7 @@ impl Connector {
             "opened an RDMA port"
         );
         Ok(Self {
+            slots: SlotPair::new(&device, options.port.numa_node())?,
             device,
             options,
             partition_key,
@@ -202,11 +206,12 @@ impl Connector {
         let mut prepared = in_background(move || this.prepare(&gid)).await?;
         let request = QueuePairRequest { endpoint, record: Some(prepared.1.clone()) };
         let record = self.exchange.ask(peer.member, request).await?;
+        let this = self.clone();
         let mut handshake =
-            in_background(move || self.join(&mut prepared, &record).map(|()| prepared.0)).await?;
+            in_background(move || this.join(&mut prepared, &record).map(|()| prepared.0)).await?;
         handshake.write_u8(0).await?;
         credentials.introduce(&mut handshake, peer, label).await?;
-        Ok(Link { peer: peer.member, label, state: Box::new(handshake) })
+        Ok(self.finish(handshake, peer.member, label))
     }
 
     pub async fn accept(
@@ -214,10 +219,11 @@ impl Connector {
         credentials: Arc<Credentials>,
         (request, answer): PairRequest,
     ) -> io::Result<Link> {
+        let this = self.clone();
         let ready = in_background(move || {
-            let place = self.endpoints().iter().position(|endpoint| *endpoint == request.endpoint);
-            let mut prepared = self.prepare(&self.options.addresses[place.unwrap_or(0)].gid)?;
-            self.join(&mut prepared, &request.record.unwrap_or_default()).map(|()| prepared)
+            let place = this.endpoints().iter().position(|endpoint| *endpoint == request.endpoint);
+            let mut prepared = this.prepare(&this.options.addresses[place.unwrap_or(0)].gid)?;
+            this.join(&mut prepared, &request.record.unwrap_or_default()).map(|()| prepared)
         });
         let mut handshake = match ready.await {
             Ok((handshake, record, _)) => answer.send(Ok(record)).map(|()| handshake).ok(),
@@ -226,7 +232,20 @@ impl Connector {
         .ok_or(io::ErrorKind::ConnectionAborted)?;
         handshake.read_u8().await?;
         let (peer, label) = credentials.challenge(&mut handshake).await?;
-        Ok(Link { peer, label, state: Box::new(handshake) })
+        Ok(self.finish(handshake, peer, label))
+    }
+
+    /// Sizes a new link for its round trip, and has the pool grow to match.
+    fn finish(&self, mut handshake: HandshakeStream, peer: u32, label: Label) -> Link {
+        let round_trip = handshake.round_trip.unwrap_or_default();
+        let frames = frames_in_flight(self.options.port.gbit, round_trip);
+        handshake.connection.frames_in_flight = frames;
+        if !label.has(Label::PROBE) {
+            let slots = self.slots.clone();
+            let note = |cause: &io::Error| tracing::debug!(%cause, "the pool stays small");
+            tokio::task::spawn_blocking(move || slots.grow_for(frames).inspect_err(note));
+        }
+        Link { peer, label, state: Box::new(handshake) }
     }
 }
 

@@ -7,6 +7,7 @@ use std::collections::VecDeque;
 use std::io::{self, Read};
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
+use std::time::{Duration, Instant};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::sync::mpsc::UnboundedReceiver;
 
@@ -22,6 +23,9 @@ pub struct HandshakeStream {
     /// Messages from a peer that has already finished its handshake.
     early: Vec<ibv_wc>,
     written: u64,
+    written_at: Option<Instant>,
+    /// The shortest time from a write to its acknowledgement.
+    pub round_trip: Option<Duration>,
 }
 
 impl HandshakeStream {
@@ -37,6 +41,8 @@ impl HandshakeStream {
             unread: VecDeque::new(),
             early: Vec::new(),
             written: 0,
+            written_at: None,
+            round_trip: None,
         }
     }
 
@@ -88,6 +94,7 @@ impl AsyncWrite for HandshakeStream {
         let count = bytes.len().min(SHORT_BYTES);
         self.connection.send(Kind::Handshake, [&bytes[..count], &[]]);
         self.written = self.connection.mark();
+        self.written_at = Some(Instant::now());
         Poll::Ready(self.connection.commit().map(|_| count))
     }
 
@@ -96,6 +103,8 @@ impl AsyncWrite for HandshakeStream {
         while !self.connection.is_done(self.written) {
             ready!(self.poll_completion(context))?;
         }
+        let latest = self.written_at.take().map(|at| at.elapsed());
+        self.round_trip = self.round_trip.into_iter().chain(latest).min();
         Poll::Ready(Ok(()))
     }
 

@@ -16,6 +16,7 @@ mod link;
 mod locked;
 mod pool;
 mod rail;
+mod runs;
 mod verbs;
 
 pub use connector::{Address, Options};

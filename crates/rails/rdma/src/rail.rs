@@ -1,5 +1,6 @@
 //! The rail itself: its links, its completion queue and its device's asynchronous events.
 
+use crate::buffers::Buffers;
 use crate::completions::{CompletionShare, MAX_OPENING};
 use crate::connection::serial_of;
 use crate::connector::{Connector, Options};
@@ -8,7 +9,9 @@ use crate::handshake::HandshakeStream;
 use crate::link::{RdmaLink, TICK};
 use crate::pool::Pool;
 use crate::verbs::AsyncEvent;
-use allrail_rail::{Credentials, DialError, Link, LinkId, Rail, Registry, Sink, Transfer, Usage};
+use allrail_rail::{
+    Credentials, DialError, Hardware, Link, LinkId, Rail, Registry, Sink, Transfer, Usage,
+};
 use allrail_wire::{Identity, Label, PROOF_LIMIT};
 use futures_util::StreamExt;
 use futures_util::future::LocalBoxFuture;
@@ -35,7 +38,6 @@ const COMPLETIONS_AT_ONCE: usize = 32;
 /// Carries frames over RoCE or InfiniBand. Its endpoints read `gid:port/prefix`.
 pub struct RdmaRail {
     name: String,
-    /// Dropped before the pool.
     links: FxHashMap<LinkId, (RdmaLink, CompletionShare)>,
     serials: FxHashMap<u32, LinkId>,
     /// The links that may have work. They take turns, so that they share the pool.
@@ -70,7 +72,11 @@ impl RdmaRail {
             links: FxHashMap::default(),
             serials: FxHashMap::default(),
             busy: VecDeque::new(),
-            pool: Pool::new(&connector.device)?,
+            pool: Pool {
+                slots: connector.slots.clone(),
+                buffers: Buffers::new(&connector.device),
+                usage: Usage::default(),
+            },
             requests: Some(exchange.requests(connector.endpoints())),
             connector,
             completions: Vec::with_capacity(COMPLETIONS_AT_ONCE),
@@ -171,6 +177,11 @@ impl Rail for RdmaRail {
 
     fn lossless(&self) -> bool {
         false
+    }
+
+    fn hardware(&self) -> Hardware {
+        let port = &self.connector.options.port;
+        Hardware { gigabits: port.gbit as u32, numa_node: port.numa_node() }
     }
 
     fn endpoints(&self) -> Vec<String> {

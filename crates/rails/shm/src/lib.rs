@@ -18,14 +18,14 @@ mod tests;
 
 use allrail_rail::{
     Credentials, DialError, DirectLink, Link, LinkId, Links, Rail, Registry, Sink, Transfer,
-    accept_all,
+    accept_all, in_parallel,
 };
 use allrail_wire::{Identity, Label};
 use arena::Arena;
 use futures_util::FutureExt;
 use futures_util::future::LocalBoxFuture;
 use futures_util::stream::LocalBoxStream;
-use link::ShmLink;
+use link::{LONG_BYTES, ShmLink};
 use std::io;
 use std::os::fd::BorrowedFd;
 use std::os::linux::net::SocketAddrExt;
@@ -42,6 +42,8 @@ pub struct ShmRail {
     links: Links<ShmLink>,
     arena: Arc<Arena>,
     backlogged: bool,
+    /// Whether the last driver had helpers. Long frames then wait for a flush, which can use those.
+    has_helpers: bool,
 }
 
 impl ShmRail {
@@ -59,7 +61,32 @@ impl ShmRail {
             links: Links::new()?,
             arena: Arc::default(),
             backlogged: false,
+            has_helpers: false,
         })
+    }
+
+    /// If several rings have long frames to write or to read, gives each busy ring a turn on some thread.
+    /// Returns whether anything moved.
+    fn stream_in_parallel(&mut self, sink: &mut dyn Sink) -> bool {
+        let mut long = 0;
+        let mut turns = Vec::new();
+        for (id, link) in self.links.iter_mut() {
+            for mut half in link.halves() {
+                let Some(bytes) = half.next_frame_bytes() else { continue };
+                long += usize::from(bytes >= LONG_BYTES);
+                turns.push((id, half, Ok(false)));
+            }
+        }
+        if long < 2 {
+            return false;
+        }
+        in_parallel(sink, &mut turns, |(id, half, outcome), sink| {
+            *outcome = half.take_turn(*id, sink, &self.arena)
+        });
+        let outcomes = Vec::from_iter(turns.into_iter().map(|(id, _, outcome)| (id, outcome)));
+        outcomes
+            .into_iter()
+            .fold(false, |any, (id, outcome)| self.links.settle(id, outcome, sink) | any)
     }
 }
 
@@ -122,14 +149,18 @@ impl Rail for ShmRail {
         match self.links.get(transfer.link) {
             Some(link) => {
                 self.backlogged = true;
+                let wait = self.has_helpers && transfer.memory.len() >= LONG_BYTES;
                 // SAFETY: the caller's promise.
-                unsafe { link.post(&transfer.header, transfer.memory, &self.arena) }
+                unsafe { link.post(&transfer.header, transfer.memory, &self.arena, wait) }
             }
             None => false,
         }
     }
 
     fn flush(&mut self, sink: &mut dyn Sink) -> bool {
+        if self.has_helpers && self.stream_in_parallel(sink) {
+            return true;
+        }
         if !std::mem::take(&mut self.backlogged) {
             return false;
         }
@@ -142,7 +173,9 @@ impl Rail for ShmRail {
     }
 
     fn receive(&mut self, sink: &mut dyn Sink) -> bool {
-        self.links.each(sink, |sink, id, link| link.receive(id, sink), down)
+        self.has_helpers = sink.helpers().is_some();
+        (self.has_helpers && self.stream_in_parallel(sink))
+            || self.links.each(sink, |sink, id, link| link.receive(id, sink), down)
     }
 
     fn backlogged(&self) -> bool {

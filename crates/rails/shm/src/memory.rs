@@ -24,6 +24,8 @@ pub struct Mapping(NonNull<Rings>);
 
 // SAFETY: the mapping is valid on every thread, and `Ring` is made to be shared.
 unsafe impl Send for Mapping {}
+// SAFETY: as above.
+unsafe impl Sync for Mapping {}
 
 impl Mapping {
     pub fn new(file: &OwnedFd) -> io::Result<Self> {

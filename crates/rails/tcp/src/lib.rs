@@ -8,7 +8,8 @@ pub use port::Port;
 
 use allrail_net::Stream;
 use allrail_rail::{
-    Credentials, DialError, Health, Link, LinkId, Links, Rail, Sink, Transfer, accept_all,
+    Credentials, DialError, Hardware, Health, Link, LinkId, Links, Rail, Sink, Transfer,
+    accept_all, in_parallel,
 };
 use allrail_wire::{Identity, Label};
 use futures_util::FutureExt;
@@ -35,6 +36,8 @@ pub struct TcpRail {
     writing: Vec<LinkId>,
     /// New links whose first frames TLS has already read, along with the handshake.
     unread: Vec<LinkId>,
+    /// Whether the last flush has both read and written the links that carry long frames.
+    is_streaming: bool,
 }
 
 impl TcpRail {
@@ -57,16 +60,35 @@ impl TcpRail {
             links: Links::new()?,
             writing: Vec::new(),
             unread: Vec::new(),
+            is_streaming: false,
         })
+    }
+
+    /// If several links carry long frames and there are helpers, gives each link a turn on some thread.
+    /// Returns whether anything moved.
+    #[inline]
+    fn stream_in_parallel(&mut self, sink: &mut dyn Sink) -> bool {
+        if self.links.count() < 2 || sink.helpers().is_none() {
+            return false;
+        }
+        let streaming = self.links.iter_mut().filter(|(_, link)| link.is_streaming());
+        let mut turns = Vec::from_iter(streaming.map(|(id, link)| (id, link, Ok(false))));
+        if turns.len() < 2 {
+            return false;
+        }
+        in_parallel(sink, &mut turns, |(id, link, outcome), sink| {
+            *outcome = link.stream(*id, sink)
+        });
+        let outcomes = Vec::from_iter(turns.into_iter().map(|(id, _, outcome)| (id, outcome)));
+        outcomes
+            .into_iter()
+            .fold(false, |any, (id, outcome)| self.links.settle(id, outcome, sink) | any)
     }
 
     fn read_from(&mut self, id: LinkId, sink: &mut dyn Sink) -> bool {
         let Some(link) = self.links.get(id) else { return false };
-        link.read(id, sink).unwrap_or_else(|cause| {
-            self.links.remove(id);
-            sink.down(id, cause);
-            true
-        })
+        let outcome = link.read(id, sink);
+        self.links.settle(id, outcome, sink)
     }
 }
 
@@ -81,6 +103,14 @@ impl Rail for TcpRail {
 
     fn lossless(&self) -> bool {
         false
+    }
+
+    fn hardware(&self) -> Hardware {
+        let device = self.port.device.as_deref();
+        Hardware {
+            gigabits: device.and_then(allrail_devices::megabits).unwrap_or(0) / 1000,
+            numa_node: device.and_then(allrail_devices::numa_node),
+        }
     }
 
     fn endpoints(&self) -> Vec<String> {
@@ -154,10 +184,12 @@ impl Rail for TcpRail {
     }
 
     fn flush(&mut self, sink: &mut dyn Sink) -> bool {
-        let mut progress = false;
+        self.is_streaming = self.stream_in_parallel(sink);
+        let mut progress = self.is_streaming;
         self.writing.retain(|&id| {
             let Some(link) = self.links.get(id) else { return false };
-            let outcome = link.write(id, sink);
+            let is_served = link.is_flushed() || (self.is_streaming && link.is_streaming());
+            let outcome = if is_served { Ok(false) } else { link.write(id, sink) };
             let unfinished = !link.is_flushed();
             let changed = std::mem::replace(&mut link.watching_writes, unfinished) != unfinished;
             let watch = |moved| {
@@ -187,6 +219,12 @@ impl Rail for TcpRail {
         if let Some(id) = self.unread.pop() {
             self.read_from(id, sink);
             return true;
+        }
+        if self.is_streaming {
+            let mut others = self.links.ready();
+            others.retain(|id| self.links.get(*id).is_some_and(|link| !link.is_streaming()));
+            self.is_streaming = false;
+            return others.into_iter().fold(true, |any, id| self.read_from(id, sink) | any);
         }
         if self.links.count() <= READ_ALL_UP_TO {
             return self.links.each(

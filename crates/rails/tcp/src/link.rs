@@ -13,6 +13,8 @@ use std::os::fd::{AsFd, BorrowedFd};
 const STAGING_BYTES: usize = 17 << 10;
 /// The most frames in one system call.
 const BATCH_FRAMES: usize = 16;
+/// A read ends with its frame, so a turn on a helper's thread has several.
+const READS_PER_TURN: usize = 4;
 
 pub struct TcpLink {
     stream: PolledStream,
@@ -43,6 +45,16 @@ impl TcpLink {
 
     pub fn is_flushed(&self) -> bool {
         self.outgoing.is_empty() && !self.stream.has_unsent()
+    }
+
+    /// Whether the link is in the middle of a long frame, or has one to write.
+    pub fn is_streaming(&self) -> bool {
+        self.partial.is_some()
+            || self
+                .outgoing
+                .iter()
+                .take(BATCH_FRAMES)
+                .any(|(_, payload)| payload.len() > STAGING_BYTES)
     }
 
     pub fn has_unread(&self) -> bool {
@@ -82,6 +94,18 @@ impl TcpLink {
             sink.sent(id, &header);
         }
         Ok(true)
+    }
+
+    /// Writes once, and reads about as much as that may have written.
+    pub fn stream(&mut self, id: LinkId, sink: &mut dyn Sink) -> io::Result<bool> {
+        let mut progress = !self.is_flushed() && self.write(id, sink)?;
+        for _ in 0..READS_PER_TURN {
+            if !self.read(id, sink)? {
+                break;
+            }
+            progress = true;
+        }
+        Ok(progress)
     }
 
     pub fn read(&mut self, id: LinkId, sink: &mut dyn Sink) -> io::Result<bool> {

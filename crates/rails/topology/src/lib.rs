@@ -7,6 +7,7 @@
 //! offer. Each site's first member tries the cables that the survey suggests. From their reports,
 //! every member builds the same [`Topology`].
 
+mod fabric;
 mod graph;
 mod offer;
 mod paths;
@@ -15,6 +16,7 @@ mod survey;
 #[cfg(test)]
 mod tests;
 
+pub use fabric::Scope;
 pub use offer::Kind;
 pub use paths::{LAST_TIER, Path, Topology};
 pub use shape::Shape;

@@ -1,10 +1,11 @@
 //! The paths from one member to the others.
 
+use crate::fabric::Fabric;
 use crate::graph::Graph;
 use crate::offer::{Kind, is_loopback, subnets};
 use crate::shape::{self, Shape};
 use crate::survey::{Survey, VACANT};
-use allrail_proto::{Cable, Reach};
+use allrail_proto::{Cable, Offer, Reach};
 use allrail_types::{Error, ErrorKind, Member, Result, mix};
 use allrail_wire::MAX_RELAYS;
 use std::collections::{BTreeMap, BTreeSet};
@@ -40,7 +41,9 @@ pub struct Path {
 pub struct Topology {
     me: Member,
     survey: Arc<Survey>,
+    /// On a fabric, this has only the cables of this member's site and of the relays.
     sites: Graph,
+    is_fabric: bool,
     /// This member's cables, by the site that they lead to.
     cables: BTreeMap<u32, Vec<Cable>>,
     /// How the hosts are cabled, or were declared to be.
@@ -49,8 +52,12 @@ pub struct Topology {
     pub ring: Vec<Member>,
     /// The most links between two hosts.
     pub hops: u32,
-    /// Whether any two members have several parallel links.
-    pub striped: bool,
+    /// The most parallel links between any two members.
+    pub widest: u32,
+    /// The rate in Gbit/s of the slowest cable that is in use. Zero if that is unknown.
+    pub gigabits: u32,
+    /// Whether any two members are joined by RDMA, and by nothing better.
+    pub has_rdma: bool,
     /// Whether each host reaches all others through the same devices, as it does behind a switch.
     pub switched: bool,
     /// The longest round trip that any member measured at start-up.
@@ -69,19 +76,33 @@ impl Topology {
         let own = survey.site_of[me as usize];
         let count = survey.sites.len() as u32;
         let host = |site: u32| survey.sites[site as usize].host;
+        let fabric = Fabric::new(&survey, reach);
+        let is_fabric = fabric.is_some();
         let mut cables = BTreeMap::new();
         let mut edges = Vec::new();
-        let mut striped = false;
+        let mut widest = 1;
+        let mut gigabits = None;
+        let mut has_rdma = false;
         // By site, the sets of its rails that lead to some other host.
         let mut exits = vec![BTreeSet::<BTreeSet<u32>>::new(); count as usize];
         for site in 0..count {
-            let mut found = reported(&survey, site, reach)?;
-            let beside = (site..count).filter(|&other| host(other) == host(site));
+            let mut found = match &fabric {
+                Some(fabric) => fabric.cables(site, own),
+                None => reported(&survey, site, reach)?,
+            };
+            let beside = survey.later_sites_of_host(site);
             found.extend(beside.map(|other| (other, survey.within_host(site, other))));
             for (other, mut joining) in found {
                 let width = width(&survey, site, &joining);
-                striped |=
-                    width > 1 && (other != site || survey.sites[site as usize].members.len() > 1);
+                let is_used = other != site || survey.sites[site as usize].members.len() > 1;
+                widest = widest.max(if is_used { width } else { 1 });
+                for cable in best_cables(&survey, site, &joining).filter(|_| is_used) {
+                    let kind = kind(&survey, site, cable);
+                    has_rdma |= kind == Kind::Rdma;
+                    let rates = offers(&survey, site, cable).map(|offer| offer.gigabits);
+                    gigabits =
+                        rates.into_iter().filter(|_| kind != Kind::Shm).chain(gigabits).min();
+                }
                 edges.push((site, other, width));
                 if host(site) != host(other) {
                     exits[site as usize].insert(joining.iter().map(|cable| cable.rail).collect());
@@ -100,8 +121,10 @@ impl Topology {
         let hosts = |edges: &[(u32, u32, u32)]| {
             Graph::new(survey.hosts(), edges.iter().map(|&(a, b, width)| (host(a), host(b), width)))
         };
-        let (shape, order) =
-            shape::resolve(&hosts(&edges), declared, &survey.hosts, &survey.names)?;
+        let (shape, order) = match is_fabric {
+            true => (Shape::Mesh, (0..survey.hosts() as u32).collect()),
+            false => shape::resolve(&hosts(&edges), declared, &survey.hosts, &survey.names)?,
+        };
         let mut places = vec![0u32; order.len()];
         (0..).zip(&order).for_each(|(place, &host)| places[host as usize] = place);
         let allowed =
@@ -128,7 +151,22 @@ impl Topology {
         let switched = hops == 1 && exits.iter().all(|sets| sets.len() == 1);
         let longest = reach.iter().map(|reach| reach.round_trip_us).max();
         let round_trip = Duration::from_micros(longest.unwrap_or(0));
-        Ok(Self { me, survey, sites, cables, shape, ring, hops, striped, switched, round_trip })
+        let gigabits = gigabits.unwrap_or(0);
+        Ok(Self {
+            me,
+            survey,
+            sites,
+            is_fabric,
+            cables,
+            shape,
+            ring,
+            hops,
+            widest,
+            gigabits,
+            has_rdma,
+            switched,
+            round_trip,
+        })
     }
 
     /// How many seats there are.
@@ -300,6 +338,9 @@ impl Topology {
     /// The members of each pair of sites that have no cable, and whose shortest route passes this
     /// member's site.
     pub fn dependents(&self) -> Vec<[Vec<Member>; 2]> {
+        if self.is_fabric {
+            return Vec::new();
+        }
         let own = self.site(self.me);
         let passes = |&(a, b): &(u32, u32)| {
             a != own
@@ -331,16 +372,30 @@ fn kind(survey: &Survey, site: u32, cable: &Cable) -> Kind {
     Kind::of(&survey.offers(site)[cable.rail as usize].name)
 }
 
+/// The rails at the two ends of a cable.
+fn offers<'a>(survey: &'a Survey, site: u32, cable: &Cable) -> [&'a Offer; 2] {
+    [(site, cable.rail), (cable.their_site, cable.their_rail)]
+        .map(|(site, rail)| &survey.offers(site)[rail as usize])
+}
+
 fn connections(survey: &Survey, site: u32, cable: &Cable) -> u32 {
-    let theirs = survey.offers(cable.their_site)[cable.their_rail as usize].connections;
-    survey.offers(site)[cable.rail as usize].connections.max(theirs).clamp(1, MAX_CONNECTIONS)
+    let [own, theirs] = offers(survey, site, cable);
+    own.connections.max(theirs.connections).clamp(1, MAX_CONNECTIONS)
+}
+
+/// The cables of the best kind, which carry the data for as long as they work.
+fn best_cables<'a>(
+    survey: &'a Survey,
+    site: u32,
+    cables: &'a [Cable],
+) -> impl Iterator<Item = &'a Cable> {
+    let best = cables.iter().map(|cable| kind(survey, site, cable)).min();
+    cables.iter().filter(move |cable| Some(kind(survey, site, cable)) == best)
 }
 
 /// How many parallel links these cables give.
 fn width(survey: &Survey, site: u32, cables: &[Cable]) -> u32 {
-    let best = cables.iter().map(|cable| kind(survey, site, cable)).min();
-    let used = cables.iter().filter(|cable| Some(kind(survey, site, cable)) == best);
-    used.map(|cable| connections(survey, site, cable)).sum()
+    best_cables(survey, site, cables).map(|cable| connections(survey, site, cable)).sum()
 }
 
 fn reversed(cable: &Cable, their_site: u32) -> Cable {
@@ -358,16 +413,9 @@ fn reversed(cable: &Cable, their_site: u32) -> Cable {
 fn reported(survey: &Survey, site: u32, reach: &[Reach]) -> Result<BTreeMap<u32, Vec<Cable>>> {
     let leader = survey.leader(site);
     let mut found = BTreeMap::<_, Vec<_>>::new();
-    let exists = |site: u32, rail: u32, endpoint: u32| {
-        (site as usize) < survey.sites.len()
-            && survey
-                .offers(site)
-                .get(rail as usize)
-                .is_some_and(|offer| (endpoint as usize) < offer.endpoints.len())
-    };
     for cable in reach.get(leader as usize).iter().flat_map(|reach| &reach.cables) {
-        if !exists(site, cable.rail, cable.endpoint)
-            || !exists(cable.their_site, cable.their_rail, cable.their_endpoint)
+        if !survey.has_port(site, cable.rail, cable.endpoint)
+            || !survey.has_port(cable.their_site, cable.their_rail, cable.their_endpoint)
         {
             return Err(survey.names.violation(leader, "a cable between rails that do not exist"));
         }

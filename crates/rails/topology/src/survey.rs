@@ -1,5 +1,6 @@
 //! What all members offer, and the cables that may join them.
 
+use crate::fabric::Scope;
 use crate::offer::{Kind, is_link_local, is_loopback, subnets};
 use allrail_proto::{Cable, Offer, Placement, Reach};
 use allrail_types::{Member, MemberNames};
@@ -24,6 +25,8 @@ pub struct Survey {
     pub(crate) site_of: Vec<u32>,
     /// Each host's first member.
     pub(crate) hosts: Vec<Member>,
+    /// Each host's sites, in order.
+    host_sites: Vec<Vec<u32>>,
     pub(crate) names: MemberNames,
 }
 
@@ -71,7 +74,9 @@ impl Survey {
             sites[site].members.push(member);
             site_of.push(site as u32);
         }
-        Self { placements, sites, site_of, hosts, names }
+        let mut host_sites = vec![Vec::new(); hosts.len()];
+        (0..).zip(&sites).for_each(|(number, site)| host_sites[site.host as usize].push(number));
+        Self { placements, sites, site_of, hosts, host_sites, names }
     }
 
     /// How many hosts there are.
@@ -87,18 +92,28 @@ impl Survey {
         &self.placements[self.leader(site) as usize].rails
     }
 
+    /// `site` itself, and the sites of its host that come after it.
+    pub(crate) fn later_sites_of_host(&self, site: u32) -> impl Iterator<Item = u32> {
+        let all = &self.host_sites[self.sites[site as usize].host as usize];
+        all.iter().copied().filter(move |&other| other >= site)
+    }
+
+    /// Whether there is such a site, and it offers such an endpoint.
+    pub(crate) fn has_port(&self, site: u32, rail: u32, endpoint: u32) -> bool {
+        let offer = || self.offers(site).get(rail as usize);
+        (site as usize) < self.sites.len()
+            && offer().is_some_and(|offer| (endpoint as usize) < offer.endpoints.len())
+    }
+
     /// The cables that `me` should try, best first for each site. `routed` gives the source address
     /// that this host would use to reach an address.
     pub fn candidates(
         &self,
         me: Member,
+        scope: Scope,
         routed: impl Fn(IpAddr) -> Option<IpAddr>,
     ) -> Vec<Candidate> {
         let own = self.site_of[me as usize];
-        let elsewhere = |&site: &u32| {
-            self.leader(own) == me
-                && self.sites[site as usize].host != self.sites[own as usize].host
-        };
         let candidate = |cable: Cable| Candidate {
             peer: self.leader(cable.their_site),
             endpoint: self.offers(cable.their_site)[cable.their_rail as usize].endpoints
@@ -106,7 +121,7 @@ impl Survey {
                 .clone(),
             cable,
         };
-        let sites = (own + 1..self.sites.len() as u32).filter(elsewhere);
+        let sites = self.sites_in(scope, own).into_iter().filter(|_| self.leader(own) == me);
         sites
             .flat_map(|site| guess_cables(self.offers(own), self.offers(site), site, &routed))
             .map(candidate)

@@ -1,4 +1,4 @@
-use crate::{Candidate, Kind, Shape, Survey, Topology};
+use crate::{Candidate, Kind, Scope, Shape, Survey, Topology};
 use allrail_proto::{Cable, Offer, Placement, Reach};
 use allrail_types::{Member, Result};
 use std::sync::Arc;
@@ -29,8 +29,11 @@ fn placement(host: usize, rails: &str) -> Placement {
 fn topology(me: Member, all: &[Placement], declared: Option<Shape>) -> Result<Topology> {
     let survey = Arc::new(Survey::new(all.to_vec(), Default::default()));
     let reach = |member| {
-        let proved: Vec<_> =
-            survey.candidates(member, |_| None).iter().map(|found| found.cable).collect();
+        let proved: Vec<_> = survey
+            .candidates(member, Scope::All, |_| None)
+            .iter()
+            .map(|found| found.cable)
+            .collect();
         Reach { cables: Survey::choose(&proved), ..Reach::default() }
     };
     let reach: Vec<_> = (0..all.len() as Member).map(reach).collect();
@@ -69,7 +72,7 @@ fn rails_pair_by_subnet_and_an_address_that_every_host_has_is_left_out() {
         (first.peer_rail(1, 3), second.peer_rail(0, 1), first.peer_rail(1, 0)),
         (Some(1), Some(3), None)
     );
-    assert!(first.striped && first.shape == Shape::Mesh);
+    assert!(first.widest == 2 && first.shape == Shape::Mesh);
 }
 
 #[test]
@@ -91,11 +94,11 @@ fn a_rail_in_another_subnet_is_tried_by_its_route() {
         vec![placement(0, "a=10.1.0.1/32 b=10.2.0.1/32"), placement(1, "a=10.2.9.1/32")],
         Default::default(),
     );
-    let found = survey.candidates(0, |_| Some([10, 2, 0, 1].into()));
+    let found = survey.candidates(0, Scope::All, |_| Some([10, 2, 0, 1].into()));
     assert_eq!((found.len(), found[0].cable.rail, found[0].peer), (1, 1, 1));
     assert!(
-        survey.candidates(0, |_| None).is_empty()
-            && survey.candidates(1, |_| Some([10, 2, 9, 1].into())).is_empty()
+        survey.candidates(0, Scope::All, |_| None).is_empty()
+            && survey.candidates(1, Scope::All, |_| Some([10, 2, 9, 1].into())).is_empty()
     );
 }
 
@@ -124,7 +127,7 @@ fn ports_on_separate_fabrics_are_paired_in_order_and_only_the_rest_are_searched(
         placement(host, &(0..8).map(port).collect::<String>())
     };
     let survey = Survey::new(vec![host(0), host(1)], Default::default());
-    let all = survey.candidates(0, |_| None);
+    let all = survey.candidates(0, Scope::All, |_| None);
     // The second host's port `i` is on the fabric of the first host's port `fabrics[i]`.
     let search = |fabrics: [u32; 8]| {
         let is_cable = |cable: &Cable| fabrics[cable.their_rail as usize] == cable.rail;
@@ -210,7 +213,7 @@ fn a_silent_cable_is_a_gap_if_both_of_its_rails_reach_others_and_are_not_link_lo
         let survey = Survey::new((0..3).map(place).collect(), Default::default());
         let reach = |me| {
             let mut reach = Reach::default();
-            for found in survey.candidates(me, |_| None) {
+            for found in survey.candidates(me, Scope::All, |_| None) {
                 let list =
                     if is_silent(me, found.peer) { &mut reach.silent } else { &mut reach.cables };
                 list.push(found.cable);
@@ -222,4 +225,77 @@ fn a_silent_cable_is_a_gap_if_both_of_its_rails_reach_others_and_are_not_link_lo
     assert!(has_gap("a=10.0.0.#/24", |me, peer| (me, peer) == (0, 1)));
     assert!(!has_gap("a=10.0.0.#/24", |_, peer| peer == 2));
     assert!(!has_gap("a=fe80::#/64", |me, peer| (me, peer) == (0, 1)));
+}
+
+/// What each member reports of its sample, if the cables to `works` answer. Also counts the probes.
+fn sample(
+    survey: &Survey,
+    size: usize,
+    works: impl Fn(Member, &Candidate) -> bool,
+) -> (Vec<Reach>, usize) {
+    let mut probes = 0;
+    let reach = |member| {
+        let candidates = survey.candidates(member, Scope::Sample, |_| None);
+        probes += candidates.len();
+        let proved = candidates.iter().filter(|found| works(member, found));
+        let cables = Survey::choose(&Vec::from_iter(proved.map(|found| found.cable)));
+        Reach { attachment: survey.attachment(member, &cables), ..Reach::default() }
+    };
+    ((0..size as Member).map(reach).collect(), probes)
+}
+
+/// Hosts on two networks. Every third also has a device that leads nowhere, which shifts its rails.
+fn on_two_networks(hosts: usize) -> Vec<Placement> {
+    let rails = |host: usize| {
+        let end = format!("{}.{}/16", host / 250, host % 250 + 1);
+        let extra = if host.is_multiple_of(3) { "docker0=172.17.0.1/16" } else { "" };
+        format!("shm {extra} rdma:a=10.1.{end} rdma:b=10.2.{end} m=10.9.{end}")
+    };
+    (0..hosts).map(|host| placement(host, &rails(host))).collect()
+}
+
+#[test]
+fn a_fabric_of_1024_hosts_is_found_with_ten_probes_for_each_port() {
+    let survey = Arc::new(Survey::new(on_two_networks(1024), Default::default()));
+    let (reach, probes) = sample(&survey, 1024, |_, _| true);
+    assert_eq!(probes, 1024 * 3 * 10);
+    let [low, high] = [5, 999].map(|me| Topology::new(me, survey.clone(), &reach, None).unwrap());
+    let expected = |end, first| {
+        Vec::from_iter((first..).zip([1, 2, 9].map(|net| format!("10.{net}.{end}:7/16"))))
+    };
+    assert_eq!(endpoints(&low, 999), expected("3.250", 1));
+    assert_eq!(endpoints(&high, 5), expected("0.6", 2));
+    assert_eq!((low.shape, low.hops, low.widest, low.switched), (Shape::Mesh, 1, 2, true));
+    assert!(low.ring == high.ring && low.dependents().is_empty());
+    let [first, second] = [0, 1].map(|choice| route(&low, 999, choice).unwrap());
+    assert!(first.len() == 3 && second.len() == 3 && first != second);
+}
+
+#[test]
+fn a_sample_gives_the_same_cables_as_trying_every_pair() {
+    let all = on_two_networks(40);
+    let survey = Arc::new(Survey::new(all.clone(), Default::default()));
+    let (reach, _) = sample(&survey, 40, |_, _| true);
+    for me in [0, 17, 39] {
+        let sampled = Topology::new(me, survey.clone(), &reach, None).unwrap();
+        let tried = topology(me, &all, None).unwrap();
+        assert!((0..40).all(|peer| endpoints(&sampled, peer) == endpoints(&tried, peer)));
+    }
+}
+
+#[test]
+fn a_dead_port_or_a_split_network_is_no_fabric() {
+    let survey = Survey::new(on_two_networks(40), Default::default());
+    let has_dead_port = |me, found: &Candidate| {
+        !(found.endpoint.starts_with("10.2.") && (me == 7 || found.peer == 7))
+    };
+    let is_split = |me, found: &Candidate| {
+        found.endpoint.starts_with("10.9.") || (me < 20) == (found.peer < 20)
+    };
+    assert!(survey.is_fabric(&sample(&survey, 40, |_, _| true).0));
+    assert!(!survey.is_fabric(&sample(&survey, 40, has_dead_port).0));
+    assert!(!survey.is_fabric(&sample(&survey, 40, is_split).0));
+    let mut forged = sample(&survey, 40, |_, _| true).0;
+    forged[3].attachment.as_mut().unwrap().ports[0].rail = 99;
+    assert!(!survey.is_fabric(&forged));
 }

@@ -1,28 +1,19 @@
 //! The connect phase of start-up: sets the paths to the peers, and opens the first links.
 
 use crate::Startup;
+use crate::threads::{DataThreads, ThreadPlan};
 use allrail_actor::ActorThread;
-use allrail_engine::{EngineConfig, Limits};
 use allrail_group::{RawGroup, ask};
-use allrail_plane::CoreSupply;
 use allrail_proto::Readiness;
 use allrail_rail::Credentials;
 use allrail_scheduler::{Connect, Listen, SetPaths, Timeouts};
-use allrail_settings::{Config, RailThreads};
+use allrail_settings::Config;
 use allrail_telemetry::Exporter;
 use allrail_topology::Topology;
 use allrail_types::{Member, Result, count};
 use allrail_wire::Identity;
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
-
-/// From this round trip on, the kernel's buffer limits a connection. A ring then gains from sending
-/// in both directions.
-const LONG_ROUND_TRIP: Duration = Duration::from_millis(200);
-/// Striping needs many short pieces in flight, so that each link can get its share.
-const STRIPED_PIECE_BYTES: usize = 64 << 10;
-const STRIPED_LANES: usize = 96;
 
 /// Lets gRPC use the same relays as data.
 struct TopologyRouting(Arc<Topology>);
@@ -74,23 +65,19 @@ impl Startup {
         Ok(if rails.is_empty() { "none needed".into() } else { rails.join(", ") })
     }
 
-    /// Makes the rails accept links. With spare cores, each rail's actor gets a thread of its own.
-    pub(super) fn listen(&mut self, core_supply: CoreSupply) -> Result<()> {
-        let mut core_supply = match (self.config.rail_threads, core_supply) {
-            (RailThreads::On, _) => CoreSupply::Spare,
-            (RailThreads::Off, CoreSupply::Spare) => CoreSupply::Even,
-            (_, core_supply) => core_supply,
-        };
-        let is_first = !std::mem::replace(&mut self.has_listened, true);
-        if core_supply == CoreSupply::Spare && is_first {
-            for name in &self.node.actors.data_plane.rail_names {
-                let dispatch = self.node.exporter.as_deref().map(Exporter::dispatch);
-                self.node.rail_threads.push(ActorThread::start(name, dispatch)?);
-            }
-        } else if core_supply == CoreSupply::Spare && self.node.rail_threads.is_empty() {
-            // The rails' actors stay on the threads that the first epoch chose.
-            core_supply = CoreSupply::Even;
+    /// Makes the rails accept links. If this rank has spare `cores`, starts the threads that use them.
+    pub(super) fn listen(&mut self, cores: usize) -> Result<()> {
+        // The actors stay on the threads that the first epoch chose.
+        if !std::mem::replace(&mut self.has_listened, true) {
+            let plane = &self.node.actors.data_plane;
+            let Config { rail_threads, workers, .. } = self.config;
+            let plan = ThreadPlan::new(cores, plane.rail_names.len(), rail_threads, workers);
+            let dispatch = self.node.exporter.as_deref().map(Exporter::dispatch);
+            self.node.data_threads = DataThreads::start(plan, plane, dispatch)?;
         }
+        let threads = &self.node.data_threads;
+        let arbiters =
+            |all: &[ActorThread]| all.iter().map(|thread| thread.arbiter().clone()).collect();
         let incarnations =
             self.node.peers.contacts().iter().map(|contact| contact.1.into()).collect();
         let me = Identity {
@@ -98,37 +85,16 @@ impl Startup {
             incarnation: self.node.contact.incarnation,
         };
         let listen = Listen {
-            core_supply,
+            core_supply: threads.core_supply(cores),
             credentials: Credentials {
                 token: self.node.token.clone(),
                 job: self.view.job,
                 me,
                 incarnations,
             },
-            threads: self.node.rail_threads.iter().map(|thread| thread.arbiter().clone()).collect(),
+            threads: arbiters(&threads.rails),
+            workers: arbiters(&threads.workers),
         };
         self.run(ask(&self.actors().scheduler, listen))
-    }
-
-    pub(super) fn engine_config(&self, topology: &Topology) -> EngineConfig {
-        let Config { memory, inbox, world_size, strict, deterministic, .. } = self.config;
-        let limits = Limits::new(memory.0, inbox.0, world_size as u32);
-        let mut engine_config = EngineConfig {
-            epoch: self.view.epoch,
-            limits,
-            strict,
-            deterministic,
-            ..EngineConfig::default()
-        };
-        engine_config.networks.across.hops = topology.hops;
-        engine_config.networks.cores = self.shared_cores;
-        // Behind a switch, both directions of a ring would compete for one port.
-        engine_config.networks.across.one_way =
-            topology.switched && topology.round_trip < LONG_ROUND_TRIP;
-        if topology.striped {
-            engine_config.networks.across.piece_bytes = STRIPED_PIECE_BYTES;
-            engine_config.lanes = STRIPED_LANES;
-        }
-        engine_config
     }
 }

@@ -130,14 +130,14 @@ impl Startup {
     ) -> Result<RawGroup> {
         let contact = Some(self.node.contact.clone());
         let name = self.config.name.clone();
-        let (all, core_supply) = self.discover(Some(Introduction { contact, name, ..own }))?;
+        let (all, cores) = self.discover(Some(Introduction { contact, name, ..own }))?;
         let introduction = |seat: usize| all[seat].introduction.clone().unwrap_or_default();
         members.extend(self.seats.iter().map(|&seat| introduction(seat as usize)));
         let contacts = (0..all.len()).map(|seat| introduction(seat).contact.unwrap_or_default());
         self.set_contacts(View { members: contacts.collect(), ..self.view.clone() })?;
 
         self.begin("connect");
-        self.listen(core_supply)?;
+        self.listen(cores)?;
         let survey = Survey::new(all, self.names().clone());
         if survey.hosts() > 1 {
             // A member would reject the probes of a new member that it has not heard of yet.

@@ -8,6 +8,7 @@ mod connect;
 mod elastic;
 mod node;
 mod observability;
+mod pipeline;
 mod placement;
 mod ports;
 mod profile;
@@ -17,6 +18,7 @@ mod rdma;
 mod relay;
 mod shrink;
 mod survey;
+mod threads;
 mod tuning;
 
 use addresses::{Addresses, embeds_coordinator};
@@ -31,7 +33,6 @@ use allrail_barrier::BarrierCall;
 use allrail_group::{Actors, Agreement, RawGroup, ask};
 use allrail_grpc::Access;
 use allrail_membership::{Exchange, Introduce, Join};
-use allrail_plane::CoreSupply;
 use allrail_profile::Profile;
 use allrail_proto::{Introduction, Placement, Terms, View};
 use allrail_rail::{DialError, Rail};
@@ -181,10 +182,10 @@ impl Startup {
 
     fn phases(&mut self) -> Result<RawGroup> {
         self.ensure_contacts()?;
-        let (all, core_supply) = self.discover(None)?;
+        let (all, cores) = self.discover(None)?;
         self.agree()?;
         self.begin("connect");
-        self.listen(core_supply)?;
+        self.listen(cores)?;
         let topology = self
             .survey_cables(Survey::new(all, self.names().clone()), self.config.startup_timeout)?;
         self.set_paths(&topology)?;
@@ -203,12 +204,9 @@ impl Startup {
         Ok(world)
     }
 
-    /// The discover phase. Returns every member's placement by seat, and this rank's supply of
-    /// cores.
-    fn discover(
-        &mut self,
-        introduction: Option<Introduction>,
-    ) -> Result<(Vec<Placement>, CoreSupply)> {
+    /// The discover phase. Returns every member's placement by seat, and how many cores this rank
+    /// has to itself.
+    fn discover(&mut self, introduction: Option<Introduction>) -> Result<(Vec<Placement>, usize)> {
         self.begin("discover");
         let mut own = Placement { introduction, ..placement::own(self.node.rails.offers.clone()) };
         own.without_rdma.clone_from(&self.node.rails.rdma.why_none);
@@ -232,8 +230,8 @@ impl Startup {
         self.shared_cores = placement::shared_cores(&members);
         let hosts: BTreeSet<_> = members.iter().map(|member| &member.host).collect();
         self.reporter.end(&count(hosts.len(), "host"));
-        let core_supply = placement::core_supply(&own, &all, cores);
-        Ok((all, core_supply))
+        let cores = placement::own_cores(&own, &all, cores);
+        Ok((all, cores))
     }
 
     fn warn_of_rdma(&self, own: &Placement, all: &[Placement]) {

@@ -2,6 +2,7 @@
 
 use crate::relay::keep_relaying;
 use crate::shrink::FIRST_EPOCH;
+use crate::threads::DataThreads;
 use crate::{Addresses, OpenedRails, RailPlan, embeds_coordinator, log_without_blocking};
 use actix::prelude::*;
 use allrail_actor::{ActorThread, JobChange, PanicGuard, PendingCalls, Report};
@@ -40,7 +41,7 @@ pub struct Node {
     pub(crate) token: Token,
     /// Set when start-up has ended. A rank that closes before then fails the others' start-up.
     pub(crate) topology: Option<Arc<Topology>>,
-    pub(crate) rail_threads: Vec<ActorThread>,
+    pub(crate) data_threads: DataThreads,
     _scheduler_thread: ActorThread,
     /// Runs gRPC, membership, barriers and an embedded coordinator, and never moves data.
     pub(crate) control: ActorThread,
@@ -223,7 +224,7 @@ impl Node {
             contact,
             token,
             topology: None,
-            rail_threads: Vec::new(),
+            data_threads: DataThreads::default(),
             _scheduler_thread: scheduler_thread,
             control,
             exporter,

@@ -1,6 +1,5 @@
 //! Where the ranks run, and how many cores each has.
 
-use allrail_plane::CoreSupply;
 use allrail_proto::{Offer, Placement};
 use rustix::thread::CpuSet;
 
@@ -30,8 +29,8 @@ pub fn shared_cores(ranks: &[&Placement]) -> Option<u32> {
     is_one_host.then(|| (0..bytes).map(union).map(u8::count_ones).sum())
 }
 
-/// How well this rank is supplied with cores. `cores` is how many its affinity and CPU quota allow.
-pub fn core_supply(own: &Placement, all: &[Placement], cores: usize) -> CoreSupply {
+/// How many cores this rank has to itself. `cores` is how many its affinity and CPU quota allow.
+pub fn own_cores(own: &Placement, all: &[Placement], cores: usize) -> usize {
     let processors: usize = own.processors.iter().map(|byte| byte.count_ones() as usize).sum();
     let overlaps = |other: &&Placement| {
         other.machine == own.machine
@@ -39,14 +38,8 @@ pub fn core_supply(own: &Placement, all: &[Placement], cores: usize) -> CoreSupp
     };
     let neighbours = all.iter().filter(overlaps);
     // A quota belongs to one container, and so to the ranks of one host.
-    let each = (processors / neighbours.clone().count().max(1))
-        .min(cores / neighbours.filter(|other| other.host == own.host).count().max(1));
-    match each {
-        0 => CoreSupply::Crowded,
-        // Count at most three rails, since a host with many NICs may not have a core for each.
-        each if each > own.rails.len().min(3) + 1 => CoreSupply::Spare,
-        _ => CoreSupply::Even,
-    }
+    (processors / neighbours.clone().count().max(1))
+        .min(cores / neighbours.filter(|other| other.host == own.host).count().max(1))
 }
 
 #[cfg(test)]
@@ -70,14 +63,14 @@ mod tests {
 
     #[test]
     fn ranks_are_crowded_only_by_those_that_share_their_cores() {
-        let core_supply_of = |masks: &[u8], cores| {
+        let cores_of = |masks: &[u8], cores| {
             let all: Vec<_> = masks.iter().map(|&mask| placement(mask)).collect();
-            core_supply(&all[0], &all, cores)
+            own_cores(&all[0], &all, cores)
         };
-        assert_eq!(core_supply_of(&[0b11, 0b11], 2), CoreSupply::Even);
-        assert_eq!(core_supply_of(&[0b01, 0b10], 1), CoreSupply::Even);
-        assert_eq!(core_supply_of(&[0b11, 0b11, 0b11], 2), CoreSupply::Crowded);
-        assert_eq!(core_supply_of(&[0xff, 0xff], 8), CoreSupply::Spare);
-        assert_eq!(core_supply_of(&[0xff, 0xff], 1), CoreSupply::Crowded);
+        assert_eq!(cores_of(&[0b11, 0b11], 2), 1);
+        assert_eq!(cores_of(&[0b01, 0b10], 1), 1);
+        assert_eq!(cores_of(&[0b11, 0b11, 0b11], 2), 0);
+        assert_eq!(cores_of(&[0xff, 0xff], 8), 4);
+        assert_eq!(cores_of(&[0xff, 0xff], 1), 0);
     }
 }

@@ -112,6 +112,7 @@ impl RailPlan {
             name: rail.name().into(),
             endpoints: rail.endpoints(),
             connections,
+            gigabits: rail.hardware().gigabits,
             private_address: String::new(),
         };
         all.offers.extend(

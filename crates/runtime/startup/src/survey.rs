@@ -5,8 +5,9 @@ use allrail_group::ask;
 use allrail_proto::{Cable, Reach};
 use allrail_rail::DialError;
 use allrail_scheduler::Probe;
-use allrail_topology::{Candidate, Shape, Survey, Topology};
+use allrail_topology::{Candidate, Scope, Shape, Survey, Topology};
 use allrail_types::{Error, Member, Result};
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -37,9 +38,15 @@ impl Startup {
         if survey.hosts() == 1 {
             return self.build_topology(&survey, &[]).map(Arc::new);
         }
+        if let Some(reach) = self.find_fabric(&survey)? {
+            rdma_problem(&reach).inspect(|problem| self.reporter.notice(problem));
+            return self.build_topology(&survey, &reach).map(Arc::new);
+        }
         let mut limit = FIRST_LIMIT;
         loop {
-            let reach = self.report_reach(&survey, limit, start, retry_for)?;
+            let mut own = self.reach(&survey, Scope::All, limit)?;
+            own.is_out_of_time = start.elapsed() >= retry_for;
+            let reach = self.exchange(&own, "tried its rails")?;
             let is_first = limit == FIRST_LIMIT;
             match self.build_topology(&survey, &reach) {
                 Ok(_) if is_first && survey.has_gap(&reach) => {}
@@ -66,29 +73,47 @@ impl Startup {
         }
     }
 
-    /// Tries this rank's candidates, and returns what each rank has found.
-    fn report_reach(
-        &mut self,
-        survey: &Survey,
-        limit: Duration,
-        start: Instant,
-        retry_for: Duration,
-    ) -> Result<Vec<Reach>> {
+    /// In a large job, tries a sample of the cables. Returns the ranks' reports if they show a fabric.
+    fn find_fabric(&mut self, survey: &Survey) -> Result<Option<Vec<Reach>>> {
+        use allrail_settings::Shape::{Chain, Ring};
+        if !survey.is_worth_sampling() || matches!(self.config.shape, Ring | Chain) {
+            return Ok(None);
+        }
+        for limit in [FIRST_LIMIT, LATER_LIMIT] {
+            let mut own = self.reach(survey, Scope::Sample, limit)?;
+            let cables = std::mem::take(&mut own.cables);
+            own.attachment = survey.attachment(self.config.rank as Member, &cables);
+            own.silent.truncate(1);
+            let reach = self.exchange(&own, "tried its rails")?;
+            if survey.is_fabric(&reach) {
+                return Ok(Some(reach));
+            }
+            self.cable_outcomes.retain(|_, outcome| outcome.is_ok());
+            if !survey.is_nearly_a_fabric(&reach)
+                || reach.iter().all(|reach| reach.silent.is_empty())
+            {
+                break;
+            }
+        }
+        Ok(None)
+    }
+
+    /// Tries this rank's candidates, and returns what it has found.
+    fn reach(&mut self, survey: &Survey, scope: Scope, limit: Duration) -> Result<Reach> {
         let me = self.config.rank as Member;
         let mut silent = Vec::new();
-        let tried = self.try_cables(survey, limit, &mut silent)?;
+        let tried = self.try_cables(survey, scope, limit, &mut silent)?;
         silent.truncate(MAX_SILENT);
         let proved = tried.iter().filter(|(_, outcome)| outcome.is_ok());
         let proved = Vec::from_iter(proved.map(|(candidate, _)| candidate.cable));
         let rails = &self.actors().data_plane.rail_names;
-        let own = Reach {
+        Ok(Reach {
             cables: Survey::choose(&proved),
             silent,
             rdma_problem: super::rdma::problem(self.names(), me, &tried, rails),
             round_trip_us: self.node.peers.round_trip().get().as_micros() as u64,
-            is_out_of_time: start.elapsed() >= retry_for,
-        };
-        self.exchange(&own, "tried its rails")
+            ..Reach::default()
+        })
     }
 
     /// Returns the outcome of each candidate that is worth trying, and adds the newly silent ones to `silent`.
@@ -97,6 +122,7 @@ impl Startup {
     fn try_cables(
         &mut self,
         survey: &Survey,
+        scope: Scope,
         limit: Duration,
         silent: &mut Vec<Cable>,
     ) -> Result<Vec<(Candidate, Result<(), DialError>)>> {
@@ -105,7 +131,7 @@ impl Startup {
             (found.cable.rail, contacts[found.peer as usize].1, found.endpoint.clone())
         };
         let me = self.config.rank as Member;
-        let candidates = survey.candidates(me, |ip| allrail_devices::source_for(ip).ok());
+        let candidates = survey.candidates(me, scope, |ip| allrail_devices::source_for(ip).ok());
         loop {
             let works = |found: &Candidate| self.cable_outcomes.get(&key(found)).map(Result::is_ok);
             let new = survey.next_to_try(me, &candidates, works);
@@ -124,8 +150,8 @@ impl Startup {
         let outcome =
             |found| self.cable_outcomes.get(&key(&found)).map(|known| (found, known.clone()));
         let all = Vec::from_iter(candidates.into_iter().filter_map(outcome));
-        self.cable_outcomes =
-            all.iter().map(|(found, outcome)| (key(found), outcome.clone())).collect();
+        let present = HashSet::<_>::from_iter(contacts.iter().map(|contact| contact.1));
+        self.cable_outcomes.retain(|(_, incarnation, _), _| present.contains(incarnation));
         Ok(all)
     }
 

@@ -5,7 +5,9 @@ mod control;
 mod discovery;
 mod elastic;
 mod failover;
+mod large;
 mod outages;
+mod port_check;
 mod shapes;
 mod slow;
 

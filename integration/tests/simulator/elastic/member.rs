@@ -169,13 +169,8 @@ impl Simulation {
         }
         while let Some(action) = member.barrier.actions.pop_front() {
             match action {
-                allrail_barrier::Action::Announce(round, seats, value) => {
-                    let arrival = |to| Arrival {
-                        from: engine,
-                        to,
-                        round: round.clone(),
-                        value: value.clone(),
-                    };
+                allrail_barrier::Action::Announce(round, seats) => {
+                    let arrival = |to| Arrival { from: engine, to, round: round.clone() };
                     self.arrivals.extend(seats.into_iter().map(arrival));
                 }
                 allrail_barrier::Action::Finish((), outcome) => member.program.agreed(outcome),

@@ -34,7 +34,6 @@ struct Arrival {
     from: usize,
     to: u32,
     round: RoundId,
-    value: Vec<u8>,
 }
 
 struct Simulation {
@@ -207,20 +206,22 @@ impl Simulation {
 
     fn deliver_arrival(&mut self) {
         let Some(index) = self.cluster.rng.choice(0..self.arrivals.len()) else { return };
-        let Arrival { from, to, round, value } = &self.arrivals[index];
+        let Arrival { from, to, round } = &self.arrivals[index];
         let position = |engine| self.members.iter().position(|member| member.engine == engine);
-        let sender = position(*from)
-            .filter(|&sender| self.members[sender].barrier.is_uninformed(round, *to));
-        let Some(sender) = sender else { return drop(self.arrivals.swap_remove(index)) };
+        let with_news =
+            |sender: usize| Some((sender, self.members[sender].barrier.news_for(round, *to)?));
+        let Some((sender, news)) = position(*from).and_then(with_news) else {
+            return drop(self.arrivals.swap_remove(index));
+        };
         let callee = self.cluster.hosts[*from].peers[*to as usize]
             .filter(|&callee| self.cluster.reaches(*from, callee));
         let Some(receiver) = callee.and_then(position) else { return };
         let Member { barrier, clock, .. } = &mut self.members[receiver];
-        barrier.arrive(round, self.cluster.hosts[*from].seat, value.clone(), *clock).unwrap();
+        barrier.arrive(round, news.clone(), *clock).unwrap();
         // One answer in four is lost, so that the arrival is sent again.
         if self.cluster.rng.u32(..4) > 0 {
             let Member { barrier, clock, .. } = &mut self.members[sender];
-            barrier.delivered(round, *to, *clock);
+            barrier.delivered(round, *to, &news, *clock);
         }
     }
 }

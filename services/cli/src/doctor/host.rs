@@ -27,11 +27,14 @@ pub fn network() -> Vec<Finding> {
         ));
     }
     for device in devices {
-        let number =
-            |name| read(&format!("/sys/class/net/{}/{name}", device.name))?.parse::<u32>().ok();
         let mut facts: Vec<_> = device.addresses.iter().map(ToString::to_string).collect();
-        facts.extend(number("mtu").map(|mtu| format!("MTU {mtu}")));
-        facts.extend(number("speed").map(|speed| format!("{speed} Mbit/s")));
+        facts.extend(
+            read(&format!("/sys/class/net/{}/mtu", device.name)).map(|mtu| format!("MTU {mtu}")),
+        );
+        facts.extend(allrail_devices::megabits(&device.name).map(|rate| format!("{rate} Mbit/s")));
+        facts.extend(
+            allrail_devices::numa_node(&device.name).map(|node| format!("NUMA node {node}")),
+        );
         let text = format!("{}: {}", device.name, facts.join(", "));
         if device.addresses.iter().all(|net| allrail_devices::is_link_local(net.addr())) {
             let remedy = "give it an address, or name it in ALLRAIL_RAILS";
@@ -58,7 +61,18 @@ pub fn rdma() -> Vec<Finding> {
                 };
                 Warning(format!("{} {problem}", port.name()), remedy.into())
             }
-            None => Pass(format!("{}: {layer}, {} Gbit/s", port.name(), port.gbit)),
+            None => {
+                let field = |name| read(&format!("/sys/class/infiniband/{}/{name}", port.device));
+                let mut facts = vec![layer.into(), format!("{} Gbit/s", port.gbit)];
+                facts.extend(port.numa_node().map(|node| format!("NUMA node {node}")));
+                facts.extend(field("hca_type"));
+                facts.extend(
+                    field("fw_ver")
+                        .filter(|text| !text.is_empty())
+                        .map(|version| format!("firmware {version}")),
+                );
+                Pass(format!("{}: {}", port.name(), facts.join(", ")))
+            }
         });
         findings.extend(port.gids.iter().map(|gid| {
             let version = if gid.v2 { ", v2" } else { ", v1" };

@@ -27,18 +27,21 @@ pub fn main() -> CommandResult {
     for (topic, check) in checks {
         for finding in check() {
             faults |= matches!(finding, Fault(..));
-            let (mark, text, remedy) = match finding {
-                Pass(text) => ("ok", text, None),
-                Warning(text, remedy) => ("warn", text, Some(remedy)),
-                Fault(text, remedy) => ("FAULT", text, Some(remedy)),
-            };
-            writeln!(std::io::stdout(), "{mark:5} {topic:11} {text}")?;
-            if let Some(remedy) = remedy {
-                writeln!(std::io::stdout(), "{:17} remedy: {remedy}", "")?;
-            }
+            write!(std::io::stdout(), "{}", finding.lines(topic))?;
         }
     }
     Ok(faults.into())
+}
+
+/// Describes this host's devices, limits and processors, as the command would.
+pub fn describe_host() -> String {
+    let topics = [
+        ("network", host::network()),
+        ("rdma", host::rdma()),
+        ("limits", host::limits()),
+        ("cpu", host::cpu()),
+    ];
+    topics.iter().flat_map(|(topic, all)| all.iter().map(|finding| finding.lines(topic))).collect()
 }
 
 fn settings(config: &allrail::Result<Config>, environment: &Environment) -> Vec<Finding> {

@@ -38,7 +38,7 @@ impl ElasticState {
         if parts.len() == self.durable.members.len() {
             let values =
                 self.durable.members.iter().filter_map(|member| parts.remove(&member.seat));
-            let outcome = Outcome { round, values: values.collect() };
+            let outcome = Outcome::new(round, values);
             *number = round + 1;
             *since = None;
             self.broadcast(&ToMember::Outcome(outcome.clone()));

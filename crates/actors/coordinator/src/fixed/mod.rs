@@ -202,7 +202,7 @@ impl FixedState {
         }
         let values = (0..size as Rank)
             .map(|rank| job.occupant(rank).and_then(|o| o.value.take()).unwrap_or_default());
-        let outcome = Outcome { round, values: values.collect() };
+        let outcome = Outcome::new(round, values);
         job.last_outcome = Some(outcome.clone());
         self.broadcast(&ToMember::Outcome(outcome));
     }

@@ -73,7 +73,7 @@ fn every_refusal_gives_its_reason() {
         (
             1,
             Hello { protocol_version: 1, ..hello(1, 2, 9) },
-            "it speaks protocol version 1, and the coordinator 5",
+            "it speaks protocol version 1, and the coordinator 6",
         ),
         (
             1,
@@ -113,7 +113,7 @@ fn members_hear_who_is_missing_and_then_the_outcome() {
     contribute(&mut state, 2);
     contribute(&mut state, 0);
     assert!(
-        matches!(&sent(&mut state, 1)[..], [ToMember::Outcome(outcome)] if outcome.values == [[0], [1], [2]])
+        matches!(&sent(&mut state, 1)[..], [ToMember::Outcome(outcome)] if outcome.by_rank() == [[0], [1], [2]])
     );
 }
 

@@ -332,7 +332,7 @@ impl MembershipState {
             }
             FromCoordinator::Outcome(outcome) if current == Some(outcome.round) => {
                 self.round = None;
-                self.actions.push_back(Action::RoundEnded(Ok(outcome.values)));
+                self.actions.push_back(Action::RoundEnded(Ok(outcome.by_rank())));
             }
             // The coordinator missed a departure, and has failed the job by mistake.
             FromCoordinator::Notice(Notice { news: Some(news), .. })

@@ -1,6 +1,7 @@
 //! Frames on one connection.
 
 mod receiver;
+mod run;
 mod sender;
 
 use crate::connection::{Connection, Kind, invalid};

@@ -1,37 +1,25 @@
 //! The receiving half of a link.
 
-use crate::connection::{Connection, Kind, MAX_ANNOUNCED, Message, Target, invalid};
-use crate::pool::{Pool, SLOT_BYTES, Slot};
-use crate::verbs::{Region, Window, WorkRequest};
-use allrail_rail::{LinkId, Sink, Span};
+use super::run::Run;
+use crate::connection::{Connection, Kind, Message, invalid};
+use crate::pool::{Pool, SLOT_BYTES};
+use crate::runs::{FrameList, MAX_ANNOUNCED, MAX_RUN};
+use crate::verbs::Window;
+use allrail_rail::{LinkId, Sink};
 use allrail_wire::Header;
 use std::collections::VecDeque;
 use std::io;
-use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
-
-/// The most destinations that are granted to the peer at once.
-const MAX_GRANTED: usize = 8;
-
-/// Where a long frame is written.
-enum Place {
-    /// A slot of the pool. The sink reads the frame from there, or it is copied to the span if
-    /// there is one.
-    Slot(Slot, Option<Span>),
-    /// A caller's buffer, through a memory window that covers only this frame. The frame counts as
-    /// received only once the window is invalidated. `closed` is the mark of that request.
-    Window { window: Window, _region: Arc<Region>, closed: Option<u64> },
-}
 
 enum Arrival {
     Short(Message),
-    Long(Header, Place),
+    Long(Run),
 }
 
 #[derive(Default)]
 pub struct Receiver {
-    announced: VecDeque<Header>,
-    granted: VecDeque<(Header, Place)>,
+    /// The frames that have no destination yet, and whether each ends a run.
+    announced: VecDeque<(Header, bool)>,
+    granted: VecDeque<Run>,
     /// The frames that have arrived and are not delivered yet.
     arrivals: VecDeque<Arrival>,
     /// Invalidated windows, for reuse.
@@ -43,22 +31,21 @@ impl Receiver {
         !(self.announced.is_empty() && self.arrivals.is_empty())
     }
 
-    pub fn expect(&mut self, headers: &[u8]) -> io::Result<()> {
-        for header in headers.chunks(Header::BYTES).filter_map(Header::read) {
+    pub fn expect(&mut self, message: &[u8]) -> io::Result<()> {
+        for (header, ends_run) in FrameList::<Header>::read(message)? {
             if !(1..=SLOT_BYTES).contains(&(header.len as usize))
                 || self.announced.len() == MAX_ANNOUNCED
             {
                 return Err(invalid("more frames announced, or longer ones, than a link takes"));
             }
-            self.announced.push_back(header);
+            self.announced.push_back((header, ends_run));
         }
         Ok(())
     }
 
     pub fn written(&mut self) -> io::Result<()> {
-        let (header, place) =
-            self.granted.pop_front().ok_or_else(|| invalid("a write that had no place"))?;
-        self.arrivals.push_back(Arrival::Long(header, place));
+        let run = self.granted.pop_front().ok_or_else(|| invalid("a write that had no place"))?;
+        self.arrivals.push_back(Arrival::Long(run));
         Ok(())
     }
 
@@ -83,6 +70,8 @@ impl Receiver {
     }
 
     /// Delivers frames, and grants destinations for announced ones. Returns whether it delivered any.
+    ///
+    /// It stops after a full run, so that the answers to that are not held up by the next.
     pub fn advance(
         &mut self,
         connection: &mut Connection,
@@ -91,25 +80,20 @@ impl Receiver {
         sink: &mut dyn Sink,
     ) -> io::Result<bool> {
         for arrival in &mut self.arrivals {
-            if let Arrival::Long(_, Place::Window { window, closed: closed @ None, .. }) = arrival
-                && connection.room() > 0
-            {
-                // SAFETY: the window is kept until the request is done, or until the queue pair is halted.
-                unsafe { connection.request(WorkRequest::Invalidate(window)) };
-                *closed = Some(connection.mark());
+            if let Arrival::Long(run) = arrival {
+                run.close_windows(connection);
             }
         }
         let is_ready = |arrival: &mut _, connection: &Connection| match arrival {
-            Arrival::Long(_, Place::Window { closed, .. }) => {
-                closed.is_some_and(|mark| connection.is_done(mark))
-            }
-            _ => true,
+            Arrival::Long(run) => run.is_closed(connection),
+            Arrival::Short(_) => true,
         };
-        let mut delivered = false;
-        while let Some(arrival) =
-            self.arrivals.pop_front_if(|arrival| is_ready(arrival, connection))
+        let before = self.arrivals.len();
+        let mut long_frames = 0;
+        while let Some(arrival) = self
+            .arrivals
+            .pop_front_if(|arrival| long_frames < MAX_RUN && is_ready(arrival, connection))
         {
-            delivered = true;
             match arrival {
                 Arrival::Short(message) => {
                     let (header, payload) = connection.bytes(&message).split_at(Header::BYTES);
@@ -117,75 +101,58 @@ impl Receiver {
                     sink.frame(id, &bytemuck::pod_read_unaligned(header), payload);
                     connection.release(message);
                 }
-                Arrival::Long(header, Place::Slot(slot, claimed)) => {
-                    // SAFETY: the peer has said that it is done with the slot.
-                    let payload = unsafe { slot.region.span.slice(0..header.len as usize).bytes() };
-                    pool.usage.copied_bytes += payload.len() as u64;
-                    if let Some(span) = claimed {
-                        // SAFETY: the sink gave this span to the link until `landed`.
-                        unsafe { span.bytes_mut() }.copy_from_slice(payload);
-                        sink.landed(id, &header);
-                    } else {
-                        sink.frame(id, &header, payload);
-                    }
-                }
-                Arrival::Long(header, Place::Window { window, .. }) => {
-                    connection.queue.device.has_used_window.store(true, Relaxed);
-                    self.windows.push(window);
-                    sink.landed(id, &header);
+                Arrival::Long(run) => {
+                    long_frames += run.len();
+                    self.windows.extend(run.deliver(connection, pool, id, sink));
                 }
             }
         }
         self.grant(connection, pool, id, sink);
-        Ok(delivered)
+        Ok(self.arrivals.len() < before)
     }
 
     fn grant(&mut self, connection: &mut Connection, pool: &Pool, id: LinkId, sink: &mut dyn Sink) {
-        let mut targets = Vec::new();
-        // Room for a bind, and for the message.
-        while !self.announced.is_empty()
-            && self.granted.len() < MAX_GRANTED
-            && connection.can_send()
-            && connection.room() > 1
+        let mut targets = FrameList::new();
+        while connection.can_send()
+            && let count @ 1.. = self.next_run_length(connection, pool)
         {
-            let held =
-                self.granted.iter().filter(|(_, place)| matches!(place, Place::Slot(..))).count();
-            // A claim cannot be undone, so take a slot first, in case no window can be bound.
-            let Some(slot) = pool.incoming.can_spare(held).then(|| pool.incoming.take()).flatten()
-            else {
+            let mut run = Run::default();
+            // The queue needs room for each window's bind, and for the message.
+            while run.len() < count
+                && connection.room() > run.windows() + 1
+                && let Some(slot) = pool.slots.incoming.take()
+            {
+                let (header, _) = self.announced.pop_front().expect("it has a whole run");
+                let is_direct = connection.queue.device.has_windows() && !pool.buffers.is_empty();
+                let claimed = is_direct.then(|| sink.claim(id, &header)).flatten();
+                let new_window =
+                    || self.windows.pop().or_else(|| Window::new(&connection.queue.device).ok());
+                run.add(header, slot, claimed, &pool.buffers, new_window);
+            }
+            if run.len() == 0 {
                 break;
-            };
-            let header = self.announced.pop_front().expect("it is not empty");
-            let direct = connection.queue.device.has_windows() && !pool.buffers.is_empty();
-            let claimed = direct.then(|| sink.claim(id, &header)).flatten();
-            let (place, span, key) =
-                claimed.and_then(|span| self.open(span, connection, pool)).unwrap_or_else(|| {
-                    let span = slot.region.span;
-                    let key = slot.region.remote_key();
-                    (Place::Slot(slot, claimed), span, key)
-                });
-            targets.push(Target { address: span.start().addr() as u64, key, len: header.len });
-            self.granted.push_back((header, place));
+            }
+            run.open_windows(connection, &mut targets);
+            self.granted.push_back(run);
         }
-        if !targets.is_empty() {
-            connection.send(Kind::Grant, [bytemuck::cast_slice(&targets), &[]]);
+        if targets.len() > 0 {
+            connection.send(Kind::Grant, targets.parts());
         }
     }
 
-    /// Binds a window to `span`, if that is registered and the device has a window to spare.
-    fn open(
-        &mut self,
-        span: Span,
-        connection: &mut Connection,
-        pool: &Pool,
-    ) -> Option<(Place, Span, u32)> {
-        let region = pool.buffers.containing(span)?;
-        let mut window =
-            self.windows.pop().or_else(|| Window::new(&connection.queue.device).ok())?;
-        // SAFETY: the result keeps the window and the region. The link has the span until `landed`
-        // or a fence.
-        unsafe { connection.request(WorkRequest::Bind(&mut window, &region, span)) };
-        let key = window.key;
-        Some((Place::Window { window, _region: region, closed: None }, span, key))
+    /// How many frames to grant as the next run. A run waits until it fits, unless the link would be idle.
+    fn next_run_length(&self, connection: &Connection, pool: &Pool) -> usize {
+        let Some(last) = self.announced.iter().position(|&(_, ends_run)| ends_run) else {
+            return 0;
+        };
+        let slots = &pool.slots.incoming;
+        // The link's half of the slots must hold two runs.
+        let wanted = (last + 1).min(MAX_RUN).min(slots.count() / 4);
+        let to_spare = slots.to_spare(self.granted.iter().map(Run::slots).sum());
+        let granted: usize = self.granted.iter().map(Run::len).sum();
+        match wanted <= to_spare && granted + wanted <= connection.frames_in_flight {
+            false if granted > 0 => 0,
+            _ => wanted.min(to_spare),
+        }
     }
 }

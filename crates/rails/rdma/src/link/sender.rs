@@ -1,9 +1,10 @@
 //! The sending half of a link.
 
-use crate::connection::{Connection, Kind, MAX_ANNOUNCED, SHORT_BYTES, Target, invalid};
+use crate::connection::{Connection, Kind, SHORT_BYTES, Target, invalid};
 use crate::pool::{Pool, SLOT_BYTES, Slot};
+use crate::runs::{FrameList, MAX_ANNOUNCED, MAX_RUN, run_length};
 use crate::verbs::{Region, WorkRequest};
-use allrail_rail::{LinkId, Sink, Span};
+use allrail_rail::{LinkId, Sink, Span, in_parallel};
 use allrail_wire::Header;
 use std::collections::VecDeque;
 use std::io;
@@ -17,6 +18,7 @@ struct Write {
     /// What is left to request, and where that goes.
     rest: Span,
     target: Target,
+    ends_run: bool,
 }
 
 #[derive(Default)]
@@ -29,9 +31,9 @@ pub struct Sender {
     passed: usize,
     /// How many of those are announced.
     announced: usize,
-    targets: VecDeque<Target>,
-    /// The first frame's write, if it takes several requests and only some are made.
-    begun: Option<Write>,
+    /// The first long frames have a write that is ready, and the next ones only a target.
+    ready: VecDeque<Write>,
+    targets: VecDeque<(Target, bool)>,
     /// The writes in flight, each with the mark after which the device has finished with it.
     writes: VecDeque<(u64, Write)>,
     unreported: VecDeque<(u64, Header)>,
@@ -53,10 +55,8 @@ impl Sender {
     }
 
     pub fn granted(&mut self, targets: &[u8]) -> io::Result<()> {
-        self.targets.extend(
-            targets.chunks_exact(size_of::<Target>()).map(bytemuck::pod_read_unaligned::<Target>),
-        );
-        if self.targets.len() > self.announced {
+        self.targets.extend(FrameList::read(targets)?);
+        if self.ready.len() + self.targets.len() > self.announced {
             return Err(invalid("a place for a frame that was never announced"));
         }
         Ok(())
@@ -91,13 +91,16 @@ impl Sender {
             connection.send(Kind::Frame, [header.as_bytes(), &[]]);
             sink.sent(id, &header);
         }
+        // This goes first, so that the grant can come back while the writes are on the wire.
+        self.announce(connection)?;
+        self.find_sources(connection, pool, sink)?;
         while let Some(&(header, payload)) = self.frames.front().filter(|_| connection.can_send()) {
             let mark = if payload.len() <= SHORT_BYTES {
                 // SAFETY: the frame is still queued, so the promise made to `queue` holds.
                 connection.send(Kind::Frame, [header.as_bytes(), unsafe { payload.bytes() }]);
                 pool.usage.copied_bytes += payload.len() as u64;
                 0
-            } else if let Some(mark) = self.write(payload, connection, pool)? {
+            } else if let Some(mark) = self.write(connection) {
                 mark
             } else {
                 break;
@@ -110,81 +113,112 @@ impl Sender {
     }
 
     /// Continues writing the first frame. Once all its requests are made, returns the mark after
-    /// which `payload` is free.
-    fn write(
-        &mut self,
-        payload: Span,
-        connection: &mut Connection,
-        pool: &mut Pool,
-    ) -> io::Result<Option<u64>> {
-        let Some(&target) = self.targets.front() else { return Ok(None) };
-        if target.len as usize != payload.len() {
-            return Err(invalid("a place of the wrong size"));
-        }
-        let Some(mut write) = self.begun.take().or_else(|| self.source(payload, target, pool))
-        else {
-            return Ok(None);
-        };
+    /// which its payload is free.
+    fn write(&mut self, connection: &mut Connection) -> Option<u64> {
+        let write = self.ready.front_mut()?;
         while !write.rest.is_empty() {
-            if connection.room() == 0 {
-                self.begun = Some(write);
-                return Ok(None);
+            // The rest of the queue is for grants and acknowledgements.
+            if connection.room() <= connection.depth / 4 {
+                return None;
             }
             let all = write.rest.len();
             let len = write.rest.len().min(connection.message_bytes);
             let source = write.region.part(write.rest.slice(0..len));
             let Target { address, key, .. } = write.target;
-            let number = (len == all).then(|| connection.spend_credit(Kind::Written));
+            let number =
+                (len == all && write.ends_run).then(|| connection.spend_credit(Kind::Written));
             // SAFETY: `write` keeps the region and any slot. The payload is not reported sent while in use.
             unsafe { connection.request(WorkRequest::Write(source, address, key, number)) };
             write.rest = write.rest.slice(len..all);
             write.target.address = address.wrapping_add(len as u64);
         }
-        self.targets.pop_front();
+        let write = self.ready.pop_front()?;
         self.announced -= 1;
         let mark = connection.mark();
         let copied = write.slot.is_some();
         self.writes.push_back((mark, write));
-        Ok(Some(if copied { 0 } else { mark }))
+        Some(if copied { 0 } else { mark })
     }
 
-    /// Finds registered memory to write `payload` from, copying it to a slot if necessary. That happens
-    /// only once it has a target, so that no slot is held while waiting for the peer's program.
-    fn source(&self, payload: Span, target: Target, pool: &mut Pool) -> Option<Write> {
-        if let Some(region) = pool.buffers.containing(payload) {
-            return Some(Write { region, slot: None, rest: payload, target });
-        }
-        let held = self.writes.iter().filter(|(_, write)| write.slot.is_some()).count();
-        let slot = pool.outgoing.can_spare(held).then(|| pool.outgoing.take())??;
-        let rest = slot.region.span.slice(0..payload.len());
-        // SAFETY: the slot was free, and the promise made to `queue` holds.
-        unsafe { rest.bytes_mut().copy_from_slice(payload.bytes()) };
-        pool.usage.copied_bytes += payload.len() as u64;
-        Some(Write { region: slot.region.clone(), slot: Some(slot), rest, target })
-    }
-
-    fn announce(&mut self, connection: &mut Connection) -> io::Result<()> {
-        // While enough frames are announced already, collect more for a single message.
-        if self.passed == self.frames.len()
-            || self.announced > MAX_ANNOUNCED / 2
-            || !connection.can_send()
-        {
+    /// Finds registered memory to write the granted frames from, and copies to slots those that have
+    /// none. So no slot is held while waiting for the peer's program.
+    ///
+    /// Only half of the frames in flight are written at once, since a message waits behind them all.
+    fn find_sources(
+        &mut self,
+        connection: &Connection,
+        pool: &mut Pool,
+        sink: &mut dyn Sink,
+    ) -> io::Result<()> {
+        let begun = || self.ready.iter().chain(self.writes.iter().map(|(_, write)| write));
+        let room = (connection.frames_in_flight / 2).saturating_sub(begun().count());
+        let room = room.min(self.targets.len());
+        if room == 0 {
             return Ok(());
         }
-        let mut headers = Vec::new();
+        let held = begun().filter(|write| write.slot.is_some()).count();
+        let to_spare = pool.slots.outgoing.to_spare(held);
+        let mut copies = Vec::new();
+        let payloads =
+            self.frames.iter().map(|frame| frame.1).filter(|payload| payload.len() > SHORT_BYTES);
+        for payload in payloads.skip(self.ready.len()).take(room) {
+            let (target, ends_run) = self.targets[0];
+            if target.len as usize != payload.len() {
+                return Err(invalid("a place of the wrong size"));
+            }
+            let write = if let Some(region) = pool.buffers.containing(payload) {
+                Write { region, slot: None, rest: payload, target, ends_run }
+            } else if let Some(slot) =
+                (copies.len() < to_spare).then(|| pool.slots.outgoing.take()).flatten()
+            {
+                let rest = slot.region.span.slice(0..payload.len());
+                copies.push((rest, payload));
+                pool.usage.copied_bytes += payload.len() as u64;
+                Write { region: slot.region.clone(), slot: Some(slot), rest, target, ends_run }
+            } else {
+                break;
+            };
+            self.targets.pop_front();
+            self.ready.push_back(write);
+        }
+        // SAFETY: each slot was free, and the promise made to `queue` holds.
+        in_parallel(sink, &mut copies, |(slot, payload), _| unsafe {
+            slot.bytes_mut().copy_from_slice(payload.bytes())
+        });
+        Ok(())
+    }
+
+    /// Announces the waiting long frames, in runs. A short frame ends a run, or it would overtake that.
+    fn announce(&mut self, connection: &mut Connection) -> io::Result<()> {
+        let waiting = self.frames.len() - self.passed;
+        // While a whole run is announced already, wait until there is another.
+        let can_wait =
+            self.announced >= MAX_RUN && waiting.min(MAX_ANNOUNCED - self.announced) < MAX_RUN;
+        if waiting == 0 || can_wait || !connection.can_send() {
+            return Ok(());
+        }
+        let length = run_length(self.frames.len() + self.writes.len());
+        let mut list = FrameList::new();
+        let mut run = 0;
         while let Some((header, payload)) =
             self.frames.get(self.passed).filter(|_| self.announced < MAX_ANNOUNCED)
         {
             if payload.len() > SLOT_BYTES {
                 return Err(io::Error::other("a frame is too long for RDMA"));
             } else if payload.len() > SHORT_BYTES {
-                headers.extend_from_slice(header.as_bytes());
+                list.push(*header);
                 self.announced += 1;
+                run += 1;
+            }
+            if run == length || payload.len() <= SHORT_BYTES {
+                list.end_run();
+                run = 0;
             }
             self.passed += 1;
         }
-        if !headers.is_empty() {
-            connection.send(Kind::Announce, [&headers, &[]]);
+        list.end_run();
+        if list.len() > 0 {
+            connection.send(Kind::Announce, list.parts());
         }
         Ok(())
     }

@@ -8,6 +8,10 @@ use std::io;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
+/// Lets a device's writes to memory pass each other on PCIe, which some CPUs need for full speed. A
+/// completion still comes after all the data that it reports.
+const RELAXED_ORDERING: i32 = 1 << 20;
+
 /// Registered memory.
 pub struct Region {
     device: Arc<Device>,
@@ -33,11 +37,15 @@ impl Region {
             false => Access(0),
         };
         let access = (access | Access::IBV_ACCESS_LOCAL_WRITE).0 as i32;
-        // SAFETY: the caller's promise.
-        let raw = unsafe {
-            (device.verbs.ibv_reg_mr)(device.domain, span.start().cast(), span.len(), access)
+        let register = |access| {
+            // SAFETY: the caller's promise.
+            non_null(unsafe {
+                (device.verbs.ibv_reg_mr)(device.domain, span.start().cast(), span.len(), access)
+            })
         };
-        Ok(Self { raw: non_null(raw)?, device: device.clone(), span })
+        // A library from before 2020 refuses the flag. A newer one drops it if the device lacks it.
+        let raw = register(access | RELAXED_ORDERING).or_else(|_| register(access))?;
+        Ok(Self { raw, device: device.clone(), span })
     }
 
     /// The key with which a peer writes to the region.

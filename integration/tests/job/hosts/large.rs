@@ -1,0 +1,32 @@
+//! Jobs with so many hosts that start-up tries only a sample of the cables.
+
+use super::{connected, environment};
+use crate::puppets::{all_do, ask_all};
+use allrail_integration::{Fault, Lab};
+
+const HOSTS: usize = 34;
+
+#[test]
+#[ignore = "needs root: run `just test-namespaces`"]
+fn a_fabric_is_sampled_and_a_pair_that_was_left_out_is_relayed() {
+    let lab = Lab::joined("fabric", HOSTS, "10.0.0.#/24");
+    // No sample has this pair, since 5 and 29 are no powers of two.
+    lab.on(3, "ip route add blackhole 10.0.0.9/32");
+    let mut ranks = connected(&lab, &environment(HOSTS, "10.0.0.1"), &Vec::from_iter(0..HOSTS));
+    ranks[0].logged("in a mesh");
+    all_do(&mut ranks, "all-to-all 10");
+    ask_all(&mut ranks, "named step", "ok");
+    all_do(&mut ranks, "close");
+}
+
+#[test]
+#[ignore = "needs root: run `just test-namespaces`"]
+fn every_pair_is_tried_if_the_sample_is_uneven() {
+    let lab = Lab::joined("uneven", HOSTS, "10.0.0.#/24");
+    lab.network("b", 0..HOSTS, "10.0.1.#/24");
+    lab.set(7, "b", Fault::Down, true);
+    let mut ranks = connected(&lab, &environment(HOSTS, "10.0.0.1"), &Vec::from_iter(0..HOSTS));
+    ranks[0].logged("tcp:b (");
+    all_do(&mut ranks, "reduce 100000 1");
+    all_do(&mut ranks, "close");
+}
