@@ -319,6 +319,13 @@ impl Channels {
         header.epoch == self.epoch && self.channels[peer as usize].arrivals.is_new(header)
     }
 
+    /// Takes only the acknowledgement from a header, ahead of [`admit`](Self::admit), which also reports
+    /// a wrong one. Returns whether a call has a buffer to get back.
+    pub fn take_acknowledgement(&mut self, peer: ChannelId, header: &Header) -> bool {
+        let _ = self.channels[peer as usize].log.acknowledge(header.ack, &mut self.memory);
+        !self.memory.returned.is_empty()
+    }
+
     /// Does the channel's accounting for a frame that has fully arrived. Returns its kind if the
     /// engine must act on it, and the engine must then [`consume`](Self::consume) it eventually.
     #[inline]

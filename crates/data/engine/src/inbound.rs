@@ -186,6 +186,10 @@ impl<T> Engine<T> {
     pub(crate) fn waiting_step(&mut self, peer: ChannelId, header: &Header) -> Option<StepRef> {
         let wanted = matches!(header.kind(), Some(Kind::Eager | Kind::Rendezvous))
             && self.channels.is_new(peer, header);
+        // In place, a result goes where its input lay, and often is the first to acknowledge that.
+        if wanted && self.channels.take_acknowledgement(peer, header) {
+            self.advance();
+        }
         let Match::Step(at) = wanted.then(|| self.find(peer, header))? else { return None };
         Some(at)
     }

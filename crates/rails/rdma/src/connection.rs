@@ -194,6 +194,12 @@ impl Connection {
         self.added
     }
 
+    /// A mark for the request that was just added, which is done once a later request has completed.
+    #[inline]
+    pub fn position(&self) -> u64 {
+        self.added
+    }
+
     #[inline]
     pub fn is_done(&self, mark: u64) -> bool {
         self.done >= mark

@@ -23,7 +23,8 @@ impl Startup {
     pub(super) fn engine_config(&self, topology: &Topology) -> EngineConfig {
         let Config { memory, inbox, world_size, strict, deterministic, .. } = self.config;
         let is_fast = topology.gigabits >= FAST_GIGABITS;
-        let limits = if is_fast { Limits::for_fast_links } else { Limits::new };
+        let is_deep = is_fast || topology.has_rdma;
+        let limits = if is_deep { Limits::for_fast_links } else { Limits::new };
         let mut config = EngineConfig {
             epoch: self.view.epoch,
             limits: limits(memory.0, inbox.0, world_size as u32),
@@ -38,7 +39,7 @@ impl Startup {
         let for_links =
             (topology.gigabits / GIGABITS_PER_LANE).saturating_mul(topology.widest) as usize;
         if topology.widest == 1 {
-            let least = if topology.has_rdma || is_fast { LEAST_DEEP_LANES } else { 0 };
+            let least = if is_deep { LEAST_DEEP_LANES } else { 0 };
             let threads = 1 + self.node.data_threads.workers.len();
             config.speed = threads.max(for_links.max(least).div_ceil(config.lanes));
         } else if is_fast {

@@ -134,7 +134,13 @@ impl Sender {
         }
         let write = self.ready.pop_front()?;
         self.announced -= 1;
-        let mark = connection.mark();
+        // A completion may cost an interrupt. One for each half of the writes keeps the queue filled.
+        let is_halfway = (self.writes.len() + 1).is_multiple_of(connection.frames_in_flight / 4);
+        let mark = if self.ready.is_empty() || is_halfway {
+            connection.mark()
+        } else {
+            connection.position()
+        };
         let copied = write.slot.is_some();
         self.writes.push_back((mark, write));
         Some(if copied { 0 } else { mark })
