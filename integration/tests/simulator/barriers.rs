@@ -16,7 +16,7 @@ struct Group {
     /// The calls that are to be made: from whom, to whom and about what.
     calls: Vec<(u32, u32, RoundId)>,
     outcomes: Vec<Option<Result<Vec<Vec<u8>>>>>,
-    /// The members that answer no call.
+    /// The members that make and answer no call.
     is_frozen: Vec<bool>,
     /// Whether a member leaves the job as soon as its wait has ended.
     leaves_at_once: bool,
@@ -113,12 +113,17 @@ impl Group {
         let Some(index) = self.rng.choice(0..self.calls.len()) else { return false };
         let (caller, callee, id) = self.calls.swap_remove(index);
         let news = self.states[caller as usize].news_for(&id, callee);
-        let Some(news) = news.filter(|_| !self.is_frozen[callee as usize]) else { return true };
+        let Some(news) =
+            news.filter(|_| !self.is_frozen[callee as usize] && !self.is_frozen[caller as usize])
+        else {
+            return true;
+        };
         assert!(news.values.iter().map(|(_, value)| value.len()).sum::<usize>() < 250 << 10);
         self.messages += 1;
+        let answer = self.states[callee as usize].answer(&id, &news);
         self.states[callee as usize].arrive(&id, news.clone(), self.now).unwrap();
         self.act(callee);
-        self.states[caller as usize].delivered(&id, callee, &news, self.now);
+        self.states[caller as usize].delivered(&id, callee, (&news, answer), self.now);
         self.act(caller);
         true
     }
@@ -219,6 +224,26 @@ fn a_timeout_names_exactly_the_late_members_and_can_be_repeated() {
         group.run_for(Duration::ZERO);
         group.assert_passed(&all);
     });
+}
+
+#[test]
+fn a_relay_that_freezes_after_arriving_gets_no_other_member_blamed() {
+    let failures = std::cell::Cell::new(0);
+    for_seeds(|mut group| {
+        let (frozen, rest) = group.few_and_rest(1);
+        let (late, early) = rest.split_at(1);
+        group.enter_all(&[early, &frozen].concat());
+        group.run_for(Duration::ZERO);
+        group.is_frozen[frozen[0] as usize] = true;
+        group.enter_all(late);
+        group.run_for(2 * TIMEOUT);
+        let has_passed = |&member: &u32| matches!(group.outcomes[member as usize], Some(Ok(_)));
+        let (passed, failed): (Vec<_>, Vec<_>) = rest.iter().copied().partition(has_passed);
+        group.assert_passed(&passed);
+        group.assert_failed(&failed, ErrorKind::Timeout, &frozen);
+        failures.set(failures.get() + failed.len());
+    });
+    assert!(failures.get() > 0);
 }
 
 #[test]

@@ -20,6 +20,11 @@ pub struct JobArguments {
 }
 
 impl JobArguments {
+    /// The usual two ranks, or all of a launcher's.
+    pub fn over(transport: Option<Transport>) -> Self {
+        Self { ranks: None, transport }
+    }
+
     pub fn ranks(&self) -> u32 {
         self.ranks.unwrap_or(2)
     }

@@ -65,7 +65,7 @@ pub struct ClearFailure;
 const MAX_SHOWN: usize = 64;
 
 #[derive(Message)]
-#[rtype(result = "Result<()>")]
+#[rtype(result = "Result<Option<Arc<[u8]>>>")]
 pub(crate) struct Arrived(pub RoundId, pub News);
 
 /// The barrier actor.
@@ -184,12 +184,15 @@ impl Barrier {
             let arrive =
                 async { BarrierClient::new(peers.connection(member)?).arrive(arrival).await };
             let answer = peers.round_trip().within(ANSWER_LIMIT, arrive).await;
-            (id, matches!(answer, Some(Ok(_))).then_some(news))
+            (id, answer.and_then(Result::ok).map(|answer| (news, answer.into_inner().value)))
         };
         context.spawn(call.in_current_span().into_actor(self).map(
             move |(id, delivered), this, context| match delivered {
-                Some(news) => {
-                    this.step(context, |state, now| state.delivered(&id, member, &news, now))
+                Some((news, answer)) => {
+                    let answer = answer.map(Arc::from);
+                    this.step(context, |state, now| {
+                        state.delivered(&id, member, (&news, answer), now)
+                    })
                 }
                 None => {
                     context.run_later(Clock::TICK, move |this, context| {
@@ -230,10 +233,11 @@ impl Handler<Wait> for Barrier {
 }
 
 impl Handler<Arrived> for Barrier {
-    type Result = Result<()>;
+    type Result = Result<Option<Arc<[u8]>>>;
 
-    fn handle(&mut self, Arrived(id, news): Arrived, context: &mut Context<Self>) -> Result<()> {
-        self.step(context, |state, now| state.arrive(&id, news, now))
+    fn handle(&mut self, Arrived(id, news): Arrived, context: &mut Context<Self>) -> Self::Result {
+        let answer = self.state.answer(&id, &news);
+        self.step(context, |state, now| state.arrive(&id, news, now)).map(|()| answer)
     }
 }
 

@@ -5,7 +5,7 @@ use crate::state::{News, RoundId};
 use actix::Addr;
 use allrail_grpc::MAX_REQUEST_BYTES;
 use allrail_proto::barrier_server::{self, BarrierServer};
-use allrail_proto::{Arrival, Empty};
+use allrail_proto::{Arrival, ArrivalAnswer};
 use allrail_types::GroupId;
 use tonic::{Request, Response, Status};
 
@@ -18,14 +18,14 @@ pub fn service(actor: Addr<Barrier>) -> BarrierServer<Service> {
 
 #[tonic::async_trait]
 impl barrier_server::Barrier for Service {
-    async fn arrive(&self, request: Request<Arrival>) -> Result<Response<Empty>, Status> {
+    async fn arrive(&self, request: Request<Arrival>) -> Result<Response<ArrivalAnswer>, Status> {
         let Arrival { group, name, generation, values, is_direct, leaver } = request.into_inner();
         let id = RoundId { group: GroupId(group), name, generation };
         let values = values.into_iter().map(|(member, value)| (member, value.into())).collect();
         let answer = self.0.send(Arrived(id, News { values, is_direct, leaver })).await;
-        answer
+        let value = answer
             .map_err(|_| Status::unavailable("it is closing"))?
             .map_err(|error| Status::resource_exhausted(error.to_string()))?;
-        Ok(Response::new(Empty {}))
+        Ok(Response::new(ArrivalAnswer { value: value.map(|value| value.to_vec()) }))
     }
 }

@@ -21,6 +21,8 @@ const LEAVER_LIMIT: Duration = Duration::from_secs(5);
 const MAX_OPEN_ROUNDS: usize = 4096;
 /// The most names whose generation is remembered.
 const MAX_NAMES: usize = 1 << 20;
+/// How many passed rounds are remembered, for members that are still in them.
+const REMEMBERED_ROUNDS: usize = 256;
 /// How many dropped groups are remembered, to tell them from groups that do not exist yet.
 const REMEMBERED_GROUPS: usize = 16_384;
 
@@ -101,6 +103,8 @@ pub struct BarrierState<W> {
     /// How often each barrier was passed, by group and the hash of its name.
     generations: HashMap<(GroupId, u64), u64>,
     pub(crate) rounds: HashMap<RoundId, Round<W>>,
+    /// The latest rounds with relays that this member has passed, and its value in each.
+    passed: VecDeque<(RoundId, Arc<[u8]>)>,
     left: BTreeSet<Member>,
     /// The most recently dropped groups, as a set and oldest first.
     dropped: (HashSet<GroupId>, VecDeque<GroupId>),
@@ -129,6 +133,7 @@ impl<W> BarrierState<W> {
             world_size,
             generations: Default::default(),
             rounds: Default::default(),
+            passed: Default::default(),
             left: Default::default(),
             dropped: Default::default(),
             timeout: None,
@@ -207,6 +212,13 @@ impl<W> BarrierState<W> {
         self.advance(&id, now);
     }
 
+    /// This member's value, if it has passed this round and the sender of `news` may lack that. A relay
+    /// that has stopped may have kept it from the sender.
+    pub fn answer(&self, id: &RoundId, news: &News) -> Option<Arc<[u8]>> {
+        let mut passed = self.passed.iter().filter(|_| news.is_direct);
+        passed.find(|(other, _)| other == id).map(|(_, value)| value.clone())
+    }
+
     /// Records another member's news. No member can be more than one generation ahead.
     pub fn arrive(&mut self, id: &RoundId, mut news: News, now: Duration) -> Result<()> {
         let current = self.generation(id.group, &id.name);
@@ -247,8 +259,18 @@ impl<W> BarrierState<W> {
         })
     }
 
-    /// Records that `member` has received `news`.
-    pub fn delivered(&mut self, id: &RoundId, member: Member, news: &News, now: Duration) {
+    /// Records that `member` has received `news`, and its [`answer`](Self::answer).
+    pub fn delivered(
+        &mut self,
+        id: &RoundId,
+        member: Member,
+        (news, answer): (&News, Option<Arc<[u8]>>),
+        now: Duration,
+    ) {
+        if let Some(value) = answer {
+            // If the value exceeds a limit, its member stays missing.
+            let _ = self.arrive(id, News { values: vec![(member, value)], ..News::default() }, now);
+        }
         let Some(wait) = self.rounds.get_mut(id).and_then(|round| round.wait.as_mut()) else {
             return;
         };
@@ -377,6 +399,13 @@ impl<W> BarrierState<W> {
         let outcome = if let Some(error) = &self.failure {
             Err(error.clone())
         } else if wait.missing.is_empty() && wait.has_told_all(&self.left) {
+            if wait.has_relays() {
+                self.passed.truncate(REMEMBERED_ROUNDS - 1);
+                self.passed.push_front((
+                    id.clone(),
+                    round.arrived.get(&self.me).cloned().unwrap_or_default(),
+                ));
+            }
             let take = |member| round.arrived.remove(member).unwrap_or_default().to_vec();
             Ok(wait.members.iter().map(take).collect())
         } else if let Some(leaver) = leaver {
@@ -385,7 +414,16 @@ impl<W> BarrierState<W> {
             let (late, how) = if wait.missing.is_empty() {
                 (Vec::from_iter(wait.unsent.keys().copied()), "did not answer")
             } else {
-                (Vec::from_iter(wait.missing.iter().copied()), "did not arrive")
+                // A leaver that is still missing has passed, and its relay is at fault.
+                let present = Vec::from_iter(wait.missing.difference(&self.left).copied());
+                (
+                    if present.is_empty() {
+                        wait.missing.iter().copied().collect()
+                    } else {
+                        present
+                    },
+                    "did not arrive",
+                )
             };
             let setting = if wait.timeout.is_none() { " (ALLRAIL_TIMEOUT)" } else { "" };
             let message = format!(

@@ -21,7 +21,7 @@ fn arrival(member: u32, value: &[u8]) -> News {
 
 fn deliver(state: &mut BarrierState<()>, generation: u64, member: u32) {
     if let Some(news) = state.news_for(&round(generation), member) {
-        state.delivered(&round(generation), member, &news, NOW);
+        state.delivered(&round(generation), member, (&news, None), NOW);
     }
 }
 

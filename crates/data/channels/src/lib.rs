@@ -63,6 +63,8 @@ struct Channel {
     listed: bool,
     /// Whether the channel leads to this member itself.
     is_loopback: bool,
+    /// The striped link that got the last long frame, and how many it has got in a row.
+    burst: (u32, usize),
     log: SendLog,
     /// Totals of credit: spent on eager frames, and returned by the peer.
     spent: u64,

@@ -12,6 +12,11 @@ use std::time::Duration;
 static FILLER: [u8; 64 << 10] = [0; _];
 /// A shorter frame takes the preferred link, unless that would take twice as long as the best.
 const SMALL_BYTES: usize = 4 << 10;
+/// A link gets this many long frames in a row, if it carries them in this time. Adjacent pieces then
+/// share a run on RDMA, and a batch of reports on any rail.
+const BURST_FRAMES: usize = 8;
+const BURST_FRAME_BYTES: usize = 128 << 10;
+const BURST_TIME: Duration = Duration::from_millis(1);
 
 /// A frame, its rail, and the call whose piece it is.
 pub type Outgoing = (usize, Transfer, Option<CallId>);
@@ -98,16 +103,24 @@ impl Channels {
             .estimator
             .estimate(channel.log.waiting() * cost(len), now)?;
         let will_do = |&(key, takes): &_| takes <= limit && self.links[key as usize].wants_frames();
-        let best = usable
-            .iter()
-            .filter_map(estimate)
-            .filter(will_do)
-            .min_by(|a, b| a.1.total_cmp(&b.1))?
-            .0;
+        let (last, count) = channel.burst;
+        let goes_on = |&&key: &&u32| {
+            key == last
+                && count < BURST_FRAMES
+                && len >= BURST_FRAME_BYTES
+                && self.links[key as usize].estimator.bytes_in(BURST_TIME)
+                    >= (BURST_FRAMES * len) as u64
+        };
+        let same = usable.iter().find(goes_on).and_then(estimate).filter(will_do);
+        let fastest = || {
+            usable.iter().filter_map(estimate).filter(will_do).min_by(|a, b| a.1.total_cmp(&b.1))
+        };
+        let best = same.or_else(fastest)?.0;
         for &key in usable.iter().filter(|&&key| key != best || len < TIMED_BYTES) {
             let link = &mut self.links[key as usize];
             link.wants_filler |= link.estimator.is_stale(FILLER.len() as u64, now);
         }
+        self.channels[peer as usize].burst = (best, if same.is_some() { count + 1 } else { 1 });
         Some(best)
     }
 

@@ -8,7 +8,7 @@ use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, UdpSocket};
 use std::path::{Path, PathBuf};
 
-/// A network device that is up and has a carrier.
+/// A network device.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Device {
     /// The device's name, such as `eth0`.
@@ -19,6 +19,18 @@ pub struct Device {
 
 /// Every device that is up and has an address, sorted by name.
 pub fn devices() -> io::Result<Vec<Device>> {
+    list(true)
+}
+
+/// Every device that has an address, but is down or has no carrier. Bridges are left out, since one
+/// with no member has no carrier either.
+pub fn down_devices() -> io::Result<Vec<Device>> {
+    let mut all = list(false)?;
+    all.retain(|device| !folder(&device.name).join("bridge").exists());
+    Ok(all)
+}
+
+fn list(is_up: bool) -> io::Result<Vec<Device>> {
     let mut all = BTreeMap::<String, Vec<IpNet>>::new();
     for entry in nix::ifaddrs::getifaddrs()? {
         // After a carrier appears, the kernel takes up to a second to set `IFF_RUNNING`.
@@ -28,7 +40,7 @@ pub fn devices() -> io::Result<Vec<Device>> {
             v4.or(address.as_sockaddr_in6().map(|address| address.ip().into()))
         };
         if let (true, Some(ip), Some(mask)) =
-            (up, entry.address.and_then(ip), entry.netmask.and_then(ip))
+            (up == is_up, entry.address.and_then(ip), entry.netmask.and_then(ip))
         {
             // An alias such as eth0:1 is an address of eth0.
             let name = entry.interface_name.split(':').next().unwrap_or_default().to_owned();

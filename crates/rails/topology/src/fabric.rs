@@ -4,7 +4,10 @@
 //! are on a *fabric* if every site reaches all of those through the same ports, and always joins its
 //! first port to their first, its second to their second, and so on. The other pairs are then taken to be
 //! cabled likewise. If one is not, its traffic fails over as it would from a lost cable.
+//!
+//! A few sites may be *odd*, such as a host with a dead port. Those try every other site.
 
+use crate::paths::reported;
 use crate::survey::Survey;
 use allrail_proto::{Attachment, Cable, Port, Reach};
 use allrail_types::{Member, mix};
@@ -12,6 +15,8 @@ use std::collections::BTreeMap;
 
 /// With up to this many hosts, trying every pair costs little more than a sample.
 const MOST_HOSTS_WITHOUT_SAMPLE: usize = 32;
+/// At most one site of a fabric in this many is odd.
+const SITES_PER_ODD_ONE: usize = 8;
 /// How many hosts of a fabric serve as relays.
 const RELAYS: usize = 16;
 
@@ -20,7 +25,9 @@ const RELAYS: usize = 16;
 pub enum Scope {
     /// A few, to find out whether the hosts are on a fabric.
     Sample,
-    /// All that come after it.
+    /// All that come after it. If every site does that, every pair is tried once.
+    Later,
+    /// All, as an odd site does.
     All,
 }
 
@@ -37,37 +44,66 @@ impl Survey {
             Scope::Sample => (0..count.next_power_of_two().ilog2())
                 .map(|power| (site + (1 << power)) % count)
                 .collect(),
-            Scope::All => (site + 1..count).collect(),
+            Scope::Later => (site + 1..count).collect(),
+            Scope::All => (0..count).collect(),
         };
         sites.retain(|&other| self.sites[other as usize].host != self.sites[site as usize].host);
         sites
     }
 
-    /// Sums up the `cables` that `me` has chosen to its sample, if they are alike for every site.
+    /// Sums up the `cables` that `me` has chosen to its sample. `None` if there are none.
     pub fn attachment(&self, me: Member, cables: &[Cable]) -> Option<Attachment> {
-        let mut own = None;
-        let mut far_ports = 0;
-        for site in self.sites_in(Scope::Sample, self.site_of[me as usize]) {
+        let ends = |site: u32| {
             let mut cables = Vec::from_iter(cables.iter().filter(|cable| cable.their_site == site));
             cables.sort_by_key(|cable| (cable.rail, cable.their_rail));
             let ends = |&&Cable { rail, endpoint, their_rail, their_endpoint, .. }: &&Cable| {
                 (Port { rail, endpoint }, Port { rail: their_rail, endpoint: their_endpoint })
             };
             let (near, far): (Vec<_>, Vec<_>) = cables.iter().map(ends).unzip();
-            if near.is_empty() || *own.get_or_insert_with(|| near.clone()) != near {
-                return None;
-            }
-            far_ports = hash(far_ports, &far);
-        }
-        Some(Attachment { ports: own?, far_ports })
+            (site, near, far)
+        };
+        let sample = self.sites_in(Scope::Sample, self.site_of[me as usize]);
+        let sample = Vec::from_iter(sample.into_iter().map(ends));
+        let ports = sample.iter().map(|(_, near, _)| near).max_by_key(|near| near.len())?.clone();
+        let (alike, others): (Vec<_>, Vec<_>) =
+            sample.iter().partition(|(_, near, _)| *near == ports);
+        let far_ports = alike.iter().fold(0, |seed, (.., far)| hash(seed, far));
+        let exceptions = others.iter().map(|(site, ..)| *site).collect();
+        (!ports.is_empty()).then_some(Attachment { ports, far_ports, exceptions })
     }
 
-    /// Whether most sites have found their samples alike, so that the rest may only have been unlucky.
-    pub fn is_nearly_a_fabric(&self, reach: &[Reach]) -> bool {
-        4 * reach.iter().filter(|reach| reach.attachment.is_some()).count() >= 3 * self.sites.len()
+    /// The members that must try all sites, going by the samples in `reach`. `None` if they would be
+    /// too many.
+    pub fn odd_members(&self, reach: &[Reach]) -> Option<Vec<Member>> {
+        let all = self.attachments(reach);
+        let ports =
+            |site: u32| all.get(site as usize).copied().flatten().map_or(&[][..], |own| &own.ports);
+        let sites = 0..self.sites.len() as u32;
+        let mut counts = Vec::from_iter(sites.clone().map(|site| ports(site).len()));
+        counts.sort_unstable();
+        let is_usual = |site: u32| ports(site).len() == counts[counts.len() / 2];
+        let fits = |site: u32| {
+            let Some(Attachment { far_ports, exceptions, .. }) = all[site as usize] else {
+                return false;
+            };
+            let alike = self
+                .sites_in(Scope::Sample, site)
+                .into_iter()
+                .filter(|other| !exceptions.contains(other));
+            is_usual(site)
+                && !exceptions.iter().any(|&other| is_usual(other))
+                && *far_ports == alike.fold(0, |seed, other| hash(seed, ports(other)))
+        };
+        let odd = Vec::from_iter(sites.filter(|&site| !fits(site)).map(|site| self.leader(site)));
+        (odd.len() * SITES_PER_ODD_ONE <= self.sites.len()).then_some(odd)
     }
 
-    /// Whether the members' `reach` shows a fabric.
+    fn attachments<'a>(&self, reach: &'a [Reach]) -> Vec<Option<&'a Attachment>> {
+        let of = |site| reach.get(self.leader(site) as usize)?.attachment.as_ref();
+        (0..self.sites.len() as u32).map(of).collect()
+    }
+
+    /// Whether the members' `reach` shows a fabric. An odd site has cables there, and no attachment.
     pub fn is_fabric(&self, reach: &[Reach]) -> bool {
         Fabric::new(self, reach).is_some()
     }
@@ -81,40 +117,53 @@ fn hash(seed: u64, ports: &[Port]) -> u64 {
 /// Every site's ports on a fabric.
 pub(crate) struct Fabric<'a> {
     survey: &'a Survey,
-    ports: Vec<&'a [Port]>,
+    reach: &'a [Reach],
+    /// By site. `None` for an odd one.
+    attachments: Vec<Option<&'a Attachment>>,
+    relays: Vec<u32>,
 }
 
 impl<'a> Fabric<'a> {
-    /// The fabric, if the samples of all sites agree.
+    /// The fabric, if it joins every site to every other.
     pub fn new(survey: &'a Survey, reach: &'a [Reach]) -> Option<Self> {
-        let sites = 0..survey.sites.len() as u32;
-        let attachment = |site| reach.get(survey.leader(site) as usize)?.attachment.as_ref();
-        let all: Vec<_> = sites.clone().map(attachment).collect::<Option<_>>()?;
+        let attachments = survey.attachments(reach);
+        let usual = attachments.iter().flatten().next()?.ports.len();
         let fits = |site: u32| {
-            let Attachment { ports, far_ports } = all[site as usize];
-            let sample = survey.sites_in(Scope::Sample, site).into_iter();
+            let is_attached = match attachments[site as usize] {
+                Some(Attachment { ports, .. }) => {
+                    let exists = |port: &Port| survey.has_port(site, port.rail, port.endpoint);
+                    usual > 0 && ports.len() == usual && ports.iter().all(exists)
+                }
+                None => reported(survey, site, reach)
+                    .is_ok_and(|found| found.into_keys().eq(survey.sites_in(Scope::All, site))),
+            };
             let mut beside = survey.later_sites_of_host(site).skip(1);
-            *far_ports == sample.fold(0, |seed, other| hash(seed, &all[other as usize].ports))
-                && ports.len() == all[0].ports.len()
-                && ports.iter().all(|port| survey.has_port(site, port.rail, port.endpoint))
-                && beside.all(|other| !survey.within_host(site, other).is_empty())
+            is_attached && beside.all(|other| !survey.within_host(site, other).is_empty())
         };
-        let ports = all.iter().map(|attachment| &attachment.ports[..]).collect();
-        sites.into_iter().all(fits).then_some(Self { survey, ports })
+        if !(0..survey.sites.len() as u32).all(fits) {
+            return None;
+        }
+        let firsts = survey.hosts.iter().map(|&first| survey.site_of[first as usize]);
+        let usual = firsts.filter(|&site| attachments[site as usize].is_some());
+        let relays = usual.step_by(survey.hosts().div_ceil(RELAYS)).collect();
+        Some(Self { survey, reach, attachments, relays })
     }
 
-    /// The cables from `site` that the member on site `own` needs to know: all of its own, and any other
-    /// site's to the relays.
+    /// The cables from `site` that the member on site `own` needs to know: all of its own and of the odd
+    /// sites, and any other site's to the relays.
     pub fn cables(&self, site: u32, own: u32) -> BTreeMap<u32, Vec<Cable>> {
-        let Survey { sites, site_of, hosts, .. } = self.survey;
-        let relays = hosts
-            .iter()
-            .step_by(hosts.len().div_ceil(RELAYS))
-            .map(|&first| site_of[first as usize]);
-        let mut others: Vec<_> =
-            if site == own { (0..sites.len() as u32).collect() } else { relays.collect() };
-        others.retain(|&other| sites[other as usize].host != sites[site as usize].host);
+        let Some(near) = self.attachments[site as usize] else {
+            // Two odd sites have tried each other, and both ends must go by the same report.
+            let mut found = reported(self.survey, site, self.reach).unwrap_or_default();
+            found.retain(|&other, _| other > site || self.attachments[other as usize].is_some());
+            return found;
+        };
+        let host = |site: u32| self.survey.sites[site as usize].host;
+        let others =
+            if site == own { self.survey.sites_in(Scope::All, site) } else { self.relays.clone() };
         let joining = |their_site: u32| {
+            let far =
+                self.attachments[their_site as usize].filter(|_| host(their_site) != host(site))?;
             let cable = |(near, far): (&Port, &Port)| Cable {
                 their_site,
                 rail: near.rail,
@@ -122,15 +171,8 @@ impl<'a> Fabric<'a> {
                 their_rail: far.rail,
                 their_endpoint: far.endpoint,
             };
-            (
-                their_site,
-                self.ports[site as usize]
-                    .iter()
-                    .zip(self.ports[their_site as usize])
-                    .map(cable)
-                    .collect(),
-            )
+            Some((their_site, near.ports.iter().zip(&far.ports).map(cable).collect()))
         };
-        others.into_iter().map(joining).collect()
+        others.into_iter().filter_map(joining).collect()
     }
 }

@@ -41,7 +41,7 @@ pub struct Path {
 pub struct Topology {
     me: Member,
     survey: Arc<Survey>,
-    /// On a fabric, this has only the cables of this member's site and of the relays.
+    /// On a fabric, this has only the cables of this member's site, of the relays and of odd sites.
     sites: Graph,
     is_fabric: bool,
     /// This member's cables, by the site that they lead to.
@@ -410,7 +410,11 @@ fn reversed(cable: &Cable, their_site: u32) -> Cable {
 }
 
 /// The working cables that the first member of `site` has reported, by the site that they lead to.
-fn reported(survey: &Survey, site: u32, reach: &[Reach]) -> Result<BTreeMap<u32, Vec<Cable>>> {
+pub(crate) fn reported(
+    survey: &Survey,
+    site: u32,
+    reach: &[Reach],
+) -> Result<BTreeMap<u32, Vec<Cable>>> {
     let leader = survey.leader(site);
     let mut found = BTreeMap::<_, Vec<_>>::new();
     for cable in reach.get(leader as usize).iter().flat_map(|reach| &reach.cables) {

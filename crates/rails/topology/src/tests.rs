@@ -1,6 +1,7 @@
 use crate::{Candidate, Kind, Scope, Shape, Survey, Topology};
 use allrail_proto::{Cable, Offer, Placement, Reach};
 use allrail_types::{Member, Result};
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 /// A member of `host` whose rails are `shm`, or `DEVICE=ADDRESS/PREFIX` with further addresses after `+`.
@@ -30,7 +31,7 @@ fn topology(me: Member, all: &[Placement], declared: Option<Shape>) -> Result<To
     let survey = Arc::new(Survey::new(all.to_vec(), Default::default()));
     let reach = |member| {
         let proved: Vec<_> = survey
-            .candidates(member, Scope::All, |_| None)
+            .candidates(member, Scope::Later, |_| None)
             .iter()
             .map(|found| found.cable)
             .collect();
@@ -94,11 +95,11 @@ fn a_rail_in_another_subnet_is_tried_by_its_route() {
         vec![placement(0, "a=10.1.0.1/32 b=10.2.0.1/32"), placement(1, "a=10.2.9.1/32")],
         Default::default(),
     );
-    let found = survey.candidates(0, Scope::All, |_| Some([10, 2, 0, 1].into()));
+    let found = survey.candidates(0, Scope::Later, |_| Some([10, 2, 0, 1].into()));
     assert_eq!((found.len(), found[0].cable.rail, found[0].peer), (1, 1, 1));
     assert!(
-        survey.candidates(0, Scope::All, |_| None).is_empty()
-            && survey.candidates(1, Scope::All, |_| Some([10, 2, 9, 1].into())).is_empty()
+        survey.candidates(0, Scope::Later, |_| None).is_empty()
+            && survey.candidates(1, Scope::Later, |_| Some([10, 2, 9, 1].into())).is_empty()
     );
 }
 
@@ -127,7 +128,7 @@ fn ports_on_separate_fabrics_are_paired_in_order_and_only_the_rest_are_searched(
         placement(host, &(0..8).map(port).collect::<String>())
     };
     let survey = Survey::new(vec![host(0), host(1)], Default::default());
-    let all = survey.candidates(0, Scope::All, |_| None);
+    let all = survey.candidates(0, Scope::Later, |_| None);
     // The second host's port `i` is on the fabric of the first host's port `fabrics[i]`.
     let search = |fabrics: [u32; 8]| {
         let is_cable = |cable: &Cable| fabrics[cable.their_rail as usize] == cable.rail;
@@ -213,7 +214,7 @@ fn a_silent_cable_is_a_gap_if_both_of_its_rails_reach_others_and_are_not_link_lo
         let survey = Survey::new((0..3).map(place).collect(), Default::default());
         let reach = |me| {
             let mut reach = Reach::default();
-            for found in survey.candidates(me, Scope::All, |_| None) {
+            for found in survey.candidates(me, Scope::Later, |_| None) {
                 let list =
                     if is_silent(me, found.peer) { &mut reach.silent } else { &mut reach.cables };
                 list.push(found.cable);
@@ -227,21 +228,29 @@ fn a_silent_cable_is_a_gap_if_both_of_its_rails_reach_others_and_are_not_link_lo
     assert!(!has_gap("a=fe80::#/64", |me, peer| (me, peer) == (0, 1)));
 }
 
-/// What each member reports of its sample, if the cables to `works` answer. Also counts the probes.
+/// What the members report if the cables that `works` picks answer, and how many probes that takes.
+/// `None` if it shows no fabric.
 fn sample(
     survey: &Survey,
-    size: usize,
+    size: Member,
     works: impl Fn(Member, &Candidate) -> bool,
-) -> (Vec<Reach>, usize) {
+) -> Option<(Vec<Reach>, usize)> {
     let mut probes = 0;
-    let reach = |member| {
-        let candidates = survey.candidates(member, Scope::Sample, |_| None);
+    let mut cables = |member, scope| {
+        let candidates = survey.candidates(member, scope, |_| None);
         probes += candidates.len();
         let proved = candidates.iter().filter(|found| works(member, found));
-        let cables = Survey::choose(&Vec::from_iter(proved.map(|found| found.cable)));
-        Reach { attachment: survey.attachment(member, &cables), ..Reach::default() }
+        Survey::choose(&Vec::from_iter(proved.map(|found| found.cable)))
     };
-    ((0..size as Member).map(reach).collect(), probes)
+    let reach = |member| Reach {
+        attachment: survey.attachment(member, &cables(member, Scope::Sample)),
+        ..Reach::default()
+    };
+    let mut reach = Vec::from_iter((0..size).map(reach));
+    for member in survey.odd_members(&reach)? {
+        reach[member as usize] = Reach { cables: cables(member, Scope::All), ..Reach::default() };
+    }
+    survey.is_fabric(&reach).then_some((reach, probes))
 }
 
 /// Hosts on two networks. Every third also has a device that leads nowhere, which shifts its rails.
@@ -257,7 +266,7 @@ fn on_two_networks(hosts: usize) -> Vec<Placement> {
 #[test]
 fn a_fabric_of_1024_hosts_is_found_with_ten_probes_for_each_port() {
     let survey = Arc::new(Survey::new(on_two_networks(1024), Default::default()));
-    let (reach, probes) = sample(&survey, 1024, |_, _| true);
+    let (reach, probes) = sample(&survey, 1024, |_, _| true).unwrap();
     assert_eq!(probes, 1024 * 3 * 10);
     let [low, high] = [5, 999].map(|me| Topology::new(me, survey.clone(), &reach, None).unwrap());
     let expected = |end, first| {
@@ -272,30 +281,33 @@ fn a_fabric_of_1024_hosts_is_found_with_ten_probes_for_each_port() {
 }
 
 #[test]
-fn a_sample_gives_the_same_cables_as_trying_every_pair() {
-    let all = on_two_networks(40);
+fn a_sample_gives_the_same_cables_as_trying_every_pair_though_some_hosts_lack_a_port() {
+    let mut all = on_two_networks(40);
+    [0, 7, 8].into_iter().for_each(|host| all[host].rails.retain(|rail| rail.name != "rdma:b"));
     let survey = Arc::new(Survey::new(all.clone(), Default::default()));
-    let (reach, _) = sample(&survey, 40, |_, _| true);
-    for me in [0, 17, 39] {
+    let (reach, probes) = sample(&survey, 40, |_, _| true).unwrap();
+    assert!(probes <= 40 * 3 * 6 + 3 * 2 * 39);
+    for me in [0, 7, 8, 17, 39] {
         let sampled = Topology::new(me, survey.clone(), &reach, None).unwrap();
         let tried = topology(me, &all, None).unwrap();
-        assert!((0..40).all(|peer| endpoints(&sampled, peer) == endpoints(&tried, peer)));
+        let sorted = |topology, peer| BTreeSet::from_iter(endpoints(topology, peer));
+        assert!((0..40).all(|peer| sorted(&sampled, peer) == sorted(&tried, peer)));
+        assert_eq!((sampled.hops, sampled.widest), (1, 2));
     }
 }
 
 #[test]
-fn a_dead_port_or_a_split_network_is_no_fabric() {
+fn a_split_network_a_host_that_some_cannot_reach_or_a_wrong_report_is_no_fabric() {
     let survey = Survey::new(on_two_networks(40), Default::default());
-    let has_dead_port = |me, found: &Candidate| {
-        !(found.endpoint.starts_with("10.2.") && (me == 7 || found.peer == 7))
-    };
     let is_split = |me, found: &Candidate| {
         found.endpoint.starts_with("10.9.") || (me < 20) == (found.peer < 20)
     };
-    assert!(survey.is_fabric(&sample(&survey, 40, |_, _| true).0));
-    assert!(!survey.is_fabric(&sample(&survey, 40, has_dead_port).0));
-    assert!(!survey.is_fabric(&sample(&survey, 40, is_split).0));
-    let mut forged = sample(&survey, 40, |_, _| true).0;
+    assert!(sample(&survey, 40, is_split).is_none());
+    assert!(
+        sample(&survey, 40, |me, found| (me.min(found.peer), me.max(found.peer)) != (7, 8))
+            .is_none()
+    );
+    let (mut forged, _) = sample(&survey, 40, |_, _| true).unwrap();
     forged[3].attachment.as_mut().unwrap().ports[0].rail = 99;
     assert!(!survey.is_fabric(&forged));
 }

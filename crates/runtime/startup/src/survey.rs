@@ -44,7 +44,7 @@ impl Startup {
         }
         let mut limit = FIRST_LIMIT;
         loop {
-            let mut own = self.reach(&survey, Scope::All, limit)?;
+            let mut own = self.reach(&survey, Scope::Later, limit)?;
             own.is_out_of_time = start.elapsed() >= retry_for;
             let reach = self.exchange(&own, "tried its rails")?;
             let is_first = limit == FIRST_LIMIT;
@@ -79,23 +79,22 @@ impl Startup {
         if !survey.is_worth_sampling() || matches!(self.config.shape, Ring | Chain) {
             return Ok(None);
         }
-        for limit in [FIRST_LIMIT, LATER_LIMIT] {
-            let mut own = self.reach(survey, Scope::Sample, limit)?;
-            let cables = std::mem::take(&mut own.cables);
-            own.attachment = survey.attachment(self.config.rank as Member, &cables);
-            own.silent.truncate(1);
-            let reach = self.exchange(&own, "tried its rails")?;
-            if survey.is_fabric(&reach) {
-                return Ok(Some(reach));
-            }
+        let me = self.config.rank as Member;
+        let mut own =
+            Reach { silent: Vec::new(), ..self.reach(survey, Scope::Sample, FIRST_LIMIT)? };
+        own.attachment = survey.attachment(me, &std::mem::take(&mut own.cables));
+        let mut reach = self.exchange(&own, "tried its rails")?;
+        // What has failed so far is tried again, if it is needed.
+        self.cable_outcomes.retain(|_, outcome| outcome.is_ok());
+        let Some(odd) = survey.odd_members(&reach) else { return Ok(None) };
+        if odd.contains(&me) {
+            own = Reach { silent: Vec::new(), ..self.reach(survey, Scope::All, FIRST_LIMIT)? };
             self.cable_outcomes.retain(|_, outcome| outcome.is_ok());
-            if !survey.is_nearly_a_fabric(&reach)
-                || reach.iter().all(|reach| reach.silent.is_empty())
-            {
-                break;
-            }
         }
-        Ok(None)
+        if !odd.is_empty() {
+            reach = self.exchange(&own, "tried its rails")?;
+        }
+        Ok(survey.is_fabric(&reach).then_some(reach))
     }
 
     /// Tries this rank's candidates, and returns what it has found.

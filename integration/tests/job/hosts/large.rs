@@ -21,7 +21,7 @@ fn a_fabric_is_sampled_and_a_pair_that_was_left_out_is_relayed() {
 
 #[test]
 #[ignore = "needs root: run `just test-namespaces`"]
-fn every_pair_is_tried_if_the_sample_is_uneven() {
+fn a_host_with_a_dead_port_still_joins_the_fabric() {
     let lab = Lab::joined("uneven", HOSTS, "10.0.0.#/24");
     lab.network("b", 0..HOSTS, "10.0.1.#/24");
     lab.set(7, "b", Fault::Down, true);

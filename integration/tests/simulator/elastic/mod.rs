@@ -221,7 +221,7 @@ impl Simulation {
         // One answer in four is lost, so that the arrival is sent again.
         if self.cluster.rng.u32(..4) > 0 {
             let Member { barrier, clock, .. } = &mut self.members[sender];
-            barrier.delivered(round, *to, &news, *clock);
+            barrier.delivered(round, *to, (&news, None), *clock);
         }
     }
 }

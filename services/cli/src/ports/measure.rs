@@ -15,14 +15,6 @@ const PINGS: usize = 200;
 
 pub type Outcome<T> = Result<T, Box<dyn std::error::Error>>;
 
-/// One port's speed, as rank 0 has measured it.
-pub struct Figures {
-    /// Half of the median round trip.
-    pub latency_us: f64,
-    /// From rank 0, and to it.
-    pub gigabits: [f64; 2],
-}
-
 /// Memory for the longest trial.
 pub fn buffer(world: &Communicator, is_registered: bool) -> Outcome<Box<dyn AsMut<[u64]>>> {
     Ok(if is_registered {
@@ -131,8 +123,8 @@ impl Trials<'_> {
     }
 }
 
-/// Measures the port that `link` is pinned to.
-pub fn port(link: &Group, tag: u64, buffer: &mut [u64]) -> Outcome<Figures> {
+/// Measures the port that `link` is pinned to. Returns its latency, and its rates from and to rank 0.
+pub fn port(link: &Group, tag: u64, buffer: &mut [u64]) -> Outcome<String> {
     let mut trials = Trials { link, tag, wrong_words: 0 };
     let latency_us = trials.latency()?.as_secs_f64() * 1e6;
     let mut gigabits = [0.0; 2];
@@ -143,13 +135,14 @@ pub fn port(link: &Group, tag: u64, buffer: &mut [u64]) -> Outcome<Figures> {
             false => link.receive(words, sender, tag).map(drop),
         })?;
     }
-    trials.verdict(Figures { latency_us, gigabits })
+    let [out, back] = gigabits;
+    trials.verdict(format!("{latency_us:12.1} {out:14.3} {back:14.3}"))
 }
 
-/// The Gbit/s that an all-reduce sends each way.
-pub fn all_reduce(world: &Group) -> Outcome<f64> {
+/// Measures an all-reduce, and returns its rate.
+pub fn all_reduce(world: &Group) -> Outcome<String> {
     let mut trials = Trials { link: world, tag: u64::MAX, wrong_words: 0 };
     let gigabits = trials
         .rate(&mut vec![0; MAX_WORDS], (true, 2), |words| world.all_reduce(words, Op::Sum))?;
-    trials.verdict(gigabits)
+    trials.verdict(format!("{gigabits:.3} Gbit/s each way"))
 }
