@@ -16,11 +16,15 @@ import relay
 
 ALLRAIL = Path(sys.executable).with_name("allrail")
 ROOT = Path(__file__).parents[3]
+# The kernel gives out none of these by itself, so each stays free until its server has bound it.
+PORTS = iter(range(21000, 29000))
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    for port in PORTS:
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise AssertionError("no port is free")
 
 
 def get(url, **query):
