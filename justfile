@@ -101,6 +101,15 @@ test-pytorch: (_wheel "dev" "extension,rdma")
     "{{ python }}" -m pytest integration/python/torch
     "{{ python }}" integration/python/torch/pytorch_suite.py
 
+# Test device tensors on a simulated accelerator (needs a C++ compiler)
+test-device: (_wheel "dev" "extension,rdma")
+    "{{ python }}" -m pytest integration/python/torch/device
+
+# Run those tests on CUDA and race Gloo, with python3's own PyTorch. Given a wheel, this needs no Rust and no network.
+test-gpu wheel="":
+    {{ if wheel == "" { quote(just_executable()) + " _wheel release extension" } else { "" } }}
+    integration/python/torch/device/on_gpu.sh {{ if wheel == "" { quote(target / "wheels/release") + "/*.whl" } else { quote(wheel) } }}
+
 # Test the backend on other versions of PyTorch, from conda-forge or else from PyPI
 [positional-arguments]
 test-pytorch-versions *versions="2.7.1 2.8.0 2.9.1 2.10.0 2.11.0 2.12.1 2.13.0 2.15.0 2.16.0": (_wheel "dev" "extension,rdma")
@@ -115,6 +124,7 @@ test-pytorch-versions *versions="2.7.1 2.8.0 2.9.1 2.10.0 2.11.0 2.12.1 2.13.0 2
         "$python" -m pip install --quiet expecttest $pypi
         "$python" -m pip install --quiet --no-deps --force-reinstall "{{ target }}/wheels/dev"/*.whl
         "$python" -m pytest integration/python/torch
+        "$python" -m pytest integration/python/torch/device
     done
 
 # Compare losses with Gloo's under Hugging Face's libraries, Lightning, DeepSpeed and Ray Train (needs root and iproute2)
@@ -217,6 +227,10 @@ bench-workloads *flags: (_wheel "release" "extension")
 # Race the PyTorch backend's collectives against Gloo's, and against doing nothing
 bench-pytorch: (_wheel "release" "extension")
     "{{ python }}" integration/peers/race_torch.py
+
+# Race all-reduce on the simulated accelerator against Gloo with whole copies
+bench-device: (_wheel "release" "extension")
+    TEST_DEVICE=sim PYTHONPATH=integration/python/torch/device "{{ python }}" integration/peers/race_device.py
 
 # Measure striping over rate-limited rails, and failover (needs root and iproute2)
 [positional-arguments]

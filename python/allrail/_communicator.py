@@ -48,7 +48,7 @@ class Communicator(Group):
 
         `values` must support the buffer protocol. For a tensor, pass its `.numpy()`.
         """
-        return self._native.register(values)
+        return self._group.register(values)
 
     def abort(self, reason: str) -> None:
         """Ends the job. Every call on every rank, now or later, fails with `reason`."""

@@ -12,6 +12,7 @@ from typing import Any
 @functools.cache
 def install() -> None:
     """Wraps the class with which PyTorch reads a backend's name, such as "cpu:gloo,cuda:nccl"."""
+    import torch
     import torch.distributed as dist
 
     if not dist.is_available():
@@ -30,6 +31,8 @@ def install() -> None:
             from allrail.torch._versions import check_backends
 
             check_backends(backends)
+            if name == "allrail" and (device := torch.accelerator.current_accelerator()):
+                backends[device.type] = name
         elif backends.get("cpu") == "gloo" and os.environ.get("ALLRAIL_REPLACE_GLOO"):
             from allrail import _native
 

@@ -3,7 +3,6 @@
 import contextlib
 import json
 import os
-import socket
 import subprocess
 import sys
 import threading
@@ -13,18 +12,10 @@ import urllib.request
 from pathlib import Path
 
 import relay
+from ports import free_port
 
 ALLRAIL = Path(sys.executable).with_name("allrail")
 ROOT = Path(__file__).parents[3]
-# The kernel gives out none of these by itself, so each stays free until its server has bound it.
-PORTS = iter(range(21000, 29000))
-
-
-def free_port():
-    for port in PORTS:
-        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
-            return port
-    raise AssertionError("no port is free")
 
 
 def get(url, **query):

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import servers
+from ports import free_port
 from servers import ALLRAIL, eventually, get, job
 
 LATE = """
@@ -97,9 +98,7 @@ def test_a_hang_under_torchrun_shows_in_jaeger_and_status_has_the_stack(jaeger, 
     def status(*flags):
         return subprocess.check_output([ALLRAIL, "status", *flags], text=True, timeout=60)
 
-    with servers.running(
-        *torchrun, f"--master-port={servers.free_port()}", script, **variables, **records
-    ):
+    with servers.running(*torchrun, f"--master-port={free_port()}", script, **variables, **records):
         _, [stuck, *_] = eventually(lambda: traces(address, "allrail.broadcast (stuck)", 1))
         assert (tags(stuck)["allrail.rank"], tags(stuck)["allrail.waited_for"]) == (0, 1)
         text = status("--stack")

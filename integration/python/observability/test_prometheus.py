@@ -7,7 +7,8 @@ import shutil
 import subprocess
 from functools import partial
 
-from servers import ALLRAIL, ROOT, eventually, free_port, get, job, running
+from ports import free_port
+from servers import ALLRAIL, ROOT, eventually, get, job, running
 
 FOLDER = ROOT / "observability"
 SLOW = """

@@ -2,6 +2,9 @@
 
 import torch
 
+# These run only when they are named, since their device changes PyTorch for the whole process.
+collect_ignore = ["device"]
+
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "since(version): needs what that PyTorch introduced")

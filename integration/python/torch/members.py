@@ -10,9 +10,10 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from ports import free_port
 from torch import nn
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
-from workers import FORK, PATIENCE, free_port
+from workers import FORK, PATIENCE
 
 import allrail
 from allrail.torch import ElasticDataParallel, ElasticSampler
@@ -37,8 +38,8 @@ class Members:
         self.start_coordinator()
 
     def start_coordinator(self):
-        command = [ALLRAIL, "coordinator", "--quiet", "--state", self.folder / "state"]
-        command += ["--listen", self.settings["coordinator"]]
+        command = [sys.executable, "-m", "allrail", "coordinator", "--quiet"]
+        command += ["--state", self.folder / "state", "--listen", self.settings["coordinator"]]
         self.coordinator = subprocess.Popen(command, env=os.environ | {"ALLRAIL_TOKEN": "test"})
 
     def start(self, count=1):
@@ -99,20 +100,31 @@ class Network(nn.Module):
 class Training:
     """A loop as PyTorch's users write it. With no `job` it is one process's, with no allrail."""
 
-    def __init__(self, job=None, accumulate=1, flush=False, no_sync=True, scale=False, **loading):
+    def __init__(
+        self,
+        job=None,
+        accumulate=1,
+        flush=False,
+        no_sync=True,
+        scale=False,
+        device="cpu",
+        **loading,
+    ):
+        self.device = device
         self.accumulate, self.flush, self.no_sync = accumulate, flush, no_sync and job
         generator = torch.Generator().manual_seed(0)
         inputs = torch.randn(SAMPLES, 4, generator=generator, dtype=torch.float64)
         self.data = TensorDataset(torch.arange(SAMPLES), inputs)
         torch.manual_seed(0)
-        self.model = self.network = network = Network().double()
+        self.model = self.network = network = Network().double().to(device)
         self.weights = [*network.layers.parameters(), network.for_sample_7, network.never_used]
         groups = [{"params": self.weights, "weight_decay": 0.01}, {"params": [network.seen]}]
         self.optimizer = torch.optim.SGD(groups, lr=0.02, momentum=0.5)
         schedulers = torch.optim.lr_scheduler
         self.by_step = schedulers.LambdaLR(self.optimizer, lambda step: 1 + np.cos(step / 7) / 2)
         self.by_epoch = schedulers.StepLR(torch.optim.SGD([torch.zeros(1)]), 1)
-        self.scaler = torch.amp.GradScaler("cpu", growth_interval=3, enabled=scale)
+        kind = torch.device(device).type
+        self.scaler = torch.amp.GradScaler(kind, growth_interval=3, enabled=scale)
         if job is None:
             self.sampler = DistributedSampler(self.data, num_replicas=1, rank=0)
             self.loader = DataLoader(self.data, BATCH * REPLICAS, sampler=self.sampler, **loading)
@@ -136,7 +148,7 @@ class Training:
                 is_due |= self.flush and index + 1 == len(self.loader)
                 is_local = self.no_sync and not is_due
                 with self.model.no_sync() if is_local else contextlib.nullcontext():
-                    loss = self.model(numbers, inputs)
+                    loss = self.model(numbers.to(self.device), inputs.to(self.device))
                     if self.scaler.is_enabled() and 11 in numbers:
                         loss = loss * torch.inf
                     self.scaler.scale(loss).backward()
@@ -152,6 +164,7 @@ class Training:
 
     def outcome(self):
         counts = [self.by_step.last_epoch, self.by_epoch.last_epoch, self.scaler.get_scale()]
+        self.network.cpu()
         with torch.no_grad():
             loss = self.network(*self.data.tensors) + self.network.seen.mean()
         return self.network.state_dict() | {"counts": torch.tensor(counts), "loss": loss}

@@ -24,10 +24,11 @@ from members import (
     undisturbed,
     wait_until,
 )
+from ports import free_port
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
-from workers import FORK, TORCHRUN, finish, free_port, start
+from workers import FORK, TORCHRUN, finish, start
 
 import allrail
 from allrail.torch import ElasticDataParallel, ElasticSampler

@@ -66,21 +66,6 @@ def test_ranks_that_disagree_are_told_how():
     job(2, body)
 
 
-@pytest.mark.since("2.14")
-@pytest.mark.parametrize("backend", ["allrail", "cpu:gloo,privateuseone:allrail"])
-def test_an_accelerators_tensor_is_refused(backend, tmp_path):
-    def body(_):
-        dist.init_process_group(backend, (tmp_path / "store").as_uri(), rank=0, world_size=1)
-        # PyTorch's device for third parties takes CUDA's route through the dispatcher.
-        torch.utils.backend_registration._setup_privateuseone_for_python_backend("privateuseone")
-        tensor = torch._C._acc.create_empty_tensor((2,), torch.float32)
-        for call in (lambda: dist.all_reduce(tensor), lambda: dist.isend(tensor, 0)):
-            with pytest.raises(allrail.InvalidError, match=r"only CPU tensors.* on privateuseone"):
-                call()
-
-    launch(1, body)
-
-
 def test_an_old_pytorch_is_told_the_versions():
     with pytest.raises(ImportError, match=r"PyTorch 2\.7 to 2\.16, but this is 2\.6\.0"):
         _versions.check_supported("2.6.0+cpu")

@@ -42,7 +42,7 @@ def test_an_event_lasts_until_a_late_peer_has_come(call):
             time.sleep(LATE_SECONDS)
             return call(model)
 
-        def announce(room=dist.group.WORLD._backend.job.room):
+        def announce(room=dist.group.WORLD._backend.job.staging.room):
             while not room.unfinished_collective():
                 time.sleep(0.001)
             has_called.set()

@@ -10,7 +10,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from members import die, wait_until
-from workers import FORK, PATIENCE, Store, free_port, job, launch
+from ports import free_port
+from workers import FORK, PATIENCE, Store, job, launch
 
 import allrail
 from allrail.torch import lost_ranks

@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from workers import FORK, PATIENCE, RANKS, Store, free_port, job, join, launch
+from ports import free_port
+from workers import FORK, PATIENCE, RANKS, Store, job, join, launch
 
 import allrail
 from allrail.torch import _addresses

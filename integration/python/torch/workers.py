@@ -44,11 +44,6 @@ def reordered_group(ranks, **options):
     return dist.new_group(ranks, **options)
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
 def join(rank, size, store, backend="allrail", seconds=PATIENCE):
     timeout = timedelta(seconds=seconds)
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)

@@ -3,7 +3,6 @@
 import multiprocessing
 import os
 import signal
-import socket
 import subprocess
 import time
 from datetime import timedelta
@@ -13,6 +12,7 @@ import torch
 import torch._dynamo  # Else each process would import it.
 import torch.distributed as dist
 import torchft
+from ports import free_port
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -25,11 +25,6 @@ FORK = multiprocessing.get_context("fork")
 REPLICAS = 3
 PATIENCE = timedelta(seconds=60)
 torch.set_num_threads(1)
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 @pytest.fixture

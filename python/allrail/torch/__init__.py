@@ -1,4 +1,4 @@
-"""The `allrail` backend of `torch.distributed`, for CPU tensors.
+"""The `allrail` backend of `torch.distributed`.
 
 PyTorch finds it through an entry point, so `dist.init_process_group("allrail")` needs no import.
 """

@@ -3,11 +3,12 @@
 import math
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
 from functools import partial
 from typing import Any, Protocol, Self
 
+import torch
 from torch import Tensor
 from torch._C import _distributed_c10d as c10d
 
@@ -22,6 +23,10 @@ from allrail.torch._held import HeldWork, abort_held_call
 from allrail.torch._job import TorchJob
 from allrail.torch._options import settings_of
 from allrail.torch._room import WaitingQueue
+from allrail.torch._staging.devices import current_streams
+from allrail.torch._staging.pieces import fits_one_piece
+from allrail.torch._staging.queue import TensorQueue
+from allrail.torch._staging.stager import Stager
 from allrail.torch._versions import HIDES_CALLS, TorchBackend, is_queued
 from allrail.torch._work import EndedWork, Fixup, Work
 
@@ -49,6 +54,8 @@ class BackendBase(TorchBackend):  # type: ignore[misc]
     supports_splitting = True
     supports_shrinking = True
     supports_reconfigure = False
+    # Whether a rank may pass device tensors to a call to which this one passes CPU tensors.
+    takes_all_devices = False
     _why_closed = "the process group has been destroyed"
 
     def __init__(
@@ -75,6 +82,7 @@ class BackendBase(TorchBackend):  # type: ignore[misc]
         self._handle: Group | None = group
         self._copy_order = CopyOrder()
         self._callbacks = CallbackOrder()
+        self._stager = Stager(job.staging)
         job.backends.add(self)
         self._calls = 0
         self._barriers = 0
@@ -110,6 +118,8 @@ class BackendBase(TorchBackend):  # type: ignore[misc]
             return None
         if not self._callbacks.is_idle() or (queued and _registers_handles()):
             return None
+        if self.job.has_accelerators and not self._needs_no_staging(operation, input, output):
+            return None
         # A blocking call may take lists, which it copies.
         if self._copy_order.may_conflict(copies=not queued):
             return None
@@ -121,19 +131,28 @@ class BackendBase(TorchBackend):  # type: ignore[misc]
         if call is None:
             return None
         if queued:
-            self.job.room.latest[id(self)] = call
-            return self._collective([call], [] if output is None else [output], [], opts)
+            self.job.staging.room.latest[self._stager.key] = call
+            return self._work([call], [] if output is None else [output], [], queued=True)
         self._calls += 1
         return self._done
 
-    def barrier(self, opts: Options) -> Work:
-        call = partial(self._barrier, opts)
-        return self._call_in_order(partial(self._profile, "barrier", [], call, id(self)), opts)
+    def _needs_no_staging(self, operation: str, *buffers: object) -> bool:
+        ranks = len(self.members)
+        return self._stager.is_idle() and all(
+            tensor.is_cpu
+            and (not self.takes_all_devices or fits_one_piece(operation, tensor, ranks))
+            for tensor in tensors_in(buffers)
+        )
 
-    def _barrier(self, opts: Options) -> Work:
+    def barrier(self, opts: Options) -> Work:
+        queue = self._queue(opts, [])
+        call = partial(self._barrier, queue)
+        return self._call_in_order(partial(self._profile, "barrier", [], call, id(self)), queue)
+
+    def _barrier(self, queue: TensorQueue) -> Work:
         # When the barrier ends, earlier calls have ended too, but may not have copied back yet.
         fixups: list[Fixup] = [work.finish for work in self._copy_order.copying()]
-        return self._collective([self._queue(opts).barrier()], [], fixups, opts)
+        return self._collective(queue, [queue.barrier()], [], fixups)
 
     def monitored_barrier(self, opts: Options, wait_all_ranks: bool = False) -> None:
         """A timeout names all the ranks that are missing, whatever `wait_all_ranks` is."""
@@ -187,16 +206,20 @@ class BackendBase(TorchBackend):  # type: ignore[misc]
 
     def _await_calls(self) -> None:
         self.make_held_calls()
-        if (latest := self.job.room.latest.get(id(self))) is not None:
+        if (latest := self.job.staging.room.latest.get(self._stager.key)) is not None:
             latest.wait_for(self._seconds)
 
     def perform_nocolor_split(self, device: object) -> None:
         """PyTorch may call this on the ranks that a new group leaves out."""
 
+    def eager_connect_single_device(self, device: object) -> None:
+        """PyTorch calls this if the program gives a `device_id`. The links are open already."""
+
     def make_held_calls(self) -> None:
-        """Waits until the held calls are queued, since closing finishes only queued calls."""
+        """Waits for the held and the staged calls, since closing finishes only native ones."""
         program = self._callbacks.program
         self._callbacks.wait_for(lambda: not program.has_held_calls(), self._seconds)
+        self._stager.finish()
 
     def shutdown(self) -> None:
         self.make_held_calls()
@@ -211,7 +234,7 @@ class BackendBase(TorchBackend):  # type: ignore[misc]
         self._untimed = None
         self.owns_job = False
         self._copy_order = CopyOrder()
-        self.job.room.latest.pop(id(self), None)
+        self.job.staging.room.latest.pop(self._stager.key, None)
         _in_use.discard(self)
 
     def abort(self) -> None:
@@ -230,8 +253,14 @@ class BackendBase(TorchBackend):  # type: ignore[misc]
             return group.with_timeout(timeout.total_seconds())
         return group
 
-    def _queue(self, opts: Options) -> Queue:
-        return WaitingQueue(self._group(opts), self.job.room, id(self))
+    def _queue(self, opts: Options, tensors: Iterable[Tensor]) -> TensorQueue:
+        return TensorQueue(
+            self._group(opts),
+            self._stager,
+            current_streams(tensors),
+            cuts_cpu_tensors=self.takes_all_devices and self.job.has_accelerators,
+            is_queued=is_queued(opts),
+        )
 
     def _profile(
         self, name: str, inputs: object, call: Callable[[], Work], watcher: int | None
@@ -242,30 +271,46 @@ class BackendBase(TorchBackend):  # type: ignore[misc]
         event = f"{self.label}:{name}"
         return _profiler.record(event, tensors_in([inputs]), call, self.job.watchers, watcher)
 
-    def _call_in_order(self, call: Callable[[], Work], opts: Options) -> Work:
+    def _call_in_order(self, call: Callable[[], Work], queue: TensorQueue) -> Work:
         """Makes a collective, or holds it back until earlier callbacks have returned."""
         scope = self._callbacks.scope
         if scope.is_unblocked():
             return call()
-        if not is_queued(opts):
+        if not queue.is_queued:
             if not self._callbacks.wait_for(scope.is_unblocked, self._seconds):
                 abort_held_call(self.job.watchers, self._seconds)
             return call()
         held = HeldWork(self.job.watchers, id(self), self._seconds)
         held.callbacks = self._callbacks
+        held.devices = queue.earlier.devices
         scope.hold(partial(held.make, call))
         self.latest.work = weakref.ref(held)
         return held
 
     def _collective(
-        self, calls: Sequence[Pending], outputs: list[Tensor], fixups: list[Fixup], opts: Options
+        self, queue: TensorQueue, calls: list[Pending], outputs: list[Tensor], fixups: list[Fixup]
+    ) -> Work:
+        if (devices := queue.earlier.devices) and fixups:
+            calls = [*calls, queue.run(*fixups, after=calls)]
+            fixups = []
+        return self._work(calls, outputs, fixups, queued=queue.is_queued, devices=devices)
+
+    def _work(
+        self,
+        calls: Sequence[Pending],
+        outputs: list[Tensor],
+        fixups: list[Fixup],
+        *,
+        queued: bool,
+        devices: Sequence[torch.device] = (),
     ) -> Work:
         self._calls += 1
         # A group's collectives share one watcher, so callbacks run in the same order on all ranks.
         work = Work(calls, outputs, fixups, self.job.watchers, id(self))
         work.callbacks = self._callbacks
+        work.devices = devices
         self.latest.work = weakref.ref(work)
-        if not is_queued(opts):
+        if not queued:
             work.wait()
             return work
         if outputs and (fixups or not calls[-1].done()):
@@ -275,12 +320,13 @@ class BackendBase(TorchBackend):  # type: ignore[misc]
         return work
 
     def _messages(self) -> Queue:
-        return WaitingQueue(self._untimed or self._group(), self.job.room, None)
+        return WaitingQueue(self._untimed or self._group(), self.job.staging.room, None)
 
     def _message(self, call: Pending, tensor: Tensor, fixups: list[Fixup]) -> Work:
         # Messages end in any order, so each gets a watcher of its own.
         work = Work([call], [tensor], fixups, self.job.watchers, None)
         work.message_timeout = self._seconds
+        work.devices = [] if tensor.is_cpu else [tensor.device]
         self.latest.work = weakref.ref(work)
         if fixups:
             work.watch()

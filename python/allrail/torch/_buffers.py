@@ -1,4 +1,4 @@
-"""Tensors as the contiguous host memory that allrail works on."""
+"""Tensors as what a call works on: contiguous host memory, or chains of device tensors."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
@@ -8,23 +8,27 @@ import torch
 from torch import Tensor
 
 from allrail import InvalidError, _native
+from allrail.torch._layout import extent
+from allrail.torch._staging.chain import Chain
+from allrail.torch._staging.devices import is_on_accelerator
 from allrail.torch._work import Fixup
 
 Item = TypeVar("Item")
 NUMERIC_DTYPES = {getattr(torch, name) for name in _native.dtypes() if hasattr(torch, name)}
 _BITS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+Values = Tensor | Chain
+"""A plain tensor, or tensors of which at least one is on an accelerator."""
 
 
-def device_error(tensor: Tensor) -> InvalidError:
-    return InvalidError(
-        f"allrail takes only CPU tensors, but this one is on {tensor.device}: move it with .cpu(),"
-        ' or give its device another backend, as in "cpu:allrail,cuda:nccl"'
-    )
+def check_device(tensor: Tensor) -> None:
+    if not (tensor.is_cpu or is_on_accelerator(tensor)):
+        raise InvalidError(
+            f"allrail takes tensors on the CPU or on PyTorch's accelerator, not on {tensor.device}"
+        )
 
 
 def _check(tensor: Tensor) -> None:
-    if not tensor.is_cpu:
-        raise device_error(tensor)
+    check_device(tensor)
     if tensor.layout is not torch.strided:
         raise InvalidError(
             f"this tensor's layout is {tensor.layout}: allrail takes dense tensors,"
@@ -32,13 +36,6 @@ def _check(tensor: Tensor) -> None:
         )
     if not _has_storage(tensor):
         raise InvalidError("this tensor has no storage for all its elements, as after resize_(0)")
-
-
-def extent(tensor: Tensor) -> int:
-    """The distance from the tensor's first element to its last, in elements, inclusive."""
-    if tensor.is_contiguous():
-        return tensor.numel()
-    return 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
 
 
 def _has_storage(tensor: Tensor) -> bool:
@@ -81,43 +78,50 @@ def is_plain(tensor: Tensor) -> bool:
     return plain and tensor.data_ptr() % tensor.itemsize == 0 and _has_storage(tensor)
 
 
-def readable(tensor: Tensor) -> Tensor:
+def on_host(tensor: Tensor) -> Tensor:
     """The tensor if it is plain, or else a plain copy."""
     return tensor if is_plain(tensor) else _empty_like(tensor).copy_(tensor.detach())
 
 
-def writable(tensor: Tensor, fixups: list[Fixup], *, read: bool = False) -> Tensor:
-    """The tensor if it is plain, or else a plain buffer that a fixup copies back.
+def readable(tensor: Tensor) -> Values:
+    return on_host(tensor) if tensor.is_cpu else _chain([tensor], tensor)
+
+
+def writable(tensor: Tensor, fixups: list[Fixup], *, read: bool = False) -> Values:
+    """A CPU tensor that is not plain gives a plain buffer, which a fixup copies back.
 
     With `read`, that buffer starts with the tensor's values.
     """
     if is_plain(tensor):
         return tensor
-    stand_in = readable(tensor) if read else _empty_like(tensor)
-    check_output(tensor)
-    fixups.append(partial(assign, tensor, stand_in))
+    stand_in = readable(tensor) if read or not tensor.is_cpu else _empty_like(tensor)
+    copy_back_blocks(stand_in, [tensor], fixups)
     return stand_in
 
 
-def flat_copy(tensors: Sequence[Tensor], like: Tensor) -> Tensor:
-    """A flat copy of the tensors, end to end."""
-    flat = _empty_flat(tensors, like)
-    for tensor, block in zip(tensors, blocks(flat, tensors), strict=True):
-        block.copy_(tensor.detach())
+def flat_copy(tensors: Sequence[Tensor], like: Values) -> Values:
+    """The tensors' values, end to end."""
+    flat = _flat(tensors, like)
+    if isinstance(flat, Tensor):
+        for tensor, block in zip(tensors, _blocks(flat, tensors), strict=True):
+            block.copy_(tensor.detach())
     return flat
 
 
-def flat_output(tensors: Sequence[Tensor], like: Tensor, fixups: list[Fixup]) -> Tensor:
-    """A flat output buffer, which fixups copy back into the tensors."""
-    flat = _empty_flat(tensors, like)
+def flat_output(tensors: Sequence[Tensor], like: Values, fixups: list[Fixup]) -> Values:
+    """A flat output buffer, whose values reach the tensors."""
+    flat = _flat(tensors, like)
     copy_back_blocks(flat, tensors, fixups)
     return flat
 
 
-def copy_back_blocks(flat: Tensor, tensors: Sequence[Tensor], fixups: list[Fixup]) -> None:
-    for tensor, block in zip(tensors, blocks(flat, tensors), strict=True):
+def copy_back_blocks(flat: Values, tensors: Sequence[Tensor], fixups: list[Fixup]) -> None:
+    """A chain needs no fixup, since it is made of the tensors themselves."""
+    for tensor in tensors:
         check_output(tensor)
-        fixups.append(partial(assign, tensor, block))
+    if isinstance(flat, Tensor):
+        blocks = _blocks(flat.view(-1), tensors)
+        fixups += [partial(assign, *pair) for pair in zip(tensors, blocks, strict=True)]
 
 
 def assign(tensor: Tensor, values: Tensor) -> None:
@@ -132,15 +136,26 @@ def _empty_like(tensor: Tensor) -> Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
 
 
-def _empty_flat(tensors: Sequence[Tensor], like: Tensor) -> Tensor:
+def _flat(tensors: Sequence[Tensor], like: Values) -> Values:
+    if not all(tensor.is_cpu for tensor in tensors):
+        return _chain(tensors, like)
+    _check_all(tensors, like)
+    return torch.empty(sum(map(Tensor.numel, tensors)), dtype=like.dtype, device="cpu")
+
+
+def _chain(tensors: Sequence[Tensor], like: Values) -> Chain:
+    _check_all(tensors, like)
+    return Chain(tensors, like.dtype)
+
+
+def _check_all(tensors: Sequence[Tensor], like: Values) -> None:
     for tensor in tensors:
         _check(tensor)
         if tensor.dtype != like.dtype:
             raise InvalidError(f"one call has tensors of {like.dtype} and of {tensor.dtype}")
-    return torch.empty(sum(map(Tensor.numel, tensors)), dtype=like.dtype, device="cpu")
 
 
-def blocks(flat: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
+def _blocks(flat: Tensor, tensors: Sequence[Tensor]) -> list[Tensor]:
     """Consecutive views of `flat`, shaped like `tensors`."""
     parts = flat.split_with_sizes([tensor.numel() for tensor in tensors])
     return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]

@@ -11,7 +11,6 @@ from torch.nn.parallel import DistributedDataParallel
 from allrail import InvalidError, _native
 from allrail.torch._backend import backend_of
 from allrail.torch._feedback import Residuals
-from allrail.torch._process_group import default_backend
 
 
 class CompressionState:
@@ -23,8 +22,8 @@ class CompressionState:
             raise InvalidError('the compression must be "bf16" or "int8": for none, use no hook')
         if not isinstance(group := getattr(model, "process_group", None), dist.ProcessGroup):
             raise InvalidError("CompressionState needs the model after DistributedDataParallel")
-        if backend_of(group) is None:
-            raise InvalidError("compression needs a process group whose CPU backend is allrail")
+        if backend_of(group, model.device_type) is None:
+            raise _wrong_backend(model.device_type)
         # DDP pickles this state with a model on the default group, but no group can be pickled.
         self._group = None if group is dist.group.WORLD else group
         self._residuals = Residuals()
@@ -45,10 +44,10 @@ def compression_hook(
         raise InvalidError(f"compression_hook needs a CompressionState, but got {state!r}")
     if not isinstance(bucket, c10d.GradBucket):
         raise InvalidError('compression_hook needs buckets: optimize_ddp="python_reducer" has none')
-    backend = backend_of(state._group) if state._group else default_backend()
-    if backend is None:
-        raise InvalidError("compression needs a process group whose CPU backend is allrail")
     gradients = bucket.buffer()
+    group = state._group or dist.group.WORLD
+    if group is None or (backend := backend_of(group, gradients.device.type)) is None:
+        raise _wrong_backend(gradients.device.type)
     options = c10d.AllreduceOptions()
     if gradients.is_sparse:
         work = backend.allreduce([gradients.div_(backend.size())], options)
@@ -64,3 +63,9 @@ def compression_hook(
         return average
 
     return work.get_future().then(finish)
+
+
+def _wrong_backend(device_type: str) -> InvalidError:
+    return InvalidError(
+        f"compression needs a process group whose backend for {device_type} tensors is allrail"
+    )

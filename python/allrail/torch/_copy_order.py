@@ -2,6 +2,7 @@
 
 allrail runs the collectives in order. But an input is copied when its call is made, and an output
 is copied back some time after its call has ended. So a call may have to wait for an earlier one.
+This concerns only CPU tensors: those on a device are copied in their call's turn.
 """
 
 import threading
@@ -10,11 +11,11 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from allrail import Pending
-from allrail.torch._buffers import extent, is_plain, tensors_in
+from allrail.torch._buffers import is_plain, tensors_in
+from allrail.torch._layout import address_range
 from allrail.torch._work import Work
 
 
@@ -42,7 +43,7 @@ class CopyOrder:
         self._copies: deque[_Write] = deque()
 
     def add(self, outputs: list[Tensor], calls: Sequence[Pending], copying: Work | None) -> None:
-        ranges = [_address_range(tensor) for tensor in outputs]
+        ranges = [address_range(tensor) for tensor in outputs if tensor.is_cpu]
         write = _Write(ranges, calls, None if copying is None else weakref.ref(copying))
         with self._lock:
             self._writes.append(write)
@@ -61,10 +62,10 @@ class CopyOrder:
         """Waits for the calls that write to these tensors, if either side goes through a copy."""
         if not self._writes:
             return
-        tensors = list(tensors_in(arguments))
+        tensors = [tensor for tensor in tensors_in(arguments) if tensor.is_cpu]
         is_direct = not copies and all(map(is_plain, tensors))
         writes = self._unfinished(self._copies if is_direct else self._writes)
-        ranges = [_address_range(tensor) for tensor in tensors] if writes else []
+        ranges = [address_range(tensor) for tensor in tensors] if writes else []
         for write in writes:
             if not any(_overlap(one, other) for one in write.ranges for other in ranges):
                 continue
@@ -82,14 +83,6 @@ class CopyOrder:
                 while writes and writes[0].has_ended():
                     writes.popleft()
             return list(wanted)
-
-
-def _address_range(tensor: Tensor) -> range:
-    """The tensor's address range. A sparse tensor has none, so its identity stands in."""
-    if tensor.layout is not torch.strided:
-        return range(tensor._cdata, tensor._cdata + 1)
-    start = tensor.data_ptr()
-    return range(start, start + extent(tensor) * tensor.itemsize)
 
 
 def _overlap(one: range, other: range) -> bool:

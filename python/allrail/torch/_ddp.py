@@ -21,7 +21,7 @@ _set_handle = _reducer_class._set_forward_pass_work_handle
 def _register_for_any_backend(model: Any, comm_hook_type: BuiltinCommHookType) -> None:
     """The built-in FP16 hook cannot read a future's value from Python, so use its Python twin."""
     group = model.process_group
-    is_on_allrail = model.device_type == "cpu" and backend_of(group)
+    is_on_allrail = backend_of(group, model.device_type)
     if comm_hook_type == BuiltinCommHookType.FP16_COMPRESS and is_on_allrail:
         # This takes long to import.
         from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook

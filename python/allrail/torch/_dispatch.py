@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from allrail.torch._backend import Backend
-from allrail.torch._buffers import device_error, tensors_in
+from allrail.torch._buffers import check_device, tensors_in
 
 # The dispatcher would replace a negated or conjugated view with a copy, and an output of that kind
 # would never get its result.
@@ -31,19 +31,14 @@ def _unwrapped(method: Callable[..., Any]) -> Callable[..., Any]:
             with torch._C._ExcludeDispatchKeyGuard(_LAZY_VIEWS):
                 wrapper = method(self, *arguments, **named)
         except RuntimeError:
-            _check_devices(self, [*arguments, *named.values()])
+            # PyTorch's own error for a device with no backend gives no advice.
+            for tensor in tensors_in([*arguments, *named.values()]):
+                check_device(tensor)
             raise
         # The backend has made no handle if PyTorch only traced the call.
         return wrapper if latest.work is None else latest.work()
 
     return call
-
-
-def _check_devices(group: dist.ProcessGroup, arguments: list[object]) -> None:
-    """Raises a helpful error for a tensor on another device. PyTorch's own gives no advice."""
-    for tensor in tensors_in(arguments):
-        if torch.device(tensor.device.type) not in group._device_types:
-            raise device_error(tensor) from None
 
 
 class DispatchingGroup(dist.ProcessGroup):

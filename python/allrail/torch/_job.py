@@ -15,7 +15,9 @@ import allrail
 from allrail import _native
 from allrail._communicator import Setting
 from allrail.torch import _rendezvous
-from allrail.torch._room import Room
+from allrail.torch._staging.devices import has_accelerator
+from allrail.torch._staging.messages import Messages
+from allrail.torch._staging.stager import Staging
 from allrail.torch._store_keeper import StoreKeeper
 from allrail.torch._watchers import Watchers
 
@@ -42,7 +44,6 @@ class TorchJob:
         is_default: bool,
     ) -> None:
         seconds = timeout.total_seconds()
-        self.room = Room()
         self._coordinator: _native.Coordinator | None = None
         self._store_keeper: StoreKeeper | None = None
         self.backends: weakref.WeakSet[Backend] = weakref.WeakSet()
@@ -58,7 +59,7 @@ class TorchJob:
             invitation = _rendezvous.await_invitation(store, rank, seconds)
         try:
             # Everything that identifies a job is given, since an outer launcher may have set it.
-            self.communicator = allrail.connect(
+            admitted = allrail.admit(
                 rank=rank,
                 world_size=size,
                 coordinator=invitation.coordinator,
@@ -69,6 +70,10 @@ class TorchJob:
                 startup_timeout=seconds,
                 **settings,
             )
+            # Whether any rank has one. If so, all must be ready to cut long calls into pieces.
+            (least,) = admitted.agree("accelerators", seconds).minimum([2 - has_accelerator()])
+            self.has_accelerators = least == 1
+            self.communicator = admitted.connect()
         except BaseException:
             self._stop_coordinator()
             raise
@@ -80,6 +85,8 @@ class TorchJob:
         # Set from a failed attempt to shrink, which may have cleared the job's first failure.
         self._known_culprits: set[int] | None = None
         self.watchers = Watchers(self.communicator.abort)
+        self.staging = Staging(self.communicator)
+        self.messages = Messages(self.staging)
         # Unlike atexit, this also runs in workers of multiprocessing, and never in a forked child.
         self._finalizer = Finalize(None, self._leave, exitpriority=0)
 
@@ -114,6 +121,7 @@ class TorchJob:
     def _leave(self) -> None:
         for backend in list(self.backends):
             backend.make_held_calls()
+        self.messages.finish()
         reported = allrail.MismatchError._latest
         try:
             self.communicator.close()
@@ -125,6 +133,7 @@ class TorchJob:
             self._clean_up()
 
     def _clean_up(self) -> None:
+        self.staging.close()
         self.watchers.close()
         keeper = self._store_keeper
         self._store_keeper = None

@@ -49,7 +49,7 @@ def restore_hidden_calls() -> None:
 
     def gather_single(group: Any, output: Tensor, input: Tensor, opts: Any = None) -> Any:
         opts = opts or c10d.GatherOptions()
-        if input.is_cpu and (backend := backend_of(group)):
+        if backend := backend_of(group, input.device.type):
             return backend.gather_single(output, input, opts)
         return own_gather_single(group, output, input, opts)
 

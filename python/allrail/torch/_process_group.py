@@ -17,21 +17,22 @@ from allrail.torch import _versions
 from allrail.torch._backend import Backend, backend_of
 from allrail.torch._options import settings_of
 from allrail.torch._shortcut import ShortcutGroup
+from allrail.torch._staging.devices import accelerator
 
 _CPU = torch.device("cpu")
 _FLIGHT_RECORDER_SIZES = ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")
 
 
 def default_backend() -> Backend | None:
-    """The default group's backend for CPU tensors, if that is allrail."""
+    """The default group's allrail backend, if it has one."""
     return backend_of(dist.group.WORLD) if dist.group.WORLD else None
 
 
 def allocate(shape: int | Sequence[int], dtype: torch.dtype = torch.float32) -> torch.Tensor:
     """A tensor of zeros from which large calls can send without a copy.
 
-    On shared memory, only tensors of over 32 MiB avoid the copy. The default group's backend for
-    CPU tensors must be allrail. A forked child shares the tensor's memory with its parent.
+    On shared memory, only tensors of over 32 MiB avoid the copy. The default group must have
+    allrail as a backend. A forked child shares the tensor's memory with its parent.
     """
     if (backend := default_backend()) is None:
         raise InvalidError('allocate needs init_process_group("allrail") first')
@@ -62,6 +63,10 @@ class ProcessGroup(ShortcutGroup):
         self._set_default_backend(self.BackendType.CUSTOM)
         if backend.replaces_gloo:
             self._keep_gloo_for_gpus()
+        else:
+            backend.takes_all_devices = True
+            if (device := accelerator()) is not None:
+                self.add_backend(device, self.BackendType.CUSTOM, registered)
         self._set_group_name(name)  # type: ignore[arg-type]
         if _versions.HAS_PYTHON_BACKENDS:
             self._checked |= os.environ.get("TORCH_DIST_NAN_CHECK") == "1"

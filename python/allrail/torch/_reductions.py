@@ -1,10 +1,11 @@
 """PyTorch's reductions in allrail's terms."""
 
-from torch import Tensor
+import torch
 from torch.distributed import ReduceOp
 
 from allrail import InvalidError, Op
-from allrail.torch._buffers import NUMERIC_DTYPES
+from allrail.torch._buffers import NUMERIC_DTYPES, Values
+from allrail.torch._staging.chain import Chain
 from allrail.torch._versions import factor_of
 
 # By number, since hashing one of PyTorch's enums takes a microsecond.
@@ -30,15 +31,24 @@ def _number(reduction: ReduceOp | ReduceOp.RedOpType) -> int:
     return int(reduction.op)  # type: ignore[union-attr]
 
 
-def prepare(reduction: ReduceOp | ReduceOp.RedOpType, values: Tensor) -> tuple[Op, Tensor]:
-    """The op, and what this rank contributes: `values`, or a scaled copy for `PREMUL_SUM`."""
-    if values.dtype not in NUMERIC_DTYPES:
-        raise InvalidError(f"allrail can move tensors of {values.dtype}, but not reduce them")
+def checked_op(reduction: ReduceOp | ReduceOp.RedOpType, dtype: torch.dtype) -> Op:
+    if dtype not in NUMERIC_DTYPES:
+        raise InvalidError(f"allrail can move tensors of {dtype}, but not reduce them")
     if op := op_of(reduction):
-        return op, values
+        return op
     if not isinstance(reduction, ReduceOp) or _number(reduction) != ReduceOp.PREMUL_SUM.value:
         raise InvalidError("allrail does not know this reduction")
-    if not values.is_floating_point():
-        raise InvalidError(f"PREMUL_SUM needs floating-point tensors, but got {values.dtype}")
+    if not dtype.is_floating_point:
+        raise InvalidError(f"PREMUL_SUM needs floating-point tensors, but got {dtype}")
+    return "sum"
+
+
+def prepare(reduction: ReduceOp | ReduceOp.RedOpType, values: Values) -> tuple[Op, Values]:
+    """The op, and what this rank contributes: `values`, or those scaled for `PREMUL_SUM`."""
+    op = checked_op(reduction, values.dtype)
+    if op_of(reduction):
+        return op, values
     factor = factor_of(reduction)
-    return "sum", values.detach() * (factor.item() if isinstance(factor, Tensor) else factor)
+    if isinstance(values, Chain):
+        return op, Chain(values.tensors, values.dtype, factor)
+    return op, values.detach() * float(factor)

@@ -29,13 +29,16 @@ def check_alike(tensors: list[Tensor]) -> None:
         raise InvalidError("a call needs at least one tensor, and all of one type and shape")
 
 
-def fold(tensors: list[Tensor], op: Op) -> Tensor:
-    """A new tensor with the reduction of this rank's tensors, of which there are at least two."""
+def check_fold(tensors: list[Tensor], op: Op) -> None:
     check_alike(tensors)
     is_float = tensors[0].is_floating_point() or tensors[0].is_complex()
     if op in (("and", "or", "xor") if is_float else ("mean",)):
         raise InvalidError(f"allrail cannot take the {op} of several tensors of {tensors[0].dtype}")
-    total = functools.reduce(_FOLDS[op], map(Tensor.detach, tensors))
+
+
+def fold(tensors: list[Tensor], op: Op) -> Tensor:
+    """A new tensor with the reduction of this rank's tensors, of which there are at least two."""
+    total = functools.reduce(_FOLDS[op], (each.detach().to(tensors[0].device) for each in tensors))
     return total / len(tensors) if op == "mean" else total
 
 

@@ -1,6 +1,8 @@
 """All-reduce of sparse tensors: every rank gathers all entries, and adds them up alike."""
 
 import array
+import functools
+import itertools
 import math
 import zlib
 
@@ -8,15 +10,36 @@ import torch
 from torch import Tensor
 
 from allrail import Group, MismatchError, Pending, Queue
-from allrail.torch._buffers import assign, capsule, device_error, readable
+from allrail.torch._buffers import assign, capsule, on_host
+from allrail.torch._staging.queue import TensorQueue
 from allrail.torch._work import Fixup
 
 
-def all_reduce(group: Group, queue: Queue, tensor: Tensor, fixups: list[Fixup]) -> list[Pending]:
+def all_reduce(queue: TensorQueue, tensors: list[Tensor], fixups: list[Fixup]) -> list[Pending]:
+    """Adds up every rank's `tensors`, and gives each of them the total."""
+    if not queue.earlier.devices:
+        return _gather(queue.group, queue, tensors, fixups)
+
+    def through_host_memory() -> None:
+        own_fixups: list[Fixup] = []
+        for call in _gather(queue.group, queue.direct(), tensors, own_fixups):
+            call.wait()
+        for fixup in own_fixups:
+            fixup()
+        # The new entries were allocated on allrail's stream, but the program uses them on its own.
+        for tensor, stream in itertools.product(tensors, queue.earlier.streams):
+            if tensor.device == stream.device:
+                tensor._indices().record_stream(stream)
+                tensor._values().record_stream(stream)
+
+    return [queue.run(through_host_memory)]
+
+
+def _gather(
+    group: Group, queue: Queue, tensors: list[Tensor], fixups: list[Fixup]
+) -> list[Pending]:
     """Waits for the ranks' numbers of entries, and queues the rest."""
-    if not tensor.is_cpu:
-        raise device_error(tensor)
-    own = tensor.detach().coalesce()
+    own = functools.reduce(torch.add, (each.detach().cpu() for each in tensors)).coalesce()
     dimensions = own.sparse_dim()
     entry = own.shape[own.sparse_dim() :]
     counts = _counts(group, queue, own)
@@ -26,13 +49,14 @@ def all_reduce(group: Group, queue: Queue, tensor: Tensor, fixups: list[Fixup]) 
 
     def gather(part: Tensor, whole: Tensor, width: int) -> Pending:
         sizes = [count * width for count in counts]
-        return queue.all_gather(capsule(readable(part)), capsule(whole), counts=sizes)
+        return queue.all_gather(capsule(on_host(part)), capsule(whole), counts=sizes)
 
     def add_up() -> None:
         total = torch.sparse_coo_tensor(
             indices.t(), values, own.shape, device="cpu", check_invariants=True
-        )
-        assign(tensor, total.coalesce())
+        ).coalesce()
+        for tensor in tensors:
+            assign(tensor, total)
 
     fixups.append(add_up)
     return [

@@ -51,6 +51,7 @@ class UndispatchedGroup(dist.ProcessGroup):
         # The constructor that takes a store does not work for a subclass.
         super().__init__(rank, size)  # type: ignore[call-arg, arg-type]
         self._name = ""
+        self._own_devices: set[str] = set()
         # Takes the calls on fake tensors, and on those of other devices' backends.
         self._dispatching = dist.ProcessGroup(store, rank, size)
 
@@ -58,12 +59,13 @@ class UndispatchedGroup(dist.ProcessGroup):
         if backend is self._backend:
             # With no backend, a call that bypasses this class raises an error.
             self._register_backend(device, kind, None)
+            self._own_devices.add(device.type)
         else:
             self._register_backend(device, kind, backend)
             self._dispatching._register_backend(device, kind, backend)
 
     def _get_backend(self, device: torch.device) -> Any:
-        return self._backend if device.type == "cpu" else super()._get_backend(device)
+        return self._backend if device.type in self._own_devices else super()._get_backend(device)
 
     def get_group_store(self) -> c10d.Store:
         return self._dispatching.get_group_store()

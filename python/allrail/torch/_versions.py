@@ -53,7 +53,7 @@ def add_old_names(group: type) -> None:
 
 def check_backends(backends: dict[str, str]) -> None:
     """Refuses a group in which allrail would silently displace another device's backend."""
-    if len(backends) > 1 and not HAS_PYTHON_BACKENDS:
+    if len(set(backends.values())) > 1 and not HAS_PYTHON_BACKENDS:
         raise InvalidError(
             f"allrail shares a group with another backend from PyTorch 2.14, but this is"
             f' {torch.__version__}: give it a group of its own, with new_group(backend="allrail")'

@@ -7,6 +7,7 @@ from collections.abc import Callable, Hashable, Sequence
 from datetime import timedelta
 from functools import partial
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.futures import Future
@@ -14,6 +15,7 @@ from torch.futures import Future
 import allrail
 from allrail import Pending, _native
 from allrail.torch._callbacks import CallbackOrder
+from allrail.torch._staging.devices import adopt, off_the_programs_streams
 from allrail.torch._watchers import Watchers
 
 Fixup = Callable[[], None]
@@ -44,6 +46,8 @@ class Work(dist.Work):
     callbacks: CallbackOrder | None = None
     # While the profiler runs: completes when that has recorded the end of the calls.
     recorded: Future[None] | None = None
+    # The call's accelerators. A future that knows them orders the work of its callbacks there.
+    devices: Sequence[torch.device] = ()
     _promise: Future[object] | None = None
     _future: Future[list[Tensor]] | None = None
 
@@ -88,6 +92,7 @@ class Work(dist.Work):
             ):
                 for call in self._calls:
                     call._time_out(self.message_timeout)
+        adopt(self.devices)
         self.finish()
 
     def await_calls(self) -> None:
@@ -178,7 +183,7 @@ class Work(dist.Work):
         with self._lock:
             if self._future is not None:
                 return self._future
-            promise: Future[object] = Future()
+            promise: Future[object] = Future(devices=list(self.devices))
             # C++ treats an exception from `set_exception` as a value, and DDP then crashes. An
             # exception that a callback raises is treated as an error.
             future: Future[list[Tensor]] = promise.then(_unwrap)
@@ -198,7 +203,9 @@ class Work(dist.Work):
         if self._sender is not None:
             outputs = Received(outputs)
             outputs.sender = self._sender
-        promise.set_result(self._error or outputs)
+        # The future makes its callbacks wait for the current streams, but the result is there.
+        with off_the_programs_streams(self.devices):
+            promise.set_result(self._error or outputs)
 
 
 class EndedWork(Work):

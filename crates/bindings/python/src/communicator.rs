@@ -7,7 +7,6 @@ use crate::fork::ProcessLocal;
 use crate::group::Group;
 use crate::interrupt::{self, Interruptible};
 use crate::pending;
-use crate::registration::Registration;
 use crate::running::Running;
 use allrail::{Error, Result};
 use allrail_settings::{Environment, from_variables};
@@ -93,10 +92,6 @@ impl Communicator {
 impl Communicator {
     fn world(&self) -> PyResult<Group> {
         Ok(Group::new(self.world.get()?.clone()))
-    }
-
-    fn register(&self, values: &Bound<'_, PyAny>) -> PyResult<Registration> {
-        Registration::new(self.world.get()?, values)
     }
 
     fn health(&self) -> PyResult<()> {

@@ -8,6 +8,7 @@ use crate::diagnostics::in_callers_span;
 use crate::error::to_exception;
 use crate::fork::ProcessLocal;
 use crate::pending::{Pending, Value, erase};
+use crate::registration::Registration;
 use allrail::unstable::Mode;
 use pyo3::prelude::*;
 
@@ -38,6 +39,10 @@ impl Group {
 
     fn allocate(&self, py: Python<'_>, bytes: Unsigned) -> PyResult<crate::memory::Memory> {
         crate::memory::Memory::new(py, self.inner.get()?, bytes.size())
+    }
+
+    fn register(&self, values: &Bound<'_, PyAny>) -> PyResult<Registration> {
+        Registration::new(self.inner.get()?, values)
     }
 
     fn open_store(

@@ -15,9 +15,10 @@ from allrail.torch._elastic.reducer import Reducer
 class BackwardHooks:
     """Runs a round of the reducer in each backward pass that is outside `no_sync`."""
 
-    def __init__(self, progress: Callable[[], list[float]]) -> None:
+    def __init__(self, reducer: Reducer, progress: Callable[[], list[float]]) -> None:
+        """`reducer` has no parameters, and serves until `use` gives another."""
         self._progress = progress
-        self._reducer = Reducer([])
+        self._reducer = reducer
         self._hooks: list[RemovableHandle] = []
         self._rescaling_hooks: list[RemovableHandle] = []
         self._weight = 0.0

@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 from allrail import Elastic, InvalidError, Step
 from allrail.torch._elastic.backward import BackwardHooks
 from allrail.torch._elastic.loader import take_over
+from allrail.torch._elastic.reducer import Reducer
 from allrail.torch._elastic.replica import Replica
 
 
@@ -45,7 +46,7 @@ class Loop:
         for optimizer in replica.optimizers:
             optimizer.register_step_pre_hook(self._before_optimizer_step)
             optimizer.register_step_post_hook(self._after_optimizer_step)
-        self.hooks = BackwardHooks(self._progress)
+        self.hooks = BackwardHooks(Reducer([], replica.queues, "none"), self._progress)
         self._steps = job.steps(state=replica.share)
         self.step: Step | None = None
         self._restore: Callable[[], None] = lambda: None
@@ -242,4 +243,5 @@ class Loop:
         self._has_gradients = bool(state["gradients"])
         gradients = iter(state["gradients"])
         for parameter in self._replica.parameters():
-            parameter.grad = next(gradients, None)
+            gradient = next(gradients, None)
+            parameter.grad = None if gradient is None else gradient.to(parameter.device)

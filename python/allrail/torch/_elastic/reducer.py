@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from allrail import InvalidError, MismatchError, Pending, RegroupedError, Step
-from allrail.torch._buffers import capsule, device_error
+from allrail.torch._buffers import check_device, readable
+from allrail.torch._elastic.queues import Queues
 from allrail.torch._feedback import Residuals
+from allrail.torch._staging.devices import current_streams
 
 # Longer buckets overlap less with the backward pass, and shorter ones need more calls.
 _BUCKET_BYTES = 8 << 20
@@ -20,7 +22,7 @@ class _Bucket:
 
     def __init__(self, parameters: list[Tensor]) -> None:
         sizes = [parameter.numel() for parameter in parameters]
-        self.flat = torch.empty(sum(sizes), dtype=parameters[0].dtype, device="cpu")
+        self.flat = torch.empty(sum(sizes), dtype=parameters[0].dtype, device=parameters[0].device)
         self.views = {
             # Fused optimizers need a gradient to be laid out like its parameter.
             parameter: part.as_strided(
@@ -29,29 +31,32 @@ class _Bucket:
             for parameter, part in zip(parameters, self.flat.split_with_sizes(sizes), strict=True)
         }
         self.missing = 0
+        # The streams on which this round has filled it. Each layer may have its own.
+        self.streams: set[torch.Stream] = set()
 
 
 def _make_buckets(parameters: Sequence[Tensor]) -> list[_Bucket]:
     """In the order in which a backward pass is likely to fill them."""
     full: list[list[Tensor]] = []
-    filling: dict[torch.dtype, tuple[list[Tensor], int]] = {}
+    filling: dict[tuple[torch.dtype, torch.device], tuple[list[Tensor], int]] = {}
     for parameter in reversed(parameters):
-        if not parameter.is_cpu:
-            raise device_error(parameter)
-        members, size = filling.pop(parameter.dtype, ([], 0))
+        check_device(parameter)
+        kind = parameter.dtype, parameter.device
+        members, size = filling.pop(kind, ([], 0))
         members.append(parameter)
         size += parameter.nbytes
         if size >= _BUCKET_BYTES:
             full.append(members)
         else:
-            filling[parameter.dtype] = members, size
+            filling[kind] = members, size
     return [_Bucket(members) for members in full + [members for members, _ in filling.values()]]
 
 
 class Reducer:
     """Each average is a round: `begin`, `add` for any of the gradients, and `finish`."""
 
-    def __init__(self, parameters: list[Tensor], compression: str = "none") -> None:
+    def __init__(self, parameters: list[Tensor], queues: Queues, compression: str) -> None:
+        self._queues = queues
         self.parameters = parameters
         self._compression = compression
         self._residuals = None if compression == "none" else Residuals()
@@ -77,6 +82,7 @@ class Reducer:
         self._has_failed = False
         for bucket in self._buckets:
             bucket.missing = len(bucket.views)
+            bucket.streams.clear()
 
     def add(self, parameter: Tensor) -> None:
         """Takes a gradient that is complete, and starts the calls that were waiting for it."""
@@ -97,6 +103,8 @@ class Reducer:
             torch.mul(dense.detach() if dense.requires_grad else dense, self._weight, out=view)
         if gradient is not None:
             parameter.grad = view
+        if not view.is_cpu:
+            bucket.streams.update(current_streams([view]))
         bucket.missing -= 1
         # All members must make the calls in the same order.
         while self._started < len(self._buckets) and not self._buckets[self._started].missing:
@@ -115,7 +123,7 @@ class Reducer:
             for parameter in reversed(self.parameters):
                 if parameter not in self._added:
                     self.add(parameter)
-        self._start(lambda step: step.queue.all_reduce(sums))
+        self._start(lambda step: self._queues.of(step, [], is_queued=True).all_reduce(sums))
         size = self.step.size
         self.step = None
         while self._calls:
@@ -140,13 +148,14 @@ class Reducer:
         return True
 
     def _reduce_next_bucket(self, step: Step) -> Pending:
-        flat = self._buckets[self._started].flat
+        bucket = self._buckets[self._started]
+        queue = self._queues.of(step, bucket.streams, is_queued=True)
         if self._residuals is None:
-            return step.queue.all_reduce(capsule(flat))
+            return queue.all_reduce(readable(bucket.flat))
         # A new epoch follows a step that has failed, or gives this member other blocks to round.
-        residual = self._residuals.take(self._started, step.epoch, flat)
-        queue = step.with_compression(self._compression).queue
-        return queue._all_reduce_with_feedback(capsule(flat), "sum", capsule(residual))
+        residual = self._residuals.take(self._started, step.epoch, bucket.flat)
+        queue.compress(self._compression)
+        return queue._all_reduce_with_feedback(readable(bucket.flat), "sum", residual)
 
     def _start(self, call: Callable[[Step], Pending]) -> None:
         assert self.step is not None

@@ -9,9 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from allrail import Handover, MismatchError, RegroupedError, Step
-from allrail.torch._buffers import assign, blocks, capsule, flat_copy
+from allrail.torch._buffers import assign, copy_back_blocks, flat_copy
+from allrail.torch._elastic.queues import Queues
 from allrail.torch._elastic.reducer import Reducer
 from allrail.torch._elastic.state import check_states, share_states, share_tensor
+from allrail.torch._staging.devices import current_streams
+from allrail.torch._work import Fixup
 
 
 class Stateful(Protocol):
@@ -78,6 +81,10 @@ class Replica:
         ]
         check_states(self._states())
         self._reducer: Reducer | None = None
+        self.queues = Queues(self._uses_accelerator)
+
+    def _uses_accelerator(self) -> bool:
+        return not all(tensor.is_cpu for tensor in [*self.parameters(), *self.model.buffers()])
 
     def parameters(self) -> dict[Tensor, str]:
         """The model's, and those that only an optimizer has, with their names."""
@@ -100,7 +107,7 @@ class Replica:
         """The reducer for the parameters that learn now. A program may freeze or add some."""
         learning = [parameter for parameter in self.parameters() if parameter.requires_grad]
         if self._reducer is None or not self._reducer.is_for(learning):
-            self._reducer = Reducer(learning, self._compression)
+            self._reducer = Reducer(learning, self.queues, self._compression)
         return self._reducer
 
     def broadcast_buffers(self, step: Step) -> bool:
@@ -110,13 +117,16 @@ class Replica:
             by_type[buffer.dtype].append(buffer)
         for buffers in by_type.values():
             flat = flat_copy(buffers, buffers[0])
+            fixups: list[Fixup] = []
+            if step.rank:
+                copy_back_blocks(flat, buffers, fixups)
             try:
-                step.broadcast(capsule(flat), 0)
+                queue = self.queues.of(step, current_streams(buffers), is_queued=False)
+                queue.broadcast(flat, 0).wait()
             except RegroupedError:
                 return False
-            if step.rank:
-                for buffer, values in zip(buffers, blocks(flat, buffers), strict=True):
-                    assign(buffer, values)
+            for fixup in fixups:
+                fixup()
         return True
 
     def snapshot(self, parts: Iterable[Stateful]) -> Callable[[], None]:
@@ -173,7 +183,7 @@ def _undo_casts(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None
             own = optimizer.state.get(parameter, {})
             for key, value in saved["state"].get(index, {}).items():
                 if isinstance(value, Tensor) and isinstance(own.get(key), Tensor):
-                    own[key] = value
+                    own[key] = value.to(own[key].device)
 
 
 def _plain_name(name: str) -> str:

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from allrail import Handover, InvalidError
-from allrail.torch._buffers import assign, capsule, is_plain, readable
+from allrail.torch._buffers import assign, capsule, is_plain, on_host
 
 _OUTLINE = "allrail/outline"
 # The key of a dictionary that stands for a NumPy value in the outline.
@@ -27,7 +27,7 @@ _MAX_NAME_BYTES = 256
 def share_tensor(handover: Handover, name: str, tensor: Tensor) -> None:
     if len(name.encode()) > _MAX_NAME_BYTES:
         name = hashlib.sha256(name.encode()).hexdigest()
-    plain = readable(tensor.detach())
+    plain = on_host(tensor.detach())
     handover.share(name, capsule(plain))
     if handover.is_receiver and not is_plain(tensor):
         assign(tensor, plain)
@@ -35,11 +35,11 @@ def share_tensor(handover: Handover, name: str, tensor: Tensor) -> None:
 
 def share_states(handover: Handover, own: dict[str, Any]) -> dict[str, Any] | None:
     """Sends `own`. A receiver gets the sender's states, in its own tensors wherever they fit."""
-    outline, tensors = _split(own)
     states = None
     if handover.is_receiver:
-        states, tensors = _fill(_decode(handover.share_bytes(_OUTLINE)), tensors)
+        states, tensors = _fill(_decode(handover.share_bytes(_OUTLINE)), own)
     else:
+        outline, tensors = _split(own)
         handover.share_bytes(_OUTLINE, _encode(outline))
     # Equal dictionaries may differ in order from one sender to the next.
     for name in sorted(tensors):
@@ -82,6 +82,9 @@ def _split(states: dict[str, Any]) -> tuple[Any, dict[str, Tensor]]:
         if isinstance(value, Tensor) and value.layout is torch.strided and value.dim():
             tensors[name] = value
             return torch.empty(value.shape, dtype=value.dtype, device="meta")
+        if isinstance(value, Tensor):
+            # The receiver may not have the sender's device.
+            return value.cpu()
         is_numpy = numpy is not None and isinstance(value, numpy.ndarray | numpy.generic)
         if is_numpy and value.dtype.kind in "biufc":
             # The type is kept, since arithmetic on a Python number would round differently.
@@ -92,15 +95,23 @@ def _split(states: dict[str, Any]) -> tuple[Any, dict[str, Tensor]]:
     return _map(states, "", replace), tensors
 
 
-def _fill(outline: Any, own: dict[str, Tensor]) -> tuple[Any, dict[str, Tensor]]:
-    """The inverse of `_split`, with tensors that have yet to be overwritten."""
+def _fill(outline: Any, own: dict[str, Any]) -> tuple[Any, dict[str, Tensor]]:
+    """The inverse of `_split`, with tensors that have yet to be overwritten.
+
+    A tensor is on the device of its namesake in `own`, or else on the CPU.
+    """
     tensors = {}
+    leaves: dict[str, Any] = {}
+    _map(own, "", leaves.setdefault)
 
     def replace(name: str, value: Any) -> Any:
-        if isinstance(value, Tensor) and value.is_meta:
-            known = own.get(name)
-            if known is None or (known.shape, known.dtype) != (value.shape, value.dtype):
-                known = torch.empty_like(value, device="cpu")
+        if isinstance(value, Tensor):
+            known = leaves.get(name)
+            device = known.device if isinstance(known, Tensor) else "cpu"
+            if not value.is_meta:
+                return value.to(device)
+            if not isinstance(known, Tensor) or _form(known) != _form(value):
+                known = torch.empty_like(value, device=device)
             tensors[name] = known
             return known
         if isinstance(value, dict):
@@ -112,6 +123,10 @@ def _fill(outline: Any, own: dict[str, Tensor]) -> tuple[Any, dict[str, Tensor]]
         return value
 
     return _map(outline, "", replace), tensors
+
+
+def _form(tensor: Tensor) -> object:
+    return tensor.shape, tensor.dtype, tensor.layout
 
 
 def _map(value: Any, name: str, replace: Callable[[str, Any], Any]) -> Any:

@@ -139,7 +139,9 @@ class ElasticDataParallel(nn.Module):
         state = self._scaler._per_optimizer_states[id(self._optimizer)] if self._scaler else {}
         if self._scaler and state["stage"] is OptState.READY:
             # A member with no samples may not have made its scale yet.
-            self._scaler.scale(torch.zeros(()))
+            self._scaler.scale(
+                torch.zeros((), device=next(iter(self._replica.parameters())).device)
+            )
             self._scaler.unscale_(self._optimizer)
         gradients = [p.grad for p in self._replica.parameters() if p.grad is not None]
         are_finite = all(map(is_finite, gradients))

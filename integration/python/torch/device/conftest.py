@@ -1,0 +1,3 @@
+"""Installs the device before any group is made."""
+
+import devices  # noqa: F401

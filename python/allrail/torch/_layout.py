@@ -1,0 +1,19 @@
+"""Where a tensor's elements lie in memory."""
+
+import torch
+from torch import Tensor
+
+
+def extent(tensor: Tensor) -> int:
+    """The distance from the tensor's first element to its last, in elements, inclusive."""
+    if tensor.is_contiguous():
+        return tensor.numel()
+    return 1 + sum((n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def address_range(tensor: Tensor) -> range:
+    """The tensor's address range. A sparse tensor has none, so its identity stands in."""
+    if tensor.layout is not torch.strided:
+        return range(tensor._cdata, tensor._cdata + 1)
+    start = tensor.data_ptr()
+    return range(start, start + extent(tensor) * tensor.itemsize)

@@ -1,0 +1,183 @@
+"""Runs a group's staged calls in order, on a thread of the group's own."""
+
+import contextlib
+import contextvars
+import math
+import threading
+from collections import deque
+from collections.abc import Callable, Hashable, Iterator
+from functools import partial
+from typing import Any
+
+import allrail
+from allrail import Communicator, Pending
+from allrail.torch._room import Room
+from allrail.torch._staging.devices import EarlierWork
+from allrail.torch._staging.pipeline import Pipeline
+from allrail.torch._staging.pool import Pool
+from allrail.torch._watchers import Watchers
+
+_MAX_TASKS = 8192
+# After one of these, no rank is left waiting: nothing was sent, or all ranks have the error.
+_SETTLED = (
+    *(allrail.InvalidError, allrail.MismatchError, allrail.AbortedError, allrail.ClosedError),
+    *(allrail.RankLostError, allrail.RankLeftError, allrail.RegroupedError),
+)
+
+
+class Staging:
+    """What a job's groups share for staging. An elastic job has no `communicator`."""
+
+    def __init__(self, communicator: Communicator | None) -> None:
+        self._communicator = communicator
+        self.room = Room()
+        self.pool = Pool()
+        self._threads = Watchers(self.abort)
+
+    def check_job(self) -> None:
+        if self._communicator is not None:
+            self._communicator.health()
+
+    def abort(self, reason: str) -> None:
+        # A job that has failed already keeps its cause, and its survivors may be shrinking it.
+        with contextlib.suppress(allrail.Error):
+            self.check_job()
+            if self._communicator is not None:
+                self._communicator.abort(reason)
+
+    @contextlib.contextmanager
+    def ending_job_on_failure(self) -> Iterator[None]:
+        """Other ranks would take this rank's next call for the rest of one that it has given up."""
+        try:
+            yield
+        except BaseException as error:
+            if not isinstance(error, _SETTLED):
+                self.abort(_describe(error))
+            raise
+
+    def start(self, thread: Hashable | None, task: "Task") -> None:
+        """Runs `task` after the others of its thread. With None, it gets a thread of its own."""
+        # The context has the caller's OpenTelemetry span.
+        self._threads.add(thread, partial(contextvars.copy_context().run, task.run))
+
+    def close(self) -> None:
+        self._threads.close()
+        self.pool.clear()
+
+
+class Task:
+    """Stands in for the native handle of a call that a thread of Python makes."""
+
+    # The native call on which a message's timeout acts.
+    opening: Pending | None = None
+
+    def __init__(self, staging: Staging, body: Callable[[], object]) -> None:
+        self._staging = staging
+        self._body: Callable[[], object] | None = body
+        self._ended = threading.Event()
+        self._result: object = None
+        self._error: allrail.Error | None = None
+
+    def run(self) -> None:
+        assert self._body is not None
+        try:
+            self._result = self._body()
+        except allrail.Error as error:
+            self._error = error
+        except BaseException as cause:
+            self._error = allrail.AbortedError(_describe(cause))
+            self._error.__cause__ = cause
+            if not isinstance(cause, Exception):
+                raise
+        finally:
+            self._body = None
+            self._ended.set()
+
+    def done(self) -> bool:
+        return self._ended.is_set()
+
+    def wait_for(self, seconds: float) -> bool:
+        try:
+            return self._ended.wait(min(seconds, threading.TIMEOUT_MAX))
+        except BaseException as error:
+            # As in a native wait.
+            self._staging.abort(_describe(error))
+            raise
+
+    def wait(self) -> Any:
+        self.wait_for(math.inf)
+        if self._error is not None:
+            raise self._error
+        return self._result
+
+    def _time_out(self, seconds: float) -> None:
+        if self.opening is not None:
+            self.opening._time_out(seconds)
+
+
+def _describe(error: BaseException) -> str:
+    if not isinstance(error, Exception):
+        return f"interrupted by {type(error).__name__}"
+    return f"a staged call failed with {type(error).__name__}: {error}"[:1000]
+
+
+class Stager:
+    """One group's tasks. While it has any, the group's calls on CPU tensors must join them."""
+
+    def __init__(self, staging: Staging) -> None:
+        self.staging = staging
+        self.pipeline = Pipeline(staging.pool)
+        # The key of the group's thread, and of its latest collective in the room.
+        self.key = object()
+        self._tasks: deque[Task] = deque()
+        self._changing = threading.Lock()
+        self._running = threading.Lock()
+        self._failure: str | None = None
+
+    def is_idle(self) -> bool:
+        return not self._tasks and self._failure is None
+
+    def submit(self, body: Callable[[], object], earlier: EarlierWork, is_queued: bool) -> Task:
+        """A blocking call runs on the caller's thread, if it is next."""
+        task = Task(self.staging, partial(self._run, body, earlier))
+        while True:
+            with self._changing:
+                if len(self._tasks) < _MAX_TASKS:
+                    runs_here = not is_queued and not self._tasks
+                    self._tasks.append(task)
+                    if not runs_here:
+                        self.staging.start(self.key, task)
+                    break
+                oldest = self._tasks[0]
+            oldest.wait_for(math.inf)
+        if runs_here:
+            task.run()
+        return task
+
+    def finish(self) -> None:
+        """Waits for the tasks, whose own waits all have limits."""
+        with self._changing:
+            tasks = list(self._tasks)
+        for task in tasks:
+            task.wait_for(math.inf)
+
+    def _run(self, body: Callable[[], object], earlier: EarlierWork) -> object:
+        try:
+            with self._running, self.staging.ending_job_on_failure():
+                if self._failure is not None:
+                    self.staging.check_job()
+                    raise allrail.AbortedError(self._failure)
+                # An earlier call may still write to a CPU tensor that this one copies.
+                if (latest := self.staging.room.latest.get(self.key)) is not None:
+                    while not latest.wait_for(1):
+                        pass
+                earlier.wait(self.staging.check_job)
+                return body()
+        except BaseException as error:
+            if not isinstance(error, _SETTLED):
+                # An elastic job is not aborted, so its member must make no further call.
+                self._failure = _describe(error)
+            raise
+        finally:
+            with self._changing:
+                self._tasks.popleft()
