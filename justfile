@@ -49,6 +49,12 @@ test-rdma-python: (_wheel "dev" "extension,rdma")
     {{ share }} integration/rdma/guest.sh "{{ tools }}/torch/bin/allrail" run -n 2 -- \
         "{{ python }}" integration/rdma/registered.py
 
+# Sum a tensor of the simulated accelerator over RDMA in that guest
+test-rdma-device: (_wheel "dev" "extension,rdma")
+    # The guest cannot write the device's library.
+    PYTHONPATH=integration/python/torch/device "{{ python }}" -c "import simulated"
+    {{ share }} integration/rdma/guest.sh "{{ python }}" integration/rdma/staged.py
+
 # Simulate elastic jobs for a minute, and have real members killed 100 times
 test-elastic:
     DURATION=60 cargo test --locked --test simulator elastic -- --nocapture

@@ -11,7 +11,7 @@ from datetime import timedelta
 import pytest
 import torch
 import torch.distributed as dist
-from test_collectives import CASES, by_future, check_case, poll
+from cases import CASES, by_future, check_case, poll
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.multiprocessing.reductions import StorageWeakRef
 from workers import PATIENCE, RANKS, Store, job, join, launch, on_every_rank, reordered_group

@@ -34,11 +34,10 @@ class WaitingQueue(Queue):
 
     def __init__(self, group: Group, room: Room, key: Hashable | None) -> None:
         self._group = group._group
-        self._call = self._start
         self._room = room
         self._key = key
 
-    def _start(self, *arguments: Any) -> Pending:
+    def _call(self, *arguments: Any) -> Pending:
         may_have_room = True
         warn_at = time.monotonic() + _WARNING_SECONDS
         while True:

@@ -12,7 +12,8 @@ _CLOSE_SECONDS = 10.0
 class Watchers:
     """Each watcher runs its tasks in order, on a thread that ends when it has been idle."""
 
-    def __init__(self, abort: Callable[[str], None]) -> None:
+    def __init__(self, abort: Callable[[str], None] = lambda reason: None) -> None:
+        """With `abort`, a task can end the job."""
         self.abort = abort
         self._changed = threading.Condition()
         self._tasks: dict[Hashable, deque[Callable[[], None]]] = {}

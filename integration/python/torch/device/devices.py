@@ -19,6 +19,8 @@ else:
 # Not the first simulated device, on which every thread starts.
 DEVICE = torch.device("sim:1" if IS_SIMULATED else "cuda:0")
 simulated_only = pytest.mark.skipif(not IS_SIMULATED, reason="it inspects the simulated device")
+# Earlier versions may lack FSDP2's and the functional collectives' operators for a third party.
+needs_operators = pytest.mark.since("2.11" if IS_SIMULATED else "2.7")
 _CYCLES_PER_SECOND = 1_500_000_000
 
 # PyTorch rebuilds its thread pool after a fork, and crashes if two autograd threads do so at once.

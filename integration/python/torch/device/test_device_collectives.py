@@ -1,18 +1,32 @@
 """Every collective on device tensors, whole and in pieces."""
 
+import ctypes
 import itertools
+import warnings
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from cases import CASES, ENDINGS, EVERY, block, check_case, same, total
-from devices import DEVICE, IS_SIMULATED, late, module, new_stream, pieces_of, simulated_only
+from devices import (
+    DEVICE,
+    IS_SIMULATED,
+    late,
+    module,
+    needs_operators,
+    new_stream,
+    pieces_of,
+    simulated_only,
+)
 from torch.distributed import ReduceOp
 from torch.distributed import _functional_collectives as functional
 from workers import RANKS, Store, job, launch, on_every_rank, premultiplied_sum
 
+import allrail
 from allrail.torch._staging.chain import Chain
 from allrail.torch._staging.pieces import PIECE_BYTES
+from allrail.torch._staging.pool import Pool
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
@@ -140,6 +154,7 @@ def test_sparse_all_reduce():
     same(tensor.cpu().to_dense(), torch.tensor([3.0, 2, 1]))
 
 
+@needs_operators
 @on_every_rank
 def test_functional_collectives_and_objects():
     result = functional.all_reduce(late(block(dist.get_rank())), "sum", dist.group.WORLD)
@@ -173,6 +188,23 @@ def test_extra_memory_does_not_grow_with_the_tensor(is_strided):
         assert torch.equal(half.cpu(), 4 * pattern[: rows // 2])
 
     job(2, body)
+
+
+def test_slots_are_registered_if_they_can_be():
+    def body(rank):
+        failure = allrail.LimitError("ulimit -l is too low") if rank else None
+        native = mock.Mock(**{"register.side_effect": failure})
+        pool = Pool()
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            module.set_device(DEVICE)
+            slots = [pool.take(mock.Mock(_group=native), is_pinned=True) for _ in range(2)]
+        assert all(slot.memory.is_pinned() for slot in slots)
+        assert ["ulimit" in str(warning.message) for warning in caught] == [True] * rank
+        addresses = [ctypes.addressof(call.args[0]) for call in native.register.call_args_list]
+        assert addresses == [slot.memory.data_ptr() for slot in slots[: 2 - rank]]
+
+    launch(2, body)
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ import signal
 
 import pytest
 import torch
-from devices import DEVICE, module, new_stream, pieces_of
+from devices import DEVICE, module, needs_operators, new_stream, pieces_of
 from members import Members, Training, check_outcomes, die, undisturbed, wait_until
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
@@ -55,6 +55,7 @@ def test_ddp(hook, on_side_stream):
     job(2, body)
 
 
+@needs_operators
 def test_fsdp2():
     def body(rank):
         module.set_device(DEVICE)

@@ -32,7 +32,7 @@ class Staging:
         self._communicator = communicator
         self.room = Room()
         self.pool = Pool()
-        self._threads = Watchers(self.abort)
+        self._threads = Watchers()
 
     def check_job(self) -> None:
         if self._communicator is not None:
