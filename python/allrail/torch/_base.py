@@ -24,7 +24,7 @@ from allrail.torch._job import TorchJob
 from allrail.torch._options import settings_of
 from allrail.torch._room import WaitingQueue
 from allrail.torch._staging.devices import current_streams
-from allrail.torch._staging.pieces import fits_one_piece
+from allrail.torch._staging.pieces import is_one_piece
 from allrail.torch._staging.queue import TensorQueue
 from allrail.torch._staging.stager import Stager
 from allrail.torch._versions import HIDES_CALLS, TorchBackend, is_queued
@@ -139,8 +139,7 @@ class BackendBase(TorchBackend):  # type: ignore[misc]
     def _needs_no_staging(self, operation: str, *buffers: object) -> bool:
         ranks = len(self.members)
         return self._stager.is_idle() and all(
-            tensor.is_cpu
-            and (not self.takes_all_devices or fits_one_piece(operation, tensor, ranks))
+            tensor.is_cpu and (not self.takes_all_devices or is_one_piece(operation, tensor, ranks))
             for tensor in tensors_in(buffers)
         )
 
@@ -258,7 +257,7 @@ class BackendBase(TorchBackend):  # type: ignore[misc]
             self._group(opts),
             self._stager,
             current_streams(tensors),
-            cuts_cpu_tensors=self.takes_all_devices and self.job.has_accelerators,
+            may_be_mixed=self.takes_all_devices and self.job.has_accelerators,
             is_queued=is_queued(opts),
         )
 

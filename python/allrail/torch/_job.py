@@ -70,7 +70,7 @@ class TorchJob:
                 startup_timeout=seconds,
                 **settings,
             )
-            # Whether any rank has one. If so, all must be ready to cut long calls into pieces.
+            # Whether any rank has one. If so, ranks must agree on how to make each long call.
             (least,) = admitted.agree("accelerators", seconds).minimum([2 - has_accelerator()])
             self.has_accelerators = least == 1
             self.communicator = admitted.connect()

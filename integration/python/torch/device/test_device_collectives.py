@@ -26,6 +26,7 @@ from workers import RANKS, Store, job, launch, on_every_rank, premultiplied_sum
 import allrail
 from allrail.torch._staging.chain import Chain
 from allrail.torch._staging.pieces import PIECE_BYTES
+from allrail.torch._staging.pipeline import Pipeline
 from allrail.torch._staging.pool import Pool
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -50,6 +51,15 @@ def test_a_rank_may_pass_cpu_tensors(case):
     for size, odd_rank, layout in itertools.product([24, 4096], EVERY, ["contiguous", "gaps"]):
         with pieces_of(size):
             check_case(case, layout, None, device="cpu" if dist.get_rank() == odd_rank else DEVICE)
+
+
+@pytest.mark.parametrize("case", CASES)
+@on_every_rank
+def test_calls_with_cpu_tensors_on_all_ranks_are_not_staged(case):
+    with pieces_of(24), mock.patch.object(Pipeline, "run", side_effect=AssertionError):
+        for ending in ENDINGS:
+            check_case(case, "gaps", ending)
+            check_case(case, "contiguous", ending)
 
 
 @simulated_only

@@ -8,9 +8,8 @@ import torch
 import torch.distributed as dist
 from cases import same
 from devices import DEVICE, delay, late, new_stream, pieces_of, simulated_only, stalled
-from members import wait_until
 from torch.futures import Future
-from workers import RANKS, job, on_every_rank
+from workers import FORK, PATIENCE, RANKS, job, on_every_rank
 
 from allrail.torch import _work
 from allrail.torch._staging import pipeline
@@ -168,22 +167,24 @@ def test_queued_calls_keep_their_order_among_cpu_calls_and_groups():
 
 
 def test_copies_overlap_the_network():
+    is_ahead = FORK.Event()
+    copy = pipeline.Copier.copy
+
     def body(rank):
+        directions = []
+
+        def spy(self, *arguments):
+            directions.append("out" if self._is_to_host else "back")
+            # Rank 0's first piece stays on the network until it has begun to copy two more.
+            if rank == 0 and len(directions) == 3:
+                is_ahead.set()
+            assert rank == 0 or is_ahead.wait(PATIENCE)
+            return copy(self, *arguments)
+
         tensor = late(ONES)
-        copy = pipeline.Copier.copy
-        with pieces_of(32), mock.patch.object(pipeline.Copier, "copy", autospec=True) as spy:
-            spy.side_effect = copy
-            if rank == 0:
-                work = dist.all_reduce(tensor, async_op=True)
-                # Rank 1 has yet to call, so the first piece is still on the network.
-                wait_until(lambda: spy.call_count == 3)
-                dist.send(ONES[:1], 1)
-                work.wait()
-            else:
-                dist.recv(torch.ones(1), 0)
-                dist.all_reduce(tensor)
-        order = "".join("o" if call.args[0]._is_to_host else "b" for call in spy.call_args_list)
-        assert order == "oo" + "ob" * 7 + "bb"
+        with pieces_of(32), mock.patch.object(pipeline.Copier, "copy", spy):
+            dist.all_reduce(tensor)
+        assert directions == ["out"] * 2 + ["out", "back"] * 6 + ["back"] * 2
         same(tensor, ONES * 2)
 
     job(2, body)

@@ -33,6 +33,6 @@ class Queues:
             step,
             self._stager,
             streams,
-            cuts_cpu_tensors=self._has_accelerators,
+            may_be_mixed=self._has_accelerators,
             is_queued=is_queued,
         )

@@ -21,12 +21,14 @@ from allrail.torch._buffers import capsule
 from allrail.torch._room import WaitingQueue
 from allrail.torch._staging.chain import Chain
 from allrail.torch._staging.devices import EarlierWork, current_streams
-from allrail.torch._staging.pieces import PRIVATE_TAG, message_pieces
+from allrail.torch._staging.pieces import message_pieces
 from allrail.torch._staging.pipeline import Pipeline
 from allrail.torch._staging.stager import Staging, Task
 
 # `dist.send` and `dist.recv` pass no complex tensor on, so none can be taken for an announcement.
 _ANNOUNCEMENT = torch.complex128
+# PyTorch's tags have 32 bits, so those from here on are free.
+_PRIVATE_TAG = 1 << 62
 # How long a rank that closes waits for receives to match its sends.
 _CLOSE_SECONDS = 10.0
 
@@ -124,4 +126,4 @@ def _announcement(number_and_count: complex) -> torch.Tensor:
 
 def _tags(number: int) -> tuple[int, int]:
     """The tags of the receiver's answer and of the pieces. Each rank numbers its own sends."""
-    return PRIVATE_TAG + 2 * number, PRIVATE_TAG + 2 * number + 1
+    return _PRIVATE_TAG + 2 * number, _PRIVATE_TAG + 2 * number + 1

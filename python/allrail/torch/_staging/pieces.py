@@ -1,8 +1,7 @@
 """Cuts a call into pieces that each fit one slot of the pool. All ranks cut it alike.
 
-Piece `k` has the `k`th stretch of every rank's block. A block's last stretch is short, or empty, so
-ranks that disagree about a size also disagree about a piece. A call of one piece is the very call
-that CPU tensors make.
+Piece `k` has the `k`th stretch of every rank's block. A call of one piece is the very call that CPU
+tensors make.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -17,8 +16,6 @@ from allrail.torch._buffers import Values, capsule
 from allrail.torch._staging.chain import Chain, spans_of
 
 PIECE_BYTES = 8 << 20
-# PyTorch's tags have 32 bits, so those from here on are free.
-PRIVATE_TAG = 1 << 62
 _IN_PLACE = ("all-reduce", "reduce", "broadcast")
 
 
@@ -47,11 +44,11 @@ def _buffer(values: object) -> object:
 
 
 class Piece(NamedTuple):
-    """Elements of a call's input and output, and what queues calls on those in host memory."""
+    """Elements of a call's input and output, and what queues a call on those in host memory."""
 
     reads: list[range]
     writes: list[range]
-    start: Callable[[Tensor, Tensor], list[Pending]]
+    start: Callable[[Tensor, Tensor], Pending]
 
 
 class Transfer(NamedTuple):
@@ -68,24 +65,30 @@ def piece_length(operation: str, dtype: torch.dtype, ranks: int) -> int:
     return max(PIECE_BYTES // (dtype.itemsize * blocks), 1)
 
 
-def fits_one_piece(operation: str, tensor: Tensor, ranks: int) -> bool:
-    return tensor.numel() < piece_length(operation, tensor.dtype, ranks)
+def is_one_piece(operation: str, tensor: Tensor, ranks: int) -> bool:
+    """Whether a call with no tensor longer than this is sure to be one piece."""
+    return _is_one_piece(operation, tensor.numel(), piece_length(operation, tensor.dtype, ranks))
+
+
+def _is_one_piece(operation: str, longest: int, length: int) -> bool:
+    # In an all-to-all, other pairs of ranks may exchange more than this rank knows.
+    return longest <= length and operation != "all-to-all"
 
 
 class Plan:
     """A collective's blocks on this rank."""
 
     def __init__(self, call: Call, rank: int, ranks: int) -> None:
-        self._call = call
-        self.is_in_place = call.operation in _IN_PLACE
-        self.input: Values | None = call.input
-        self.output: Values | None = call.output
+        self.call = call
+        self._is_in_place = call.operation in _IN_PLACE
+        self._input: Values | None = call.input
+        self._output: Values | None = call.output
         if call.operation == "broadcast" and call.peer == rank:
-            self.input, self.output = call.output, None
+            self._input, self._output = call.output, None
         own = call.input if call.operation in ("all-gather", "gather") else call.output
         own = call.input if own is None else own
         self._dtype: torch.dtype = own.dtype
-        blocks = [own.numel()] if self.is_in_place else call.counts or [own.numel()] * ranks
+        blocks = [own.numel()] if self._is_in_place else call.counts or [own.numel()] * ranks
         match call.operation:
             case "all-gather" | "gather":
                 reads, writes = [blocks[rank]], blocks
@@ -93,11 +96,11 @@ class Plan:
                 reads, writes = blocks, [blocks[rank]]
             case _:
                 reads, writes = blocks, call.receives or blocks
-        self._reads = self._checked("input", self.input, reads)
-        self._writes = self._checked("output", self.output, writes)
-        self._longest = max(reads + writes)
+        self._reads = self._checked("input", self._input, reads)
+        self._writes = self._checked("output", self._output, writes)
+        self.longest = max(reads + writes)
         self._length = piece_length(call.operation, self._dtype, ranks)
-        self.is_one_piece = self._longest < self._length
+        self.is_one_piece = _is_one_piece(call.operation, self.longest, self._length)
 
     def _checked(self, role: str, values: Values | None, blocks: list[int]) -> list[int]:
         """Refuses now what the native library would refuse only in a late piece, or never see."""
@@ -107,21 +110,17 @@ class Plan:
             raise InvalidError(f"one call has tensors of {self._dtype} and of {values.dtype}")
         if values.numel() != sum(blocks):
             raise InvalidError(
-                f"{self._call.operation}: the {role} has {values.numel()} elements,"
+                f"{self.call.operation}: the {role} has {values.numel()} elements,"
                 f" but needs {sum(blocks)}"
             )
         return blocks
 
-    def shape(self) -> list[int] | None:
-        """The shape that lets a mismatch name the sizes of whole tensors."""
-        return None if self.is_one_piece else [self._longest]
-
-    def transfer(self, collectives: Queue, messages: Queue) -> Transfer:
-        """This may copy tensors, so the call's earlier work must be done."""
-        source, target = map(self._chain, (self.input, self.output))
-        if not self.is_one_piece and self._overwrites_input(source, target):
+    def transfer(self, queue: Queue, longest: int) -> Transfer:
+        """`longest` is the longest block of any rank. This may copy tensors on their devices."""
+        source, target = map(self._chain, (self._input, self._output))
+        if longest > self._length and self._overwrites_input(source, target):
             source = Chain([each.clone() for each in source.tensors], self._dtype, source.factor)
-        return Transfer(source, target, self.pieces(collectives, messages), self.is_in_place)
+        return Transfer(source, target, self._pieces(queue, longest), self._is_in_place)
 
     def _chain(self, values: Values | None) -> Chain:
         if isinstance(values, Chain):
@@ -141,41 +140,26 @@ class Plan:
             end, latest = max(end, addresses.stop), key
         return False
 
-    def pieces(self, collectives: Queue, messages: Queue) -> Iterator[Piece]:
+    def _pieces(self, queue: Queue, longest: int) -> Iterator[Piece]:
         sides = spans_of(self._reads), spans_of(self._writes)
-        for offset in range(0, self._longest + 1, self._length):
-            stretch = slice(offset, offset + self._length)
+        for stretch in _stretches(longest, self._length):
             reads, writes = ([block[stretch] for block in blocks] for blocks in sides)
-            call = self._call._replace(
-                counts=_sizes_in(stretch, self._call.counts),
-                receives=_sizes_in(stretch, self._call.receives),
-                residual=None if self._call.residual is None else self._call.residual[stretch],
-            )
-            if call.operation == "all-to-all" and offset:
-                yield Piece(reads, writes, partial(self._exchange, messages, call, offset))
-            else:
-                yield Piece(reads, writes, partial(self._start, collectives, call))
+            yield Piece(reads, writes, partial(self._start, queue, stretch))
 
-    def _start(self, queue: Queue, call: Call, input: Tensor, output: Tensor) -> list[Pending]:
-        if call.operation == "broadcast" and self._reads:
-            return [call._replace(output=input).start(queue)]
-        call = call._replace(
-            input=input if self._reads else None, output=output if self._writes else None
-        )
-        return [call.start(queue)]
+    def _start(self, queue: Queue, stretch: slice, input: Tensor, output: Tensor) -> Pending:
+        call = self.call
+        return call._replace(
+            input=None if call.input is None else input,
+            output=None if call.output is None else output,
+            counts=_sizes_in(stretch, call.counts),
+            receives=_sizes_in(stretch, call.receives),
+            residual=None if call.residual is None else call.residual[stretch],
+        ).start(queue)
 
-    def _exchange(
-        self, queue: Queue, call: Call, offset: int, input: Tensor, output: Tensor
-    ) -> list[Pending]:
-        """A later piece of an all-to-all. Only a pair of ranks knows how many of those it has."""
-        receives = zip(self._writes, output.split_with_sizes(call.receives or []), strict=True)
-        sends = zip(self._reads, input.split_with_sizes(call.counts or []), strict=True)
-        return [
-            start(capsule(part), peer, PRIVATE_TAG)
-            for start, parts in ((queue.receive, receives), (queue.send, sends))
-            for peer, (total, part) in enumerate(parts)
-            if offset <= total
-        ]
+
+def _stretches(count: int, length: int) -> Iterator[slice]:
+    """An empty call still has a piece, which the other ranks wait for."""
+    return (slice(start, start + length) for start in range(0, count or 1, length))
 
 
 def _sizes_in(stretch: slice, blocks: list[int] | None) -> list[int] | None:
@@ -185,11 +169,10 @@ def _sizes_in(stretch: slice, blocks: list[int] | None) -> list[int] | None:
 def message_pieces(chain: Chain, start: Callable[[object], Pending], is_send: bool) -> Transfer:
     """A message as shorter ones, each of which `start` queues."""
     nothing = Chain([], chain.dtype)
-    length = PIECE_BYTES // chain.dtype.itemsize
     whole = range(chain.numel())
-    spans = ([whole[offset : offset + length]] for offset in range(0, len(whole) + 1, length))
+    spans = ([whole[part]] for part in _stretches(len(whole), PIECE_BYTES // chain.dtype.itemsize))
     if is_send:
-        pieces = (Piece(span, [], lambda input, _: [start(capsule(input))]) for span in spans)
+        pieces = (Piece(span, [], lambda input, _: start(capsule(input))) for span in spans)
         return Transfer(chain, nothing, pieces)
-    pieces = (Piece([], span, lambda _, output: [start(capsule(output))]) for span in spans)
+    pieces = (Piece([], span, lambda _, output: start(capsule(output))) for span in spans)
     return Transfer(nothing, chain, pieces)

@@ -8,7 +8,7 @@ from collections.abc import Generator, Iterable, Iterator
 import torch
 from torch import Tensor
 
-from allrail import Group, Pending
+from allrail import Group
 from allrail.torch._staging.devices import own_stream
 from allrail.torch._staging.pieces import Piece, Transfer
 from allrail.torch._staging.pool import Pool
@@ -97,23 +97,21 @@ class Pipeline:
         else:
             output = memory[len(input) : len(input) + sum(map(len, piece.writes))]
         copies: list[torch.Event] = []
-        calls: list[Pending] = []
         try:
             copies = self._to_host.copy(transfer.source.views(piece.reads), input)
             yield True
             _await(copies)
             if (factor := transfer.source.factor) is not None:
                 input.mul_(float(factor))
-            calls = piece.start(input, output)
+            call = piece.start(input, output)
             yield True
-            for call in calls:
-                call.wait()
+            call.wait()
             copies = self._to_device.copy(transfer.target.views(piece.writes), output)
             yield True
         finally:
             # Also after a failure, since the program may then free its tensors.
             _await(copies)
-        # A failed piece's calls may still use the slot, so that is not reused.
+        # A failed piece's call may still use the slot, so that is not reused.
         self._pool.give_back(slot)
 
 

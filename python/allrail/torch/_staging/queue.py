@@ -1,6 +1,6 @@
 """A group's queue for plain CPU tensors and for chains."""
 
-import time
+import array
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
@@ -15,11 +15,14 @@ from allrail.torch._staging.devices import EarlierWork
 from allrail.torch._staging.pieces import Call, Plan
 from allrail.torch._staging.stager import Stager, Task
 
+# No other call has this shape, so none can be taken for the agreement.
+_AGREEMENT_SHAPE = (0, 0)
+
 
 class TensorQueue(Queue):
     """Its collectives follow what is on `streams` now, whenever they are made.
 
-    With `cuts_cpu_tensors`, those go in pieces too, as they must if any rank's may be on a device.
+    `may_be_mixed` says that other ranks may pass device tensors where this one passes CPU tensors.
     """
 
     def __init__(
@@ -28,7 +31,7 @@ class TensorQueue(Queue):
         stager: Stager,
         streams: Iterable[torch.Stream],
         *,
-        cuts_cpu_tensors: bool,
+        may_be_mixed: bool,
         is_queued: bool = True,
     ) -> None:
         self.group = group
@@ -36,7 +39,7 @@ class TensorQueue(Queue):
         self.is_queued = is_queued
         self._group = group._group
         self._stager = stager
-        self._cuts_cpu_tensors = cuts_cpu_tensors
+        self._may_be_mixed = may_be_mixed
 
     def compress(self, compression: str) -> None:
         self.group = self.group.with_compression(compression)
@@ -49,7 +52,8 @@ class TensorQueue(Queue):
         """Runs `steps` and their kernels in their turn, unless one of the calls `after` fails."""
 
         def run() -> None:
-            _wait(after)
+            for call in after:
+                call.wait()
             with self._stager.pipeline.on_own_streams(self.earlier.devices):
                 for step in steps:
                     step()
@@ -58,68 +62,37 @@ class TensorQueue(Queue):
 
     def _call(self, *arguments: Any) -> Any:
         call = Call(*arguments)
-        kinds = {type(call.input), type(call.output)}
-        has_tensor = any(issubclass(kind, Tensor) for kind in kinds)
-        if Chain in kinds or (self._cuts_cpu_tensors and has_tensor):
+        buffers = call.input, call.output
+        has_chain = any(isinstance(buffer, Chain) for buffer in buffers)
+        if has_chain or (self._may_be_mixed and any(isinstance(b, Tensor) for b in buffers)):
             plan = Plan(call, self.group.rank, self.group.size)
-            if Chain in kinds or not (plan.is_one_piece or plan.is_in_place):
+            if has_chain or not plan.is_one_piece:
                 return self._submit(partial(self._stage, plan))
-            if not plan.is_one_piece:
-                return self._start_in_turn(partial(self._start_slices, plan))
-        return self._start_in_turn(partial(call.start, self.direct()))
-
-    def _start_in_turn(self, start: Callable[[], Any]) -> Any:
-        return start() if self._stager.is_idle() else self._submit(lambda: start().wait())
+        if self._stager.is_idle():
+            return call.start(self.direct())
+        return self._submit(lambda: call.start(self.direct()).wait())
 
     def _submit(self, body: Callable[[], object]) -> Task:
         return self._stager.submit(body, self.earlier, self.is_queued)
 
-    def _queues(self, plan: Plan) -> tuple[Queue, Queue]:
-        shape = plan.shape()
-        collectives = self.direct(None if shape is None else self.group.with_shape(shape))
-        return collectives, WaitingQueue(self.group, self._stager.staging.room, None)
-
     def _stage(self, plan: Plan) -> None:
         pipeline = self._stager.pipeline
         devices = self.earlier.devices
-        with pipeline.on_own_streams([] if plan.is_one_piece else devices):
-            transfer = plan.transfer(*self._queues(plan))
+        if plan.is_one_piece:
+            transfer = plan.transfer(self.direct(), plan.longest)
+        elif (longest := self._agree_on_pieces(plan)) is None:
+            plan.call.start(self.direct()).wait()
+            return
+        else:
+            # With the shape, a mismatch names the sizes of whole blocks.
+            queue = self.direct(self.group.with_shape([plan.longest]))
+            with pipeline.on_own_streams(devices):
+                transfer = plan.transfer(queue, longest)
         pipeline.run(transfer, self.group, is_pinned=bool(devices))
 
-    def _start_slices(self, plan: Plan) -> "_Slices":
-        """The pieces of a CPU tensor that is one block need no copy."""
-        calls = []
-        input, output = (_flat(values) for values in (plan.input, plan.output))
-        with self._stager.staging.ending_job_on_failure():
-            for piece in plan.pieces(*self._queues(plan)):
-                (span,) = piece.reads or piece.writes
-                source = input[span.start : span.stop]
-                target = source if plan.input is plan.output else output[span.start : span.stop]
-                calls += piece.start(source, target)
-        return _Slices(calls)
-
-
-def _flat(values: Tensor | Chain | None) -> Tensor:
-    return values.detach().view(-1) if isinstance(values, Tensor) else torch.empty(0, device="cpu")
-
-
-class _Slices:
-    """Stands in for the native handle of a collective that was made in several."""
-
-    def __init__(self, calls: list[Pending]) -> None:
-        self._calls = calls
-
-    def done(self) -> bool:
-        return all(call.done() for call in self._calls)
-
-    def wait_for(self, seconds: float) -> bool:
-        deadline = time.monotonic() + seconds
-        return all(call.wait_for(max(deadline - time.monotonic(), 0)) for call in self._calls)
-
-    def wait(self) -> None:
-        _wait(self._calls)
-
-
-def _wait(calls: Sequence[Pending]) -> None:
-    for call in calls:
-        call.wait()
+    def _agree_on_pieces(self, plan: Plan) -> int | None:
+        """The longest block of any rank, or None if all have CPU tensors, which need no pieces."""
+        facts = array.array("q", [bool(self.earlier.devices), plan.longest])
+        self.direct(self.group.with_shape(_AGREEMENT_SHAPE)).all_reduce(facts, "max").wait()
+        has_device, longest = facts
+        return longest if has_device else None
