@@ -101,6 +101,7 @@ mod tests {
         if let Err(cause) = pages.prefer_node(0) {
             // A kernel may lack NUMA, and a container may forbid the call.
             assert!(matches!(cause.raw_os_error(), Some(libc::ENOSYS | libc::EPERM)), "{cause}");
+            assert!(std::env::var_os("CI").is_none(), "CI must allow mbind: {cause}");
             return eprintln!("this process cannot choose a NUMA node: {cause}");
         }
         let maps = std::fs::read_to_string("/proc/self/numa_maps").unwrap();

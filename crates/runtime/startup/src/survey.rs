@@ -80,21 +80,29 @@ impl Startup {
             return Ok(None);
         }
         let me = self.config.rank as Member;
+        // A new failure gets a second try, if its cable is needed. One from an earlier epoch has had it.
+        let known = HashSet::<_>::from_iter(self.cable_outcomes.keys().cloned());
+        let forget_new_failures = |this: &mut Self| {
+            this.cable_outcomes.retain(|cable, outcome| outcome.is_ok() || known.contains(cable));
+        };
         let mut own =
             Reach { silent: Vec::new(), ..self.reach(survey, Scope::Sample, FIRST_LIMIT)? };
         own.attachment = survey.attachment(me, &std::mem::take(&mut own.cables));
         let mut reach = self.exchange(&own, "tried its rails")?;
-        // What has failed so far is tried again, if it is needed.
-        self.cable_outcomes.retain(|_, outcome| outcome.is_ok());
-        let Some(odd) = survey.odd_members(&reach) else { return Ok(None) };
-        if odd.contains(&me) {
-            own = Reach { silent: Vec::new(), ..self.reach(survey, Scope::All, FIRST_LIMIT)? };
-            self.cable_outcomes.retain(|_, outcome| outcome.is_ok());
+        if let Some(odd) = survey.odd_members(&reach) {
+            if odd.contains(&me) {
+                forget_new_failures(self);
+                own = Reach { silent: Vec::new(), ..self.reach(survey, Scope::All, FIRST_LIMIT)? };
+            }
+            if !odd.is_empty() {
+                reach = self.exchange(&own, "tried its rails")?;
+            }
+            if survey.is_fabric(&reach) {
+                return Ok(Some(reach));
+            }
         }
-        if !odd.is_empty() {
-            reach = self.exchange(&own, "tried its rails")?;
-        }
-        Ok(survey.is_fabric(&reach).then_some(reach))
+        forget_new_failures(self);
+        Ok(None)
     }
 
     /// Tries this rank's candidates, and returns what it has found.

@@ -7,13 +7,13 @@ use allrail_integration::{Fault, Lab, Process};
 use rustix::process::Signal;
 
 /// Starts a coordinator on host 0, for a job with a heartbeat timeout of 4 s.
-fn elastic_job(lab: &Lab, address: &str, most: u32) -> ElasticJob {
+pub fn elastic_job(lab: &Lab, address: &str, most: u32) -> ElasticJob {
     let mut elastic_job = ElasticJob::at(address, lab.command(0, ALLRAIL), 1, most);
     elastic_job.variables.push(("ALLRAIL_HEARTBEAT_TIMEOUT", "4s".into()));
     elastic_job
 }
 
-fn member(lab: &Lab, elastic_job: &ElasticJob, host: usize) -> Process {
+pub fn member(lab: &Lab, elastic_job: &ElasticJob, host: usize) -> Process {
     elastic_job.start(&mut lab.command(host, EXAMPLE), &format!("on-{host}"))
 }
 
