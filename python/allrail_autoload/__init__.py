@@ -33,6 +33,9 @@ def install() -> None:
             check_backends(backends)
             if name == "allrail" and (device := torch.accelerator.current_accelerator()):
                 backends[device.type] = name
+            elif backends.get("cpu", "allrail") != "allrail":
+                # First, so that allrail finds the CPU's backend in the group, and keeps it.
+                self.device_backend_map = {"cpu": backends["cpu"], **backends}
         elif backends.get("cpu") == "gloo" and os.environ.get("ALLRAIL_REPLACE_GLOO"):
             from allrail import _native
 

@@ -177,10 +177,10 @@ def undisturbed(epochs, **options):
     return training.outcome()
 
 
-def check_outcomes(folder, expected):
+def check_outcomes(folder, expected, spread=0):
     """The members that finished have saved their outcomes. Returns how many they are."""
     first, *others = (torch.load(path) for path in folder.glob("outcome-*"))
     torch.testing.assert_close(first, expected, rtol=1e-9, atol=1e-9)
     for other in others:
-        torch.testing.assert_close(other, first, rtol=0, atol=0)
+        torch.testing.assert_close(other, first, rtol=0, atol=spread)
     return 1 + len(others)

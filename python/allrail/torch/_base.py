@@ -205,6 +205,7 @@ class BackendBase(TorchBackend):  # type: ignore[misc]
 
     def _await_calls(self) -> None:
         self.make_held_calls()
+        self._stager.finish()
         if (latest := self.job.staging.room.latest.get(self._stager.key)) is not None:
             latest.wait_for(self._seconds)
 
@@ -215,10 +216,9 @@ class BackendBase(TorchBackend):  # type: ignore[misc]
         """PyTorch calls this if the program gives a `device_id`. The links are open already."""
 
     def make_held_calls(self) -> None:
-        """Waits for the held and the staged calls, since closing finishes only native ones."""
+        """Waits until the held calls are queued, since closing finishes only queued calls."""
         program = self._callbacks.program
         self._callbacks.wait_for(lambda: not program.has_held_calls(), self._seconds)
-        self._stager.finish()
 
     def shutdown(self) -> None:
         self.make_held_calls()

@@ -73,6 +73,7 @@ class TorchJob:
             # Whether any rank has one. If so, ranks must agree on how to make each long call.
             (least,) = admitted.agree("accelerators", seconds).minimum([2 - has_accelerator()])
             self.has_accelerators = least == 1
+            self._close_seconds = admitted._native.close_timeout
             self.communicator = admitted.connect()
         except BaseException:
             self._stop_coordinator()
@@ -121,13 +122,13 @@ class TorchJob:
     def _leave(self) -> None:
         for backend in list(self.backends):
             backend.make_held_calls()
-        self.messages.finish()
+        self.staging.finish(self._close_seconds)
         reported = allrail.MismatchError._latest
         try:
             self.communicator.close()
         except allrail.Error as error:
             # A rank that only sent may otherwise never hear that its results are wrong.
-            if isinstance(error, allrail.MismatchError) and str(error) != reported:
+            if isinstance(error, allrail.MismatchError) and str(error) not in reported:
                 raise
         finally:
             self._clean_up()

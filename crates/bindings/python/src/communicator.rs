@@ -9,16 +9,22 @@ use crate::interrupt::{self, Interruptible};
 use crate::pending;
 use crate::running::Running;
 use allrail::{Error, Result};
-use allrail_settings::{Environment, from_variables};
+use allrail_settings::{Config, Environment, environment, from_variables};
 use pyo3::prelude::*;
 
 /// Returns once every rank has been admitted. `settings` maps `ALLRAIL_*` names to values.
 #[pyfunction]
 pub fn admit(py: Python<'_>, settings: Environment) -> PyResult<Admitted> {
     let settings = from_variables(&settings).map_err(to_exception)?;
+    let config = Config::resolve(settings.clone(), &environment()).map_err(to_exception)?;
     let admitted =
         interrupt::run(py, Interruptible::Unknown, || allrail::Communicator::admit(settings))?;
-    Ok(Admitted { rank: admitted.rank(), size: admitted.size(), inner: Running::new(admitted) })
+    Ok(Admitted {
+        rank: admitted.rank(),
+        size: admitted.size(),
+        close_timeout: config.close_timeout.time.as_secs_f64(),
+        inner: Running::new(admitted),
+    })
 }
 
 /// Joins a job of `nodes` processes with one rank for each of `ids`.
@@ -45,6 +51,9 @@ pub struct Admitted {
     rank: usize,
     #[pyo3(get)]
     size: usize,
+    /// In seconds.
+    #[pyo3(get)]
+    close_timeout: f64,
     inner: Running<allrail::Admitted>,
 }
 

@@ -12,5 +12,8 @@ if [ "$TEST_DEVICE" != sim ]; then
     python3 -c 'import sys, torch; torch.cuda.is_available() or sys.exit("PyTorch finds no CUDA device")'
 fi
 python3 -m pip install --quiet --disable-pip-version-check --no-index --no-deps --target "$installed" "$1"
-python3 -m pytest "$here"
+status=0
+# With CUDA's default of 8 hardware queues, a stream may wait behind another that a test has stalled.
+CUDA_DEVICE_MAX_CONNECTIONS=32 python3 -m pytest "$here" || status=$?
 python3 "$here/../../../peers/race_device.py"
+exit $status

@@ -24,6 +24,7 @@ from torch.distributed import _functional_collectives as functional
 from workers import RANKS, Store, job, launch, on_every_rank, premultiplied_sum
 
 import allrail
+from allrail.torch._backend import backend_of
 from allrail.torch._staging.chain import Chain
 from allrail.torch._staging.pieces import PIECE_BYTES
 from allrail.torch._staging.pipeline import Pipeline
@@ -168,7 +169,9 @@ def test_sparse_all_reduce():
 @on_every_rank
 def test_functional_collectives_and_objects():
     result = functional.all_reduce(late(block(dist.get_rank())), "sum", dist.group.WORLD)
-    same(result.wait(), total())
+    with pieces_of(8):
+        dist.all_reduce(result)
+    same(result.wait(), total() * RANKS)
     objects = [dist.get_rank()]
     dist.broadcast_object_list(objects, 1, device=DEVICE)
     assert objects == [1]
@@ -219,12 +222,13 @@ def test_slots_are_registered_if_they_can_be():
 
 @pytest.mark.parametrize(
     "backend",
-    ["allrail", pytest.param(f"cpu:gloo,{DEVICE.type}:allrail", marks=pytest.mark.since("2.14"))],
+    ["allrail", pytest.param(f"{DEVICE.type}:allrail,cpu:gloo", marks=pytest.mark.since("2.14"))],
 )
 def test_groups_with_a_bound_device(backend):
     def body(rank):
         place = {"rank": rank, "world_size": RANKS, "device_id": DEVICE}
         dist.init_process_group(backend, store=store.client(), **place)
+        assert bool(backend_of(dist.group.WORLD, "cpu")) == (backend == "allrail")
         pair = dist.new_group([0, 2])
         for group, size in (None, RANKS), (pair, 1 if rank == 1 else 2):
             tensor = late(torch.ones(3))

@@ -66,6 +66,44 @@ def test_sizes_that_differ_by_whole_pieces_are_a_mismatch(call, cause):
     job(2, body)
 
 
+def test_a_long_call_against_a_short_one_is_explained():
+    def body(rank):
+        cause = "blocks of up to 100 elements, but another rank made a shorter" if rank else "i64"
+        with pieces_of(64), pytest.raises(allrail.MismatchError, match=cause):
+            dist.all_reduce(ones(100 if rank else 4))
+
+    job(2, body)
+
+
+def test_a_storage_that_is_freed_before_its_copy_ends_the_job():
+    def body(_):
+        source, other, out = ones(4), ones(4), ones(8)
+        with stalled():
+            work = dist.all_gather_single(out, source.copy_(other), async_op=True)
+            source.untyped_storage().resize_(0)
+        with pytest.raises(allrail.AbortedError, match="storage was resized"):
+            work.wait()
+
+    job(2, body)
+
+
+@pytest.mark.parametrize("device", ["cpu", DEVICE])
+def test_a_rank_that_leaves_gives_up_calls_that_nobody_joins(device, monkeypatch):
+    monkeypatch.setenv("ALLRAIL_CLOSE_TIMEOUT", "50ms")
+
+    def body(rank):
+        if rank == 0:
+            pieces_of(64).start()
+            for _ in range(3):
+                dist.all_reduce(torch.ones(100).to(device), async_op=True)
+        else:
+            with pytest.raises(allrail.Error, match="rank 0"):
+                dist.recv(torch.ones(1), 0)
+
+    # Far longer than a test may take.
+    job(2, body, seconds=3600)
+
+
 def test_a_rank_that_dies_in_a_call_is_named_and_the_others_go_on():
     def body(rank):
         tensor = ones(640)

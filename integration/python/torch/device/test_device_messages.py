@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from cases import same
-from devices import late, pieces_of
+from devices import DEVICE, late, pieces_of, stalled
 from workers import PATIENCE, RANKS, job, on_every_rank
 
 import allrail
@@ -58,6 +58,28 @@ def test_a_receive_from_any_rank():
         for _ in range(RANKS - 1):
             sender = dist.recv(out)
             same(out, values(sender))
+
+
+@on_every_rank
+def test_a_sender_whose_device_is_busy_holds_up_no_other_message():
+    rank = dist.get_rank()
+    first, second = late(values(rank)), late(values(rank))
+    if rank == 1:
+        with stalled():
+            work = dist.isend(first.copy_(second), 0)
+            marker = torch.accelerator.current_stream(DEVICE).record_event()
+            dist.barrier()
+            dist.barrier()
+            assert not marker.query()
+    else:
+        work = dist.irecv(first, 1) if rank == 0 else None
+        dist.barrier()
+        dist.recv(second, 2) if rank == 0 else dist.send(second, 0)
+        dist.barrier()
+    if work is not None:
+        work.wait()
+    if rank == 0:
+        same((first, second), (values(1), values(2)))
 
 
 def test_a_receive_that_times_out_is_cancelled_and_a_send_ends_the_job():

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from cases import same
 from devices import DEVICE, delay, late, new_stream, pieces_of, simulated_only, stalled
 from torch.futures import Future
-from workers import FORK, PATIENCE, RANKS, job, on_every_rank
+from workers import FORK, PATIENCE, RANKS, job, on_every_rank, premultiplied_sum
 
 from allrail.torch import _work
 from allrail.torch._staging import pipeline
@@ -188,3 +188,30 @@ def test_copies_overlap_the_network():
         same(tensor, ONES * 2)
 
     job(2, body)
+
+
+@pytest.mark.parametrize("device", ["cpu", DEVICE])
+@pytest.mark.parametrize("piece", [64, 4096])
+@on_every_rank
+def test_a_queued_call_keeps_the_data_that_its_tensor_had(device, piece):
+    earlier, tensor, replacement = late(ONES), ONES.to(device, copy=True), (-ONES).to(device)
+    original = tensor.detach()
+    with pieces_of(piece), stalled():
+        dist.all_reduce(earlier.copy_(earlier.clone()), async_op=True)
+        work = dist.all_reduce(tensor, async_op=True)
+        tensor.data = replacement
+    work.wait()
+    same((original, tensor), (ONES * RANKS, -ONES))
+
+
+@on_every_rank
+def test_a_factor_on_the_device_does_not_wait_for_later_work():
+    tensor, factor, other = late(ONES), late(torch.tensor([2.0])), late(ONES)
+    torch.accelerator.synchronize(DEVICE)
+    with stalled():
+        other.copy_(other.clone())
+        marker = torch.accelerator.current_stream(DEVICE).record_event()
+        with new_stream():
+            dist.all_reduce(tensor, premultiplied_sum(factor), async_op=True).wait()
+        assert not marker.query()
+    same(tensor, ONES * 2 * RANKS)

@@ -2,19 +2,21 @@
 
 import contextlib
 import signal
+import threading
 
 import pytest
 import torch
-from devices import DEVICE, module, needs_operators, new_stream, pieces_of
+from devices import DEVICE, IS_SIMULATED, module, needs_operators, new_stream, pieces_of
 from members import Members, Training, check_outcomes, die, undisturbed, wait_until
 from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DataLoader, TensorDataset
 from workers import job, launch
 
-from allrail.torch import CompressionState, ElasticDataParallel, compression_hook
+from allrail.torch import CompressionState, ElasticDataParallel, ElasticSampler, compression_hook
 
 
 def network():
@@ -111,7 +113,32 @@ def test_an_elastic_job_outlives_a_kill_and_takes_members_on_any_device(tmp_path
         members.start()
         assert members.finish() == [0, -signal.SIGKILL, 0, 0]
     launch(1, lambda _: torch.save(undisturbed(3, **options), tmp_path / "expected"))
-    assert check_outcomes(tmp_path, torch.load(tmp_path / "expected")) == 3
+    # A GPU's optimizer need not round as the CPU's does.
+    spread = 0 if IS_SIMULATED else 1e-9
+    assert check_outcomes(tmp_path, torch.load(tmp_path / "expected"), spread) == 3
+
+
+def test_an_elastic_model_on_two_devices_is_averaged_by_two_autograd_threads(tmp_path):
+    def body(job):
+        model = nn.ModuleList(nn.Linear(1, 1, bias=False).to(each) for each in ("cpu", DEVICE))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0)
+        data = TensorDataset(torch.arange(16.0)[:, None])
+        loader = DataLoader(data, 2, sampler=ElasticSampler(job, data, 2, shuffle=False))
+        trainer = ElasticDataParallel(job, model, optimizer, loader=loader)
+        both = threading.Barrier(2)
+        for layer in model:
+            layer.weight.register_hook(lambda _: (both.wait(), None)[1])
+        for _ in trainer.epochs(1):
+            for index, (inputs,) in enumerate(loader):
+                optimizer.zero_grad()
+                losses = [layer(inputs.to(layer.weight.device)).mean() for layer in model]
+                torch.autograd.backward(losses)
+                assert [layer.weight.grad.item() for layer in model] == [4 * index + 1.5] * 2
+                optimizer.step()
+
+    with Members(tmp_path, body, min_size=2, max_size=2) as members:
+        members.start(2)
+        assert members.finish() == [0, 0]
 
 
 def test_elastic_steps_with_buffers_adam_a_scaler_and_compression(tmp_path):

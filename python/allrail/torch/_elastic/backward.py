@@ -1,5 +1,6 @@
 """Averages the gradients during the program's own backward passes."""
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +22,8 @@ class BackwardHooks:
         self._reducer = reducer
         self._hooks: list[RemovableHandle] = []
         self._rescaling_hooks: list[RemovableHandle] = []
+        # Autograd has a thread for each device.
+        self._adding = threading.Lock()
         self._weight = 0.0
         self._is_end_queued = False
         # Whether a batch has been given out since the gradients were last averaged.
@@ -88,10 +91,11 @@ class BackwardHooks:
                 "a backward pass has followed an optimizer's step in the same batch:"
                 " step all optimizers after the last backward pass"
             )
-        if self._reducer.step is None:
-            self._reducer.begin(step, self._weight)
-            self._queue_end()
-        self._reducer.add(parameter)
+        with self._adding:
+            if self._reducer.step is None:
+                self._reducer.begin(step, self._weight)
+                self._queue_end()
+            self._reducer.add(parameter)
 
     def _queue_end(self, _: object = None) -> None:
         if not self._is_end_queued:

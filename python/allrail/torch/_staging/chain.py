@@ -18,6 +18,7 @@ class Chain:
     ) -> None:
         # An alias keeps the storage, and hides writes from autograd as the native library's are.
         self.tensors = [tensor.data for tensor in tensors]
+        self._addresses = [tensor.data_ptr() for tensor in self.tensors]
         self.dtype = dtype
         self.factor = factor
         self._starts = list(itertools.accumulate(map(Tensor.numel, tensors), initial=0))
@@ -53,6 +54,8 @@ class Chain:
                 return
             start = max(span.start - first, 0)
             stop = min(span.stop, self._starts[index + 1]) - first
+            if self.tensors[index].data_ptr() != self._addresses[index]:
+                raise RuntimeError("a tensor's storage was resized before its call had ended")
             if start < stop:
                 yield self.tensors[index], start, stop
 

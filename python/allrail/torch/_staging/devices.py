@@ -1,6 +1,7 @@
 """Which accelerator this process has, and what a call must wait for on it."""
 
 import contextlib
+import functools
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -48,11 +49,18 @@ def own_stream(device: torch.device) -> torch.Stream:
     return torch.Stream(device, priority=-1)
 
 
+# Only one, since CUDA hands out a few streams in turn, and would soon give one of the program's.
+_spare_stream = functools.cache(own_stream)
+
+
 @contextlib.contextmanager
 def off_the_programs_streams(devices: Sequence[torch.device]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        for device in devices:
-            stack.enter_context(own_stream(device))
+        for spare in map(_spare_stream, devices):
+            # Threads cannot share the object, which remembers the stream that it has replaced.
+            stack.enter_context(
+                torch.Stream(spare.stream_id, spare.device_index, spare.device_type)
+            )
         yield
 
 

@@ -1,16 +1,13 @@
 """Sends and receives device tensors.
 
-The sender announces a message under its tag at once, so messages match in the usual order. The
-receiver answers when it has slots, and the pieces follow under a private tag. So a message holds no
-slot until it is matched, and the holder of a sender's slots waits for no other slot.
+The sender announces a message under its tag at once, so messages match in the usual order. The rest
+has private tags: the sender says that its device is ready, the receiver answers when it has slots,
+and the pieces follow. So slots are held only while both ends are moving data, or while a receiver
+waits for the sender's slots, whose holder waits for no other.
 """
 
 import itertools
-import math
 import threading
-import time
-import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -29,8 +26,6 @@ from allrail.torch._staging.stager import Staging, Task
 _ANNOUNCEMENT = torch.complex128
 # PyTorch's tags have 32 bits, so those from here on are free.
 _PRIVATE_TAG = 1 << 62
-# How long a rank that closes waits for receives to match its sends.
-_CLOSE_SECONDS = 10.0
 
 
 class Messages:
@@ -43,37 +38,38 @@ class Messages:
         self._receiving = threading.Lock()
         self._outward = Pipeline(staging.pool)
         self._inward = Pipeline(staging.pool)
-        # For each message, whether it is a send. Its thread keeps it alive until it has ended.
-        self._tasks: weakref.WeakKeyDictionary[Task, bool] = weakref.WeakKeyDictionary()
 
     def send(self, group: Group, untimed: Queue, values: Chain, to: int, tag: int) -> Any:
+        staging = self._staging
         number = next(self._numbers)
-        go_tag, piece_tag = _tags(number)
+        go_tag, data_tag = _tags(number)
         earlier = EarlierWork(current_streams(values.tensors))
         announcement = _announcement(complex(number, values.numel()))
         announced = untimed.send(capsule(announcement), to, tag)
-        with self._staging.ending_job_on_failure():
+        with staging.ending_job_on_failure():
             go = untimed.receive(bytearray(), to, go_tag)
 
         def send() -> None:
-            with self._staging.ending_job_on_failure():
-                try:
-                    go.wait()
-                except allrail.TimeoutError as error:
-                    message = f"a send with tag {tag} timed out: rank {to} did not receive it"
-                    raise allrail.TimeoutError(message, error.ranks) from None
+            with staging.ending_job_on_failure():
+                staging.await_device(earlier)
+                ready = untimed.send(b"", to, data_tag)
+                _await(go, f"a send with tag {tag} timed out: rank {to} did not receive it")
                 announced.wait()
-                earlier.wait(self._staging.check_job)
+                ready.wait()
                 queue = self._queue(group)
-                pieces = message_pieces(values, lambda part: queue.send(part, to, piece_tag), True)
-                with self._sending:
+                pieces = message_pieces(values, lambda part: queue.send(part, to, data_tag), True)
+                with self._sending, staging.working():
                     self._outward.run(pieces, group, is_pinned=True)
 
-        return self._start(send, go, is_send=True)
+        task = Task(staging, send)
+        task.awaited = go
+        staging.start(None, task)
+        return task
 
     def receive(
         self, group: Group, untimed: Queue, out: Chain, source: int | None, tag: int
     ) -> Any:
+        staging = self._staging
         earlier = EarlierWork(current_streams(out.tensors))
         announcement = _announcement(0)
         announced = untimed.receive(capsule(announcement), source, tag)
@@ -87,37 +83,35 @@ class Messages:
             number, count = map(int, torch.view_as_real(announcement).flatten().tolist())
             if count != out.numel():
                 message = f"rank {sender} sent {count} elements to a receive of {out.numel()}"
-                self._staging.abort(message)
+                staging.abort(message)
                 raise allrail.MismatchError(message, [group.world_ranks[sender]])
-            go_tag, piece_tag = _tags(number)
+            go_tag, data_tag = _tags(number)
             queue = self._queue(group)
-            pieces = message_pieces(out, lambda part: queue.receive(part, sender, piece_tag), False)
-            with self._staging.ending_job_on_failure():
-                earlier.wait(self._staging.check_job)
-                with self._receiving:
+            pieces = message_pieces(out, lambda part: queue.receive(part, sender, data_tag), False)
+            with staging.ending_job_on_failure():
+                task.awaited = ready = untimed.receive(bytearray(), sender, data_tag)
+                _await(ready, f"a receive with tag {tag} timed out: rank {sender}'s device is late")
+                staging.await_device(earlier)
+                with self._receiving, staging.working():
                     queue.send(b"", sender, go_tag).wait()
                     self._inward.run(pieces, group, is_pinned=True)
             return sender
 
-        return self._start(receive, announced, is_send=False)
-
-    def finish(self) -> None:
-        """Waits for the messages that are matched, and for a while for receives to match sends."""
-        deadline = time.monotonic() + _CLOSE_SECONDS
-        for task, is_send in list(self._tasks.items()):
-            patience = max(deadline - time.monotonic(), 0) if is_send else 0
-            if task.opening is not None and task.opening.wait_for(patience):
-                task.wait_for(math.inf)
+        task = Task(staging, receive)
+        task.awaited = task.match = announced
+        staging.start(None, task)
+        return task
 
     def _queue(self, group: Group) -> Queue:
         return WaitingQueue(group, self._staging.room, None)
 
-    def _start(self, body: Callable[[], object], opening: Pending, is_send: bool) -> Task:
-        task = Task(self._staging, body)
-        task.opening = opening
-        self._tasks[task] = is_send
-        self._staging.start(None, task)
-        return task
+
+def _await(call: Pending, timeout_message: str) -> None:
+    """The call's own message would name a private tag."""
+    try:
+        call.wait()
+    except allrail.TimeoutError as error:
+        raise allrail.TimeoutError(timeout_message, error.ranks) from None
 
 
 def _announcement(number_and_count: complex) -> torch.Tensor:
@@ -125,5 +119,5 @@ def _announcement(number_and_count: complex) -> torch.Tensor:
 
 
 def _tags(number: int) -> tuple[int, int]:
-    """The tags of the receiver's answer and of the pieces. Each rank numbers its own sends."""
+    """The receiver's tag and the sender's. They differ, since each rank numbers its own sends."""
     return _PRIVATE_TAG + 2 * number, _PRIVATE_TAG + 2 * number + 1

@@ -32,11 +32,21 @@ class Call(NamedTuple):
     tag: int = 0
     residual: Any = None
 
+    def with_aliases(self) -> "Call":
+        """The same call for later, when the program may have given its tensors other data."""
+        input = _alias(self.input)
+        output = input if self.output is self.input else _alias(self.output)
+        return self._replace(input=input, output=output)
+
     def start(self, queue: Queue) -> Pending:
         """Queues the call, which must have no chain."""
         input = _buffer(self.input)
         output = input if self.output is self.input else _buffer(self.output)
         return queue._call(self.operation, input, output, *self[3:-1], _buffer(self.residual))
+
+
+def _alias(values: object) -> object:
+    return values.detach() if isinstance(values, Tensor) else values
 
 
 def _buffer(values: object) -> object:

@@ -36,6 +36,9 @@ class Copier:
                 for view in neighbours:
                     part = host[start : start + view.numel()].view(view.shape)
                     start += view.numel()
+                    if stream is not None:
+                        # In case the program frees the storage itself during the copy.
+                        view.record_stream(stream)
                     if self._is_to_host:
                         # CUDA would resolve a lazy view on the host, before the copy has ended.
                         part.copy_(view.resolve_conj().resolve_neg(), non_blocking=True)
@@ -73,8 +76,12 @@ class Pipeline:
                 if not next(piece, False):
                     moving.pop()
 
-        # Only this mode may write to every tensor, whichever mode made it.
-        with torch.inference_mode():
+        factor = transfer.source.factor
+        if isinstance(factor, Tensor):
+            with self.on_own_streams([] if factor.is_cpu else [factor.device]):
+                transfer.source.factor = factor.item()
+        # A tensor from inference mode can be written only in that mode.
+        with torch.inference_mode(any(map(Tensor.is_inference, transfer.target.tensors))):
             try:
                 for piece in transfer.pieces:
                     moving.appendleft(self._move(transfer, piece, group, is_pinned))
@@ -102,7 +109,7 @@ class Pipeline:
             yield True
             _await(copies)
             if (factor := transfer.source.factor) is not None:
-                input.mul_(float(factor))
+                input.mul_(factor)
             call = piece.start(input, output)
             yield True
             call.wait()

@@ -36,7 +36,10 @@ class Pool:
         try:
             return self._idle[is_pinned].pop()
         except IndexError:
-            memory = torch.empty(PIECE_BYTES, dtype=torch.uint8, device="cpu", pin_memory=is_pinned)
+            with torch.inference_mode(False):
+                memory = torch.empty(
+                    PIECE_BYTES, dtype=torch.uint8, device="cpu", pin_memory=is_pinned
+                )
             return Slot(memory, is_pinned, self._register(group, memory))
 
     def give_back(self, slot: Slot) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from allrail import Group, Pending, Queue
+from allrail import Group, MismatchError, Pending, Queue
 from allrail.torch._room import WaitingQueue
 from allrail.torch._staging.chain import Chain
 from allrail.torch._staging.devices import EarlierWork
@@ -65,11 +65,12 @@ class TensorQueue(Queue):
         buffers = call.input, call.output
         has_chain = any(isinstance(buffer, Chain) for buffer in buffers)
         if has_chain or (self._may_be_mixed and any(isinstance(b, Tensor) for b in buffers)):
-            plan = Plan(call, self.group.rank, self.group.size)
+            plan = Plan(call.with_aliases(), self.group.rank, self.group.size)
             if has_chain or not plan.is_one_piece:
                 return self._submit(partial(self._stage, plan))
         if self._stager.is_idle():
             return call.start(self.direct())
+        call = call.with_aliases()
         return self._submit(lambda: call.start(self.direct()).wait())
 
     def _submit(self, body: Callable[[], object]) -> Task:
@@ -79,20 +80,30 @@ class TensorQueue(Queue):
         pipeline = self._stager.pipeline
         devices = self.earlier.devices
         if plan.is_one_piece:
-            transfer = plan.transfer(self.direct(), plan.longest)
-        elif (longest := self._agree_on_pieces(plan)) is None:
-            plan.call.start(self.direct()).wait()
+            pipeline.run(plan.transfer(self.direct(), plan.longest), self.group, bool(devices))
             return
-        else:
+        longest = self._agree_on_pieces(plan)
+        with self._stager.staging.working():
+            if longest is None:
+                plan.call.start(self.direct()).wait()
+                return
             # With the shape, a mismatch names the sizes of whole blocks.
             queue = self.direct(self.group.with_shape([plan.longest]))
             with pipeline.on_own_streams(devices):
                 transfer = plan.transfer(queue, longest)
-        pipeline.run(transfer, self.group, is_pinned=bool(devices))
+            pipeline.run(transfer, self.group, bool(devices))
 
     def _agree_on_pieces(self, plan: Plan) -> int | None:
         """The longest block of any rank, or None if all have CPU tensors, which need no pieces."""
         facts = array.array("q", [bool(self.earlier.devices), plan.longest])
-        self.direct(self.group.with_shape(_AGREEMENT_SHAPE)).all_reduce(facts, "max").wait()
+        try:
+            self.direct(self.group.with_shape(_AGREEMENT_SHAPE)).all_reduce(facts, "max").wait()
+        except MismatchError as error:
+            raise MismatchError(
+                f"this rank's {plan.call.operation} has blocks of up to {plan.longest} elements,"
+                " but another rank made a shorter or a different call. This rank began with an"
+                f" all-reduce of two i64, to agree on pieces: {error}",
+                error.ranks,
+            ) from None
         has_device, longest = facts
         return longest if has_device else None

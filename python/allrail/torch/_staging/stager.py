@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 import math
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from functools import partial
@@ -18,6 +19,7 @@ from allrail.torch._staging.pool import Pool
 from allrail.torch._watchers import Watchers
 
 _MAX_TASKS = 8192
+_POLL_SECONDS = 0.001
 # After one of these, no rank is left waiting: nothing was sent, or all ranks have the error.
 _SETTLED = (
     *(allrail.InvalidError, allrail.MismatchError, allrail.AbortedError, allrail.ClosedError),
@@ -33,6 +35,9 @@ class Staging:
         self.room = Room()
         self.pool = Pool()
         self._threads = Watchers()
+        self._tasks: set[Task] = set()
+        self._working: set[object] = set()
+        self._last_work = 0.0
 
     def check_job(self) -> None:
         if self._communicator is not None:
@@ -58,7 +63,36 @@ class Staging:
     def start(self, thread: Hashable | None, task: "Task") -> None:
         """Runs `task` after the others of its thread. With None, it gets a thread of its own."""
         # The context has the caller's OpenTelemetry span.
-        self._threads.add(thread, partial(contextvars.copy_context().run, task.run))
+        context = contextvars.copy_context()
+
+        def run() -> None:
+            context.run(task.run)
+            self._tasks.remove(task)
+
+        self._tasks.add(task)
+        self._threads.add(thread, run)
+
+    @contextlib.contextmanager
+    def working(self) -> Iterator[None]:
+        """Marks a task's waits for its device, and for ranks that are known to have called."""
+        self._working.add(token := object())
+        try:
+            yield
+        finally:
+            self._last_work = time.monotonic()
+            self._working.remove(token)
+
+    def await_device(self, earlier: EarlierWork) -> None:
+        with self.working():
+            earlier.wait(self.check_job)
+
+    def finish(self, seconds: float) -> None:
+        """Waits for the tasks, unless none has been working for this long."""
+        start = time.monotonic()
+        while any(task.is_due() for task in list(self._tasks)):
+            if not self._working and time.monotonic() > max(start, self._last_work) + seconds:
+                return
+            time.sleep(_POLL_SECONDS)
 
     def close(self) -> None:
         self._threads.close()
@@ -68,8 +102,10 @@ class Staging:
 class Task:
     """Stands in for the native handle of a call that a thread of Python makes."""
 
-    # The native call on which a message's timeout acts.
-    opening: Pending | None = None
+    # For a message: the native call on which its timeout acts now.
+    awaited: Pending | None = None
+    # For a receive: the call that a send matches.
+    match: Pending | None = None
 
     def __init__(self, staging: Staging, body: Callable[[], object]) -> None:
         self._staging = staging
@@ -111,8 +147,12 @@ class Task:
         return self._result
 
     def _time_out(self, seconds: float) -> None:
-        if self.opening is not None:
-            self.opening._time_out(seconds)
+        if self.awaited is not None:
+            self.awaited._time_out(seconds)
+
+    def is_due(self) -> bool:
+        """Whether a rank that closes must wait for it. Closing cancels an unmatched receive."""
+        return self.match is None or self.match.done()
 
 
 def _describe(error: BaseException) -> str:
@@ -156,9 +196,7 @@ class Stager:
 
     def finish(self) -> None:
         """Waits for the tasks, whose own waits all have limits."""
-        with self._changing:
-            tasks = list(self._tasks)
-        for task in tasks:
+        for task in list(self._tasks):
             task.wait_for(math.inf)
 
     def _run(self, body: Callable[[], object], earlier: EarlierWork) -> object:
@@ -171,7 +209,7 @@ class Stager:
                 if (latest := self.staging.room.latest.get(self.key)) is not None:
                     while not latest.wait_for(1):
                         pass
-                earlier.wait(self.staging.check_job)
+                self.staging.await_device(earlier)
                 return body()
         except BaseException as error:
             if not isinstance(error, _SETTLED):
