@@ -3,6 +3,7 @@
 import contextlib
 import signal
 import threading
+import time
 
 import pytest
 import torch
@@ -132,6 +133,8 @@ def test_an_elastic_model_on_two_devices_is_averaged_by_two_autograd_threads(tmp
             for index, (inputs,) in enumerate(loader):
                 optimizer.zero_grad()
                 losses = [layer(inputs.to(layer.weight.device)).mean() for layer in model]
+                # The other member's first thread then waits in a call while its second arrives.
+                time.sleep(0.3 * (index == 0 and trainer.step.rank == 1))
                 torch.autograd.backward(losses)
                 assert [layer.weight.grad.item() for layer in model] == [4 * index + 1.5] * 2
                 optimizer.step()
