@@ -17,7 +17,7 @@ from allrail._communicator import Setting
 from allrail.torch import _rendezvous
 from allrail.torch._staging.devices import has_accelerator
 from allrail.torch._staging.messages import Messages
-from allrail.torch._staging.stager import Staging
+from allrail.torch._staging.tasks import Staging
 from allrail.torch._store_keeper import StoreKeeper
 from allrail.torch._watchers import Watchers
 

@@ -121,7 +121,7 @@ def test_an_elastic_job_outlives_a_kill_and_takes_members_on_any_device(tmp_path
 
 def test_an_elastic_model_on_two_devices_is_averaged_by_two_autograd_threads(tmp_path):
     def body(job):
-        model = nn.ModuleList(nn.Linear(1, 1, bias=False).to(each) for each in ("cpu", DEVICE))
+        model = nn.ModuleList(nn.Linear(1, 1, bias=False).to(each) for each in (DEVICE, "cpu"))
         optimizer = torch.optim.SGD(model.parameters(), lr=0)
         data = TensorDataset(torch.arange(16.0)[:, None])
         loader = DataLoader(data, 2, sampler=ElasticSampler(job, data, 2, shuffle=False))

@@ -8,7 +8,8 @@ import torch
 
 from allrail import Step
 from allrail.torch._staging.queue import TensorQueue
-from allrail.torch._staging.stager import Stager, Staging
+from allrail.torch._staging.stager import Stager
+from allrail.torch._staging.tasks import Staging
 
 
 class Queues:

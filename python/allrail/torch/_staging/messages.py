@@ -20,7 +20,7 @@ from allrail.torch._staging.chain import Chain
 from allrail.torch._staging.devices import EarlierWork, current_streams
 from allrail.torch._staging.pieces import message_pieces
 from allrail.torch._staging.pipeline import Pipeline
-from allrail.torch._staging.stager import Staging, Task
+from allrail.torch._staging.tasks import Staging, Task
 
 # `dist.send` and `dist.recv` pass no complex tensor on, so none can be taken for an announcement.
 _ANNOUNCEMENT = torch.complex128

@@ -68,6 +68,7 @@ class Pipeline:
             yield
 
     def run(self, transfer: Transfer, group: Group, is_pinned: bool) -> None:
+        """Each turn takes every piece that is under way through one more of its stages."""
         # Newest first, so that the network has its next piece before this thread waits for it.
         moving: deque[Generator[bool, None, None]] = deque()
 

@@ -13,7 +13,8 @@ from allrail.torch._room import WaitingQueue
 from allrail.torch._staging.chain import Chain
 from allrail.torch._staging.devices import EarlierWork
 from allrail.torch._staging.pieces import Call, Plan
-from allrail.torch._staging.stager import Stager, Task
+from allrail.torch._staging.stager import Stager
+from allrail.torch._staging.tasks import Task
 
 # No other call has this shape, so none can be taken for the agreement.
 _AGREEMENT_SHAPE = (0, 0)
