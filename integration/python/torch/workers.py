@@ -27,6 +27,8 @@ _never_freed = []
 
 # OpenMP's threads would not survive a fork.
 torch.set_num_threads(1)
+# PyTorch rebuilds its thread pool after a fork, and crashes if two autograd threads do so at once.
+os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
 
 if torch.__version__ < "2.13":
     dist.all_gather_single = dist.all_gather_into_tensor

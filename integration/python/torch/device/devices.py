@@ -23,9 +23,6 @@ simulated_only = pytest.mark.skipif(not IS_SIMULATED, reason="it inspects the si
 needs_operators = pytest.mark.since("2.11" if IS_SIMULATED else "2.7")
 _CYCLES_PER_SECOND = 1_500_000_000
 
-# PyTorch rebuilds its thread pool after a fork, and crashes if two autograd threads do so at once.
-os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))
-
 
 def pieces_of(size):
     """Makes pieces so short that small tensors have many."""
