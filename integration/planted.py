@@ -40,6 +40,18 @@ BUGS = [
         "number if number == 0 || !self.takes_part(seat, epoch) => return,",
     ),
     (
+        "a member may return to a coordinator that has been replaced",
+        f"{ELASTIC}/takeover.rs",
+        "if term > self.term {",
+        "if term > self.term + 1 {",
+    ),
+    (
+        "a takeover repeats the step that is in doubt",
+        f"{ELASTIC}/takeover.rs",
+        "self.durable.step += u64::from(!approvers.is_empty());",
+        "",
+    ),
+    (
         "a member takes any new epoch for a refusal",
         "crates/actors/membership/src/state/elastic.rs",
         "Action::Decided(epoch.step > vote.step)",
@@ -89,7 +101,11 @@ def main() -> None:
     copy = target / "planted"
     shutil.rmtree(copy, ignore_errors=True)
     shutil.copytree(
-        ".", copy, ignore=shutil.ignore_patterns("target", ".git"), copy_function=shutil.copy
+        ".",
+        copy,
+        symlinks=True,
+        ignore=shutil.ignore_patterns("target", ".git"),
+        copy_function=shutil.copy,
     )
     # In the same folder, cargo would take what is built here for a build of the real source.
     variables = os.environ | {"CARGO_TARGET_DIR": str(target / "planted-build"), "SEEDS": "1000"}

@@ -2,7 +2,7 @@
 
 use crate::common::{CommandResult, log, printable, world_size_parser};
 use allrail_actor::ActorThread;
-use allrail_coordinator::{Coordinator, Options};
+use allrail_coordinator::{Coordinator, Options, Storage};
 use allrail_grpc::Access;
 use allrail_settings::parse_address;
 use allrail_types::Error;
@@ -48,7 +48,7 @@ pub fn main(arguments: &Arguments) -> CommandResult {
         access,
         world_size: arguments.world_size,
         embedded: None,
-        state: arguments.state.clone(),
+        state: arguments.state.clone().map(Storage::File),
         log: if arguments.quiet { |_| {} } else { |line| log(printable(line)) },
     };
     ActorThread::start("control", None)?.run(async move || {

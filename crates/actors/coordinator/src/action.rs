@@ -26,8 +26,10 @@ pub enum Action {
     Refuse(Session, Refusal),
     /// Find out whether this member's process still exists, and call `vanished` if not.
     Probe(Rank, Contact),
-    /// Sync this to disk before carrying out any later action.
+    /// Make this durable before carrying out any later action.
     Save(Box<crate::DurableState>),
+    /// Carry out no later action unless this coordinator has the lease on its shared record.
+    AwaitLease,
     /// Write this line to the coordinator's log.
     Log(String),
 }

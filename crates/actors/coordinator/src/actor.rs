@@ -1,9 +1,10 @@
-//! The actor that connects the fixed and elastic state machines to streams, a file and a clock.
+//! The actor that connects the fixed and elastic state machines to streams, storage and a clock.
 
 use crate::action::{Action, Session};
 use crate::admission::Refusal;
-use crate::elastic::{DurableState, ElasticState, StateFile};
+use crate::elastic::ElasticState;
 use crate::fixed::{FixedState, Occupancy};
+use crate::storage::{OpenStorage, Storage};
 use actix::prelude::*;
 use allrail_actor::Clock;
 use allrail_grpc::Access;
@@ -11,6 +12,8 @@ use allrail_proto::membership_client::MembershipClient;
 use allrail_proto::{Contact, CoordinatorMessage, Empty, Hello, Roster, View, member_message};
 use allrail_types::{Error, Member, Rank};
 use dashmap::DashMap;
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::{mpsc, watch};
@@ -29,8 +32,8 @@ pub struct Options {
     pub world_size: Option<u32>,
     /// The name of rank 0's job, if the coordinator runs in that rank. It then serves no other job.
     pub embedded: Option<String>,
-    /// The state file of an elastic job. Without one, elastic jobs are refused.
-    pub state: Option<std::path::PathBuf>,
+    /// Where an elastic job's state is kept. Without it, elastic jobs are refused.
+    pub state: Option<Storage>,
     /// Gets a line for each event that an operator would want to know of.
     pub log: fn(&str),
 }
@@ -67,7 +70,9 @@ pub enum Describe {
 pub struct CoordinatorActor {
     fixed: FixedState,
     elastic: ElasticState,
-    file: Option<StateFile>,
+    storage: Option<OpenStorage>,
+    /// Whether the next action must wait for the storage.
+    is_waiting: bool,
     /// Gets the error if the coordinator cannot continue.
     fatal_error: watch::Sender<Option<Error>>,
     clock: Clock,
@@ -78,30 +83,45 @@ pub struct CoordinatorActor {
 
 impl CoordinatorActor {
     pub fn new(
-        options: Options,
+        mut options: Options,
         addresses: Vec<String>,
         sessions: Arc<Sessions>,
         occupancy: watch::Sender<Occupancy>,
         fatal_error: watch::Sender<Option<Error>>,
     ) -> allrail_types::Result<Self> {
-        let (file, durable) = options.state.as_deref().map(StateFile::open).transpose()?.unzip();
         let seed = || allrail_wire::random().map(u64::from_le_bytes);
-        let mut elastic = ElasticState::new(durable.unwrap_or_default(), seed()?);
+        let open = |storage: Storage| storage.open(seed()?);
+        let (storage, elastic) = options.state.take().map(open).transpose()?.unzip();
+        let mut elastic = elastic.unwrap_or_default();
         let mut fixed = FixedState::new(options.world_size, options.embedded.clone(), seed()?);
         fixed.addresses = addresses.clone();
         elastic.addresses = addresses;
         let clock = Clock::default();
-        Ok(Self { fixed, elastic, file, fatal_error, clock, options, sessions, occupancy })
+        Ok(Self {
+            fixed,
+            elastic,
+            storage,
+            is_waiting: false,
+            fatal_error,
+            clock,
+            options,
+            sessions,
+            occupancy,
+        })
     }
 
     fn act(&mut self, context: &mut Context<Self>) {
-        while let Some(action) =
-            self.fixed.actions.pop_front().or_else(|| self.elastic.actions.pop_front())
+        while !self.is_waiting
+            && let Some(action) =
+                self.fixed.actions.pop_front().or_else(|| self.elastic.actions.pop_front())
         {
             match action {
                 // A restart could forget what would be announced here, since saving has failed.
                 _ if self.fatal_error.borrow().is_some() => {}
-                Action::Save(durable) => self.save(&durable, context),
+                Action::Save(durable) => {
+                    self.call_storage(|storage| storage.save(*durable), context)
+                }
+                Action::AwaitLease => self.call_storage(OpenStorage::await_lease, context),
                 Action::Send(session, body) => {
                     let message = Ok(CoordinatorMessage { body: Some(body) });
                     self.sessions
@@ -119,8 +139,26 @@ impl CoordinatorActor {
         self.occupancy.send_replace(self.fixed.occupancy());
     }
 
-    fn save(&mut self, durable: &DurableState, context: &mut Context<Self>) {
-        if let Some(Err(error)) = self.file.as_ref().map(|file| file.save(durable)) {
+    /// The actor does nothing else until `call` has ended.
+    fn call_storage(
+        &mut self,
+        call: impl FnOnce(&OpenStorage) -> BoxFuture<'static, allrail_types::Result<()>>,
+        context: &mut Context<Self>,
+    ) {
+        let Some(mut call) = self.storage.as_ref().map(call) else { return };
+        if let Some(outcome) = (&mut call).now_or_never() {
+            return self.stop_on_error(outcome, context);
+        }
+        self.is_waiting = true;
+        context.wait(call.into_actor(self).map(|outcome, this, context| {
+            this.is_waiting = false;
+            this.stop_on_error(outcome, context);
+            this.act(context);
+        }));
+    }
+
+    fn stop_on_error(&mut self, outcome: allrail_types::Result<()>, context: &mut Context<Self>) {
+        if let Err(error) = outcome {
             self.fatal_error.send_replace(Some(error));
             context.stop();
         }
@@ -129,7 +167,7 @@ impl CoordinatorActor {
     fn check_elastic(&self) -> Result<(), Refusal> {
         let reason =
             "an elastic job needs `allrail coordinator --state FILE`, or `allrail run --min-size`";
-        self.file.as_ref().map(drop).ok_or_else(|| Refusal::Final(reason.into()))
+        self.storage.as_ref().map(drop).ok_or_else(|| Refusal::Final(reason.into()))
     }
 
     /// Pings a disconnected member until it has reconnected or is gone. One ping is not enough,

@@ -1,7 +1,7 @@
 //! The coordinator: admission, the rounds of start-up, liveness, and the first cause of failure.
 //!
 //! It runs inside rank 0 or as a standalone service, and serves one job at a time. An elastic job
-//! needs the service, because its coordinator keeps a file and must outlive any member.
+//! needs the service, because its coordinator keeps state and must outlive any member.
 
 mod action;
 mod actor;
@@ -11,17 +11,20 @@ mod elastic;
 mod fixed;
 mod heartbeats;
 mod service;
+mod storage;
 
 pub use action::{Action, Session};
 pub use actor::Options;
 pub use admission::Refusal;
 pub use elastic::{DurableState, ElasticState};
+pub use storage::{Claim, SharedRecord, Storage};
 
 use actix::Actor;
 use actor::CoordinatorActor;
 use allrail_actor::Clock;
 use allrail_grpc::{Authenticator, MAX_REQUEST_BYTES};
 use allrail_proto::coordinator_server::CoordinatorServer;
+use allrail_proto::roster::Phase;
 use allrail_types::{Error, Result, Timeout};
 use fixed::Occupancy;
 use std::net::TcpListener;
@@ -59,6 +62,15 @@ impl Coordinator {
     /// Reports that the process of `rank` has ended, so that nobody waits for it to join.
     pub fn exited(&self, rank: u32) {
         self.actor.do_send(actor::Input::Exited(rank));
+    }
+
+    /// Whether an elastic job has members that have yet to leave, or processes that wait to join.
+    pub async fn is_needed(&self) -> bool {
+        let roster = self.actor.send(actor::Describe::Unchanged).await;
+        roster.ok().and_then(|roster| roster.ok()).is_some_and(|roster| {
+            matches!(roster.phase(), Phase::Running | Phase::Waiting)
+                && roster.members.len() + roster.waiting.len() > 0
+        })
     }
 
     /// Waits until the coordinator cannot continue, and returns the reason.

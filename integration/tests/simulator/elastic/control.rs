@@ -1,4 +1,4 @@
-//! The coordinator, its disk, and the streams to it.
+//! The coordinator, its storage, a rival that it has replaced, and the streams to both.
 
 use super::{Simulation, ms};
 use allrail_coordinator::{Action, DurableState, ElasticState, Refusal};
@@ -13,16 +13,27 @@ use std::time::Duration;
 struct Stream {
     session: u64,
     engine: usize,
+    /// The term of the coordinator that it leads to.
+    term: u32,
     /// Whether this is the member's current stream.
     is_current: bool,
     up: VecDeque<Option<FromMember>>,
     down: VecDeque<Result<ToMember, StreamEnd>>,
 }
 
+/// How long a coordinator goes on after it is replaced, unless it tries to save.
+const RIVAL_LEASE: Duration = ms(4000);
+
 #[derive(Default)]
 pub struct ControlPlane {
     /// The running coordinator, with the time at which it started.
     coordinator: Option<(ElasticState, Duration)>,
+    /// Zero with a state file.
+    term: u32,
+    /// The coordinator of the term before, if it still runs, and when it must stop.
+    rival: Option<(ElasticState, Duration)>,
+    rival_until: Duration,
+    pub takeovers: u64,
     disk: DurableState,
     seed: u64,
     /// Whether the coordinator is to crash partway through its next actions.
@@ -37,9 +48,49 @@ pub struct ControlPlane {
 }
 
 impl ControlPlane {
-    pub fn new(seed: u64) -> Self {
-        let coordinator = Some((ElasticState::new(DurableState::default(), seed), Duration::ZERO));
-        Self { coordinator, seed, ..Self::default() }
+    pub fn new(seed: u64, has_shared_record: bool) -> Self {
+        let mut this = Self { seed, term: has_shared_record.into(), ..Self::default() };
+        this.start(Duration::ZERO);
+        this
+    }
+
+    fn start(&mut self, now: Duration) {
+        let seed = self.seed + ((self.restarts + self.takeovers) << 32);
+        let rival_lease = self.rival_until.saturating_sub(now);
+        let state = match self.term {
+            0 => ElasticState::new(self.disk.clone(), seed),
+            term => ElasticState::take_over(self.disk.clone(), seed, term, rival_lease),
+        };
+        self.coordinator = Some((state, now));
+        self.probes.clear();
+    }
+
+    /// Starts another coordinator while the present one runs and keeps its streams.
+    pub fn replace(&mut self, now: Duration) {
+        if self.term > 0 && self.rival.is_none() && self.coordinator.is_some() {
+            self.rival = self.coordinator.take();
+            self.rival_until = now + RIVAL_LEASE;
+            self.term += 1;
+            self.takeovers += 1;
+            self.start(now);
+        }
+    }
+
+    fn coordinator_of(&mut self, term: u32) -> Option<&mut (ElasticState, Duration)> {
+        if term == self.term { self.coordinator.as_mut() } else { self.rival.as_mut() }
+    }
+
+    fn break_streams(&mut self, term: u32) {
+        for stream in self.streams.iter_mut().filter(|stream| stream.term == term) {
+            stream.up.clear();
+            stream.down.push_back(Err(StreamEnd::Broken("reset".into())));
+        }
+    }
+
+    fn stop_rival(&mut self) {
+        if self.rival.take().is_some() {
+            self.break_streams(self.term - 1);
+        }
     }
 
     pub fn roster(&self) -> Option<Roster> {
@@ -55,19 +106,22 @@ impl ControlPlane {
         state.reserve(hello, now - *since).ok()
     }
 
-    pub fn connect(&mut self, engine: usize, hello: Hello) {
+    pub fn connect(&mut self, engine: usize, hello: Hello, prefers_rival: bool) {
         self.disconnect(engine);
         self.sessions += 1;
+        let term = self.term - u32::from(prefers_rival && self.rival.is_some());
+        let is_running = self.coordinator_of(term).is_some();
         let stream = self.streams.push_mut(Stream {
             session: self.sessions,
             engine,
+            term,
             is_current: true,
             up: Default::default(),
             down: Default::default(),
         });
-        match self.coordinator {
-            Some(_) => stream.up.push_back(Some(FromMember::Hello(hello))),
-            None => stream.down.push_back(Err(StreamEnd::Absent("refused".into()))),
+        match is_running {
+            true => stream.up.push_back(Some(FromMember::Hello(hello))),
+            false => stream.down.push_back(Err(StreamEnd::Absent("refused".into()))),
         }
     }
 
@@ -112,15 +166,13 @@ fn end_for(refusal: Refusal) -> StreamEnd {
 impl Simulation {
     pub(super) fn tick_control(&mut self) {
         let now = self.cluster.now();
+        self.control.rival.iter_mut().for_each(|(state, since)| state.tick(now - *since));
+        self.run_rival_actions();
         let control = &mut self.control;
         let Some((state, since)) = &mut control.coordinator else {
             if now >= control.restart_at {
                 control.restarts += 1;
-                let state = ElasticState::new(
-                    control.disk.clone(),
-                    control.seed + (control.restarts << 32),
-                );
-                control.coordinator = Some((state, now));
+                control.start(now);
             }
             return;
         };
@@ -141,18 +193,24 @@ impl Simulation {
         control.streams.retain(|stream| stream.is_current || !stream.up.is_empty());
         let Some(stream) = self.cluster.rng.choice(&mut control.streams) else { return };
         let member = self.members.iter_mut().find(|member| member.engine == stream.engine);
-        if control.cut_off_until > now
-            || member.as_ref().is_some_and(|member| member.cut_off_until > now)
-        {
+        let is_cut_off = control.cut_off_until > now
+            || member.as_ref().is_some_and(|member| member.cut_off_until > now);
+        // The rival is on the far side of every cut.
+        if is_cut_off && stream.term == control.term {
             return;
         }
         if let Some(message) = stream.up.pop_front() {
-            let Some((state, since)) = &mut control.coordinator else { return };
+            let Stream { session, term, .. } = *stream;
+            let is_known = term + 1 >= control.term;
+            let Some((state, since)) = control.coordinator_of(term).filter(|_| is_known) else {
+                return;
+            };
             match message {
-                Some(FromMember::Hello(hello)) => state.hello(stream.session, &hello, now - *since),
-                Some(message) => state.message(stream.session, message, now - *since),
-                None => state.disconnected(stream.session),
+                Some(FromMember::Hello(hello)) => state.hello(session, &hello, now - *since),
+                Some(message) => state.message(session, message, now - *since),
+                None => state.disconnected(session),
             }
+            self.run_rival_actions();
             self.run_coordinator_actions();
         } else if let Some(member) = member.filter(|member| self.cluster.is_awake(member.engine)) {
             match stream.down.pop_front() {
@@ -167,6 +225,24 @@ impl Simulation {
             }
             let engine = member.engine;
             self.run_member_actions(engine);
+        }
+    }
+
+    /// The rival does all that it can without its record.
+    fn run_rival_actions(&mut self) {
+        let control = &mut self.control;
+        if self.cluster.now() >= control.rival_until {
+            control.stop_rival();
+        }
+        while let Some(action) =
+            control.rival.as_mut().and_then(|rival| rival.0.actions.pop_front())
+        {
+            match action {
+                Action::Send(session, message) => control.reply(session, Ok(message)),
+                Action::Refuse(session, refusal) => control.reply(session, Err(end_for(refusal))),
+                Action::Save(_) => control.stop_rival(),
+                Action::AwaitLease | Action::Probe(..) | Action::Log(_) => {}
+            }
         }
     }
 
@@ -186,18 +262,14 @@ impl Simulation {
                 Action::Refuse(session, refusal) => control.reply(session, Err(end_for(refusal))),
                 Action::Probe(seat, contact) => control.probes.push((seat, contact)),
                 Action::Save(durable) => control.disk = *durable,
-                Action::Log(_) => {}
+                Action::AwaitLease | Action::Log(_) => {}
             }
         }
         if dies {
             control.coordinator = None;
             control.crashes_next = false;
-            control.probes.clear();
             control.restart_at = self.cluster.now() + ms(self.cluster.rng.u64(..800));
-            for stream in &mut control.streams {
-                stream.up.clear();
-                stream.down.push_back(Err(StreamEnd::Broken("reset".into())));
-            }
+            control.break_streams(control.term);
         }
     }
 }

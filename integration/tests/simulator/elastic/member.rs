@@ -110,7 +110,9 @@ impl Simulation {
         let member = &mut self.members[position];
         while let Some(action) = member.membership.actions.pop_front() {
             match action {
-                Action::Connect(hello) => self.control.connect(engine, hello),
+                Action::Connect(hello) => {
+                    self.control.connect(engine, hello, self.cluster.rng.bool())
+                }
                 Action::Disconnect => self.control.disconnect(engine),
                 Action::Send(message) => self.control.send(engine, message),
                 Action::JobChange(JobChange::Regrouped(regroup)) => {

@@ -69,13 +69,14 @@ impl Simulation {
         if seed % 8 == 1 {
             cluster.use_shared_memory();
         }
+        let has_shared_record = !seed.is_multiple_of(3);
         let min_size = cluster.rng.u32(1..=cluster.size().min(3));
         Self {
-            control: ControlPlane::new(seed),
+            control: ControlPlane::new(seed, has_shared_record),
             cluster,
             members: Default::default(),
             arrivals: Default::default(),
-            oracle: Default::default(),
+            oracle: Oracle::new(has_shared_record),
             is_healthy,
             min_size,
             steps: u64::MAX,
@@ -115,7 +116,7 @@ impl Simulation {
         let Some(position) = self.cluster.rng.choice(0..self.members.len()) else { return };
         let engine = self.members[position].engine;
         let until = self.soon();
-        match self.cluster.rng.u32(..10) {
+        match self.cluster.rng.u32(..13) {
             0 | 1 => self.end(position),
             2 => self.cluster.hosts[engine].frozen_until = until,
             3 => self.cluster.hosts[engine].isolated_until = until,
@@ -130,7 +131,14 @@ impl Simulation {
             6 => self.control.reset(engine),
             7 => self.members[position].membership.retire(),
             8 => self.control.resize(self.cluster.rng.u32(self.min_size..=self.cluster.size())),
-            _ => self.control.crashes_next = true,
+            9 => self.control.crashes_next = true,
+            _ => {
+                // Some members go looking for the new coordinator, and the others stay.
+                self.control.replace(self.cluster.now());
+                self.members[position..]
+                    .iter()
+                    .for_each(|member| self.control.reset(member.engine));
+            }
         }
     }
 
@@ -241,6 +249,7 @@ fn epochs_commits_and_sums_are_right_whatever_fails() {
     let mut epochs = 0;
     let mut steps = 0;
     let mut restarts = 0;
+    let mut takeovers = 0;
     let mut direct = 0;
     for seed in (first..first + count)
         .take_while(|_| seconds.is_none_or(|limit| start.elapsed().as_secs() < limit))
@@ -257,10 +266,12 @@ fn epochs_commits_and_sums_are_right_whatever_fails() {
         epochs += simulation.oracle.epochs();
         steps += simulation.oracle.steps();
         restarts += simulation.control.restarts;
+        takeovers += simulation.control.takeovers;
     }
     println!(
-        "{runs} seeds, of which {finished} kept their state: {epochs} epochs, {steps} steps, {restarts} restarts, {direct} direct calls"
+        "{runs} seeds, of which {finished} kept their state: {epochs} epochs, {steps} steps, {restarts} restarts, {takeovers} takeovers, {direct} direct calls"
     );
+    assert!(runs < 100 || 4 * takeovers > runs, "too few coordinators were replaced");
     assert!(runs < 100 || direct > 0, "no call was run directly");
     assert!(
         runs < 100 || (2 * finished > runs && epochs > 4 * runs && 2 * restarts > runs),

@@ -5,6 +5,8 @@ use std::collections::{HashMap, HashSet};
 
 #[derive(Default)]
 pub struct Oracle {
+    /// Whether a takeover may commit a step, which then needs only the votes of those that stay.
+    has_takeovers: bool,
     views: HashMap<u32, (Vec<u32>, Vec<u32>)>,
     /// The epoch, step and seat of each approving vote.
     approvals: HashSet<(u32, u64, u32)>,
@@ -15,6 +17,10 @@ pub struct Oracle {
 }
 
 impl Oracle {
+    pub fn new(has_takeovers: bool) -> Self {
+        Self { has_takeovers, ..Self::default() }
+    }
+
     pub fn epochs(&self) -> u64 {
         self.views.len() as u64
     }
@@ -44,15 +50,13 @@ impl Oracle {
     }
 
     /// Checks the decision that a member has heard, and its state afterwards.
-    pub fn decided(&mut self, epoch: u32, step: u64, committed: bool, state: u32) {
+    pub fn decided(&mut self, epoch: u32, step: u64, seat: u32, committed: bool, state: u32) {
         let first = *self.decisions.entry((epoch, step)).or_insert(committed);
         assert_eq!(first, committed, "members differ on step {step} in epoch {epoch}");
         if committed {
             let approves = |&seat: &u32| self.approvals.contains(&(epoch, step, seat));
-            assert!(
-                self.views[&epoch].0.iter().all(approves),
-                "step {step} is committed without a vote"
-            );
+            let voters = if self.has_takeovers { &[seat][..] } else { &self.views[&epoch].0 };
+            assert!(voters.iter().all(approves), "step {step} is committed without a vote");
             let first = *self.history.entry(step).or_insert((epoch, state));
             assert_eq!(first, (epoch, state), "step {step} is committed twice");
         }

@@ -307,7 +307,7 @@ impl Simulation {
                 if committed {
                     program.state = mix(program.state.into(), program.result.into()) as u32;
                 }
-                self.oracle.decided(number, program.epoch.step, committed, program.state);
+                self.oracle.decided(number, program.epoch.step, seat, committed, program.state);
                 member.enter(number);
             }
             (phase, answer) => assert_eq!(answer, None, "in {phase:?}"),

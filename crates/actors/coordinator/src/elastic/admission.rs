@@ -52,14 +52,19 @@ impl ElasticState {
     }
 
     fn admit(&mut self, session: Session, hello: &Hello) -> Result<(), Refusal> {
+        check_hello(hello, None, None)?;
         check_contact(hello)?;
         let seat = hello.rank;
         let contact = hello.contact.clone().unwrap_or_default();
         let application = hello.application.clone().unwrap_or_default();
-        let Application { name, epoch, step, .. } = application;
+        self.check_term(session, application.term)?;
         if hello.job != 0 && hello.job != self.durable.job {
             refuse!(Final, "it does not know that job, so its state file is lost or is another's")
         }
+        if self.is_disconnected(seat, &contact) {
+            self.hear_member(seat, &application)?;
+        }
+        let Application { name, epoch, step, .. } = application;
         if hello.job != 0 && (epoch, step) > (self.durable.epoch, self.durable.step) {
             let reason = format!(
                 "its state file is out of date: the member on seat {seat} knows of epoch {epoch} and step {step}"
@@ -172,7 +177,7 @@ impl ElasticState {
         if self.occupants.values().any(|occupant| occupant.name == *name) {
             refuse!(NotYet, "a member that may still be alive has the name {name:?}")
         }
-        Ok(())
+        self.check_taken_over().inspect_err(|_| self.note_applicant(name))
     }
 
     fn check_terms(&self, hello: &Hello, application: &Application) -> Result<(), Refusal> {

@@ -66,6 +66,15 @@ impl DurableState {
         self.terms.contains_key("ALLRAIL_CHECKPOINTS")
     }
 
+    pub(crate) fn is_running(&self) -> bool {
+        self.end.is_none() && self.members.len() >= self.min_size.max(1) as usize
+    }
+
+    /// Whether a commit can change only the number of steps, which a shared record may lag in.
+    pub fn allows_unsaved_commits(&self) -> bool {
+        self.is_running() && self.members.iter().all(|member| member.holds_state)
+    }
+
     /// Whether the job has finished or failed.
     pub fn is_over(&self) -> bool {
         self.end.is_some()

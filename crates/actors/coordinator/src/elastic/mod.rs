@@ -1,7 +1,8 @@
 //! The coordinator's state machine for an elastic job. It has no sockets, files or clock.
 //!
 //! An epoch or a commit is saved before it is announced, so a restarted coordinator gives the same
-//! answers. Members repeat everything else when they reconnect, such as their wish to join.
+//! answers. Members repeat everything else when they reconnect, such as their wish to join. With a
+//! shared record most commits are not saved, and are learnt in a [`takeover`].
 
 mod admission;
 mod durable;
@@ -9,6 +10,7 @@ mod epochs;
 mod faults;
 mod rounds;
 mod silence;
+mod takeover;
 #[cfg(test)]
 mod tests;
 
@@ -26,6 +28,7 @@ use allrail_types::{Error, ErrorKind, Member, MemberNames};
 use durable::End;
 use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
 use std::time::Duration;
+use takeover::Takeover;
 
 /// The process in a seat: a member, or one that waits to become a member.
 #[derive(Default)]
@@ -78,6 +81,9 @@ struct UnreachablePair {
 #[derive(Default)]
 pub struct ElasticState {
     durable: DurableState,
+    /// Orders the coordinators that share a record. Zero with a state file, which only one can open.
+    term: u32,
+    takeover: Option<Takeover>,
     /// Job ids derive from it.
     seed: u64,
     now: Duration,
@@ -176,9 +182,17 @@ impl ElasticState {
 
     /// Drops the member, since a probe found that its process is gone.
     pub fn vanished(&mut self, seat: Member, contact: &Contact) {
-        if self.is_disconnected(seat, contact) {
-            self.drop_members(&self.names(&[seat]).lost(seat, "its process has ended"));
+        if !self.is_disconnected(seat, contact) {
+            return;
         }
+        match &mut self.takeover {
+            Some(takeover) => _ = takeover.ended.insert(seat),
+            None => self.drop_members(&self.ended_error(seat)),
+        }
+    }
+
+    fn ended_error(&self, seat: Member) -> Error {
+        self.names(&[seat]).lost(seat, "its process has ended")
     }
 
     /// Checks the deadlines.
@@ -215,6 +229,8 @@ impl ElasticState {
             target_size: durable.target_size,
             members,
             lost: self.lost.clone(),
+            replaceable: self.replaceable(),
+            is_taking_over: self.takeover.is_some(),
             waiting: self.queue.iter().map(|seat| self.occupants[seat].name.clone()).collect(),
             fault: durable.fault.clone().map(|(_, fault)| fault),
         })
@@ -252,8 +268,7 @@ impl ElasticState {
     }
 
     fn is_running(&self) -> bool {
-        self.durable.end.is_none()
-            && self.durable.members.len() >= self.durable.min_size.max(1) as usize
+        self.durable.is_running()
     }
 
     fn save(&mut self) {

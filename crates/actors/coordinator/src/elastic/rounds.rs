@@ -1,7 +1,7 @@
 //! The exchanges that need every member: the rounds that form an epoch, and the vote on a step.
 
 use super::{ElasticState, Round, ToMember};
-use crate::action::{MAX_CONTRIBUTION_BYTES, broadcast_interval};
+use crate::action::{Action, MAX_CONTRIBUTION_BYTES, broadcast_interval};
 use allrail_proto::{Commit, Contribution, Outcome, VOTE_ROUND, Vote, Waiting};
 use allrail_types::{Error, ErrorKind, Member};
 use std::time::Duration;
@@ -68,13 +68,18 @@ impl ElasticState {
         *since = None;
         *outcome = None;
         let step = step.saturating_add(1);
+        let must_save = self.term == 0 || !self.durable.allows_unsaved_commits();
         self.durable.step = step;
         self.durable.members.iter_mut().for_each(|member| member.holds_state = true);
         let is_change_planned = !self.planned_change().is_empty();
         if votes.values().any(|vote| vote.last) {
             self.finish();
         } else if !is_change_planned || votes.values().any(|vote| vote.is_early) {
-            self.save();
+            if must_save {
+                self.save();
+            } else {
+                self.actions.push_back(Action::AwaitLease);
+            }
             self.broadcast(&ToMember::Commit(Commit { step, is_change_planned }));
         } else {
             self.regroup(None);

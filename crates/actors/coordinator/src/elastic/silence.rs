@@ -1,5 +1,6 @@
 //! Drops a silent member if the job can continue without it. Otherwise waiting costs nothing.
 
+use super::durable::DurableMember;
 use super::{ElasticState, Occupant};
 use crate::heartbeats::Summary;
 use allrail_actor::{SILENCE_WARNING, lost_to_silence, silence_limit};
@@ -28,13 +29,11 @@ impl ElasticState {
                 self.now - occupant.liveness.heard < self.allowed_silence(occupant) / 2
             })
         };
-        let mut members = self.durable.members.iter().filter(|member| is_there(&member.seat));
+        let members = self.durable.members.iter().filter(|member| is_there(&member.seat));
         let count =
             members.clone().count() + self.queue.iter().filter(|seat| is_there(seat)).count();
         count + self.applicants.len() >= self.durable.min_size.max(1) as usize
-            && (self.durable.step == 0
-                || self.durable.has_checkpoints()
-                || members.any(|member| member.holds_state))
+            && self.has_state_with(members)
     }
 
     /// Whether the job has been able to continue for a whole heartbeat timeout. After an outage
@@ -59,8 +58,12 @@ impl ElasticState {
         if !self.durable.members.is_empty() && !self.can_continue(None) {
             self.blocked_at = Some(now);
         }
-        while let Some(error) =
-            self.occupants.iter().find_map(|(&seat, occupant)| self.silence_error(seat, occupant))
+        self.end_takeover_if_due();
+        while self.takeover.is_none()
+            && let Some(error) = self
+                .occupants
+                .iter()
+                .find_map(|(&seat, occupant)| self.silence_error(seat, occupant))
         {
             self.drop_members(&error);
         }
@@ -74,7 +77,21 @@ impl ElasticState {
         }
     }
 
-    fn silence_error(&self, seat: Member, occupant: &Occupant) -> Option<Error> {
+    /// The names of the silent members, unless the job's state would be lost with them.
+    pub(super) fn replaceable(&self) -> Vec<String> {
+        let (silent, heard): (Vec<_>, Vec<_>) = (self.durable.members.iter())
+            .partition(|member| self.summary.silent.contains(&member.seat));
+        let keeps_state = self.has_state_with(heard.into_iter());
+        silent.iter().filter(|_| keeps_state).map(|member| member.name.clone()).collect()
+    }
+
+    fn has_state_with<'a>(&self, mut members: impl Iterator<Item = &'a DurableMember>) -> bool {
+        self.durable.step == 0
+            || self.durable.has_checkpoints()
+            || members.any(|member| member.holds_state)
+    }
+
+    pub(super) fn silence_error(&self, seat: Member, occupant: &Occupant) -> Option<Error> {
         let silence = self.now - occupant.liveness.heard;
         let startup_timeout = occupant.startup_timeout.unwrap_or(DEFAULT_STARTUP_TIMEOUT);
         if silence < self.allowed_silence(occupant) {

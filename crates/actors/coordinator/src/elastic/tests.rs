@@ -2,7 +2,7 @@
 
 use super::{DurableState, ElasticState, FromMember, ToMember};
 use crate::action::Action;
-use allrail_proto::{Application, Contact, Empty, Heartbeat, Hello};
+use allrail_proto::{Application, Contact, Empty, Heartbeat, Hello, Vote};
 use allrail_types::MemberNames;
 use std::time::Duration;
 
@@ -108,4 +108,81 @@ fn a_silent_member_gives_its_seat_up_to_one_that_asks_for_it() {
         job.state.reserve(&job.hello(2), job.now).ok()
     });
     assert_eq!(seat, Some(1));
+}
+
+const LEASE: Duration = Duration::from_secs(300);
+
+impl Pair {
+    fn commit_first_step(&mut self) {
+        for session in 0..2 {
+            let vote = Vote { epoch: 1, approve: true, ..Vote::default() };
+            self.state.message(session, FromMember::Vote(vote), self.now);
+        }
+    }
+
+    /// A job with checkpoints whose record has one step, and whose coordinator has been replaced.
+    fn taken_over() -> Self {
+        let mut this = Self::new(1);
+        this.commit_first_step();
+        let mut record = this.state.durable.clone();
+        record.terms.insert("ALLRAIL_CHECKPOINTS".into(), String::new());
+        this.state = ElasticState::take_over(record, 8, 2, LEASE);
+        this
+    }
+
+    /// Returns whether the member is admitted.
+    fn reconnect(&mut self, rank: u32, term: u32, step: u64, has_approved: bool) -> bool {
+        let mut hello = Hello { job: self.state.durable.job, ..self.hello(rank) };
+        hello.application =
+            hello.application.map(|own| Application { epoch: 1, term, step, has_approved, ..own });
+        self.state.hello(rank.into(), &hello, self.now);
+        self.state.has_session(rank.into())
+    }
+}
+
+#[test]
+fn a_takeover_learns_the_number_of_steps_only_from_a_member_that_knows_its_term() {
+    let mut job = Pair::taken_over();
+    assert!(!job.reconnect(0, 1, 40, false) && !job.reconnect(0, 3, 40, false));
+    assert!(job.state.actions.contains(&Action::Send(0, ToMember::Term(2))));
+    assert!(job.reconnect(0, 2, 41, false));
+    assert_eq!(job.state.durable.step, 41);
+}
+
+#[test]
+fn a_step_in_doubt_is_committed_unless_a_member_shows_that_nobody_has() {
+    for (other, steps) in [((40, true), 41), ((40, false), 40), ((39, true), 40), ((41, true), 41)]
+    {
+        let mut job = Pair::taken_over();
+        assert!(!job.reconnect(0, 2, 40, true));
+        assert!(job.reconnect(1, 2, other.0, other.1));
+        assert_eq!(job.state.durable.step, steps, "{other:?}");
+    }
+    let mut job = Pair::taken_over();
+    while !job.reconnect(0, 2, 40, true) {
+        assert_eq!(job.state.durable.step, 40);
+        job.pass(1, &[]);
+    }
+    assert_eq!((job.pass(0, &[]), job.state.durable.step, job.now.as_secs()), (1, 41, 10));
+}
+
+#[test]
+fn a_takeover_that_hears_no_member_admits_nobody_until_the_rivals_lease_has_ended() {
+    let mut job = Pair::taken_over();
+    let mut newcomer = job.hello(2);
+    newcomer.application.as_mut().unwrap().terms = job.state.durable.terms.clone();
+    while job.state.reserve(&newcomer, job.now).is_err() {
+        job.pass(1, &[]);
+    }
+    assert_eq!(job.now, LEASE);
+}
+
+#[test]
+fn silent_members_are_replaceable_unless_they_alone_have_the_state() {
+    let mut job = Pair::new(2);
+    job.commit_first_step();
+    job.pass(11, &[0]);
+    assert_eq!(job.state.replaceable(), ["1"]);
+    job.pass(11, &[]);
+    assert!(job.state.replaceable().is_empty());
 }

@@ -146,6 +146,8 @@ struct ElasticProgress {
     waiting_for: String,
     /// The reported faults that no new epoch has resolved yet.
     fault_reports: Vec<Trouble>,
+    /// The latest term of a coordinator that the member has been told of.
+    term: u32,
     retiring: bool,
     is_change_planned: bool,
     /// Since when the member has needed the coordinator and had no stream to it.
@@ -281,6 +283,11 @@ impl MembershipState {
         {
             application.epoch = elastic.epoch.number;
             application.step = elastic.epoch.step;
+            application.term = elastic.term;
+            application.has_approved = matches!(
+                self.round.as_ref().and_then(|round| round.part.as_ref()),
+                Some(ToCoordinator::Vote(vote)) if vote.approve && !vote.last
+            );
         }
         self.actions.push_back(Action::Connect(hello));
     }
@@ -311,6 +318,10 @@ impl MembershipState {
                 for (news, _) in self.unconfirmed.clone() {
                     self.send(ToCoordinator::Notice(news.into()));
                 }
+            }
+            FromCoordinator::Term(term) => {
+                self.elastic.iter_mut().for_each(|elastic| elastic.term = term.max(elastic.term));
+                self.retry_after = FIRST_RETRY;
             }
             FromCoordinator::Echo(echo) => self.handle_echo(echo, now),
             FromCoordinator::Epoch(epoch) => self.enter_epoch(epoch),
