@@ -6,7 +6,10 @@ use crate::resource::{CollectiveJob, Status};
 use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::api::core::v1::{Pod, Secret};
 use k8s_openapi::jiff::Timestamp;
-use kube::api::{DeleteParams, ListParams, Patch, PatchParams, PostParams};
+use kube::api::{
+    ApiResource, DeleteParams, DynamicObject, GroupVersionKind, ListParams, Patch, PatchParams,
+    PostParams,
+};
 use kube::{Api, Client, Resource, ResourceExt};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
@@ -54,7 +57,7 @@ impl Cluster {
         Ok(self.api().get_opt(name).await.map_err(cannot::<K>("read", name))?)
     }
 
-    async fn get_own<K: Kind>(&self, name: &str) -> Result<Option<K>> {
+    pub async fn get_own<K: Kind>(&self, name: &str) -> Result<Option<K>> {
         match self.get::<K>(name).await? {
             Some(other) if !self.owns(&other) => {
                 Err(format!("the {} {name} exists, and is not this job's", K::kind(&())).into())
@@ -115,11 +118,29 @@ impl Cluster {
         Ok(marked.map(drop).map_err(cannot::<Pod>("mark", pod))?)
     }
 
-    pub async fn delete(&self, pod: &str) -> Result<()> {
-        match self.api::<Pod>().delete(pod, &DeleteParams::default()).await {
+    pub async fn delete<K: Kind>(&self, name: &str) -> Result<()> {
+        match self.api::<K>().delete(name, &DeleteParams::default()).await {
             Err(kube::Error::Api(status)) if status.is_not_found() => Ok(()),
-            other => Ok(other.map(drop).map_err(cannot::<Pod>("delete", pod))?),
+            other => Ok(other.map(drop).map_err(cannot::<K>("delete", name))?),
         }
+    }
+
+    /// Merges `status` into an object's, unless the object has changed since it was read.
+    pub async fn merge_status<K: Kind>(&self, object: &K, status: Value) -> Result<()> {
+        let name = object.name_any();
+        let metadata = json!({"resourceVersion": object.resource_version()});
+        let patch = Patch::Merge(json!({"metadata": metadata, "status": status}));
+        match self.api::<K>().patch_status(&name, &PatchParams::default(), &patch).await {
+            Err(kube::Error::Api(status)) if status.is_conflict() => Ok(()),
+            other => Ok(other.map(drop).map_err(cannot::<K>("update", &name))?),
+        }
+    }
+
+    /// Reads an object that belongs to no namespace.
+    pub async fn get_global(&self, kind: &GroupVersionKind, name: &str) -> Result<Value> {
+        let api = Api::<DynamicObject>::all_with(self.client.clone(), &ApiResource::from_gvk(kind));
+        let cannot = |cause| format!("cannot read the {} {name}: {}", kind.kind, describe(&cause));
+        Ok(api.get(name).await.map_err(cannot)?.data)
     }
 
     /// Writes the status. Returns false if the job has changed since it was read. It is then

@@ -8,6 +8,7 @@ mod metrics;
 mod objects;
 mod observe;
 mod policy;
+mod queue;
 mod reconcile;
 mod resource;
 
@@ -42,15 +43,20 @@ const RECONCILE_TIMEOUT: Duration = Duration::from_secs(60);
 enum Command {
     /// Run the operator, which manages the cluster's CollectiveJobs
     Run(Arguments),
+    /// Coordinate one elastic job. The operator starts this in the job's coordinator pod
+    Coordinator(coordinator::Arguments),
     /// Print the CustomResourceDefinition
     Crd,
 }
 
 #[derive(clap::Args)]
 struct Arguments {
-    /// The image for coordinator pods. It must contain the allrail command
+    /// The image for coordinator pods. It must contain allrail and allrail-operator
     #[arg(long)]
     image: String,
+    /// A Secret with which to pull that image, in each job's namespace. May be repeated
+    #[arg(long = "image-pull-secret", value_name = "NAME")]
+    pull_secrets: Vec<String>,
     /// Watch only this namespace [default: all]
     #[arg(long)]
     namespace: Option<String>,
@@ -59,10 +65,12 @@ struct Arguments {
     port: u16,
 }
 
-#[tokio::main(flavor = "current_thread")]
-async fn main() -> ExitCode {
+fn main() -> ExitCode {
     let outcome = match Command::parse() {
-        Command::Run(arguments) => run(arguments).await,
+        Command::Run(arguments) => actix::System::new().block_on(run(arguments)),
+        Command::Coordinator(arguments) => {
+            actix::System::new().block_on(coordinator::serve(arguments))
+        }
         Command::Crd => {
             std::io::stdout().write_all(resource::definition().as_bytes()).map_err(Into::into)
         }
@@ -70,7 +78,7 @@ async fn main() -> ExitCode {
     outcome.inspect_err(|error| log(error)).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
 }
 
-async fn run(Arguments { image, namespace, port }: Arguments) -> Result<()> {
+async fn run(Arguments { image, pull_secrets, namespace, port }: Arguments) -> Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     let client = Client::try_default().await?;
     let own = watcher::Config::default().labels(objects::JOB);
@@ -97,6 +105,7 @@ async fn run(Arguments { image, namespace, port }: Arguments) -> Result<()> {
     })?;
 
     let reporter = Reporter { controller: NAME.into(), instance: Some(host) };
+    let image = objects::Image { name: image, pull_secrets };
     let context = Context { recorder: Recorder::new(client.clone(), reporter), client, image };
     let lead = async {
         let since = election.acquire().await;

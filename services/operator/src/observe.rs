@@ -1,6 +1,6 @@
 //! Extracts from a pod what the policy needs to know.
 
-use crate::objects::{ATTEMPT, DRAINING, INDEX, MEMBER};
+use crate::objects::{ATTEMPT, DRAINING, GENERATION, INDEX, MEMBER};
 use k8s_openapi::api::core::v1::{ContainerStatus, Pod, PodStatus};
 use k8s_openapi::jiff::{SignedDuration, Timestamp};
 use kube::ResourceExt;
@@ -8,6 +8,9 @@ use kube::ResourceExt;
 /// A deleted pod that still exists this long after its grace period is taken to be on an
 /// unreachable node.
 const OVERDUE: SignedDuration = SignedDuration::from_secs(5);
+/// So is a pod that its node has not taken up after this long. Kubernetes goes on placing pods on a
+/// dead node for 50 s, and would leave them there for 5 minutes.
+const STRANDED: SignedDuration = SignedDuration::from_secs(60);
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub enum PodState {
@@ -27,12 +30,18 @@ pub struct ObservedPod {
     /// `None` for the coordinator.
     pub index: Option<u32>,
     pub attempt: u32,
+    /// A coordinator's generation.
+    pub generation: u32,
     pub state: PodState,
     /// Whether all of the pod's containers have stopped for good.
     pub has_stopped: bool,
     pub is_deleted: bool,
     /// Whether the pod is deleted, and has outlasted its grace period by more than [`OVERDUE`].
     pub is_overdue: bool,
+    /// Whether Kubernetes has stopped hearing from the pod's node.
+    pub is_on_lost_node: bool,
+    /// Whether the pod has waited longer than [`STRANDED`] for its node.
+    pub is_stranded: bool,
     /// Whether the pod has the member label, and so counts towards an elastic job's disruption
     /// budget.
     pub is_marked_member: bool,
@@ -51,14 +60,27 @@ impl ObservedPod {
             })
             .collect();
         let deadline = pod.metadata.deletion_timestamp.as_ref();
+        let condition = |kind: &str, value: &str| {
+            status.conditions.iter().flatten().find(|own| own.type_ == kind && own.status == value)
+        };
+        let scheduled_at = condition("PodScheduled", "True")
+            .and_then(|scheduled| scheduled.last_transition_time.as_ref());
         Self {
             name: pod.name_any(),
             index: number(INDEX),
             attempt: number(ATTEMPT).unwrap_or_default(),
+            generation: number(GENERATION).unwrap_or_default(),
             state: state(&status, &ranks),
             has_stopped: matches!(status.phase.as_deref(), Some("Succeeded" | "Failed")),
             is_deleted: deadline.is_some(),
             is_overdue: deadline.is_some_and(|deadline| now.duration_since(deadline.0) > OVERDUE),
+            // The kubelet gives a reason whenever it clears `Ready`. The node controller gives none,
+            // or one about the node.
+            is_on_lost_node: condition("Ready", "False").is_some_and(|ready| {
+                ready.reason.as_ref().is_none_or(|reason| reason == "NodeNotReady")
+            }),
+            is_stranded: status.start_time.is_none()
+                && scheduled_at.is_some_and(|at| now.duration_since(at.0) > STRANDED),
             is_marked_member: pod.labels().contains_key(MEMBER),
             draining_since: pod.annotations().get(DRAINING).and_then(|time| time.parse().ok()),
         }
@@ -66,6 +88,11 @@ impl ObservedPod {
 
     pub fn has_ended(&self) -> bool {
         matches!(self.state, PodState::Succeeded | PodState::Failed(_))
+    }
+
+    /// Whether the pod may be running, on a node that does not answer.
+    pub fn is_out_of_reach(&self) -> bool {
+        !self.has_stopped && (self.is_on_lost_node || self.is_overdue || self.is_stranded)
     }
 
     /// Whether the member `name` runs in this pod. A member is named `POD`, or `POD/LOCAL_RANK` if

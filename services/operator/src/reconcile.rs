@@ -3,12 +3,14 @@
 use crate::cluster::Cluster;
 use crate::common::{Result, log};
 use crate::coordinator::Coordinator;
-use crate::objects;
+use crate::objects::{self, Image};
 use crate::observe::{ObservedPod, PodState};
 use crate::policy::{Decision, Event, Facts, clip, decide};
-use crate::resource::{CollectiveJob, Phase, Status};
-use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod, Service};
+use crate::queue::Ticket;
+use crate::resource::{Attempt, CollectiveJob, Phase, Status};
+use k8s_openapi::api::core::v1::{ConfigMap, PersistentVolumeClaim, Pod, Service, ServiceAccount};
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
+use k8s_openapi::api::rbac::v1::{Role, RoleBinding};
 use k8s_openapi::jiff::Timestamp;
 use kube::runtime::controller::Action;
 use kube::runtime::events::{self, EventType, Recorder};
@@ -26,8 +28,7 @@ const MAX_NEW_PODS: usize = 64;
 pub struct Context {
     pub client: Client,
     pub recorder: Recorder,
-    /// The image for coordinator pods.
-    pub image: String,
+    pub image: Image,
 }
 
 pub async fn reconcile(job: &CollectiveJob, context: &Context) -> Result<Action> {
@@ -36,7 +37,18 @@ pub async fn reconcile(job: &CollectiveJob, context: &Context) -> Result<Action>
     };
     let before = cluster.job.status.clone().unwrap_or_default();
     let now = Timestamp::now();
-    let spec = cluster.job.spec.clone();
+    let mut spec = cluster.job.spec.clone();
+    let ticket = match Ticket::read(&cluster, &before).await {
+        Ok(ticket) => ticket,
+        Err(cause) => {
+            let message = Some(clip(&cause.to_string()));
+            cluster.store_status(&Status { message, ..before }).await?;
+            return Err(cause);
+        }
+    };
+    let admitted = ticket.as_ref().map_or(Ok(u32::MAX), Ticket::admitted);
+    let limit = admitted.as_ref().ok().filter(|&&most| most < spec.replicas);
+    spec.replicas = *limit.unwrap_or(&spec.replicas);
     let pods = cluster.pods().await?;
     let seen: Vec<_> =
         pods.iter().map(|pod| ObservedPod::new(pod, spec.ranks_per_pod, now)).collect();
@@ -53,18 +65,29 @@ pub async fn reconcile(job: &CollectiveJob, context: &Context) -> Result<Action>
         answer.as_ref().and_then(|answer| answer.as_ref().err()).map(ToString::to_string);
     let (roster, coordinator) = answer.and_then(Result::ok).unzip();
 
-    let facts = Facts { spec: &spec, pods: &seen, roster: roster.as_ref(), now };
-    let decision = decide(&facts, &before);
+    let held_back = admitted.as_ref().err().map(String::as_str);
+    let facts = Facts { spec: &spec, pods: &seen, roster: roster.as_ref(), held_back, now };
+    let mut decision = decide(&facts, &before);
+    if let Some(most) = limit.filter(|_| !decision.status.phase.is_final()) {
+        decision.status.message.get_or_insert(format!("the queue has admitted only {most} pods"));
+    }
     let mut status = Status {
         message: before.message.clone(),
         selector: objects::selector(&cluster.job),
+        workload: ticket.as_ref().and_then(|ticket| ticket.workload_name(&cluster.job)),
         observed_generation: cluster.job.metadata.generation.unwrap_or_default(),
         ..decision.status.clone()
     };
     if !cluster.store_status(&status).await? {
         return Ok(Action::requeue(SHORT_REQUEUE));
     }
-    let outcome = carry_out(&decision, &cluster, coordinator, context, now).await;
+    let mut outcome =
+        carry_out(&decision, &cluster, coordinator, ticket.as_ref(), context, now).await;
+    if let Some(ticket) = &ticket {
+        let is_idle =
+            decision.create.is_empty() && seen.iter().all(|pod| pod.has_stopped || pod.is_overdue);
+        outcome = outcome.and(ticket.update(&cluster, &context.image, is_idle).await);
+    }
     let problem = outcome.as_ref().err().map(|cause| clip(&cause.to_string()));
     let news = problem.clone().filter(|_| problem != before.message);
     let blocked = news.map(|note| Event { is_warning: true, reason: "Blocked".into(), note });
@@ -76,9 +99,11 @@ pub async fn reconcile(job: &CollectiveJob, context: &Context) -> Result<Action>
     outcome?;
 
     let is_steady = status.members == spec.replicas * spec.ranks_per_pod || !spec.elastic;
+    // Workloads are polled. They cannot be watched, since most clusters lack the kind.
+    let is_queued = ticket.is_some_and(|ticket| ticket.is_open(&status, spec.suspend));
     Ok(match status.phase {
         Phase::Succeeded | Phase::Failed | Phase::Suspended
-            if seen.iter().all(|pod| pod.has_stopped) =>
+            if !is_queued && seen.iter().all(|pod| pod.has_stopped) =>
         {
             Action::await_change()
         }
@@ -90,7 +115,10 @@ pub async fn reconcile(job: &CollectiveJob, context: &Context) -> Result<Action>
 
 fn coordinator_address(pods: &[Pod], seen: &[ObservedPod], status: &Status) -> Option<IpAddr> {
     let serves = |pod: &ObservedPod| {
-        (pod.index, pod.attempt, &pod.state) == (None, status.attempt.number, &PodState::Running)
+        let Attempt { number, generation, .. } = status.attempt;
+        (pod.index, pod.attempt, pod.generation) == (None, number, generation)
+            && pod.state == PodState::Running
+            && !pod.is_out_of_reach()
     };
     let at = seen.iter().position(serves).filter(|_| !status.phase.is_final())?;
     pods[at].status.as_ref()?.pod_ip.as_ref()?.parse().ok()
@@ -100,6 +128,7 @@ async fn carry_out(
     decision: &Decision,
     cluster: &Cluster,
     coordinator: Option<Coordinator>,
+    ticket: Option<&Ticket>,
     context: &Context,
     now: Timestamp,
 ) -> Result<()> {
@@ -115,7 +144,7 @@ async fn carry_out(
         coordinator.retire(decision.retire.clone()).await?;
     }
     for pod in &decision.delete {
-        cluster.delete(pod).await?;
+        cluster.delete::<Pod>(pod).await?;
     }
     if attempt.size == 0 || decision.status.phase.is_final() {
         return Ok(());
@@ -124,20 +153,30 @@ async fn carry_out(
     cluster.apply::<Service>(objects::coordinator_service(job)).await?;
     cluster.apply::<Service>(objects::worker_service(job)).await?;
     cluster.apply::<PodDisruptionBudget>(objects::disruption_budget(job)).await?;
+    if job.spec.elastic {
+        let [account, role, binding] = objects::coordinator_rights(job);
+        cluster.create_if_missing::<ConfigMap>(objects::record(job)).await?;
+        cluster.create_if_missing::<ServiceAccount>(account).await?;
+        cluster.create_if_missing::<Role>(role).await?;
+        cluster.create_if_missing::<RoleBinding>(binding).await?;
+    }
     for &index in decision.create.iter().take(MAX_NEW_PODS) {
-        if let Some(claim) = objects::claim(job, index) {
+        if let Some(claim) = index.and_then(|index| objects::claim(job, index)) {
             cluster.create_if_missing::<PersistentVolumeClaim>(claim).await?;
         }
         let suffix = format!("-{:06x}", u32::from_le_bytes(allrail_wire::random()?) >> 8);
-        let pod = match index {
+        let mut pod = match index {
             Some(index) => {
                 objects::worker(job, attempt, index, &(objects::named(job, index) + &suffix))
             }
             None => objects::coordinator(job, attempt, &context.image),
-        };
+        }?;
+        if let Some(ticket) = ticket {
+            ticket.place(&mut pod, cluster).await?;
+        }
         // Remove the random suffix from the error. A new message each time would change the status,
         // and so trigger another reconciliation.
-        let made = cluster.create_if_missing::<Pod>(serde_json::to_value(pod?)?).await;
+        let made = cluster.create_if_missing::<Pod>(serde_json::to_value(pod)?).await;
         made.map_err(|cause| cause.to_string().replace(&suffix, ""))?;
     }
     Ok(())

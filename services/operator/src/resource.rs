@@ -53,6 +53,8 @@ use std::collections::BTreeMap;
         .message("the template's restartPolicy must be Never, since the operator restarts pods"),
     validation = Rule::new("self.elastic == oldSelf.elastic && self.ranksPerPod == oldSelf.ranksPerPod && self.shape == oldSelf.shape && has(self.tlsSecret) == has(oldSelf.tlsSecret) && (!has(self.tlsSecret) || self.tlsSecret == oldSelf.tlsSecret)")
         .message("elastic, ranksPerPod, shape and tlsSecret cannot be changed"),
+    validation = Rule::new("has(self.checkpoints) == has(oldSelf.checkpoints) && (!has(self.checkpoints) || self.checkpoints.claimName == oldSelf.checkpoints.claimName)")
+        .message("the claim for checkpoints cannot be changed"),
     validation = Rule::new("!oldSelf.elastic || self.minReplicas == oldSelf.minReplicas && has(self.maxReplicas) && self.maxReplicas == oldSelf.maxReplicas")
         .message("an elastic job's minReplicas and maxReplicas cannot be changed")
 )]
@@ -101,14 +103,13 @@ pub struct Spec {
     pub tls_secret: Option<String>,
     /// A volume for each pod. A pod's replacement gets the same volume. It is deleted with the job.
     pub volume_claim: Option<VolumeClaim>,
-    /// The storage class for the state of an elastic job's coordinator. By default, the cluster's default class.
-    #[schemars(length(max = 253))]
-    pub coordinator_storage_class: Option<String>,
+    /// Where the job keeps the checkpoints from which it resumes.
+    pub checkpoints: Option<Checkpoints>,
     /// How many restarts after failures are allowed in total, of one pod or of the whole job.
     #[serde(default = "restart_budget")]
     #[schemars(range(min = 0, max = 1_000_000))]
     pub restart_budget: u32,
-    /// While this is true, the job has no pods. When it is cleared, the job starts from the beginning.
+    /// While this is true, the job has no pods. When it is cleared, the job restarts.
     #[serde(default)]
     pub suspend: bool,
 }
@@ -153,6 +154,17 @@ pub struct VolumeClaim {
     pub spec: Value,
 }
 
+#[derive(Clone, Debug, JsonSchema, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Checkpoints {
+    /// A PersistentVolumeClaim that all pods can mount. ALLRAIL_CHECKPOINTS is a folder on it, with the job's name.
+    #[schemars(length(max = 253), regex(pattern = r"^[a-z0-9]([-.a-z0-9]*[a-z0-9])?$"))]
+    pub claim_name: String,
+    /// The time between an elastic job's checkpoints, such as "30s". By default, 5 minutes.
+    #[schemars(length(min = 1, max = 64))]
+    pub interval: Option<String>,
+}
+
 /// The schema of one of Kubernetes' own types, without the descriptions that make it ten times as large.
 fn bare<T: JsonSchema>(_: &mut SchemaGenerator) -> Schema {
     let strip = RecursiveTransform(|schema: &mut Schema| {
@@ -188,6 +200,9 @@ pub struct Status {
     /// What the job is waiting for, or what keeps the operator from acting.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub message: Option<String>,
+    /// The Workload with which the job waits in a queue of Kueue's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub workload: Option<String>,
     /// When the job succeeded or failed.
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(with = "Option<String>", extend("format" = "date-time"))]
@@ -216,6 +231,10 @@ pub struct Attempt {
     pub replaced: Vec<String>,
     /// The coordinator's latest fault, so that each is reported once.
     pub fault: String,
+    /// Numbers the coordinators' pods, across attempts.
+    pub generation: u32,
+    /// Whether an earlier coordinator, on a node that does not answer, may still commit steps.
+    pub has_rival: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, JsonSchema, Serialize, Deserialize)]

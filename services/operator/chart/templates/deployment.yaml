@@ -15,7 +15,21 @@ spec:
       serviceAccountName: allrail-operator
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
       nodeSelector: {{ toJson .Values.nodeSelector }}
-      tolerations: {{ toJson .Values.tolerations }}
+      tolerations:
+        {{- range .Values.tolerations }}
+        - {{ toJson . }}
+        {{- end }}
+        # By default Kubernetes would leave the jobs with no operator for 5 minutes.
+        - {key: node.kubernetes.io/unreachable, operator: Exists, effect: NoExecute, tolerationSeconds: 10}
+        - {key: node.kubernetes.io/not-ready, operator: Exists, effect: NoExecute, tolerationSeconds: 10}
+      affinity:
+        podAntiAffinity:
+          preferredDuringSchedulingIgnoredDuringExecution:
+            - weight: 100
+              podAffinityTerm:
+                topologyKey: kubernetes.io/hostname
+                labelSelector:
+                  matchLabels: {app.kubernetes.io/name: allrail-operator}
       securityContext:
         runAsNonRoot: true
         runAsUser: 65532
@@ -28,6 +42,9 @@ spec:
             - allrail-operator
             - run
             - {{ print "--image=" .Values.image | quote }}
+            {{- range .Values.imagePullSecrets }}
+            - {{ print "--image-pull-secret=" .name | quote }}
+            {{- end }}
             {{- with .Values.watchNamespace }}
             - {{ print "--namespace=" . | quote }}
             {{- end }}

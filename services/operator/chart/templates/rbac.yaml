@@ -18,9 +18,15 @@ rules:
   - {apiGroups: [allrail.dev], resources: [collectivejobs/status], verbs: [update]}
   - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, create, patch, delete]}
   # Server-side apply needs both create and patch. The garbage collector deletes these objects.
-  - {apiGroups: [""], resources: [services, secrets, persistentvolumeclaims], verbs: [get, create, patch]}
+  - {apiGroups: [""], resources: [services, secrets, persistentvolumeclaims, configmaps, serviceaccounts], verbs: [get, create, patch]}
   - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [get, create, patch]}
+  - {apiGroups: [rbac.authorization.k8s.io], resources: [roles, rolebindings], verbs: [get, create, patch]}
   - {apiGroups: [events.k8s.io], resources: [events], verbs: [create, patch]}
+  # For jobs in Kueue's queues. The last two rules have no effect in a Role.
+  - {apiGroups: [kueue.x-k8s.io], resources: [workloads], verbs: [get, create, patch, delete]}
+  - {apiGroups: [kueue.x-k8s.io], resources: [workloads/status], verbs: [patch]}
+  - {apiGroups: [kueue.x-k8s.io], resources: [resourceflavors, workloadpriorityclasses], verbs: [get]}
+  - {apiGroups: [scheduling.k8s.io], resources: [priorityclasses], verbs: [get]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: {{ $kind }}Binding

@@ -2,11 +2,13 @@
 
 mod names;
 mod pods;
+mod variables;
 
 pub use names::*;
-pub use pods::{coordinator, worker};
+pub use pods::{Image, coordinator, worker};
 
 use crate::resource::{CollectiveJob, VolumeClaim};
+use kube::ResourceExt;
 use serde_json::{Value, json};
 
 /// The coordinator's Service. Its address stays the same when the coordinator's pod is replaced.
@@ -55,20 +57,33 @@ pub fn disruption_budget(job: &CollectiveJob) -> Value {
     })
 }
 
-/// The PersistentVolumeClaim for the worker with `index`, or for the coordinator if that is `None`.
-/// Returns `None` if the pod needs no claim.
-pub fn claim(job: &CollectiveJob, index: Option<u32>) -> Option<Value> {
-    let (name, spec) = match (index, &job.spec.volume_claim) {
-        (Some(index), Some(VolumeClaim { spec, .. })) => (named(job, index), spec.clone()),
-        (None, _) if job.spec.elastic => {
-            let spec = json!({
-                "accessModes": ["ReadWriteOnce"],
-                "resources": {"requests": {"storage": "1Gi"}},
-                "storageClassName": job.spec.coordinator_storage_class,
-            });
-            (named(job, "coordinator"), spec)
-        }
-        _ => return None,
-    };
-    Some(json!({"metadata": metadata(job, &name), "spec": spec}))
+/// The PersistentVolumeClaim for the worker with `index`, if the job has such claims.
+pub fn claim(job: &CollectiveJob, index: u32) -> Option<Value> {
+    let VolumeClaim { spec, .. } = job.spec.volume_claim.as_ref()?;
+    Some(json!({"metadata": metadata(job, &named(job, index)), "spec": spec}))
+}
+
+/// The ConfigMap in which an elastic job's coordinator keeps its state.
+pub fn record(job: &CollectiveJob) -> Value {
+    json!({"metadata": metadata(job, &named(job, RECORD))})
+}
+
+/// The ServiceAccount of that coordinator, its Role and their RoleBinding.
+pub fn coordinator_rights(job: &CollectiveJob) -> [Value; 3] {
+    let name = named(job, "coordinator");
+    let metadata = metadata(job, &name);
+    let rule = |group: &str, resource: &str, name: String, verbs: &[&str]| json!({"apiGroups": [group], "resources": [resource], "resourceNames": [name], "verbs": verbs});
+    let rules = [
+        rule("", "configmaps", named(job, RECORD), &["get", "patch"]),
+        rule("allrail.dev", "collectivejobs", job.name_any(), &["get"]),
+    ];
+    [
+        json!({"metadata": metadata}),
+        json!({"metadata": metadata, "rules": rules}),
+        json!({
+            "metadata": metadata,
+            "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "Role", "name": name},
+            "subjects": [{"kind": "ServiceAccount", "name": name, "namespace": job.namespace()}],
+        }),
+    ]
 }

@@ -9,12 +9,15 @@ pub const JOB: &str = "allrail.dev/job";
 pub const ROLE: &str = "allrail.dev/role";
 pub const INDEX: &str = "allrail.dev/index";
 pub const ATTEMPT: &str = "allrail.dev/attempt";
+pub const GENERATION: &str = "allrail.dev/generation";
 pub const MEMBER: &str = "allrail.dev/member";
 pub const DRAINING: &str = "allrail.dev/draining-since";
 
 pub const COORDINATOR_PORT: u16 = 29600;
 /// The key of the token in its Secret.
 pub const TOKEN: &str = "token";
+/// The suffix of the ConfigMap with an elastic job's state.
+pub const RECORD: &str = "state";
 
 pub fn selector(job: &CollectiveJob) -> String {
     format!("{JOB}={},{ROLE}=worker", job.name_any())
@@ -22,7 +25,11 @@ pub fn selector(job: &CollectiveJob) -> String {
 
 /// The name of one of the job's objects.
 pub fn named(job: &CollectiveJob, part: impl std::fmt::Display) -> String {
-    format!("{}-{part}", job.name_any())
+    name_in(&job.name_any(), part)
+}
+
+pub fn name_in(job: &str, part: impl std::fmt::Display) -> String {
+    format!("{job}-{part}")
 }
 
 pub fn labels(job: &CollectiveJob, role: &str) -> Value {

@@ -1,27 +1,44 @@
 //! The manifests of the coordinator's pod and the workers' pods.
 
-use super::names::{ATTEMPT, COORDINATOR_PORT, INDEX, ROLE, TOKEN, metadata, named};
-use crate::common::Result;
+use super::names::{ATTEMPT, COORDINATOR_PORT, GENERATION, INDEX, ROLE, TOKEN, metadata, named};
+use super::variables::{CHECKPOINT_VOLUME, add_variables, text, variables};
+use crate::common::{NAME, Result, hash};
 use crate::resource::{Attempt, CollectiveJob};
 use k8s_openapi::DeepMerge;
-use k8s_openapi::api::core::v1::{Container, EnvVar, Pod, PodSpec, PodTemplateSpec, Volume};
+use k8s_openapi::api::core::v1::{
+    Container, LocalObjectReference, Pod, PodSpec, PodTemplateSpec, Volume,
+};
 use kube::ResourceExt;
 use serde_json::{Value, from_value, json};
+use std::ops::Range;
 
-const STORE_PORT: u16 = 29500;
+/// The port of PyTorch's store, in a pod that has a network of its own.
+const STORE_PORT: i32 = 29500;
+/// Below the ports of Services and of outgoing connections.
+const HOST_STORE_PORTS: Range<i32> = 20000..29000;
 const TLS_FOLDER: &str = "/run/allrail/tls";
-const STATE_FOLDER: &str = "/var/lib/allrail";
 /// The image's user.
 const USER: u32 = 65532;
 
-/// The coordinator's pod. Its name is the same for a whole attempt, so two cannot exist at once.
-pub fn coordinator(job: &CollectiveJob, attempt: &Attempt, image: &str) -> Result<Pod> {
+/// The image of the coordinators.
+pub struct Image {
+    pub name: String,
+    pub pull_secrets: Vec<String>,
+}
+
+/// The coordinator's pod. Its name is the same for a whole generation, so that has one at a time.
+pub fn coordinator(job: &CollectiveJob, attempt: &Attempt, image: &Image) -> Result<Pod> {
     let is_ipv6 = std::env::var("KUBERNETES_SERVICE_HOST").is_ok_and(|host| host.contains(':'));
     let listen =
         format!("--listen={}:{COORDINATOR_PORT}", if is_ipv6 { "[::]" } else { "0.0.0.0" });
-    let mut command = vec!["allrail".into(), "coordinator".into(), listen];
-    let state = || format!("--state={STATE_FOLDER}/attempt-{}.json", attempt.number);
-    command.extend(job.spec.elastic.then(state));
+    let program = if job.spec.elastic { NAME } else { "allrail" };
+    let mut command = vec![program.into(), "coordinator".into(), listen];
+    if job.spec.elastic {
+        command.push(format!("--job={}", job.name_any()));
+        command.push(format!("--attempt={}", attempt.number));
+        command.push(format!("--generation={}", attempt.generation));
+        command.extend(attempt.has_rival.then(|| "--has-rival".into()));
+    }
     let template = template(job)?.spec.unwrap_or_default();
     // A namespace with a quota admits no pod without limits.
     let ranks = job.spec.max_replicas.unwrap_or(job.spec.replicas) * job.spec.ranks_per_pod;
@@ -29,7 +46,7 @@ pub fn coordinator(job: &CollectiveJob, attempt: &Attempt, image: &str) -> Resul
     let mut spec: PodSpec = from_value(json!({
         "containers": [{
             "name": "coordinator",
-            "image": image,
+            "image": image.name,
             "command": command,
             "livenessProbe": {"grpc": {"port": COORDINATOR_PORT}, "timeoutSeconds": 5},
             "resources": {"requests": {"cpu": "10m", "memory": "64Mi"}, "limits": limits},
@@ -38,13 +55,19 @@ pub fn coordinator(job: &CollectiveJob, attempt: &Attempt, image: &str) -> Resul
     }))?;
     // The coordinator needs the workers' pull secrets, priority and tolerations, but not their node
     // selection.
-    spec.image_pull_secrets = template.image_pull_secrets;
+    let mut secrets = template.image_pull_secrets.unwrap_or_default();
+    secrets.retain(|secret| !image.pull_secrets.contains(&secret.name));
+    secrets.extend(image.pull_secrets.iter().cloned().map(|name| LocalObjectReference { name }));
+    spec.image_pull_secrets = Some(secrets);
     spec.priority_class_name = template.priority_class_name;
     spec.tolerations = template.tolerations;
-    let state = job.spec.elastic.then(|| (named(job, "coordinator"), STATE_FOLDER));
-    complete_spec(job, &mut spec, state)?;
-    let name = named(job, format_args!("coordinator-{}", attempt.number));
-    assemble(job, attempt, &name, json!({ROLE: "coordinator"}), Pod::default(), spec)
+    // It outlasts the workers of a deleted job.
+    spec.termination_grace_period_seconds = template.termination_grace_period_seconds;
+    spec.service_account_name = job.spec.elastic.then(|| named(job, "coordinator"));
+    complete_spec(job, &mut spec, None)?;
+    let name = named(job, format_args!("coordinator-{}", attempt.generation));
+    let labels = json!({ROLE: "coordinator", GENERATION: attempt.generation.to_string()});
+    assemble(job, attempt, &name, labels, Pod::default(), spec)
 }
 
 /// A worker's pod. `name` must never have been used, since the pod's members are named after it.
@@ -52,15 +75,27 @@ pub fn worker(job: &CollectiveJob, attempt: &Attempt, index: u32, name: &str) ->
     let template = template(job)?;
     let mut spec = template.spec.unwrap_or_default();
     let claim = job.spec.volume_claim.as_ref().map(|claim| (named(job, index), &*claim.mount_path));
+    if let Some(checkpoints) = &job.spec.checkpoints {
+        mount_checkpoints(&mut spec, &checkpoints.claim_name)?;
+    }
     complete_spec(job, &mut spec, claim)?;
     let mut rank = spec.containers.remove(0);
+    let mut store_port = STORE_PORT;
+    if spec.host_network == Some(true) {
+        store_port = host_store_port(job, attempt, &rank);
+        // The scheduler keeps pods apart that declare the same port.
+        let ports = rank.ports.get_or_insert_default();
+        if index == 0 && ports.iter().all(|port| port.container_port != store_port) {
+            ports.push(from_value(json!({"containerPort": store_port, "hostPort": store_port}))?);
+        }
+    }
     if !job.spec.rdma_resources.is_empty() {
         let limits = rank.resources.get_or_insert_default().limits.get_or_insert_default();
         limits.extend(job.spec.rdma_resources.clone());
     }
     let mut ranks = vec![rank; job.spec.ranks_per_pod as usize];
     for (local, rank) in (0..).zip(&mut ranks) {
-        add_variables(rank, variables(job, attempt, index, local, name))?;
+        add_variables(rank, variables(job, attempt, index, local, name, store_port))?;
         if local > 0 {
             rank.name = format!("{}-{local}", rank.name);
             rank.ports = None;
@@ -83,6 +118,36 @@ pub fn worker(job: &CollectiveJob, attempt: &Attempt, index: u32, name: &str) ->
     pod.metadata.labels = own.labels;
     pod.metadata.annotations = own.annotations;
     assemble(job, attempt, name, json!({ROLE: "worker", INDEX: index.to_string()}), pod, spec)
+}
+
+/// `MASTER_PORT` on the node's own network: the template's, or else one that other jobs are
+/// unlikely to have.
+fn host_store_port(job: &CollectiveJob, attempt: &Attempt, rank: &Container) -> i32 {
+    let own = rank.env.iter().flatten().rfind(|variable| variable.name == "MASTER_PORT");
+    own.and_then(|variable| variable.value.as_ref()?.trim().parse().ok()).unwrap_or_else(|| {
+        let hash = hash(&format!("{} {}", job.uid().unwrap_or_default(), attempt.number));
+        HOST_STORE_PORTS.start + (hash % HOST_STORE_PORTS.len() as u64) as i32
+    })
+}
+
+fn mount_checkpoints(spec: &mut PodSpec, claim: &str) -> Result<()> {
+    let volumes = spec.volumes.get_or_insert_default();
+    let has_claim = |volume: &&Volume| {
+        volume.persistent_volume_claim.as_ref().is_some_and(|source| source.claim_name == claim)
+    };
+    // A pod that has one claim as two volumes never starts.
+    let name = match volumes.iter().find(has_claim) {
+        Some(own) => own.name.clone(),
+        None => {
+            let source = json!({"claimName": claim});
+            let volume = json!({"name": "allrail-checkpoints", "persistentVolumeClaim": source});
+            volumes.push_mut(from_value(volume)?).name.clone()
+        }
+    };
+    let first = spec.containers.first_mut().ok_or("the template has no container")?;
+    let mount = from_value(json!({"name": name, "mountPath": CHECKPOINT_VOLUME}))?;
+    first.volume_mounts.get_or_insert_default().push(mount);
+    Ok(())
 }
 
 fn template(job: &CollectiveJob) -> Result<PodTemplateSpec> {
@@ -165,67 +230,6 @@ fn outlasts_its_pod(volume: &Volume) -> bool {
         && volume.secret.is_none()
         && volume.projected.is_none()
         && volume.downward_api.is_none()
-}
-
-fn variables(
-    job: &CollectiveJob,
-    attempt: &Attempt,
-    index: u32,
-    local: u32,
-    pod: &str,
-) -> Vec<Value> {
-    let spec = &job.spec;
-    let ranks = |pods: u32| (pods * spec.ranks_per_pod).to_string();
-    let rank = (index * spec.ranks_per_pod + local).to_string();
-    let size = ranks(spec.replicas);
-    let word = |value: Value| value.as_str().unwrap_or_default().to_owned();
-    let mut all = vec![
-        ("ALLRAIL_COORDINATOR", format!("{}:{COORDINATOR_PORT}", named(job, "coordinator"))),
-        ("ALLRAIL_STANDALONE", "1".into()),
-        ("ALLRAIL_JOB", format!("{}.{}", job.name_any(), attempt.number)),
-        ("ALLRAIL_RANK", rank.clone()),
-        ("ALLRAIL_WORLD_SIZE", size.clone()),
-        ("ALLRAIL_TRANSPORT", word(json!(spec.transport))),
-        ("ALLRAIL_SHAPE", word(json!(spec.shape))),
-        ("MASTER_ADDR", format!("{}.{}", named(job, 0), named(job, "workers"))),
-        ("MASTER_PORT", STORE_PORT.to_string()),
-        ("RANK", rank),
-        ("WORLD_SIZE", size),
-        ("LOCAL_RANK", local.to_string()),
-        ("LOCAL_WORLD_SIZE", ranks(1)),
-        ("GROUP_RANK", index.to_string()),
-        ("PYTHONUNBUFFERED", "1".into()),
-    ];
-    if spec.elastic {
-        let name = if spec.ranks_per_pod == 1 { pod.into() } else { format!("{pod}/{local}") };
-        all.extend([
-            ("ALLRAIL_NAME", name),
-            ("ALLRAIL_MIN_SIZE", ranks(spec.min_replicas)),
-            ("ALLRAIL_MAX_SIZE", ranks(spec.max_replicas.unwrap_or(spec.replicas))),
-        ]);
-    } else {
-        all.push(("ALLRAIL_TORCH_STANDALONE", "1".into()));
-    }
-    all.extend((!spec.rails.is_empty()).then(|| ("ALLRAIL_RAILS", spec.rails.join(","))));
-    all.extend(spec.otlp_endpoint.clone().map(|url| ("OTEL_EXPORTER_OTLP_ENDPOINT", url)));
-    let fields = [("POD_NAME", "metadata.name"), ("NODE_NAME", "spec.nodeName")]
-        .map(|(name, path)| json!({"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}}));
-    all.iter().map(|(name, value)| text(name, value)).chain(fields).collect()
-}
-
-/// A variable with a literal value. `$` is escaped, since the kubelet would expand `$(NAME)`.
-fn text(name: &str, value: &str) -> Value {
-    json!({"name": name, "value": value.replace('$', "$$")})
-}
-
-/// Puts `variables` before the template's own, so that those can refer to them. If a name is in
-/// both, the template's variable wins.
-fn add_variables(container: &mut Container, variables: Vec<Value>) -> Result<()> {
-    let own = container.env.get_or_insert_default();
-    let mut added: Vec<EnvVar> = from_value(variables.into())?;
-    added.retain(|variable| own.iter().all(|other| other.name != variable.name));
-    own.splice(..0, added);
-    Ok(())
 }
 
 #[cfg(test)]

@@ -42,6 +42,10 @@ impl Decision {
                     let message = format!("waiting for {} members", roster.min_size);
                     self.status.message.get_or_insert(message);
                 }
+                if roster.is_taking_over {
+                    let message = "a new coordinator waits for the members to connect";
+                    self.status.message.get_or_insert(message.into());
+                }
                 self.note_fault(roster);
                 let exists = |name: &String| workers.iter().any(|pod| pod.name == *name);
                 self.status.attempt.replaced.retain(exists);
@@ -54,6 +58,15 @@ impl Decision {
                 self.mark_members.extend(new.map(|pod| pod.name.clone()));
             }
             None => {}
+        }
+        // Kubernetes would evict these only after minutes. As with an eviction, no restart is used.
+        let is_replaceable = |pod: &ObservedPod| {
+            let mut names = facts.roster.iter().flat_map(|roster| &roster.replaceable);
+            pod.is_stranded || pod.is_on_lost_node && names.any(|name| pod.has_member(name))
+        };
+        for pod in staying.iter().filter(|pod| is_replaceable(pod)) {
+            self.note_lost_node(pod);
+            self.delete.push(pod.name.clone());
         }
         // A deleted pod keeps its index while it may still use its volume, so that two pods never
         // share one.

@@ -23,6 +23,10 @@ impl Decision {
             self.add_event(false, "Scaled", format!("from {size} to {} pods", facts.spec.replicas));
             return self.abandon_attempt(Phase::Restarting);
         }
+        if let Some(pod) = workers.iter().find(|pod| pod.is_stranded) {
+            self.note_lost_node(pod);
+            return self.abandon_attempt(Phase::Restarting);
+        }
         let problem = |index: u32| match pods.get(&index) {
             Some(pod) if pod.is_deleted => Some(format!("pod {} was deleted", pod.name)),
             Some(pod) => failure(pod),

@@ -26,6 +26,8 @@ pub struct Facts<'a> {
     /// The coordinator's roster. It is fetched after the pods are listed, so it knows why any of
     /// them has ended. `None` if the coordinator did not answer, and empty if no rank has joined.
     pub roster: Option<&'a Roster>,
+    /// Why the job's queue does not let it run, if it does not.
+    pub held_back: Option<&'a str>,
     pub now: Timestamp,
 }
 
@@ -77,8 +79,10 @@ impl Decision {
     fn decide_unfinished(&mut self, facts: &Facts) {
         let Facts { spec, pods, roster, .. } = *facts;
         let Attempt { number, size, .. } = self.status.attempt;
-        if spec.suspend {
-            return self.abandon_attempt(Phase::Suspended);
+        if spec.suspend || facts.held_back.is_some() {
+            self.abandon_attempt(Phase::Suspended);
+            self.status.message = facts.held_back.filter(|_| !spec.suspend).map(clip);
+            return;
         }
         if self.status.phase == Phase::Suspended {
             self.status.phase = Phase::Pending;
@@ -89,18 +93,16 @@ impl Decision {
         if size == 0 {
             self.status.attempt.size = spec.replicas;
         }
+        self.decide_coordinator(facts, size == 0);
         if let Some(roster) = roster {
             self.status.members = roster.members.len() as u32;
             self.status.epoch = roster.epoch;
         }
         let current = || pods.iter().filter(|pod| pod.attempt == number);
-        match current().find(|pod| pod.index.is_none()) {
-            None => self.create.push(None),
-            Some(pod) if pod.has_stopped && !pod.is_deleted => self.delete.push(pod.name.clone()),
-            Some(_) => {}
-        }
         self.status.message = current().find_map(|pod| match &pod.state {
-            PodState::Starting(Some(reason)) => Some(clip(&format!("pod {}: {reason}", pod.name))),
+            PodState::Starting(Some(reason)) if !pod.is_deleted => {
+                Some(clip(&format!("pod {}: {reason}", pod.name)))
+            }
             _ => None,
         });
         let workers: Vec<_> = current().filter(|pod| pod.index.is_some()).collect();
@@ -111,7 +113,35 @@ impl Decision {
         }
     }
 
-    /// Deletes the pods of earlier attempts, and what a finished job has left running.
+    /// Keeps one coordinator running. One whose node does not answer is not waited for, since the
+    /// next takes the job's record away from it.
+    fn decide_coordinator(&mut self, facts: &Facts, is_new_attempt: bool) {
+        let attempt = &mut self.status.attempt;
+        if facts.roster.is_some_and(|roster| roster.job != 0 && !roster.is_taking_over) {
+            attempt.has_rival = false;
+        }
+        let mut coordinators = facts.pods.iter().filter(|pod| pod.index.is_none());
+        let latest = coordinators.find(|pod| pod.generation == attempt.generation);
+        let unreachable = latest.filter(|pod| pod.is_out_of_reach());
+        if is_new_attempt || unreachable.is_some() {
+            attempt.generation += 1;
+            attempt.has_rival |= unreachable.is_some();
+        }
+        if let Some(pod) = unreachable {
+            self.note_lost_node(pod);
+        }
+        match latest.filter(|_| !is_new_attempt && unreachable.is_none()) {
+            None => self.create.push(None),
+            Some(pod) if pod.has_stopped && !pod.is_deleted => self.delete.push(pod.name.clone()),
+            Some(_) => {}
+        }
+    }
+
+    fn note_lost_node(&mut self, pod: &ObservedPod) {
+        self.add_event(true, "Replacing", format!("the node of pod {} does not answer", pod.name));
+    }
+
+    /// Deletes the pods of earlier attempts and generations, and what a finished job has left running.
     fn delete_stale_pods(&mut self, facts: &Facts) {
         let Status { attempt, completion_time, .. } = &self.status;
         let grace_is_over =
@@ -127,6 +157,7 @@ impl Decision {
         };
         let stale = facts.pods.iter().filter(|pod| match pod.index {
             Some(_) => is_stale(pod),
+            None if pod.generation != attempt.generation => true,
             None => (is_stale(pod) || completion_time.is_some()) && !is_needed(pod),
         });
         self.delete.extend(stale.filter(|pod| !pod.is_deleted).map(|pod| pod.name.clone()));
@@ -136,7 +167,8 @@ impl Decision {
     fn abandon_attempt(&mut self, phase: Phase) {
         let status = &mut self.status;
         let number = status.attempt.number.saturating_add(u32::from(status.attempt.size > 0));
-        status.attempt = Attempt { number, ..Attempt::default() };
+        let Attempt { generation, has_rival, .. } = status.attempt;
+        status.attempt = Attempt { number, generation, has_rival, ..Attempt::default() };
         status.phase = phase;
         status.members = 0;
         status.epoch = 0;

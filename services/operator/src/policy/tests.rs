@@ -21,7 +21,7 @@ impl World {
         spec["template"] = json!({});
         let pod = |index: Option<u32>| {
             let name = index.map_or("coordinator".into(), |index| index.to_string());
-            ObservedPod { name, index, ..ObservedPod::default() }
+            ObservedPod { name, index, generation: 1, ..ObservedPod::default() }
         };
         let roster = Roster {
             phase: RosterPhase::Running.into(),
@@ -36,6 +36,7 @@ impl World {
             roster: Some(roster),
             status: Status::default(),
         };
+        this.round();
         assert_eq!(this.round().status.phase, Phase::Running);
         this
     }
@@ -44,8 +45,10 @@ impl World {
         let spec = &self.spec;
         let pods = &self.pods;
         let roster = self.roster.as_ref();
-        let decision =
-            decide(&Facts { spec, pods, roster, now: Timestamp::UNIX_EPOCH }, &self.status);
+        let decision = decide(
+            &Facts { spec, pods, roster, held_back: None, now: Timestamp::UNIX_EPOCH },
+            &self.status,
+        );
         self.status = decision.status.clone();
         decision
     }
@@ -179,4 +182,54 @@ fn only_members_count_towards_the_disruption_budget() {
     world.roster().members.pop();
     world.pods[0].is_marked_member = true;
     assert_eq!(world.round().mark_members, ["1"]);
+}
+
+#[test]
+fn a_coordinator_on_a_lost_node_is_replaced_once_and_is_a_rival_until_the_takeover_ends() {
+    let mut world = World::new(json!({"elastic": true}));
+    world.pods[3].is_on_lost_node = true;
+    world.roster = None;
+    for _ in 0..2 {
+        let Decision { create, delete, status, .. } = world.round();
+        assert_eq!((create, delete), (vec![None], vec!["coordinator".into()]));
+        assert_eq!((status.attempt.generation, status.attempt.has_rival), (2, true));
+    }
+    world.roster = Some(Roster { job: 1, is_taking_over: true, ..Roster::default() });
+    assert!(world.round().status.attempt.has_rival);
+    world.roster().is_taking_over = false;
+    assert_eq!((world.round().status.attempt.has_rival, world.status.restarts), (false, 0));
+}
+
+#[test]
+fn a_coordinator_that_outlasts_its_attempt_is_a_rival_of_the_next() {
+    let mut world = World::new(json!({"elastic": true}));
+    world.spec.suspend = true;
+    world.round();
+    world.spec.suspend = false;
+    world.roster = None;
+    world.pods.drain(..3);
+    world.pods[0].is_deleted = true;
+    assert_eq!(world.round().create, []);
+    world.pods[0].is_overdue = true;
+    assert_eq!(world.round().create, [None, Some(0), Some(1), Some(2)]);
+    assert!(world.status.attempt.has_rival);
+}
+
+#[test]
+fn a_worker_on_a_lost_node_is_replaced_only_if_the_coordinator_does_not_hear_it() {
+    let mut world = World::new(json!({"elastic": true}));
+    world.pods[0].is_on_lost_node = true;
+    world.pods[1].is_on_lost_node = true;
+    world.roster().replaceable = vec!["1".into(), "2".into()];
+    assert_eq!((world.round().delete, world.status.restarts), (vec!["1".into()], 0));
+}
+
+#[test]
+fn a_pod_that_its_node_never_takes_up_is_placed_again_at_no_cost() {
+    for (elastic, deleted) in [(true, &["1"][..]), (false, &["0", "1", "2"])] {
+        let mut world = World::new(json!({"elastic": elastic}));
+        world.pods[1].is_stranded = true;
+        assert_eq!(world.round().delete, deleted);
+        assert_eq!(world.status.restarts, 0);
+    }
 }
