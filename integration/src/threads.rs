@@ -3,7 +3,7 @@
 use crate::TEST_TIMEOUT;
 use allrail::{Communicator, Progress, Settings, Transport};
 use allrail_actor::ActorThread;
-use allrail_coordinator::{Coordinator, Options};
+use allrail_coordinator::{Coordinator, Options, Storage};
 use allrail_grpc::Access;
 use allrail_wire::Token;
 use std::net::SocketAddr;
@@ -37,7 +37,7 @@ impl Job {
             access: Access { token: Token::new(Self::TOKEN), tls: None },
             world_size: None,
             embedded: None,
-            state: Some(folder.path().join("state")),
+            state: Some(Storage::File(folder.path().join("state"))),
             log: |_| {},
         };
         let thread = ActorThread::start("test", None).unwrap();

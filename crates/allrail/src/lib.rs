@@ -16,6 +16,7 @@ mod elastic;
 mod group;
 mod pending;
 mod reduction;
+#[cfg(feature = "store")]
 mod store;
 mod tensor;
 #[cfg(feature = "unstable")]
@@ -24,6 +25,7 @@ pub mod unstable;
 pub use allrail_elastic::Handover;
 pub use allrail_group::{Agreement, Vote};
 pub use allrail_settings::{Progress, RailThreads, Settings, Shape, Transport};
+#[cfg(feature = "store")]
 pub use allrail_store::{Key, Offer, Shard, Shards, Store};
 pub use allrail_types::{
     Algorithm, Complex, Compression, DType, Element, Error, ErrorKind, Op, Plain, Result, bf16, f16,

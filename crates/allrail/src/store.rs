@@ -2,8 +2,9 @@
 
 use crate::{Group, Offer, Store};
 use allrail_group::RawGroup;
+use allrail_orders::OrderService;
 use allrail_startup::announce;
-use allrail_store::{OrderService, StoreGroup};
+use allrail_store::StoreGroup;
 use allrail_types::{Member, Result};
 use std::time::Duration;
 

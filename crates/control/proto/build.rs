@@ -1,7 +1,8 @@
 //! Compiles the contracts with protox, so that no `protoc` is needed.
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let root = "../../../proto";
+    // A link to `proto/`, which `cargo package` replaces with the files.
+    let root = "contracts";
     println!("cargo::rerun-if-changed={root}");
     let files = ["coordinator", "peer", "startup", "status", "store"]
         .map(|name| format!("allrail/v1/{name}.proto"));

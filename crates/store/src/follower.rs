@@ -2,8 +2,8 @@
 
 use crate::leader::CallResult;
 use crate::local::{LocalShards, Shards};
-use crate::orders::OrderReceiver;
 use crate::{Key, StoreGroup};
+use allrail_orders::OrderReceiver;
 use allrail_proto::store_call::Kind;
 use allrail_proto::store_order::Body;
 use allrail_proto::{StoreCall, StoreReply};

@@ -11,17 +11,16 @@ mod key;
 mod leader;
 mod local;
 mod open;
-mod orders;
 mod shard;
 mod store;
 
 pub use key::Key;
 pub use local::Shards;
 pub use open::{Offer, open, open_local};
-pub use orders::{OrderService, service};
 pub use shard::Shard;
 pub use store::Store;
 
+use allrail_orders::OrderService;
 use allrail_types::{Error, ErrorKind, Member, MemberNames, Result};
 use std::time::Duration;
 

@@ -3,8 +3,8 @@
 use crate::follower::{RankActivity, describe, follow};
 use crate::leader::{CallResult, Leader};
 use crate::local::{LocalShards, Shards};
-use crate::orders::OrderReceiver;
 use crate::{Key, Shard, StoreGroup, reworded};
+use allrail_orders::OrderReceiver;
 use allrail_proto::StoreCall;
 use allrail_proto::store_call::Kind;
 use allrail_types::{Error, ErrorKind, Result};
@@ -234,11 +234,10 @@ impl Store {
         let (role, local) = role.as_mut().ok_or_else(|| end.clone())?;
         let is_alone = matches!(role, Role::Leader(leader) if leader.is_alone());
         *is_busy = true;
-        let (outcome, end) = match role {
-            _ if !is_alone && let Err(error) = group.check(group.members()[group.rank()]) => {
-                (Err(error.clone()), Some(error))
-            }
-            Role::Leader(leader) => {
+        let health = if is_alone { Ok(()) } else { group.check(group.members()[group.rank()]) };
+        let (outcome, end) = match (health, role) {
+            (Err(error), _) => (Err(error.clone()), Some(error)),
+            (_, Role::Leader(leader)) => {
                 let leader_call = leader.begin_call(&**group, local, callbacks);
                 let outcome = if let RankActivity::Calling(call) = activity {
                     leader_call.call(call)
@@ -247,7 +246,7 @@ impl Store {
                 };
                 (outcome, leader.failure.clone())
             }
-            Role::Follower(receiver) => {
+            (_, Role::Follower(receiver)) => {
                 match follow(&**group, local, receiver, activity, callbacks) {
                     Ok(outcome) => (outcome, None),
                     Err(error) => (Err(error.clone()), Some(error)),

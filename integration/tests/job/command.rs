@@ -145,3 +145,32 @@ fn bench_joins_a_launchers_job_and_fails_on_a_wrong_element() {
     assert!(status.code() == Some(1) && log.contains("8 elements were wrong"), "{log}");
     assert!(lines[0].contains(r#""wrong":8"#));
 }
+
+#[test]
+fn each_subcommand_has_help_and_bash_completes_its_options() {
+    let (_, script, _) = finish(&["completions", "Bash"]);
+    let (_, help, _) = finish(&["--help"]);
+    let listed = help.iter().skip_while(|line| *line != "Commands:").skip(1);
+    let names = Vec::from_iter(listed.map_while(|line| line.split_whitespace().next()));
+    assert!(names.len() >= 10, "{help:?}");
+    for name in names.into_iter().filter(|&name| name != "help") {
+        let (code, help, _) = finish(&[name, "--help"]);
+        assert!(
+            code == Some(0) && help[2].starts_with(&format!("Usage: allrail {name}")),
+            "{help:?}"
+        );
+    }
+    let complete = "COMP_WORDS=(allrail run --min); COMP_CWORD=2; _allrail allrail --min run";
+    let script = format!("{}\n{complete}; echo $COMPREPLY", script.join("\n"));
+    let (_, words, log) =
+        Process::start(std::process::Command::new("bash").args(["-c", &script])).finish();
+    assert_eq!(words, ["--min-size"], "{log}");
+}
+
+#[test]
+fn the_help_of_run_lists_only_elastic_options_as_such() {
+    let (_, help, _) = finish(&["run", "--help"]);
+    let elastic = help.iter().skip_while(|line| !line.starts_with("Elastic jobs")).skip(1);
+    let options = Vec::from_iter(elastic.map_while(|line| line.split_whitespace().next()));
+    assert_eq!(options, ["--min-size", "--max-size", "--restarts"]);
+}

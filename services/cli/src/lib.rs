@@ -2,6 +2,7 @@
 
 mod bench;
 mod common;
+mod completions;
 mod coordinator;
 mod doctor;
 mod job;
@@ -18,6 +19,9 @@ use std::process::ExitCode;
 /// Collective communication between processes and hosts.
 #[derive(Parser)]
 #[command(name = "allrail", version)]
+#[command(
+    after_help = "To try it, run `allrail bench`. For a command's options, run `allrail help COMMAND`."
+)]
 struct Arguments {
     #[command(subcommand)]
     command: Command,
@@ -41,6 +45,8 @@ enum Command {
     Tune(tune::Arguments),
     /// Run the coordinator as a standalone service
     Coordinator(coordinator::Arguments),
+    /// Print a script with which a shell completes this command's options
+    Completions(completions::Arguments),
 }
 
 /// Runs the command on this process's arguments.
@@ -63,6 +69,7 @@ pub fn execute(command: &[OsString], arguments: &[OsString]) -> u8 {
         Command::CheckPorts(arguments) => ports::main(&arguments, command_line),
         Command::Tune(arguments) => tune::main(&arguments, command_line),
         Command::Coordinator(arguments) => coordinator::main(&arguments),
+        Command::Completions(arguments) => completions::main(arguments),
     };
     outcome.unwrap_or_else(|error| {
         common::log(error);

@@ -3,7 +3,9 @@
 use crate::Clock;
 use actix::{Arbiter, ArbiterHandle, System};
 use allrail_types::{Error, ErrorKind, Result};
+use parking_lot::Mutex;
 use std::cell::Cell;
+use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread::JoinHandle;
@@ -65,11 +67,32 @@ impl ActorThread {
         task: impl AsyncFnOnce() -> Result<T> + Send + 'static,
         mut meanwhile: impl FnMut() -> Result<()>,
     ) -> Result<T> {
-        let (done, outcome) = mpsc::channel();
-        self.arbiter.spawn_fn(move || drop(actix::spawn(async move { done.send(task().await) })));
+        let outcome = Arc::new(Mutex::new(None));
+        let slot = outcome.clone();
+        let task = async move || {
+            let result = task().await;
+            *slot.lock() = Some(result);
+        };
+        self.run_boxed(Box::new(|| Box::pin(task())), &mut meanwhile)?;
+        outcome.lock().take().expect("the task has ended")
+    }
+
+    /// Not generic, or else each caller would compile a channel and a tokio task of its own.
+    fn run_boxed(
+        &self,
+        task: Box<dyn FnOnce() -> Pin<Box<dyn Future<Output = ()>>> + Send>,
+        meanwhile: &mut dyn FnMut() -> Result<()>,
+    ) -> Result<()> {
+        let (done, ended) = mpsc::channel();
+        self.arbiter.spawn_fn(move || {
+            actix::spawn(async move {
+                task().await;
+                done.send(())
+            });
+        });
         loop {
-            match outcome.recv_timeout(Clock::TICK) {
-                Ok(outcome) => return outcome,
+            match ended.recv_timeout(Clock::TICK) {
+                Ok(()) => return Ok(()),
                 Err(RecvTimeoutError::Timeout) => meanwhile()?,
                 Err(RecvTimeoutError::Disconnected) => {
                     return Err(stopped(format_args!("{} thread", self.name)));

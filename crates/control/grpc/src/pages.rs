@@ -24,7 +24,13 @@ pub fn serve_pages(
     listener: TcpListener,
     page: impl Fn(&str) -> Option<String> + Send + Sync + 'static,
 ) -> io::Result<()> {
-    let page = Arc::new(page);
+    serve_shared(listener, Arc::new(page))
+}
+
+type Page = dyn Fn(&str) -> Option<String> + Send + Sync;
+
+/// Not generic, or else each caller would compile an HTTP server of its own.
+fn serve_shared(listener: TcpListener, page: Arc<Page>) -> io::Result<()> {
     let router = axum::Router::new().fallback(async move |uri: Uri| {
         (
             [(CONTENT_TYPE, FORMAT), (CONNECTION, "close")],

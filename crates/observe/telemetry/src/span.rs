@@ -80,7 +80,8 @@ impl Origin {
             counter("allrail.epoch", record.epoch.into()),
         ]);
         let name = ["allrail.", record.call.operation.name(), suffix].concat();
-        let call = out.push_mut(span(id, SpanId::INVALID, name.into(), times, attributes));
+        out.push(span(id, SpanId::INVALID, name.into(), times, attributes));
+        let call = out.last_mut().expect("it has just been pushed");
         call.links.links.extend(record.caller.span_context().map(Link::with_context));
         call.status = record.failure.map_or(Status::Unset, |kind| self.status(kind));
         let label = is_labelled.then(|| rank_label(call, self.rank));
@@ -207,7 +208,11 @@ impl TextCache {
     fn of(&mut self, key: Key, make: impl FnOnce() -> String) -> Arc<str> {
         let known =
             self.0.iter().rev().take(16).find(|known| known.0 == key).map(|known| known.1.clone());
-        known.unwrap_or_else(|| self.0.push_mut((key, make().into())).1.clone())
+        known.unwrap_or_else(|| {
+            let text = Arc::<str>::from(make());
+            self.0.push((key, text.clone()));
+            text
+        })
     }
 }
 

@@ -57,7 +57,8 @@ impl Slots {
         if more == 0 {
             return Ok(());
         }
-        let pages = all.push_mut(Pages::private(more * SLOT_BYTES)?);
+        all.push(Pages::private(more * SLOT_BYTES)?);
+        let pages = all.last().expect("they have just been pushed");
         // Memory on another node is only slower.
         let _ = self.numa_node.map(|node| pages.prefer_node(node));
         for index in 0..more {

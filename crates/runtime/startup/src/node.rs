@@ -11,12 +11,12 @@ use allrail_coordinator::Coordinator;
 use allrail_group::{Actors, ask};
 use allrail_grpc::{Access, Authenticator, Peers};
 use allrail_membership::{Leave, Locate, Membership, MembershipConfig};
+use allrail_orders::OrderService;
 use allrail_plane::DataPlane;
 use allrail_proto::{Application, Contact};
 use allrail_scheduler::{Drain, Scheduler};
 use allrail_settings::{Config, Progress};
 use allrail_status::inspector::{Inspector, InspectorConfig};
-use allrail_store::OrderService;
 use allrail_telemetry::{Exporter, Recorder};
 use allrail_topology::Topology;
 use allrail_types::{Error, ErrorKind, Member, MemberNames, Result, Timeout};
@@ -193,7 +193,7 @@ impl Node {
                 let routes = Routes::new(allrail_membership::service(membership.clone()))
                     .add_service(allrail_grpc::tunnel_service(&peers))
                     .add_service(allrail_status::inspector::service(inspector.clone()))
-                    .add_service(allrail_store::service(order_service.clone()))
+                    .add_service(allrail_orders::service(order_service.clone()))
                     .add_service(allrail_barrier::service(barrier.clone()))
                     .add_service(allrail_scheduler::service(scheduler.clone()));
                 let guard = Authenticator { access, incarnation: Some(incarnation) };

@@ -15,10 +15,10 @@ pub struct Arguments {
     /// Message sizes in bytes. K, M and G are powers of 1,024
     #[arg(long, value_delimiter = ',', default_value = "8,256,4K,64K,1M,8M,64M", value_parser = allrail_settings::parse_size)]
     pub sizes: Vec<usize>,
-    /// The element type
+    #[arg(help = format!("The element type: {}", list(values::DTYPES)))]
     #[arg(long, default_value = "f32", value_parser = |text: &str| parse_name(text, values::DTYPES))]
     pub dtype: DType,
-    /// The reduction
+    #[arg(help = format!("The reduction: {}", list(values::OPS)))]
     #[arg(long, default_value = "sum", value_parser = |text: &str| parse_name(text, values::OPS))]
     pub op: Op,
     /// The root rank, if the operation has one
@@ -29,7 +29,7 @@ pub struct Arguments {
     #[arg(long, default_value = "auto")]
     pub algorithm: Algorithm,
     /// Force a hierarchical algorithm, and use this algorithm within each host
-    #[arg(long)]
+    #[arg(long, value_name = "ALGORITHM")]
     pub within: Option<Algorithm>,
     /// Compress an all-reduce or a reduce-scatter between hosts: bf16 or int8. Results are checked
     /// against the error bound. On one host, add --transport tcp
@@ -47,7 +47,7 @@ pub struct Arguments {
     /// Overwrite the input before each timed call, as a program would. The time includes this
     #[arg(long)]
     pub rewrite: bool,
-    /// Also time each call separately, and report the 99th percentile
+    /// Also time each call separately, and report the 99th percentile. It needs --json
     #[arg(long, requires = "json")]
     pub tail: bool,
     /// The number of timed calls for each size [default: enough for about 0.25 s]
@@ -56,6 +56,10 @@ pub struct Arguments {
     /// Print one JSON object for each size, instead of the table
     #[arg(long)]
     pub json: bool,
+}
+
+fn list(choices: &[impl ToString]) -> String {
+    Vec::from_iter(choices.iter().map(ToString::to_string)).join(", ")
 }
 
 /// The subjects that are not just one call of their operation.

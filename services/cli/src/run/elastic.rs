@@ -12,7 +12,7 @@ const DEFAULT_RESTARTS: u32 = 10;
 
 #[derive(clap::Args)]
 #[group(id = "elastic")]
-#[command(next_help_heading = "Elastic jobs")]
+#[command(next_help_heading = "Elastic jobs (any of these makes the job elastic)")]
 pub struct Arguments {
     /// The fewest members with which the job continues [default: 1]
     #[arg(long, value_name = "N", value_parser = world_size_parser())]

@@ -15,12 +15,13 @@ use std::ffi::OsString;
 use std::net::{Ipv4Addr, SocketAddr};
 
 #[derive(clap::Args)]
+#[command(after_help = "Examples:
+  allrail run -n 4 -- python train.py
+  allrail run -n 4 --min-size 2 -- ./train    # goes on without a rank that fails")]
 pub struct Arguments {
     /// How many ranks to start
     #[arg(short = 'n', long, value_parser = world_size_parser())]
     ranks: u32,
-    #[command(flatten)]
-    elastic: elastic::Arguments,
     /// Do not prefix each line of output with "[rank]"
     #[arg(long)]
     no_prefix: bool,
@@ -30,6 +31,9 @@ pub struct Arguments {
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true)]
     command: Vec<OsString>,
+    // Last, since its heading applies to all that follows.
+    #[command(flatten)]
+    elastic: elastic::Arguments,
 }
 
 /// `allrail` is the command line that starts the `allrail` command.

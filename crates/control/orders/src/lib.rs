@@ -1,4 +1,4 @@
-//! Carries orders from rank 0 to the other ranks' programs, and their replies back.
+//! Carries a shard store's orders from rank 0 to the other ranks' programs, and their replies back.
 
 use allrail_actor::Clock;
 use allrail_grpc::{Peers, is_gone};
@@ -27,7 +27,8 @@ const MAX_ORDER_BYTES: usize = 9 << 20;
 pub struct OrderService {
     queues: Arc<DashMap<u64, Arc<OrderQueue>>>,
     peers: Arc<Peers>,
-    pub(crate) names: MemberNames,
+    /// What messages call the members.
+    pub names: MemberNames,
     runtime: Handle,
 }
 
@@ -75,18 +76,19 @@ impl OrderService {
     }
 
     /// Lengthens a wait that suits a LAN to suit this job's round trip.
-    pub(crate) fn stretch(&self, wait: Duration) -> Duration {
+    pub fn stretch(&self, wait: Duration) -> Duration {
         self.peers.round_trip().stretch(wait)
     }
 
-    pub(crate) fn receiver(&self, channel: u64) -> OrderReceiver {
+    /// Opens the mailbox for the store with this `channel`.
+    pub fn receiver(&self, channel: u64) -> OrderReceiver {
         let queue = Arc::new(OrderQueue::default());
         self.queues.insert(channel, queue.clone());
         OrderReceiver { order_service: self.clone(), channel, queue }
     }
 
     /// Sends each of these members its order, retrying until the result is dropped.
-    pub(crate) fn dispatch(&self, orders: Vec<(Member, StoreOrder)>) -> PendingOrders {
+    pub fn dispatch(&self, orders: Vec<(Member, StoreOrder)>) -> PendingOrders {
         let (done, replies) = mpsc::channel();
         let (stop, stopped) = oneshot::channel();
         let missing: BTreeSet<_> = orders.iter().map(|order| order.0).collect();
@@ -234,6 +236,7 @@ impl OrderReceiver {
         }
     }
 
+    /// Replies to the order with this `number`.
     pub fn answer(&self, number: u64, reply: StoreReply) {
         self.queue.reply.send_replace((number, reply));
     }
