@@ -1,15 +1,16 @@
 #!/bin/bash
-# cluster.sh COMMAND...: runs a command on a one-node Kubernetes, which ends with it.
+# cluster.sh COMMAND...: runs a command beside a Kubernetes of three nodes, which ends with it.
 #
-# The node has its own network, mounts, processes and cgroups, and reaches nothing else. It needs root.
+# The cluster has its own network, mounts, processes and cgroups, and reaches nothing else. It needs root.
+# NODE_GRACE is the time after which a silent node counts as lost. Kubernetes' own default is 50s.
 set -euo pipefail
 here=$(dirname "$(readlink -f "$0")")
 state=$(mktemp -d -t allrail-k8s-XXXXXX)
 groups=()
-node=
+cluster=
 
 finish() {
-  [ -z "$node" ] || kill -KILL "$node" 2>/dev/null || true
+  [ -z "$cluster" ] || kill -KILL "$cluster" 2>/dev/null || true
   for group in "${groups[@]}"; do
     for _ in $(seq 100); do
       find "$group" -depth -type d -exec rmdir {} + 2>/dev/null && break
@@ -36,11 +37,11 @@ done
 
 (
   for group in "${groups[@]}"; do echo $BASHPID >"$group/cgroup.procs"; done
-  exec env -i PATH="$PATH:/usr/sbin:/sbin" HOME="$state" \
+  exec env -i PATH="$PATH:/usr/sbin:/sbin" HOME="$state" STATE="$state" NODE_GRACE="${NODE_GRACE:-}" \
     unshare --net --mount --pid --cgroup --uts --ipc --fork --kill-child --mount-proc \
-    "$here/node.sh" "$state" "$@"
+    "$here/control.sh" "$@"
 ) &
-node=$!
-wait $node && status=0 || status=$?
-node=
+cluster=$!
+wait $cluster && status=0 || status=$?
+cluster=
 exit $status

@@ -1,5 +1,5 @@
 #!/bin/bash
-# image.sh FOLDER NAME [COMMAND AS JSON]: gives the node an image of one layer, since it can pull none.
+# image.sh FOLDER NAME [COMMAND AS JSON]: prints an archive of an image with one layer.
 set -euo pipefail
 parts=$(mktemp -d)
 trap 'rm -rf "$parts"' EXIT
@@ -13,4 +13,4 @@ cat >"$parts/config.json" <<END
 }
 END
 echo "[{\"Config\": \"config.json\", \"RepoTags\": [\"$2\"], \"Layers\": [\"layer.tar\"]}]" >"$parts/manifest.json"
-tar -C "$parts" -c manifest.json config.json layer.tar | ctr -n k8s.io images import - >/dev/null
+tar -C "$parts" -c manifest.json config.json layer.tar

@@ -9,8 +9,7 @@ from cluster import until
 ROUNDS = 5
 
 
-def test_scale(namespace, tmp_path):
-    namespace.volume(tmp_path / "elastic-coordinator")
+def test_scale(namespace):
     job = namespace.start(namespace.example("elastic"))
     job.reaches(members=2)
     follow = ["kubectl", "logs", "-n", namespace.name, "--follow", "--tail=1", job.pods()[0]]

@@ -1,19 +1,23 @@
-"""The node that these tests run on, as a user of kubectl sees it."""
+"""The cluster that these tests run on, as a user of kubectl sees it."""
 
 import json
 import os
 import re
 import shutil
+import signal
 import subprocess
 import time
 from pathlib import Path
 
 ROOT = Path(__file__).parents[3]
-NODE = "10.244.0.1"
+SCRIPTS = ROOT / "integration/kubernetes"
+CONTROL = "10.243.0.1"
+"""The address at which pods reach the tests' own servers."""
 IMAGE = "allrail:0.1.0"
 HANG = 120
 """Seconds after which something counts as hung."""
-OWNED = "pods,services,secrets,persistentvolumeclaims,poddisruptionbudgets"
+OWNED = "pods,services,secrets,persistentvolumeclaims,poddisruptionbudgets,configmaps,roles"
+CLAIM = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}}
 
 
 class Refused(Exception):
@@ -27,13 +31,61 @@ def run(*command, given=None):
     return done.stdout
 
 
-def until(probe):
+def until(probe, limit=HANG):
     """The first true result."""
-    deadline = time.monotonic() + HANG
+    deadline = time.monotonic() + limit
     while not (result := probe()):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.3)
     return result
+
+
+class Node:
+    def __init__(self, name):
+        self.name = name
+        self.number = name.removeprefix("node-")
+        self.folder = Path(os.environ["STATE"], name)
+
+    def run(self, *command):
+        return run(SCRIPTS / "on.sh", self.number, *command)
+
+    def cut_off(self):
+        run("ip", "link", "set", self.name, "nomaster")
+
+    def reconnect(self):
+        run("ip", "link", "set", self.name, "master", "lan")
+
+    def is_running(self):
+        return Path("/proc", (self.folder / "pid").read_text().strip()).exists()
+
+    def power_off(self):
+        """Nothing tells the other nodes, not even a reset."""
+        self.cut_off()
+        os.kill(int((self.folder / "pid").read_text()), signal.SIGKILL)
+        until(lambda: not self.is_running())
+
+    def restore(self):
+        if self.is_running():
+            self.reconnect()
+        else:
+            run(SCRIPTS / "node.sh", self.number)
+        run("kubectl", "uncordon", self.name)
+        until(lambda: not run("kubectl", "get", "node", self.name, "-o=jsonpath={.spec.taints}"))
+
+    def log(self, pod):
+        """Read from its disk, which works while it is cut off."""
+        (path,) = self.folder.glob(f"root/var/log/pods/*_{pod}_*/*/0.log")
+        return path.read_text()
+
+
+def nodes():
+    return [Node(f"node-{number}") for number in (1, 2, 3)]
+
+
+def import_image(archive, into=None):
+    """The nodes can pull none."""
+    for node in into or nodes():
+        node.run("ctr", "-n", "k8s.io", "images", "import", archive)
 
 
 def load_image(folder, name, programs, scripts=()):
@@ -46,11 +98,14 @@ def load_image(folder, name, programs, scripts=()):
     for path, script in dict(scripts).items():
         copy(script, folder / path)
     copy("/usr/bin/busybox", folder / "bin/sh")
-    for applet in ("sleep", "cat"):
+    for applet in ("sleep", "cat", "mkdir", "nc"):
         (folder / "bin" / applet).symlink_to("sh")
     (folder / "tmp").mkdir()
     (folder / "tmp").chmod(0o1777)
-    run(ROOT / "integration/kubernetes/image.sh", folder, f"docker.io/library/{name}")
+    with folder.with_suffix(".tar").open("wb") as archive:
+        command = [SCRIPTS / "image.sh", folder, f"docker.io/library/{name}"]
+        subprocess.run(command, stdout=archive, check=True)
+    import_image(archive.name)
 
 
 def copy(source, destination):
@@ -84,7 +139,7 @@ class Namespace:
         return Job(self, manifest["metadata"]["name"])
 
     def volume(self, folder, name=None):
-        """Offers a folder of the node's to one claim, as a provisioner would."""
+        """Offers a folder that all nodes share to one claim, as a provisioner would."""
         folder.mkdir(exist_ok=True)
         spec = {
             "capacity": {"storage": "1Gi"},
@@ -98,6 +153,14 @@ class Namespace:
         )
         if not name:
             folder.chmod(0o777)
+
+    def claim(self, folder, name=None):
+        """Makes a claim for such a folder, and returns the claim's name."""
+        self.volume(folder, name)
+        metadata = {"name": name or folder.name}
+        kind = {"apiVersion": "v1", "kind": "PersistentVolumeClaim"}
+        self.apply(kind | {"metadata": metadata, "spec": CLAIM})
+        return metadata["name"]
 
 
 def manifest(name, script, **spec):
@@ -119,14 +182,14 @@ class Job:
     def status(self):
         return self.namespace.get("collectivejob", self.name).get("status", {})
 
-    def reaches(self, test=lambda _: True, **fields):
+    def reaches(self, test=lambda _: True, limit=HANG, **fields):
         def probe():
             status = self.status()
             if fields.items() <= status.items() and test(status):
                 return status
             assert status.get("phase") not in ("Succeeded", "Failed"), status
 
-        return until(probe)
+        return until(probe, limit)
 
     def says(self, words):
         return self.reaches(lambda status: words in status.get("message", ""))
@@ -152,13 +215,14 @@ class Job:
         return [f"{event['reason']}: {event['message']}" for event in events]
 
     def signal(self, pod, number, container=0):
-        """The tests share the node's processes."""
         status = self.namespace.get("pod", pod)["status"]["containerStatuses"][container]
-        tasks = [line.split() for line in run("ctr", "-n", "k8s.io", "tasks", "list").splitlines()]
-        (pid,) = [task[1] for task in tasks if status["containerID"].endswith(task[0])]
-        os.kill(int(pid), number)
+        task = status["containerID"].removeprefix("containerd://")
+        self.node(pod).run("ctr", "-n", "k8s.io", "tasks", "kill", f"--signal={number:d}", task)
 
-    def delete(self):
+    def node(self, pod):
+        return Node(until(lambda: self.namespace.get("pod", pod)["spec"].get("nodeName")))
+
+    def delete(self, *flags):
         """Returns once nothing of it is left."""
-        self.namespace.kubectl("delete", "collectivejob", self.name)
+        self.namespace.kubectl("delete", "collectivejob", self.name, *flags)
         until(lambda: not self.namespace.get(OWNED, self.selector)["items"])

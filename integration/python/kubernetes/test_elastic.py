@@ -1,39 +1,12 @@
-"""Elastic jobs, whose example checks each sum and prints the weights after each step."""
+"""Elastic jobs that are scaled, or lose pods."""
 
 import re
 import signal
-import subprocess
 import urllib.request
 
 import pytest
-from cluster import HANG, Refused, manifest, until
-
-STEP = re.compile(r"step (\d+) on (\d+) members: (\d+) applied, weights (\w+)")
-
-
-def start(namespace, tmp_path, manifest, **spec):
-    namespace.volume(tmp_path / f"{manifest['metadata']['name']}-coordinator")
-    return namespace.start(manifest, **spec)
-
-
-def takes_steps(job, pod, size):
-    def latest():
-        step = STEP.search(job.log(pod, "--tail=1"))
-        return int(step[1]) if step and int(step[2]) == size else 0
-
-    first = until(latest)
-    until(lambda: latest() > first)
-
-
-def check_steps(logs):
-    """Nobody has missed or repeated a step, and all have the same weights after each."""
-    known = {}
-    for log in logs:
-        steps = [(int(number), *rest) for number, *rest in STEP.findall(log)]
-        assert [step[0] for step in steps] == list(range(steps[0][0], steps[-1][0] + 1))
-        for number, size, applied, weights in steps:
-            assert int(applied) == number + 1
-            assert known.setdefault(number, (size, weights)) == (size, weights)
+from cluster import CLAIM, HANG, Refused, manifest, until
+from steps import STEP, check_steps, example, follow, takes_steps
 
 
 def metrics(operator, pod):
@@ -48,7 +21,7 @@ def leader(operator):
 
 
 def test_survivors_keep_their_processes_through_scaling_and_losses(namespace, operator, tmp_path):
-    job = start(namespace, tmp_path, namespace.example("elastic"))
+    job = namespace.start(namespace.example("elastic"))
     job.reaches(phase="Running", members=2)
     founders = job.pods()
 
@@ -56,12 +29,9 @@ def test_survivors_keep_their_processes_through_scaling_and_losses(namespace, op
     job.reaches(members=6)
     takes_steps(job, founders[0], 6)
     leaver = job.pods()[5]
-    with (tmp_path / "leaver").open("w") as log:
-        follow = ["kubectl", "logs", "--namespace", namespace.name, "--follow", leaver]
-        follower = subprocess.Popen(follow, stdout=log)
-        until(lambda: (tmp_path / "leaver").stat().st_size)
-        job.scale(3)
-        follower.wait(HANG)
+    whole_log = follow(job, leaver, tmp_path / "leaver")
+    job.scale(3)
+    leaver_log = whole_log()
     assert "lastFailure" not in job.reaches(members=3, replicas=3, restarts=0)
     until(lambda: len(job.pods()) == 3)
     takes_steps(job, founders[0], 3)
@@ -101,7 +71,7 @@ def test_survivors_keep_their_processes_through_scaling_and_losses(namespace, op
         assert namespace.get("pod", pod)["status"]["containerStatuses"][0]["restartCount"] == 0
     logs = [job.log(pod) for pod in job.pods()]
     assert STEP.search(logs[0])[1] == "0"
-    check_steps([*logs, (tmp_path / "leaver").read_text()])
+    check_steps([*logs, leaver_log])
 
     scale = namespace.get("collectivejob", job.name, "--subresource=scale")["status"]
     assert len(namespace.get("pods", "-l", scale["selector"])["items"]) == scale["replicas"] == 4
@@ -119,8 +89,7 @@ def test_a_frozen_pod_is_replaced_and_its_volume_passed_on(namespace, tmp_path):
     job = manifest("pairs", script, elastic=True, maxReplicas=2, ranksPerPod=2)
     pod = job["spec"]["template"]["spec"]
     pod["terminationGracePeriodSeconds"] = 2
-    claim = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}}
-    job = start(namespace, tmp_path, job, volumeClaim={"mountPath": "/data", "spec": claim})
+    job = namespace.start(job, volumeClaim={"mountPath": "/data", "spec": CLAIM})
     job.reaches(members=4)
     survivor, victim = job.pods()
     takes_steps(job, survivor, 4)
@@ -134,11 +103,9 @@ def test_a_frozen_pod_is_replaced_and_its_volume_passed_on(namespace, tmp_path):
     assert set((tmp_path / "pairs-1/names").read_text().split()) == names
 
 
-def test_a_job_that_loses_its_state_starts_again_and_can_then_succeed(namespace, tmp_path):
+def test_a_job_that_loses_its_state_starts_again_and_can_then_succeed(namespace):
     script = 'exec /examples/elastic $([ "$ALLRAIL_JOB" = short.0 ] && echo 1000000 || echo 20)'
-    job = start(
-        namespace, tmp_path, manifest("short", script, elastic=True, maxReplicas=1), replicas=1
-    )
+    job = namespace.start(manifest("short", script, elastic=True, maxReplicas=1), replicas=1)
     job.reaches(members=1)
     takes_steps(job, job.pods()[0], 1)
     job.signal(job.pods()[0], signal.SIGKILL)
@@ -148,9 +115,9 @@ def test_a_job_that_loses_its_state_starts_again_and_can_then_succeed(namespace,
     until(lambda: not job.pods("coordinator"))
 
 
-def test_ranks_that_are_stopped_early_have_not_succeeded(namespace, tmp_path):
+def test_ranks_that_are_stopped_early_have_not_succeeded(namespace):
     spec = {"elastic": True, "maxReplicas": 2, "restartBudget": 1}
-    job = start(namespace, tmp_path, manifest("cut", "exec /examples/elastic 1000000", **spec))
+    job = namespace.start(manifest("cut", "exec /examples/elastic 1000000", **spec))
     job.reaches(members=2)
     first = job.pods()[1]
     takes_steps(job, first, 2)
@@ -161,36 +128,28 @@ def test_ranks_that_are_stopped_early_have_not_succeeded(namespace, tmp_path):
     job.reaches(phase="Failed")
 
 
-def test_a_job_resumes_from_its_checkpoint_after_losing_all_pods_and_after_a_restart(
-    namespace, tmp_path
-):
-    namespace.volume(tmp_path / "kept-0")
-    script = "ALLRAIL_CHECKPOINTS=/data ALLRAIL_CHECKPOINT_INTERVAL=100ms /examples/elastic 1000000"
-    claim = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}}
-    spec = {"replicas": 1, "volumeClaim": {"mountPath": "/data", "spec": claim}}
-    job = manifest("kept", f"exec env {script}", elastic=True, maxReplicas=1)
-    job["spec"]["template"]["spec"]["terminationGracePeriodSeconds"] = 2
-    job = start(namespace, tmp_path, job, **spec)
+@pytest.mark.parametrize("cascade", ["background", "foreground"])
+def test_the_workers_of_a_deleted_job_save_their_last_step_and_exit(namespace, tmp_path, cascade):
+    job = example("gone", replicas=3, minReplicas=2)
+    job["spec"]["template"]["spec"]["terminationGracePeriodSeconds"] = 100 * HANG
+    job = namespace.start(job, checkpoints={"claimName": namespace.claim(tmp_path / "kept")})
+    job.reaches(members=3)
+    takes_steps(job, job.pods()[0], 3)
+    logs = [follow(job, pod, tmp_path / pod) for pod in job.pods()]
+    job.delete(f"--cascade={cascade}")
+    last = max(int(STEP.findall(log())[-1][0]) for log in logs)
+    assert (tmp_path / f"kept/gone/step-{last + 1:012}.safetensors").exists()
 
-    def saved_step():
-        files = (tmp_path / "kept-0").glob("*.safetensors")
-        return max((int(file.stem.removeprefix("step-")) for file in files), default=0)
 
-    def suspend_and_resume(_):
-        job.change(suspend=True)
-        until(lambda: not job.pods() and not job.pods("coordinator"))
-        job.change(suspend=False)
-
-    def resumes_after(act):
-        (old,) = job.pods()
-        saved = until(saved_step)
-        act(old)
-        (new,) = until(lambda: old not in (pods := job.pods()) and pods)
-        until(lambda: namespace.get("pod", new)["status"]["phase"] == "Running")
-        log = until(lambda: STEP.search(log := job.log(new)) and log)
-        check_steps([log])
-        assert int(STEP.search(log)[1]) >= saved
-
-    job.reaches(members=1)
-    resumes_after(lambda pod: job.signal(pod, signal.SIGKILL))
-    resumes_after(suspend_and_resume)
+def test_a_coordinator_has_the_pull_secrets_and_rights_only_to_its_own_state(namespace):
+    job = example("private")
+    job["spec"]["template"]["spec"]["imagePullSecrets"] = [{"name": "workers"}]
+    job = namespace.start(job)
+    (coordinator,) = until(lambda: job.pods("coordinator"))
+    secrets = namespace.get("pod", coordinator)["spec"]["imagePullSecrets"]
+    assert secrets == [{"name": "workers"}, {"name": "registry"}]
+    can_i = ["auth", "can-i", f"--as=system:serviceaccount:{namespace.name}:private-coordinator"]
+    assert namespace.kubectl(*can_i, "patch", "configmap/private-state") == "yes\n"
+    for deed in ("get configmap/other", "get secret/private-token", "list pods"):
+        with pytest.raises(Refused):
+            namespace.kubectl(*can_i, *deed.split())

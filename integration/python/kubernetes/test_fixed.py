@@ -1,15 +1,16 @@
 """Fixed jobs, which restart as a whole."""
 
+import functools
 import signal
 import sys
 from pathlib import Path
 
 import servers
-from cluster import NODE, ROOT, load_image, manifest, run, until
+from cluster import CONTROL, ROOT, import_image, load_image, manifest, nodes, run, until
 
 
 def test_the_benchmark_succeeds_and_its_spans_reach_jaeger(namespace):
-    with servers.jaeger(NODE) as (jaeger, variables):
+    with servers.jaeger(CONTROL) as (jaeger, variables):
         endpoint = variables["OTEL_EXPORTER_OTLP_ENDPOINT"]
         example = namespace.example("benchmark")
         (bench,) = example["spec"]["template"]["spec"]["containers"]
@@ -28,7 +29,8 @@ def test_the_benchmark_succeeds_and_its_spans_reach_jaeger(namespace):
 
         query = {"service": "allrail", "operation": "allrail.all-reduce"}
         traces = lambda: servers.get(f"{jaeger}/api/traces", **query)  # noqa: E731
-        until(lambda: any(places(trace) == {"node", *job.pods()} for trace in traces()))
+        expected = {*job.pods(), *(job.node(pod).name for pod in job.pods())}
+        until(lambda: any(places(trace) == expected for trace in traces()))
     until(lambda: not job.pods("coordinator"))
     job.delete()
 
@@ -73,8 +75,32 @@ def test_it_restarts_when_a_rank_dies_or_it_is_scaled_or_resumed(namespace, tmp_
     job.reaches(phase="Suspended", members=0, replicas=0, restarts=1)
 
 
-def test_the_pytorch_example_runs_as_it_is(namespace, tmp_path):
-    # The image has only the script and a C library. PyTorch comes as a volume.
+def test_jobs_on_the_hosts_network_do_not_take_each_others_port(namespace):
+    namespace.kubectl("label", "namespace", namespace.name, "pod-security.kubernetes.io/enforce-")
+
+    def start(name, **variables):
+        job = manifest(name, "sleep 1000 | nc -l -p $MASTER_PORT", replicas=1, restartBudget=0)
+        pod = job["spec"]["template"]["spec"]
+        pod |= {"hostNetwork": True, "nodeSelector": {"kubernetes.io/hostname": "node-1"}}
+        pod["containers"][0]["env"] = [{"name": k, "value": v} for k, v in variables.items()]
+        return namespace.start(job)
+
+    def port(job):
+        (pod,) = map(functools.partial(namespace.get, "pod"), until(job.pods))
+        (container,) = pod["spec"]["containers"]
+        (declared,) = container["ports"]
+        assert {"name": "MASTER_PORT", "value": str(declared["hostPort"])} in container["env"]
+        return declared["hostPort"]
+
+    first = start("first")
+    first.reaches(phase="Running")
+    # Two jobs may draw the same port, but hardly three.
+    assert {port(start(name)) for name in ("second", "third")} != {port(first)}
+    start("same", MASTER_PORT=str(port(first))).says("free ports")
+
+
+def mount_pytorch(namespace, pod, tmp_path):
+    """Makes an image with only the script and a C library. PyTorch comes as a volume."""
     (tmp_path / "python").write_text(f'#!/bin/sh\nUSER=allrail exec {sys.executable} "$@"\n')
     (tmp_path / "python").chmod(0o755)
     libraries = Path("/lib").glob("*-linux-gnu/lib[dmprucg]*.so.[0-9]")
@@ -82,17 +108,22 @@ def test_the_pytorch_example_runs_as_it_is(namespace, tmp_path):
     files = {str(path)[1:]: path for path in libraries if path.name.startswith(wanted)}
     files |= {"bin/python": tmp_path / "python", "examples/ddp.py": ROOT / "examples/ddp.py"}
     load_image(tmp_path / "image", "allrail-pytorch:0.1.0", {"bin/true": "/bin/true"}, files)
-    namespace.volume(Path(sys.prefix), "torch")
-    claim = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}}
-    head = {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": {"name": "torch"}}
-    namespace.apply(head | {"spec": claim})
-
-    example = namespace.example("pytorch")
-    pod = example["spec"]["template"]["spec"]
+    namespace.claim(Path(sys.prefix), "torch")
     pod["volumes"] = [{"name": "torch", "persistentVolumeClaim": {"claimName": "torch"}}]
     pod["containers"][0]["volumeMounts"] = [
         {"name": "torch", "mountPath": sys.prefix, "readOnly": True}
     ]
+
+
+def test_the_pytorch_example_runs_as_it_is(namespace, tmp_path, request):
+    example = namespace.example("pytorch")
+    if images := request.config.getoption("--images"):
+        # One node is enough to unpack some gigabytes on.
+        archive = images.resolve() / "allrail-pytorch-0.1.0-image.tar"
+        import_image(archive, nodes()[:1])
+        example["spec"]["template"]["spec"]["nodeSelector"] = {"kubernetes.io/hostname": "node-1"}
+    else:
+        mount_pytorch(namespace, example["spec"]["template"]["spec"], tmp_path)
     job = namespace.start(example)
     # Only the job's own coordinator tells of an epoch.
     job.reaches(phase="Succeeded", restarts=0, epoch=1)

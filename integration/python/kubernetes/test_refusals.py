@@ -48,6 +48,12 @@ def test_the_status_says_what_is_in_the_way(namespace):
 def test_the_operator_has_no_more_rights_than_it_needs(operator):
     account = "--as=system:serviceaccount:allrail:allrail-operator"
     assert operator.kubectl("auth", "can-i", account, "delete", "pods") == "yes\n"
-    for deed in ("list secrets", "delete secrets", "update collectivejobs", "get nodes"):
+    for deed in (
+        "list secrets",
+        "list configmaps",
+        "delete secrets",
+        "update collectivejobs",
+        "get nodes",
+    ):
         with pytest.raises(Refused):
             operator.kubectl("auth", "can-i", account, *deed.split())
