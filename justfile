@@ -2,6 +2,7 @@
 tools := env("XDG_CACHE_HOME", home_directory() / ".cache") / "allrail"
 target := env("CARGO_TARGET_DIR", "target")
 release := target / "release"
+dist := target / "dist"
 python := tools / "torch/bin/python"
 fuzzers := "--manifest-path integration/fuzz/Cargo.toml"
 share := 'GUEST_SHARE="$PWD:$(realpath "' + target + '"):' + tools + '"'
@@ -86,8 +87,7 @@ fuzz seconds="60":
     done
 
 # Test the kernels and shared memory on emulated Arm (needs qemu-user, gcc-aarch64-linux-gnu and libc6-dev-arm64-cross)
-test-arm: (_install "arm" "rust=1.94" "rust-std-aarch64-unknown-linux-gnu=1.94")
-    # conda-forge has no newer standard library for Arm. Cargo.lock holds loom's `generator` back for it.
+test-arm: _arm
     PATH="{{ tools }}/arm/bin:$PATH" \
         CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc \
         CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER="qemu-aarch64 -L /usr/aarch64-linux-gnu" \
@@ -164,11 +164,54 @@ test-launchers *flags: _torch _mpi _slurm
     integration/python/launchers/cluster.sh "{{ tools }}/slurm" "{{ python }}" -m pytest \
         integration/python/launchers --allrail "{{ target }}/debug/allrail" --tools "{{ tools }}" "$@"
 
-# Test the operator on a one-node Kubernetes in private namespaces (needs root, and what .ci/run installs)
+# Test the operator on a Kubernetes of three nodes in private namespaces (needs root, and what .ci/run installs)
 [positional-arguments]
 test-k8s *flags: (_wheel "dev" "extension,rdma") _observe _kubernetes
     cargo build --locked --all-targets
     {{ cluster }} "{{ python }}" -m pytest --binaries "{{ target }}/debug" integration/python/kubernetes "$@"
+
+# Build all that a release consists of in target/dist. With "debootstrap", the images need no registry.
+release bases="registry": release-packages (release-images bases)
+
+# Build the wheels, the source distribution, the command's tarballs and the chart (needs cmake and libclang)
+release-packages: _release-tools _arm _kubernetes
+    rm -rf "{{ dist }}" && mkdir -p "{{ dist }}"
+    PATH="{{ tools }}/release/bin:$PATH" packaging/binaries.sh x86_64 "{{ dist }}"
+    PATH="{{ tools }}/release/bin:{{ tools }}/arm/bin:$PATH" CARGO_TARGET_DIR="{{ target }}/arm" \
+        packaging/binaries.sh aarch64 "{{ dist }}"
+    "{{ tools }}/release/bin/maturin" sdist --out "{{ dist }}"
+    "{{ tools }}/k8s/bin/helm" package services/operator/chart --destination "{{ dist }}"
+
+# Build the Dockerfile's two images, as archives (needs root and buildah, and debootstrap if you ask for that)
+release-images bases="registry":
+    #!/bin/sh -eu
+    case {{ quote(bases) }} in
+        registry) set -- ;;
+        debootstrap)
+            packaging/bases.sh
+            set -- --isolation chroot --build-arg BASE=localhost/allrail-base --build-arg RUST=localhost/allrail-rust ;;
+        *) echo "the bases come from registry or debootstrap" >&2; exit 2 ;;
+    esac
+    version=$(cargo pkgid -p allrail | sed 's/.*[#@]//')
+    mkdir -p "{{ dist }}"
+    for stage in allrail pytorch; do
+        name=$(echo "allrail-$stage" | sed 's/-allrail$//')
+        archive="{{ dist }}/$name-$version-image.tar"
+        buildah build --layers --file services/operator/Dockerfile --target $stage --tag "$name:$version" "$@" .
+        rm -f "$archive"
+        buildah push --quiet "$name:$version" "docker-archive:$archive:docker.io/library/$name:$version"
+    done
+
+# Install and run what `just release` has built, and check the workflow (needs root, qemu-user and debootstrap)
+[positional-arguments]
+test-release *flags: _release-tools _torch _kubernetes _arm-python
+    PATH="{{ tools }}/release/bin:{{ tools }}/k8s/bin:$PATH" QEMU_LD_PREFIX="{{ tools }}/arm-python" \
+        "{{ python }}" -m pytest integration/python/release --dist "{{ dist }}" "$@"
+
+# Run the operator's tests on the images that `just release` has built, with Kubernetes' own timeouts
+[positional-arguments]
+test-images *flags: _observe _kubernetes
+    NODE_GRACE=50s {{ cluster }} "{{ python }}" -m pytest --images "{{ dist }}" --slow integration/python/kubernetes "$@"
 
 # Write the chart's CustomResourceDefinition from its Rust type
 crd:
@@ -323,6 +366,21 @@ _torchft: _torch
 
 _observe: _torch (_install "observe" "jaeger-all-in-one=1.31" "grpcurl")
     "{{ python }}" -m pip install --quiet opentelemetry-sdk opentelemetry-proto
+
+# conda-forge has no newer standard library for Arm. Cargo.lock holds loom's `generator` back for it.
+_arm: (_install "arm" "rust=1.94" "rust-std-aarch64-unknown-linux-gnu=1.94")
+
+# Debian's Python for Arm, which is only unpacked.
+_arm-python:
+    #!/bin/sh -eu
+    root="{{ tools }}/arm-python"
+    [ ! -e "$root/unpacked" ] || exit 0
+    debootstrap --download-only --arch=arm64 --variant=minbase --include=python3 bookworm "$root" >/dev/null
+    for package in "$root"/var/cache/apt/archives/*.deb; do dpkg -x "$package" "$root"; done
+    touch "$root/unpacked"
+
+_release-tools: (_install "release" "python=3.13" "pip" "actionlint" "docker-compose" "shellcheck")
+    "{{ tools }}/release/bin/python" -m pip install --quiet maturin==1.17.3 ziglang==0.17.1 auditwheel
 
 _mpi: (_install "mpi" "openmpi=5" "ucx" "ucc") (_install "mpich" "mpich=5") (_install "intel-mpi" "impi_rt")
 

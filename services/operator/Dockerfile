@@ -11,10 +11,13 @@ WORKDIR /source
 COPY . .
 
 FROM source AS binaries
-RUN cargo build --locked --release --features rdma --bin allrail --bin allrail-operator --example elastic
+RUN cargo build --locked --release --features rdma --bin allrail --bin allrail-operator --example elastic \
+    && install -s -D -t /out target/release/allrail target/release/allrail-operator target/release/examples/elastic \
+    && rm -rf target
 
 FROM source AS wheel
-RUN pip wheel --no-deps --wheel-dir /wheel --config-settings build-args="--features extension,rdma" .
+RUN pip wheel --no-deps --wheel-dir /wheel --config-settings build-args="--locked --features extension,rdma" . \
+    && rm -rf target
 
 FROM ${BASE} AS base
 RUN apt-get update && apt-get install -y --no-install-recommends ca-certificates ibverbs-providers \
@@ -30,8 +33,8 @@ COPY examples/*.py /examples/
 ENV PATH=/opt/venv/bin:$PATH
 USER 65532
 
-FROM base
-COPY --from=binaries /source/target/release/allrail /source/target/release/allrail-operator /usr/local/bin/
-COPY --from=binaries /source/target/release/examples/elastic /examples/
+FROM base AS allrail
+COPY --from=binaries /out/allrail /out/allrail-operator /usr/local/bin/
+COPY --from=binaries /out/elastic /examples/
 USER 65532
 CMD ["allrail", "--help"]

@@ -1,0 +1,27 @@
+#!/bin/bash
+# binaries.sh PROCESSOR FOLDER: builds the wheel and the command's tarball, with RDMA, for glibc 2.28.
+# It needs maturin, zig and Rust's standard library for that processor.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+triple=$1-unknown-linux-gnu
+dist=$(realpath "$2")
+target=$(realpath -m "${CARGO_TARGET_DIR:-target}")
+version=$(cargo pkgid -p allrail | sed 's/.*[#@]//')
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+
+# ibverbs-sys asks the linker for libibverbs, but allrail takes nothing from it until it runs.
+mkdir -p "$target/no-verbs"
+python3 -m ziglang cc -target "$1-linux-gnu" -shared -x c /dev/null -o "$target/no-verbs/libibverbs.so"
+export CARGO_TARGET_DIR=$target CMAKE=$PWD/packaging/cmake.sh CARGO_ENCODED_RUSTFLAGS=-L$target/no-verbs
+
+build=(maturin build --locked --release --strip --ignore-rust-version --zig --target "$triple"
+  --compatibility manylinux_2_28)
+"${build[@]}" --features extension,rdma --out "$dist"
+# As a wheel too, so that maturin links and checks it in the same way.
+(cd services/cli && "${build[@]}" --bindings bin --features rdma --out "$scratch")
+
+name=allrail-$version-linux-$1
+mkdir "$scratch/$name"
+cp -r "$target/$triple/release/allrail" README.md CHANGELOG.md docs "$scratch/$name"
+tar -C "$scratch" --owner=0 --group=0 -czf "$dist/$name.tar.gz" "$name"
