@@ -6,7 +6,7 @@
 
 use rustix::process::{self, Pid, Signal, WaitId, WaitIdOptions};
 use std::collections::HashSet;
-use std::{fs, io};
+use std::fs;
 
 /// A process or a process group of the job, to which a signal can be sent.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -35,8 +35,9 @@ pub(crate) struct Descendants {
 
 impl Descendants {
     /// Call this before the first rank starts.
-    pub fn adopt_orphans() -> io::Result<Self> {
-        process::set_child_subreaper(Some(process::getpid()))?;
+    pub fn adopt_orphans() -> Self {
+        // Emulators such as qemu-user refuse this. The job still runs, but orphans may outlive it.
+        let _ = process::set_child_subreaper(Some(process::getpid()));
         let mut foreign_groups: HashSet<_> =
             ProcessInfo::read("self").iter().map(|launcher| launcher.group).collect();
         let mut rest = ProcessInfo::all();
@@ -47,7 +48,7 @@ impl Descendants {
                 parents.push(child.pid);
             }
         }
-        Ok(Self { foreign_groups, rank_groups: HashSet::new() })
+        Self { foreign_groups, rank_groups: HashSet::new() }
     }
 
     pub fn add_rank(&mut self, pid: Pid) {

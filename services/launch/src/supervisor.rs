@@ -100,7 +100,7 @@ impl Supervisor {
             coordinator: None,
             pipes: Vec::new(),
             signals: Signals::catch()?,
-            descendants: Descendants::adopt_orphans()?,
+            descendants: Descendants::adopt_orphans(),
             ranks: Ranks::new()?,
             outcome: Outcome::Success,
             started: Instant::now(),
