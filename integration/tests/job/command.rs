@@ -160,11 +160,14 @@ fn each_subcommand_has_help_and_bash_completes_its_options() {
             "{help:?}"
         );
     }
-    let complete = "COMP_WORDS=(allrail run --min); COMP_CWORD=2; _allrail allrail --min run";
-    let script = format!("{}\n{complete}; echo $COMPREPLY", script.join("\n"));
+    let complete = r#"try() {
+        COMP_WORDS=(allrail "$@"); COMP_CWORD=$#; _allrail allrail "${@: -1}" "${@: -2:1}"; echo $COMPREPLY
+    }
+    try run --min; try bench all-r; try bench --dtype bf; try tune --transport t"#;
+    let script = format!("{}\n{complete}", script.join("\n"));
     let (_, words, log) =
         Process::start(std::process::Command::new("bash").args(["-c", &script])).finish();
-    assert_eq!(words, ["--min-size"], "{log}");
+    assert_eq!(words, ["--min-size", "all-reduce", "bf16", "tcp"], "{log}");
 }
 
 #[test]

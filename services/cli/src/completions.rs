@@ -2,7 +2,7 @@
 
 use crate::common::CommandResult;
 use allrail_types::Error;
-use clap::CommandFactory;
+use clap::{Arg, CommandFactory};
 use clap_complete::{Shell, generate};
 use std::io::Write;
 
@@ -20,9 +20,22 @@ pub struct Arguments {
 pub fn main(Arguments { shell }: Arguments) -> CommandResult {
     // `generate` panics if it cannot write.
     let mut script = Vec::new();
-    generate(shell, &mut crate::Arguments::command(), "allrail", &mut script);
+    let mut command = crate::Arguments::command().mut_subcommands(|own| own.mut_args(offer_names));
+    generate(shell, &mut command, "allrail", &mut script);
     std::io::stdout()
         .write_all(&script)
         .map_err(|cause| Error::system("print the script", cause))?;
     Ok(0)
+}
+
+/// Tells clap the names that an argument takes. Its own parser is more lenient, and hides them.
+fn offer_names(argument: Arg) -> Arg {
+    let names = match argument.get_id().as_str() {
+        "transport" => Some("auto, shm, tcp, rdma, network".into()),
+        id => crate::bench::choices(id),
+    };
+    match names {
+        Some(names) => argument.value_parser(Vec::from_iter(names.leak().split(", "))),
+        None => argument,
+    }
 }

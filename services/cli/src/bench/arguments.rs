@@ -58,6 +58,21 @@ pub struct Arguments {
     pub json: bool,
 }
 
+/// The names that the argument `id` takes, with commas between them.
+pub fn choices(id: &str) -> Option<String> {
+    Some(match id {
+        "subject" => list(&names()),
+        "dtype" => list(values::DTYPES),
+        "op" => list(values::OPS),
+        "compression" => list(Compression::ALL),
+        "algorithm" | "within" => {
+            "centralized, tree, ring, recursive-doubling, recursive-halving, pairwise, hierarchical"
+                .into()
+        }
+        _ => return None,
+    })
+}
+
 fn list(choices: &[impl ToString]) -> String {
     Vec::from_iter(choices.iter().map(ToString::to_string)).join(", ")
 }

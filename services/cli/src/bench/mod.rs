@@ -9,7 +9,7 @@ mod report;
 mod storage;
 mod values;
 
-pub use arguments::Arguments;
+pub use arguments::{Arguments, choices};
 
 use crate::common::{CommandResult, log};
 use allrail::{Communicator, Compression, DType, Settings, bf16, f16};
