@@ -36,7 +36,7 @@ def test_an_elastic_job_resumes_after_a_suspension_a_preemption_and_a_crash(name
     job.change(suspend=False)
     assert first_step(job, 2) == last + 1
 
-    # Pods of a higher priority take all of every node, the coordinator's too.
+    # Pods of a higher priority take the workers' room on every node.
     urgent = f"urgent-{namespace.name}"
     namespace.kubectl("create", "priorityclass", urgent, "--value=1000")
     intruder = manifest("intruder", "exec sleep 1000", replicas=3)
@@ -57,6 +57,47 @@ def test_an_elastic_job_resumes_after_a_suspension_a_preemption_and_a_crash(name
     assert first_step(job, 2) > last
     with pytest.raises(Refused, match="cannot be changed"):
         job.change(checkpoints=None)
+
+
+def test_workers_save_though_their_coordinator_is_stopped_and_has_no_successor(namespace, tmp_path):
+    job = namespace.start(
+        example("last"), checkpoints={"claimName": namespace.claim(tmp_path / "v")}
+    )
+    first_step(job, 2)
+    logs = [follow(job, pod, tmp_path / pod) for pod in job.pods()]
+    namespace.kubectl("create", "quota", "none", "--hard=pods=0")
+    namespace.kubectl("delete", "pod", *job.pods("coordinator"), "--wait=false")
+    takes_steps(job, job.pods()[0], 2)
+    namespace.kubectl("delete", "pod", *job.pods(), "--wait=false")
+    last = max(int(STEP.findall(log())[-1][0]) for log in logs)
+    assert (tmp_path / f"v/last/step-{last + 1:012}.safetensors").exists()
+    until(lambda: not job.pods("coordinator"))
+
+
+def test_a_job_resumes_after_it_is_applied_again_and_after_its_record_is_lost(namespace, tmp_path):
+    checkpoints = {"claimName": namespace.claim(tmp_path / "shared"), "interval": "1s"}
+    again = example("again", checkpoints=checkpoints)
+    pause = {"preStop": {"sleep": {"seconds": 5}}}
+    again["spec"]["template"]["spec"]["containers"][0]["lifecycle"] = pause
+    job = namespace.start(again)
+    first_step(job, 2)
+    logs = [follow(job, pod, tmp_path / pod) for pod in job.pods()]
+    job.delete()
+    job = namespace.start(again)
+    job.says("of a deleted job")
+    last = max(int(STEP.findall(log())[-1][0]) for log in logs)
+    assert first_step(job, 2) == last + 1 and job.status()["restarts"] == 0
+
+    old = job.pods()
+    namespace.kubectl("delete", "configmap", "again-state")
+    until(lambda: not set(old) & set(job.pods()))
+    assert first_step(job, 2) > last
+
+
+def test_a_bad_interval_is_named_and_uses_no_restart(namespace):
+    job = namespace.start(example("typo"), checkpoints={"claimName": "any", "interval": "banana"})
+    job.says("checkpoints.interval")
+    assert not job.pods() and job.status()["restarts"] == 0
 
 
 def test_a_fixed_job_finds_its_folder_again_after_a_restart(namespace, tmp_path):

@@ -87,7 +87,10 @@ def test_steps_go_on_while_the_api_server_is_stopped(namespace):
 
 
 @pytest.mark.slow
-def test_a_job_that_is_cut_off_whole_stops_before_it_resumes_elsewhere(namespace, victim, tmp_path):
+@pytest.mark.parametrize("forgotten", [False, True])
+def test_a_job_that_is_cut_off_whole_stops_before_it_resumes(
+    namespace, victim, tmp_path, forgotten
+):
     others = [node.name for node in nodes()[:2]]
     run("kubectl", "cordon", *others)
     checkpoints = {"claimName": namespace.claim(tmp_path / "kept"), "interval": "5s"}
@@ -98,6 +101,9 @@ def test_a_job_that_is_cut_off_whole_stops_before_it_resumes_elsewhere(namespace
     run("kubectl", "uncordon", *others)
 
     victim.cut_off()
+    if forgotten:
+        run("kubectl", "cordon", victim.name)
+        namespace.kubectl("delete", "pods", "--all", "--force")
     job.says("a new coordinator waits")
     (new, _) = until(lambda: len(new := sorted(set(job.pods()) - set(old))) == 2 and new)
     until(lambda: namespace.get("pod", new)["status"]["phase"] == "Running")

@@ -2,6 +2,7 @@
 
 use crate::common::{NAME, Result};
 use crate::objects::{self, DRAINING, JOB, MEMBER};
+use crate::observe::ObservedPod;
 use crate::resource::{CollectiveJob, Status};
 use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::api::core::v1::{Pod, Secret};
@@ -66,10 +67,21 @@ impl Cluster {
         }
     }
 
+    /// Lists the job's pods. It fails while a deleted job of the same name still has pods, since
+    /// those would be behind this job's Services, and make their nodes keep the old token.
     pub async fn pods(&self) -> Result<Vec<Pod>> {
-        let own = ListParams::default().labels(&format!("{JOB}={}", self.job.name_any()));
-        let list = self.api::<Pod>().list(&own).await.map_err(cannot::<Pod>("list", "objects"))?;
-        Ok(list.into_iter().filter(|pod| self.owns(pod)).collect())
+        let label = ListParams::default().labels(&format!("{JOB}={}", self.job.name_any()));
+        let list =
+            self.api::<Pod>().list(&label).await.map_err(cannot::<Pod>("list", "objects"))?;
+        let (own, others): (Vec<_>, _) = list.into_iter().partition(|pod| self.owns(pod));
+        let is_left_over = |pod: &&Pod| {
+            pod.owner_references().iter().any(|owner| owner.kind == CollectiveJob::kind(&()))
+                && !ObservedPod::new(pod, 1, Timestamp::now()).is_overdue
+        };
+        match others.iter().find(is_left_over).map(Pod::name_any) {
+            Some(pod) => Err(format!("waiting for pod {pod} of a deleted job to stop").into()),
+            None => Ok(own),
+        }
     }
 
     /// Applies an object. Fails if an object of that name exists and belongs to someone else.

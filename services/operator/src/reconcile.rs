@@ -38,8 +38,10 @@ pub async fn reconcile(job: &CollectiveJob, context: &Context) -> Result<Action>
     let before = cluster.job.status.clone().unwrap_or_default();
     let now = Timestamp::now();
     let mut spec = cluster.job.spec.clone();
-    let ticket = match Ticket::read(&cluster, &before).await {
-        Ok(ticket) => ticket,
+    let read =
+        async { Result::<_>::Ok((Ticket::read(&cluster, &before).await?, cluster.pods().await?)) };
+    let (ticket, pods) = match read.await {
+        Ok(read) => read,
         Err(cause) => {
             let message = Some(clip(&cause.to_string()));
             cluster.store_status(&Status { message, ..before }).await?;
@@ -49,7 +51,6 @@ pub async fn reconcile(job: &CollectiveJob, context: &Context) -> Result<Action>
     let admitted = ticket.as_ref().map_or(Ok(u32::MAX), Ticket::admitted);
     let limit = admitted.as_ref().ok().filter(|&&most| most < spec.replicas);
     spec.replicas = *limit.unwrap_or(&spec.replicas);
-    let pods = cluster.pods().await?;
     let seen: Vec<_> =
         pods.iter().map(|pod| ObservedPod::new(pod, spec.ranks_per_pod, now)).collect();
 

@@ -105,7 +105,7 @@ pub struct Spec {
     pub volume_claim: Option<VolumeClaim>,
     /// Where the job keeps the checkpoints from which it resumes.
     pub checkpoints: Option<Checkpoints>,
-    /// How many restarts after failures are allowed in total, of one pod or of the whole job.
+    /// How many restarts after failures are allowed in total, of pods that are lost together or of the whole job.
     #[serde(default = "restart_budget")]
     #[schemars(range(min = 0, max = 1_000_000))]
     pub restart_budget: u32,
@@ -233,8 +233,6 @@ pub struct Attempt {
     pub fault: String,
     /// Numbers the coordinators' pods, across attempts.
     pub generation: u32,
-    /// Whether an earlier coordinator, on a node that does not answer, may still commit steps.
-    pub has_rival: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, JsonSchema, Serialize, Deserialize)]

@@ -11,6 +11,7 @@ use allrail_types::{Backoff, Error};
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use k8s_openapi::api::core::v1::ConfigMap;
+use k8s_openapi::jiff::Timestamp;
 use kube::Api;
 use kube::api::{Patch, PatchParams};
 use parking_lot::Mutex;
@@ -23,7 +24,6 @@ use tokio::time::{sleep, timeout};
 const LEASE: Duration = Duration::from_secs(300);
 /// A successor waits this much longer, for clocks that drift and messages that are under way.
 const LEASE_MARGIN: Duration = Duration::from_secs(15);
-const RENEWAL_INTERVAL: Duration = Duration::from_secs(5);
 pub const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Debug)]
@@ -36,17 +36,17 @@ pub struct Record {
 }
 
 impl Record {
-    /// Takes the record over. `has_rival` says whether an earlier coordinator may still be running.
+    /// Takes the record over. An earlier coordinator is always taken to be running still, since
+    /// even a pod that Kubernetes has forgotten may be.
     pub async fn claim(
         api: Api<ConfigMap>,
         name: String,
         (attempt, generation): (u32, u32),
-        has_rival: bool,
     ) -> Result<(Arc<Self>, Claim)> {
         let map = Map { api, name };
         let take = |old: Contents| match old.generation > generation {
             true => Err("a later coordinator has taken over".into()),
-            false => Ok(Some(Contents { generation, term: old.term.saturating_add(1), ..old })),
+            false => Ok(Some(Contents { generation, term: next_term(old.term), ..old })),
         };
         let start = Instant::now();
         let contents = map.update(take, || false).await?.unwrap_or_default();
@@ -59,7 +59,7 @@ impl Record {
         });
         // The state of an earlier attempt stays until the first save, so a restart sees it too.
         let state = contents.state.unwrap_or_default();
-        let must_wait = has_rival && state.allows_unsaved_commits();
+        let must_wait = state.allows_unsaved_commits();
         let claim = Claim {
             record: record.clone(),
             state: if contents.attempt == attempt { state } else { DurableState::default() },
@@ -70,9 +70,9 @@ impl Record {
     }
 
     /// Renews the lease until another coordinator takes over.
-    pub async fn keep_renewing(&self) -> Error {
+    pub async fn keep_renewing(&self, interval: Duration) -> Error {
         loop {
-            sleep(RENEWAL_INTERVAL).await;
+            sleep(interval).await;
             if let Err(error) = self.renew(None).await {
                 return error;
             }
@@ -100,6 +100,11 @@ impl Record {
         *lease_end = (start + LEASE).max(*lease_end);
         Ok(())
     }
+}
+
+/// The first term is the time in seconds, so that terms increase even if the ConfigMap is deleted.
+fn next_term(term: u32) -> u32 {
+    if term == 0 { Timestamp::now().as_second() as u32 } else { term.saturating_add(1) }
 }
 
 impl SharedRecord for Record {

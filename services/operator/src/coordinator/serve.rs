@@ -4,7 +4,6 @@ use super::record::{REQUEST_TIMEOUT, Record};
 use crate::common::{Result, log};
 use crate::objects::{RECORD, name_in};
 use crate::resource::CollectiveJob;
-use allrail_actor::Clock;
 use allrail_coordinator::{Coordinator, Options, Storage};
 use allrail_grpc::Access;
 use kube::{Api, Client};
@@ -16,6 +15,9 @@ use tokio::time::{sleep, timeout};
 
 /// Shorter than the liveness probe waits, so that the pod's log gives the cause of a restart.
 const CLAIM_TIMEOUT: Duration = Duration::from_secs(20);
+const RENEWAL_INTERVAL: Duration = Duration::from_secs(5);
+/// How often a coordinator whose pod is deleted checks whether it is still needed.
+const HANDOVER_INTERVAL: Duration = Duration::from_millis(250);
 /// The time that the last members have to read their dismissal.
 const FAREWELL: Duration = Duration::from_millis(500);
 
@@ -33,14 +35,12 @@ pub struct Arguments {
     /// Orders the pods of the job's coordinators
     #[arg(long)]
     generation: u32,
-    /// An earlier coordinator may still be running
-    #[arg(long)]
-    has_rival: bool,
 }
 
-/// Serves until the pod is deleted or another coordinator takes over. It needs an actix system.
+/// Serves until another coordinator takes over, or until the pod is deleted and the members have
+/// left. It needs an actix system.
 pub async fn serve(arguments: Arguments) -> Result<()> {
-    let Arguments { listen, job, attempt, generation, has_rival } = arguments;
+    let Arguments { listen, job, attempt, generation } = arguments;
     let mut terminate = signal(SignalKind::terminate())?;
     let (token, tls, insecure) = allrail_settings::secrets(&allrail_settings::environment())?;
     let access = Access::from_settings(&token, tls.as_deref(), insecure)?;
@@ -50,7 +50,7 @@ pub async fn serve(arguments: Arguments) -> Result<()> {
 
     let client = Client::try_default().await?;
     let maps = Api::default_namespaced(client.clone());
-    let claim = Record::claim(maps, name_in(&job, RECORD), (attempt, generation), has_rival);
+    let claim = Record::claim(maps, name_in(&job, RECORD), (attempt, generation));
     let claim = timeout(CLAIM_TIMEOUT, claim).await;
     let (record, claim) = claim.map_err(|_| "cannot claim the job's ConfigMap: see above")??;
     log(format_args!("coordinating in term {}", claim.term));
@@ -64,16 +64,27 @@ pub async fn serve(arguments: Arguments) -> Result<()> {
     let mut coordinator = Coordinator::start(allrail_grpc::listen(listen)?, options)?;
     tokio::select! {
         error = coordinator.broken() => return Err(error.into()),
-        error = record.keep_renewing() => return Err(error.into()),
+        error = record.keep_renewing(RENEWAL_INTERVAL) => return Err(error.into()),
         _ = terminate.recv() => {}
     }
-    // The workers of a deleted job are told to stop at the same time, and need this one to leave.
-    if is_deleted(client, &job).await {
-        record.stop_saving();
+    // The workers may have been told to stop too, and need a coordinator for their last checkpoint.
+    let members_leave = async {
         while coordinator.is_needed().await {
-            sleep(Clock::TICK).await;
+            sleep(HANDOVER_INTERVAL).await;
         }
         sleep(FAREWELL).await;
+    };
+    let follow_job = async {
+        while !is_deleted(client.clone(), &job).await {
+            sleep(HANDOVER_INTERVAL).await;
+        }
+        record.stop_saving();
+        std::future::pending().await
+    };
+    tokio::select! {
+        () = members_leave => {}
+        () = follow_job => {}
+        reason = record.keep_renewing(HANDOVER_INTERVAL) => log(reason),
     }
     Ok(())
 }

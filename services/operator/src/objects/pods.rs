@@ -1,7 +1,7 @@
 //! The manifests of the coordinator's pod and the workers' pods.
 
 use super::names::{ATTEMPT, COORDINATOR_PORT, GENERATION, INDEX, ROLE, TOKEN, metadata, named};
-use super::variables::{CHECKPOINT_VOLUME, add_variables, text, variables};
+use super::variables::{CHECKPOINT_INTERVAL, CHECKPOINT_VOLUME, add_variables, text, variables};
 use crate::common::{NAME, Result, hash};
 use crate::resource::{Attempt, CollectiveJob};
 use k8s_openapi::DeepMerge;
@@ -37,7 +37,6 @@ pub fn coordinator(job: &CollectiveJob, attempt: &Attempt, image: &Image) -> Res
         command.push(format!("--job={}", job.name_any()));
         command.push(format!("--attempt={}", attempt.number));
         command.push(format!("--generation={}", attempt.generation));
-        command.extend(attempt.has_rival.then(|| "--has-rival".into()));
     }
     let template = template(job)?.spec.unwrap_or_default();
     // A namespace with a quota admits no pod without limits.
@@ -61,7 +60,7 @@ pub fn coordinator(job: &CollectiveJob, attempt: &Attempt, image: &Image) -> Res
     spec.image_pull_secrets = Some(secrets);
     spec.priority_class_name = template.priority_class_name;
     spec.tolerations = template.tolerations;
-    // It outlasts the workers of a deleted job.
+    // It outlasts workers that are stopped together with it.
     spec.termination_grace_period_seconds = template.termination_grace_period_seconds;
     spec.service_account_name = job.spec.elastic.then(|| named(job, "coordinator"));
     complete_spec(job, &mut spec, None)?;
@@ -76,6 +75,10 @@ pub fn worker(job: &CollectiveJob, attempt: &Attempt, index: u32, name: &str) ->
     let mut spec = template.spec.unwrap_or_default();
     let claim = job.spec.volume_claim.as_ref().map(|claim| (named(job, index), &*claim.mount_path));
     if let Some(checkpoints) = &job.spec.checkpoints {
+        // A worker would fail with the same message, but use up the job's restarts.
+        let interval = checkpoints.interval.clone().map(|text| (CHECKPOINT_INTERVAL.into(), text));
+        allrail_settings::from_variables(&interval.into_iter().collect())
+            .map_err(|cause| format!("in checkpoints.interval: {cause}"))?;
         mount_checkpoints(&mut spec, &checkpoints.claim_name)?;
     }
     complete_spec(job, &mut spec, claim)?;

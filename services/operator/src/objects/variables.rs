@@ -9,6 +9,7 @@ use serde_json::{Value, from_value, json};
 
 /// Where the volume for checkpoints is mounted. Each job has a folder in it.
 pub const CHECKPOINT_VOLUME: &str = "/var/lib/allrail/checkpoints";
+pub const CHECKPOINT_INTERVAL: &str = "ALLRAIL_CHECKPOINT_INTERVAL";
 
 pub fn variables(
     job: &CollectiveJob,
@@ -54,7 +55,7 @@ pub fn variables(
     all.extend(spec.otlp_endpoint.clone().map(|url| ("OTEL_EXPORTER_OTLP_ENDPOINT", url)));
     if let Some(Checkpoints { interval, .. }) = &spec.checkpoints {
         all.push(("ALLRAIL_CHECKPOINTS", format!("{CHECKPOINT_VOLUME}/{}", job.name_any())));
-        all.extend(interval.clone().map(|interval| ("ALLRAIL_CHECKPOINT_INTERVAL", interval)));
+        all.extend(interval.clone().map(|interval| (CHECKPOINT_INTERVAL, interval)));
     }
     let fields = [("POD_NAME", "metadata.name"), ("NODE_NAME", "spec.nodeName")]
         .map(|(name, path)| json!({"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}}));

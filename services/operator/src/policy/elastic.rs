@@ -98,8 +98,8 @@ impl Decision {
         }
     }
 
-    /// Deletes as many lost pods as the restart budget allows, and returns whether the job can
-    /// continue.
+    /// Deletes the lost pods if the restart budget allows, and returns whether the job can continue.
+    /// Pods that are lost together use one restart, as they would if the job failed as a whole.
     fn replace(
         &mut self,
         facts: &Facts,
@@ -108,9 +108,11 @@ impl Decision {
         staying: &[&ObservedPod],
     ) -> bool {
         let mut unreplaced = Vec::new();
+        let mut is_paid = false;
         for (pod, cause) in staying.iter().filter_map(|pod| Some((pod, loss(pod, roster)?))) {
             if !self.status.attempt.replaced.contains(&pod.name) {
-                if !self.spend_restart(facts) {
+                is_paid = is_paid || self.spend_restart(facts);
+                if !is_paid {
                     unreplaced.push(cause);
                     continue;
                 }

@@ -27,6 +27,10 @@ impl Decision {
             self.note_lost_node(pod);
             return self.abandon_attempt(Phase::Restarting);
         }
+        // The ranks may well be running. If they are not, the others fail, or Kubernetes evicts them.
+        if let Some(pod) = workers.iter().find(|pod| pod.is_out_of_reach()) {
+            self.status.message = Some(format!("the node of pod {} does not answer", pod.name));
+        }
         let problem = |index: u32| match pods.get(&index) {
             Some(pod) if pod.is_deleted => Some(format!("pod {} was deleted", pod.name)),
             Some(pod) => failure(pod),

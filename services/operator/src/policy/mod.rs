@@ -113,27 +113,21 @@ impl Decision {
         }
     }
 
-    /// Keeps one coordinator running. One whose node does not answer is not waited for, since the
-    /// next takes the job's record away from it.
+    /// Keeps one coordinator running. One that is deleted, or whose node does not answer, is not
+    /// waited for, since the next takes the job's record away from it.
     fn decide_coordinator(&mut self, facts: &Facts, is_new_attempt: bool) {
         let attempt = &mut self.status.attempt;
-        if facts.roster.is_some_and(|roster| roster.job != 0 && !roster.is_taking_over) {
-            attempt.has_rival = false;
-        }
         let mut coordinators = facts.pods.iter().filter(|pod| pod.index.is_none());
         let latest = coordinators.find(|pod| pod.generation == attempt.generation);
-        let unreachable = latest.filter(|pod| pod.is_out_of_reach());
-        if is_new_attempt || unreachable.is_some() {
-            attempt.generation += 1;
-            attempt.has_rival |= unreachable.is_some();
-        }
-        if let Some(pod) = unreachable {
+        let is_gone =
+            |pod: &ObservedPod| pod.is_deleted || pod.has_stopped || pod.is_out_of_reach();
+        let needs_successor = is_new_attempt || latest.is_some_and(is_gone);
+        attempt.generation += u32::from(needs_successor);
+        if let Some(pod) = latest.filter(|pod| pod.is_out_of_reach()) {
             self.note_lost_node(pod);
         }
-        match latest.filter(|_| !is_new_attempt && unreachable.is_none()) {
-            None => self.create.push(None),
-            Some(pod) if pod.has_stopped && !pod.is_deleted => self.delete.push(pod.name.clone()),
-            Some(_) => {}
+        if needs_successor || latest.is_none() {
+            self.create.push(None);
         }
     }
 
@@ -167,8 +161,8 @@ impl Decision {
     fn abandon_attempt(&mut self, phase: Phase) {
         let status = &mut self.status;
         let number = status.attempt.number.saturating_add(u32::from(status.attempt.size > 0));
-        let Attempt { generation, has_rival, .. } = status.attempt;
-        status.attempt = Attempt { number, generation, has_rival, ..Attempt::default() };
+        let generation = status.attempt.generation;
+        status.attempt = Attempt { number, generation, ..Attempt::default() };
         status.phase = phase;
         status.members = 0;
         status.epoch = 0;

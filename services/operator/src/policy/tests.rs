@@ -185,23 +185,42 @@ fn only_members_count_towards_the_disruption_budget() {
 }
 
 #[test]
-fn a_coordinator_on_a_lost_node_is_replaced_once_and_is_a_rival_until_the_takeover_ends() {
+fn a_coordinator_on_a_lost_node_is_replaced_once() {
     let mut world = World::new(json!({"elastic": true}));
     world.pods[3].is_on_lost_node = true;
     world.roster = None;
     for _ in 0..2 {
         let Decision { create, delete, status, .. } = world.round();
         assert_eq!((create, delete), (vec![None], vec!["coordinator".into()]));
-        assert_eq!((status.attempt.generation, status.attempt.has_rival), (2, true));
+        assert_eq!((status.attempt.generation, status.restarts), (2, 0));
     }
-    world.roster = Some(Roster { job: 1, is_taking_over: true, ..Roster::default() });
-    assert!(world.round().status.attempt.has_rival);
-    world.roster().is_taking_over = false;
-    assert_eq!((world.round().status.attempt.has_rival, world.status.restarts), (false, 0));
 }
 
 #[test]
-fn a_coordinator_that_outlasts_its_attempt_is_a_rival_of_the_next() {
+fn a_deleted_coordinator_gets_its_successor_while_it_still_serves() {
+    let mut world = World::new(json!({"elastic": true}));
+    world.pods[3].is_deleted = true;
+    assert_eq!((world.round().create, world.status.attempt.generation), (vec![None], 2));
+}
+
+#[test]
+fn pods_that_are_lost_together_use_one_restart() {
+    let mut world = World::new(json!({"elastic": true, "restartBudget": 1}));
+    (0..3).for_each(|index| world.exit(index, 9));
+    assert_eq!(world.round().delete, ["0", "1", "2"]);
+    assert_eq!((world.status.phase, world.status.restarts), (Phase::Running, 1));
+}
+
+#[test]
+fn a_fixed_job_on_a_lost_node_says_so_and_is_left_running() {
+    let mut world = World::new(json!({}));
+    world.pods[1].is_on_lost_node = true;
+    assert_eq!(world.round().delete, [""; 0]);
+    assert_eq!(world.status.message.unwrap(), "the node of pod 1 does not answer");
+}
+
+#[test]
+fn the_next_attempt_waits_for_a_coordinator_only_until_it_is_overdue() {
     let mut world = World::new(json!({"elastic": true}));
     world.spec.suspend = true;
     world.round();
@@ -212,7 +231,6 @@ fn a_coordinator_that_outlasts_its_attempt_is_a_rival_of_the_next() {
     assert_eq!(world.round().create, []);
     world.pods[0].is_overdue = true;
     assert_eq!(world.round().create, [None, Some(0), Some(1), Some(2)]);
-    assert!(world.status.attempt.has_rival);
 }
 
 #[test]
