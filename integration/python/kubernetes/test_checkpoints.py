@@ -82,7 +82,7 @@ def test_a_job_resumes_after_it_is_applied_again_and_after_its_record_is_lost(na
     job = namespace.start(again)
     first_step(job, 2)
     logs = [follow(job, pod, tmp_path / pod) for pod in job.pods()]
-    job.delete()
+    namespace.kubectl("delete", "collectivejob", "again")
     job = namespace.start(again)
     job.says("of a deleted job")
     last = max(int(STEP.findall(log())[-1][0]) for log in logs)

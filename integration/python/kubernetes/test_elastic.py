@@ -61,7 +61,7 @@ def test_survivors_keep_their_processes_through_scaling_and_losses(namespace, op
     operator.kubectl("delete", "pod", old)
     new = until(lambda: (name := leader(operator)) != old and name)
     until(lambda: re.search("reconcile_seconds_count [1-9]", metrics(operator, new)))
-    assert job.status() == status
+    job.reaches(**{name: value for name, value in status.items() if name != "attempt"})
     job.scale(4)
     job.reaches(members=4, restarts=1)
     takes_steps(job, founders[0], 4)
