@@ -43,6 +43,8 @@ struct Simulation {
     members: Vec<Member>,
     arrivals: Vec<Arrival>,
     oracle: Oracle,
+    /// The step whose commit is to be lost with its coordinator.
+    doomed_step: Option<u64>,
     /// Whether no fault singles out a member, so that none may be lost.
     is_healthy: bool,
     min_size: u32,
@@ -77,6 +79,7 @@ impl Simulation {
             members: Default::default(),
             arrivals: Default::default(),
             oracle: Oracle::new(has_shared_record),
+            doomed_step: None,
             is_healthy,
             min_size,
             steps: u64::MAX,
@@ -132,6 +135,7 @@ impl Simulation {
             7 => self.members[position].membership.retire(),
             8 => self.control.resize(self.cluster.rng.u32(self.min_size..=self.cluster.size())),
             9 => self.control.crashes_next = true,
+            10 => self.doomed_step = Some(self.oracle.steps()),
             _ => {
                 // Some members go looking for the new coordinator, and the others stay.
                 self.control.replace(self.cluster.now());
@@ -187,7 +191,22 @@ impl Simulation {
                     .for_each(|member| member.handle_event(&event));
             }
             if let Some(position) = self.cluster.rng.choice(0..self.members.len()) {
+                let engine = self.members[position].engine;
                 self.serve(position);
+                if self.doomed_step.take_if(|step| self.oracle.is_committed(*step)).is_some() {
+                    self.lose_commit(engine);
+                }
+            }
+        }
+    }
+
+    /// Replaces the coordinator when one member alone has heard of a commit, and ends that member.
+    fn lose_commit(&mut self, engine: usize) {
+        if self.cluster.now() < FAULTY {
+            self.control.replace(self.cluster.now());
+            self.members.iter().for_each(|member| self.control.reset(member.engine));
+            if let Some(position) = self.members.iter().position(|member| member.engine == engine) {
+                self.end(position);
             }
         }
     }

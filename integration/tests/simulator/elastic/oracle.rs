@@ -29,6 +29,10 @@ impl Oracle {
         self.history.keys().max().map_or(0, |last| last + 1)
     }
 
+    pub fn is_committed(&self, step: u64) -> bool {
+        self.history.contains_key(&step)
+    }
+
     pub fn entered(&mut self, epoch: &Epoch) {
         let view = (epoch.seats.clone(), epoch.since.clone());
         let first = self.views.entry(epoch.number).or_insert(view.clone());
