@@ -23,5 +23,5 @@ build=(maturin build --locked --release --strip --ignore-rust-version --zig --ta
 
 name=allrail-$version-linux-$1
 mkdir "$scratch/$name"
-cp -r "$target/$triple/release/allrail" README.md CHANGELOG.md docs "$scratch/$name"
+cp "$target/$triple/release/allrail" "$scratch/$name"
 tar -C "$scratch" --owner=0 --group=0 -czf "$dist/$name.tar.gz" "$name"

@@ -20,6 +20,8 @@ jobs:
       - uses: actions/checkout@v5
         with:
           persist-credentials: false
+          # The tests have pip clone this checkout, which never ends if it is shallow.
+          fetch-depth: 0
       - uses: mamba-org/setup-micromamba@v2
         with:
           environment-name: release

@@ -13,6 +13,8 @@ BUILDS = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")).resolve() / "
 
 @pytest.mark.parametrize("source", ["sdist", "git"])
 def test_pip_builds_it(artifact, tmp_path, source):
+    is_shallow = run("git", "rev-parse", "--is-shallow-repository", cwd=ROOT) == "true\n"
+    assert source == "sdist" or not is_shallow, "run `git fetch --unshallow`, or pip would hang"
     programs = environment(tmp_path)
     where = artifact("allrail-*[0-9].[0-9].tar.gz") if source == "sdist" else f"git+{URL}"
     install = [programs / "pip", "install", "--no-cache-dir", where]
