@@ -108,7 +108,7 @@ def main() -> None:
         copy_function=shutil.copy,
     )
     # In the same folder, cargo would take what is built here for a build of the real source.
-    variables = os.environ | {"CARGO_TARGET_DIR": str(target / "planted-build"), "SEEDS": "1000"}
+    variables = os.environ | {"CARGO_TARGET_DIR": str(target / "planted-build"), "SEEDS": "5000"}
     command = ["cargo", "test", "--locked", "--test", "simulator"]
     missed = 0
     for title, name, right, wrong in BUGS:
