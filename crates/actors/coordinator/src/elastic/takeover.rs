@@ -36,7 +36,10 @@ impl ElasticState {
     /// Resumes from a shared record, at time zero, as the coordinator of `term`, which is not zero.
     /// An earlier coordinator that keeps all of its members may commit for `rival_lease` more.
     pub fn take_over(durable: DurableState, seed: u64, term: u32, rival_lease: Duration) -> Self {
-        let is_needed = durable.allows_unsaved_commits() || !rival_lease.is_zero();
+        // While a member lacks the state, every commit is saved, so none is in doubt. With no
+        // members, the rival is that of an earlier job.
+        let is_needed = durable.allows_unsaved_commits()
+            || durable.members.is_empty() && !rival_lease.is_zero();
         let takeover = is_needed.then(|| Takeover { rival_lease, ..Takeover::default() });
         Self { term, takeover, ..Self::new(durable, seed) }
     }
