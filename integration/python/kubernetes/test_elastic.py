@@ -55,13 +55,15 @@ def test_survivors_keep_their_processes_through_scaling_and_losses(namespace, op
     survivors = job.pods()
     namespace.kubectl("delete", "pod", *job.pods("coordinator"))
     takes_steps(job, founders[0], 3)
+    status["attempt"]["generation"] += 1
+    until(lambda: job.status() == status)
 
     old = leader(operator)
     assert 'allrail_operator_jobs{phase="Running"} 1' in metrics(operator, old)
     operator.kubectl("delete", "pod", old)
     new = until(lambda: (name := leader(operator)) != old and name)
     until(lambda: re.search("reconcile_seconds_count [1-9]", metrics(operator, new)))
-    job.reaches(**{name: value for name, value in status.items() if name != "attempt"})
+    assert job.status() == status
     job.scale(4)
     job.reaches(members=4, restarts=1)
     takes_steps(job, founders[0], 4)
