@@ -8,7 +8,7 @@ use allrail_types::{Error, Operation, parse_name};
 #[derive(clap::Args)]
 pub struct Arguments {
     #[arg(default_value = "all-reduce", value_name = "OPERATION", value_parser = parse_subject)]
-    #[arg(help = format!("The operation to measure: {}", names().join(", ")))]
+    #[arg(help = format!("The operation to measure: {}", list(&names())))]
     pub subject: Subject,
     #[command(flatten)]
     pub job: JobArguments,

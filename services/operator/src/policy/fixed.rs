@@ -1,6 +1,6 @@
 //! The policy for a fixed job, in which the failure of one pod restarts all.
 
-use super::{Decision, Facts, failure};
+use super::{Decision, Facts, failure, silent_node};
 use crate::observe::{ObservedPod, PodState};
 use crate::resource::Phase;
 use std::collections::BTreeMap;
@@ -29,7 +29,7 @@ impl Decision {
         }
         // The ranks may well be running. If they are not, the others fail, or Kubernetes evicts them.
         if let Some(pod) = workers.iter().find(|pod| pod.is_out_of_reach()) {
-            self.status.message = Some(format!("the node of pod {} does not answer", pod.name));
+            self.status.message = Some(silent_node(pod));
         }
         let problem = |index: u32| match pods.get(&index) {
             Some(pod) if pod.is_deleted => Some(format!("pod {} was deleted", pod.name)),

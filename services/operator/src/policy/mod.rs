@@ -132,7 +132,7 @@ impl Decision {
     }
 
     fn note_lost_node(&mut self, pod: &ObservedPod) {
-        self.add_event(true, "Replacing", format!("the node of pod {} does not answer", pod.name));
+        self.add_event(true, "Replacing", silent_node(pod));
     }
 
     /// Deletes the pods of earlier attempts and generations, and what a finished job has left running.
@@ -205,6 +205,10 @@ impl Decision {
     fn add_event(&mut self, is_warning: bool, reason: &str, note: String) {
         self.events.push(Event { is_warning, reason: reason.into(), note });
     }
+}
+
+fn silent_node(pod: &ObservedPod) -> String {
+    format!("the node of pod {} does not answer", pod.name)
 }
 
 /// Why a pod has failed, if it has.
