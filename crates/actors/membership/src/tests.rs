@@ -122,6 +122,20 @@ fn losing_an_embedded_coordinator_is_losing_rank_0_unless_it_left() {
 }
 
 #[test]
+fn a_leaver_that_has_lost_its_stream_blames_nobody_who_may_have_left_too() {
+    let mut state = admitted(true);
+    state.pinged(2, None, ms(1));
+    state.leave(Vec::new(), ms(10_000), ms(2));
+    state.ended(StreamEnd::Broken("reset".into()), ms(3));
+    state.tick(ms(20));
+    state.ended(StreamEnd::Absent("refused".into()), ms(21));
+    state.tick(ms(300));
+    let outcomes = state.actions.drain(..);
+    let outcomes = outcomes.filter(|it| matches!(it, Action::Notify(..) | Action::JobChange(_)));
+    assert_eq!(Vec::from_iter(outcomes), [Action::Notify(departure(1), vec![0, 2, 3])]);
+}
+
+#[test]
 fn without_a_coordinator_each_member_watches_the_next() {
     let mut state = admitted(false);
     state.apply_news(departure(2));
