@@ -22,6 +22,7 @@ pub use verbs::explain;
 /// host's virtual functions, and be allowed just one.
 const MAX_PORTS: usize = 16;
 
+const NO_DEVICE: &str = "the host has no RDMA device";
 const REBUILD: &str = "this build has no RDMA: build it with `--features rdma`, or the Python package with `MATURIN_PEP517_ARGS='--features extension,rdma' pip install .`";
 
 /// A rank's RDMA rails before anything is opened.
@@ -86,7 +87,7 @@ impl RdmaPlan {
                 first.map(|first| format!("the host has {}, but {obstacle}", first.port.name())),
             );
         } else if all.is_empty() {
-            problems.push("the host has no RDMA device".into());
+            problems.push(NO_DEVICE.into());
         }
         Ok(Self { choices, problems, required })
     }
@@ -143,16 +144,21 @@ impl OpenedRdma {
     }
 }
 
-/// The warning for a job that uses TCP where it might have used RDMA.
+/// The warning for a job that uses TCP where it might have used RDMA. By default, a job on plain
+/// Ethernet gets none.
 pub(crate) fn warning(
     names: &MemberNames,
     all: &[Placement],
     transport: Transport,
 ) -> Option<String> {
     let lacking: Vec<_> = (0..).zip(all).filter(|(_, own)| !own.without_rdma.is_empty()).collect();
+    let has_rdma =
+        |own: &Placement| own.rails.iter().any(|rail| Kind::of(&rail.name) == Kind::Rdma);
+    let has_device =
+        all.iter().any(has_rdma) || lacking.iter().any(|(_, own)| own.without_rdma != NO_DEVICE);
     let matters = |own: &Placement| {
-        transport == Transport::Network
-            || all.iter().any(|other| !other.host.is_empty() && other.host != own.host)
+        let is_elsewhere = |other: &Placement| !other.host.is_empty() && other.host != own.host;
+        transport == Transport::Network || has_device && all.iter().any(is_elsewhere)
     };
     let (first, Placement { without_rdma, .. }) =
         lacking.first().filter(|first| matters(first.1))?;
@@ -190,4 +196,31 @@ pub(crate) fn problem(
 #[cfg(not(feature = "rdma"))]
 pub fn explain(cause: std::io::Error, _bytes: usize, _rails: &[String]) -> std::io::Error {
     cause
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use allrail_proto::Offer;
+
+    #[test]
+    fn hosts_are_warned_of_tcp_only_if_one_has_a_device() {
+        let host = |host: &str, rail: &str, without_rdma: &str| Placement {
+            host: host.into(),
+            rails: vec![Offer { name: rail.into(), ..Offer::default() }],
+            without_rdma: without_rdma.into(),
+            ..Placement::default()
+        };
+        let beside = |rail, without_rdma| {
+            let all = [host("a", "tcp:eth0", NO_DEVICE), host("b", rail, without_rdma)];
+            warning(&MemberNames::RANKS, &all, Transport::Auto)
+        };
+        assert_eq!(beside("tcp:eth0", NO_DEVICE), None);
+        assert_eq!(beside("tcp:eth0", ""), None);
+        assert!(beside("tcp:eth0", "mlx5_0 is down").unwrap().contains("ranks 0 and 1"));
+        assert_eq!(
+            beside("rdma:mlx5_0", "").unwrap(),
+            "TCP stands in for RDMA on rank 0; on rank 0, the host has no RDMA device"
+        );
+    }
 }
