@@ -13,7 +13,10 @@ trap 'rm -rf "$scratch"' EXIT
 # ibverbs-sys asks the linker for libibverbs, but allrail takes nothing from it until it runs.
 mkdir -p "$target/no-verbs"
 python3 -m ziglang cc -target "$1-linux-gnu" -shared -x c /dev/null -o "$target/no-verbs/libibverbs.so"
-export CARGO_TARGET_DIR=$target CMAKE=$PWD/packaging/cmake.sh CARGO_ENCODED_RUSTFLAGS=-L$target/no-verbs
+# A panic names its source file, which is not to show this machine's folders.
+flags=("-L$target/no-verbs" "--remap-path-prefix=${CARGO_HOME:-$HOME/.cargo}=cargo" "--remap-path-prefix=$target=target")
+CARGO_ENCODED_RUSTFLAGS=$(IFS=$'\x1f' && echo "${flags[*]}")
+export CARGO_TARGET_DIR=$target CMAKE=$PWD/packaging/cmake.sh CARGO_ENCODED_RUSTFLAGS
 
 build=(maturin build --locked --release --strip --ignore-rust-version --zig --target "$triple"
   --compatibility manylinux_2_28)

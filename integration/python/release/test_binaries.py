@@ -44,6 +44,7 @@ def test_the_command_runs_and_needs_only_an_old_glibc(artifact, processor, tmp_p
     needs = run("readelf", "--dynamic", "--version-info", command)
     assert max(map(int, re.findall(r"GLIBC_2\.(\d+)", needs))) <= 28 and "verbs" not in needs
     assert b"libibverbs.so.1" in command.read_bytes(), "it lacks RDMA"
+    assert b"/.cargo/" not in command.read_bytes(), "it names the builder's folders"
     if processor == "x86_64":
         check_bench(*without_verbs(), command)
     else:
