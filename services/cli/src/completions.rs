@@ -1,5 +1,6 @@
 //! `allrail completions`: prints the script with which a shell completes the command.
 
+use crate::bench::choices;
 use crate::common::CommandResult;
 use allrail_types::Error;
 use clap::{Arg, CommandFactory};
@@ -22,6 +23,12 @@ pub fn main(Arguments { shell }: Arguments) -> CommandResult {
     let mut script = Vec::new();
     let mut command = crate::Arguments::command().mut_subcommands(|own| own.mut_args(offer_names));
     generate(shell, &mut command, "allrail", &mut script);
+    if shell == Shell::Fish {
+        // clap's script for fish has no positional arguments.
+        let operations = choices("subject").unwrap_or_default().join(" ");
+        let condition = "__fish_allrail_using_subcommand bench";
+        script.extend(format!("complete -c allrail -n '{condition}' -fa '{operations}'\n").bytes());
+    }
     std::io::stdout()
         .write_all(&script)
         .map_err(|cause| Error::system("print the script", cause))?;
@@ -30,12 +37,8 @@ pub fn main(Arguments { shell }: Arguments) -> CommandResult {
 
 /// Tells clap the names that an argument takes. Its own parser is more lenient, and hides them.
 fn offer_names(argument: Arg) -> Arg {
-    let names = match argument.get_id().as_str() {
-        "transport" => Some("auto, shm, tcp, rdma, network".into()),
-        id => crate::bench::choices(id),
-    };
-    match names {
-        Some(names) => argument.value_parser(Vec::from_iter(names.leak().split(", "))),
+    match choices(argument.get_id().as_str()) {
+        Some(names) => argument.value_parser(names),
         None => argument,
     }
 }

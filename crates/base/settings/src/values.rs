@@ -13,6 +13,11 @@ macro_rules! choice {
             $($(#[$vdoc])* $variant,)*
         }
 
+        impl $type {
+            /// Every choice.
+            pub const ALL: &[Self] = &[$(Self::$variant),*];
+        }
+
         impl fmt::Display for $type {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
                 f.pad(match self {
@@ -25,7 +30,7 @@ macro_rules! choice {
             type Err = Error;
 
             fn from_str(text: &str) -> Result<Self, Error> {
-                allrail_types::parse_name(text, &[$(Self::$variant),*]).map_err(Error::invalid)
+                allrail_types::parse_name(text, Self::ALL).map_err(Error::invalid)
             }
         }
 

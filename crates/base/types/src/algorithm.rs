@@ -38,7 +38,8 @@ impl Algorithm {
         Self::Hierarchical,
     ];
 
-    const NAMES: [&str; 8] = [
+    /// Their names, in the same order.
+    pub const NAMES: [&str; 8] = [
         "auto",
         "centralized",
         "tree",

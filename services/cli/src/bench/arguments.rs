@@ -2,7 +2,7 @@
 
 use super::{storage, values};
 use crate::job::JobArguments;
-use allrail::{Algorithm, Compression, DType, Group, Op};
+use allrail::{Algorithm, Compression, DType, Group, Op, Transport};
 use allrail_types::{Error, Operation, parse_name};
 
 #[derive(clap::Args)]
@@ -58,23 +58,25 @@ pub struct Arguments {
     pub json: bool,
 }
 
-/// The names that the argument `id` takes, with commas between them.
-pub fn choices(id: &str) -> Option<String> {
+/// The names that the argument `id` takes.
+pub fn choices(id: &str) -> Option<Vec<String>> {
     Some(match id {
-        "subject" => list(&names()),
-        "dtype" => list(values::DTYPES),
-        "op" => list(values::OPS),
-        "compression" => list(Compression::ALL),
-        "algorithm" | "within" => {
-            "centralized, tree, ring, recursive-doubling, recursive-halving, pairwise, hierarchical"
-                .into()
-        }
+        "subject" => strings(&names()),
+        "dtype" => strings(values::DTYPES),
+        "op" => strings(values::OPS),
+        "compression" => strings(Compression::ALL),
+        "algorithm" | "within" => strings(&Algorithm::NAMES),
+        "transport" => strings(Transport::ALL),
         _ => return None,
     })
 }
 
+fn strings(choices: &[impl ToString]) -> Vec<String> {
+    choices.iter().map(ToString::to_string).collect()
+}
+
 fn list(choices: &[impl ToString]) -> String {
-    Vec::from_iter(choices.iter().map(ToString::to_string)).join(", ")
+    strings(choices).join(", ")
 }
 
 /// The subjects that are not just one call of their operation.

@@ -29,7 +29,7 @@ pub struct Arguments {
     #[arg(long, conflicts_with = "elastic")]
     replace_gloo: bool,
     /// The program and its arguments
-    #[arg(required = true, trailing_var_arg = true)]
+    #[arg(required = true, trailing_var_arg = true, value_hint = clap::ValueHint::CommandWithArguments)]
     command: Vec<OsString>,
     // Last, since its heading applies to all that follows.
     #[command(flatten)]
