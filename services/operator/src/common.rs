@@ -1,4 +1,4 @@
-//! The operator's name, error type, log and hash.
+//! The operator's name, error type and log.
 
 use std::io::Write;
 
@@ -6,11 +6,6 @@ pub type Result<T, E = Box<dyn std::error::Error + Send + Sync>> = std::result::
 
 /// The operator's name as a field manager and a reporter of events. It also names the Lease.
 pub const NAME: &str = "allrail-operator";
-
-/// A hash that is the same in every release.
-pub fn hash(text: &str) -> u64 {
-    text.bytes().fold(0, |hash, byte| allrail_types::mix(hash, byte.into()))
-}
 
 pub fn log(message: impl std::fmt::Display) {
     let _ = std::io::stderr().write_all(format!("{NAME}: {message}\n").as_bytes());

@@ -1,7 +1,9 @@
 //! The state machine for named barriers and agreements. It has no sockets or clock.
 
 use crate::wait::PendingWait;
-use allrail_types::{Error, ErrorKind, GroupId, MAX_NAME_BYTES, Member, MemberNames, Result, mix};
+use allrail_types::{
+    Error, ErrorKind, GroupId, MAX_NAME_BYTES, Member, MemberNames, Result, hash_text,
+};
 use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
@@ -122,7 +124,7 @@ pub struct BarrierState<W> {
 }
 
 fn key(group: GroupId, name: &str) -> (GroupId, u64) {
-    (group, name.bytes().fold(0, |hash, byte| mix(hash, byte.into())))
+    (group, hash_text(name))
 }
 
 impl<W> BarrierState<W> {

@@ -54,6 +54,11 @@ pub const fn mix(hash: u64, word: u64) -> u64 {
     x ^ (x >> 29)
 }
 
+/// A hash of `text` that is the same on every host and in every release.
+pub fn hash_text(text: &str) -> u64 {
+    text.bytes().fold(0, |hash, byte| mix(hash, byte.into()))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -18,7 +18,7 @@ pub use compression::Compression;
 pub use dtype::{DType, Element, NumberKind, Plain};
 pub use error::{Error, ErrorKind, Result};
 pub use half::{bf16, f16};
-pub use ids::{GroupId, MAX_NAME_BYTES, MAX_WORLD_SIZE, Member, Rank, mix};
+pub use ids::{GroupId, MAX_NAME_BYTES, MAX_WORLD_SIZE, Member, Rank, hash_text, mix};
 pub use member_names::MemberNames;
 pub use names::{Op, Operation};
 pub use num_complex::Complex;

@@ -2,8 +2,9 @@
 
 use super::names::{ATTEMPT, COORDINATOR_PORT, GENERATION, INDEX, ROLE, TOKEN, metadata, named};
 use super::variables::{CHECKPOINT_INTERVAL, CHECKPOINT_VOLUME, add_variables, text, variables};
-use crate::common::{NAME, Result, hash};
+use crate::common::{NAME, Result};
 use crate::resource::{Attempt, CollectiveJob};
+use allrail_types::hash_text;
 use k8s_openapi::DeepMerge;
 use k8s_openapi::api::core::v1::{
     Container, LocalObjectReference, Pod, PodSpec, PodTemplateSpec, Volume,
@@ -128,7 +129,7 @@ pub fn worker(job: &CollectiveJob, attempt: &Attempt, index: u32, name: &str) ->
 fn host_store_port(job: &CollectiveJob, attempt: &Attempt, rank: &Container) -> i32 {
     let own = rank.env.iter().flatten().rfind(|variable| variable.name == "MASTER_PORT");
     own.and_then(|variable| variable.value.as_ref()?.trim().parse().ok()).unwrap_or_else(|| {
-        let hash = hash(&format!("{} {}", job.uid().unwrap_or_default(), attempt.number));
+        let hash = hash_text(&format!("{} {}", job.uid().unwrap_or_default(), attempt.number));
         HOST_STORE_PORTS.start + (hash % HOST_STORE_PORTS.len() as u64) as i32
     })
 }

@@ -6,9 +6,10 @@
 mod workload;
 
 use crate::cluster::Cluster;
-use crate::common::{Result, hash};
+use crate::common::Result;
 use crate::objects::{self, Image};
 use crate::resource::{CollectiveJob, Phase, Status};
+use allrail_types::hash_text;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use kube::api::GroupVersionKind;
@@ -167,7 +168,7 @@ fn request(job: &CollectiveJob) -> String {
     let spec = &job.spec;
     let parts =
         json!([label(job, QUEUE), label(job, PRIORITY), spec.template, spec.rdma_resources]);
-    format!("{:016x}", hash(&parts.to_string()))
+    format!("{:016x}", hash_text(&parts.to_string()))
 }
 
 fn workers(workload: &Workload) -> u32 {
