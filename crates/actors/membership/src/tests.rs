@@ -92,6 +92,27 @@ fn a_suspect_that_turns_out_to_have_left_is_cleared() {
 }
 
 #[test]
+fn a_suspect_is_not_blamed_while_the_coordinator_is_silent_for_less_than_the_timeout() {
+    let waiting = || {
+        let mut state = admitted(false);
+        state.report(&MemberNames::RANKS.lost(2, "its link closed"), 0, ms(1));
+        (1..=90).for_each(|tick| state.tick(ms(100 * tick)));
+        assert_eq!(told(&mut state), None);
+        state
+    };
+    let mut state = waiting();
+    state.message(FromCoordinator::Echo(Echo { sent_us: 9_000_000, ..Echo::default() }), ms(9000));
+    state.tick(ms(9100));
+    state.apply_news(departure(2));
+    state.tick(ms(10_000));
+    assert_eq!(told(&mut state), None);
+
+    let mut state = waiting();
+    state.tick(ms(10_000));
+    assert_eq!(told(&mut state), Some(("rank 2 is lost: its link closed".into(), vec![0, 3])));
+}
+
+#[test]
 fn a_fault_that_follows_a_suspicion_is_reported_once_that_is_cleared() {
     let mut state = admitted(false);
     state.report(&MemberNames::RANKS.lost(2, "its link closed"), 0, ms(1));
@@ -174,6 +195,7 @@ fn a_long_round_trip_gives_the_coordinator_longer_to_clear_a_suspect() {
     let mut state = admitted(false);
     state.message(FromCoordinator::Echo(Echo { round_trip_us: 500_000, ..Echo::default() }), ms(1));
     state.report(&MemberNames::RANKS.lost(2, "its link closed"), 0, ms(1));
+    state.message(FromCoordinator::Waiting(Waiting::default()), ms(6800));
     state.tick(ms(6900));
     assert_eq!(told(&mut state), None);
     state.tick(ms(7100));

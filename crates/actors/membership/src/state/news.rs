@@ -120,17 +120,20 @@ impl MembershipState {
 
     pub(super) fn notify_unconfirmed(&mut self, now: Duration) {
         let is_leaving = self.is_leaving();
+        let soon = now + stretch(DEPARTURE_LIMIT, self.round_trip());
+        let not_before = self.coordinator_deadline(now).unwrap_or_default().min(soon);
         for (news, notify_at) in &mut self.unconfirmed {
-            if notify_at.take_if(|at| now >= *at).is_none() {
-                continue;
-            }
             let lost = match &*news {
                 News::Fault(fault) if Error::from(fault).kind() == ErrorKind::RankLost => {
                     &fault.ranks[..]
                 }
                 _ => &[],
             };
-            if is_leaving && !lost.is_empty() {
+            if !lost.is_empty() {
+                // The peer may have left, and have told only the coordinator.
+                notify_at.iter_mut().for_each(|at| *at = not_before.max(*at));
+            }
+            if notify_at.take_if(|at| now >= *at).is_none() || is_leaving && !lost.is_empty() {
                 continue;
             }
             let peers = (0..self.same_host.len() as Member).filter(|peer| {

@@ -59,6 +59,13 @@ impl MembershipState {
         stretch(OVERDUE, self.round_trip()).min(self.timeout() / 4)
     }
 
+    /// When to stop waiting for a coordinator that has fallen silent, if it has.
+    pub(super) fn coordinator_deadline(&self, now: Duration) -> Option<Duration> {
+        let heard = self.heartbeats.heard;
+        (!self.has_no_coordinator && now - heard >= self.overdue_after())
+            .then(|| heard + silence_limit(self.timeout()))
+    }
+
     pub(super) fn note_coordinator_heard(&mut self, now: Duration) {
         if now - self.heartbeats.heard >= self.timeout() / 2 {
             self.heartbeats.steady_since = now;
