@@ -91,7 +91,7 @@ def test_a_job_resumes_after_it_is_applied_again_and_after_its_record_is_lost(na
     old = job.pods()
     namespace.kubectl("delete", "configmap", "again-state")
     until(lambda: not set(old) & set(job.pods()))
-    assert first_step(job, 2) > last
+    assert first_step(job, 2) > last and job.status()["restarts"] == 1
 
 
 def test_a_bad_interval_is_named_and_uses_no_restart(namespace):

@@ -114,6 +114,20 @@ def test_a_job_that_is_cut_off_whole_stops_before_it_resumes(
     assert stopped < resumed and int(STEP.search(resumed)[1]) > 0
 
 
+@pytest.mark.slow
+def test_a_job_is_applied_again_while_its_old_pods_are_on_a_lost_node(namespace, victim):
+    others = [node.name for node in nodes()[:2]]
+    run("kubectl", "cordon", *others)
+    again = example("again")
+    spread(again)["terminationGracePeriodSeconds"] = 2
+    namespace.start(again).reaches(members=2)
+    run("kubectl", "uncordon", *others)
+    victim.cut_off()
+    run("kubectl", "cordon", victim.name)
+    namespace.kubectl("delete", "collectivejob", "again")
+    namespace.start(again).reaches(phase="Running", members=2, restarts=0)
+
+
 def test_jobs_outlive_the_node_of_a_worker_and_of_a_coordinator(namespace, victim):
     spare, spare_pods = start(namespace, example("spare"), coordinator=nodes()[0])
     tight, tight_pods = start(namespace, example("tight", minReplicas=3), coordinator=victim)

@@ -32,6 +32,7 @@ pub struct ObservedPod {
     pub attempt: u32,
     /// A coordinator's generation.
     pub generation: u32,
+    pub created: Timestamp,
     pub state: PodState,
     /// Whether all of the pod's containers have stopped for good.
     pub has_stopped: bool,
@@ -70,6 +71,7 @@ impl ObservedPod {
             index: number(INDEX),
             attempt: number(ATTEMPT).unwrap_or_default(),
             generation: number(GENERATION).unwrap_or_default(),
+            created: pod.creation_timestamp().map_or(now, |time| time.0),
             state: state(&status, &ranks),
             has_stopped: matches!(status.phase.as_deref(), Some("Succeeded" | "Failed")),
             is_deleted: deadline.is_some(),
@@ -131,12 +133,17 @@ fn state(pod: &PodStatus, ranks: &[Option<&ContainerStatus>]) -> PodState {
     } else if states().all(|state| state.is_some_and(|state| state.waiting.is_none())) {
         PodState::Running
     } else {
-        let waits = inits.map(|init| init.state.as_ref()).chain(states()).flatten();
-        let waits = waits.filter_map(|state| state.waiting.as_ref());
+        let waits = inits.chain(ranks.iter().copied().flatten()).filter_map(|container| {
+            let wait = container.state.as_ref()?.waiting.as_ref()?;
+            // The log of a container that keeps crashing says more than the kubelet does.
+            let crash = container.last_state.as_ref().and_then(|last| last.terminated.as_ref());
+            let log = crash.map(|exit| &exit.message).filter(|log| log.is_some());
+            Some((&wait.reason, log.unwrap_or(&wait.message)))
+        });
         let unscheduled = (pod.conditions.iter().flatten())
             .filter(|condition| condition.type_ == "PodScheduled" && condition.status == "False")
             .map(|condition| (&condition.reason, &condition.message));
-        let mut causes = waits.map(|wait| (&wait.reason, &wait.message)).chain(unscheduled);
+        let mut causes = waits.chain(unscheduled);
         PodState::Starting(causes.find_map(|(reason, message)| {
             message.as_ref().and(reason.as_ref()).map(|reason| explain(reason, message))
         }))

@@ -229,6 +229,9 @@ pub struct Attempt {
     pub launched: bool,
     /// The failed pods that have been charged to the restart budget and still exist.
     pub replaced: Vec<String>,
+    /// When a restart was last charged, until the job has all of its members again.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub recovering_since: Option<Timestamp>,
     /// The coordinator's latest fault, so that each is reported once.
     pub fault: String,
     /// Numbers the coordinators' pods, across attempts.

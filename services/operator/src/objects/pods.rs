@@ -65,7 +65,9 @@ pub fn coordinator(job: &CollectiveJob, attempt: &Attempt, image: &Image) -> Res
     spec.termination_grace_period_seconds = template.termination_grace_period_seconds;
     spec.service_account_name = job.spec.elastic.then(|| named(job, "coordinator"));
     complete_spec(job, &mut spec, None)?;
-    let name = named(job, format_args!("coordinator-{}", attempt.generation));
+    // A deleted job of the same name may still have a coordinator's pod on a lost node.
+    let suffix = hash_text(&job.uid().unwrap_or_default()) >> 40;
+    let name = named(job, format_args!("coordinator-{}-{suffix:06x}", attempt.generation));
     let labels = json!({ROLE: "coordinator", GENERATION: attempt.generation.to_string()});
     assemble(job, attempt, &name, labels, Pod::default(), spec)
 }

@@ -36,15 +36,15 @@ impl Decision {
                 return;
             }
             Some((phase, roster)) => {
+                if roster.is_taking_over {
+                    let message = "a new coordinator waits for the members to connect";
+                    self.status.message.get_or_insert(message.into());
+                }
                 if phase == RosterPhase::Running {
                     self.status.phase = Phase::Running;
                 } else if phase == RosterPhase::Waiting {
                     let message = format!("waiting for {} members", roster.min_size);
                     self.status.message.get_or_insert(message);
-                }
-                if roster.is_taking_over {
-                    let message = "a new coordinator waits for the members to connect";
-                    self.status.message.get_or_insert(message.into());
                 }
                 self.note_fault(roster);
                 let exists = |name: &String| workers.iter().any(|pod| pod.name == *name);
@@ -99,7 +99,8 @@ impl Decision {
     }
 
     /// Deletes the lost pods if the restart budget allows, and returns whether the job can continue.
-    /// Pods that are lost together use one restart, as they would if the job failed as a whole.
+    /// Pods that are lost together use one restart, as they would if the job failed as a whole. Their
+    /// ends are seen one by one, so a restart covers all pods that it finds, until the job is whole.
     fn replace(
         &mut self,
         facts: &Facts,
@@ -109,12 +110,21 @@ impl Decision {
     ) -> bool {
         let mut unreplaced = Vec::new();
         let mut is_paid = false;
+        let is_whole = staying.iter().all(|pod| loss(pod, roster).is_none())
+            && roster.members.len() as u32 >= facts.spec.replicas * facts.spec.ranks_per_pod;
+        let since = self.status.attempt.recovering_since.filter(|_| !is_whole);
+        self.status.attempt.recovering_since = since;
         for (pod, cause) in staying.iter().filter_map(|pod| Some((pod, loss(pod, roster)?))) {
             if !self.status.attempt.replaced.contains(&pod.name) {
-                is_paid = is_paid || self.spend_restart(facts);
-                if !is_paid {
-                    unreplaced.push(cause);
-                    continue;
+                // A pod's time has whole seconds, and a replacement must never seem older.
+                let is_covered = since.is_some_and(|at| pod.created.as_second() < at.as_second());
+                if !is_paid && !is_covered {
+                    is_paid = self.spend_restart(facts);
+                    if !is_paid {
+                        unreplaced.push(cause);
+                        continue;
+                    }
+                    self.status.attempt.recovering_since = Some(facts.now);
                 }
                 self.status.attempt.replaced.push(pod.name.clone());
                 self.status.last_failure = Some(super::clip(&cause));

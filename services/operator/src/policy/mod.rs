@@ -87,7 +87,8 @@ impl Decision {
         if self.status.phase == Phase::Suspended {
             self.status.phase = Phase::Pending;
         }
-        if pods.iter().any(|pod| pod.attempt != number && !pod.is_overdue) {
+        if let Some(old) = pods.iter().find(|pod| pod.attempt != number && !pod.is_overdue) {
+            self.status.message = Some(format!("waiting for pod {} to stop", old.name));
             return;
         }
         if size == 0 {

@@ -11,6 +11,7 @@ struct World {
     pods: Vec<ObservedPod>,
     roster: Option<Roster>,
     status: Status,
+    now: Timestamp,
 }
 
 impl World {
@@ -35,6 +36,7 @@ impl World {
             pods: [Some(0), Some(1), Some(2), None].map(pod).into(),
             roster: Some(roster),
             status: Status::default(),
+            now: Timestamp::UNIX_EPOCH,
         };
         this.round();
         assert_eq!(this.round().status.phase, Phase::Running);
@@ -45,10 +47,8 @@ impl World {
         let spec = &self.spec;
         let pods = &self.pods;
         let roster = self.roster.as_ref();
-        let decision = decide(
-            &Facts { spec, pods, roster, held_back: None, now: Timestamp::UNIX_EPOCH },
-            &self.status,
-        );
+        let decision =
+            decide(&Facts { spec, pods, roster, held_back: None, now: self.now }, &self.status);
         self.status = decision.status.clone();
         decision
     }
@@ -209,6 +209,26 @@ fn pods_that_are_lost_together_use_one_restart() {
     (0..3).for_each(|index| world.exit(index, 9));
     assert_eq!(world.round().delete, ["0", "1", "2"]);
     assert_eq!((world.status.phase, world.status.restarts), (Phase::Running, 1));
+}
+
+#[test]
+fn a_restart_covers_older_pods_until_the_job_is_whole_but_never_a_replacement() {
+    let mut world = World::new(json!({"elastic": true}));
+    let lose = |world: &mut World, index: usize, successor: &str| {
+        world.now += SignedDuration::from_secs(1);
+        world.exit(index, 9);
+        world.roster().members.clear();
+        assert_eq!(world.round().delete, [world.pods[index].name.clone()]);
+        let (name, index, created) = (successor.into(), index as u32, world.now);
+        world.pods[index as usize] =
+            ObservedPod { name, index: Some(index), created, ..ObservedPod::default() };
+        world.status.restarts
+    };
+    assert_eq!([lose(&mut world, 0, "a"), lose(&mut world, 1, "b")], [1, 1]);
+    assert_eq!(lose(&mut world, 0, "c"), 2);
+    world.roster().members = ["c", "b", "2"].map(Into::into).into();
+    world.round();
+    assert_eq!(lose(&mut world, 2, "d"), 3);
 }
 
 #[test]
