@@ -172,6 +172,7 @@ impl Channels {
         let channel = &mut self.channels[state.channel as usize];
         let mut links = channel.links.iter().map(|&key| &self.links[key as usize]);
         let has_link = links.clone().any(|link| link.state() == LinkState::Working);
+        let is_opening = links.clone().any(|link| link.state() == LinkState::Opening);
         // TCP's acknowledgements reach only the first relay, and the peer's own queue behind its
         // data. So a relayed link gets several of its own timeouts, which grow with those queues.
         let relayed = links.clone().filter(|link| link.info.relay.is_some());
@@ -184,6 +185,8 @@ impl Channels {
         let is_needed = channel.wanted || !channel.log.is_empty();
         channel.is_stalled = is_needed && (!has_link || (channel.is_stalled && !has_moved));
         state.stalled = if channel.is_stalled { state.stalled + elapsed } else { Duration::ZERO };
+        // The far end closes an old link when it hears a new one, which is then about to work.
+        let limit = if is_opening { limit.saturating_mul(2) } else { limit };
         if state.stalled >= limit && !has_link {
             state.stalled = Duration::ZERO;
             self.events.push_back(LinkEvent::NoPath(state.channel));

@@ -253,6 +253,12 @@ impl Simulation {
     }
 }
 
+/// In this run, a direct link replaces a relayed one when the channel has been stalled for too long.
+#[test]
+fn a_member_is_not_lost_in_the_moment_in_which_its_link_is_replaced() {
+    assert!(Simulation::new(70_743).run());
+}
+
 #[test]
 fn epochs_commits_and_sums_are_right_whatever_fails() {
     let start = Instant::now();

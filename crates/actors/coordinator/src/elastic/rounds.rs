@@ -67,6 +67,8 @@ impl ElasticState {
         let votes = std::mem::take(votes);
         *since = None;
         *outcome = None;
+        // All have finished the step, so the silence is over or harmless. If not, it is reported again.
+        self.unreachable_pairs.retain(|pair| !pair.is_silence);
         let step = step.saturating_add(1);
         let must_save = self.term == 0 || !self.durable.allows_unsaved_commits();
         self.durable.step = step;

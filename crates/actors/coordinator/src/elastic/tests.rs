@@ -2,7 +2,7 @@
 
 use super::{DurableState, ElasticState, FromMember, ToMember};
 use crate::action::Action;
-use allrail_proto::{Application, Contact, Empty, Heartbeat, Hello, Vote};
+use allrail_proto::{Application, Contact, Empty, Heartbeat, Hello, Trouble, Vote};
 use allrail_types::MemberNames;
 use std::time::Duration;
 
@@ -108,6 +108,20 @@ fn a_silent_member_gives_its_seat_up_to_one_that_asks_for_it() {
         job.state.reserve(&job.hello(2), job.now).ok()
     });
     assert_eq!(seat, Some(1));
+}
+
+#[test]
+fn a_commit_clears_a_member_that_was_reported_as_silent() {
+    for (commits, left) in [(false, 1), (true, 2)] {
+        let mut job = Pair::new(1);
+        let fault = Some((&MemberNames::RANKS.lost(1, "there is no path")).into());
+        let report = Trouble { epoch: 1, fault, is_silence: true };
+        job.state.message(0, FromMember::Trouble(report), job.now);
+        if commits {
+            job.commit_first_step();
+        }
+        assert_eq!(job.pass(2, &[0, 1]), left);
+    }
 }
 
 const LEASE: Duration = Duration::from_secs(300);
