@@ -12,6 +12,7 @@ ROUNDS = 5
 def test_scale(namespace):
     job = namespace.start(namespace.example("elastic"))
     job.reaches(members=2)
+    job.await_start(job.pods()[0])
     follow = ["kubectl", "logs", "-n", namespace.name, "--follow", "--tail=1", job.pods()[0]]
     times = {}
     size = 2

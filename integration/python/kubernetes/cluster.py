@@ -178,6 +178,7 @@ class Job:
         self.namespace = namespace
         self.name = name
         self.selector = f"--selector=allrail.dev/job={name}"
+        self.started = set()
 
     def status(self):
         return self.namespace.get("collectivejob", self.name).get("status", {})
@@ -206,7 +207,14 @@ class Job:
         pods = self.namespace.get("pods", f"{self.selector},allrail.dev/role={role}")["items"]
         return sorted(pod["metadata"]["name"] for pod in pods)
 
+    def await_start(self, pod):
+        """A pod can be a member before its kubelet has reported that it runs."""
+        if pod not in self.started:
+            until(lambda: self.namespace.get("pod", pod)["status"]["phase"] != "Pending")
+            self.started.add(pod)
+
     def log(self, pod, *flags):
+        self.await_start(pod)
         return self.namespace.kubectl("logs", pod, *flags)
 
     def events(self):
@@ -215,6 +223,7 @@ class Job:
         return [f"{event['reason']}: {event['message']}" for event in events]
 
     def signal(self, pod, number, container=0):
+        self.await_start(pod)
         status = self.namespace.get("pod", pod)["status"]["containerStatuses"][container]
         task = status["containerID"].removeprefix("containerd://")
         self.node(pod).run("ctr", "-n", "k8s.io", "tasks", "kill", f"--signal={number:d}", task)

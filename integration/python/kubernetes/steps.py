@@ -27,6 +27,7 @@ def spread(job):
 
 def follow(job, pod, path):
     """Returns a function that gives the pod's whole log, once the pod has ended."""
+    job.await_start(pod)
     with path.open("w") as log:
         command = ["kubectl", "logs", "--namespace", job.namespace.name, "--follow", pod]
         follower = subprocess.Popen(command, stdout=log)

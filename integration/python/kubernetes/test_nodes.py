@@ -106,7 +106,6 @@ def test_a_job_that_is_cut_off_whole_stops_before_it_resumes(
         namespace.kubectl("delete", "pods", "--all", "--force")
     job.says("a new coordinator waits")
     (new, _) = until(lambda: len(new := sorted(set(job.pods()) - set(old))) == 2 and new)
-    until(lambda: namespace.get("pod", new)["status"]["phase"] == "Running")
     takes_steps(job, new, 2, limit=LEASE + HANG)
     # Each line on a node's disk starts with its time.
     stopped = [line for line in victim.log(old[0]).splitlines() if STEP.search(line)][-1]
