@@ -14,10 +14,7 @@ import torch.distributed as dist
 
 from allrail.torch._backend import Backend
 from allrail.torch._buffers import check_device, tensors_in
-
-# The dispatcher would replace a negated or conjugated view with a copy, and an output of that kind
-# would never get its result.
-_LAZY_VIEWS = torch.DispatchKeySet(torch.DispatchKey.Negative).add(torch.DispatchKey.Conjugate)
+from allrail.torch._layout import keeping_lazy_views
 
 
 def _unwrapped(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -28,7 +25,8 @@ def _unwrapped(method: Callable[..., Any]) -> Callable[..., Any]:
         latest = self._backend.latest
         latest.work = None
         try:
-            with torch._C._ExcludeDispatchKeyGuard(_LAZY_VIEWS):
+            # An output that was replaced with a copy would never get its result.
+            with keeping_lazy_views():
                 wrapper = method(self, *arguments, **named)
         except RuntimeError:
             # PyTorch's own error for a device with no backend gives no advice.

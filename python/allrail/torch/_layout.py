@@ -1,7 +1,16 @@
-"""Where a tensor's elements lie in memory."""
+"""How a tensor's elements lie in memory."""
+
+from contextlib import AbstractContextManager
 
 import torch
 from torch import Tensor
+
+_LAZY_VIEWS = torch.DispatchKeySet(torch.DispatchKey.Negative).add(torch.DispatchKey.Conjugate)
+
+
+def keeping_lazy_views() -> AbstractContextManager[None]:
+    """Stops PyTorch's dispatcher from replacing a negated or conjugated view with a copy."""
+    return torch._C._ExcludeDispatchKeyGuard(_LAZY_VIEWS)
 
 
 def extent(tensor: Tensor) -> int:

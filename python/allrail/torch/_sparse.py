@@ -11,6 +11,7 @@ from torch import Tensor
 
 from allrail import Group, MismatchError, Pending, Queue
 from allrail.torch._buffers import assign, capsule, on_host
+from allrail.torch._staging.devices import record_stream
 from allrail.torch._staging.queue import TensorQueue
 from allrail.torch._work import Fixup
 
@@ -29,8 +30,8 @@ def all_reduce(queue: TensorQueue, tensors: list[Tensor], fixups: list[Fixup]) -
         # The new entries were allocated on allrail's stream, but the program uses them on its own.
         for tensor, stream in itertools.product(tensors, queue.earlier.streams):
             if tensor.device == stream.device:
-                tensor._indices().record_stream(stream)
-                tensor._values().record_stream(stream)
+                record_stream(tensor._indices(), stream)
+                record_stream(tensor._values(), stream)
 
     return [queue.run(through_host_memory)]
 

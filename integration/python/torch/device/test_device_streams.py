@@ -9,7 +9,7 @@ import torch.distributed as dist
 from cases import same
 from devices import DEVICE, delay, late, new_stream, pieces_of, simulated_only, stalled
 from torch.futures import Future
-from workers import FORK, PATIENCE, RANKS, job, on_every_rank, premultiplied_sum
+from workers import FORK, PATIENCE, RANKS, job, launch, on_every_rank, premultiplied_sum
 
 from allrail.torch import _work
 from allrail.torch._staging import pipeline
@@ -146,6 +146,28 @@ def test_the_allocator_does_not_reuse_what_a_call_needs():
     dist.barrier()
     same(gathered, torch.arange(float(RANKS)).repeat_interleave(len(ONES)))
     same(newcomers, [-ONES] * 4)
+
+
+VIEWS = {
+    "plain": lambda tensor: tensor,
+    "conjugated": torch.conj,
+    "negated": lambda tensor: tensor.conj().imag,
+}
+
+
+@simulated_only
+@pytest.mark.parametrize("kind", VIEWS)
+def test_storage_that_is_freed_during_a_copy_is_not_reused(kind):
+    def body(_):
+        torch.sim.set_lateness(1_000_000)
+        tensor = torch.empty(64, dtype=torch.complex64, device=DEVICE)
+        view, address = VIEWS[kind](tensor), tensor.data_ptr()
+        host = torch.zeros(64, dtype=view.dtype, pin_memory=True)
+        pipeline.Copier(is_to_host=False).copy([view], host)
+        tensor.untyped_storage().resize_(0)
+        assert torch.empty_like(tensor).data_ptr() != address
+
+    launch(1, body)
 
 
 @on_every_rank

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 import allrail
+from allrail.torch._layout import keeping_lazy_views
 
 # Far above any real backlog. The group's own timeout is for the ranks that wait for this one.
 _LIMIT_SECONDS = 1800
@@ -42,6 +43,13 @@ def adopt(devices: Sequence[torch.device]) -> None:
     """A new thread starts on device 0, where CUDA would give every rank a context."""
     if devices:
         torch.accelerator.set_device_index(devices[0])
+
+
+def record_stream(tensor: Tensor, stream: torch.Stream) -> None:
+    """Keeps the allocator from reusing the tensor's storage while `stream` may still use it."""
+    # For a lazy view, PyTorch would record a copy instead, and then free that copy twice.
+    with keeping_lazy_views():
+        tensor.record_stream(stream)
 
 
 def own_stream(device: torch.device) -> torch.Stream:

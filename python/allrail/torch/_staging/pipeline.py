@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from allrail import Group
-from allrail.torch._staging.devices import own_stream
+from allrail.torch._staging.devices import own_stream, record_stream
 from allrail.torch._staging.pieces import Piece, Transfer
 from allrail.torch._staging.pool import Pool
 
@@ -38,7 +38,7 @@ class Copier:
                     start += view.numel()
                     if stream is not None:
                         # In case the program frees the storage itself during the copy.
-                        view.record_stream(stream)
+                        record_stream(view, stream)
                     if self._is_to_host:
                         # CUDA would resolve a lazy view on the host, before the copy has ended.
                         part.copy_(view.resolve_conj().resolve_neg(), non_blocking=True)
