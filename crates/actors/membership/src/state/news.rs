@@ -82,8 +82,8 @@ impl MembershipState {
 
     /// Whether `news` reports as lost only members that have left, which is why their links closed.
     pub(super) fn blames_only_leavers(&self, news: &News) -> bool {
-        matches!(news, News::Fault(fault)
-            if Error::from(fault).kind() == ErrorKind::RankLost && !fault.ranks.is_empty() && fault.ranks.iter().all(|rank| self.left.contains(rank)))
+        let lost = reported_lost(news);
+        !lost.is_empty() && lost.iter().all(|rank| self.left.contains(rank))
     }
 
     /// Applies a confirmed fault or departure, from the coordinator or a peer.
@@ -123,17 +123,13 @@ impl MembershipState {
         let soon = now + stretch(DEPARTURE_LIMIT, self.round_trip());
         let not_before = self.coordinator_deadline(now).unwrap_or_default().min(soon);
         for (news, notify_at) in &mut self.unconfirmed {
-            let lost = match &*news {
-                News::Fault(fault) if Error::from(fault).kind() == ErrorKind::RankLost => {
-                    &fault.ranks[..]
-                }
-                _ => &[],
-            };
+            let lost = reported_lost(news);
             if !lost.is_empty() {
                 // The peer may have left, and have told only the coordinator.
                 notify_at.iter_mut().for_each(|at| *at = not_before.max(*at));
             }
-            if notify_at.take_if(|at| now >= *at).is_none() || is_leaving && !lost.is_empty() {
+            let is_due = notify_at.take_if(|at| now >= *at).is_some();
+            if !is_due || (is_leaving && !lost.is_empty()) {
                 continue;
             }
             let peers = (0..self.same_host.len() as Member).filter(|peer| {
@@ -141,5 +137,13 @@ impl MembershipState {
             });
             self.actions.push_back(Action::Notify(news.clone(), peers.collect()));
         }
+    }
+}
+
+/// The members that `news` reports as lost.
+fn reported_lost(news: &News) -> &[Member] {
+    match news {
+        News::Fault(fault) if Error::from(fault).kind() == ErrorKind::RankLost => &fault.ranks,
+        _ => &[],
     }
 }
