@@ -6,6 +6,7 @@ use crate::resource::Phase;
 use allrail_proto::Roster;
 use allrail_proto::fault::Kind;
 use allrail_proto::roster::Phase as RosterPhase;
+use k8s_openapi::jiff::Timestamp;
 use std::collections::HashSet;
 
 impl Decision {
@@ -99,8 +100,6 @@ impl Decision {
     }
 
     /// Deletes the lost pods if the restart budget allows, and returns whether the job can continue.
-    /// Pods that are lost together use one restart, as they would if the job failed as a whole. Their
-    /// ends are seen one by one, so a restart covers all pods that it finds, until the job is whole.
     fn replace(
         &mut self,
         facts: &Facts,
@@ -108,23 +107,17 @@ impl Decision {
         leaving: &[&ObservedPod],
         staying: &[&ObservedPod],
     ) -> bool {
+        let lost = Vec::from_iter(staying.iter().filter_map(|pod| Some((pod, loss(pod, roster)?))));
+        let wanted = facts.spec.replicas * facts.spec.ranks_per_pod;
+        if lost.is_empty() && roster.members.len() as u32 >= wanted {
+            self.status.attempt.recovering_since = None;
+        }
         let mut unreplaced = Vec::new();
-        let mut is_paid = false;
-        let is_whole = staying.iter().all(|pod| loss(pod, roster).is_none())
-            && roster.members.len() as u32 >= facts.spec.replicas * facts.spec.ranks_per_pod;
-        let since = self.status.attempt.recovering_since.filter(|_| !is_whole);
-        self.status.attempt.recovering_since = since;
-        for (pod, cause) in staying.iter().filter_map(|pod| Some((pod, loss(pod, roster)?))) {
+        for (pod, cause) in lost {
             if !self.status.attempt.replaced.contains(&pod.name) {
-                // A pod's time has whole seconds, and a replacement must never seem older.
-                let is_covered = since.is_some_and(|at| pod.created.as_second() < at.as_second());
-                if !is_paid && !is_covered {
-                    is_paid = self.spend_restart(facts);
-                    if !is_paid {
-                        unreplaced.push(cause);
-                        continue;
-                    }
-                    self.status.attempt.recovering_since = Some(facts.now);
+                if !self.charge_for(facts, pod) {
+                    unreplaced.push(cause);
+                    continue;
                 }
                 self.status.attempt.replaced.push(pod.name.clone());
                 self.status.last_failure = Some(super::clip(&cause));
@@ -141,6 +134,23 @@ impl Decision {
         self.status.last_failure = Some(super::clip(cause));
         self.status.message = Some("the restart budget is spent".into());
         left >= facts.spec.min_replicas
+    }
+
+    /// Spends a restart on a lost pod unless one covers it already, and returns whether it is covered.
+    /// Pods that are lost together use one restart, as they would if the job failed as a whole. Their
+    /// ends are seen one by one, so a restart covers all pods that it finds, until the job is whole.
+    fn charge_for(&mut self, facts: &Facts, pod: &ObservedPod) -> bool {
+        // A pod's time has whole seconds, and a replacement must never seem older.
+        let is_older = |at: Timestamp| pod.created.as_second() < at.as_second();
+        let since = self.status.attempt.recovering_since;
+        if since == Some(facts.now) || since.is_some_and(is_older) {
+            return true;
+        }
+        let is_paid = self.spend_restart(facts);
+        if is_paid {
+            self.status.attempt.recovering_since = Some(facts.now);
+        }
+        is_paid
     }
 
     /// Asks the members in `leaving` to leave the job, and deletes those pods once they have.
