@@ -1,5 +1,6 @@
 """Nodes that die, are cut off or are drained, while the workers check their sums."""
 
+import contextlib
 import os
 import signal
 
@@ -21,14 +22,22 @@ def victim(namespace):
         node.restore()
 
 
-def move_coordinator(job, node):
+@contextlib.contextmanager
+def new_pods_on(node):
     others = [other.name for other in nodes() if other.name != node.name]
+    run("kubectl", "cordon", *others)
+    try:
+        yield
+    finally:
+        run("kubectl", "uncordon", *others)
+
+
+def move_coordinator(job, node):
     (old,) = job.pods("coordinator")
     if job.node(old).name != node.name:
-        run("kubectl", "cordon", *others)
-        job.namespace.kubectl("delete", "pod", old)
-        until(lambda: (new := job.pods("coordinator")) and job.node(new[0]))
-        run("kubectl", "uncordon", *others)
+        with new_pods_on(node):
+            job.namespace.kubectl("delete", "pod", old)
+            until(lambda: (new := job.pods("coordinator")) and job.node(new[0]))
 
 
 def start(namespace, manifest, coordinator):
@@ -91,14 +100,12 @@ def test_steps_go_on_while_the_api_server_is_stopped(namespace):
 def test_a_job_that_is_cut_off_whole_stops_before_it_resumes(
     namespace, victim, tmp_path, forgotten
 ):
-    others = [node.name for node in nodes()[:2]]
-    run("kubectl", "cordon", *others)
     checkpoints = {"claimName": namespace.claim(tmp_path / "kept"), "interval": "5s"}
-    job = namespace.start(example("whole"), checkpoints=checkpoints)
-    job.reaches(members=2)
+    with new_pods_on(victim):
+        job = namespace.start(example("whole"), checkpoints=checkpoints)
+        job.reaches(members=2)
     old = job.pods()
     takes_steps(job, old[0], 2)
-    run("kubectl", "uncordon", *others)
 
     victim.cut_off()
     if forgotten:
@@ -115,12 +122,10 @@ def test_a_job_that_is_cut_off_whole_stops_before_it_resumes(
 
 @pytest.mark.slow
 def test_a_job_is_applied_again_while_its_old_pods_are_on_a_lost_node(namespace, victim):
-    others = [node.name for node in nodes()[:2]]
-    run("kubectl", "cordon", *others)
     again = example("again")
     spread(again)["terminationGracePeriodSeconds"] = 2
-    namespace.start(again).reaches(members=2)
-    run("kubectl", "uncordon", *others)
+    with new_pods_on(victim):
+        namespace.start(again).reaches(members=2)
     victim.cut_off()
     run("kubectl", "cordon", victim.name)
     namespace.kubectl("delete", "collectivejob", "again")

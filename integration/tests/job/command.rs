@@ -168,6 +168,10 @@ fn each_subcommand_has_help_and_bash_completes_its_options() {
     let (_, words, log) =
         Process::start(std::process::Command::new("bash").args(["-c", &script])).finish();
     assert_eq!(words, ["--min-size", "all-reduce", "bf16", "tcp"], "{log}");
+    let (_, fish, _) = finish(&["completions", "fish"]);
+    let offers_operations =
+        |line: &&String| line.contains("bench'") && line.contains("all-reduce ");
+    assert_eq!(fish.iter().filter(offers_operations).count(), 1, "{fish:?}");
 }
 
 #[test]
