@@ -27,9 +27,13 @@ impl ElasticState {
             _ if self.durable.end.is_some() || self.occupants[&seat].since == 0 => {}
             (ErrorKind::RankLost, &[suspect]) => {
                 let seats = [seat, suspect];
-                if self.unreachable_pairs.iter().all(|pair| pair.seats != seats) {
-                    let pair = UnreachablePair { seats, error, since: self.now, is_silence };
-                    self.unreachable_pairs.push(pair);
+                match self.unreachable_pairs.iter_mut().find(|pair| pair.seats == seats) {
+                    // Only silence is reported again, so other evidence must not be discarded with it.
+                    Some(pair) => pair.is_silence &= is_silence,
+                    None => {
+                        let pair = UnreachablePair { seats, error, since: self.now, is_silence };
+                        self.unreachable_pairs.push(pair);
+                    }
                 }
                 self.resolve_unreachable_pairs();
             }

@@ -111,16 +111,24 @@ fn a_silent_member_gives_its_seat_up_to_one_that_asks_for_it() {
 }
 
 #[test]
-fn a_commit_clears_a_member_that_was_reported_as_silent() {
-    for (commits, left) in [(false, 1), (true, 2)] {
+fn a_commit_clears_a_member_that_was_reported_only_as_silent() {
+    let cases: [(&[bool], _, _); _] = [
+        (&[true], false, 1),
+        (&[true], true, 2),
+        (&[true, false], true, 1),
+        (&[false, true], true, 1),
+    ];
+    for (reports, commits, left) in cases {
         let mut job = Pair::new(1);
-        let fault = Some((&MemberNames::RANKS.lost(1, "there is no path")).into());
-        let report = Trouble { epoch: 1, fault, is_silence: true };
-        job.state.message(0, FromMember::Trouble(report), job.now);
+        for &is_silence in reports {
+            let fault = Some((&MemberNames::RANKS.lost(1, "there is no path")).into());
+            let report = Trouble { epoch: 1, fault, is_silence };
+            job.state.message(0, FromMember::Trouble(report), job.now);
+        }
         if commits {
             job.commit_first_step();
         }
-        assert_eq!(job.pass(2, &[0, 1]), left);
+        assert_eq!(job.pass(2, &[0, 1]), left, "{reports:?}");
     }
 }
 
