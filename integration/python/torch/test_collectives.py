@@ -307,6 +307,13 @@ def test_queued_calls_on_one_tensor_keep_their_order_through_copies(views):
 
 
 @on_every_rank
+def test_a_factor_may_be_a_negated_view():
+    tensor = torch.ones(3)
+    dist.all_reduce(tensor, premultiplied_sum(torch.tensor([2j]).conj().imag))
+    same(tensor, torch.full((3,), -2.0 * RANKS))
+
+
+@on_every_rank
 def test_subnormals_survive_a_rank_that_flushes_them():
     values = torch.full((100_000,), 1e-40)
     expected = torch.full((100_000,), 1e-40) * RANKS

@@ -46,6 +46,15 @@ def test_as_on_gloo(call):
     torch.testing.assert_close(call(dist.group.WORLD), call(gloo), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("view", [torch.conj, torch._neg_view])
+@on_every_rank
+def test_lazy_views_count_with_the_values_that_they_show(view):
+    own = [view(torch.tensor([1 + 2j])), torch.tensor([5j])]
+    total = RANKS * (own[0].item() + 5j)
+    dist.group.WORLD.allreduce(own).wait()
+    assert [each.item() for each in own] == [total] * 2
+
+
 @on_every_rank
 def test_an_average_of_strided_tensors_follows_an_earlier_call():
     whole = torch.tensor([[1.0, 3.0]] * 2) * dist.get_rank()

@@ -21,6 +21,7 @@ from allrail.torch._callbacks import CallbackOrder
 from allrail.torch._copy_order import CopyOrder
 from allrail.torch._held import HeldWork, abort_held_call
 from allrail.torch._job import TorchJob
+from allrail.torch._layout import resolving_lazy_views
 from allrail.torch._options import settings_of
 from allrail.torch._room import WaitingQueue
 from allrail.torch._staging.devices import current_streams
@@ -270,6 +271,8 @@ class BackendBase(TorchBackend):  # type: ignore[misc]
         event = f"{self.label}:{name}"
         return _profiler.record(event, tensors_in([inputs]), call, self.job.watchers, watcher)
 
+    # A collective may do arithmetic on its tensors, and run the callbacks of earlier calls.
+    @resolving_lazy_views()
     def _call_in_order(self, call: Callable[[], Work], queue: TensorQueue) -> Work:
         """Makes a collective, or holds it back until earlier callbacks have returned."""
         scope = self._callbacks.scope

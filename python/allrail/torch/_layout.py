@@ -1,6 +1,7 @@
 """How a tensor's elements lie in memory."""
 
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 
 import torch
 from torch import Tensor
@@ -11,6 +12,14 @@ _LAZY_VIEWS = torch.DispatchKeySet(torch.DispatchKey.Negative).add(torch.Dispatc
 def keeping_lazy_views() -> AbstractContextManager[None]:
     """Stops PyTorch's dispatcher from replacing a negated or conjugated view with a copy."""
     return torch._C._ExcludeDispatchKeyGuard(_LAZY_VIEWS)
+
+
+@contextmanager
+def resolving_lazy_views() -> Iterator[None]:
+    """Undoes `keeping_lazy_views`, under which arithmetic would ignore a view's sign."""
+    exclude = torch._C._SetExcludeDispatchKeyGuard
+    with exclude(torch.DispatchKey.Negative, False), exclude(torch.DispatchKey.Conjugate, False):
+        yield
 
 
 def extent(tensor: Tensor) -> int:
