@@ -25,6 +25,8 @@ RANKS = 3
 FORK = multiprocessing.get_context("fork")
 _never_freed = []
 
+# A shell starts a background command with Ctrl-C ignored, and some tests send it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 # OpenMP's threads would not survive a fork.
 torch.set_num_threads(1)
 # PyTorch rebuilds its thread pool after a fork, and crashes if two autograd threads do so at once.
